@@ -1,0 +1,68 @@
+/* Wick's C API: build a graph, compile it, run it. examples/c_api.c shows all three.
+ *
+ * Nothing here aborts. A builder call that fails returns WK_NO_VALUE and stores its error in the graph;
+ * later calls pass that on and wk_compile reports it, so one check is enough. */
+#ifndef WICK_H
+#define WICK_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum {
+    WK_OK,
+    WK_BAD_ARGUMENT,
+    WK_BAD_SHAPE,
+    WK_BAD_DTYPE,
+    WK_BAD_VALUE, /* found while running: an index out of range, for one */
+    WK_NO_MEMORY,
+    WK_INTERNAL,
+} wk_status;
+
+typedef struct {
+    wk_status status;
+    char message[256];
+} wk_error;
+
+typedef enum { WK_BOOL, WK_U8, WK_I8, WK_I16, WK_I32, WK_I64, WK_F16, WK_BF16, WK_F32, WK_F64 } wk_dtype;
+
+typedef struct wk_graph wk_graph;
+typedef struct wk_program wk_program;
+
+/* Names a value of one graph. */
+typedef int32_t wk_id;
+#define WK_NO_VALUE ((wk_id)(-1))
+
+/* NULL when out of memory; every call below accepts that graph, and wk_compile reports it. */
+wk_graph *wk_graph_new(void);
+void wk_graph_free(wk_graph *graph);
+
+/* The next input: a dense row-major array of at most 8 dimensions. */
+wk_id wk_input(wk_graph *graph, wk_dtype dtype, int rank, const int64_t *sizes);
+/* A value without dimensions. */
+wk_id wk_scalar(wk_graph *graph, wk_dtype dtype, double value);
+/* An element-wise op by name ("add", "exp", "clamp"), or "matmul". Element-wise operands broadcast. */
+wk_id wk_apply(wk_graph *graph, const char *op, int operand_count, const wk_id *operands);
+/* "sum", "prod", "amax" or "amin" over one axis, which stays with size 1. */
+wk_id wk_reduce(wk_graph *graph, const char *op, wk_id value, int axis);
+wk_id wk_reshape(wk_graph *graph, wk_id value, int rank, const int64_t *sizes);
+wk_id wk_transpose(wk_graph *graph, wk_id value, int first_axis, int second_axis);
+/* `input` is [N, C, H, W] and `weight` is [O, C / groups, KH, KW]; each pair is {height, width}. */
+wk_id wk_conv2d(wk_graph *graph, wk_id input, wk_id weight, const int64_t stride[2], const int64_t padding[2],
+                const int64_t dilation[2], int64_t groups);
+/* Makes `value` the next output: a dense row-major array. */
+void wk_output(wk_graph *graph, wk_id value);
+
+/* Compiles for `threads` threads, or for every core if 0. The program outlives the graph. */
+wk_status wk_compile(const wk_graph *graph, int threads, wk_program **program, wk_error *error);
+/* One array for each input and output; an output overlaps no other array. Safe from several threads. */
+wk_status wk_run(wk_program *program, const void *const *inputs, void *const *outputs, wk_error *error);
+void wk_program_free(wk_program *program);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,23 @@
+/* What the files of the CPython extension share. It uses only the stable ABI of Python 3.11. */
+#ifndef WK_NATIVE_H
+#define WK_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "runtime/program.h"
+
+/* Raises MemoryError, ValueError or RuntimeError with the error's message, and returns NULL. */
+PyObject *wk_py_raise(const wk_error *error);
+
+/* The graph inside a _native.Graph, which owns it; NULL with an exception for any other object. */
+wk_graph *wk_py_graph(PyObject *object);
+
+/* Reads a sequence of at most `capacity` ints. Returns their count, or -1 with an exception. */
+int wk_py_read_ints(PyObject *sequence, int64_t *values, int capacity);
+PyObject *wk_py_int_tuple(const int64_t *values, int count);
+
+/* Each adds one file's types and functions to the module; -1 with an exception on failure. */
+int wk_py_add_graph(PyObject *module);
+
+#endif

@@ -1,0 +1,67 @@
+"""What the front ends hand to the lowering, and what they get back."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from wick import _native
+
+
+class TensorMeta(NamedTuple):
+    """A tensor as eager PyTorch would hold it. Wick's own layout of the value may differ."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Input(NamedTuple):
+    """Where an input of a fragment comes from.
+
+    `leaf` counts through the call's arguments: the positional ones, then the keyword values in the order
+    given, with each list or tuple spliced in. A tensor leaf gives its value. A number gives a value without
+    dimensions, converted to `dtype`: bool, int64, float32 or float64. SEED and OFFSET give the generator's
+    state as int64.
+    """
+
+    leaf: int
+    dtype: torch.dtype
+
+
+SEED = -1
+OFFSET = -2
+
+
+class Fresh(NamedTuple):
+    """A new tensor in the op's result, which holds the fragment's output number `output`."""
+
+    output: int
+    meta: TensorMeta
+
+
+class Argument(NamedTuple):
+    """One of the call's own tensors in the op's result, as an in-place op returns it."""
+
+    leaf: int
+
+
+Result = Fresh | Argument | None | tuple["Result", ...] | list["Result"]
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """One call of an op, as a fragment of graph IR.
+
+    It serves every call with the same tensor metadata and the same other arguments, except that the numbers
+    at `variable_leaves` need only have the same Python type.
+    """
+
+    fragment: _native.Graph
+    inputs: tuple[Input, ...]
+    variable_leaves: frozenset[int]
+    result: Result
+    # (leaf, output): that output is the new value of that tensor, with its dtype and shape.
+    writes: tuple[tuple[int, int], ...]
+    # How far the call moves the generator's offset; a multiple of 4.
+    random_count: int

@@ -1,0 +1,29 @@
+/* Process-wide counts of what happened; wick.metrics shows them. */
+#ifndef WK_BASE_COUNTERS_H
+#define WK_BASE_COUNTERS_H
+
+#include <stdint.h>
+
+/* A name that ends in _ns is a timer. */
+#define WK_COUNTERS(X)                                                                                       \
+    X(compiles)           /* programs compiled; a cache hit is none */                                       \
+    X(executions)         /* programs run */                                                                 \
+    X(weight_packs)       /* weights packed for keeps */                                                     \
+    X(recorded_ops)       /* ops recorded on the device */                                                   \
+    X(automatic_barriers) /* traces that the device cut by itself */                                         \
+    X(compile_ns)                                                                                            \
+    X(execute_ns)
+
+typedef enum {
+#define WK_COUNTER(name) WK_COUNTER_##name,
+    WK_COUNTERS(WK_COUNTER)
+#undef WK_COUNTER
+        WK_COUNTER_COUNT
+} wk_counter;
+
+void wk_count(wk_counter counter, int64_t amount);
+int64_t wk_counter_value(wk_counter counter);
+const char *wk_counter_name(wk_counter counter);
+void wk_counters_reset(void);
+
+#endif

@@ -1,0 +1,40 @@
+/* Which instruction set the kernels use, and how code built once per instruction set is found. */
+#ifndef WK_BASE_CPU_H
+#define WK_BASE_CPU_H
+
+#include "wick.h"
+#include <stdbool.h>
+
+typedef enum { WK_PORTABLE, WK_AVX2, WK_AVX512, WK_NEON, WK_ISA_COUNT } wk_isa;
+
+/* What a program is planned for. */
+typedef struct {
+    wk_isa isa;
+    int threads;
+} wk_target;
+
+const char *wk_isa_name(wk_isa isa);
+bool wk_isa_supported(wk_isa isa);
+/* The instruction set called `name`; for NULL the one that WICK_ISA names, or else the machine's best. */
+wk_status wk_isa_choose(const char *name, wk_isa *isa, wk_error *error);
+
+/* A file in an isa/ folder defines `const type WK_PER_ISA(name) = {...}`. Its header says
+ * WK_DECLARE_PER_ISA(type, name), which gives callers `const type *name(wk_isa)`. */
+#define WK_PASTE_(a, b) a##_##b
+#define WK_PASTE(a, b) WK_PASTE_(a, b)
+#define WK_PER_ISA(name) WK_PASTE(name, WK_ISA_SUFFIX)
+
+#if defined(__x86_64__)
+#define WK_PICK_ISA(name, isa)                                                                               \
+    ((isa) == WK_AVX512 ? &name##_avx512 : (isa) == WK_AVX2 ? &name##_avx2 : &name##_portable)
+#elif defined(__aarch64__)
+#define WK_PICK_ISA(name, isa) ((isa) == WK_NEON ? &name##_neon : &name##_portable)
+#else
+#define WK_PICK_ISA(name, isa) ((void)(isa), &name##_portable)
+#endif
+
+#define WK_DECLARE_PER_ISA(type, name)                                                                       \
+    extern const type name##_portable, name##_avx2, name##_avx512, name##_neon;                              \
+    static inline const type *name(wk_isa isa) { return WK_PICK_ISA(name, isa); }
+
+#endif

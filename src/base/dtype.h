@@ -1,0 +1,23 @@
+/* Facts about element types. */
+#ifndef WK_BASE_DTYPE_H
+#define WK_BASE_DTYPE_H
+
+#include "wick.h"
+#include <stdbool.h>
+
+#define WK_DTYPE_COUNT (WK_F64 + 1)
+
+static inline int wk_dtype_size(wk_dtype dtype) {
+    static const int sizes[WK_DTYPE_COUNT] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8};
+    return sizes[dtype];
+}
+
+static inline const char *wk_dtype_name(wk_dtype dtype) {
+    static const char *const names[WK_DTYPE_COUNT] = {"bool", "u8",  "i8",   "i16", "i32",
+                                                      "i64",  "f16", "bf16", "f32", "f64"};
+    return names[dtype];
+}
+
+static inline bool wk_dtype_is_float(wk_dtype dtype) { return dtype >= WK_F16; }
+
+#endif

@@ -1,0 +1,11 @@
+/* Reporting a failure to the caller. */
+#ifndef WK_BASE_ERROR_H
+#define WK_BASE_ERROR_H
+
+#include "wick.h"
+
+/* Fills `error`, which may be NULL, and returns `status`. */
+wk_status wk_fail(wk_error *error, wk_status status, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+#endif

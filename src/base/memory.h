@@ -1,0 +1,25 @@
+/* The one way to the heap, so that tests can make any allocation fail. */
+#ifndef WK_BASE_MEMORY_H
+#define WK_BASE_MEMORY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define WK_ALIGNMENT 64
+
+/* Zeroed memory, or NULL. */
+void *wk_alloc(size_t bytes);
+/* As realloc: on NULL the old block stays valid. New bytes are not zeroed. */
+void *wk_resize(void *block, size_t bytes);
+/* Uninitialised memory aligned to WK_ALIGNMENT, or NULL. */
+void *wk_alloc_aligned(size_t bytes);
+void wk_free(void *block);
+
+/* For tests: lets `count` allocations succeed and fails the next, once. A negative count disarms.
+ * Returns whether an earlier request was still waiting. */
+bool wk_fail_allocation_after(int64_t count);
+/* Asked by every allocator before it allocates. */
+bool wk_allocation_should_fail(void);
+
+#endif

@@ -1,0 +1,36 @@
+/* All that is specific to an operating system; os.c implements it for Linux. */
+#ifndef WK_BASE_OS_H
+#define WK_BASE_OS_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+int64_t wk_os_nanoseconds(void);
+int wk_os_core_count(void);
+
+/* Fresh pages, huge ones where the system grants them, or NULL. */
+void *wk_os_map(size_t bytes);
+void wk_os_unmap(void *pages, size_t bytes);
+
+/* Starts a detached thread that takes no signals. */
+bool wk_os_start_thread(void *(*main)(void *), void *argument);
+void wk_os_yield(void);
+/* Sleeps while *word holds `value`; may return early. */
+void wk_os_wait(atomic_uint *word, unsigned value);
+void wk_os_wake_all(atomic_uint *word);
+
+/* The library's locks on global state. They are held briefly, never nested, and are free after a fork. */
+typedef enum { WK_LOCK_PROGRAMS, WK_LOCK_POOL, WK_LOCK_PACKS, WK_LOCK_COUNT } wk_lock;
+void wk_os_lock(wk_lock lock);
+void wk_os_unlock(wk_lock lock);
+
+/* How many forks lie between this process and the one that loaded the library. */
+int wk_os_fork_depth(void);
+
+/* GOMP_parallel, if the host has loaded an OpenMP runtime that can still be used; else NULL. */
+typedef void wk_openmp_parallel(void (*body)(void *), void *context, unsigned threads, unsigned flags);
+wk_openmp_parallel *wk_os_openmp(void);
+
+#endif

@@ -1,0 +1,44 @@
+/* Threads. A team is assembled once for a whole program, and each parallel step hands it tasks. */
+#ifndef WK_BASE_TEAM_H
+#define WK_BASE_TEAM_H
+
+#include "base/cpu.h"
+#include <stddef.h>
+#include <stdint.h>
+
+#define WK_MAX_THREADS 256
+
+typedef struct wk_team wk_team;
+
+/* Calls `body` on this thread while up to `threads - 1` others stand by for wk_parallel. They come from
+ * the host's OpenMP pool where one is loaded, else from Wick's own. Never fails: with no threads to be
+ * had, `body` gets a NULL team. */
+void wk_with_team(int threads, void (*body)(wk_team *team, void *context), void *context);
+
+/* Runs task(context, index, worker) for each index below `count`, and returns when all are done; the
+ * hand-over takes well under a microsecond. `worker` is below the team's thread count. Worker w starts on
+ * the w-th contiguous share of the indices and then steals, so which worker runs a task must not affect
+ * the result. A NULL team runs all tasks here as worker 0. Calls don't nest. */
+void wk_parallel(wk_team *team, int64_t count, void (*task)(void *context, int64_t index, int worker),
+                 void *context);
+
+/* Temporary memory that a step asks for when it is planned, in bytes. */
+typedef struct {
+    size_t shared, per_worker;
+} wk_scratch;
+
+/* What a step runs with. Steps never allocate, so they cannot fail halfway. Scratch is aligned to 64
+ * bytes and arrives holding garbage. */
+typedef struct {
+    wk_target target;
+    wk_team *team;
+    char *shared;
+    char *workers;
+    size_t worker_stride;
+} wk_workspace;
+
+static inline void *wk_worker_scratch(const wk_workspace *workspace, int worker) {
+    return workspace->workers + (size_t)worker * workspace->worker_stride;
+}
+
+#endif

@@ -1,0 +1,75 @@
+/* The graph IR: SSA values with static shapes and no mutation. Operands precede their users, and the order
+ * of the nodes is the order in which the front end would have run them, which scheduling stays close to. */
+#ifndef WK_IR_GRAPH_H
+#define WK_IR_GRAPH_H
+
+#include "base/arena.h"
+#include "base/dtype.h"
+#include "base/shape.h"
+#include "ir/ops.h"
+
+#define WK_MAX_OPERANDS 8
+#define WK_MAX_ATTRIBUTES (2 + 2 * WK_MAX_RANK)
+
+/* What a kernel node applies to its result, in this order. Each part appends its operands to the node's. */
+enum { WK_WITH_BIAS = 1, WK_WITH_SCALE_SHIFT = 2, WK_WITH_RESIDUAL = 4, WK_WITH_CLAMP = 8 };
+
+typedef struct {
+    wk_op op;
+    wk_dtype dtype;
+    wk_shape shape;
+    int operand_count, attribute_count;
+    wk_id operands[WK_MAX_OPERANDS];
+    const int64_t *attributes;
+    unsigned epilogue; /* WK_WITH_ bits; only the epilogue pass sets this and `activation` */
+    wk_op activation;  /* ends the epilogue, unless it is WK_OP_input */
+    wk_id origin;      /* the node of the caller's graph that this one came from */
+} wk_node;
+
+typedef enum {
+    WK_ANY_LAYOUT,   /* dense, in the order of dimensions that suits the compiler */
+    WK_GIVEN_LAYOUT, /* with the given strides, which are free of overlap */
+    WK_INTO_INPUT,   /* over an input of the same dtype and shape, with that input's strides */
+} wk_placement;
+
+typedef struct {
+    wk_id value;
+    wk_placement placement;
+    int input;     /* for WK_INTO_INPUT: its number among the inputs */
+    wk_map layout; /* for WK_GIVEN_LAYOUT */
+} wk_graph_output;
+
+struct wk_graph {
+    wk_arena *arena;
+    wk_node *nodes;
+    wk_id *inputs;
+    wk_graph_output *outputs;
+    int node_count, input_count, output_count;
+    int node_capacity, input_capacity, output_capacity;
+    wk_error error; /* the last failure of a call below; a failed call leaves the graph as it was */
+};
+
+/* An empty graph that lives in, and dies with, `arena`. */
+wk_graph *wk_graph_in(wk_arena *arena);
+
+/* Checks the node, infers its dtype and shape and appends it; WK_NO_VALUE on failure. */
+wk_id wk_graph_add(wk_graph *graph, wk_op op, int operand_count, const wk_id *operands, int attribute_count,
+                   const int64_t *attributes);
+wk_id wk_graph_add_input(wk_graph *graph, wk_dtype dtype, const wk_shape *shape, const int64_t *strides);
+wk_id wk_graph_add_view(wk_graph *graph, wk_id value, const wk_shape *shape, const wk_map *map);
+wk_id wk_graph_add_update(wk_graph *graph, wk_id base, wk_id source, const wk_map *map);
+wk_status wk_graph_add_output(wk_graph *graph, const wk_graph_output *output);
+
+/* Appends the nodes of `fragment`, with `inputs` in place of its inputs, whose strides are ignored, and
+ * stores the values of its outputs. */
+wk_status wk_graph_inline(wk_graph *graph, const wk_graph *fragment, const wk_id *inputs, wk_id *outputs);
+
+/* Appends a copy of another graph's node, unchecked; `renamed` gives its operands' names here. */
+wk_id wk_graph_import(wk_graph *graph, const wk_node *node, const wk_id *renamed);
+
+/* The map in the attributes of an input, view, update, gather or scatter. */
+wk_map wk_node_map(const wk_node *node);
+
+static inline wk_op_class wk_node_class(const wk_node *node) { return wk_ops[node->op].class; }
+
+#endif

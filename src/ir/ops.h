@@ -1,0 +1,36 @@
+/* The op table of ops.def, as an enum and an array. */
+#ifndef WK_IR_OPS_H
+#define WK_IR_OPS_H
+
+typedef enum {
+#define OP(name, ...) WK_OP_##name,
+#include "ir/ops.def"
+#undef OP
+    WK_OP_COUNT
+} wk_op;
+
+typedef enum { WK_SOURCE, WK_VIEW, WK_UPDATE, WK_POINTWISE, WK_REDUCTION, WK_KERNEL } wk_op_class;
+
+enum {
+    WK_COMMUTES = 1,
+    WK_COMPARES = 2,   /* the result is bool */
+    WK_COSTLY = 4,     /* not worth computing twice */
+    WK_ACTIVATION = 8, /* may end an epilogue */
+    WK_CHECKS = 16,    /* may fail the run */
+    WK_TAKES_EPILOGUE = 32,
+};
+
+typedef struct {
+    const char *name;
+    int operand_count;
+    wk_op_class class;
+    unsigned dtypes; /* one bit for each wk_dtype */
+    unsigned flags;
+} wk_op_info;
+
+extern const wk_op_info wk_ops[WK_OP_COUNT];
+
+/* WK_OP_COUNT if there is none of that name. */
+wk_op wk_op_named(const char *name);
+
+#endif

@@ -1,0 +1,39 @@
+/* Float32 convolution in two dimensions, and its gradients; kernel.h has the contract. */
+#ifndef WK_KERNELS_CONV_H
+#define WK_KERNELS_CONV_H
+
+#include "kernels/kernel.h"
+
+/* The forward convolution, also where a gradient is computed. Images are dense [N][H][W][C]; pairs are
+ * {height, width}. The input may be larger than the windows reach. */
+typedef struct {
+    int64_t batch, groups, in_channels, out_channels; /* channels of all groups together */
+    int64_t in_size[2], out_size[2], kernel[2], stride[2], padding[2], dilation[2];
+    /* Of the weight, or of its gradient, as [out_channels][in_channels / groups][height][width]. Any
+     * strides work; row-major and channels-last ones are fast. */
+    int64_t weight_strides[4];
+    bool planar_input; /* the input is [N][C][H][W]; only where wk_conv_reads_planar allows it */
+} wk_conv;
+
+typedef struct {
+    wk_kernel_needs (*needs)(const wk_conv *conv, wk_target target);
+    void (*pack)(const wk_conv *conv, const float *weight, float *packed, const wk_workspace *workspace);
+    void (*run)(const wk_conv *conv, const wk_kernel_operands *operands, const wk_workspace *workspace);
+} wk_conv_kernel;
+
+/* Operands: (input, weight), (output gradient, weight) and (output gradient, input). A weight gradient
+ * has no epilogue and packs nothing. */
+extern const wk_conv_kernel wk_conv_forward, wk_conv_input_grad, wk_conv_weight_grad;
+/* The same, for convolutions where wk_conv_is_depthwise holds. */
+extern const wk_conv_kernel wk_depthwise_forward, wk_depthwise_input_grad, wk_depthwise_weight_grad;
+
+static inline bool wk_conv_is_depthwise(const wk_conv *conv) {
+    return conv->groups > 1 && conv->groups == conv->in_channels && conv->groups == conv->out_channels;
+}
+
+/* A network's first layer takes the image as PyTorch holds it, with the same bits as from channels-last. */
+static inline bool wk_conv_reads_planar(const wk_conv *conv) {
+    return conv->groups == 1 && conv->in_channels <= 4;
+}
+
+#endif

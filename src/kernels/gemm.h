@@ -1,0 +1,18 @@
+/* Batched float32 matrix multiplication; kernel.h has the contract. */
+#ifndef WK_KERNELS_GEMM_H
+#define WK_KERNELS_GEMM_H
+
+#include "kernels/kernel.h"
+
+/* result[batch][m][n] = a[batch][m][k] x b[batch][k][n]. The result is dense; the operands' strides are
+ * anything, zero and negative included. */
+typedef struct {
+    int64_t batch, m, n, k;
+    int64_t a_strides[3], b_strides[3];
+} wk_gemm;
+
+wk_kernel_needs wk_gemm_needs(const wk_gemm *gemm, wk_target target);
+void wk_gemm_pack(const wk_gemm *gemm, const float *b, float *packed, const wk_workspace *workspace);
+void wk_gemm_run(const wk_gemm *gemm, const wk_kernel_operands *operands, const wk_workspace *workspace);
+
+#endif

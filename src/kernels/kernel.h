@@ -1,0 +1,27 @@
+/* What the kernels with a weight operand have in common.
+ *
+ * A kernel never allocates and touches no memory outside its operands, which are aligned only to their
+ * element. No dimension is empty. Its bits depend on the shapes and the instruction set alone: not on the
+ * threads, on the weight's strides, or on whether the weight was packed ahead. */
+#ifndef WK_KERNELS_KERNEL_H
+#define WK_KERNELS_KERNEL_H
+
+#include "base/team.h"
+#include "kernels/epilogue.h"
+
+typedef struct {
+    wk_scratch scratch;  /* enough for packing and for running, with or without a packed weight */
+    size_t packed_bytes; /* 0 if packing ahead gains nothing */
+    /* With equal formats, one weight (same address, shape and strides) packs to the same bytes. Programs
+     * for different batch sizes share packed weights through this. */
+    uint64_t packed_format;
+} wk_kernel_needs;
+
+typedef struct {
+    const float *first, *second; /* the IR node's operands */
+    const float *packed;         /* `second` as the kernel's pack function left it, or NULL */
+    float *result;
+    wk_epilogue epilogue;
+} wk_kernel_operands;
+
+#endif

@@ -1,0 +1,34 @@
+/* The vector type that files in isa/ folders are written over. `vec` holds LANES floats and `ivec` as many
+ * 32-bit integers; both take C's operators, and a comparison gives an ivec of 0 and -1. Each instruction
+ * set's header adds LANES, VEC_REGISTERS and the few operations that have no operator. */
+#ifndef WK_KERNELS_VEC_H
+#define WK_KERNELS_VEC_H
+
+#include <stdint.h>
+#include <string.h>
+
+#define WK_INLINE static inline __attribute__((always_inline))
+#define WK_UNROLL _Pragma("GCC unroll 64")
+
+#if defined(WK_BUILD_AVX512)
+#include "kernels/vec_avx512.h"
+#elif defined(WK_BUILD_AVX2)
+#include "kernels/vec_avx2.h"
+#elif defined(WK_BUILD_NEON)
+#include "kernels/vec_neon.h"
+#else
+#include "kernels/vec_portable.h"
+#endif
+
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+WK_INLINE vec vec_zero(void) { return (vec){0}; }
+WK_INLINE vec vec_load(const float *from) { return *(const unaligned_vec *)from; }
+WK_INLINE void vec_store(float *to, vec value) { *(unaligned_vec *)to = value; }
+WK_INLINE vec vec_select(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+/* The IR's clamp: a NaN value stays, and a NaN bound is ignored. */
+WK_INLINE vec vec_clamp(vec value, vec low, vec high) { return vec_lesser(high, vec_greater(low, value)); }
+
+#endif

@@ -1,0 +1,61 @@
+/* Compiling a graph to a program, and running it. Every function is safe from several threads. */
+#ifndef WK_RUNTIME_PROGRAM_H
+#define WK_RUNTIME_PROGRAM_H
+
+#include "base/cpu.h"
+#include "ir/graph.h"
+#include "runtime/packs.h"
+
+typedef struct {
+    wk_target target;
+    unsigned disabled_passes; /* bit i switches off the pass that wk_pass_names[i] names */
+} wk_settings;
+
+/* The process's settings for `threads` threads: WICK_ISA and WICK_DISABLE_PASSES, unless overridden. */
+wk_status wk_settings_current(int threads, wk_settings *settings, wk_error *error);
+/* For tests: values that stand in for the two variables; NULL goes back to the variable. */
+wk_status wk_settings_override(const char *isa, const char *disabled_passes, wk_error *error);
+/* Changes whenever the overrides do, for front ends that remember programs. */
+unsigned wk_settings_epoch(void);
+
+/* The program for this graph, from the cache or newly compiled. wk_program_free drops the reference. */
+wk_status wk_program_get(const wk_graph *graph, const wk_settings *settings, wk_program **program,
+                         wk_error *error);
+void wk_program_retain(wk_program *program);
+void wk_program_cache_clear(void);
+
+typedef struct {
+    wk_dtype dtype;
+    wk_shape shape;
+    wk_map layout; /* its offset is 0 */
+    size_t bytes;  /* from the first element to the end of the last */
+    int input;     /* for an output that is written over an input: that input's number; else -1 */
+} wk_port;
+
+typedef struct {
+    int input_count, output_count;
+    const wk_port *inputs, *outputs;
+} wk_signature;
+
+const wk_signature *wk_program_signature(const wk_program *program);
+
+typedef struct {
+    void *data; /* element (0, 0, ...) */
+    /* NULL if the memory may have changed since the last run. Else the owner's promise that it has not
+     * changed since the cache was last cleared, and the place for its packed forms. */
+    wk_pack_cache *packs;
+} wk_argument;
+
+/* Why a run ended with WK_BAD_VALUE. */
+typedef struct {
+    wk_id node;    /* in the graph given to wk_program_get: a require, or a gather or scatter out of bounds */
+    int64_t tag;   /* the require's; else -1 */
+    int64_t value; /* the element it refused; a float's is the bits of a double */
+} wk_fault;
+
+/* Runs the program. Outputs overlap nothing; the entry of one that goes into an input is ignored, and that
+ * input overlaps no other. A run that fails, for memory or for a value, has changed no input. */
+wk_status wk_program_execute(wk_program *program, const wk_argument *inputs, void *const *outputs,
+                             wk_fault *fault, wk_error *error);
+
+#endif
