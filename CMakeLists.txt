@@ -48,12 +48,16 @@ if(isa_sources)
   endif()
 endif()
 
+include(GNUInstallDirs)
+install(TARGETS wick)
+install(FILES include/wick.h TYPE INCLUDE)
+
 if(WICK_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
   file(GLOB native_sources CONFIGURE_DEPENDS python/wick/_native/*.c)
   Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI ${native_sources})
   target_link_libraries(_native PRIVATE wick)
-  install(TARGETS _native DESTINATION wick)
+  install(TARGETS _native DESTINATION wick COMPONENT python EXCLUDE_FROM_ALL)
 endif()
 
 if(WICK_TESTS)
