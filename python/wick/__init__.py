@@ -1,0 +1,8 @@
+"""Wick: a lazy-tensor device and `torch.compile` backend for CPU PyTorch.
+
+Importing it changes nothing in PyTorch. `torch.compile(backend="wick")` needs no import at all.
+"""
+
+from wick import metrics
+
+__all__ = ["metrics"]

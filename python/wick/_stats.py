@@ -1,0 +1,61 @@
+"""What the Python side records for `wick.metrics`. The C side keeps its own counters."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from wick import _native
+
+_lock = threading.Lock()
+_fallbacks: Counter[str] = Counter()
+_compile_ns = 0
+_this_thread = threading.local()
+
+
+def count_fallback(name: str) -> None:
+    """Notes one run through PyTorch of the op called `name`, such as "aten::sort.stable"."""
+    with _lock:
+        _fallbacks[name] += 1
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Adds the block's time to the `compile` timer, less what the C compiler adds itself. May nest."""
+    global _compile_ns
+    if getattr(_this_thread, "compiling", False):
+        yield
+        return
+    _this_thread.compiling = True
+    start = _clock_outside_c_compiler()
+    try:
+        yield
+    finally:
+        _this_thread.compiling = False
+        with _lock:
+            _compile_ns += max(0, _clock_outside_c_compiler() - start)
+
+
+def _clock_outside_c_compiler() -> int:
+    return time.perf_counter_ns() - _native.counters()["compile_ns"]
+
+
+def fallbacks() -> dict[str, int]:
+    with _lock:
+        return dict(_fallbacks.most_common())
+
+
+def totals() -> dict[str, int]:
+    """Every counter of both sides; a name that ends in _ns is a timer."""
+    merged = _native.counters()
+    merged["compile_ns"] += _compile_ns
+    return merged
+
+
+def reset() -> None:
+    global _compile_ns
+    with _lock:
+        _fallbacks.clear()
+        _compile_ns = 0
+        _native.reset_counters()
