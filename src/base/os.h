@@ -10,6 +10,7 @@
 int64_t wk_os_nanoseconds(void);
 int wk_os_core_count(void);
 
+size_t wk_os_page_size(void);
 /* Fresh pages, huge ones where the system grants them, or NULL. */
 void *wk_os_map(size_t bytes);
 void wk_os_unmap(void *pages, size_t bytes);
@@ -22,7 +23,7 @@ void wk_os_wait(atomic_uint *word, unsigned value);
 void wk_os_wake_all(atomic_uint *word);
 
 /* The library's locks on global state. They are held briefly, never nested, and are free after a fork. */
-typedef enum { WK_LOCK_PROGRAMS, WK_LOCK_POOL, WK_LOCK_PACKS, WK_LOCK_COUNT } wk_lock;
+typedef enum { WK_LOCK_PROGRAMS, WK_LOCK_POOL, WK_LOCK_PACKS, WK_LOCK_TEAMS, WK_LOCK_COUNT } wk_lock;
 void wk_os_lock(wk_lock lock);
 void wk_os_unlock(wk_lock lock);
 

@@ -1,0 +1,48 @@
+#include "base/arena.h"
+#include "base/memory.h"
+#include "wick.h"
+
+/* Chunks start small because the lowering keeps thousands of tiny graphs. */
+enum { FIRST_CHUNK = 2048, LARGEST_CHUNK = 1 << 16, GRAIN = 16 };
+
+struct wk_chunk {
+    struct wk_chunk *previous;
+    size_t bytes;
+    _Alignas(GRAIN) char data[];
+};
+
+static bool add_chunk(wk_arena *arena, size_t at_least) {
+    size_t bytes = arena->chunks ? 2 * arena->chunks->bytes : FIRST_CHUNK;
+    if (bytes > LARGEST_CHUNK) bytes = LARGEST_CHUNK;
+    if (bytes < at_least) bytes = at_least;
+    struct wk_chunk *chunk = wk_alloc(sizeof *chunk + bytes);
+    if (!chunk) return false;
+    chunk->previous = arena->chunks;
+    chunk->bytes = bytes;
+    arena->chunks = chunk;
+    arena->next = chunk->data;
+    arena->end = chunk->data + bytes;
+    return true;
+}
+
+void *wk_arena_alloc(wk_arena *arena, size_t bytes) {
+    size_t rounded = (bytes + GRAIN - 1) / GRAIN * GRAIN;
+    bool fits = arena->chunks && rounded <= (size_t)(arena->end - arena->next);
+    if (bytes > SIZE_MAX / 2 || (!fits && !add_chunk(arena, rounded))) {
+        if (arena->escape) longjmp(*arena->escape, WK_NO_MEMORY);
+        return NULL;
+    }
+    void *block = arena->next;
+    arena->next += rounded;
+    return block;
+}
+
+void wk_arena_free(wk_arena *arena) {
+    struct wk_chunk *chunk = arena->chunks;
+    *arena = (wk_arena){0};
+    while (chunk) {
+        struct wk_chunk *previous = chunk->previous;
+        wk_free(chunk);
+        chunk = previous;
+    }
+}

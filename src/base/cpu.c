@@ -1,0 +1,39 @@
+#include "base/cpu.h"
+#include "base/error.h"
+#include <stdlib.h>
+#include <string.h>
+
+const char *wk_isa_name(wk_isa isa) {
+    static const char *const names[WK_ISA_COUNT] = {"portable", "avx2", "avx512", "neon"};
+    return names[isa];
+}
+
+bool wk_isa_supported(wk_isa isa) {
+#if defined(__x86_64__)
+    /* Every processor with AVX2 and FMA has F16C too. */
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (isa == WK_AVX2) return avx2;
+#ifdef WK_EMULATE_AVX512
+    if (isa == WK_AVX512) return true;
+#else
+    if (isa == WK_AVX512)
+        return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+               __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+#endif
+#elif defined(__aarch64__)
+    if (isa == WK_NEON) return true;
+#endif
+    return isa == WK_PORTABLE;
+}
+
+wk_status wk_isa_choose(const char *name, wk_isa *isa, wk_error *error) {
+    if (!name) name = getenv("WICK_ISA");
+    bool wants_best = !name || !*name;
+    for (int candidate = WK_ISA_COUNT; candidate-- > 0;) {
+        *isa = (wk_isa)candidate;
+        if (wants_best ? !wk_isa_supported(*isa) : strcmp(name, wk_isa_name(*isa)) != 0) continue;
+        if (wk_isa_supported(*isa)) return WK_OK;
+        return wk_fail(error, WK_BAD_ARGUMENT, "WICK_ISA: this processor has no %s", name);
+    }
+    return wk_fail(error, WK_BAD_ARGUMENT, "WICK_ISA: '%s' is none of portable, avx2, avx512 and neon", name);
+}

@@ -1,0 +1,94 @@
+#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
+#include "base/os.h"
+#include <dlfcn.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+static pthread_mutex_t locks[WK_LOCK_COUNT];
+static int fork_depth;
+
+int64_t wk_os_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+int wk_os_core_count(void) {
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+    long online = sysconf(_SC_NPROCESSORS_ONLN);
+    return online > 0 ? (int)online : 1;
+}
+
+size_t wk_os_page_size(void) { return (size_t)getpagesize(); }
+
+void *wk_os_map(size_t bytes) {
+    void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) return NULL;
+    madvise(pages, bytes, MADV_HUGEPAGE);
+    return pages;
+}
+
+void wk_os_unmap(void *pages, size_t bytes) { munmap(pages, bytes); }
+
+bool wk_os_start_thread(void *(*main)(void *), void *argument) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    bool started = pthread_create(&thread, NULL, main, argument) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (started) pthread_detach(thread);
+    return started;
+}
+
+void wk_os_yield(void) { sched_yield(); }
+
+void wk_os_wait(atomic_uint *word, unsigned value) {
+    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, NULL, NULL, 0);
+}
+
+void wk_os_wake_all(atomic_uint *word) {
+    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+void wk_os_lock(wk_lock lock) { pthread_mutex_lock(&locks[lock]); }
+void wk_os_unlock(wk_lock lock) { pthread_mutex_unlock(&locks[lock]); }
+
+static void lock_all(void) {
+    for (int i = 0; i < WK_LOCK_COUNT; i++) pthread_mutex_lock(&locks[i]);
+}
+
+static void unlock_all(void) {
+    for (int i = 0; i < WK_LOCK_COUNT; i++) pthread_mutex_unlock(&locks[i]);
+}
+
+static void enter_child(void) {
+    fork_depth++;
+    unlock_all();
+}
+
+__attribute__((constructor)) static void set_up(void) {
+    for (int i = 0; i < WK_LOCK_COUNT; i++) pthread_mutex_init(&locks[i], NULL);
+    pthread_atfork(lock_all, unlock_all, enter_child);
+}
+
+int wk_os_fork_depth(void) { return fork_depth; }
+
+wk_openmp_parallel *wk_os_openmp(void) {
+#ifdef __SANITIZE_THREAD__
+    return NULL; /* ThreadSanitizer cannot see libgomp's synchronisation. */
+#else
+    static _Atomic(wk_openmp_parallel *) found;
+    if (fork_depth > 0) return NULL; /* libgomp would wait for threads that the child doesn't have. */
+    if (!found) found = (wk_openmp_parallel *)dlsym(RTLD_DEFAULT, "GOMP_parallel");
+    return found;
+#endif
+}
