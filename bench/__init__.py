@@ -1,0 +1,1 @@
+"""Wick beside its peers. Run `python -m bench --help`; docs/performance.md gives the method."""

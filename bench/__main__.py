@@ -1,0 +1,79 @@
+"""Times Wick beside its peers, checks every result against eager, and judges the targets."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+
+from bench import progress
+from bench.entry import Options, Result
+from bench.machine import describe_machine
+from bench.measure import measure
+from bench.process import ROOT
+from bench.report import as_json, as_markdown
+from bench.runners import RUNNERS
+from bench.workloads import WORKLOADS
+
+
+def matching(names: Iterable[str], patterns: str) -> list[str]:
+    chosen = []
+    for pattern in patterns.split(","):
+        if not (matches := [name for name in names if fnmatch(name, pattern)]):
+            raise argparse.ArgumentTypeError(f"{pattern!r} matches none of: {', '.join(names)}")
+        chosen += matches
+    return list(dict.fromkeys(chosen))
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse(command_line: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    for short, long, names in (("-w", "--workloads", WORKLOADS), ("-r", "--runners", RUNNERS)):
+        explanation = f"names or glob patterns, with commas between: {', '.join(names)}"
+        add(short, long, type=partial(matching, names), default="*", help=explanation)
+    add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="default: %(default)s")
+    add("--rounds", type=positive, default=15, help="turns that each runner gets; default: %(default)s")
+    add("--warm", action="store_true", help="keep the compilers' caches; first calls are then not cold")
+    add("--remembered", action="store_true", help="reuse the best settings that an earlier run found")
+    add("--directory", type=Path, default=ROOT / "build/bench", help="for results, logs, settings and caches")
+    add(
+        "--peak", type=Path, default=ROOT / "build/release/peak", help="the program built from bench/c/peak.c"
+    )
+    arguments = parser.parse_args(command_line)
+    if not arguments.peak.exists():
+        parser.error(f"{arguments.peak} is missing; `make bench` builds it")
+    return arguments
+
+
+def main(command_line: Sequence[str] | None = None) -> int:
+    """Returns 1 if a runner failed or gave a wrong result. A missed target is reported, and is no failure."""
+    arguments = parse(command_line)
+    directory = arguments.directory.resolve()
+    options = Options(arguments.threads, arguments.rounds, directory, arguments.warm, arguments.remembered)
+    directory.mkdir(parents=True, exist_ok=True)
+    progress.say("Measuring the machine's limits")
+    machine = describe_machine(arguments.peak.resolve(), options.threads)
+    results: list[Result] = []
+    for number, name in enumerate(arguments.workloads, 1):
+        workload = WORKLOADS[name]
+        progress.say(f"[{number}/{len(arguments.workloads)}] {workload.title}")
+        if runners := [runner for runner in workload.runners if runner in arguments.runners]:
+            results += measure(workload, runners, options)
+        # Written each time, so that an interrupted run keeps what it has measured.
+        (directory / "results.md").write_text(as_markdown(results, machine, options))
+        (directory / "results.json").write_text(as_json(results, machine, options))
+    print(as_markdown(results, machine, options))
+    progress.say(f"Wrote results.md and results.json in {directory}")
+    return int(any(result.failure for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

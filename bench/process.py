@@ -1,0 +1,67 @@
+"""The parent's handle on a worker. A worker is stopped between requests, as idle thread pools spin."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from bench.memory import allocator_environment
+from bench.runners import Variant
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class WorkerError(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self, variant: Variant, threads: int, cache: Path, log: Path) -> None:
+        cache.mkdir(parents=True, exist_ok=True)
+        environment = {
+            **os.environ,
+            **(allocator_environment(variant.get("allocator", "system")) or {}),
+            "OMP_NUM_THREADS": str(threads),
+            "TORCHINDUCTOR_CACHE_DIR": str(cache),
+            "TMPDIR": str(cache),  # Inductor keeps its precompiled headers there.
+        }
+        self.log = log
+        self.connection, theirs = multiprocessing.Pipe()
+        with theirs, log.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "bench.worker", str(theirs.fileno())],
+                cwd=ROOT,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Signals reach a compiler's helper processes too.
+            )
+
+    def ask(self, request: str, *arguments: object) -> Any:
+        """Calls that method of the worker's Session."""
+        self._signal(signal.SIGCONT)
+        try:
+            self.connection.send((request, arguments))
+            answer, failure = self.connection.recv()
+        except (EOFError, OSError):
+            failure = f"the process ended with status {self.process.wait()}"
+        self._signal(signal.SIGSTOP)
+        if failure:
+            raise WorkerError(f"{failure.splitlines()[0][:200]} (see {self.log})")
+        return answer
+
+    def close(self) -> None:
+        self._signal(signal.SIGKILL)
+        self.process.wait()
+        self.connection.close()
+
+    def _signal(self, number: int) -> None:
+        if self.process.returncode is None:  # Once it is reaped, its id may be another's.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, number)

@@ -1,0 +1,126 @@
+"""The project's performance targets, judged on a run's results."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bench.entry import Result
+from bench.machine import Machine
+from bench.workloads import WORKLOADS, Kind
+
+DEFAULT_PEERS = ("eager", "inductor")
+FROZEN_PEERS = (*DEFAULT_PEERS, "inductor-frozen", "onnxruntime")
+MEMORY_MEASURES = {"process_peak": "process peak", "working_memory": "working memory"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    workload: str
+    quantity: str
+    value: float
+    relation: str
+    bound: float
+    met: bool
+
+
+class Judge:
+    """Collects the verdicts on one workload. A target that needs a runner which did not run is left out."""
+
+    def __init__(self, workload: str, results: Sequence[Result]) -> None:
+        self.workload = workload
+        self.results = {r.runner: r for r in results if r.workload == workload and not r.failure}
+        self.verdicts: list[Verdict] = []
+
+    def ran(self, *runners: str) -> bool:
+        return all(runner in self.results for runner in runners)
+
+    def at_least(self, bound: float, quantity: str, value: float) -> None:
+        self.verdicts.append(Verdict(self.workload, quantity, value, "≥", bound, value >= bound))
+
+    def at_most(self, bound: float, quantity: str, value: float) -> None:
+        self.verdicts.append(Verdict(self.workload, quantity, value, "≤", bound, value <= bound))
+
+    def speed_up(self, runner: str, peers: Sequence[str], bound: float) -> None:
+        if self.ran(runner, *peers):
+            best = min((self.results[peer] for peer in peers), key=lambda result: result.median)
+            self.at_least(
+                bound, f"{runner}: speed-up over {best.runner}", best.median / self.results[runner].median
+            )
+
+    def memory(self, runner: str, peer: str) -> None:
+        if self.ran(runner, peer):
+            for measure, words in MEMORY_MEASURES.items():
+                ours, theirs = (getattr(self.results[name], measure) for name in (runner, peer))
+                self.at_most(1, f"{runner}: {words} over {peer}'s", ours / theirs)
+
+    def metric(self, runner: str, name: str, words: str, bound: float) -> None:
+        if self.ran(runner):
+            self.at_most(bound, f"{runner}: {words}", self.results[runner].metrics[name])
+
+
+def judge_inference(judge: Judge) -> None:
+    judge.speed_up("wick", DEFAULT_PEERS, 1.2)
+    judge.speed_up("wick-frozen", FROZEN_PEERS, 1)
+    if judge.ran("wick-device", "wick-frozen"):
+        device, frozen = judge.results["wick-device"], judge.results["wick-frozen"]
+        allowed = 1.05 * frozen.median + 12e-6 * device.metrics["ops_per_step"]
+        judge.at_most(1, "wick-device: time over wick-frozen's + 5% + 12 µs an op", device.median / allowed)
+    judge.memory("wick", "inductor")
+    judge.memory("wick-frozen", "inductor-frozen")
+    judge.metric("wick-device", "compiles", "compiles", 1)
+    for runner in ("wick", "wick-frozen", "wick-device"):
+        judge.metric(runner, "fallbacks", "fallbacks", 0)
+
+
+def judge_start(judge: Judge) -> None:
+    for runner in ("wick", "wick-frozen"):
+        judge.metric(runner, "compile_seconds", "Wick's own compile time, s", 0.3)
+    if judge.ran("wick-device"):
+        judge.at_most(0.5, "wick-device: first result, s", judge.results["wick-device"].first_call)
+
+
+def judge_training(judge: Judge) -> None:
+    for runner in ("wick", "wick-device"):
+        judge.speed_up(runner, DEFAULT_PEERS, 1.3)
+        judge.memory(runner, "eager")
+        judge.metric(runner, "fallbacks", "fallbacks", 0)
+        judge.metric(runner, "late_compiles", "compiles after the third step", 0)
+
+
+def judge_gemm(judge: Judge, machine: Machine) -> None:
+    for runner in filter(judge.ran, ("wick", "wick-frozen")):
+        result = judge.results[runner]
+        judge.at_least(
+            0.85, f"{runner}: share of the FMA peak", result.flops / result.median / machine.flops_per_second
+        )
+
+
+def judge_device(judge: Judge, results: Sequence[Result]) -> None:
+    device = judge.results["wick-device"]
+    small_cache = Judge("index-copy-512", results)
+    match judge.workload:
+        case "chain":
+            judge.speed_up("wick-device", ["eager"], 5)
+        case "record-op":
+            judge.at_most(6, "wick-device: µs an op", device.median * 1e6)
+        case "record-view":
+            judge.at_most(10, "wick-device: µs a view", device.median * 1e6)
+        case "index-copy-51200" if small_cache.ran("wick-device"):
+            # The target is "the same time"; a tenth is allowed for noise.
+            ratio = device.median / small_cache.results["wick-device"].median
+            judge.at_most(1.1, "wick-device: time over that for 512 rows", ratio)
+
+
+def verdicts(results: Sequence[Result], machine: Machine) -> Iterator[Verdict]:
+    for name in dict.fromkeys(result.workload for result in results):
+        judge = Judge(name, results)
+        if WORKLOADS[name].kind is Kind.INFERENCE:
+            judge_inference(judge)
+        if name == "resnet18":
+            judge_start(judge)
+        if name == "train-resnet18":
+            judge_training(judge)
+        if name.startswith("gemm"):
+            judge_gemm(judge, machine)
+        if judge.ran("wick-device"):
+            judge_device(judge, results)
+        yield from judge.verdicts

@@ -1,0 +1,167 @@
+"""What is measured. A workload builds the same model and inputs in every process, from one seed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+Built = tuple[nn.Module, tuple[Tensor, ...]]
+
+CHAIN_LENGTH = 1 << 20
+RECORDED_OPS = 100
+
+
+class Kind(Enum):
+    INFERENCE = "one forward pass"
+    TRAINING = "forward, backward and SGD with momentum"
+    KERNEL = "one call"
+    RECORDING = "one op, without the barrier that runs it"
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    title: str
+    kind: Kind
+    build: Callable[[], Built]
+    runners: tuple[str, ...]
+    # The least traffic that a call needs, for a workload that has no multiply-adds to count.
+    bytes_moved: int = 0
+
+
+def vision(name: str, batch: int) -> Built:
+    import torchvision  # Not at the top: it takes seconds, and most workloads do without.
+
+    return torchvision.models.get_model(name).eval(), (torch.randn(batch, 3, 224, 224),)
+
+
+class Classifier(nn.Module):
+    """A network with its loss, so that a compiler sees both."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(self.network(images), labels)
+
+
+def vision_training(name: str, batch: int) -> Built:
+    network, (images,) = vision(name, batch)
+    for module in network.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0  # The runners draw different masks, so their results could not be compared.
+    return Classifier(network).train(), (images, torch.randint(1000, (batch,)))
+
+
+def gemm(size: int) -> Built:
+    return nn.Linear(size, size, bias=False).eval(), (torch.randn(size, size),)
+
+
+class Chain(nn.Module):
+    """Fifty element-wise ops, none of which a compiler may drop."""
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        for _ in range(10):
+            x = (x * y + 0.5).relu() * 0.75 - y
+        return x
+
+
+class RowCache(nn.Module):
+    """Writes a few rows of a large buffer and reads them back, as a decoder does with its keys."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.cache = nn.Buffer(torch.zeros(rows, 256))
+
+    def forward(self, index: Tensor, rows: Tensor) -> Tensor:
+        return self.cache.index_copy_(0, index, rows).index_select(0, index)
+
+
+def row_cache(rows: int) -> Built:
+    return RowCache(rows), (torch.randperm(rows)[:16].clone(), torch.randn(16, 256))
+
+
+class SmallOps(nn.Module):
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        for _ in range(RECORDED_OPS // 2):
+            x = x * y + y
+        return x
+
+
+class Views(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        for _ in range(RECORDED_OPS // 4):
+            x = x.view(1, 4, 4).transpose(1, 2).select(0, 0).t()
+        return x
+
+
+ALL = ("eager", "inductor", "inductor-frozen", "onnxruntime", "lazy", "wick", "wick-frozen", "wick-device")
+TRAINERS = ("eager", "inductor", "wick", "wick-device")
+MULTIPLIERS = ("eager", "onnxruntime", "wick", "wick-frozen")
+DEVICES = ("eager", "lazy", "wick-device")
+
+MODELS = {"resnet18": "ResNet-18", "resnet50": "ResNet-50", "mobilenet_v2": "MobileNetV2"}
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        *(
+            Workload(
+                name, f"{MODELS[name]}, batch {batch}", Kind.INFERENCE, partial(vision, name, batch), ALL
+            )
+            for name, batch in (("resnet18", 4), ("resnet50", 1), ("mobilenet_v2", 1))
+        ),
+        *(
+            Workload(
+                f"train-{name}",
+                f"{MODELS[name]} training, batch 4",
+                Kind.TRAINING,
+                partial(vision_training, name, 4),
+                TRAINERS,
+            )
+            for name in ("resnet18", "mobilenet_v2")
+        ),
+        *(
+            Workload(
+                f"gemm-{size}", f"GEMM, M = N = K = {size}", Kind.KERNEL, partial(gemm, size), MULTIPLIERS
+            )
+            for size in (1024, 2048)
+        ),
+        Workload(
+            "chain",
+            "50 element-wise ops on 1M floats",
+            Kind.KERNEL,
+            lambda: (Chain(), (torch.randn(CHAIN_LENGTH), torch.rand(CHAIN_LENGTH))),
+            ("eager", "inductor", "lazy", "wick", "wick-device"),
+            bytes_moved=3 * 4 * CHAIN_LENGTH,
+        ),
+        *(
+            Workload(
+                f"index-copy-{rows}",
+                f"index_copy_ of 16 rows into {rows:,}",
+                Kind.KERNEL,
+                partial(row_cache, rows),
+                DEVICES,
+            )
+            for rows in (512, 51200)
+        ),
+        Workload(
+            "record-op",
+            "Recording an op",
+            Kind.RECORDING,
+            lambda: (SmallOps(), (torch.randn(4, 4), torch.rand(4, 4))),
+            DEVICES,
+        ),
+        Workload(
+            "record-view",
+            "Recording a view",
+            Kind.RECORDING,
+            lambda: (Views(), (torch.randn(4, 4),)),
+            DEVICES,
+        ),
+    )
+}

@@ -1,0 +1,71 @@
+import json
+import math
+
+import numpy
+import pytest
+
+from bench import tuning
+from bench.entry import Options, Result
+from bench.machine import Limits, Machine
+from bench.measure import check, measure
+from bench.report import as_json, as_markdown
+from bench.targets import verdicts
+from bench.workloads import WORKLOADS
+
+MACHINE = Machine("a processor", 2, {}, [Limits("avx2", 2, 100e9, 10e9)])
+
+
+def options(directory, remembered=False):
+    return Options(threads=2, rounds=1, directory=directory, warm=False, remembered=remembered)
+
+
+def timed(runner, seconds, **fields):
+    metrics = {"fallbacks": 0, "compiles": 1, "ops_per_step": 0}
+    return Result(
+        "resnet50", runner, {}, samples=[seconds], process_peak=1, working_memory=1, metrics=metrics, **fields
+    )
+
+
+def speed_ups(*results):
+    return {v.quantity: (v.value, v.met) for v in verdicts(results, MACHINE) if "speed-up" in v.quantity}
+
+
+def test_wick_is_judged_against_the_faster_peer():
+    results = timed("eager", 4.0), timed("inductor", 2.25), timed("wick", 2.0)
+    assert speed_ups(*results) == {"wick: speed-up over inductor": (1.125, False)}
+
+
+def test_no_target_is_met_because_a_peer_is_missing_or_wick_is_wrong():
+    assert speed_ups(timed("eager", 4.0), timed("wick", 1.0)) == {}
+    assert speed_ups(timed("eager", 4.0), timed("inductor", 4.0), timed("wick", 1.0, failure="wrong")) == {}
+
+
+@pytest.mark.parametrize("output", [[1.0, 2.01], [1.0, math.nan], [[1.0, 2.0]]])
+def test_a_result_unlike_eagers_is_a_failure(output):
+    result = timed("wick", 1.0)
+    check(result, {"output": numpy.array(output)}, {"output": numpy.array([1.0, 2.0])})
+    assert "eager's" in result.failure
+
+
+def test_the_search_combines_settings_and_remembers_the_best(tmp_path, monkeypatch):
+    def race(workload, runner, variants, _):
+        def seconds(variant):
+            return 1.0 + (variant["layout"] != "contiguous") + (variant["wrapper"] != "python")
+
+        results = [Result(workload.name, runner, variant, samples=[seconds(variant)]) for variant in variants]
+        return sorted(results, key=lambda result: result.median)
+
+    monkeypatch.setattr(tuning, "race", race)
+    best = tuning.best_variant(WORKLOADS["resnet18"], "inductor", options(tmp_path))
+    assert (best["layout"], best["wrapper"]) == ("contiguous", "python")
+    monkeypatch.delattr(tuning, "race")
+    assert tuning.best_variant(WORKLOADS["resnet18"], "inductor", options(tmp_path, remembered=True)) == best
+
+
+def test_a_workload_is_measured_checked_and_reported(tmp_path):
+    results = measure(WORKLOADS["record-op"], ["wick-device"], options(tmp_path))
+    (result,) = json.loads(as_json(results, MACHINE, options(tmp_path)))["results"]
+    assert result["failure"] == ""
+    assert result["median"] > 0
+    assert result["metrics"]["ops_per_step"] >= 100
+    assert "wick-device: µs an op" in as_markdown(results, MACHINE, options(tmp_path))
