@@ -1,0 +1,100 @@
+# Each target sets up what it needs: Python packages in .venv, and builds under build/.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+# Passed on to the target's program: make test ARGS="-k softmax"
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+ifeq ($(shell uname -m),aarch64)
+CROSS := x86_64
+CROSS_PACKAGES := gcc-x86-64-linux-gnu libc6-dev-amd64-cross
+else
+CROSS := aarch64
+CROSS_PACKAGES := gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+endif
+TOOLCHAIN := $(CURDIR)/cmake/cross.cmake
+
+C_FILES = $(shell find include src python tests bench examples -name '*.[ch]')
+# Test processes share the cores, so their idle threads must sleep.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
+CTEST := $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
+CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
+COMPILE := $(BIN)/cmake --build
+WHEEL := $(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheels
+
+.PHONY: help demo test lint format sanitize cross fuzz bench wheel build clean configure cross-compiler
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  %-9s %s\n", $$1, $$2 }' Makefile
+
+demo: build ## Classify a photo with a pretrained ResNet-18, beside eager PyTorch
+	@$(BIN)/python examples/classify.py $(ARGS)
+
+test: build ## Run the C and Python tests
+	$(CTEST) build/release
+	$(PYTEST) $(ARGS)
+
+lint: configure ## Check formatting, lint and types
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/mypy
+	$(BIN)/python scripts/tidy.py build/release
+
+format: $(VENV)/.installed ## Format the sources
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(C_FILES)
+
+sanitize: $(VENV)/.installed ## Run the C tests under ASan and UBSan
+	$(CONFIGURE) -B build/sanitize -DWICK_PYTHON=OFF -DWICK_SANITIZE=address,undefined
+	$(COMPILE) build/sanitize --parallel $(JOBS)
+	$(CTEST) build/sanitize
+
+cross: $(VENV)/.installed cross-compiler ## Run the other architecture's C tests under qemu-user
+	-@scripts/system-packages qemu-user
+	$(CONFIGURE) -B build/cross -DWICK_PYTHON=OFF --toolchain $(TOOLCHAIN)
+	$(COMPILE) build/cross --parallel $(JOBS)
+	$(CTEST) build/cross
+
+fuzz: build ## Run the slow sweeps
+	$(PYTEST) -m slow $(ARGS)
+
+bench: build ## Time Wick beside its peers; ARGS=--help lists the options
+	-@scripts/system-packages libtcmalloc-minimal4 libjemalloc2
+	@$(BIN)/python -m bench $(ARGS)
+
+wheel: $(VENV)/.installed cross-compiler ## Build the x86-64 and aarch64 wheels into dist/
+	rm -rf build/wheels dist
+	$(WHEEL) -C build-dir=build/wheel-native .
+	_PYTHON_HOST_PLATFORM=linux-$(CROSS) CMAKE_TOOLCHAIN_FILE=$(TOOLCHAIN) $(WHEEL) -C build-dir=build/wheel-cross .
+	for wheel in build/wheels/*.whl; do $(BIN)/auditwheel repair --wheel-dir dist $$wheel || exit; done
+
+build: configure ## Build the library, the extension and the C programs
+	@$(COMPILE) build/release --parallel $(JOBS)
+	@$(BIN)/cmake --install build/release --component python --prefix python >/dev/null
+
+clean: ## Remove all that was built; .venv stays
+	rm -rf build dist compile_commands.json python/wick/*.so
+
+configure: build/release/build.ninja
+	@$(COMPILE) build/release --target build.ninja >/dev/null
+
+build/release/build.ninja: | $(VENV)/.installed
+	$(CONFIGURE) -B build/release -DPython_EXECUTABLE=$(BIN)/python
+	ln -sf build/release/compile_commands.json .
+
+cross-compiler:
+	-@scripts/system-packages $(CROSS_PACKAGES)
+
+# Wick goes in as its metadata and a path to python/, where `build` puts the extension.
+$(VENV)/.installed: requirements-dev.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit("Wick needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
+	@echo "Installing PyTorch and the tools into $(VENV); the first time, this takes a few minutes and 6 GB."
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps -C wheel.cmake=false -C editable.mode=inplace --editable .
+	touch $@
