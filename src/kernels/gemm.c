@@ -1,0 +1,34 @@
+#include "kernels/gemm.h"
+#include "kernels/product.h"
+
+static wk_product gemm_product(const wk_gemm *gemm) {
+    const int64_t *a = gemm->a_strides, *b = gemm->b_strides;
+    /* Matrices that lie one under another and share `b` are one tall matrix. */
+    bool stacked = b[0] == 0 && (gemm->m == 1 || a[0] == gemm->m * a[1]);
+    return (wk_product){
+        .groups = stacked ? 1 : gemm->batch,
+        .channels = gemm->k,
+        .columns = gemm->n,
+        .images = 1,
+        .y = wk_pointwise_axis(1),
+        .x = wk_pointwise_axis(stacked ? gemm->batch * gemm->m : gemm->m),
+        .source = {.group = a[0], .pixel = gemm->m == 1 ? a[0] : a[1], .channel = gemm->k == 1 ? 1 : a[2]},
+        .weight = {.group = b[0], .channel = b[1], .column = b[2]},
+        .result = {.group = gemm->m * gemm->n, .pixel = gemm->n},
+    };
+}
+
+wk_kernel_needs wk_gemm_needs(const wk_gemm *gemm, wk_target target) {
+    wk_product product = gemm_product(gemm);
+    return wk_products(target.isa)->needs(&product, target.threads);
+}
+
+void wk_gemm_pack(const wk_gemm *gemm, const float *b, float *packed, const wk_workspace *workspace) {
+    wk_product product = gemm_product(gemm);
+    wk_products(workspace->target.isa)->pack(&product, b, packed, workspace->team);
+}
+
+void wk_gemm_run(const wk_gemm *gemm, const wk_kernel_operands *operands, const wk_workspace *workspace) {
+    wk_product product = gemm_product(gemm);
+    wk_products(workspace->target.isa)->run(&product, operands, workspace);
+}

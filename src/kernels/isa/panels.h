@@ -1,0 +1,54 @@
+/* Weights in the form that the micro-kernel reads.
+ *
+ * A panel is [tap][channel][column], TILE_COLUMNS wide; a group's last one is only as many vectors wide as it
+ * needs, and padded with zeros. A block is some neighbouring panels over one slice of the channels. A packed
+ * weight is [group][slice][panel], so each of its blocks is contiguous. */
+#ifndef WK_KERNELS_ISA_PANELS_H
+#define WK_KERNELS_ISA_PANELS_H
+
+#include "kernels/isa/microkernel.h"
+#include "kernels/product.h"
+
+typedef struct {
+    int64_t group, channel, channels, column, columns;
+} weight_block;
+
+/* A slice's products are summed from zero, and the slices' sums are then added in order. So this fixes a
+ * result's bits, and must depend on the weight's shape alone. */
+static inline int64_t slice_channels(const wk_product *product) {
+    int64_t most = wk_min(256, wk_max(1, 576 / LINE_FLOATS / wk_product_taps(product)) * LINE_FLOATS);
+    if (product->channels <= most) return product->channels;
+    return wk_round_up(wk_ceil_div(product->channels, wk_ceil_div(product->channels, most)), LINE_FLOATS);
+}
+
+/* Groups that share a weight share its packed form too. */
+static inline int64_t packed_groups(const wk_product *product) {
+    return product->weight.group == 0 ? 1 : product->groups;
+}
+
+static inline int64_t packed_floats(const wk_product *product) {
+    return packed_groups(product) * wk_product_taps(product) * product->channels *
+           wk_round_up(product->columns, LANES);
+}
+
+#define wk_copy_matrix WK_PER_ISA(wk_copy_matrix)
+#define wk_pack_weight WK_PER_ISA(wk_pack_weight)
+#define wk_fetch_block WK_PER_ISA(wk_fetch_block)
+#define wk_block_prefetcher WK_PER_ISA(wk_block_prefetcher)
+
+/* to[row * to_stride + column] = from[row * row_stride + column * column_stride], with each row padded by
+ * zeros to whole vectors. */
+void wk_copy_matrix(float *to, int64_t to_stride, const float *from, int64_t rows, int64_t columns,
+                    int64_t row_stride, int64_t column_stride);
+
+void wk_pack_weight(const wk_product *product, const float *weight, float *packed, wk_team *team);
+
+/* The block's panels: those in the packed weight if there is one, else packed now into `buffer`. */
+const float *wk_fetch_block(const wk_product *product, const wk_kernel_operands *operands,
+                            const weight_block *block, float *buffer);
+
+/* Walks the memory that wk_fetch_block will read or return. */
+prefetcher wk_block_prefetcher(const wk_product *product, const wk_kernel_operands *operands,
+                               const weight_block *block);
+
+#endif

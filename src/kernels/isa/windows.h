@@ -1,0 +1,40 @@
+/* Lists, as tiles of pointers, the source pixels that a range of results reads; no window is ever copied.
+ *
+ * Results are counted in cells of y.result_step by x.result_step pixels. The pixels at one place in their
+ * cells (a phase) all use the same taps, so a strided input gradient multiplies by no inserted zero. */
+#ifndef WK_KERNELS_ISA_WINDOWS_H
+#define WK_KERNELS_ISA_WINDOWS_H
+
+#include "kernels/isa/tiles.h"
+#include "kernels/product.h"
+
+static inline int64_t axis_cells(const wk_product_axis *axis) {
+    return wk_ceil_div(axis->result_size, axis->result_step);
+}
+
+static inline int64_t product_cells(const wk_product *product) {
+    return product->images * axis_cells(&product->y) * axis_cells(&product->x);
+}
+
+typedef struct {
+    const pixel_tile *tiles;
+    int64_t count;
+} tile_list;
+
+#define wk_window_bytes WK_PER_ISA(wk_window_bytes)
+#define wk_list_windows WK_PER_ISA(wk_list_windows)
+#define wk_list_rows WK_PER_ISA(wk_list_rows)
+
+/* The scratch that listing up to `cells` cells takes: a whole number of cache lines. */
+int64_t wk_window_bytes(const wk_product *product, int64_t cells);
+
+/* `zeros` stands in for padding, and is as long as a source pixel. With few channels, the cells must lie in
+ * one image. */
+tile_list wk_list_windows(const wk_product *product, const float *source, const float *zeros, int64_t first,
+                          int64_t cells, char *scratch);
+
+/* The same for a pointwise product, where pixel `first + i` reads `rows + i * stride`. */
+tile_list wk_list_rows(const wk_product *product, const float *rows, int64_t stride, int64_t first,
+                       int64_t cells, char *scratch);
+
+#endif

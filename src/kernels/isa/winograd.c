@@ -1,0 +1,214 @@
+/* Schedules Winograd's method in one of two ways, which give the same bits.
+ *
+ * Many patches and a small weight: the weight is transformed once, and each task takes a batch of patches
+ * through all the steps within its own cache.
+ *
+ * Otherwise: the sources of some batches are transformed into shared memory, and each task then multiplies
+ * one batch by one panel, transforming the weights just before it uses them. Transformed weights are four
+ * times as large, and this way they never leave the cache. */
+#include "kernels/isa/methods.h"
+#include "kernels/isa/winograd_steps.h"
+
+enum {
+    SMALL_WEIGHT_FLOATS = 640 << 10,   /* transformed */
+    OWN_SOURCE_FLOATS = 56 << 10,      /* a task's transformed sources, to stay in L2 */
+    SHARED_SOURCE_FLOATS = 1024 << 10, /* to stay in L3 */
+};
+
+static int64_t patch_count(const wk_product *product) {
+    return product->images * axis_patches(&product->y) * axis_patches(&product->x);
+}
+
+static bool axis_suits(const wk_product_axis *axis) {
+    return axis->taps == 3 && axis->source_step == 1 && axis->result_step == 1;
+}
+
+static double axis_positions(const wk_product_axis *axis) {
+    int64_t spare = wk_min(4 * axis_patches(axis) - axis->result_size, 2 * wk_abs(axis->dilation));
+    return (double)(6 * axis_patches(axis) - spare);
+}
+
+/* Compares the two methods' costs, in vector FMAs. */
+static bool winograd_suits(const wk_product *product) {
+    if (!axis_suits(&product->y) || !axis_suits(&product->x) || product->groups > 1 || product->channels < 16)
+        return false;
+    double images = (double)product->images, channels = (double)product->channels;
+    double vectors = (double)wk_ceil_div(product->columns, LANES);
+    double direct = images * (double)(9 * product->y.result_size * product->x.result_size);
+    double products = 1.25 * images * axis_positions(&product->y) * axis_positions(&product->x) + 150;
+    double transforms = (double)patch_count(product) * 300 * (channels / LANES + vectors);
+    return products * channels * vectors + transforms < 0.9 * direct * channels * vectors;
+}
+
+typedef struct {
+    winograd_problem problem;
+    const wk_workspace *workspace;
+    bool transforms_first; /* the weight */
+    int64_t patches, batch, batches, panels, slices;
+    int64_t zero_floats, weight_floats, source_floats; /* sources: of one batch */
+    int64_t round, round_first, source_parts;          /* batches whose sources are shared at one time */
+} winograd_call;
+
+/* The largest batch of at most `most` patches that leaves no batch much smaller, in whole tiles if it can. */
+static int64_t even_batch(int64_t patches, int64_t most) {
+    return wk_min(patches, wk_round_up(wk_ceil_div(patches, wk_ceil_div(patches, most)), TILE_ROWS));
+}
+
+static winograd_call make_plan(const wk_product *product, int threads) {
+    int64_t slice = slice_channels(product);
+    winograd_call call = {
+        .problem = {.product = product, .slice = slice, .slot_floats = wk_round_up(slice, LINE_FLOATS)},
+        .patches = patch_count(product),
+        .panels = wk_ceil_div(product->columns, TILE_COLUMNS),
+        .slices = wk_ceil_div(product->channels, slice),
+        .zero_floats = wk_round_up(product->channels, LINE_FLOATS),
+        .weight_floats = wk_round_up(packed_floats(product) / 9 * POSITIONS, LINE_FLOATS),
+    };
+    int64_t patch_floats = POSITIONS * call.slices * call.problem.slot_floats;
+    call.transforms_first = call.weight_floats <= SMALL_WEIGHT_FLOATS &&
+                            call.patches >= wk_max(2 * (int64_t)MOST_PATCHES, 12 * (int64_t)threads);
+    int64_t most = (call.transforms_first ? OWN_SOURCE_FLOATS : SHARED_SOURCE_FLOATS) / patch_floats;
+    int64_t parts = call.transforms_first ? 4 * (int64_t)threads : wk_ceil_div(threads, call.panels);
+    most = wk_min(wk_min(most, MOST_PATCHES), wk_ceil_div(call.patches, parts) + TILE_ROWS - 1);
+    call.batch = even_batch(call.patches, wk_max(2, most / TILE_ROWS) * TILE_ROWS);
+    call.batches = wk_ceil_div(call.patches, call.batch);
+    /* An odd number of lines spreads a patch's positions over the cache's sets. */
+    call.problem.source_position_floats =
+        (call.batch * call.problem.slot_floats / LINE_FLOATS | 1) * LINE_FLOATS;
+    call.problem.sum_position_floats =
+        (wk_ceil_div(call.batch * TILE_COLUMNS, LINE_FLOATS) | 1) * LINE_FLOATS;
+    call.source_floats = call.slices * POSITIONS * call.problem.source_position_floats;
+    call.round = wk_min(call.batches, wk_ceil_div(2 * (int64_t)threads, call.panels));
+    call.source_parts = wk_min(call.batch, wk_ceil_div(2 * (int64_t)threads, call.round));
+    return call;
+}
+
+/* A worker's scratch: one panel, the sums of a batch, and then its sources or a row of transformed weights.
+ */
+static int64_t panel_floats(const winograd_call *call) {
+    return 9 * call->problem.slot_floats * TILE_COLUMNS;
+}
+static int64_t sum_floats(const winograd_call *call) { return POSITIONS * call->problem.sum_position_floats; }
+
+static wk_scratch winograd_scratch(const wk_product *product, int threads) {
+    winograd_call call = make_plan(product, threads);
+    int64_t shared =
+        call.zero_floats + (call.transforms_first ? call.weight_floats : call.round * call.source_floats);
+    int64_t own = panel_floats(&call) + sum_floats(&call) +
+                  (call.transforms_first ? call.source_floats : panel_floats(&call) / 9 * 6);
+    return (wk_scratch){sizeof(float) * (size_t)shared, sizeof(float) * (size_t)own};
+}
+
+static float *shared_floats(const winograd_call *call) {
+    return (float *)call->workspace->shared + call->zero_floats;
+}
+
+static void list_batch(const winograd_call *call, int64_t index, patch_batch *batch) {
+    int64_t first = index * call->batch;
+    wk_list_patches(call->problem.product, first, (int)wk_min(call->batch, call->patches - first), batch);
+}
+
+/* A weight that was transformed ahead is [panel][slice][position][channel][column]. */
+static float *transformed_row(const winograd_call *call, const weight_block *block, int row) {
+    int64_t width = wk_round_up(block->columns, LANES);
+    return shared_floats(call) +
+           POSITIONS * (block->column * call->problem.product->channels + block->channel * width) +
+           6 * block->channels * width * row;
+}
+
+static void weight_task(void *context, int64_t index, int worker) {
+    const winograd_call *call = context;
+    const winograd_problem *problem = &call->problem;
+    weight_block block = panel_block(problem->product, problem->slice, index % call->slices * problem->slice,
+                                     index / call->slices * TILE_COLUMNS);
+    const float *panel = wk_fetch_block(problem->product, problem->operands, &block,
+                                        wk_worker_scratch(call->workspace, worker));
+    for (int row = 0; row < 6; row++)
+        wk_transform_weights(problem->product, &block, panel, row, transformed_row(call, &block, row));
+}
+
+static void batch_task(void *context, int64_t index, int worker) {
+    const winograd_call *call = context;
+    const winograd_problem *problem = &call->problem;
+    const wk_product *product = problem->product;
+    float *buffer = wk_worker_scratch(call->workspace, worker), *sums = buffer + panel_floats(call),
+          *sources = sums + sum_floats(call);
+    patch_batch batch;
+    list_batch(call, index, &batch);
+    wk_transform_sources(problem, &batch, 0, batch.count, sources);
+    for (int64_t column = 0; column < product->columns; column += TILE_COLUMNS) {
+        for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
+            weight_block block = panel_block(product, problem->slice, channel, column);
+            for (int row = 0; row < 6; row++) {
+                prefetcher ahead = {0};
+                wk_multiply_positions(problem, &batch, &block, row, sources,
+                                      transformed_row(call, &block, row), sums, &ahead);
+            }
+        }
+        wk_transform_sums(problem, &batch, column, sums, buffer);
+    }
+    wk_activate_patches(problem, &batch, 0, product->columns);
+}
+
+static void source_task(void *context, int64_t index, int worker) {
+    (void)worker;
+    const winograd_call *call = context;
+    int64_t part = index % call->source_parts, within = index / call->source_parts;
+    patch_batch batch;
+    list_batch(call, call->round_first + within, &batch);
+    wk_transform_sources(&call->problem, &batch, (int)(batch.count * part / call->source_parts),
+                         (int)(batch.count * (part + 1) / call->source_parts),
+                         shared_floats(call) + within * call->source_floats);
+}
+
+/* The next slice, or else the first of the next panel, which the same worker most likely takes. */
+static prefetcher prefetcher_after(const winograd_problem *problem, const weight_block *block) {
+    int64_t channel = block->channel + block->channels, column = block->column;
+    if (channel == problem->product->channels) channel = 0, column += TILE_COLUMNS;
+    if (column >= problem->product->columns) return (prefetcher){0};
+    weight_block next = panel_block(problem->product, problem->slice, channel, column);
+    return wk_block_prefetcher(problem->product, problem->operands, &next);
+}
+
+static void panel_task(void *context, int64_t index, int worker) {
+    const winograd_call *call = context;
+    const winograd_problem *problem = &call->problem;
+    const wk_product *product = problem->product;
+    float *buffer = wk_worker_scratch(call->workspace, worker), *sums = buffer + panel_floats(call),
+          *weights = sums + sum_floats(call);
+    int64_t column = index % call->panels * TILE_COLUMNS, within = index / call->panels;
+    const float *sources = shared_floats(call) + within * call->source_floats;
+    patch_batch batch;
+    list_batch(call, call->round_first + within, &batch);
+    for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
+        weight_block block = panel_block(product, problem->slice, channel, column);
+        const float *panel = wk_fetch_block(product, problem->operands, &block, buffer);
+        prefetcher ahead = prefetcher_after(problem, &block);
+        for (int row = 0; row < 6; row++) {
+            wk_transform_weights(product, &block, panel, row, weights);
+            wk_multiply_positions(problem, &batch, &block, row, sources, weights, sums, &ahead);
+        }
+    }
+    wk_transform_sums(problem, &batch, column, sums, buffer);
+    wk_activate_patches(problem, &batch, column, wk_min(TILE_COLUMNS, product->columns - column));
+}
+
+static void run_winograd(const wk_product *product, const wk_kernel_operands *operands,
+                         const wk_workspace *workspace) {
+    winograd_call call = make_plan(product, workspace->target.threads);
+    call.workspace = workspace;
+    call.problem.operands = operands;
+    call.problem.zeros = memset(workspace->shared, 0, sizeof(float) * (size_t)call.zero_floats);
+    if (call.transforms_first) {
+        wk_parallel(workspace->team, call.panels * call.slices, weight_task, &call);
+        wk_parallel(workspace->team, call.batches, batch_task, &call);
+        return;
+    }
+    for (; call.round_first < call.batches; call.round_first += call.round) {
+        int64_t batches = wk_min(call.round, call.batches - call.round_first);
+        wk_parallel(workspace->team, batches * call.source_parts, source_task, &call);
+        wk_parallel(workspace->team, batches * call.panels, panel_task, &call);
+    }
+}
+
+const product_method wk_winograd_method = {winograd_suits, winograd_scratch, run_winograd};
