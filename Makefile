@@ -96,5 +96,6 @@ $(VENV)/.installed: requirements-dev.txt pyproject.toml
 	@echo "Installing PyTorch and the tools into $(VENV); the first time, this takes a few minutes and 6 GB."
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps -C wheel.cmake=false -C editable.mode=inplace --editable .
+	$(BIN)/pip install --quiet --no-deps -C wheel.cmake=false -C wheel.platlib=true -C wheel.exclude=/wick/ .
+	echo $(CURDIR)/python >"$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/wick.pth"
 	touch $@

@@ -1,8 +1,9 @@
-"""Finds each runner's fastest settings, by changing one at a time while that helps."""
+"""Finds a runner's fastest settings, by changing one at a time and then combining the changes that helped."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import takewhile
 
 from bench import progress
 from bench.entry import Entry, Options, Result, run_round, working
@@ -10,10 +11,8 @@ from bench.memory import allocator_environment
 from bench.runners import RUNNERS, Variant
 from bench.workloads import Workload
 
-ROUNDS = 4
+ROUNDS = 5
 PARALLEL_STARTS = 2
-# A variant must gain this much for the search to go on from it; less is noise.
-WORTHWHILE = 0.97
 
 Settings = dict[str, tuple[str, ...]]
 
@@ -32,8 +31,9 @@ def neighbours(variant: Variant, settings: Settings) -> list[Variant]:
     ]
 
 
-def race(workload: Workload, runner: str, variants: list[Variant], options: Options) -> list[Result]:
+def race(workload: Workload, runner: str, variants: list[Variant], options: Options) -> list[Variant]:
     """Times the variants against each other, and returns those that work, fastest first."""
+    progress.say(f"  {runner}: trying {len(variants)} variants")
     with ExitStack() as owner:
         entries = [
             Entry(Result(workload.name, runner, variant), options, True, owner) for variant in variants
@@ -46,22 +46,19 @@ def race(workload: Workload, runner: str, variants: list[Variant], options: Opti
     for result in (entry.result for entry in entries):
         outcome = result.failure or f"{result.median * 1e3:.3f} ms"
         progress.say(f"    {', '.join(result.variant.values())}: {outcome}")
-    return sorted((entry.result for entry in working(entries)), key=lambda result: result.median)
+    return [entry.result.variant for entry in sorted(working(entries), key=lambda entry: entry.result.median)]
 
 
-def search(workload: Workload, runner: str, best: Variant, settings: Settings, options: Options) -> Variant:
-    tried = [best]
-    while untried := [variant for variant in neighbours(best, settings) if variant not in tried]:
-        progress.say(f"  {runner}: trying {len(untried) + 1} variants")
-        tried += untried
-        results = race(workload, runner, [best, *untried], options)
-        if not results:
-            break
-        previous = next((result.median for result in results if result.variant == best), float("inf"))
-        best = results[0].variant
-        if results[0].median > WORTHWHILE * previous:
-            break
-    return best
+def search(workload: Workload, runner: str, start: Variant, settings: Settings, options: Options) -> Variant:
+    ranking = race(workload, runner, [start, *neighbours(start, settings)], options)
+    if not ranking:
+        return start
+    combined = dict(start)
+    for variant in reversed(list(takewhile(lambda variant: variant != start, ranking))):
+        combined.update(variant.items() - start.items())
+    if combined != ranking[0]:
+        ranking = race(workload, runner, [ranking[0], combined], options) or ranking
+    return ranking[0]
 
 
 def best_variant(workload: Workload, runner: str, options: Options) -> Variant:

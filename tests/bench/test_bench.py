@@ -52,8 +52,7 @@ def test_the_search_combines_settings_and_remembers_the_best(tmp_path, monkeypat
         def seconds(variant):
             return 1.0 + (variant["layout"] != "contiguous") + (variant["wrapper"] != "python")
 
-        results = [Result(workload.name, runner, variant, samples=[seconds(variant)]) for variant in variants]
-        return sorted(results, key=lambda result: result.median)
+        return sorted(variants, key=seconds)
 
     monkeypatch.setattr(tuning, "race", race)
     best = tuning.best_variant(WORKLOADS["resnet18"], "inductor", options(tmp_path))
