@@ -1,6 +1,5 @@
 #include "base/arena.h"
 #include "base/memory.h"
-#include "wick.h"
 
 /* Chunks start small because the lowering keeps thousands of tiny graphs. */
 enum { FIRST_CHUNK = 2048, LARGEST_CHUNK = 1 << 16, GRAIN = 16 };
@@ -29,12 +28,30 @@ void *wk_arena_alloc(wk_arena *arena, size_t bytes) {
     size_t rounded = (bytes + GRAIN - 1) / GRAIN * GRAIN;
     bool fits = arena->chunks && rounded <= (size_t)(arena->end - arena->next);
     if (bytes > SIZE_MAX / 2 || (!fits && !add_chunk(arena, rounded))) {
-        if (arena->escape) longjmp(*arena->escape, WK_NO_MEMORY);
+        if (arena->escape) wk_arena_escape(arena, &(wk_error){WK_NO_MEMORY, "out of memory while compiling"});
         return NULL;
     }
     void *block = arena->next;
     arena->next += rounded;
     return block;
+}
+
+wk_status wk_arena_try(wk_arena *arena, void (*body)(wk_arena *, void *), void *context, wk_error *error) {
+    wk_error ignored;
+    jmp_buf escape;
+    arena->escape = &escape;
+    arena->error = error ? error : &ignored;
+    arena->error->status = WK_OK;
+    if (!setjmp(escape)) body(arena, context);
+    wk_status status = arena->error->status;
+    arena->escape = NULL;
+    arena->error = NULL;
+    return status;
+}
+
+_Noreturn void wk_arena_escape(wk_arena *arena, const wk_error *error) {
+    if (arena->error) *arena->error = *error;
+    longjmp(*arena->escape, (int)error->status);
 }
 
 void wk_arena_free(wk_arena *arena) {

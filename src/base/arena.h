@@ -2,6 +2,7 @@
 #ifndef WK_BASE_ARENA_H
 #define WK_BASE_ARENA_H
 
+#include "wick.h"
 #include <setjmp.h>
 #include <stddef.h>
 
@@ -9,13 +10,18 @@
 typedef struct {
     struct wk_chunk *chunks;
     char *next, *end;
-    /* If set, a failed allocation jumps here with WK_NO_MEMORY instead of returning NULL. The compiler
+    /* If set, a failed allocation jumps here instead of returning NULL. The compiler
      * sets it: all that a pass owns is in the arena, so passes need no checks. */
     jmp_buf *escape;
+    wk_error *error; /* filled before a jump */
 } wk_arena;
 
 /* Zeroed memory, aligned to 16 bytes. */
 void *wk_arena_alloc(wk_arena *arena, size_t bytes);
+/* Calls `body` with the arena's escape set, and returns the status of the escape that it took, if any. */
+wk_status wk_arena_try(wk_arena *arena, void (*body)(wk_arena *, void *), void *context, wk_error *error);
+/* Takes the escape, which must be set, with this error. */
+_Noreturn void wk_arena_escape(wk_arena *arena, const wk_error *error);
 void wk_arena_free(wk_arena *arena);
 
 #define WK_NEW(arena, type, count) ((type *)wk_arena_alloc(arena, sizeof(type) * (size_t)(count)))

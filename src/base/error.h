@@ -8,4 +8,11 @@
 wk_status wk_fail(wk_error *error, wk_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
+/* Returns from the calling function if `call` fails. */
+#define WK_TRY(call)                                                                                         \
+    do {                                                                                                     \
+        wk_status status_ = (call);                                                                          \
+        if (status_ != WK_OK) return status_;                                                                \
+    } while (0)
+
 #endif

@@ -12,7 +12,25 @@
 #define WK_MAX_ATTRIBUTES (2 + 2 * WK_MAX_RANK)
 
 /* What a kernel node applies to its result, in this order. Each part appends its operands to the node's. */
-enum { WK_WITH_BIAS = 1, WK_WITH_SCALE_SHIFT = 2, WK_WITH_RESIDUAL = 4, WK_WITH_CLAMP = 8 };
+enum {
+    WK_WITH_BIAS = 1,
+    WK_WITH_SCALE_SHIFT = 2,
+    WK_WITH_RESIDUAL = 4,
+    WK_WITH_CLAMP = 8,
+    WK_EPILOGUE_END = 16
+};
+
+/* Where the height of each pair lies in a convolution's attributes, and in a pooling's. */
+enum { WK_CONV_STRIDE = 0, WK_CONV_PADDING = 2, WK_CONV_DILATION = 4, WK_CONV_GROUPS = 6, WK_CONV_SIZE = 7 };
+enum {
+    WK_POOL_KERNEL = 0,
+    WK_POOL_STRIDE = 2,
+    WK_POOL_PADDING = 4,
+    WK_POOL_DILATION = 6,
+    WK_POOL_SIZE = 8,
+    WK_POOL_COUNTS_PADDING = 10,
+    WK_POOL_DIVISOR = 11,
+};
 
 typedef struct {
     wk_op op;
@@ -49,7 +67,7 @@ struct wk_graph {
     wk_error error; /* the last failure of a call below; a failed call leaves the graph as it was */
 };
 
-/* An empty graph that lives in, and dies with, `arena`. */
+/* An empty graph that lives in, and dies with, `arena`. If the arena has an escape, failures take it. */
 wk_graph *wk_graph_in(wk_arena *arena);
 
 /* Checks the node, infers its dtype and shape and appends it; WK_NO_VALUE on failure. */
@@ -58,6 +76,8 @@ wk_id wk_graph_add(wk_graph *graph, wk_op op, int operand_count, const wk_id *op
 wk_id wk_graph_add_input(wk_graph *graph, wk_dtype dtype, const wk_shape *shape, const int64_t *strides);
 wk_id wk_graph_add_view(wk_graph *graph, wk_id value, const wk_shape *shape, const wk_map *map);
 wk_id wk_graph_add_update(wk_graph *graph, wk_id base, wk_id source, const wk_map *map);
+/* `value` must be one that `dtype` can hold, up to rounding. */
+wk_id wk_graph_add_constant(wk_graph *graph, wk_dtype dtype, const wk_shape *shape, double value);
 wk_status wk_graph_add_output(wk_graph *graph, const wk_graph_output *output);
 
 /* Appends the nodes of `fragment`, with `inputs` in place of its inputs, whose strides are ignored, and
@@ -66,6 +86,12 @@ wk_status wk_graph_inline(wk_graph *graph, const wk_graph *fragment, const wk_id
 
 /* Appends a copy of another graph's node, unchecked; `renamed` gives its operands' names here. */
 wk_id wk_graph_import(wk_graph *graph, const wk_node *node, const wk_id *renamed);
+
+/* Where the operands of one part of the node's epilogue start, or would. */
+int wk_epilogue_operand(const wk_node *node, unsigned part);
+
+/* A constant's value, converted to double. */
+double wk_node_number(const wk_node *constant);
 
 /* The map in the attributes of an input, view, update, gather or scatter. */
 wk_map wk_node_map(const wk_node *node);

@@ -1,0 +1,132 @@
+/* The extension module: its tables, its process-wide switches, and the helpers of native.h. */
+#include "base/counters.h"
+#include "base/memory.h"
+#include "native.h"
+#include "passes/passes.h"
+#include "runtime/pool.h"
+
+PyObject *wk_py_raise(const wk_error *error) {
+    bool is_ours = error->status == WK_INTERNAL || error->status == WK_BAD_VALUE;
+    PyObject *type = error->status == WK_NO_MEMORY ? PyExc_MemoryError
+                     : is_ours                     ? PyExc_RuntimeError
+                                                   : PyExc_ValueError;
+    return PyErr_Format(type, "wick: %s", error->message);
+}
+
+int wk_py_read_ints(PyObject *sequence, int64_t *values, int capacity) {
+    Py_ssize_t count = PySequence_Size(sequence);
+    if (count > capacity) {
+        PyErr_Format(PyExc_ValueError, "wick: expected at most %d numbers, got %zd", capacity, count);
+        return -1;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *item = PySequence_GetItem(sequence, i);
+        values[i] = item ? PyLong_AsLongLong(item) : -1;
+        Py_XDECREF(item);
+        if (values[i] == -1 && PyErr_Occurred()) return -1;
+    }
+    return (int)count;
+}
+
+/* Gives `item` to the tuple; if there is none, drops the tuple. */
+static void fill(PyObject **tuple, int index, PyObject *item) {
+    if (!item || PyTuple_SetItem(*tuple, index, item) < 0) Py_CLEAR(*tuple);
+}
+
+PyObject *wk_py_int_tuple(const int64_t *values, int count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int i = 0; tuple && i < count; i++) fill(&tuple, i, PyLong_FromLongLong(values[i]));
+    return tuple;
+}
+
+static PyObject *string_tuple(const char *const *strings, int count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int i = 0; tuple && i < count; i++) fill(&tuple, i, PyUnicode_FromString(strings[i]));
+    return tuple;
+}
+
+static PyObject *counters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *values = PyDict_New();
+    for (wk_counter counter = 0; values && counter < WK_COUNTER_COUNT; counter++) {
+        PyObject *value = PyLong_FromLongLong(wk_counter_value(counter));
+        if (!value || PyDict_SetItemString(values, wk_counter_name(counter), value) < 0) Py_CLEAR(values);
+        Py_XDECREF(value);
+    }
+    return values;
+}
+
+static PyObject *reset_counters(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    wk_counters_reset();
+    Py_RETURN_NONE;
+}
+
+static PyObject *supported_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    const char *names[WK_ISA_COUNT];
+    int count = 0;
+    for (wk_isa isa = 0; isa < WK_ISA_COUNT; isa++)
+        if (wk_isa_supported(isa)) names[count++] = wk_isa_name(isa);
+    return string_tuple(names, count);
+}
+
+static PyObject *override_settings(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *isa, *disabled_passes;
+    if (!PyArg_ParseTuple(args, "zz", &isa, &disabled_passes)) return NULL;
+    wk_error error;
+    if (wk_settings_override(isa, disabled_passes, &error) != WK_OK) return wk_py_raise(&error);
+    Py_RETURN_NONE;
+}
+
+static PyObject *clear_program_cache(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    wk_program_cache_clear();
+    Py_RETURN_NONE;
+}
+
+static PyObject *fail_allocation_after(PyObject *Py_UNUSED(module), PyObject *args) {
+    long long count;
+    return PyArg_ParseTuple(args, "L", &count) ? PyBool_FromLong(wk_fail_allocation_after(count)) : NULL;
+}
+
+static PyObject *pool_bytes_in_use(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromSize_t(wk_pool_bytes_in_use());
+}
+
+static int add_names(PyObject *module, const char *name, const char *const *names, int count) {
+    PyObject *tuple = string_tuple(names, count);
+    int status = PyModule_AddObjectRef(module, name, tuple);
+    Py_XDECREF(tuple);
+    return status;
+}
+
+static int add_tables(PyObject *module) {
+    const char *ops[WK_OP_COUNT], *dtypes[WK_DTYPE_COUNT];
+    for (int i = 0; i < WK_OP_COUNT; i++) ops[i] = wk_ops[i].name;
+    for (int i = 0; i < WK_DTYPE_COUNT; i++) dtypes[i] = wk_dtype_name((wk_dtype)i);
+    if (add_names(module, "OPS", ops, WK_OP_COUNT) < 0 ||
+        add_names(module, "DTYPES", dtypes, WK_DTYPE_COUNT) < 0 ||
+        add_names(module, "PASSES", wk_pass_names, WK_PASS_COUNT) < 0)
+        return -1;
+    return PyModule_AddIntConstant(module, "MAX_RANK", WK_MAX_RANK);
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyMethodDef functions[] = {
+        {"counters", counters, METH_NOARGS, NULL},
+        {"reset_counters", reset_counters, METH_NOARGS, NULL},
+        {"supported_isas", supported_isas, METH_NOARGS, NULL},
+        {"override_settings", override_settings, METH_VARARGS, NULL},
+        {"clear_program_cache", clear_program_cache, METH_NOARGS, NULL},
+        {"fail_allocation_after", fail_allocation_after, METH_VARARGS, NULL},
+        {"pool_bytes_in_use", pool_bytes_in_use, METH_NOARGS, NULL},
+        {0},
+    };
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wick._native", .m_size = -1,
+                                     .m_methods = functions};
+    static int (*const parts[])(PyObject *) = {
+        add_tables,
+        wk_py_add_graph,
+    };
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
+        if (parts[i](module) < 0) Py_CLEAR(module);
+    return module;
+}

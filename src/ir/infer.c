@@ -1,0 +1,287 @@
+#include "ir/infer.h"
+#include "base/numbers.h"
+#include "ir/typing.h"
+#include <inttypes.h>
+
+/* Far more than any memory, and small enough that sums of positions and byte counts cannot overflow. */
+#define MAX_ELEMENTS ((int64_t)1 << 48)
+
+static wk_status check_size(const wk_typing *typing) {
+    const wk_shape *shape = &typing->node->shape;
+    int64_t count = 1;
+    for (int d = 0; d < shape->rank; d++) {
+        if (shape->sizes[d] < 0)
+            return wk_fail(typing->error, WK_BAD_SHAPE, "%s: %s has a negative size", typing->name,
+                           wk_shape_text(shape).text);
+        if (__builtin_mul_overflow(count, wk_max(shape->sizes[d], 1), &count) || count > MAX_ELEMENTS)
+            return wk_fail(typing->error, WK_BAD_SHAPE, "%s: %s has too many elements", typing->name,
+                           wk_shape_text(shape).text);
+    }
+    return WK_OK;
+}
+
+wk_status wk_expect_attributes(const wk_typing *typing, int count) {
+    if (typing->node->attribute_count == count) return WK_OK;
+    return wk_fail(typing->error, WK_BAD_ARGUMENT, "%s: takes %d attributes, not %d", typing->name, count,
+                   typing->node->attribute_count);
+}
+
+/* Takes the shape from the attributes, of which `skipped` come first and `per_dimension` describe each. */
+static wk_status read_shape(const wk_typing *typing, int skipped, int per_dimension) {
+    wk_node *node = typing->node;
+    int rank = (int)wk_max(node->attribute_count - skipped, 0) / per_dimension;
+    WK_TRY(wk_expect_attributes(typing, skipped + rank * per_dimension));
+    if (rank > WK_MAX_RANK)
+        return wk_fail(typing->error, WK_BAD_SHAPE, "%s: %d dimensions are more than %d", typing->name, rank,
+                       WK_MAX_RANK);
+    node->shape.rank = rank;
+    for (int d = 0; d < rank; d++) node->shape.sizes[d] = node->attributes[skipped + d];
+    return check_size(typing);
+}
+
+static wk_status read_dtype(const wk_typing *typing, int attribute) {
+    int64_t code = typing->node->attributes[attribute];
+    if (code < 0 || code >= WK_DTYPE_COUNT)
+        return wk_fail(typing->error, WK_BAD_DTYPE, "%s: %" PRId64 " is no dtype", typing->name, code);
+    typing->node->dtype = (wk_dtype)code;
+    return WK_OK;
+}
+
+static bool map_is_bounded(const wk_shape *shape, const wk_map *map) {
+    for (int d = 0; d < shape->rank; d++) {
+        int64_t bound = MAX_ELEMENTS / wk_max(shape->sizes[d] - 1, 1);
+        if (map->strides[d] > bound || map->strides[d] < -bound) return false;
+    }
+    return map->offset <= MAX_ELEMENTS && map->offset >= -MAX_ELEMENTS;
+}
+
+/* Checks the node's map over `shape`; its positions must lie in `table`, if that is given. */
+static wk_status check_map(const wk_typing *typing, const wk_shape *shape, const wk_shape *table) {
+    wk_map map = wk_node_map(typing->node);
+    if (!map_is_bounded(shape, &map))
+        return wk_fail(typing->error, WK_BAD_SHAPE, "%s: a stride or the offset is too large", typing->name);
+    if (!table || wk_shape_count(shape) == 0) return WK_OK;
+    int64_t lowest, highest;
+    wk_map_range(shape, &map, &lowest, &highest);
+    if (lowest >= 0 && highest < wk_shape_count(table)) return WK_OK;
+    return wk_fail(typing->error, WK_BAD_SHAPE,
+                   "%s: %s spans positions %" PRId64 " to %" PRId64 ", outside %s", typing->name,
+                   wk_shape_text(shape).text, lowest, highest, wk_shape_text(table).text);
+}
+
+static wk_status broadcast_into(const wk_typing *typing, wk_shape *shape, const wk_shape *other) {
+    wk_shape joined = shape->rank >= other->rank ? *shape : *other;
+    const wk_shape *shorter = shape->rank >= other->rank ? other : shape;
+    for (int d = 0; d < shorter->rank; d++) {
+        int64_t *size = &joined.sizes[joined.rank - shorter->rank + d];
+        if (*size == 1) *size = shorter->sizes[d];
+        if (shorter->sizes[d] != 1 && shorter->sizes[d] != *size)
+            return wk_fail(typing->error, WK_BAD_SHAPE, "%s: %s and %s do not broadcast", typing->name,
+                           wk_shape_text(shape).text, wk_shape_text(other).text);
+    }
+    *shape = joined;
+    return WK_OK;
+}
+
+static wk_status check_index(const wk_typing *typing, const wk_node *index, const wk_shape *shape) {
+    wk_shape joined = *shape;
+    WK_TRY(broadcast_into(typing, &joined, &index->shape));
+    if (wk_shape_equal(&joined, shape)) return WK_OK;
+    return wk_fail(typing->error, WK_BAD_SHAPE, "%s: the index %s does not broadcast to %s", typing->name,
+                   wk_shape_text(&index->shape).text, wk_shape_text(shape).text);
+}
+
+/* The one operand whose dtype is fixed whatever the others are; -1 if the op has none. */
+static int fixed_operand(wk_op op, wk_dtype *dtype) {
+    switch (op) {
+    case WK_OP_select: *dtype = WK_BOOL; return 0;
+    case WK_OP_require: *dtype = WK_BOOL; return 1;
+    case WK_OP_gather:
+    case WK_OP_philox: *dtype = WK_I64; return 1;
+    case WK_OP_scatter: *dtype = WK_I64; return 2;
+    case WK_OP_max_pool_grad: *dtype = WK_I32; return 1;
+    default: return -1;
+    }
+}
+
+/* Gives the node the dtype that its operands share. */
+static wk_status unify_dtypes(const wk_typing *typing) {
+    wk_node *node = typing->node;
+    wk_dtype fixed_dtype = WK_BOOL;
+    int fixed = fixed_operand(node->op, &fixed_dtype);
+    node->dtype = node->op == WK_OP_philox ? WK_I64 : typing->operands[fixed == 0]->dtype;
+    for (int i = 0; i < node->operand_count; i++) {
+        wk_dtype expected = i == fixed ? fixed_dtype : node->dtype;
+        if (typing->operands[i]->dtype != expected)
+            return wk_fail(typing->error, WK_BAD_DTYPE, "%s: operand %d is %s, not %s", typing->name, i,
+                           wk_dtype_name(typing->operands[i]->dtype), wk_dtype_name(expected));
+    }
+    if (wk_ops[node->op].dtypes >> node->dtype & 1) return WK_OK;
+    return wk_fail(typing->error, WK_BAD_DTYPE, "%s: does not take %s", typing->name,
+                   wk_dtype_name(node->dtype));
+}
+
+static wk_status infer_source(const wk_typing *typing) {
+    const wk_node *node = typing->node;
+    if (node->op == WK_OP_iota) {
+        typing->node->dtype = WK_I64;
+        return read_shape(typing, 0, 1);
+    }
+    WK_TRY(read_shape(typing, node->op == WK_OP_constant ? 2 : 1, node->op == WK_OP_input ? 2 : 1));
+    if (node->op == WK_OP_input) WK_TRY(check_map(typing, &node->shape, NULL));
+    return read_dtype(typing, 0);
+}
+
+static wk_status infer_read(const wk_typing *typing) {
+    const wk_shape *shape = &typing->node->shape;
+    WK_TRY(read_shape(typing, 1, 2));
+    if (typing->node->op == WK_OP_view) return check_map(typing, shape, &typing->operands[0]->shape);
+    WK_TRY(check_map(typing, shape, NULL));
+    return check_index(typing, typing->operands[1], shape);
+}
+
+static wk_status infer_write(const wk_typing *typing) {
+    wk_node *node = typing->node;
+    const wk_shape *source = &typing->operands[1]->shape;
+    node->shape = typing->operands[0]->shape;
+    WK_TRY(wk_expect_attributes(typing, source->rank + (node->op == WK_OP_scatter ? 2 : 1)));
+    WK_TRY(check_map(typing, source, node->op == WK_OP_update ? &node->shape : NULL));
+    if (node->op == WK_OP_update) return WK_OK;
+    if (node->attributes[0] && !(wk_ops[WK_OP_eq].dtypes >> node->dtype & 1))
+        return wk_fail(typing->error, WK_BAD_DTYPE, "scatter: cannot accumulate %s",
+                       wk_dtype_name(node->dtype));
+    return check_index(typing, typing->operands[2], source);
+}
+
+static wk_status broadcast_operands(const wk_typing *typing) {
+    for (int i = 0; i < typing->node->operand_count; i++)
+        WK_TRY(broadcast_into(typing, &typing->node->shape, &typing->operands[i]->shape));
+    return check_size(typing);
+}
+
+static wk_status infer_pointwise(const wk_typing *typing) {
+    wk_node *node = typing->node;
+    WK_TRY(wk_expect_attributes(typing, node->op == WK_OP_cast || node->op == WK_OP_require));
+    if (node->op == WK_OP_cast) WK_TRY(read_dtype(typing, 0));
+    if (node->op == WK_OP_philox) node->dtype = WK_I32;
+    if (wk_ops[node->op].flags & WK_COMPARES) node->dtype = WK_BOOL;
+    return broadcast_operands(typing);
+}
+
+static wk_status infer_reduction(const wk_typing *typing) {
+    wk_node *node = typing->node;
+    wk_dtype operand = node->dtype;
+    bool is_extremum = node->op == WK_OP_amax || node->op == WK_OP_amin;
+    WK_TRY(wk_expect_attributes(typing, 2));
+    WK_TRY(read_dtype(typing, 1));
+    if (node->dtype != operand &&
+        (is_extremum || node->dtype != (wk_dtype_is_float(operand) ? WK_F64 : WK_I64)))
+        return wk_fail(typing->error, WK_BAD_DTYPE, "%s: of %s cannot give %s", typing->name,
+                       wk_dtype_name(operand), wk_dtype_name(node->dtype));
+    WK_TRY(broadcast_operands(typing));
+    if ((uint64_t)node->attributes[0] >> node->shape.rank)
+        return wk_fail(typing->error, WK_BAD_SHAPE, "%s: %s lacks one of the axes", typing->name,
+                       wk_shape_text(&node->shape).text);
+    for (int d = 0; d < node->shape.rank; d++) {
+        if (!(node->attributes[0] >> d & 1)) continue;
+        if (is_extremum && node->shape.sizes[d] == 0)
+            return wk_fail(typing->error, WK_BAD_SHAPE, "%s: axis %d is empty", typing->name, d);
+        node->shape.sizes[d] = 1;
+    }
+    return WK_OK;
+}
+
+static wk_status infer_matmul(const wk_typing *typing) {
+    const wk_shape *a = &typing->operands[0]->shape, *b = &typing->operands[1]->shape;
+    WK_TRY(wk_expect_attributes(typing, 0));
+    const char *problem = NULL;
+    if (a->rank != b->rank || a->rank < 2 || a->rank > 3)
+        problem = "must both have 2 dimensions, or both 3";
+    else if (a->sizes[a->rank - 1] != b->sizes[b->rank - 2])
+        problem = "differ in the inner dimension";
+    else if (a->rank == 3 && a->sizes[0] != b->sizes[0])
+        problem = "differ in the batch dimension";
+    if (problem)
+        return wk_fail(typing->error, WK_BAD_SHAPE, "matmul: %s and %s %s", wk_shape_text(a).text,
+                       wk_shape_text(b).text, problem);
+    typing->node->shape = *a;
+    typing->node->shape.sizes[a->rank - 1] = b->sizes[b->rank - 1];
+    return WK_OK;
+}
+
+static wk_status infer_by_class(const wk_typing *typing) {
+    switch (wk_node_class(typing->node)) {
+    case WK_SOURCE: return infer_source(typing);
+    case WK_VIEW: return infer_read(typing);
+    case WK_UPDATE: return infer_write(typing);
+    case WK_POINTWISE: return infer_pointwise(typing);
+    case WK_REDUCTION: return infer_reduction(typing);
+    case WK_KERNEL: break;
+    }
+    switch (typing->node->op) {
+    case WK_OP_gather: return infer_read(typing);
+    case WK_OP_scatter: return infer_write(typing);
+    case WK_OP_matmul: return infer_matmul(typing);
+    case WK_OP_conv:
+    case WK_OP_conv_input_grad:
+    case WK_OP_conv_weight_grad: return wk_infer_conv(typing);
+    default: return wk_infer_pool(typing);
+    }
+}
+
+wk_status wk_infer(const wk_graph *graph, wk_node *node, wk_error *error) {
+    wk_typing typing = {.node = node, .name = wk_ops[node->op].name, .error = error};
+    int expected = wk_epilogue_operand(node, WK_EPILOGUE_END);
+    if (node->operand_count != expected)
+        return wk_fail(error, WK_BAD_ARGUMENT, "%s: takes %d operands, not %d", typing.name, expected,
+                       node->operand_count);
+    for (int i = 0; i < node->operand_count; i++) {
+        if (node->operands[i] < 0 || node->operands[i] >= graph->node_count)
+            return wk_fail(error, WK_BAD_ARGUMENT, "%s: operand %d is no value of this graph", typing.name,
+                           i);
+        typing.operands[i] = &graph->nodes[node->operands[i]];
+    }
+    node->shape = (wk_shape){0};
+    if (node->operand_count) WK_TRY(unify_dtypes(&typing));
+    WK_TRY(infer_by_class(&typing));
+    return check_size(&typing);
+}
+
+wk_status wk_check_output(const wk_graph *graph, const wk_graph_output *output, wk_error *error) {
+    if (output->value < 0 || output->value >= graph->node_count)
+        return wk_fail(error, WK_BAD_ARGUMENT, "output: %d is no value of this graph", output->value);
+    const wk_node *node = &graph->nodes[output->value];
+    if (output->placement == WK_GIVEN_LAYOUT) {
+        bool is_valid = output->layout.offset == 0 && map_is_bounded(&node->shape, &output->layout);
+        for (int d = 0; d < node->shape.rank; d++) is_valid = is_valid && output->layout.strides[d] >= 0;
+        if (!is_valid)
+            return wk_fail(error, WK_BAD_SHAPE, "output: a stride for %s is negative or too large",
+                           wk_shape_text(&node->shape).text);
+    }
+    if (output->placement != WK_INTO_INPUT) return WK_OK;
+    if (output->input < 0 || output->input >= graph->input_count)
+        return wk_fail(error, WK_BAD_ARGUMENT, "output: there is no input %d", output->input);
+    for (int i = 0; i < graph->output_count && &graph->outputs[i] != output; i++)
+        if (graph->outputs[i].placement == WK_INTO_INPUT && graph->outputs[i].input == output->input)
+            return wk_fail(error, WK_BAD_ARGUMENT, "output: input %d is already written", output->input);
+    const wk_node *input = &graph->nodes[graph->inputs[output->input]];
+    if (input->dtype == node->dtype && wk_shape_equal(&input->shape, &node->shape)) return WK_OK;
+    return wk_fail(error, WK_BAD_SHAPE, "output: %s%s does not fit into the input %s%s",
+                   wk_dtype_name(node->dtype), wk_shape_text(&node->shape).text, wk_dtype_name(input->dtype),
+                   wk_shape_text(&input->shape).text);
+}
+
+wk_status wk_verify(const wk_graph *graph, wk_error *error) {
+    wk_graph earlier = *graph;
+    for (wk_id id = 0; id < graph->node_count; id++) {
+        const wk_node *node = &graph->nodes[id];
+        wk_node retyped = *node;
+        earlier.node_count = id;
+        WK_TRY(wk_infer(&earlier, &retyped, error));
+        if (retyped.dtype != node->dtype || !wk_shape_equal(&retyped.shape, &node->shape))
+            return wk_fail(error, WK_INTERNAL, "%s %%%d: its type does not follow from its operands",
+                           wk_ops[node->op].name, id);
+    }
+    for (int i = 0; i < graph->output_count; i++) WK_TRY(wk_check_output(graph, &graph->outputs[i], error));
+    return WK_OK;
+}

@@ -1,0 +1,56 @@
+#include "ir/print.h"
+#include "base/numbers.h"
+#include <inttypes.h>
+
+void wk_print_map(wk_text *text, int rank, const wk_map *map) {
+    wk_shape strides = {.rank = rank};
+    for (int d = 0; d < rank; d++) strides.sizes[d] = map->strides[d];
+    wk_text_add(text, " @");
+    if (map->offset) wk_text_add(text, "%" PRId64 "+", map->offset);
+    wk_text_add(text, "%s", wk_shape_text(&strides).text);
+}
+
+static void print_attributes(wk_text *text, const wk_graph *graph, const wk_node *node) {
+    wk_op op = node->op;
+    if (op == WK_OP_input || op == WK_OP_view || op == WK_OP_gather || op == WK_OP_update ||
+        op == WK_OP_scatter) {
+        bool writes = op == WK_OP_update || op == WK_OP_scatter;
+        wk_map map = wk_node_map(node);
+        wk_print_map(text, (writes ? &graph->nodes[node->operands[1]] : node)->shape.rank, &map);
+        if (op == WK_OP_scatter && node->attributes[0]) wk_text_add(text, " accumulate");
+    } else if (op == WK_OP_constant && wk_dtype_is_float(node->dtype)) {
+        wk_text_add(text, " %.*g", node->dtype == WK_F64 ? 17 : 9, wk_node_number(node));
+    } else if (op == WK_OP_constant) {
+        wk_text_add(text, " %" PRId64, node->attributes[1]);
+    } else if (wk_node_class(node) == WK_KERNEL || op == WK_OP_require) {
+        for (int i = 0; i < node->attribute_count; i++)
+            wk_text_add(text, "%s%" PRId64, i ? "," : " ", node->attributes[i]);
+    }
+}
+
+void wk_print_node(wk_text *text, const wk_graph *graph, wk_id id) {
+    static const char *const parts[] = {"bias", "scale_shift", "residual", "clamp"};
+    const wk_node *node = &graph->nodes[id];
+    wk_text_add(text, "%%%d: %s%s = %s", id, wk_dtype_name(node->dtype), wk_shape_text(&node->shape).text,
+                wk_ops[node->op].name);
+    for (int i = 0; i < WK_COUNT_OF(parts); i++)
+        if (node->epilogue >> i & 1) wk_text_add(text, "+%s", parts[i]);
+    if (node->activation != WK_OP_input) wk_text_add(text, "+%s", wk_ops[node->activation].name);
+    for (int i = 0; i < node->operand_count; i++) wk_text_add(text, " %%%d", node->operands[i]);
+    print_attributes(text, graph, node);
+}
+
+void wk_print_graph(wk_text *text, const wk_graph *graph) {
+    for (wk_id id = 0; id < graph->node_count; id++) {
+        wk_print_node(text, graph, id);
+        wk_text_add(text, "\n");
+    }
+    for (int i = 0; i < graph->output_count; i++) {
+        const wk_graph_output *output = &graph->outputs[i];
+        wk_text_add(text, "output %%%d", output->value);
+        if (output->placement == WK_INTO_INPUT) wk_text_add(text, " into %%%d", graph->inputs[output->input]);
+        if (output->placement == WK_GIVEN_LAYOUT)
+            wk_print_map(text, graph->nodes[output->value].shape.rank, &output->layout);
+        wk_text_add(text, "\n");
+    }
+}

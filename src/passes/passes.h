@@ -1,0 +1,40 @@
+/* The passes from graph to graph. Each leaves its argument alone and allocates from `arena`, whose escape is
+ * set. None changes a bit of any result, NaN payloads apart. */
+#ifndef WK_PASSES_PASSES_H
+#define WK_PASSES_PASSES_H
+
+#include "ir/graph.h"
+
+/* The optimisations that can be switched off. */
+typedef enum {
+    WK_PASS_SIMPLIFY,
+    WK_PASS_RECOMPUTE,
+    WK_PASS_EPILOGUE,
+    WK_PASS_LAYOUT,
+    WK_PASS_FUSE,
+    WK_PASS_IN_PLACE,
+    WK_PASS_PLAN,
+    WK_PASS_COUNT
+} wk_pass;
+
+extern const char *const wk_pass_names[WK_PASS_COUNT];
+
+/* Drops the nodes that no output needs; inputs stay. */
+wk_graph *wk_drop_dead(const wk_graph *graph, wk_arena *arena);
+/* Replaces work on empty values, and reductions over nothing, so that no later stage meets them. */
+wk_graph *wk_remove_degenerate(const wk_graph *graph, wk_arena *arena);
+/* Folds constants, composes views, drops identities and shares equal nodes. */
+wk_graph *wk_simplify(const wk_graph *graph, wk_arena *arena);
+/* Computes a cheap value again where keeping it for a distant use would cost memory. */
+wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena);
+/* Moves element-wise ops into the GEMM or convolution before them. */
+wk_graph *wk_attach_epilogues(const wk_graph *graph, wk_arena *arena);
+/* Moves every `require` to the front, so that inputs can be overwritten once nothing can fail. */
+wk_graph *wk_hoist_checks(const wk_graph *graph, wk_arena *arena);
+
+/* Splits off what depends only on the frozen inputs. Both parts take all the inputs, and `rest` then takes
+ * the outputs of `prelude`, which are row-major. The two are empty graphs that have no escape. */
+wk_status wk_split_frozen(const wk_graph *graph, const bool *frozen, wk_graph *prelude, wk_graph *rest,
+                          wk_error *error);
+
+#endif

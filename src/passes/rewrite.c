@@ -1,0 +1,74 @@
+#include "passes/rewrite.h"
+
+wk_rewrite wk_rewrite_start(const wk_graph *from, wk_arena *arena) {
+    wk_graph *to = wk_graph_in(arena);
+    to->node_capacity = from->node_count + from->node_count / 8 + 1;
+    to->nodes = WK_NEW(arena, wk_node, to->node_capacity);
+    return (wk_rewrite){from, to, WK_NEW(arena, wk_id, from->node_count)};
+}
+
+wk_id wk_rewrite_keep(wk_rewrite *rewrite, wk_id id) {
+    rewrite->renamed[id] = wk_graph_import(rewrite->to, &rewrite->from->nodes[id], rewrite->renamed);
+    return rewrite->renamed[id];
+}
+
+wk_graph *wk_rewrite_finish(wk_rewrite *rewrite) {
+    for (int i = 0; i < rewrite->from->output_count; i++) {
+        wk_graph_output output = rewrite->from->outputs[i];
+        output.value = rewrite->renamed[output.value];
+        wk_graph_add_output(rewrite->to, &output);
+    }
+    return rewrite->to;
+}
+
+int *wk_count_uses(const wk_graph *graph, wk_arena *arena) {
+    int *uses = WK_NEW(arena, int, graph->node_count);
+    for (wk_id id = 0; id < graph->node_count; id++)
+        for (int i = 0; i < graph->nodes[id].operand_count; i++) uses[graph->nodes[id].operands[i]]++;
+    for (int i = 0; i < graph->output_count; i++) uses[graph->outputs[i].value]++;
+    return uses;
+}
+
+void wk_mark_ancestors(const wk_graph *graph, bool *marked) {
+    for (wk_id id = graph->node_count; id-- > 0;)
+        for (int i = 0; marked[id] && i < graph->nodes[id].operand_count; i++)
+            marked[graph->nodes[id].operands[i]] = true;
+}
+
+wk_id wk_root(const wk_graph *graph, wk_id id) {
+    while (graph->nodes[id].op == WK_OP_view) id = graph->nodes[id].operands[0];
+    return id;
+}
+
+bool wk_map_to_root(const wk_graph *graph, wk_id id, const wk_shape *shape, wk_map *map) {
+    for (const wk_node *node = &graph->nodes[id]; node->op == WK_OP_view;
+         node = &graph->nodes[node->operands[0]]) {
+        wk_map view = wk_node_map(node);
+        if (!wk_map_compose(shape, map, &node->shape, &view, map)) return false;
+    }
+    return true;
+}
+
+bool wk_is_reshape(const wk_graph *graph, const wk_node *node) {
+    if (node->op != WK_OP_view) return false;
+    wk_map map = wk_node_map(node), row_major = wk_map_row_major(&node->shape);
+    return wk_shape_count(&node->shape) == wk_shape_count(&graph->nodes[node->operands[0]].shape) &&
+           wk_map_equal(&node->shape, &map, &row_major);
+}
+
+wk_id wk_add_reshape(wk_graph *graph, wk_id value, const wk_shape *shape) {
+    if (wk_shape_equal(&graph->nodes[value].shape, shape)) return value;
+    wk_map row_major = wk_map_row_major(shape);
+    return wk_graph_add_view(graph, value, shape, &row_major);
+}
+
+wk_shape wk_node_space(const wk_graph *graph, const wk_node *node) {
+    if (node->op == WK_OP_update) return graph->nodes[node->operands[1]].shape;
+    wk_shape space = node->shape;
+    for (int i = 0; wk_node_class(node) == WK_REDUCTION && i < node->operand_count; i++) {
+        const wk_shape *operand = &graph->nodes[node->operands[i]].shape;
+        for (int d = 0; d < operand->rank; d++)
+            if (operand->sizes[d] != 1) space.sizes[space.rank - operand->rank + d] = operand->sizes[d];
+    }
+    return space;
+}
