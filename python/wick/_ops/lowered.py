@@ -22,11 +22,13 @@ class Input(NamedTuple):
     `leaf` counts through the call's arguments: the positional ones, then the keyword values in the order
     given, with each list or tuple spliced in. A tensor leaf gives its value. A number gives a value without
     dimensions, converted to `dtype`: bool, int64, float32 or float64. SEED and OFFSET give the generator's
-    state as int64.
+    state as int64. A leaf may be several inputs, or none if the op does not read it.
     """
 
     leaf: int
     dtype: torch.dtype
+    # The closed range of numbers that the fragment serves; it never holds NaN. Any other needs a new lowering.
+    limits: tuple[float, float] | None = None
 
 
 SEED = -1
@@ -54,7 +56,7 @@ class Lowered:
     """One call of an op, as a fragment of graph IR.
 
     It serves every call with the same tensor metadata and the same other arguments, except that the numbers
-    at `variable_leaves` need only have the same Python type.
+    at `variable_leaves` need only have the same Python type and lie within their inputs' limits.
     """
 
     fragment: _native.Graph

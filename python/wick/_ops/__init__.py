@@ -1,0 +1,28 @@
+"""The lowering from aten ops to the graph IR, which both front ends use.
+
+`lowering` runs one call's rule, `rules` holds the rules by family, `values` and `ir` are the language they
+are written in, and `probes` asks eager PyTorch what it would return or refuse.
+"""
+
+from wick._ops import rules  # noqa: F401  (fills the registry)
+from wick._ops.dtypes import TORCH_DTYPES, dtype_code
+from wick._ops.faults import describe_fault
+from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
+from wick._ops.lowering import lower
+from wick._ops.registry import has_rule
+
+__all__ = [
+    "OFFSET",
+    "SEED",
+    "TORCH_DTYPES",
+    "Argument",
+    "Fresh",
+    "Input",
+    "Lowered",
+    "Result",
+    "TensorMeta",
+    "describe_fault",
+    "dtype_code",
+    "has_rule",
+    "lower",
+]

@@ -1,0 +1,261 @@
+"""What rules are written in, besides the operators of `Value`: views, updates, reductions and checks.
+
+Dimensions may be negative, and a value without dimensions accepts 0 and -1, as in PyTorch.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from wick._ops.dtypes import accumulator_dtype, compute_dtype
+from wick._ops.faults import fault_tag
+from wick._ops.values import Fragment, Number, Operand, Shape, Value, code, constant, need, node, row_major
+
+
+def _unary(op: str) -> Callable[[Value], Value]:
+    return lambda x: node(op, x)
+
+
+def _binary(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda x, y: node(op, x, x.peer(y))
+
+
+floor, ceil, trunc, sqrt = map(_unary, ("floor", "ceil", "trunc", "sqrt"))
+exp, expm1, log, log1p = map(_unary, ("exp", "expm1", "log", "log1p"))
+sin, cos, erf, tanh, sigmoid = map(_unary, ("sin", "cos", "erf", "tanh", "sigmoid"))
+maximum, minimum, power, fmod = map(_binary, ("maximum", "minimum", "pow", "rem"))
+
+
+def fma(x: Value, factor: Operand, addend: Operand) -> Value:
+    if not x.is_float:
+        return x * factor + addend
+    return node("fma", x, x.peer(factor), x.peer(addend))
+
+
+def clamp(x: Value, low: Operand, high: Operand) -> Value:
+    return node("clamp", x, x.peer(low), x.peer(high))
+
+
+def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    """At least one branch is a value, which gives the dtype."""
+    typed = if_true if isinstance(if_true, Value) else if_false
+    assert isinstance(typed, Value)
+    return node("select", condition, typed.peer(if_true), typed.peer(if_false))
+
+
+def is_nan(x: Value) -> Value:
+    return x.ne(x)
+
+
+def sign(x: Value) -> Value:
+    """Zero for NaN, as in PyTorch."""
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def promote(x: Value | Number, dtype: torch.dtype) -> Value:
+    """An operand rounded to an op's common dtype, in the dtype that the op computes in."""
+    return x.to(dtype).to(compute_dtype(dtype))
+
+
+def require(x: Value, ok: Value, kind: type[Exception], message: str) -> Value:
+    """`x`; the run fails where `ok` is false. The message gets the op's name, and x's element at `{}`."""
+    tag = fault_tag(kind, f"{Fragment.current().op_name}: {message}")
+    return node("require", x, ok, attributes=(tag,))
+
+
+def write(target: Value, new: Value) -> None:
+    """Makes `new` the value of an argument once the call is over."""
+    need(target.leaf is not None and new.shape == target.shape, "an argument of the same shape to write to")
+    assert target.leaf is not None
+    Fragment.current().writes[target.leaf] = new.to(target.dtype)
+
+
+# Sources
+
+
+def iota(*shape: int) -> Value:
+    return node("iota", attributes=shape)
+
+
+def undefined(dtype: torch.dtype, shape: Sequence[int]) -> Value:
+    return node("undefined", attributes=(code(dtype), *shape))
+
+
+def zeros(dtype: torch.dtype, shape: Sequence[int]) -> Value:
+    return constant(0, dtype, shape)
+
+
+# Views and updates
+
+
+def axis(x: Value, dim: int) -> int:
+    rank = max(x.rank, 1)
+    need(-rank <= dim < rank, "a dimension in range")
+    return dim % rank
+
+
+def replaced(sizes: Sequence[int], dim: int, *new: int) -> Shape:
+    """`sizes`, with `new` in place of entry `dim`, which is not negative."""
+    return (*sizes[:dim], *new, *sizes[dim + 1 :])
+
+
+def view(x: Value, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Value:
+    """The strides and offset count x's elements in row-major order."""
+    if 0 in shape:
+        return zeros(x.dtype, shape)
+    if tuple(shape) == x.shape and tuple(strides) == row_major(shape) and offset == 0:
+        return x
+    return node("view", x, attributes=(offset, *shape, *strides))
+
+
+def update(base: Value, source: Value, strides: Sequence[int], offset: int = 0) -> Value:
+    return node("update", base, source, attributes=(offset, *strides)) if source.count else base
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    need(math.prod(shape) == x.count, "as many elements")
+    return view(x, shape, row_major(shape))
+
+
+def at_least_1d(x: Value) -> Value:
+    return x if x.rank else reshape(x, (1,))
+
+
+def unsqueeze(x: Value, dim: int) -> Value:
+    dim %= x.rank + 1
+    return reshape(x, (*x.shape[:dim], 1, *x.shape[dim:]))
+
+
+def along(x: Value, dim: int, rank: int) -> Value:
+    """x's elements along one dimension of a value of that rank, ready to broadcast."""
+    return reshape(x, replaced((1,) * rank, dim % rank, x.count))
+
+
+def permute(x: Value, order: Sequence[int]) -> Value:
+    strides = row_major(x.shape)
+    return view(x, [x.shape[dim] for dim in order], [strides[dim] for dim in order])
+
+
+def transpose(x: Value) -> Value:
+    """Swaps the last two dimensions."""
+    return permute(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def expand(x: Value, shape: Sequence[int]) -> Value:
+    added = len(shape) - x.rank
+    need(added >= 0 and all(x.shape[d] in (1, shape[added + d]) for d in range(x.rank)), "to broadcast")
+    kept = zip(x.shape, shape[added:], row_major(x.shape), strict=True)
+    return view(x, shape, [0] * added + [stride if old == new else 0 for old, new, stride in kept])
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            need(size == 1 or result[dim] in (1, size), "to broadcast")
+            if size != 1:
+                result[dim] = size
+    return tuple(result)
+
+
+def narrow(x: Value, dim: int, start: int, length: int) -> Value:
+    dim, strides = axis(x, dim), row_major(x.shape)
+    return view(x, replaced(x.shape, dim, length), strides, start * strides[dim])
+
+
+def place(base: Value, source: Value, dim: int, start: int) -> Value:
+    """`base`, with `source` from position `start` of one dimension on."""
+    strides = row_major(base.shape)
+    return update(base, source, strides, start * strides[dim])
+
+
+def concatenate(parts: Sequence[Value], dim: int) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    dim = axis(parts[0], dim)
+    total = sum(part.shape[dim] for part in parts)
+    result, start = undefined(parts[0].dtype, replaced(parts[0].shape, dim, total)), 0
+    for part in parts:
+        result = place(result, part, dim, start)
+        start += part.shape[dim]
+    return result
+
+
+# Computed positions. No index is checked here.
+
+
+def gather(x: Value, shift: Value, shape: Sequence[int], strides: Sequence[int]) -> Value:
+    if 0 in shape:
+        return zeros(x.dtype, shape)
+    return node("gather", x, shift, attributes=(0, *shape, *strides))
+
+
+def scatter(base: Value, source: Value, shift: Value, strides: Sequence[int], accumulate: bool) -> Value:
+    if source.count == 0:
+        return base
+    dtype = compute_dtype(base.dtype) if accumulate else base.dtype
+    operands = (base.to(dtype), source.to(dtype), shift)
+    return node("scatter", *operands, attributes=(int(accumulate), 0, *strides)).to(base.dtype)
+
+
+def _slices(x: Value, dim: int, index: Value) -> tuple[Value, Shape, Shape]:
+    """The shift, shape and strides of x's slices at `index`, whose dimensions take the place of `dim`."""
+    strides = row_major(x.shape)
+    shift = reshape(index * strides[dim], (*index.shape, *[1] * (x.rank - dim - 1)))
+    return shift, replaced(x.shape, dim, *index.shape), replaced(strides, dim, *[0] * index.rank)
+
+
+def take_slices(x: Value, dim: int, index: Value) -> Value:
+    return gather(x, *_slices(x, axis(x, dim), index))
+
+
+def put_slices(base: Value, dim: int, index: Value, source: Value, accumulate: bool) -> Value:
+    shift, shape, strides = _slices(base, axis(base, dim), index)
+    return scatter(base, expand(source, shape), shift, strides, accumulate)
+
+
+def spread_slices(grad: Value, dim: int, index: Value, size: int) -> Value:
+    """The gradient of `take_slices` from a dimension of that size."""
+    shape = (*grad.shape[:dim], size, *grad.shape[dim + index.rank :])
+    return put_slices(zeros(grad.dtype, shape), dim, index, grad, accumulate=True)
+
+
+# Reductions. The reduced dimensions stay, with size 1.
+
+
+def _axes(rank: int, dims: Iterable[int]) -> int:
+    return sum({1 << dim % rank for dim in dims}) if rank else 0
+
+
+def extent(x: Value, dims: Iterable[int]) -> int:
+    """How many elements each result of a reduction covers."""
+    return math.prod(x.shape[dim] for dim in dims) if x.rank else 1
+
+
+def reduce(op: str, x: Value, dims: Iterable[int], wide: bool = False) -> Value:
+    """`wide` leaves the result in the accumulator's dtype."""
+    dtype = accumulator_dtype(x.dtype) if wide else x.dtype
+    return node(op, x, attributes=(_axes(x.rank, dims), code(dtype)))
+
+
+def total(x: Value, dims: Iterable[int], wide: bool = False) -> Value:
+    return reduce("sum", x, dims, wide)
+
+
+def dot(x: Value, y: Value, dims: Iterable[int], wide: bool = False) -> Value:
+    if not x.is_float:
+        return total(x * y, dims, wide)
+    dtype = torch.float64 if wide else x.dtype
+    return node("dot", x, y, attributes=(_axes(max(x.rank, y.rank), dims), code(dtype)))
+
+
+def mean(x: Value, dims: Sequence[int], wide: bool = False) -> Value:
+    result = total(x, dims, wide=True) / extent(x, dims)
+    return result if wide else result.to(x.dtype)
+
+
+def drop(x: Value, dims: Iterable[int]) -> Value:
+    """Removes dimensions of size 1."""
+    axes = _axes(x.rank, dims)
+    return reshape(x, [size for dim, size in enumerate(x.shape) if not axes >> dim & 1])

@@ -1,0 +1,269 @@
+"""Lowering one call: bind its arguments, probe eager, run the rule, and remember the fragment."""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from wick._ops import ir
+from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
+from wick._ops.probes import Arguments, full_size, is_sequence, leaves, map_tree, restride, unfilled
+from wick._ops.registry import Rule, base_name, functional_form, is_in_place, parameters, rule_for
+from wick._ops.values import Fragment, Number, Unsupported, Value, need
+from wick._torch_private import OpOverload, plain_dispatch
+
+_MEMO_SIZE = 4096
+_memo: OrderedDict[Hashable, Lowered | None] = OrderedDict()
+_memo_lock = threading.Lock()
+
+# Where the front end puts a tensor and draws its random numbers is no concern of the lowering's.
+_IGNORED = frozenset({"device", "pin_memory", "generator"})
+
+
+def lower(
+    op: OpOverload,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    variable_scalars: bool,
+    known: Any = None,
+) -> Lowered | None:
+    """The call as a fragment of IR, or None if PyTorch must run it, as it must any call that it would refuse.
+
+    Tensors are given as `TensorMeta`. With `variable_scalars`, numbers that are only data become inputs.
+    `known` may hold the result, with a `TensorMeta` for each tensor; the result then has those strides.
+    """
+    try:
+        named = tuple((name, _key(value)) for name, value in kwargs.items())
+        key = (op, _key(args), named, _key(known), variable_scalars, torch.get_default_dtype())
+    except Unsupported:
+        return None
+    with _memo_lock:
+        if key in _memo:
+            _memo.move_to_end(key)
+            return _memo[key]
+    try:
+        lowered = lower_or_explain(op, args, kwargs, variable_scalars, known)
+    except Unsupported:
+        lowered = None
+    with _memo_lock:
+        _memo[key] = lowered
+        if len(_memo) > _MEMO_SIZE:
+            _memo.popitem(last=False)
+    return lowered
+
+
+def _key(argument: Any) -> Hashable:
+    """Unlike the argument itself, tells 1 from 1.0 and True, and 0.0 from -0.0, and takes NaN for itself."""
+    if argument is None or isinstance(argument, TensorMeta | str | torch.dtype):
+        return argument
+    if isinstance(argument, int | float | torch.memory_format | torch.layout):
+        return repr(argument), type(argument)
+    if is_sequence(argument):
+        return tuple(map(_key, argument))
+    need(isinstance(argument, torch.device | torch.Generator), "arguments of the usual types")
+    return None
+
+
+def lower_or_explain(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], variable_scalars: bool, known: Any = None
+) -> Lowered:
+    """As `lower`, but forgetful, and it raises `Unsupported` with the reason."""
+    fragment = Fragment(base_name(op), variable_scalars)
+    with plain_dispatch(), fragment.as_current():
+        arguments, numbers = _bind(op, args, kwargs)
+        functional = functional_form(op) if rule_for(op) is None else None
+        if functional is not None:
+            results = _apply_variant(op, functional, arguments)
+        else:
+            results = _apply(op, _rule_or_decomposition(op), arguments, known)
+        return _finish(fragment, results, numbers)
+
+
+def _rule_or_decomposition(op: OpOverload) -> Rule:
+    from wick._ops.decompositions import decomposition_rule  # it calls back into this module
+
+    rule = rule_for(op) or decomposition_rule(op)
+    if rule is None:
+        raise Unsupported("no rule")
+    return rule
+
+
+def _bind(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[int, Number]]:
+    """All of the op's arguments by name, as rules see them, and the variable numbers by leaf."""
+    fragment = Fragment.current()
+    types = {p.name: p.type for p in parameters(op)}
+    given = {**dict(zip(types, args, strict=False)), **kwargs}
+    need(len(given) == len(args) + len(kwargs) and given.keys() <= types.keys(), "the schema's arguments")
+    numbers: dict[int, Number] = {}
+    leaf = -1
+
+    def wrap(name: str, is_given: bool, item: Any) -> Any:
+        nonlocal leaf
+        leaf += 1
+        if isinstance(item, TensorMeta):
+            return Value.argument(leaf, item)
+        if not (isinstance(item, int | float) and _holds_data(types[name])):
+            return None if name in _IGNORED else item
+        if not (is_given and fragment.variable_scalars):
+            return Number(item)
+        fragment.variable_leaves.add(leaf)
+        return numbers.setdefault(leaf, Number(item, leaf))
+
+    bound = {name: map_tree(functools.partial(wrap, name, True), item) for name, item in given.items()}
+    for p in parameters(op):
+        if p.name not in bound:
+            bound[p.name] = map_tree(functools.partial(wrap, p.name, False), p.default)
+        if p.type == "List[int]" and isinstance(bound[p.name], int):
+            bound[p.name] = [bound[p.name]]
+    need(bound.get("layout") in (None, torch.strided), "a strided layout")
+    return {name: bound[name] for name in types}, numbers
+
+
+def _holds_data(type_name: str) -> bool:
+    return "number" in type_name or "Tensor" in type_name or type_name in ("float", "Optional[float]")
+
+
+def _apply(op: OpOverload, rule: Rule, arguments: Arguments, known: Any) -> Any:
+    """The op's results, as values with eager's dtypes and strides."""
+    if rule.probe is None:
+        return _invoke(rule, arguments, None)
+    trusted = known is not None and rule.probe in (full_size, unfilled)
+    eager = known if trusted else rule.probe(op, arguments)
+    results = _invoke(rule, arguments, eager)
+    if eager is None:
+        return None
+    if is_in_place(op):
+        target = next(iter(arguments.values()))
+        ir.write(target, results)
+        return target
+    return _conform(results, eager, known)
+
+
+def _invoke(rule: Rule, arguments: Arguments, eager: Any) -> Any:
+    code = rule.function.__code__
+    wanted = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    context = {name: eager if name == "eager" else next(leaves(eager)).dtype for name in wanted}
+    takes_all = code.co_flags & 0x04  # *args
+    return rule.function(*list(arguments.values())[: None if takes_all else code.co_argcount], **context)
+
+
+def _conform(results: Any, eager: Any, known: Any) -> Any:
+    if is_sequence(eager):
+        need(len(results) == len(eager), "as many results as eager's")
+        hints = known if is_sequence(known) and len(known) == len(eager) else [None] * len(eager)
+        conformed = [_conform(*each) for each in zip(results, eager, hints, strict=True)]
+        return conformed if isinstance(eager, list) else tuple(conformed)
+    if eager is None or results is None:
+        return None
+    sizes, eager_sizes = ([min(size, 2) for size in shape] for shape in (results.shape, eager.shape))
+    need(sizes == eager_sizes, f"a result like eager's {eager.shape}, not {results.shape}")
+    value = Fragment.current().value(results.to(eager.dtype).id)
+    is_known = isinstance(known, TensorMeta) and known.shape == value.shape
+    value.strides = known.strides if is_known else restride(eager, value.shape)
+    return value
+
+
+def _apply_variant(op: OpOverload, functional: OpOverload, arguments: Arguments) -> Any:
+    """Lowers an in-place or `out=` variant as its functional op and a write."""
+    rule = _rule_or_decomposition(functional)
+    if is_in_place(op):
+        targets = [next(iter(arguments.values()))]
+    else:
+        targets = [arguments[p.name] for p in parameters(op) if p.is_out]
+    need(all(isinstance(target, Value) for target in targets), "tensors to write to")
+    defaults = {"dtype": targets[0].dtype}
+    passed = {p.name: arguments.get(p.name, defaults.get(p.name)) for p in parameters(functional)}
+    results = list(leaves(_apply(functional, rule, passed, None)))
+    need(rule.probe is not None and len(results) == len(targets), "one result for each target")
+    for target, result in zip(targets, results, strict=True):
+        # Other ops than element-wise ones take the target's dtype as the one to compute in.
+        need(result is not None, "every result")
+        need(result.dtype == target.dtype or torch.Tag.pointwise in functional.tags, "the result's dtype")
+        ir.write(target, result)
+    assert rule.probe is not None
+    rule.probe(op, arguments)  # for the checks of casts and overlap; no target needs resizing by now
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _finish(fragment: Fragment, results: Any, numbers: Mapping[int, Number]) -> Lowered:
+    outputs: list[int] = []
+
+    def output(value: Value) -> int:
+        outputs.append(value.id)
+        return len(outputs) - 1
+
+    def describe(value: Value | None) -> Result:
+        if value is None:
+            return None
+        return Fresh(output(value), value.meta) if value.leaf is None else Argument(value.leaf)
+
+    result = map_tree(describe, results)
+    writes = tuple((leaf, output(value)) for leaf, value in fragment.writes.items())
+    for node in outputs:
+        fragment.graph.output(node)
+    limits = {leaf: numbers[leaf].limits() for leaf in fragment.variable_leaves}
+    inputs = tuple(Input(source.leaf, source.dtype, limits.get(source.leaf)) for source in fragment.inputs)
+    # A number that no input carries has nowhere to state its limits, and eager may yet check it.
+    variable = frozenset(fragment.variable_leaves & {source.leaf for source in inputs})
+    return Lowered(fragment.graph, inputs, variable, result, writes, fragment.random_count)
+
+
+def call(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Lowers an op inside another's rule. What it writes to the outer call's arguments, that call writes."""
+    fragment = Fragment.current()
+    operands = list(leaves([*args, *kwargs.values()]))
+    lowered, results = inline(op, args, kwargs)
+    for leaf, output in lowered.writes:
+        ir.write(operands[leaf], results[output])
+
+    def value_of(result: Fresh | Argument | None) -> Value | None:
+        if not isinstance(result, Fresh):
+            return None if result is None else operands[result.leaf]
+        value = fragment.value(results[result.output].id)
+        value.strides = result.meta.strides
+        return value
+
+    return map_result(value_of, lowered.result)
+
+
+def map_result(function: Any, result: Result) -> Any:
+    if result is None or isinstance(result, Fresh | Argument):
+        return function(result)
+    return type(result)(map_result(function, branch) for branch in result)
+
+
+def inline(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Lowered, list[Value]]:
+    """Copies an op's fragment into the current one, and gives the values of its outputs."""
+    fragment = Fragment.current()
+    operands = list(leaves([*args, *kwargs.values()]))
+
+    def plain(item: Any) -> Any:
+        return item.meta if isinstance(item, Value) else item.example if isinstance(item, Number) else item
+
+    plain_kwargs = {name: map_tree(plain, item) for name, item in kwargs.items()}
+    lowered = lower(op, map_tree(plain, args), plain_kwargs, variable_scalars=fragment.variable_scalars)
+    if lowered is None:
+        raise Unsupported(f"needs {op.name()}")
+    for leaf, operand in enumerate(operands):
+        if isinstance(operand, Number) and leaf not in lowered.variable_leaves:
+            operand.fixed()
+
+    def supply(source: Input) -> Value:
+        if source.leaf in (SEED, OFFSET):
+            state = fragment.value(fragment.input(source))
+            return state + fragment.random_count if source.leaf == OFFSET else state
+        operand = operands[source.leaf]
+        if isinstance(operand, Value):
+            return operand
+        number = operand if isinstance(operand, Number) else Number(operand)
+        return (number.within(*source.limits) if source.limits else number).to(source.dtype)
+
+    outputs = fragment.graph.inline(lowered.fragment, [supply(source).id for source in lowered.inputs])
+    fragment.random_count += lowered.random_count
+    return lowered, [fragment.value(output) for output in outputs]

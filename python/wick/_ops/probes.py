@@ -1,0 +1,125 @@
+"""Asking eager PyTorch about a call: whether it is valid, and its results' dtypes and strides.
+
+A probe runs the real CPU kernel on dummies. Unlike fake tensors, that makes all of eager's checks and imports
+nothing. To make it cheap, most ops get miniatures: sizes 0 and 1 stay, and the others become 2, 3, 4... in
+order. Equal sizes stay equal, so the miniature broadcasts, or fails to, as the call does, and its results are
+laid out alike. The true shapes come from the rule.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from wick._ops.lowered import TensorMeta
+from wick._ops.values import Number, Shape, Unsupported, Value, row_major
+from wick._torch_private import OpOverload
+
+Arguments = Mapping[str, Any]
+# Gives the op's result, with a TensorMeta for each tensor.
+Probe = Callable[[OpOverload, Arguments], Any]
+
+
+def is_sequence(tree: object) -> bool:
+    return isinstance(tree, list | tuple) and not isinstance(tree, TensorMeta)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if is_sequence(tree):
+        for branch in tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not is_sequence(tree):
+        return function(tree)
+    mapped = [map_tree(function, branch) for branch in tree]
+    return mapped if isinstance(tree, list) else tuple(mapped)
+
+
+def meta_of(result: Any) -> Any:
+    if isinstance(result, torch.Tensor):
+        return TensorMeta(result.dtype, tuple(result.shape), result.stride())
+    return result
+
+
+def restride(like: TensorMeta, shape: Shape) -> Shape:
+    """Strides for `shape` with the order, ties, zeros and gaps that those of `like` have."""
+    if like.shape == shape:
+        return like.strides
+    strides = [0] * len(shape)
+    last, like_last, extent, like_extent = 0, 0, 1, 1
+    for dim in sorted(range(len(shape)), key=lambda d: (like.strides[d], like.shape[d])):
+        if like.strides[dim] != like_last:
+            like_last, last = like.strides[dim], extent + (like.strides[dim] != like_extent)
+        strides[dim] = last
+        if like.shape[dim] > 1 and last:
+            extent, like_extent = last * shape[dim], like_last * like.shape[dim]
+    return tuple(strides)
+
+
+def _dummy(meta: TensorMeta, integer: int | None) -> torch.Tensor:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))
+    memory = torch.empty(span if math.prod(meta.shape) else 0, dtype=meta.dtype)
+    if integer is not None:
+        memory.fill_(1 if meta.dtype.is_floating_point else integer)
+    return memory.as_strided(meta.shape, meta.strides)
+
+
+def _run(op: OpOverload, arguments: Arguments, resize: Callable[[Shape], Shape], integer: int | None) -> Any:
+    def realise(leaf: Any) -> Any:
+        if isinstance(leaf, Value):
+            shape = resize(leaf.shape)
+            return _dummy(TensorMeta(leaf.dtype, shape, restride(leaf.meta, shape)), integer)
+        return leaf.example if isinstance(leaf, Number) else leaf
+
+    real = {name: map_tree(realise, argument) for name, argument in arguments.items()}
+    if "generator" in real:
+        real["generator"] = torch.Generator()
+    try:
+        return map_tree(meta_of, op(**real))
+    except Exception as error:
+        raise Unsupported(f"eager refuses it: {error}") from error
+
+
+def miniature(*sizes: str, keeps: Sequence[int] = (), integer: int = 0, **overrides: Any) -> Probe:
+    """A probe on miniatures.
+
+    `sizes` names the arguments that are shapes. `keeps` lists dimensions whose true sizes matter, as an
+    image's do to a window. Integer dummies hold `integer`, and `overrides` replace arguments.
+    """
+
+    def probe(op: OpOverload, arguments: Arguments) -> Any:
+        named = [name for name in sizes if arguments.get(name) is not None]
+        shapes = [leaf.shape for leaf in leaves(list(arguments.values())) if isinstance(leaf, Value)]
+        shapes += [arguments[name] for name in named]
+        large = sorted({size for shape in shapes for size in shape if size > 1})
+        small = {size: order for order, size in enumerate(large, 2)}
+
+        def resize(shape: Shape) -> Shape:
+            rank = len(shape)
+            kept = [dim in keeps or dim - rank in keeps for dim in range(rank)]
+            return tuple(size if kept[dim] else small.get(size, size) for dim, size in enumerate(shape))
+
+        changed = {name: resize(arguments[name]) for name in named}
+        changed |= {name: value for name, value in overrides.items() if name in arguments}
+        return _run(op, {**arguments, **changed}, resize, integer)
+
+    return probe
+
+
+def full_size(op: OpOverload, arguments: Arguments) -> Any:
+    """For ops whose validity depends on arithmetic between sizes. Costs one eager call."""
+    return _run(op, arguments, tuple, integer=0)
+
+
+def unfilled(op: OpOverload, arguments: Arguments) -> Any:
+    """For ops that read no element, such as views."""
+    return _run(op, arguments, tuple, integer=None)
+
+
+def contiguous_meta(dtype: torch.dtype, shape: Sequence[int]) -> TensorMeta:
+    return TensorMeta(dtype, tuple(shape), row_major(shape))

@@ -1,0 +1,126 @@
+"""Which rule lowers an op, and how in-place and `out=` variants find their functional op's rule."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from wick._ops.probes import Probe, miniature
+from wick._torch_private import OpOverload, schema_of
+
+TENSOR_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory"})
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A function from an op's arguments to its results, which are then cast to eager's dtypes.
+
+    It takes the first few of the schema's arguments, keyword-only ones included, by position and with
+    defaults filled in: a `Value` for a tensor, a `Number` for a Scalar or float. It may also ask, by
+    keyword-only parameters, for the first result's dtype as `result`, and for the probe's answer as `eager`.
+    The rule of an in-place op returns the first argument's new value.
+
+    Without a probe, the rule makes all checks itself, and its results carry their strides.
+    """
+
+    function: Callable[..., Any]
+    probe: Probe | None
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str
+    default: Any
+    is_out: bool
+
+
+_rules: dict[str, Rule] = {}
+_MINIATURE = miniature()
+
+
+def lowers(*names: str, probe: Probe | None = _MINIATURE) -> Callable[[Function], Function]:
+    """Registers a rule for aten overloads, such as "relu" and "add.Tensor".
+
+    Names, unlike the ops themselves, cost nothing to look up at import, and need not exist in every release.
+    """
+
+    def register(function: Function) -> Function:
+        for name in names:
+            qualified = name if "::" in name else f"aten::{name}"
+            assert qualified not in _rules, name
+            _rules[qualified] = Rule(function, probe)
+        return function
+
+    return register
+
+
+def rule_names() -> list[str]:
+    return list(_rules)
+
+
+def rule_for(op: OpOverload) -> Rule | None:
+    return _rules.get(op.name())
+
+
+def aten(name: str) -> OpOverload:
+    packet, _, overload = name.partition(".")
+    op: OpOverload = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return op
+
+
+def base_name(op: OpOverload) -> str:
+    return op.name().partition("::")[2].partition(".")[0]
+
+
+@functools.cache
+def parameters(op: OpOverload) -> tuple[Parameter, ...]:
+    return tuple(Parameter(p.name, str(p.type), p.default_value, p.is_out) for p in schema_of(op).arguments)
+
+
+def is_in_place(op: OpOverload) -> bool:
+    name = base_name(op)
+    return name.endswith("_") and not name.endswith("__") and not parameters(op)[-1].is_out
+
+
+def _signature(op: OpOverload) -> list[tuple[str, str]]:
+    return [(p.name, p.type) for p in parameters(op) if not p.is_out and p.name not in TENSOR_OPTIONS]
+
+
+@functools.cache
+def _overloads() -> dict[str, list[str]]:
+    overloads: dict[str, list[str]] = {}
+    for name in _rules:
+        short = name.removeprefix("aten::")
+        overloads.setdefault(short.partition(".")[0], []).append(short)
+    return overloads
+
+
+@functools.cache
+def functional_form(op: OpOverload) -> OpOverload | None:
+    """The op with a rule of which `op` is the in-place or `out=` variant."""
+    name = base_name(op)
+    if op.namespace != "aten" or not (name in _overloads() or name[:-1] in _overloads()):
+        return None
+    if is_in_place(op) and torch.Tag.inplace_view not in op.tags:
+        name = name[:-1]
+    elif not any(p.is_out for p in parameters(op)):
+        return None
+    own = {p.name for p in parameters(op)}
+    matches = []
+    for candidate in _overloads().get(name, ()):
+        overload = getattr(
+            getattr(torch.ops.aten, name, None), candidate.partition(".")[2] or "default", None
+        )
+        if overload is not None and _signature(overload) == _signature(op):
+            matches.append(overload)
+    # Overloads can differ in a `dtype` argument alone.
+    return min(matches, key=lambda match: len(own ^ {p.name for p in parameters(match)}), default=None)
+
+
+def has_rule(op: OpOverload) -> bool:
+    """Whether Wick lowers the op by a rule of its own, rather than through a decomposition."""
+    return rule_for(op) is not None or functional_form(op) is not None

@@ -1,0 +1,107 @@
+"""Layer and group normalisation, which standardise each row of a tensor, and their gradients."""
+
+from collections.abc import Sequence
+
+from wick._ops import ir
+from wick._ops.probes import full_size, miniature
+from wick._ops.registry import lowers
+from wick._ops.values import Number, Value, need
+
+Results = tuple[Value, Value, Value]
+
+_ROWS = miniature("normalized_shape")
+
+
+def _standardised(x: Value, dims: Sequence[int], eps: Number) -> Results:
+    """Also the mean and the inverse standard deviation. Two passes over a row, which stays in the cache."""
+    need(x.count, "elements")
+    mean = ir.mean(x, dims)
+    centred = x - mean
+    inverse_std = 1 / ir.sqrt(ir.dot(centred, centred, dims) / ir.extent(x, dims) + eps)
+    return centred * inverse_std, mean, inverse_std
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    if weight is None:
+        return x if bias is None else x + bias.to(x.dtype)
+    return x * weight.to(x.dtype) if bias is None else ir.fma(x, weight.to(x.dtype), bias.to(x.dtype))
+
+
+def _gradients(
+    grad: Value, x: Value, mean: Value, inverse_std: Value, weight: Value | None, row: Sequence[int]
+) -> tuple[Value, Value]:
+    """The input's gradient, and the standardised input, from which the weight's follows."""
+    need(x.count, "elements")
+    row_shape = [1 if dim in row else size for dim, size in enumerate(x.shape)]
+    mean, inverse_std = (ir.reshape(each.to(x.dtype), row_shape) for each in (mean, inverse_std))
+    standard = (x - mean) * inverse_std
+    grad = _affine(grad, weight, None)
+    along_standard = ir.dot(grad, standard, row) / ir.extent(x, row)
+    return (grad - ir.mean(grad, row) - standard * along_standard) * inverse_std, standard
+
+
+@lowers("native_layer_norm", probe=_ROWS)
+def layer_norm(x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: Number) -> Results:
+    y, mean, inverse_std = _standardised(x.widened(), range(x.rank - len(shape), x.rank), eps)
+    return _affine(y, weight, bias), mean, inverse_std
+
+
+@lowers("native_layer_norm_backward", probe=_ROWS)
+def layer_norm_backward(
+    grad: Value, x: Value, shape: list[int], mean: Value, inverse_std: Value, weight: Value | None
+) -> Results:
+    outer, grad = range(x.rank - len(shape)), grad.widened()
+    for_input, standard = _gradients(grad, x.widened(), mean, inverse_std, weight, range(len(outer), x.rank))
+    return for_input, ir.drop(ir.dot(grad, standard, outer), outer), ir.drop(ir.total(grad, outer), outer)
+
+
+def _grouped(x: Value, groups: int) -> Value:
+    """As [batch, group, channel, the spatial dimensions...]."""
+    need(x.rank >= 2, "channels")
+    return ir.reshape(x.widened(), ir.replaced(x.shape, 1, groups, x.shape[1] // groups))
+
+
+def _by_group(vector: Value | None, grouped: Value) -> Value | None:
+    return None if vector is None else ir.reshape(vector, (*grouped.shape[1:3], *[1] * (grouped.rank - 3)))
+
+
+@lowers("native_group_norm", probe=full_size)
+def group_norm(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: Number,
+) -> Results:
+    need(x.shape[:2] == (batch, channels), "the sizes it is told")
+    grouped = _grouped(x, groups)
+    y, mean, inverse_std = _standardised(grouped, range(2, grouped.rank), eps)
+    y = _affine(y, _by_group(weight, grouped), _by_group(bias, grouped))
+    return ir.reshape(y, x.shape), ir.reshape(mean, (batch, groups)), ir.reshape(inverse_std, (batch, groups))
+
+
+@lowers("native_group_norm_backward", probe=full_size)
+def group_norm_backward(
+    grad: Value,
+    x: Value,
+    mean: Value,
+    inverse_std: Value,
+    weight: Value | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+) -> Results:
+    need(x.shape[:2] == (batch, channels) and grad.shape == x.shape, "the sizes it is told")
+    grad, grouped = _grouped(grad, groups), _grouped(x, groups)
+    row, others = range(2, grad.rank), [0, *range(3, grad.rank)]
+    for_input, standard = _gradients(grad, grouped, mean, inverse_std, _by_group(weight, grouped), row)
+    for_weight, for_bias = ir.dot(grad, standard, others), ir.total(grad, others)
+    return (
+        ir.reshape(for_input, x.shape),
+        ir.reshape(for_weight, (channels,)),
+        ir.reshape(for_bias, (channels,)),
+    )

@@ -1,0 +1,59 @@
+"""Matrix products."""
+
+import torch
+
+from wick._ops import ir
+from wick._ops.registry import lowers
+from wick._ops.values import Number, Value, need, node
+
+# The matmul primitive is float32. Other dtypes go through a reduction, up to this many multiplications.
+_LARGEST_REDUCED_PRODUCT = 1 << 18
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """Of two matrices or two batches of them, in the dtype to compute in."""
+    a, b = a.widened(), b.widened()
+    if a.count == 0 or b.count == 0:
+        return ir.zeros(a.dtype, (*a.shape[:-1], b.shape[-1]))
+    if a.dtype == torch.float32:
+        return node("matmul", a, b)
+    need(a.count * b.shape[-1] <= _LARGEST_REDUCED_PRODUCT, "float32, or small matrices")
+    return ir.drop(ir.dot(ir.unsqueeze(a, -1), ir.unsqueeze(b, -3), [-2]), [-2])
+
+
+def _scaled(x: Value, factor: Number) -> Value:
+    """As in BLAS, a zero factor hides NaN."""
+    if factor.equals(1):
+        return x
+    weight = x.peer(factor)
+    return ir.select(weight.eq(0), 0, x * weight)
+
+
+def _blend(product: Value, addend: Value, beta: Number, alpha: Number) -> Value:
+    need(ir.broadcast_shape(product.shape, addend.shape) == product.shape, "an addend that broadcasts")
+    return _scaled(product, alpha) + _scaled(addend.widened(), beta)
+
+
+@lowers("mm", "bmm")
+def mm(a: Value, b: Value) -> Value:
+    return matmul(a, b)
+
+
+@lowers("addmm", "baddbmm")
+def addmm(addend: Value, a: Value, b: Value, beta: Number, alpha: Number) -> Value:
+    return _blend(matmul(a, b), addend, beta, alpha)
+
+
+@lowers("addbmm")
+def addbmm(addend: Value, a: Value, b: Value, beta: Number, alpha: Number) -> Value:
+    return _blend(ir.drop(ir.total(matmul(a, b), [0]), [0]), addend, beta, alpha)
+
+
+@lowers("mv", "dot", "vdot")
+def mv(a: Value, vector: Value) -> Value:
+    return ir.drop(ir.dot(a.widened(), vector.widened(), [-1]), [-1])
+
+
+@lowers("addmv")
+def addmv(addend: Value, a: Value, vector: Value, beta: Number, alpha: Number) -> Value:
+    return _blend(mv(a, vector), addend, beta, alpha)

@@ -1,0 +1,123 @@
+"""Joining, padding, reversing and repeating tensors, and triangular masks."""
+
+from collections.abc import Callable
+
+import torch
+
+from wick._ops import ir
+from wick._ops.probes import full_size, miniature
+from wick._ops.registry import lowers
+from wick._ops.values import Number, Value, need, row_major
+
+
+@lowers("cat")
+def cat(parts: list[Value], dim: int, *, result: torch.dtype) -> Value:
+    # A tensor of shape (0,) joins any other.
+    parts = [part for part in parts if part.shape != (0,)] or parts[:1]
+    return ir.concatenate([part.to(result) for part in parts], dim)
+
+
+@lowers("stack")
+def stack(parts: list[Value], dim: int, *, result: torch.dtype) -> Value:
+    return ir.concatenate([ir.unsqueeze(part.to(result), dim) for part in parts], dim)
+
+
+def _margins(x: Value, padding: list[int]) -> list[tuple[int, int, int]]:
+    """(dimension, before, after), from the last dimension backwards."""
+    return [(x.rank - 1 - i, padding[2 * i], padding[2 * i + 1]) for i in range(len(padding) // 2)]
+
+
+@lowers("constant_pad_nd", probe=full_size)
+def constant_pad(x: Value, padding: list[int], value: Number) -> Value:
+    shape, starts = list(x.shape), [0] * x.rank
+    for dim, before, after in _margins(x, padding):
+        shape[dim] += before + after
+        starts[dim] = max(before, 0)
+        remaining = x.shape[dim] + min(before, 0) + min(after, 0)
+        need(remaining >= 0, "no more cropping than there are elements")
+        x = ir.narrow(x, dim, max(-before, 0), remaining)
+    if x.shape == tuple(shape):
+        return x
+    strides = row_major(shape)
+    offset = sum(start * stride for start, stride in zip(starts, strides, strict=True))
+    return ir.update(ir.expand(value.checked(x.dtype), shape), x, strides, offset)
+
+
+def _edge_padding(name: str, source: Callable[[Value, int], Value]) -> None:
+    """`source` takes a position that may lie outside 0..last to the one that it copies."""
+
+    def positions(size: int, before: int, after: int) -> Value:
+        need(min(before, after) >= 0, "padding rather than cropping")
+        return source(ir.iota(size + before + after) - before, size - 1)
+
+    @lowers(*(f"{name}{rank}d" for rank in (1, 2, 3)), probe=full_size)
+    def forward(x: Value, padding: list[int]) -> Value:
+        for dim, before, after in _margins(x, padding):
+            x = ir.take_slices(x, dim, positions(x.shape[dim], before, after))
+        return x
+
+    @lowers(*(f"{name}{rank}d_backward" for rank in (1, 2, 3)), probe=full_size)
+    def backward(grad: Value, x: Value, padding: list[int]) -> Value:
+        grad = grad.widened()
+        for dim, before, after in _margins(x, padding):
+            grad = ir.spread_slices(grad, dim, positions(x.shape[dim], before, after), x.shape[dim])
+        return grad
+
+
+_edge_padding("reflection_pad", lambda position, last: last - abs(last - abs(position)))
+_edge_padding("replication_pad", lambda position, last: ir.clamp(position, 0, last))
+
+
+@lowers("flip")
+def flip(x: Value, dims: list[int]) -> Value:
+    strides, offset = list(row_major(x.shape)), 0
+    for dim in dims if x.rank else ():
+        offset += (x.shape[dim] - 1) * strides[dim]
+        strides[dim] = -strides[dim]
+    return ir.view(x, x.shape, strides, offset)
+
+
+@lowers("roll")
+def roll(x: Value, shifts: list[int], dims: list[int]) -> Value:
+    if x.count == 0:
+        return x
+    if not dims:
+        return ir.reshape(roll(ir.reshape(x, (x.count,)), shifts, [0]), x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        shift %= size
+        if shift:
+            x = ir.concatenate(
+                [ir.narrow(x, dim, size - shift, shift), ir.narrow(x, dim, 0, size - shift)], dim
+            )
+    return x
+
+
+@lowers("repeat", probe=miniature("repeats"))
+def repeat(x: Value, repeats: list[int]) -> Value:
+    sizes = (1,) * (len(repeats) - x.rank) + x.shape
+    shape = [count * size for count, size in zip(repeats, sizes, strict=True)]
+    steps = [
+        step
+        for count, size, stride in zip(repeats, sizes, row_major(sizes), strict=True)
+        for step in ((count, 0), (size, stride))
+        if step[0] != 1
+    ]
+    return ir.reshape(ir.view(x, [size for size, _ in steps], [stride for _, stride in steps]), shape)
+
+
+def above_diagonal(rows: int, columns: int) -> Value:
+    """How far each element of a matrix lies above the diagonal."""
+    return ir.iota(columns).to(torch.int32) - ir.iota(rows, 1).to(torch.int32)
+
+
+def _triangle(name: str, keeps: Callable[[Value, int], Value]) -> None:
+    @lowers(name)
+    def rule(x: Value, diagonal: int) -> Value:
+        rows, columns = x.shape[-2:]
+        need(max(rows, columns) < 2**31, "sizes that fit int32")
+        return ir.select(keeps(above_diagonal(rows, columns), min(max(diagonal, -rows), columns)), x, 0)
+
+
+_triangle("tril", Value.__le__)
+_triangle("triu", Value.__ge__)

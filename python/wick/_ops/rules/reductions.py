@@ -1,0 +1,231 @@
+"""Sums, extremes, moments, norms, softmax and scans."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from wick._ops import ir
+from wick._ops.dtypes import accumulator_dtype
+from wick._ops.probes import miniature
+from wick._ops.registry import lowers
+from wick._ops.values import Number, Value, constant, need
+
+Dims = Sequence[int] | int | None
+
+# A scan makes log2(length) passes, which beyond this many elements cost more than a fallback does.
+_LARGEST_SCAN = 1 << 16
+
+
+def _dims(x: Value, dims: Dims) -> list[int]:
+    """No dimensions at all means all of them."""
+    return [dims] if isinstance(dims, int) else list(dims or range(x.rank))
+
+
+def _kept(x: Value, dims: Sequence[int], keepdim: bool) -> Value:
+    return x if keepdim else ir.drop(x, dims)
+
+
+def _reduction(
+    whole: str | None, partial: Sequence[str], formula: Callable[[Value, list[int]], Value]
+) -> None:
+    """Registers a reduction that computes in its result's dtype."""
+
+    @lowers(*partial)
+    def over_some(x: Value, dims: Dims, keepdim: bool, *, result: torch.dtype) -> Value:
+        dims = _dims(x, dims)
+        return _kept(formula(ir.promote(x, result), dims), dims, keepdim)
+
+    if whole is not None:
+
+        @lowers(whole)
+        def over_all(x: Value, *, result: torch.dtype) -> Value:
+            return over_some(x, None, False, result=result)
+
+
+def largest(x: Value, dims: Sequence[int]) -> Value:
+    return ir.reduce("amax", x, dims)
+
+
+def smallest(x: Value, dims: Sequence[int]) -> Value:
+    return ir.reduce("amin", x, dims)
+
+
+def _product(x: Value, dims: list[int]) -> Value:
+    return ir.reduce("prod", x, dims)
+
+
+def _log_sum_exp(x: Value, dims: list[int]) -> Value:
+    if x.count == 0:
+        return ir.log(ir.total(x, dims))
+    peak = largest(x, dims)
+    peak = ir.select(abs(peak).eq(math.inf), 0, peak)
+    return ir.log(ir.total(ir.exp(x - peak), dims)) + peak
+
+
+_reduction("sum", ["sum.dim_IntList"], ir.total)
+_reduction("mean", ["mean.dim"], ir.mean)
+_reduction("prod", ["prod.dim_int"], _product)
+_reduction("max", ["amax"], largest)
+_reduction("min", ["amin"], smallest)
+_reduction(None, ["logsumexp"], _log_sum_exp)
+
+
+@lowers("aminmax")
+def aminmax(x: Value, dim: int | None, keepdim: bool) -> list[Value]:
+    dims = _dims(x, dim)
+    return [_kept(extreme(x.widened(), dims), dims, keepdim) for extreme in (smallest, largest)]
+
+
+def _truth(name: str, extreme: Callable[[Value, Sequence[int]], Value], if_empty: bool) -> None:
+    @lowers(name, f"{name}.dim", f"{name}.dims")
+    def rule(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+        dims = [] if isinstance(dims, Sequence) and not dims else _dims(x, dims)
+        if x.count == 0:
+            shape = ir.total(x.widened(), dims).shape
+            return _kept(constant(if_empty, torch.bool, shape), dims, keepdim)
+        return _kept(extreme(x.to(torch.bool), dims), dims, keepdim)
+
+
+_truth("any", largest, if_empty=False)
+_truth("all", smallest, if_empty=True)
+
+
+@lowers("count_nonzero", "count_nonzero.dim_IntList")
+def count_nonzero(x: Value, dims: Dims) -> Value:
+    dims = _dims(x, dims)
+    return ir.drop(ir.total(x.to(torch.bool).widened(), dims, wide=True), dims)
+
+
+def _position_of_extreme(name: str, extreme: Callable[[Value, Sequence[int]], Value]) -> None:
+    @lowers(f"{name}.dim")
+    def with_position(x: Value, dim: int | None, keepdim: bool) -> tuple[Value, Value]:
+        x, dims = x.widened(), _dims(x, dim)
+        peak = extreme(x, dims)
+        if dim is None or x.rank == 0:
+            positions = ir.iota(*x.shape)
+        else:
+            positions = ir.along(ir.iota(x.shape[dim]), dim, x.rank)
+        if x.count < 2**31:
+            positions = positions.to(torch.int32)
+        # The first NaN wins, or else the first of the ties.
+        first = smallest(ir.select(x.eq(peak) | ir.is_nan(x), positions, x.count), dims)
+        return _kept(peak, dims, keepdim), _kept(first, dims, keepdim)
+
+    @lowers(f"arg{name}")
+    def position(x: Value, dim: int | None, keepdim: bool) -> Value:
+        return with_position(x, dim, keepdim)[1]
+
+
+_position_of_extreme("max", largest)
+_position_of_extreme("min", smallest)
+
+
+def moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """The mean, and the sum of squared deviations from it, both in float64. Takes two passes."""
+    mean = ir.mean(x, dims, wide=True)
+    centre = mean.to(x.dtype)
+    deviation, error = x - centre, mean - centre.to(torch.float64)
+    squares = ir.dot(deviation, deviation, dims, wide=True) - error * error * ir.extent(x, dims)
+    return mean, ir.maximum(squares, 0)
+
+
+def _spread(name: str, finish: Callable[[Value], Value]) -> None:
+    # With the true correction, a miniature could warn of too few degrees of freedom.
+    probe = miniature(correction=0)
+
+    @lowers(f"{name}_mean.correction", probe=probe)
+    def with_mean(x: Value, dims: Dims, correction: Number | None, keepdim: bool) -> tuple[Value, Value]:
+        dims = _dims(x, dims)
+        freedom = ir.extent(x, dims) - (1 if correction is None else correction.fixed())
+        need(freedom > 0 and x.count, "degrees of freedom")  # or else eager warns
+        mean, squares = moments(x.widened(), dims)
+        return _kept(finish(squares / freedom), dims, keepdim), _kept(mean, dims, keepdim)
+
+    @lowers(f"{name}.correction", probe=probe)
+    def alone(x: Value, dims: Dims, correction: Number | None, keepdim: bool) -> Value:
+        return with_mean(x, dims, correction, keepdim)[0]
+
+
+_spread("var", lambda variance: variance)
+_spread("std", ir.sqrt)
+
+
+@lowers("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
+def norm(x: Value, order: Number | None, dims: Dims, keepdim: bool, *, result: torch.dtype) -> Value:
+    x, dims, p = ir.promote(x, result), _dims(x, dims), 2 if order is None else order.fixed()
+    if p == 2:
+        size = ir.sqrt(ir.dot(x, x, dims, wide=True))
+    elif p == 1:
+        size = ir.total(abs(x), dims)
+    elif p == 0:
+        size = ir.total(x.ne(0).to(x.dtype), dims)
+    elif math.isinf(p):
+        size = (largest if p > 0 else smallest)(abs(x), dims)
+    else:
+        size = ir.power(ir.total(ir.power(abs(x), p), dims), 1 / p)
+    return _kept(size, dims, keepdim)
+
+
+@lowers("norm.Scalar", "norm.ScalarOpt_dtype")
+def whole_norm(x: Value, order: Number | None, *, result: torch.dtype) -> Value:
+    return norm(x, order, None, False, result=result)
+
+
+def _shifted(x: Value, dim: int) -> Value:
+    return x - largest(x, [dim]) if x.count else x
+
+
+@lowers("_softmax")
+def softmax(x: Value, dim: int) -> Value:
+    weights = ir.exp(_shifted(x.widened(), dim))
+    return weights * (1 / ir.total(weights, [dim]))
+
+
+def masked_softmax(x: Value, dim: int) -> tuple[Value, Value]:
+    """Softmax and the log of its denominator. Both are zero for a row that is -inf throughout."""
+    peak = largest(x, [dim])
+    is_masked = peak.eq(-math.inf)
+    peak = ir.select(is_masked, 0, peak)
+    weights = ir.exp(x - peak)
+    denominator = ir.select(is_masked, 1, ir.total(weights, [dim]))
+    return weights * (1 / denominator), peak + ir.log(denominator)
+
+
+@lowers("_safe_softmax")
+def safe_softmax(x: Value, dim: int, *, result: torch.dtype) -> Value:
+    return masked_softmax(ir.promote(x, result), dim)[0] if x.count else x
+
+
+@lowers("_log_softmax")
+def log_softmax(x: Value, dim: int) -> Value:
+    shifted = _shifted(x.widened(), dim)
+    return shifted - ir.log(ir.total(ir.exp(shifted), [dim]))
+
+
+@lowers("_softmax_backward_data")
+def softmax_backward(grad: Value, y: Value, dim: int) -> Value:
+    grad, y = grad.widened(), y.widened()
+    return y * (grad - ir.dot(grad, y, [dim]))
+
+
+@lowers("_log_softmax_backward_data")
+def log_softmax_backward(grad: Value, y: Value, dim: int) -> Value:
+    grad = grad.widened()
+    return grad - ir.exp(y.widened()) * ir.total(grad, [dim])
+
+
+def _scan(name: str, combine: Callable[[Value, Value], Value], identity: int) -> None:
+    @lowers(name)
+    def rule(x: Value, dim: int, *, result: torch.dtype) -> Value:
+        need(x.count <= _LARGEST_SCAN, "a small tensor")
+        x, dim, reach = x.to(result).to(accumulator_dtype(result)), ir.axis(x, dim), 1
+        while x.rank and reach < x.shape[dim]:
+            earlier = ir.narrow(x, dim, 0, x.shape[dim] - reach)
+            x = combine(x, ir.place(constant(identity, x.dtype, x.shape), earlier, dim, reach))
+            reach *= 2
+        return x
+
+
+_scan("cumsum", Value.__add__, identity=0)
+_scan("cumprod", Value.__mul__, identity=1)

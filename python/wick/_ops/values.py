@@ -1,0 +1,289 @@
+"""A fragment under construction, and the two kinds of operand in it: tensors' values and Python numbers."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from wick import _native
+from wick._ops.dtypes import TORCH_DTYPES, compute_dtype, dtype_code
+from wick._ops.lowered import Input, TensorMeta
+
+Shape = tuple[int, ...]
+
+_OPS = {name: number for number, name in enumerate(_native.OPS)}
+_current = threading.local()
+
+
+class Unsupported(Exception):
+    """This call has no lowering: it is invalid, or beyond what the IR can say."""
+
+
+def need(condition: object, what: str) -> None:
+    if not condition:
+        raise Unsupported(f"needs {what}")
+
+
+def row_major(shape: Sequence[int]) -> Shape:
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def code(dtype: torch.dtype) -> int:
+    number = dtype_code(dtype)
+    if number is None:
+        raise Unsupported(f"the IR has no {dtype}")
+    return number
+
+
+class Fragment:
+    """The graph of one call, and what a front end must know about it."""
+
+    def __init__(self, op_name: str, variable_scalars: bool) -> None:
+        self.op_name = op_name
+        self.variable_scalars = variable_scalars
+        self.graph = _native.Graph()
+        self.inputs: dict[Input, int] = {}
+        self.variable_leaves: set[int] = set()
+        self.writes: dict[int, Value] = {}
+        self.random_count = 0
+
+    @staticmethod
+    def current() -> Fragment:
+        fragment: Fragment = _current.fragment
+        return fragment
+
+    @contextmanager
+    def as_current(self) -> Iterator[None]:
+        outer = getattr(_current, "fragment", None)
+        _current.fragment = self
+        try:
+            yield
+        finally:
+            _current.fragment = outer
+
+    def add(self, op: str, operands: Sequence[int], attributes: Sequence[int]) -> int:
+        try:
+            return self.graph.add(_OPS[op], operands, attributes)
+        except (ValueError, OverflowError) as error:
+            raise Unsupported(str(error)) from error
+
+    def input(self, source: Input, shape: Shape = ()) -> int:
+        if source not in self.inputs:
+            self.inputs[source] = self.add("input", (), (code(source.dtype), *shape, *row_major(shape)))
+        return self.inputs[source]
+
+    def value(self, node: int) -> Value:
+        return Value(node, TORCH_DTYPES[self.graph.dtype(node)], self.graph.shape(node))
+
+
+def node(op: str, *operands: Value, attributes: Sequence[int] = ()) -> Value:
+    """Adds one primitive of src/ir/ops.def to the current fragment."""
+    fragment = Fragment.current()
+    return fragment.value(fragment.add(op, [operand.id for operand in operands], attributes))
+
+
+def constant(number: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> Value:
+    """One value everywhere. It must be exact in `dtype`, unless that is float32."""
+    if dtype == torch.float32:
+        number = ctypes.c_float(number).value
+    bits = struct.unpack("q", struct.pack("d", number))[0] if dtype.is_floating_point else int(number)
+    return node("constant", attributes=(code(dtype), bits, *shape))
+
+
+class Value:
+    """A tensor's value. Its operators broadcast, and never promote: both sides have one dtype."""
+
+    __slots__ = ("_id", "dtype", "leaf", "shape", "strides")
+
+    def __init__(self, node: int | None, dtype: torch.dtype, shape: Shape) -> None:
+        self._id = node
+        self.dtype = dtype
+        self.shape = shape
+        self.strides: Shape | None = None  # eager's, for an argument or an op's result
+        self.leaf: int | None = None  # for an argument
+
+    @staticmethod
+    def argument(leaf: int, meta: TensorMeta) -> Value:
+        need(len(meta.shape) <= _native.MAX_RANK and dtype_code(meta.dtype) is not None, "a plain tensor")
+        value = Value(None, meta.dtype, tuple(meta.shape))
+        value.strides, value.leaf = tuple(meta.strides), leaf
+        return value
+
+    @property
+    def id(self) -> int:
+        # An argument becomes an input when it is first read, so that `copy_` does not depend on its target.
+        if self._id is None:
+            assert self.leaf is not None
+            self._id = Fragment.current().input(Input(self.leaf, self.dtype), self.shape)
+        return self._id
+
+    @property
+    def meta(self) -> TensorMeta:
+        return TensorMeta(self.dtype, self.shape, self.strides or row_major(self.shape))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def to(self, dtype: torch.dtype) -> Value:
+        return self if dtype == self.dtype else node("cast", self, attributes=(code(dtype),))
+
+    def widened(self) -> Value:
+        return self.to(compute_dtype(self.dtype))
+
+    def peer(self, other: Operand) -> Value:
+        """`other` as a value of this one's dtype."""
+        if isinstance(other, Value):
+            return other
+        return other.checked(self.dtype) if isinstance(other, Number) else constant(other, self.dtype)
+
+    def __neg__(self) -> Value:
+        return node("neg", self)
+
+    def __abs__(self) -> Value:
+        return node("abs", self)
+
+    def __invert__(self) -> Value:
+        return node("not", self)
+
+    def __add__(self, other: Operand) -> Value:
+        return node("add", self, self.peer(other))
+
+    def __sub__(self, other: Operand) -> Value:
+        return node("sub", self, self.peer(other))
+
+    def __rsub__(self, other: Operand) -> Value:
+        return node("sub", self.peer(other), self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return node("mul", self, self.peer(other))
+
+    def __truediv__(self, other: Operand) -> Value:
+        """Truncates on integers."""
+        return node("div", self, self.peer(other))
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return node("div", self.peer(other), self)
+
+    def __and__(self, other: Operand) -> Value:
+        return node("and", self, self.peer(other))
+
+    def __or__(self, other: Operand) -> Value:
+        return node("or", self, self.peer(other))
+
+    def __xor__(self, other: Operand) -> Value:
+        return node("xor", self, self.peer(other))
+
+    def __lshift__(self, other: Operand) -> Value:
+        return node("shl", self, self.peer(other))
+
+    def __rshift__(self, other: Operand) -> Value:
+        return node("shr", self, self.peer(other))
+
+    def __lt__(self, other: Operand) -> Value:
+        return node("lt", self, self.peer(other))
+
+    def __le__(self, other: Operand) -> Value:
+        return node("le", self, self.peer(other))
+
+    def __gt__(self, other: Operand) -> Value:
+        return node("lt", self.peer(other), self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return node("le", self.peer(other), self)
+
+    def eq(self, other: Operand) -> Value:
+        return node("eq", self, self.peer(other))
+
+    def ne(self, other: Operand) -> Value:
+        return node("ne", self, self.peer(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is not known while it is lowered")
+
+
+class Number:
+    """A Python number among a call's arguments.
+
+    With variable scalars it reaches the program as an input. A rule that looks at it must do so through
+    `fixed`, `equals` or `within`, which record what the fragment then assumes.
+    """
+
+    __slots__ = ("_leaf", "_limits", "_number")
+
+    def __init__(self, number: float, leaf: int | None = None) -> None:
+        need(isinstance(number, float) or -(2**63) <= number < 2**63, "an integer that fits int64")
+        self._number = number
+        self._leaf = leaf
+        self._limits: tuple[float, float] | None = None
+
+    @property
+    def example(self) -> float:
+        """This call's number, for uses that leave no mark on the fragment."""
+        return self._number
+
+    def fixed(self) -> float:
+        """The number; the fragment now serves no other."""
+        if self._leaf is not None:
+            Fragment.current().variable_leaves.discard(self._leaf)
+        return self._number
+
+    def equals(self, special: float) -> bool:
+        """Whether to specialise. The general path must give the same bits, as it may meet `special` later."""
+        return self._number == special and self.fixed() == special
+
+    def within(self, low: float, high: float) -> Number:
+        """Narrows the numbers that the fragment serves. If this call's is outside, it serves only that."""
+        if self._limits is not None:
+            low, high = max(low, self._limits[0]), min(high, self._limits[1])
+        if low <= self._number <= high:
+            self._limits = (low, high)
+        else:
+            self.fixed()
+        return self
+
+    def to(self, dtype: torch.dtype) -> Value:
+        """Converted as eager converts a tensor: out of range, it wraps or becomes infinite."""
+        if dtype in (torch.bool, torch.float64):
+            carrier = dtype
+        elif dtype.is_floating_point:
+            carrier = torch.float32
+        else:
+            carrier = torch.float64 if isinstance(self._number, float) else torch.int64
+        if self._leaf is None:
+            return constant(bool(self._number) if dtype == torch.bool else self._number, carrier).to(dtype)
+        fragment = Fragment.current()
+        return fragment.value(fragment.input(Input(self._leaf, carrier))).to(dtype)
+
+    def checked(self, dtype: torch.dtype) -> Value:
+        """Converted as eager converts a Scalar, which is an error if it overflows."""
+        if dtype not in (torch.bool, torch.float64):
+            info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+            self.within(info.min, info.max)
+        return self.to(dtype)
+
+    def limits(self) -> tuple[float, float] | None:
+        return self._limits
+
+
+Operand = Value | Number | float
