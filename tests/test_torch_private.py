@@ -20,3 +20,18 @@ def test_plain_dispatch_sets_modes_and_autocast_aside():
             product = torch.ones(2, 2) @ torch.ones(2, 2)
         assert type(torch.ones(1)) is not torch.Tensor
     assert (type(product), product.dtype, product.is_inference()) == (torch.Tensor, torch.float32, False)
+
+
+def test_a_decomposition_runs_on_placeholders_under_interception():
+    seen = []
+
+    def handler(op, args, kwargs):
+        seen.append(op.name())
+        return private.placeholder_tensor(torch.float32, (2, 3), (1, 2))
+
+    x = private.placeholder_tensor(torch.float32, (2, 3), (1, 2))
+    with private.intercepted(handler):
+        private.decomposition_of(torch.ops.aten.sigmoid_backward.default)(x, x)
+        y = private.decomposition_of(torch.ops.prims.sin.default)(x)
+    assert (seen[0], seen[-1], y.stride()) == ("aten::rsub.Scalar", "aten::sin", (1, 2))
+    assert torch.ones(2).sum().item() == 2

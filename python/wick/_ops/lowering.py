@@ -79,14 +79,12 @@ def lower_or_explain(
         if functional is not None:
             results = _apply_variant(op, functional, arguments)
         else:
-            results = _apply(op, _rule_or_decomposition(op), arguments, known)
+            results = _apply(op, _rule(op), arguments, known)
         return _finish(fragment, results, numbers)
 
 
-def _rule_or_decomposition(op: OpOverload) -> Rule:
-    from wick._ops.decompositions import decomposition_rule  # it calls back into this module
-
-    rule = rule_for(op) or decomposition_rule(op)
+def _rule(op: OpOverload) -> Rule:
+    rule = rule_for(op)
     if rule is None:
         raise Unsupported("no rule")
     return rule
@@ -171,7 +169,7 @@ def _conform(results: Any, eager: Any, known: Any) -> Any:
 
 def _apply_variant(op: OpOverload, functional: OpOverload, arguments: Arguments) -> Any:
     """Lowers an in-place or `out=` variant as its functional op and a write."""
-    rule = _rule_or_decomposition(functional)
+    rule = _rule(functional)
     if is_in_place(op):
         targets = [next(iter(arguments.values()))]
     else:

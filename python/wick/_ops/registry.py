@@ -35,6 +35,7 @@ class Parameter(NamedTuple):
     name: str
     type: str
     default: Any
+    is_keyword: bool
     is_out: bool
 
 
@@ -78,7 +79,10 @@ def base_name(op: OpOverload) -> str:
 
 @functools.cache
 def parameters(op: OpOverload) -> tuple[Parameter, ...]:
-    return tuple(Parameter(p.name, str(p.type), p.default_value, p.is_out) for p in schema_of(op).arguments)
+    return tuple(
+        Parameter(p.name, str(p.type), p.default_value, p.kwarg_only, p.is_out)
+        for p in schema_of(op).arguments
+    )
 
 
 def is_in_place(op: OpOverload) -> bool:
@@ -122,5 +126,5 @@ def functional_form(op: OpOverload) -> OpOverload | None:
 
 
 def has_rule(op: OpOverload) -> bool:
-    """Whether Wick lowers the op by a rule of its own, rather than through a decomposition."""
+    """Whether the op has a rule, so that a front end should pass it on whole. A call may still have none."""
     return rule_for(op) is not None or functional_form(op) is not None

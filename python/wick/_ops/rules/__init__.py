@@ -6,6 +6,7 @@ from wick._ops.rules import (  # noqa: F401
     attention,
     batch_norm,
     convolution,
+    decomposed,
     factories,
     foreach,
     indexing,
