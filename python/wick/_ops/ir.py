@@ -236,7 +236,9 @@ def extent(x: Value, dims: Iterable[int]) -> int:
 def reduce(op: str, x: Value, dims: Iterable[int], wide: bool = False) -> Value:
     """`wide` leaves the result in the accumulator's dtype."""
     dtype = accumulator_dtype(x.dtype) if wide else x.dtype
-    return node(op, x, attributes=(_axes(x.rank, dims), code(dtype)))
+    axes = _axes(x.rank, dims)
+    shape = [1 if axes >> dim & 1 else size for dim, size in enumerate(x.shape)]
+    return zeros(dtype, shape) if 0 in shape else node(op, x, attributes=(axes, code(dtype)))
 
 
 def total(x: Value, dims: Iterable[int], wide: bool = False) -> Value:

@@ -27,7 +27,7 @@ class Input(NamedTuple):
 
     leaf: int
     dtype: torch.dtype
-    # The closed range of numbers that the fragment serves; it never holds NaN. Any other needs a new lowering.
+    # The closed range of numbers that the fragment serves. Any other, NaN included, needs a new lowering.
     limits: tuple[float, float] | None = None
 
 

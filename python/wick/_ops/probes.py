@@ -6,6 +6,7 @@ order. Equal sizes stay equal, so the miniature broadcasts, or fails to, as the 
 laid out alike. The true shapes come from the rule.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -96,13 +97,12 @@ def miniature(*sizes: str, keeps: Sequence[int] = (), integer: int = 0, **overri
         named = [name for name in sizes if arguments.get(name) is not None]
         shapes = [leaf.shape for leaf in leaves(list(arguments.values())) if isinstance(leaf, Value)]
         shapes += [arguments[name] for name in named]
-        large = sorted({size for shape in shapes for size in shape if size > 1})
-        small = {size: order for order, size in enumerate(large, 2)}
+        kept = {shape[dim] for shape in shapes for dim in keeps if -len(shape) <= dim < len(shape)}
+        large = sorted({size for shape in shapes for size in shape if size > 1} - kept)
+        small = dict(zip(large, (size for size in itertools.count(2) if size not in kept), strict=False))
 
         def resize(shape: Shape) -> Shape:
-            rank = len(shape)
-            kept = [dim in keeps or dim - rank in keeps for dim in range(rank)]
-            return tuple(size if kept[dim] else small.get(size, size) for dim, size in enumerate(shape))
+            return tuple(small.get(size, size) for size in shape)
 
         changed = {name: resize(arguments[name]) for name in named}
         changed |= {name: value for name, value in overrides.items() if name in arguments}

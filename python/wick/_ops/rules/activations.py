@@ -41,13 +41,17 @@ def threshold(x: Value, limit: Number, value: Number) -> Value:
 
 @promoted("threshold_backward")
 def threshold_backward(grad: Value, x: Value, limit: Number) -> Value:
-    limit.equals(0)  # ReLU's
-    return ir.select(x <= limit, 0, grad)
+    return ir.select(x <= (0 if limit.equals(0) else limit), 0, grad)
 
 
 @promoted("hardtanh_backward")
 def hardtanh_backward(grad: Value, x: Value, low: Number, high: Number) -> Value:
     return ir.select((x <= low) | (x >= high), 0, grad)
+
+
+@promoted("hardshrink_backward", "softshrink_backward")
+def shrink_backward(grad: Value, x: Value, limit: Number) -> Value:
+    return ir.select(abs(x) <= limit, 0, grad)
 
 
 @promoted("leaky_relu")

@@ -11,7 +11,7 @@ from wick._ops.rules.reductions import masked_softmax
 from wick._ops.values import Number, Value, need
 
 # All scores exist at once. Beyond this many, PyTorch's tiled kernel saves more memory than fusion saves time.
-_MOST_SCORES = 1 << 26
+MOST_SCORES = 1 << 26
 
 # Query heads may be a multiple of key heads.
 _HEADS = miniature(keeps=(-3,))
@@ -26,7 +26,7 @@ def _stacked(x: Value, key: Value) -> Value:
 def _scores(query: Value, key: Value, is_causal: bool, mask: Value | None, scale: Number) -> Value:
     """As [batch, head, query, key]."""
     shape = (*query.shape[:3], key.shape[2])
-    need(query.count and key.count and math.prod(shape) <= _MOST_SCORES, "scores that fit in memory")
+    need(query.count and key.count and math.prod(shape) <= MOST_SCORES, "scores that fit in memory")
     need(query.shape[0] == key.shape[0] and query.shape[1] % key.shape[1] == 0, "matching heads")
     scores = ir.reshape(matmul(_stacked(query, key), ir.transpose(_stacked(key, key))), shape) * scale
     if mask is not None:

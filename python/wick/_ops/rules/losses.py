@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 
 from wick._ops import ir
-from wick._ops.probes import miniature
 from wick._ops.registry import lowers
 from wick._ops.values import Number, Value, constant, need, row_major
 

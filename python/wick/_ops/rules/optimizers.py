@@ -102,37 +102,45 @@ def _option(option: Any) -> Any:
     return option.to(_DOUBLE) if isinstance(option, Number) else option
 
 
+def _stepped(step: Step, maximize_at: int, arguments: Sequence[Any]) -> list[list[Value]]:
+    """The lists of tensors among the arguments, after the step. What it leaves alone stays the same object."""
+    lists = [list(each) for each in arguments if isinstance(each, list)]
+    *options, grad_scale, found_inf = (_option(each) for each in arguments[len(lists) :])
+    maximize = options.pop(maximize_at)
+    need(all(len(each) in (0, len(lists[0])) for each in lists), "lists of one length")
+    for position in range(len(lists[0])):
+        parameter, grad, *states = (each[position].widened() if each else None for each in lists)
+        assert grad is not None
+        unscaled = None if grad_scale is None else grad / grad_scale.to(grad.dtype)
+        grad = grad if unscaled is None else unscaled
+        parameter, *states = step(parameter, -grad if maximize else grad, *states, *options)
+        for values, new in zip(lists, (parameter, unscaled, *states), strict=True):
+            if new is not None:
+                old = values[position]
+                new = new.to(old.dtype)
+                values[position] = new if found_inf is None else ir.select(found_inf.eq(1), old, new)
+    return lists
+
+
 def _register(name: str, step: Step, maximize_at: int) -> None:
     """`maximize_at` is the place of `maximize` among the options that precede `grad_scale`."""
 
     @lowers(name, f"{name}.tensor_lr")
-    def rule(*arguments: Any) -> None:
-        lists = [each for each in arguments if isinstance(each, list)]
-        *options, grad_scale, found_inf = (_option(each) for each in arguments[len(lists) :])
-        maximize = options.pop(maximize_at)
-        need(all(len(each) in (0, len(lists[0])) for each in lists), "lists of one length")
+    def functional(*arguments: Any, eager: Sequence[Any]) -> list[list[Value]]:
+        return _stepped(step, maximize_at, arguments)[: len(eager)]
 
-        def write(target: Value, new: Value) -> None:
-            new = new.to(target.dtype)
-            ir.write(target, new if found_inf is None else ir.select(found_inf.eq(1), target, new))
-
-        for position in range(len(lists[0])):
-            targets = [each[position] if each else None for each in lists]
-            parameter, grad, *states = (None if each is None else each.widened() for each in targets)
-            assert grad is not None
-            if grad_scale is not None:
-                grad = grad / grad_scale.to(grad.dtype)
-                write(targets[1], grad)
-            updated = step(parameter, -grad if maximize else grad, *states, *options)
-            for target, new in zip((targets[0], *targets[2:]), updated, strict=True):
-                if target is not None and new is not None:
-                    write(target, new)
+    @lowers(f"{name}_", f"{name}_.tensor_lr")
+    def in_place(*arguments: Any) -> None:
+        for targets, values in zip(arguments, _stepped(step, maximize_at, arguments), strict=False):
+            for target, new in zip(targets, values, strict=True):
+                if new is not target:
+                    ir.write(target, new)
 
 
-_register("_fused_sgd_", _sgd, maximize_at=-2)
-_register("_fused_adam_", _adam(decouples_decay=False), maximize_at=-1)
-_register("_fused_adamw_", _adam(decouples_decay=True), maximize_at=-1)
-_register("_fused_adagrad_", _adagrad, maximize_at=-1)
+_register("_fused_sgd", _sgd, maximize_at=-2)
+_register("_fused_adam", _adam(decouples_decay=False), maximize_at=-1)
+_register("_fused_adamw", _adam(decouples_decay=True), maximize_at=-1)
+_register("_fused_adagrad", _adagrad, maximize_at=-1)
 
 
 @lowers("_amp_foreach_non_finite_check_and_unscale_")
