@@ -61,7 +61,7 @@ def _key(argument: Any) -> Hashable:
     if argument is None or isinstance(argument, TensorMeta | str | torch.dtype):
         return argument
     if isinstance(argument, int | float | torch.memory_format | torch.layout):
-        return repr(argument), type(argument)
+        return type(argument).__name__, repr(argument)
     if is_sequence(argument):
         return tuple(map(_key, argument))
     need(isinstance(argument, torch.device | torch.Generator), "arguments of the usual types")

@@ -74,7 +74,8 @@ def aten(name: str) -> OpOverload:
 
 
 def base_name(op: OpOverload) -> str:
-    return op.name().partition("::")[2].partition(".")[0]
+    name: str = op.name()
+    return name.partition("::")[2].partition(".")[0]
 
 
 @functools.cache

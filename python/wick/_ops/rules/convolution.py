@@ -92,8 +92,8 @@ def _is_channels_last(x: Value, weight: Value) -> bool:
 def _finished(image: Value, like: Value, channels_last: bool) -> Value:
     """The image with the dtype and rank of `like`, and eager's strides."""
     _, channels, height, width = image.shape
-    strides = (height * width * channels, 1, width * channels, channels)
-    strides = strides if channels_last else row_major(image.shape)
+    interleaved = (height * width * channels, 1, width * channels, channels)
+    strides = interleaved if channels_last else row_major(image.shape)
     value = (image if like.rank == 4 else ir.drop(image, [2])).to(like.dtype)
     value.strides = strides if like.rank == 4 else ir.replaced(strides, 2)
     return value

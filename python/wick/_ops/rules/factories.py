@@ -1,7 +1,5 @@
 """New tensors, fills and copies."""
 
-from typing import Any
-
 import torch
 
 from wick._ops import ir
@@ -74,8 +72,8 @@ def copy(target: Value, source: Value | Number) -> Value:
 
 
 @lowers("arange.start", "arange.start_step", probe=full_size)
-def arange(start: Number, end: Number, step: Any = None, *, eager: TensorMeta) -> Value:
-    step = step if isinstance(step, Number) else Number(1)
+def arange(start: Number, end: Number, third: object = None, *, eager: TensorMeta) -> Value:
+    step = third if isinstance(third, Number) else Number(1)  # one overload has its dtype there
     # All three decide the length, yet they stay inputs: a range that only moves needs no new program.
     numbers = [number.fixed() for number in (start, end, step)]
     dtype = accumulator_dtype(eager.dtype)

@@ -103,7 +103,7 @@ def _option(option: Any) -> Any:
 
 
 def _stepped(step: Step, maximize_at: int, arguments: Sequence[Any]) -> list[list[Value]]:
-    """The lists of tensors among the arguments, after the step. What it leaves alone stays the same object."""
+    """The lists of tensors among the arguments, after the step. What it leaves alone keeps its identity."""
     lists = [list(each) for each in arguments if isinstance(each, list)]
     *options, grad_scale, found_inf = (_option(each) for each in arguments[len(lists) :])
     maximize = options.pop(maximize_at)

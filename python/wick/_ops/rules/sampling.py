@@ -36,8 +36,8 @@ def _unit(shape: Shape, dtype: torch.dtype) -> Value:
     """Uniform in [0, 1), and exact in `dtype`, so that rounding never gives 1."""
     need(dtype.is_floating_point, "a floating-point dtype")
     bits = _SIGNIFICANT_BITS[dtype]
-    integers = (_long_words(shape) if bits > 31 else _words(shape)) & (2**bits - 1)
-    return integers.to(compute_dtype(dtype)) * 2.0**-bits
+    integers = (_long_words(shape) if bits > 31 else _words(shape)) & ((1 << bits) - 1)
+    return integers.to(compute_dtype(dtype)) * math.ldexp(1, -bits)
 
 
 def _open_unit(shape: Shape, dtype: torch.dtype) -> Value:

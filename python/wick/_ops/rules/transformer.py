@@ -76,7 +76,7 @@ def encoder_layer(x: Value, width: int, heads: int, *rest: Any) -> Value:
         return ir.reshape(_linear(hidden, down_weight, down_bias), x.shape)
 
     x = x.widened()
-    for block, weight, bias in ((attend, *norms[:2]), (feed_forward, *norms[2:])):
+    for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
         if normalises_first:
             x = x + block(layer_norm(x, [width], weight, bias, eps)[0])
         else:
