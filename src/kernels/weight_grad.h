@@ -6,8 +6,14 @@
 #ifndef WK_KERNELS_WEIGHT_GRAD_H
 #define WK_KERNELS_WEIGHT_GRAD_H
 
-#include "base/numbers.h"
 #include "kernels/conv.h"
+#include "kernels/lines.h"
+
+/* Column c of step k lies at first[k * step + c / panel_width * panel_step + c % panel_width]. */
+typedef struct {
+    const float *first;
+    int64_t step, panel_step;
+} wk_panels;
 
 /* sums[row][column] = the sum over k of left[row_offsets[row] + depth_offsets[k]] * right[k][column].
  * With two tables, the left operand can be all the windows of an image without being copied for each. */
@@ -16,10 +22,10 @@ typedef struct {
     int64_t columns, depth;
     const float *left;
     const int32_t *row_offsets, *depth_offsets;
-    const float *right;
-    int64_t right_step, right_panel_step;
-    float *sums; /* [panel][rows][panel_width] */
+    wk_panels right; /* readable to the end of its last vector */
+    float *sums;     /* [panel][rows][panel_width] */
     bool accumulates;
+    wk_line_list ahead; /* what to bring into the cache meanwhile */
 } wk_outer_products;
 
 /* A part of the weight. Its sums have a row for each tap and input channel, in that order. */
@@ -41,8 +47,8 @@ typedef struct {
     void (*pack_left)(wk_pixels pixels, float *panels, int64_t panel_step);
     void (*pack_right)(wk_pixels pixels, float *panels, int64_t panel_step);
     void (*multiply)(const wk_outer_products *products);
-    /* Adds to the first of `count` arrays the others. `floats` is a multiple of the lanes. */
-    void (*add_up)(float *arrays, int64_t count, int64_t step, int64_t floats);
+    /* Adds to the first of `count` panels of sums the others, which follow it `step` apart. */
+    void (*add_up)(float *panels, int64_t count, int64_t step, int64_t rows, int64_t columns);
     /* Writes a block's sums to the weight, or adds them to it. */
     void (*write)(const wk_conv *conv, const wk_weight_block *block, const float *sums, bool accumulates,
                   float *weight);
@@ -91,9 +97,12 @@ static inline bool wk_shares_evenly(int64_t tasks, int threads) {
 /* Returns the offset of `bytes` more in a scratch area of size `*used`. */
 static inline size_t wk_reserve(size_t *used, int64_t bytes) {
     size_t offset = *used;
-    *used += (size_t)wk_round_up(bytes, 64);
+    *used += (size_t)wk_round_up(bytes, WK_LINE_BYTES);
     return offset;
 }
+
+void wk_list_weight_lines(wk_line_list *lines, const wk_conv *conv, const wk_weight_block *block,
+                          const float *weight);
 
 wk_scratch wk_direct_weight_grad_scratch(const wk_conv *conv, wk_target target);
 void wk_direct_weight_grad(const wk_conv *conv, const wk_kernel_operands *operands,

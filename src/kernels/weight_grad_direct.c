@@ -1,47 +1,26 @@
 /* The weight gradient of any convolution, as one outer product for each output pixel.
  *
- * A task sums one block of the weight over one slice of the pixels. It takes them a chunk at a time: it
- * packs the chunk's gradient, copies the patch of the input that the chunk's windows cover, padding and all,
- * and multiplies the two in the cache. Chunks and slices decide the rounding and come from the shapes alone;
- * blocks don't, and are cut to suit the threads. */
-#include "kernels/weight_grad.h"
-#include "kernels/window.h"
-#include <string.h>
+ * A task sums one block of the weight over one slice of the pixels. It takes them a chunk at a time, and
+ * while it multiplies one chunk's gradient and patch, the next one's are on their way from memory. Chunks and
+ * slices decide the rounding and come from the shapes alone; blocks don't, and are cut to suit the threads.
+ */
+#include "kernels/patch.h"
 
-/* A chunk's gradient, its patch and a block's sums share a level-2 cache. */
-#define CHUNK_PIXELS 256
-#define PATCH_FLOATS 49152
-#define BLOCK_COLUMNS 144
-#define BLOCK_ROWS 288
-#define BLOCK_CHANNELS 160
+/* A chunk's gradient, its patch and a block's sums share a level-2 cache with the lines fetched ahead. */
+enum { BLOCK_COLUMNS = 256, BLOCK_ROWS = 288, BLOCK_CHANNELS = 160, LINES_AHEAD = 3072 };
 
 /* Slices give tasks where the weight is small. Each costs a copy of the weight, and a pass over it. */
-#define ENOUGH_TASKS 16
-#define FEWEST_SLICE_PIXELS 768
-#define MOST_SLICE_FLOATS (1 << 20)
-
-/* One axis of a patch. It is either one segment, a stretch of the input as it lies, or where strides or
- * dilation leave gaps in that, a segment for each tap with one position for each output. */
-typedef struct {
-    wk_axis axis;
-    int64_t outputs; /* of a whole chunk */
-    int64_t segments, segment_length;
-    int64_t source_step;           /* in the input, between a segment's positions */
-    int64_t tap_step, output_step; /* in the patch */
-} patch_axis;
+enum { ENOUGH_TASKS = 16, FEWEST_SLICE_PIXELS = 768, MOST_SLICE_FLOATS = 1 << 20 };
 
 typedef struct {
     const wk_outer_product_kernels *kernels;
-    int64_t batch, taps, in_channels, out_channels; /* channels of one group */
-    patch_axis vertical, horizontal;
-    int64_t images;           /* in a chunk */
-    int64_t patch_width;      /* channels side by side in the patch */
-    int64_t patch_panel_step; /* in floats, as are the next two */
-    int64_t right_panel_step, sums_size;
-    int64_t chunks, slices;
-    int64_t in_count, out_count, blocks; /* of a whole block; blocks of all groups */
+    int64_t taps, in_channels, out_channels; /* channels of one group */
+    int64_t in_count, out_count;             /* of a whole block */
+    int64_t blocks, slices;
+    wk_patches patches;
+    int64_t right_panel_step; /* of the packed gradient; 0 if it is read in place */
     wk_scratch scratch;
-    size_t patch_at, right_at, row_offsets_at, depth_offsets_at, sums_at;
+    size_t patch_at, right_at, row_offsets_at, depth_offsets_at, lines_at, sums_at;
 } plan;
 
 typedef struct {
@@ -51,76 +30,22 @@ typedef struct {
     const wk_workspace *workspace;
 } job;
 
-/* A box of output pixels, which are consecutive in memory. */
-typedef struct {
-    int64_t image, row, column;
-    int64_t images, rows, columns;
-} chunk;
-
-static patch_axis plan_axis(wk_axis axis, int64_t most_outputs) {
-    int64_t outputs = wk_even_part(axis.out_size, wk_max(most_outputs, 1), 1);
-    int64_t span = (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
-    if (span <= outputs * axis.kernel)
-        return (patch_axis){axis, outputs, 1, span, 1, axis.dilation, axis.stride};
-    return (patch_axis){axis, outputs, axis.kernel, outputs, axis.stride, outputs, 1};
-}
-
-static int64_t patch_size(const patch_axis *axis) { return axis->segments * axis->segment_length; }
-
-static int64_t patch_pixels(const plan *self) {
-    return self->images * patch_size(&self->vertical) * patch_size(&self->horizontal);
-}
-
-static int64_t chunk_pixels(const plan *self) {
-    return self->images * self->vertical.outputs * self->horizontal.outputs;
-}
-
-static int64_t parts_of(const patch_axis *axis) { return wk_ceil_div(axis->axis.out_size, axis->outputs); }
-
-/* Where every window is one pixel of its own, the batch is as good as one long row. */
-static bool is_pointwise(const wk_conv *conv) {
-    for (int axis = 0; axis < 2; axis++)
-        if (conv->kernel[axis] != 1 || conv->stride[axis] != 1 || conv->padding[axis] != 0 ||
-            conv->in_size[axis] != conv->out_size[axis])
-            return false;
-    return !wk_conv_reads_planar(conv);
-}
-
-static void plan_chunks(plan *self, const wk_conv *conv) {
-    wk_axis vertical = WK_AXIS_OF(conv, 0), horizontal = WK_AXIS_OF(conv, 1);
-    self->batch = conv->batch;
-    if (is_pointwise(conv)) {
-        horizontal.in_size = horizontal.out_size = self->batch * vertical.out_size * horizontal.out_size;
-        self->batch = vertical.in_size = vertical.out_size = 1;
-    }
-    int64_t channels = wk_round_up(self->in_count, self->kernels->lanes);
-    for (int64_t most = CHUNK_PIXELS;; most = chunk_pixels(self) * 3 / 4) {
-        self->horizontal = plan_axis(horizontal, most);
-        self->vertical = plan_axis(vertical, most / horizontal.out_size);
-        self->images =
-            wk_even_part(self->batch, wk_max(most / horizontal.out_size / vertical.out_size, 1), 1);
-        if (chunk_pixels(self) == 1 || patch_pixels(self) * channels <= PATCH_FLOATS) break;
-    }
-    self->chunks =
-        wk_ceil_div(self->batch, self->images) * parts_of(&self->vertical) * parts_of(&self->horizontal);
-}
-
 static int64_t count_blocks(const plan *self, int64_t groups) {
     return groups * wk_ceil_div(self->in_channels, self->in_count) *
            wk_ceil_div(self->out_channels, self->out_count);
 }
 
-static int64_t sums_size(const plan *self) {
+static int64_t block_floats(const plan *self) {
     return wk_padded_rows(self->in_count * self->taps) * self->out_count;
 }
 
-static void plan_slices(plan *self, const wk_conv *conv) {
-    int64_t blocks = count_blocks(self, conv->groups);
+static int64_t count_slices(const plan *self, const wk_conv *conv) {
+    int64_t blocks = count_blocks(self, conv->groups), slices = 1;
     int64_t pixels = conv->batch * conv->out_size[0] * conv->out_size[1];
-    int64_t most = wk_min(wk_min(self->chunks, pixels / FEWEST_SLICE_PIXELS),
-                          MOST_SLICE_FLOATS / (blocks * sums_size(self)));
-    self->slices = 1;
-    while (2 * self->slices <= most && blocks * self->slices < ENOUGH_TASKS) self->slices *= 2;
+    int64_t most = wk_min(wk_min(self->patches.chunks, pixels / FEWEST_SLICE_PIXELS),
+                          MOST_SLICE_FLOATS / (blocks * block_floats(self)));
+    while (2 * slices <= most && blocks * slices < ENOUGH_TASKS) slices *= 2;
+    return slices;
 }
 
 /* Narrows the blocks until the threads have about equal shares. */
@@ -134,22 +59,18 @@ static void plan_blocks(plan *self, int64_t groups, int threads) {
 }
 
 static void plan_scratch(plan *self) {
-    /* One cache line between panels keeps them from competing for the same sets. */
-    const int64_t line = 16, word = sizeof(float);
-    self->patch_panel_step = patch_pixels(self) * self->patch_width + line;
-    self->right_panel_step = chunk_pixels(self) * self->kernels->panel_width + line;
-    self->sums_size = sums_size(self);
+    const int64_t word = sizeof(float);
     size_t *used = &self->scratch.per_worker;
-    self->patch_at =
-        wk_reserve(used, word * wk_ceil_div(self->in_count, self->patch_width) * self->patch_panel_step);
+    self->patch_at = wk_reserve(used, word * self->patches.floats);
     self->right_at =
         wk_reserve(used, word * self->out_count / self->kernels->panel_width * self->right_panel_step);
     self->row_offsets_at = wk_reserve(used, word * wk_padded_rows(self->in_count * self->taps));
-    self->depth_offsets_at = wk_reserve(used, word * chunk_pixels(self));
+    self->depth_offsets_at = wk_reserve(used, word * self->patches.pixels);
+    self->lines_at = wk_reserve(used, LINES_AHEAD * sizeof(uintptr_t));
     if (self->slices == 1)
-        self->sums_at = wk_reserve(used, word * self->sums_size);
+        self->sums_at = wk_reserve(used, word * block_floats(self));
     else
-        wk_reserve(&self->scratch.shared, word * self->blocks * self->slices * self->sums_size);
+        wk_reserve(&self->scratch.shared, word * self->blocks * self->slices * block_floats(self));
 }
 
 static plan make_plan(const wk_conv *conv, wk_target target) {
@@ -159,23 +80,26 @@ static plan make_plan(const wk_conv *conv, wk_target target) {
         .taps = conv->kernel[0] * conv->kernel[1],
         .in_channels = conv->in_channels / conv->groups,
         .out_channels = conv->out_channels / conv->groups,
-        .patch_width = conv->planar_input ? 1 : kernels->lanes,
     };
     int64_t most_channels = wk_max(wk_min(BLOCK_ROWS / self.taps, BLOCK_CHANNELS), kernels->lanes);
     self.in_count = wk_min(wk_even_part(self.in_channels, most_channels, kernels->lanes), self.in_channels);
     int64_t most_columns =
-        wk_min(BLOCK_COLUMNS, 2 * BLOCK_COLUMNS * BLOCK_ROWS / (self.in_count * self.taps));
+        (int64_t)BLOCK_COLUMNS * BLOCK_ROWS / wk_max(self.in_count * self.taps, BLOCK_ROWS);
     self.out_count = wk_even_part(self.out_channels, wk_max(most_columns, 1), kernels->panel_width);
-    plan_chunks(&self, conv);
-    plan_slices(&self, conv);
+    self.patches = wk_plan_patches(conv, kernels, self.in_count);
+    self.slices = count_slices(&self, conv);
     plan_blocks(&self, conv->groups, target.threads);
+    /* Packing pays where many rows share it, where the cache needs it, or to fill up the last vector. */
+    if (self.in_count * self.taps >= BLOCK_ROWS / 2 || !wk_caches_well(conv->out_channels) ||
+        self.out_channels % kernels->lanes != 0)
+        self.right_panel_step = wk_odd_lines(self.patches.pixels * kernels->panel_width);
     plan_scratch(&self);
     return self;
 }
 
-static wk_weight_block block_at(const plan *self, int64_t index) {
+static wk_weight_block block_of(const plan *self, int64_t task) {
     int64_t in_blocks = wk_ceil_div(self->in_channels, self->in_count);
-    int64_t out_blocks = wk_ceil_div(self->out_channels, self->out_count);
+    int64_t out_blocks = wk_ceil_div(self->out_channels, self->out_count), index = task % self->blocks;
     int64_t in = index % in_blocks * self->in_count, out = index / in_blocks % out_blocks * self->out_count;
     int64_t group = index / in_blocks / out_blocks;
     return (wk_weight_block){group * self->out_channels + out,
@@ -183,159 +107,86 @@ static wk_weight_block block_at(const plan *self, int64_t index) {
                              wk_min(self->in_count, self->in_channels - in)};
 }
 
-static chunk chunk_at(const plan *self, int64_t index) {
-    const patch_axis *vertical = &self->vertical, *horizontal = &self->horizontal;
-    int64_t band = index / parts_of(horizontal);
-    int64_t image = band / parts_of(vertical) * self->images,
-            row = band % parts_of(vertical) * vertical->outputs;
-    int64_t column = index % parts_of(horizontal) * horizontal->outputs;
-    return (chunk){image,
-                   row,
-                   column,
-                   wk_min(self->images, self->batch - image),
-                   wk_min(vertical->outputs, vertical->axis.out_size - row),
-                   wk_min(horizontal->outputs, horizontal->axis.out_size - column)};
+static int64_t first_chunk_of(const plan *self, int64_t task) {
+    return self->patches.chunks * (task / self->blocks) / self->slices;
 }
 
-/* In floats from the patch's start. */
-static int64_t patch_offset(const plan *self, int64_t image, int64_t row, int64_t column) {
-    return ((image * patch_size(&self->vertical) + row) * patch_size(&self->horizontal) + column) *
-           self->patch_width;
-}
+/* What one multiplication reads. */
+typedef struct {
+    wk_patch patch;
+    wk_pixels gradient;
+} step;
 
-static void list_rows(const plan *self, int64_t channels, int32_t *offsets) {
-    int64_t count = 0;
-    for (int64_t y = 0; y < self->vertical.axis.kernel; y++) {
-        for (int64_t x = 0; x < self->horizontal.axis.kernel; x++) {
-            int64_t panel = patch_offset(self, 0, y * self->vertical.tap_step, x * self->horizontal.tap_step);
-            for (int64_t first = 0; first < channels;
-                 first += self->patch_width, panel += self->patch_panel_step)
-                for (int64_t lane = 0; lane < wk_min(self->patch_width, channels - first); lane++)
-                    offsets[count++] = (int32_t)(panel + lane);
-        }
-    }
-    for (int64_t end = wk_padded_rows(count); count < end; count++) offsets[count] = 0;
-}
-
-static void list_pixels(const plan *self, const chunk *box, int32_t *offsets) {
-    int64_t step = self->horizontal.output_step * self->patch_width;
-    for (int64_t image = 0; image < box->images; image++) {
-        for (int64_t row = 0; row < box->rows; row++) {
-            int64_t start = patch_offset(self, image, row * self->vertical.output_step, 0);
-            for (int64_t column = 0; column < box->columns; column++)
-                *offsets++ = (int32_t)(start + column * step);
-        }
-    }
-}
-
-/* How much of each segment a chunk with fewer outputs than a whole one needs. */
-static int64_t used_length(const patch_axis *axis, int64_t outputs) {
-    return axis->segment_length - (axis->outputs - outputs) * axis->output_step;
-}
-
-static int64_t segment_origin(const patch_axis *axis, int64_t first_output, int64_t segment) {
-    return first_output * axis->axis.stride - axis->axis.padding + segment * axis->axis.dilation;
-}
-
-static void copy_pixels(const job *run, wk_pixels pixels, float *to) {
+static step step_at(const job *run, const wk_weight_block *block, int64_t index) {
     const plan *self = &run->plan;
-    if (pixels.count == 0) return;
-    if (!run->conv->planar_input) {
-        self->kernels->pack_left(pixels, to, self->patch_panel_step);
-        return;
-    }
-    int64_t plane = run->conv->in_size[0] * run->conv->in_size[1];
-    for (int64_t channel = 0; channel < pixels.channels; channel++, to += self->patch_panel_step) {
-        if (!pixels.first)
-            memset(to, 0, sizeof(float) * (size_t)pixels.count);
-        else if (pixels.step == 1)
-            memcpy(to, pixels.first + channel * plane, sizeof(float) * (size_t)pixels.count);
-        else
-            for (int64_t i = 0; i < pixels.count; i++)
-                to[i] = pixels.first[channel * plane + i * pixels.step];
-    }
+    const wk_chunk chunk = wk_chunk_at(&self->patches, index);
+    const int64_t group = block->out_channel / self->out_channels, channels = run->conv->out_channels;
+    return (step){
+        {run->operands->second, chunk, group * self->in_channels + block->in_channel, block->in_count},
+        {run->operands->first + chunk.first_pixel * channels + block->out_channel, chunk.pixels, channels,
+         block->out_count},
+    };
 }
 
-/* `row` is the input's row, or has no pixels where it is padding. */
-static void copy_patch_row(const job *run, const chunk *box, wk_pixels row, float *to) {
-    const patch_axis *axis = &run->plan.horizontal;
-    const int64_t length = used_length(axis, box->columns), width = run->plan.patch_width;
-    for (int64_t segment = 0; segment < axis->segments; segment++, to += axis->segment_length * width) {
-        int64_t origin = segment_origin(axis, box->column, segment), step = axis->source_step;
-        int64_t end = wk_min(wk_steps_below(row.count - origin, step), length);
-        int64_t first = wk_min(wk_steps_below(-origin, step), end);
-        copy_pixels(run, (wk_pixels){NULL, first, 0, row.channels}, to);
-        if (first < end)
-            copy_pixels(run,
-                        (wk_pixels){row.first + (origin + first * step) * row.step, end - first,
-                                    step * row.step, row.channels},
-                        to + first * width);
-        copy_pixels(run, (wk_pixels){NULL, length - end, 0, row.channels}, to + end * width);
-    }
+static void list_step_lines(const job *run, const step *next, wk_line_list *lines) {
+    wk_list_lines(lines, next->gradient.first, next->gradient.count, next->gradient.channels,
+                  next->gradient.step);
+    wk_list_patch_lines(&run->plan.patches, &next->patch, lines);
 }
 
-static void copy_patch(const job *run, const wk_weight_block *block, const chunk *box, float *patch) {
+/* What follows a task's last chunk: writing its block and then, most likely, the next task. */
+static void list_final_lines(const job *run, int64_t task, const wk_weight_block *block,
+                             wk_line_list *lines) {
     const plan *self = &run->plan;
-    const patch_axis *axis = &self->vertical;
-    const int64_t height = axis->axis.in_size, width = self->horizontal.axis.in_size;
-    const int64_t step = run->conv->planar_input ? 1 : run->conv->in_channels;
-    const int64_t channel = block->out_channel / self->out_channels * self->in_channels + block->in_channel;
-    for (int64_t image = 0; image < box->images; image++) {
-        const float *source = run->operands->second +
-                              (box->image + image) * height * width * run->conv->in_channels +
-                              channel * (run->conv->planar_input ? height * width : 1);
-        for (int64_t segment = 0; segment < axis->segments; segment++) {
-            for (int64_t i = 0; i < used_length(axis, box->rows); i++) {
-                int64_t y = segment_origin(axis, box->row, segment) + i * axis->source_step;
-                wk_pixels row = {NULL, 0, step, block->in_count};
-                if (y >= 0 && y < height)
-                    row = (wk_pixels){source + y * width * step, width, step, block->in_count};
-                copy_patch_row(run, box, row,
-                               patch + patch_offset(self, image, segment * axis->segment_length + i, 0));
-            }
-        }
-    }
+    if (self->slices == 1) wk_list_weight_lines(lines, run->conv, block, run->operands->result);
+    if (task + 1 == self->blocks * self->slices) return;
+    const wk_weight_block next_block = block_of(self, task + 1);
+    const step next = step_at(run, &next_block, first_chunk_of(self, task + 1));
+    list_step_lines(run, &next, lines);
 }
 
-static wk_pixels gradient_of(const job *run, const wk_weight_block *block, const chunk *box) {
-    const plan *self = &run->plan;
-    int64_t step = run->conv->out_channels;
-    int64_t pixel =
-        (box->image * self->vertical.axis.out_size + box->row) * self->horizontal.axis.out_size + box->column;
-    return (wk_pixels){run->operands->first + pixel * step + block->out_channel,
-                       box->images * box->rows * box->columns, step, block->out_count};
+static void fetch_operands(const plan *self, const step *now, char *scratch, wk_outer_products *products) {
+    /* Boxes of equal size have equal shapes: only one of their dimensions is ever cut short. */
+    if (now->gradient.count != products->depth)
+        wk_list_pixels(&self->patches, &now->patch.chunk, (int32_t *)(scratch + self->depth_offsets_at));
+    products->depth = now->gradient.count;
+    products->left = wk_fetch_patch(&self->patches, &now->patch, (float *)(scratch + self->patch_at));
+    if (self->right_panel_step) {
+        float *packed = (float *)(scratch + self->right_at);
+        self->kernels->pack_right(now->gradient, packed, self->right_panel_step);
+        products->right = (wk_panels){packed, self->kernels->panel_width, self->right_panel_step};
+    } else {
+        products->right = (wk_panels){now->gradient.first, now->gradient.step, self->kernels->panel_width};
+    }
 }
 
 static void sum_block(void *context, int64_t task, int worker) {
     const job *run = context;
     const plan *self = &run->plan;
-    const wk_weight_block block = block_at(self, task % self->blocks);
-    const int64_t slice = task / self->blocks, first = self->chunks * slice / self->slices;
+    const wk_weight_block block = block_of(self, task);
+    const int64_t first = first_chunk_of(self, task), end = first_chunk_of(self, task + self->blocks);
     char *scratch = wk_worker_scratch(run->workspace, worker);
-    float *patch = (float *)(scratch + self->patch_at), *right = (float *)(scratch + self->right_at);
-    int32_t *row_offsets = (int32_t *)(scratch + self->row_offsets_at);
-    int32_t *depth_offsets = (int32_t *)(scratch + self->depth_offsets_at);
+    wk_list_taps(&self->patches, block.in_count, (int32_t *)(scratch + self->row_offsets_at));
     wk_outer_products products = {
         .rows = wk_padded_rows(block.in_count * self->taps),
         .columns = block.out_count,
-        .left = patch,
-        .row_offsets = row_offsets,
-        .depth_offsets = depth_offsets,
-        .right = right,
-        .right_step = self->kernels->panel_width,
-        .right_panel_step = self->right_panel_step,
+        .row_offsets = (int32_t *)(scratch + self->row_offsets_at),
+        .depth_offsets = (int32_t *)(scratch + self->depth_offsets_at),
         .sums = self->slices == 1 ? (float *)(scratch + self->sums_at)
-                                  : (float *)run->workspace->shared + task * self->sums_size,
+                                  : (float *)run->workspace->shared + task * block_floats(self),
+        .ahead = {(uintptr_t *)(scratch + self->lines_at), .capacity = LINES_AHEAD},
     };
-    list_rows(self, block.in_count, row_offsets);
-    for (int64_t index = first; index < self->chunks * (slice + 1) / self->slices; index++) {
-        chunk box = chunk_at(self, index);
-        wk_pixels gradient = gradient_of(run, &block, &box);
-        self->kernels->pack_right(gradient, right, self->right_panel_step);
-        copy_patch(run, &block, &box, patch);
-        list_pixels(self, &box, depth_offsets);
-        products.depth = gradient.count;
+    step next = step_at(run, &block, first);
+    for (int64_t index = first; index < end; index++) {
+        fetch_operands(self, &next, scratch, &products);
         products.accumulates = index > first;
+        products.ahead.count = 0;
+        if (index + 1 < end) {
+            next = step_at(run, &block, index + 1);
+            list_step_lines(run, &next, &products.ahead);
+        } else {
+            list_final_lines(run, task, &block, &products.ahead);
+        }
         self->kernels->multiply(&products);
     }
     if (self->slices == 1)
@@ -349,13 +200,13 @@ static void finish_panel(void *context, int64_t task, int worker) {
     const plan *self = &run->plan;
     const int64_t width = self->kernels->panel_width, panels = self->out_count / width;
     const int64_t column = task % panels * width;
-    wk_weight_block block = block_at(self, task / panels);
+    wk_weight_block block = block_of(self, task / panels);
     if (column >= block.out_count) return;
     block.out_channel += column;
     block.out_count = wk_min(width, block.out_count - column);
     int64_t rows = wk_padded_rows(block.in_count * self->taps);
-    float *sums = (float *)run->workspace->shared + task / panels * self->sums_size + column * rows;
-    self->kernels->add_up(sums, self->slices, self->blocks * self->sums_size, rows * width);
+    float *sums = (float *)run->workspace->shared + task / panels * block_floats(self) + column * rows;
+    self->kernels->add_up(sums, self->slices, self->blocks * block_floats(self), rows, block.out_count);
     self->kernels->write(run->conv, &block, sums, false, run->operands->result);
 }
 

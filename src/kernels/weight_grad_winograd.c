@@ -8,28 +8,22 @@
 #include "kernels/weight_grad.h"
 #include <stdatomic.h>
 
-#define POINTS WK_WINOGRAD_POINTS
-#define LINE 16 /* floats; also the width of the input's panels */
+enum { POINTS = WK_WINOGRAD_POINTS, LEFT_WIDTH = WK_LINE_FLOATS };
 
-#define ROUND_FLOATS (1 << 20)
-#define ROUND_TILES 256
-#define FEWEST_ROUND_TILES 16
-
-#define BLOCK_CHANNELS 48
-#define BLOCK_COLUMNS 32
+enum { ROUND_FLOATS = 1 << 20, MOST_ROUND_TILES = 256, FEWEST_ROUND_TILES = 16 };
+enum { BLOCK_CHANNELS = 48, BLOCK_COLUMNS = 64, LINES_AHEAD = 2048 };
 
 /* A task of the transforms covers this much of both images. */
-#define TASK_TILES 8
-#define TASK_CHANNELS 128
+enum { TASK_TILES = 8, TASK_CHANNELS = 128 };
 
 typedef struct {
     const wk_outer_product_kernels *kernels;
     int64_t tile_rows, tile_columns, tiles, round_tiles;
     wk_point_panels left, right;
     int64_t in_count, out_count, in_blocks, blocks;
-    int64_t sums_point_step;
+    int64_t right_start, sums_point_step;
     wk_scratch scratch;
-    size_t left_at, right_at, sums_at, taps_at;
+    size_t sums_at, taps_at, lines_at;
 } plan;
 
 typedef struct {
@@ -38,7 +32,7 @@ typedef struct {
     const wk_kernel_operands *operands;
     const wk_workspace *workspace;
     int64_t first_tile, tile_count; /* of the round */
-    int32_t depth_offsets[ROUND_TILES], row_offsets[BLOCK_CHANNELS];
+    int32_t depth_offsets[MOST_ROUND_TILES], row_offsets[BLOCK_CHANNELS];
     atomic_bool failed;
 } job;
 
@@ -49,7 +43,8 @@ static int64_t count_tiles(const wk_conv *conv) {
 static int64_t count_round_tiles(const wk_conv *conv) {
     int64_t fitting = ROUND_FLOATS / POINTS / (conv->in_channels + conv->out_channels);
     int64_t rounds = wk_max((count_tiles(conv) + fitting / 2) / wk_max(fitting, FEWEST_ROUND_TILES), 1);
-    return wk_even_part(count_tiles(conv), wk_min(wk_ceil_div(count_tiles(conv), rounds), ROUND_TILES), 1);
+    return wk_even_part(count_tiles(conv), wk_min(wk_ceil_div(count_tiles(conv), rounds), MOST_ROUND_TILES),
+                        1);
 }
 
 bool wk_winograd_weight_grad_pays(const wk_conv *conv, wk_isa isa) {
@@ -70,17 +65,20 @@ bool wk_winograd_weight_grad_pays(const wk_conv *conv, wk_isa isa) {
            0.8 * weights * (9 * pixels + direct_write_cost);
 }
 
-/* An odd number of cache lines apart, the points don't compete for the same sets. */
-static int64_t odd_lines(int64_t floats) { return (wk_ceil_div(floats, LINE) | 1) * LINE; }
-
-static wk_point_panels plan_panels(int64_t width, int64_t tiles) {
-    int64_t point_step = odd_lines(tiles * width);
-    return (wk_point_panels){NULL, width, POINTS * point_step + LINE, point_step};
+/* The shared scratch is [point][the input's panels, then the gradient's][tile][channel]. */
+static void plan_panels(plan *self, const wk_conv *conv) {
+    const int64_t width = self->kernels->panel_width;
+    self->left =
+        (wk_point_panels){.width = LEFT_WIDTH, .panel_step = wk_odd_lines(self->round_tiles * LEFT_WIDTH)};
+    self->right = (wk_point_panels){.width = width, .panel_step = wk_odd_lines(self->round_tiles * width)};
+    self->right_start = wk_ceil_div(conv->in_channels, LEFT_WIDTH) * self->left.panel_step;
+    self->left.point_step = self->right.point_step =
+        wk_odd_lines(self->right_start + wk_ceil_div(conv->out_channels, width) * self->right.panel_step);
 }
 
 static void plan_blocks(plan *self, const wk_conv *conv, int threads) {
     const int64_t width = self->kernels->panel_width;
-    self->in_count = wk_even_part(conv->in_channels, BLOCK_CHANNELS, LINE);
+    self->in_count = wk_even_part(conv->in_channels, BLOCK_CHANNELS, LEFT_WIDTH);
     self->out_count = wk_even_part(conv->out_channels, BLOCK_COLUMNS, width);
     for (;;) {
         self->in_blocks = wk_ceil_div(conv->in_channels, self->in_count);
@@ -88,8 +86,8 @@ static void plan_blocks(plan *self, const wk_conv *conv, int threads) {
         if (wk_shares_evenly(self->blocks, threads)) return;
         if (self->out_count > width)
             self->out_count -= width;
-        else if (self->in_count > LINE)
-            self->in_count -= LINE;
+        else if (self->in_count > LEFT_WIDTH)
+            self->in_count -= LEFT_WIDTH;
         else
             return;
     }
@@ -104,15 +102,11 @@ static plan make_plan(const wk_conv *conv, wk_target target) {
         .tiles = count_tiles(conv),
         .round_tiles = count_round_tiles(conv),
     };
-    self.left = plan_panels(LINE, self.round_tiles);
-    self.right = plan_panels(self.kernels->panel_width, self.round_tiles);
+    plan_panels(&self, conv);
     plan_blocks(&self, conv, target.threads);
-    self.sums_point_step = odd_lines(self.in_count * self.out_count);
-    self.left_at =
-        wk_reserve(&self.scratch.shared, word * wk_ceil_div(conv->in_channels, LINE) * self.left.panel_step);
-    self.right_at =
-        wk_reserve(&self.scratch.shared,
-                   word * wk_ceil_div(conv->out_channels, self.right.width) * self.right.panel_step);
+    self.sums_point_step = wk_odd_lines(self.in_count * self.out_count);
+    wk_reserve(&self.scratch.shared, word * POINTS * self.left.point_step);
+    self.lines_at = wk_reserve(&self.scratch.per_worker, LINES_AHEAD * sizeof(uintptr_t));
     self.sums_at = wk_reserve(&self.scratch.per_worker, word * POINTS * self.sums_point_step);
     self.taps_at = wk_reserve(&self.scratch.per_worker, word * 9 * self.in_count * self.out_count);
     return self;
@@ -154,25 +148,40 @@ static void transform_tiles(void *context, int64_t task, int worker) {
         transform_tile(run, slot, task % parts * TASK_CHANNELS);
 }
 
-static void sum_points(const job *run, const wk_weight_block *block, float *sums) {
+static void sum_points(const job *run, const wk_weight_block *block, char *scratch) {
     const plan *self = &run->plan;
+    const wk_point_panels *left = &self->left, *right = &self->right;
     /* Padded rows read lanes that the transform has filled with zeros. */
     wk_outer_products products = {
         .rows = wk_padded_rows(block->in_count),
         .columns = block->out_count,
         .depth = run->tile_count,
-        .left = self->left.first + block->in_channel / LINE * self->left.panel_step,
+        .left = left->first + block->in_channel / left->width * left->panel_step,
         .row_offsets = run->row_offsets,
         .depth_offsets = run->depth_offsets,
-        .right = self->right.first + block->out_channel / self->right.width * self->right.panel_step,
-        .right_step = self->right.width,
-        .right_panel_step = self->right.panel_step,
-        .sums = sums,
+        .right = {right->first + block->out_channel / right->width * right->panel_step, right->width,
+                  right->panel_step},
+        .sums = (float *)(scratch + self->sums_at),
+        .ahead = {(uintptr_t *)(scratch + self->lines_at), .capacity = LINES_AHEAD},
     };
-    for (int point = 0; point < POINTS; point++) {
+    /* Each point prefetches the next one's operands, and a share of the weights that the block will write. */
+    wk_line_list *ahead = &products.ahead;
+    wk_list_lines(ahead, products.left, wk_ceil_div(block->in_count, left->width),
+                  run->tile_count * left->width, left->panel_step);
+    wk_list_lines(ahead, products.right.first, wk_ceil_div(block->out_count, right->width),
+                  run->tile_count * right->width, right->panel_step);
+    const int64_t operand_lines = ahead->count;
+    wk_weight_block share = {block->out_channel, 0, block->in_channel, block->in_count};
+    for (int point = 1; point <= POINTS; point++) {
+        ahead->count = point < POINTS ? operand_lines : 0;
+        ahead->shift += sizeof(float) * (size_t)left->point_step;
+        share.out_channel += share.out_count;
+        share.out_count = block->out_channel + block->out_count * point / POINTS - share.out_channel;
+        if (share.out_count > 0) wk_list_weight_lines(ahead, run->conv, &share, run->operands->result);
         self->kernels->multiply(&products);
-        products.left += self->left.point_step;
-        products.right += self->right.point_step;
+        if (point == POINTS) break;
+        products.left += left->point_step;
+        products.right.first += right->point_step;
         products.sums += self->sums_point_step;
     }
 }
@@ -187,7 +196,7 @@ static void sum_block(void *context, int64_t task, int worker) {
                                    wk_min(self->in_count, conv->in_channels - in)};
     char *scratch = wk_worker_scratch(run->workspace, worker);
     float *sums = (float *)(scratch + self->sums_at), *taps = (float *)(scratch + self->taps_at);
-    sum_points(run, &block, sums);
+    sum_points(run, &block, scratch);
     for (int64_t column = 0; column < block.out_count; column += self->right.width)
         if (!wk_weight_grad_transforms(run->workspace->target.isa)
                  ->taps(sums + column * wk_padded_rows(block.in_count), self->sums_point_step, block.in_count,
@@ -208,11 +217,11 @@ bool wk_winograd_weight_grad(const wk_conv *conv, const wk_kernel_operands *oper
                .operands = operands,
                .workspace = workspace};
     plan *self = &run.plan;
-    self->left.first = (float *)(workspace->shared + self->left_at);
-    self->right.first = (float *)(workspace->shared + self->right_at);
-    for (int tile = 0; tile < self->round_tiles; tile++) run.depth_offsets[tile] = tile * LINE;
+    self->left.first = (float *)workspace->shared;
+    self->right.first = self->left.first + self->right_start;
+    for (int tile = 0; tile < self->round_tiles; tile++) run.depth_offsets[tile] = tile * LEFT_WIDTH;
     for (int row = 0; row < self->in_count; row++)
-        run.row_offsets[row] = (int32_t)(row / LINE * self->left.panel_step + row % LINE);
+        run.row_offsets[row] = (int32_t)(row / LEFT_WIDTH * self->left.panel_step + row % LEFT_WIDTH);
 
     for (; run.first_tile < self->tiles && !run.failed; run.first_tile += run.tile_count) {
         run.tile_count = wk_min(self->round_tiles, self->tiles - run.first_tile);

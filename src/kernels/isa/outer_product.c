@@ -35,8 +35,24 @@ static void pack_right(wk_pixels pixels, float *panels, int64_t panel_step) {
     pack_panels(pixels, panels, panel_step, TILE_VECTORS);
 }
 
-WK_INLINE void multiply_tile(const wk_outer_products *products, int64_t row, const float *right, float *to,
-                             int rows, int vectors) {
+/* Hands out a list of lines evenly to the tiles. */
+typedef struct {
+    const uintptr_t *next, *end;
+    int64_t share;
+} line_queue;
+
+WK_INLINE void add_product(vec sums[TILE_ROWS][TILE_VECTORS], const float *const *left, int64_t offset,
+                           const float *right, int rows, int vectors) {
+    vec columns[TILE_VECTORS];
+    WK_UNROLL for (int v = 0; v < vectors; v++) columns[v] = vec_load(right + v * LANES);
+    WK_UNROLL for (int i = 0; i < rows; i++) {
+        vec value = vec_splat(left[i][offset]);
+        WK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = vec_fma(value, columns[v], sums[i][v]);
+    }
+}
+
+WK_INLINE void multiply_tile(const wk_outer_products *products, line_queue *ahead, int64_t row,
+                             const float *right, float *to, int rows, int vectors) {
     const float *left[TILE_ROWS];
     vec sums[TILE_ROWS][TILE_VECTORS];
     WK_UNROLL for (int i = 0; i < rows; i++) {
@@ -45,17 +61,21 @@ WK_INLINE void multiply_tile(const wk_outer_products *products, int64_t row, con
         __asm__("" : "+r"(left[i]));
         WK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = vec_zero();
     }
-    const int32_t *offset = products->depth_offsets, *end = offset + products->depth;
-    const int64_t step = products->right_step;
-    do {
-        vec columns[TILE_VECTORS];
-        WK_UNROLL for (int v = 0; v < vectors; v++) columns[v] = vec_load(right + v * LANES);
-        WK_UNROLL for (int i = 0; i < rows; i++) {
-            vec value = vec_splat(left[i][*offset]);
-            WK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = vec_fma(value, columns[v], sums[i][v]);
-        }
-        right += step;
-    } while (++offset < end);
+    const int32_t *offset = products->depth_offsets, *const end = offset + products->depth;
+    const uintptr_t *line = ahead->next, *const last = line + wk_min(ahead->share, ahead->end - line),
+                    shift = products->ahead.shift;
+    const int64_t step = products->right.step;
+    ahead->next = last;
+    for (; line < last; line++, offset += 2, right += 2 * step) {
+        __builtin_prefetch((const void *)(*line + shift), 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+        add_product(sums, left, offset[0], right, rows, vectors);
+        add_product(sums, left, offset[1], right + step, rows, vectors);
+    }
+    for (; offset + 1 < end; offset += 2, right += 2 * step) {
+        add_product(sums, left, offset[0], right, rows, vectors);
+        add_product(sums, left, offset[1], right + step, rows, vectors);
+    }
+    if (offset < end) add_product(sums, left, offset[0], right, rows, vectors);
     if (products->accumulates) {
         WK_UNROLL for (int i = 0; i < rows; i++) {
             WK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] +=
@@ -67,28 +87,35 @@ WK_INLINE void multiply_tile(const wk_outer_products *products, int64_t row, con
     }
 }
 
-WK_INLINE void multiply_panel(const wk_outer_products *products, const float *right, float *to, int vectors) {
+WK_INLINE void multiply_panel(const wk_outer_products *products, line_queue *ahead, const float *right,
+                              float *to, int vectors) {
     int64_t row = 0, rows = products->rows;
     for (; rows - row >= TILE_ROWS && rows - row != 8; row += TILE_ROWS)
-        multiply_tile(products, row, right, to + row * TILE_COLUMNS, TILE_ROWS, vectors);
-    for (; row < rows; row += 4) multiply_tile(products, row, right, to + row * TILE_COLUMNS, 4, vectors);
+        multiply_tile(products, ahead, row, right, to + row * TILE_COLUMNS, TILE_ROWS, vectors);
+    for (; row < rows; row += 4)
+        multiply_tile(products, ahead, row, right, to + row * TILE_COLUMNS, 4, vectors);
 }
 
 static void multiply(const wk_outer_products *products) {
+    const wk_line_list *list = &products->ahead;
+    int64_t tiles = wk_ceil_div(products->rows, TILE_ROWS) * wk_ceil_div(products->columns, TILE_COLUMNS);
+    line_queue ahead = {list->lines, list->lines + list->count,
+                        wk_min(wk_ceil_div(list->count, tiles), products->depth / 2)};
     for (int64_t panel = 0; panel * TILE_COLUMNS < products->columns; panel++) {
-        const float *right = products->right + panel * products->right_panel_step;
+        const float *right = products->right.first + panel * products->right.panel_step;
         float *to = products->sums + panel * products->rows * TILE_COLUMNS;
         int64_t vectors = wk_min(wk_ceil_div(products->columns - panel * TILE_COLUMNS, LANES), TILE_VECTORS);
         WK_UNROLL for (int count = 1; count <= TILE_VECTORS; count++) {
-            if (vectors == count) multiply_panel(products, right, to, count);
+            if (vectors == count) multiply_panel(products, &ahead, right, to, count);
         }
     }
 }
 
-static void add_up(float *arrays, int64_t count, int64_t step, int64_t floats) {
+static void add_up(float *panels, int64_t count, int64_t step, int64_t rows, int64_t columns) {
     for (int64_t part = 1; part < count; part++)
-        for (int64_t i = 0; i < floats; i += LANES)
-            vec_store(arrays + i, vec_load(arrays + i) + vec_load(arrays + part * step + i));
+        for (int64_t row = 0; row < rows * TILE_COLUMNS; row += TILE_COLUMNS)
+            for (int64_t i = row; i < row + columns; i += LANES)
+                vec_store(panels + i, vec_load(panels + i) + vec_load(panels + part * step + i));
 }
 
 /* Where some weights of an output channel lie in a panel of sums, and in that channel's part of the weight.

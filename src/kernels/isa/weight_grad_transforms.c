@@ -34,7 +34,14 @@ WK_INLINE void spread(int size, const vec *in, vec out[6]) {
         winograd_gradient(in, out);
 }
 
-/* `present` has a bit for each pixel of the size x size tile that lies in the image. */
+/* The element need not exist. */
+WK_INLINE void prefetch_float(const float *array, int64_t element) {
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    __builtin_prefetch((const void *)((uintptr_t)array + (uintptr_t)element * sizeof(float)));
+}
+
+/* `present` has a bit for each pixel of the size x size tile that lies in the image. Prefetches what the next
+ * tile reads and writes, as there are too many streams for the hardware to follow. */
 WK_INLINE void transform_vector(int size, const wk_image_tile *tile, uint64_t present, int64_t element,
                                 int lanes, float *to, int64_t point_step) {
     const int64_t channels = tile->channels, row_step = tile->width * channels;
@@ -44,13 +51,17 @@ WK_INLINE void transform_vector(int size, const wk_image_tile *tile, uint64_t pr
         WK_UNROLL for (int x = 0; x < size; x++) {
             row[x] = present >> x & 1 ? load_lanes(tile->image + element + x * channels, lanes) : vec_zero();
         }
+        WK_UNROLL for (int x = size; x < size + 4; x++) prefetch_float(tile->image, element + x * channels);
         spread(size, row, half[y]);
     }
     for (int x = 0; x < 6; x++) {
         vec column[6], points[6];
         WK_UNROLL for (int y = 0; y < size; y++) column[y] = half[y][x];
         spread(size, column, points);
-        WK_UNROLL for (int y = 0; y < 6; y++, to += point_step) vec_store(to, points[y]);
+        WK_UNROLL for (int y = 0; y < 6; y++, to += point_step) {
+            vec_store(to, points[y]);
+            prefetch_float(to, TILE_COLUMNS);
+        }
     }
 }
 
