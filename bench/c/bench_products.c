@@ -20,7 +20,7 @@ typedef struct {
     wk_gemm gemm;
     wk_kernel_needs needs;
     int64_t source_count, weight_count, result_count, channels;
-    double operations, seconds;
+    double operations, median, best; /* seconds */
     float *weights;
 } layer;
 
@@ -99,7 +99,8 @@ static void time_layer(const wk_workspace *workspace, void *context) {
         times[runs] = wk_os_nanoseconds() - start;
     }
     qsort(times, (size_t)runs, sizeof times[0], by_value);
-    at->seconds = 1e-9 * (double)times[(runs - 1) / 2];
+    at->median = 1e-9 * (double)times[(runs - 1) / 2];
+    at->best = 1e-9 * (double)times[0];
     wk_os_unmap(source, sizeof(float) * (size_t)at->source_count);
     wk_os_unmap(scale, sizeof(float) * (size_t)at->channels);
     wk_os_unmap(operands.result, sizeof(float) * (size_t)at->result_count);
@@ -129,8 +130,9 @@ int main(int count, char **arguments) {
         else
             describe_conv(&at, numbers, target);
         with_workspace(target, at.needs.scratch, time_layer, &at);
-        printf("%-4s %-22s %9.1f us %7.1f GFLOP/s %6.1f GB/s of weights\n", mode, at.name, at.seconds * 1e6,
-               at.operations / at.seconds * 1e-9, 4e-9 * (double)at.weight_count / at.seconds);
+        printf("%-3s %-20s %8.1f us %6.1f GFLOP/s (best %5.1f) %5.1f GB/s of weights\n", mode, at.name,
+               at.median * 1e6, at.operations / at.median * 1e-9, at.operations / at.best * 1e-9,
+               4e-9 * (double)at.weight_count / at.median);
     }
     return 0;
 }

@@ -72,7 +72,7 @@ int main(void) {
                    i % 8 == 0);
     /* Few rows, with several slices and blocks. */
     for (int i = 0; i < 24; i++)
-        check_gemm(1 + i % 5 / 4, 1 + i % 8, random_between(1, 300), random_between(200, 600), false);
+        check_gemm(1 + i % 5 / 4, 1 + i % 13, random_between(1, 300), random_between(200, 600), false);
     /* Many rows, with a small weight and with a large one. */
     for (int i = 0; i < 6; i++)
         check_gemm(1 + i % 2, random_between(250, 1200), random_between(1, 40), random_between(1, 30), false);

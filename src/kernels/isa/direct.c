@@ -104,11 +104,11 @@ static direct_plan make_plan(const wk_product *product, int threads) {
     int64_t most_panels = wk_max(1, (cells < 128 ? BLOCK_FLOATS / 2 : BLOCK_FLOATS) / panel_floats);
     plan.block_columns =
         largest_part((division){columns, TILE_COLUMNS, wk_ceil_div(columns, most_panels * TILE_COLUMNS)});
-    plan.block_floats = plan.packs_first ? 0 : plan.block_columns * taps * plan.slice;
-    plan.list_bytes = wk_window_bytes(product, largest_part(plan.cells));
+    plan.block_floats = plan.packs_first ? 0 : buffer_floats(product, plan.block_columns);
+    plan.list_bytes =
+        wk_product_is_pointwise(product) ? 0 : wk_window_bytes(product, largest_part(plan.cells));
     plan.zero_floats = wk_product_is_pointwise(product) ? 0 : wk_round_up(product->source.pixel, LINE_FLOATS);
-    /* An odd number of lines spreads the rows over the cache's sets. */
-    plan.copy_stride = copies_source(product) ? (wk_ceil_div(plan.slice, LINE_FLOATS) | 1) * LINE_FLOATS : 0;
+    plan.copy_stride = copies_source(product) ? odd_lines(plan.slice) : 0;
     return plan;
 }
 
@@ -167,40 +167,47 @@ static prefetcher prefetcher_for(const direct_call *call, const direct_task *tas
     return wk_block_prefetcher(call->product, &call->operands, &block);
 }
 
+/* A pointwise product needs no list of tiles. */
+static void multiply_rows(const direct_call *call, const direct_task *task, const weight_block *block,
+                          tile_job *job, float *copy) {
+    const wk_product *product = call->product;
+    int64_t first = task->cells.first, cells = task->cells.end - first, stride = product->source.pixel;
+    const float *source = call->operands.first + first * stride + job->source_offset;
+    if (copies_source(product)) {
+        if (block->column == task->columns.first)
+            wk_copy_matrix(copy, call->plan.copy_stride, source, cells, block->channels, stride,
+                           product->source.channel);
+        source = copy;
+        stride = call->plan.copy_stride;
+    }
+    row_matrix matrix = spaced_rows(source, stride, product->result.pixel);
+    job->first += first * product->result.pixel;
+    wk_multiply_rows(job, &matrix, cells);
+}
+
 static void run_task(void *context, int64_t index, int worker) {
     const direct_call *call = context;
     const wk_product *product = call->product;
-    const direct_plan *plan = &call->plan;
     direct_task task = task_at(call, index);
-    int64_t first = task.cells.first, cells = task.cells.end - first;
+    int64_t cells = task.cells.end - task.cells.first;
     char *scratch = wk_worker_scratch(call->workspace, worker);
-    float *buffer = (float *)(scratch + plan->list_bytes), *copy = buffer + plan->block_floats;
-    const float *source = call->operands.first;
-
-    tile_list list;
-    if (copies_source(product))
-        list = wk_list_rows(product, copy, plan->copy_stride, first, cells, scratch);
-    else if (wk_product_is_pointwise(product))
-        list = wk_list_rows(product, source + first * product->source.pixel, product->source.pixel, first,
-                            cells, scratch);
-    else
-        list =
-            wk_list_windows(product, source, (const float *)call->workspace->shared, first, cells, scratch);
+    float *buffer = (float *)(scratch + call->plan.list_bytes);
+    tile_list list = {0};
+    if (!wk_product_is_pointwise(product))
+        list = wk_list_windows(product, call->operands.first, (const float *)call->workspace->shared,
+                               task.cells.first, cells, scratch);
 
     weight_block block = block_at(call, &task, task.groups.first, 0, task.columns.first);
     while (block.group < task.groups.end) {
         weight_block next = next_block(call, &task, &block);
-        tile_job job = block_job(product, &block, wk_fetch_block(product, &call->operands, &block, buffer),
-                                 call->operands.result, &call->operands.epilogue);
+        block_panels panels = wk_fetch_block(product, BY_TAP, &call->operands, &block, buffer);
+        tile_job job = block_job(product, &block, panels, call->operands.result, &call->operands.epilogue);
         job.ahead = prefetcher_for(call, &task, index, next);
-        if (copies_source(product)) {
-            if (block.column == task.columns.first)
-                wk_copy_matrix(copy, plan->copy_stride,
-                               source + first * product->source.pixel + job.source_offset, cells,
-                               block.channels, product->source.pixel, product->source.channel);
-            job.source_offset = 0;
-        }
-        wk_multiply_tiles(&job, list.tiles, list.count);
+        pace(&job.ahead, cells, job.taps * job.depth * block.columns);
+        if (list.tiles)
+            wk_multiply_tiles(&job, list.tiles, list.count);
+        else
+            multiply_rows(call, &task, &block, &job, buffer + call->plan.block_floats);
         block = next;
     }
 }
@@ -211,10 +218,10 @@ static void run_direct(const wk_product *product, const wk_kernel_operands *oper
     if (call.plan.zero_floats) memset(workspace->shared, 0, sizeof(float) * (size_t)call.plan.zero_floats);
     if (call.plan.packs_first && !operands->packed) {
         float *packed = (float *)workspace->shared + call.plan.zero_floats;
-        wk_pack_weight(product, operands->second, packed, workspace->team);
+        wk_pack_weight(product, BY_TAP, operands->second, packed, workspace->team);
         call.operands.packed = packed;
     }
     wk_parallel(workspace->team, task_count(&call.plan), run_task, &call);
 }
 
-const product_method wk_direct_method = {NULL, direct_scratch, run_direct};
+const product_method wk_direct_method = {NULL, BY_TAP, direct_scratch, run_direct};

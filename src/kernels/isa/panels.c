@@ -1,56 +1,48 @@
 #include "kernels/isa/panels.h"
 #include "kernels/isa/finish.h"
+#include "kernels/isa/transpose.h"
 
-/* Reads `count` runs of `length` floats, `stride` apart; square[i] gets the i-th float of each run. */
-WK_INLINE void load_transposed(vec square[LANES], const float *from, int64_t stride, int count, int length) {
-    WK_UNROLL for (int i = 0; i < LANES; i++) square[i] =
-        i < count ? load_lanes(from + i * stride, length) : vec_zero();
-    vec_transpose(square);
+/* to[i * to_stride + run] = from[run * stride + i], for LANES runs and each i below `length`. */
+WK_INLINE void transpose_runs(float *to, int64_t to_stride, const float *from, int64_t stride,
+                              int64_t length) {
+    int64_t i = 0;
+    for (; i + ACROSS <= length; i += ACROSS) {
+        vec vectors[ACROSS];
+        load_across(vectors, from + i, stride);
+        WK_UNROLL for (int j = 0; j < ACROSS; j++) vec_store(to + (i + j) * to_stride, vectors[j]);
+    }
+    for (; i < length; i++) vec_store(to + i * to_stride, load_strided(from + i, stride));
 }
 
-/* Where the elements of a run go, when the run is [outer][inner]. */
-typedef struct {
-    int64_t inner, inner_stride, outer_stride;
-} run_places;
-
-/* Makes a vector of the i-th floats of `count` runs, for each i below `length`. */
-static void transpose_runs(float *to, run_places places, const float *from, int64_t stride, int count,
-                           int64_t length) {
-    vec square[LANES];
-    int64_t done = 0;
-    if (places.inner == 1 && count == LANES) {
-        for (; done + LANES <= length; done += LANES) {
-            load_transposed(square, from + done, stride, LANES, LANES);
-            WK_UNROLL for (int i = 0; i < LANES; i++)
-                vec_store(to + (done + i) * places.outer_stride, square[i]);
-        }
-    }
-    int64_t inner = 0, outer = done * places.outer_stride;
-    for (; done < length; done += LANES) {
-        int lanes = (int)wk_min(LANES, length - done);
-        if (count == LANES && lanes == LANES)
-            load_transposed(square, from + done, stride, LANES, LANES);
-        else
-            load_transposed(square, from + done, stride, count, lanes);
-        WK_UNROLL for (int i = 0; i < LANES; i++) {
-            if (i >= lanes) break;
-            vec_store(to + outer + inner * places.inner_stride, square[i]);
-            if (++inner == places.inner) inner = 0, outer += places.outer_stride;
+/* The same for `count` runs, up to LANES. It is also the faster for runs that are short of one load across.
+ */
+static void transpose_ragged(float *to, int64_t to_stride, const float *from, int64_t stride, int64_t length,
+                             int64_t count) {
+    for (int64_t i = 0; i < length; i += LANES) {
+        vec square[LANES];
+        int lanes = (int)wk_min(LANES, length - i);
+        WK_UNROLL for (int j = 0; j < LANES; j++) square[j] =
+            j < count ? vec_load_first(from + j * stride + i, lanes) : vec_zero();
+        vec_transpose(square);
+        WK_UNROLL for (int j = 0; j < LANES; j++) {
+            if (j < lanes) vec_store(to + (i + j) * to_stride, square[j]);
         }
     }
 }
 
-static void transpose_matrix(float *to, run_places places, const float *from, int64_t length, int64_t columns,
-                             int64_t column_stride) {
-    for (int64_t column = 0; column < columns; column += LANES)
-        transpose_runs(to + column, places, from + column * column_stride, column_stride,
-                       (int)wk_min(LANES, columns - column), length);
+WK_INLINE void transpose_matrix(float *to, int64_t to_stride, const float *from, int64_t stride,
+                                int64_t length, int64_t runs) {
+    int64_t run = 0;
+    for (; run + LANES <= runs && length >= ACROSS; run += LANES)
+        transpose_runs(to + run, to_stride, from + run * stride, stride, length);
+    for (; run < runs; run += LANES)
+        transpose_ragged(to + run, to_stride, from + run * stride, stride, length, runs - run);
 }
 
 void wk_copy_matrix(float *to, int64_t to_stride, const float *from, int64_t rows, int64_t columns,
                     int64_t row_stride, int64_t column_stride) {
     if (column_stride != 1 && row_stride == 1) {
-        transpose_matrix(to, (run_places){1, 0, to_stride}, from, rows, columns, column_stride);
+        transpose_matrix(to, to_stride, from, column_stride, rows, columns);
         return;
     }
     for (int64_t row = 0; row < rows; row++, to += to_stride) {
@@ -70,30 +62,63 @@ static bool taps_are_contiguous(const wk_product *product) {
            (product->y.taps == 1 || product->weight.y == product->x.taps);
 }
 
-static void pack_panel(const wk_product *product, const float *from, int64_t channels, int64_t columns,
-                       float *to) {
-    int64_t taps = wk_product_taps(product), width = wk_round_up(columns, LANES),
-            tap_floats = channels * width;
-    int64_t channel_stride = product->weight.channel, column_stride = product->weight.column;
-    if (taps_are_contiguous(product) && channel_stride == taps) {
-        transpose_matrix(to, (run_places){taps, tap_floats, width}, from, channels * taps, columns,
-                         column_stride);
-    } else if (taps_are_contiguous(product)) {
-        for (int64_t channel = 0; channel < channels; channel++)
-            wk_copy_matrix(to + channel * width, tap_floats, from + channel * channel_stride, taps, columns,
-                           1, column_stride);
-    } else {
-        for (int64_t y = 0; y < product->y.taps; y++) {
-            for (int64_t x = 0; x < product->x.taps; x++, to += tap_floats)
-                wk_copy_matrix(to, width, from + y * product->weight.y + x * product->weight.x, channels,
-                               columns, channel_stride, column_stride);
+/* Where a panel's rows go, in floats. */
+typedef struct {
+    float *first;
+    int64_t tap, channel;
+} panel_places;
+
+/* For a forward 3x3 weight in row-major order, whose runs are [channel][tap]. Returns how many channels it
+ * packed. */
+static int64_t pack_nine_taps(panel_places to, const float *from, int64_t stride, int64_t channels,
+                              int64_t columns) {
+    int64_t whole = channels / ACROSS * ACROSS;
+    for (int64_t column = 0; column < columns; column += LANES) {
+        for (int64_t channel = 0; channel < whole; channel += ACROSS) {
+            const float *runs = from + column * stride + channel * 9;
+            float *first = to.first + channel * to.channel + column;
+            WK_UNROLL for (int i = 0; i < 9 * ACROSS; i += ACROSS) {
+                vec vectors[ACROSS];
+                load_across(vectors, runs + i, stride);
+                WK_UNROLL for (int j = 0; j < ACROSS; j++)
+                    vec_store(first + (i + j) % 9 * to.tap + (i + j) / 9 * to.channel, vectors[j]);
+            }
         }
+    }
+    return whole;
+}
+
+/* For a row-major weight. 3x3 is by far the most common size, so its loops are unrolled. */
+static void pack_contiguous_taps(const wk_product *product, panel_places to, const float *from,
+                                 int64_t channels, int64_t columns) {
+    int64_t taps = wk_product_taps(product), channel = 0;
+    int64_t channel_stride = product->weight.channel, column_stride = product->weight.column;
+    if (channel_stride == taps && to.channel == taps * to.tap) {
+        wk_copy_matrix(to.first, to.tap, from, channels * taps, columns, 1, column_stride);
+        return;
+    }
+    if (taps == 9 && channel_stride == 9 && columns % LANES == 0)
+        channel = pack_nine_taps(to, from, column_stride, channels, columns);
+    for (; channel < channels; channel++) {
+        const float *runs = from + channel * channel_stride;
+        if (taps == 9 && column_stride == 9)
+            transpose_matrix(to.first + channel * to.channel, to.tap, runs, 9, 9, columns);
+        else
+            transpose_matrix(to.first + channel * to.channel, to.tap, runs, column_stride, taps, columns);
     }
 }
 
-static int64_t raw_offset(const wk_product *product, const weight_block *block) {
-    return block->group * product->weight.group + block->channel * product->weight.channel +
-           block->column * product->weight.column;
+static void pack_panel(const wk_product *product, panel_places to, const float *from, int64_t channels,
+                       int64_t columns) {
+    if (taps_are_contiguous(product)) {
+        pack_contiguous_taps(product, to, from, channels, columns);
+        return;
+    }
+    for (int64_t y = 0; y < product->y.taps; y++) {
+        for (int64_t x = 0; x < product->x.taps; x++, to.first += to.tap)
+            wk_copy_matrix(to.first, to.channel, from + y * product->weight.y + x * product->weight.x,
+                           channels, columns, product->weight.channel, product->weight.column);
+    }
 }
 
 static int64_t packed_offset(const wk_product *product, const weight_block *block) {
@@ -102,16 +127,24 @@ static int64_t packed_offset(const wk_product *product, const weight_block *bloc
     return (slice + block->column * block->channels) * wk_product_taps(product);
 }
 
-static void pack_block(const wk_product *product, const float *weight, const weight_block *block, float *to) {
+static int64_t dense_tap_rows(row_order order, const weight_block *block) {
+    return order == BY_TAP ? block->channels : 1;
+}
+
+static void pack_block(const wk_product *product, row_order order, int64_t tap_rows, const float *weight,
+                       const weight_block *block, float *to) {
     const float *from = weight + raw_offset(product, block);
-    int64_t depth = block->channels * wk_product_taps(product);
-    for (int64_t column = 0; column < block->columns; column += TILE_COLUMNS)
-        pack_panel(product, from + column * product->weight.column, block->channels,
-                   wk_min(TILE_COLUMNS, block->columns - column), to + column * depth);
+    int64_t taps = wk_product_taps(product), rows = taps * (order == BY_TAP ? tap_rows : block->channels);
+    for (int64_t column = 0; column < block->columns; column += TILE_COLUMNS) {
+        int64_t columns = wk_min(TILE_COLUMNS, block->columns - column), width = wk_round_up(columns, LANES);
+        panel_places places = {to + column * rows, tap_rows * width, order == BY_TAP ? width : taps * width};
+        pack_panel(product, places, from + column * product->weight.column, block->channels, columns);
+    }
 }
 
 typedef struct {
     const wk_product *product;
+    row_order order;
     const float *weight;
     float *packed;
     int64_t slice, slices, panels;
@@ -126,12 +159,15 @@ static void pack_task(void *context, int64_t index, int worker) {
                           .column = index / job->slices % job->panels * TILE_COLUMNS};
     block.channels = wk_min(job->slice, product->channels - block.channel);
     block.columns = wk_min(TILE_COLUMNS, product->columns - block.column);
-    pack_block(product, job->weight, &block, job->packed + packed_offset(product, &block));
+    pack_block(product, job->order, dense_tap_rows(job->order, &block), job->weight, &block,
+               job->packed + packed_offset(product, &block));
 }
 
-void wk_pack_weight(const wk_product *product, const float *weight, float *packed, wk_team *team) {
+void wk_pack_weight(const wk_product *product, row_order order, const float *weight, float *packed,
+                    wk_team *team) {
     int64_t slice = slice_channels(product);
     packing job = {product,
+                   order,
                    weight,
                    packed,
                    slice,
@@ -140,11 +176,14 @@ void wk_pack_weight(const wk_product *product, const float *weight, float *packe
     wk_parallel(team, packed_groups(product) * job.slices * job.panels, pack_task, &job);
 }
 
-const float *wk_fetch_block(const wk_product *product, const wk_kernel_operands *operands,
+block_panels wk_fetch_block(const wk_product *product, row_order order, const wk_kernel_operands *operands,
                             const weight_block *block, float *buffer) {
-    if (operands->packed) return operands->packed + packed_offset(product, block);
-    pack_block(product, operands->second, block, buffer);
-    return buffer;
+    int64_t tap_rows = dense_tap_rows(order, block);
+    if (operands->packed) return (block_panels){operands->packed + packed_offset(product, block), tap_rows};
+    /* All taps are written side by side, and a spare row keeps them out of one set of the cache. */
+    if (taps_are_contiguous(product) && tap_rows % LINE_FLOATS == 0) tap_rows++;
+    pack_block(product, order, tap_rows, operands->second, block, buffer);
+    return (block_panels){buffer, tap_rows};
 }
 
 /* Exact for row-major and channels-last weights, and harmless for others. */
@@ -152,9 +191,9 @@ prefetcher wk_block_prefetcher(const wk_product *product, const wk_kernel_operan
                                const weight_block *block) {
     int64_t taps = wk_product_taps(product);
     if (operands->packed)
-        return prefetch_runs(operands->packed + packed_offset(product, block), 1,
+        return prefetch_runs((intptr_t)operands->packed + 4 * packed_offset(product, block), 1,
                              taps * block->channels * wk_round_up(block->columns, LANES), 0);
-    const float *first = operands->second + raw_offset(product, block);
+    intptr_t first = (intptr_t)operands->second + 4 * raw_offset(product, block);
     int64_t run_taps = taps_are_contiguous(product) ? taps : 1, runs = taps / run_taps;
     if (product->weight.channel == run_taps)
         return prefetch_runs(first, block->columns * runs, block->channels * run_taps,

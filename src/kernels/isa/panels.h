@@ -1,8 +1,8 @@
 /* Weights in the form that the micro-kernel reads.
  *
- * A panel is [tap][channel][column], TILE_COLUMNS wide; a group's last one is only as many vectors wide as it
- * needs, and padded with zeros. A block is some neighbouring panels over one slice of the channels. A packed
- * weight is [group][slice][panel], so each of its blocks is contiguous. */
+ * A panel has a row for each tap and channel, TILE_COLUMNS wide; a group's last one is only as many vectors
+ * wide as it needs, and padded with zeros. A block is some neighbouring panels over one slice of the
+ * channels. A packed weight is [group][slice][panel], so each of its blocks is contiguous. */
 #ifndef WK_KERNELS_ISA_PANELS_H
 #define WK_KERNELS_ISA_PANELS_H
 
@@ -12,6 +12,14 @@
 typedef struct {
     int64_t group, channel, channels, column, columns;
 } weight_block;
+
+/* The order of a panel's rows: [tap][channel] or [channel][tap]. */
+typedef enum { BY_TAP, BY_CHANNEL } row_order;
+
+typedef struct {
+    const float *first;
+    int64_t tap_rows; /* from one tap to the next */
+} block_panels;
 
 /* A slice's products are summed from zero, and the slices' sums are then added in order. So this fixes a
  * result's bits, and must depend on the weight's shape alone. */
@@ -31,6 +39,11 @@ static inline int64_t packed_floats(const wk_product *product) {
            wk_round_up(product->columns, LANES);
 }
 
+static inline int64_t raw_offset(const wk_product *product, const weight_block *block) {
+    return block->group * product->weight.group + block->channel * product->weight.channel +
+           block->column * product->weight.column;
+}
+
 #define wk_copy_matrix WK_PER_ISA(wk_copy_matrix)
 #define wk_pack_weight WK_PER_ISA(wk_pack_weight)
 #define wk_fetch_block WK_PER_ISA(wk_fetch_block)
@@ -41,11 +54,17 @@ static inline int64_t packed_floats(const wk_product *product) {
 void wk_copy_matrix(float *to, int64_t to_stride, const float *from, int64_t rows, int64_t columns,
                     int64_t row_stride, int64_t column_stride);
 
-void wk_pack_weight(const wk_product *product, const float *weight, float *packed, wk_team *team);
+void wk_pack_weight(const wk_product *product, row_order order, const float *weight, float *packed,
+                    wk_team *team);
 
 /* The block's panels: those in the packed weight if there is one, else packed now into `buffer`. */
-const float *wk_fetch_block(const wk_product *product, const wk_kernel_operands *operands,
+block_panels wk_fetch_block(const wk_product *product, row_order order, const wk_kernel_operands *operands,
                             const weight_block *block, float *buffer);
+
+/* There may be a spare row after each tap. */
+static inline int64_t buffer_floats(const wk_product *product, int64_t columns) {
+    return wk_round_up(wk_product_taps(product) * (slice_channels(product) + 1) * columns, LINE_FLOATS);
+}
 
 /* Walks the memory that wk_fetch_block will read or return. */
 prefetcher wk_block_prefetcher(const wk_product *product, const wk_kernel_operands *operands,

@@ -2,18 +2,32 @@
 #include "kernels/isa/panels.h"
 
 static const product_method *choose_method(const wk_product *product) {
+    if (wk_skinny_method.suits(product)) return &wk_skinny_method;
     return wk_winograd_method.suits(product) ? &wk_winograd_method : &wk_direct_method;
 }
 
 static wk_kernel_needs product_needs(const wk_product *product, int threads) {
+    const product_method *method = choose_method(product);
     /* One weight may be read along different axes, by a convolution and by its gradient. */
-    const int64_t layout[] = {
-        LANES,           TILE_VECTORS,    packed_groups(product),  product->channels,     product->columns,
-        product->y.taps, product->x.taps, product->weight.channel, product->weight.column};
+    const int64_t layout[] = {LANES,
+                              method->order,
+                              TILE_VECTORS,
+                              packed_groups(product),
+                              product->channels,
+                              product->columns,
+                              product->y.taps,
+                              product->x.taps,
+                              product->weight.channel,
+                              product->weight.column};
     uint64_t format = 0;
     for (int i = 0; i < WK_COUNT_OF(layout); i++) format = wk_hash(format, (uint64_t)layout[i]);
-    return (wk_kernel_needs){choose_method(product)->scratch(product, threads),
-                             sizeof(float) * (size_t)packed_floats(product), format};
+
+    size_t packed_bytes = method == &wk_skinny_method ? 0 : sizeof(float) * (size_t)packed_floats(product);
+    return (wk_kernel_needs){method->scratch(product, threads), packed_bytes, format};
+}
+
+static void pack_product(const wk_product *product, const float *weight, float *packed, wk_team *team) {
+    wk_pack_weight(product, choose_method(product)->order, weight, packed, team);
 }
 
 static void run_product(const wk_product *product, const wk_kernel_operands *operands,
@@ -21,4 +35,4 @@ static void run_product(const wk_product *product, const wk_kernel_operands *ope
     choose_method(product)->run(product, operands, workspace);
 }
 
-const wk_product_kernel WK_PER_ISA(wk_products) = {product_needs, wk_pack_weight, run_product};
+const wk_product_kernel WK_PER_ISA(wk_products) = {product_needs, pack_product, run_product};

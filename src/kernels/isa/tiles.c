@@ -2,86 +2,146 @@
 #include "kernels/isa/finish.h"
 
 WK_INLINE void deliver(const tile_job *job, vec *sums, sum_places at) {
-    if (job->accumulates) add_elements(sums, job->result, at);
+    float *result = job->result;
+    if (job->accumulates) add_elements(sums, result, at);
     if (job->epilogue) finish_sums(sums, job->epilogue, at);
-    store_elements(sums, job->result, at);
+    store_elements(sums, result, at);
 }
 
-/* For a panel that ends within a vector. */
-static __attribute__((noinline)) void deliver_ragged(const tile_job *job, const pixel_tile *tile,
-                                                     const vec *sums, int64_t first_column) {
-    for (int r = 0; r < tile->rows; r++) {
-        for (int64_t column = first_column; column < job->columns; column += LANES) {
-            vec sum = *sums++;
-            int lanes = (int)wk_min(LANES, job->columns - column);
-            deliver(job, &sum,
-                    (sum_places){1, 1, lanes, job->channel + column, job->first + column, &tile->offsets[r]});
-        }
+__attribute__((noinline)) void wk_deliver_row(const tile_job *job, const float *sums, int64_t offset,
+                                              int64_t column) {
+    for (; column < job->columns; column += LANES, sums += LANES) {
+        vec sum = vec_load(sums);
+        int lanes = (int)wk_min(LANES, job->columns - column);
+        deliver(job, &sum, (sum_places){1, 1, lanes, job->channel + column, job->first + column, &offset});
     }
+}
+
+WK_INLINE void prefetch_elements(const float *array, sum_places at) {
+    WK_UNROLL for (int r = 0; r < at.rows; r++) {
+        WK_UNROLL for (int line = 0; line < at.vectors * LANES; line += LINE_FLOATS)
+            __builtin_prefetch(array + at.first + at.offsets[r] + line);
+    }
+}
+
+/* Asks for what deliver will touch, which arrives while the sums are computed. */
+WK_INLINE void start_tile(const tile_job *job, vec *sums, sum_places at) {
+    prefetch_elements(job->result, at);
+    if (job->epilogue && job->epilogue->residual) prefetch_elements(job->epilogue->residual, at);
+    WK_UNROLL for (int i = 0; i < at.rows * at.vectors; i++) sums[i] = vec_zero();
+}
+
+WK_INLINE void end_tile(const tile_job *job, vec *sums, sum_places at, int64_t column) {
+    int64_t width = (int64_t)at.vectors * LANES;
+    if (__builtin_expect(column + width <= job->columns, 1)) {
+        deliver(job, sums, at);
+        return;
+    }
+    float spilled[TILE_ROWS * TILE_COLUMNS];
+    WK_UNROLL for (int64_t i = 0; i < width / LANES * at.rows; i++) vec_store(spilled + i * LANES, sums[i]);
+    WK_UNROLL for (int r = 0; r < at.rows; r++)
+        wk_deliver_row(job, spilled + r * width, at.first - job->first - column + at.offsets[r], column);
 }
 
 /* The panels from `column` to `end`, each `vectors` wide. */
-WK_INLINE void multiply_panels(int rows, int vectors, tile_job *job, const pixel_tile *tile, int64_t column,
-                               int64_t end) {
+WK_INLINE void multiply_windows(int rows, int vectors, tile_job *job, const pixel_tile *tile, int64_t column,
+                                int64_t end) {
     const int64_t width = (int64_t)vectors * LANES, depth = job->depth;
+    prefetcher ahead = job->ahead;
     for (; column < end; column += width) {
-        const float *panel = job->panels + column * job->taps * depth;
-        WK_UNROLL for (int r = 0; r < rows; r++) {
-            int64_t element = job->first + column + tile->offsets[r];
-            WK_UNROLL for (int64_t line = 0; line < width; line += LINE_FLOATS) {
-                __builtin_prefetch(job->result + element + line, 1);
-                if (job->epilogue && job->epilogue->residual)
-                    __builtin_prefetch(job->epilogue->residual + element + line);
-            }
-        }
+        const float *panel = job->panels + column * job->taps * job->tap_rows;
+        sum_places at = {rows, vectors, LANES, job->channel + column, job->first + column, tile->offsets};
         vec sums[TILE_ROWS * TILE_VECTORS];
-        WK_UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = vec_zero();
-        prefetcher ahead = job->ahead;
+        start_tile(job, sums, at);
         for (const tile_tap *tap = tile->taps; tap < tile->taps + tile->tap_count; tap++) {
             const float *sources[TILE_ROWS];
             WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = tap->rows[r] + job->source_offset;
-            tile_accumulate(rows, vectors, sums, sources, panel + tap->tap * depth * width, depth, &ahead);
+            tile_accumulate(rows, vectors, sums, sources, panel + tap->tap * job->tap_rows * width, depth,
+                            &ahead);
         }
-        job->ahead = ahead;
-        if (column + width <= job->columns) {
-            deliver(job, sums,
-                    (sum_places){rows, vectors, LANES, job->channel + column, job->first + column,
-                                 tile->offsets});
-        } else {
-            vec spilled[TILE_ROWS * TILE_VECTORS];
-            WK_UNROLL for (int i = 0; i < rows * vectors; i++) spilled[i] = sums[i];
-            deliver_ragged(job, tile, spilled, column);
+        end_tile(job, sums, at, column);
+    }
+    job->ahead = ahead;
+}
+
+/* The same for rows `row` to `row_end`, a whole number of tiles. */
+WK_INLINE void multiply_rows(int rows, int vectors, tile_job *job, const row_matrix *matrix, int64_t row,
+                             int64_t row_end, int64_t first, int64_t end) {
+    const int64_t width = (int64_t)vectors * LANES, depth = job->depth;
+    prefetcher ahead = job->ahead;
+    for (; row < row_end; row += rows) {
+        const float *sources[TILE_ROWS], *panel = job->panels + first * depth;
+        WK_UNROLL for (int r = 0; r < rows; r++) sources[r] =
+            matrix->source + (row + r) * matrix->source_stride;
+        for (int64_t column = first; column < end; column += width, panel += width * depth) {
+            sum_places at = {rows,
+                             vectors,
+                             LANES,
+                             job->channel + column,
+                             job->first + row * matrix->offsets[1] + column,
+                             matrix->offsets};
+            vec sums[TILE_ROWS * TILE_VECTORS];
+            start_tile(job, sums, at);
+            tile_accumulate(rows, vectors, sums, sources, panel, depth, &ahead);
+            end_tile(job, sums, at, column);
         }
     }
+    job->ahead = ahead;
 }
 
 #define DEFINE(rows, vectors)                                                                                \
-    static void multiply_##rows##x##vectors(tile_job *job, const pixel_tile *tile, int64_t column,           \
-                                            int64_t end) {                                                   \
-        multiply_panels(rows, vectors, job, tile, column, end);                                              \
+    static void windows_##rows##x##vectors(tile_job *job, const pixel_tile *tile, int64_t column,            \
+                                           int64_t end) {                                                    \
+        multiply_windows(rows, vectors, job, tile, column, end);                                             \
+    }                                                                                                        \
+    static void rows_##rows##x##vectors(tile_job *job, const row_matrix *matrix, int64_t row,                \
+                                        int64_t row_end, int64_t column, int64_t end) {                      \
+        multiply_rows(rows, vectors, job, matrix, row, row_end, column, end);                                \
     }
 FOR_TILE_SHAPES(DEFINE)
 
-#define ENTRY(rows, vectors) [(vectors) - 1][(rows) - 1] = multiply_##rows##x##vectors,
-static void (*const multipliers[TILE_VECTORS][TILE_ROWS])(tile_job *, const pixel_tile *, int64_t,
-                                                          int64_t) = {FOR_TILE_SHAPES(ENTRY)};
+#define ENTRY(rows, vectors)                                                                                 \
+    [(vectors) - 1][(rows) - 1] = {windows_##rows##x##vectors, rows_##rows##x##vectors},
+static const struct {
+    void (*windows)(tile_job *, const pixel_tile *, int64_t, int64_t);
+    void (*rows)(tile_job *, const row_matrix *, int64_t, int64_t, int64_t, int64_t);
+} shapes[TILE_VECTORS][TILE_ROWS] = {FOR_TILE_SHAPES(ENTRY)};
 
-static void activate(const tile_job *job, const pixel_tile *tile) {
-    float *result = job->result + job->first;
-    if (tile->offsets[tile->rows - 1] - tile->offsets[0] == (tile->rows - 1) * job->columns) {
-        job->epilogue->activation(result + tile->offsets[0], tile->rows * job->columns);
+static bool activates(const tile_job *job) { return job->epilogue && job->epilogue->activation; }
+
+static void activate(const tile_job *job, int64_t first, const int64_t *offsets, int rows) {
+    float *result = job->result + job->first + first;
+    if (offsets[rows - 1] - offsets[0] == (rows - 1) * job->columns) {
+        job->epilogue->activation(result + offsets[0], rows * job->columns);
         return;
     }
-    for (int r = 0; r < tile->rows; r++) job->epilogue->activation(result + tile->offsets[r], job->columns);
+    for (int r = 0; r < rows; r++) job->epilogue->activation(result + offsets[r], job->columns);
 }
 
 void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count) {
     int64_t padded = wk_round_up(job->columns, LANES), whole = padded / TILE_COLUMNS * TILE_COLUMNS;
     for (const pixel_tile *tile = tiles; tile < tiles + count; tile++) {
         if (tile->tap_count == 0 && job->accumulates && !job->epilogue) continue;
-        if (whole > 0) multipliers[TILE_VECTORS - 1][tile->rows - 1](job, tile, 0, whole);
+        if (whole > 0) shapes[TILE_VECTORS - 1][tile->rows - 1].windows(job, tile, 0, whole);
         if (whole < padded)
-            multipliers[(padded - whole) / LANES - 1][tile->rows - 1](job, tile, whole, padded);
-        if (job->epilogue && job->epilogue->activation) activate(job, tile);
+            shapes[(padded - whole) / LANES - 1][tile->rows - 1].windows(job, tile, whole, padded);
+        if (activates(job)) activate(job, 0, tile->offsets, tile->rows);
+    }
+}
+
+void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count) {
+    int64_t padded = wk_round_up(job->columns, LANES), whole = padded / TILE_COLUMNS * TILE_COLUMNS;
+    int64_t tiles = wk_ceil_div(count, TILE_ROWS);
+    /* Tile by tile where a second pass needs its data in L1. */
+    int64_t most = activates(job) || (whole > 0 && whole < padded) ? 1 : tiles;
+    for (int64_t row = 0; row < count;) {
+        int rows = next_tile_rows(count - row);
+        int64_t run = wk_min(most, count - row - tiles * (rows - 1)), end = row + run * rows;
+        if (whole > 0) shapes[TILE_VECTORS - 1][rows - 1].rows(job, matrix, row, end, 0, whole);
+        if (whole < padded)
+            shapes[(padded - whole) / LANES - 1][rows - 1].rows(job, matrix, row, end, whole, padded);
+        if (activates(job)) activate(job, row * matrix->offsets[1], matrix->offsets, rows);
+        row = end;
+        tiles -= run;
     }
 }

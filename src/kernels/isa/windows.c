@@ -10,7 +10,6 @@ typedef struct {
     int64_t count;
     tile_tap *free_taps;
     phase_tap *phase_taps;
-    float *band;
 } listing;
 
 /* The source as the windows see it: the tensor itself, or a padded band of one image. */
@@ -44,31 +43,6 @@ static scratch_layout lay_out(const wk_product *product, int64_t cells) {
 }
 
 int64_t wk_window_bytes(const wk_product *product, int64_t cells) { return lay_out(product, cells).total; }
-
-static listing start_listing(const wk_product *product, int64_t cells, char *scratch) {
-    scratch_layout at = lay_out(product, cells);
-    return (listing){(pixel_tile *)scratch, 0, (tile_tap *)(scratch + at.taps),
-                     (phase_tap *)(scratch + at.phase_taps), (float *)(scratch + at.band)};
-}
-
-tile_list wk_list_rows(const wk_product *product, const float *rows, int64_t stride, int64_t first,
-                       int64_t cells, char *scratch) {
-    listing list = start_listing(product, cells, scratch);
-    int64_t result_stride = product->result.pixel;
-    for (int64_t row = 0; row < cells; list.count++) {
-        pixel_tile *tile = &list.tiles[list.count];
-        tile_tap *tap = &list.free_taps[list.count];
-        tile->rows = next_tile_rows(cells - row);
-        tile->tap_count = 1;
-        tile->taps = tap;
-        tap->tap = 0;
-        for (int r = 0; r < tile->rows; r++, row++) {
-            tap->rows[r] = rows + row * stride;
-            tile->offsets[r] = (first + row) * result_stride;
-        }
-    }
-    return (tile_list){list.tiles, list.count};
-}
 
 /* May write up to a vector past its last pixel. */
 static void interleave(float *to, const float *from, int64_t pixels, int64_t channels, int64_t plane) {
@@ -185,9 +159,11 @@ static void list_phase(const wk_product *product, const source_view *source, int
 tile_list wk_list_windows(const wk_product *product, const float *source, const float *zeros, int64_t first,
                           int64_t cells, char *scratch) {
     const wk_product_axis *y = &product->y, *x = &product->x;
-    listing list = start_listing(product, cells, scratch);
+    scratch_layout at = lay_out(product, cells);
+    listing list = {(pixel_tile *)scratch, 0, (tile_tap *)(scratch + at.taps),
+                    (phase_tap *)(scratch + at.phase_taps)};
     source_view view = {source, zeros, y->source_size * x->source_size * product->source.pixel, *y, *x};
-    if (product->few_channels) view = copy_band(product, source, first, cells, list.band);
+    if (product->few_channels) view = copy_band(product, source, first, cells, (float *)(scratch + at.band));
     for (int64_t phase_y = 0; phase_y < wk_min(y->result_step, y->result_size); phase_y++) {
         for (int64_t phase_x = 0; phase_x < wk_min(x->result_step, x->result_size); phase_x++)
             list_phase(product, &view, phase_y, phase_x, first, cells, &list);

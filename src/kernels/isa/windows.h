@@ -23,7 +23,6 @@ typedef struct {
 
 #define wk_window_bytes WK_PER_ISA(wk_window_bytes)
 #define wk_list_windows WK_PER_ISA(wk_list_windows)
-#define wk_list_rows WK_PER_ISA(wk_list_rows)
 
 /* The scratch that listing up to `cells` cells takes: a whole number of cache lines. */
 int64_t wk_window_bytes(const wk_product *product, int64_t cells);
@@ -32,9 +31,5 @@ int64_t wk_window_bytes(const wk_product *product, int64_t cells);
  * one image. */
 tile_list wk_list_windows(const wk_product *product, const float *source, const float *zeros, int64_t first,
                           int64_t cells, char *scratch);
-
-/* The same for a pointwise product, where pixel `first + i` reads `rows + i * stride`. */
-tile_list wk_list_rows(const wk_product *product, const float *rows, int64_t stride, int64_t first,
-                       int64_t cells, char *scratch);
 
 #endif

@@ -62,8 +62,11 @@ static winograd_call make_plan(const wk_product *product, int threads) {
         .panels = wk_ceil_div(product->columns, TILE_COLUMNS),
         .slices = wk_ceil_div(product->channels, slice),
         .zero_floats = wk_round_up(product->channels, LINE_FLOATS),
-        .weight_floats = wk_round_up(packed_floats(product) / 9 * POSITIONS, LINE_FLOATS),
     };
+
+    call.problem.weight_position_floats =
+        odd_lines(slice * wk_min(TILE_COLUMNS, wk_round_up(product->columns, LANES)));
+    call.weight_floats = call.panels * call.slices * POSITIONS * call.problem.weight_position_floats;
     int64_t patch_floats = POSITIONS * call.slices * call.problem.slot_floats;
     call.transforms_first = call.weight_floats <= SMALL_WEIGHT_FLOATS &&
                             call.patches >= wk_max(2 * (int64_t)MOST_PATCHES, 12 * (int64_t)threads);
@@ -72,21 +75,18 @@ static winograd_call make_plan(const wk_product *product, int threads) {
     most = wk_min(wk_min(most, MOST_PATCHES), wk_ceil_div(call.patches, parts) + TILE_ROWS - 1);
     call.batch = even_batch(call.patches, wk_max(2, most / TILE_ROWS) * TILE_ROWS);
     call.batches = wk_ceil_div(call.patches, call.batch);
-    /* An odd number of lines spreads a patch's positions over the cache's sets. */
-    call.problem.source_position_floats =
-        (call.batch * call.problem.slot_floats / LINE_FLOATS | 1) * LINE_FLOATS;
-    call.problem.sum_position_floats =
-        (wk_ceil_div(call.batch * TILE_COLUMNS, LINE_FLOATS) | 1) * LINE_FLOATS;
+    call.problem.source_position_floats = odd_lines(call.batch * call.problem.slot_floats);
+    call.problem.sum_position_floats = odd_lines(call.batch * TILE_COLUMNS);
     call.source_floats = call.slices * POSITIONS * call.problem.source_position_floats;
     call.round = wk_min(call.batches, wk_ceil_div(2 * (int64_t)threads, call.panels));
     call.source_parts = wk_min(call.batch, wk_ceil_div(2 * (int64_t)threads, call.round));
     return call;
 }
 
-/* A worker's scratch: one panel, the sums of a batch, and then its sources or a row of transformed weights.
+/* A worker's scratch: two panels, the sums of a batch, and then its sources or a row of transformed weights.
  */
 static int64_t panel_floats(const winograd_call *call) {
-    return 9 * call->problem.slot_floats * TILE_COLUMNS;
+    return 2 * buffer_floats(call->problem.product, TILE_COLUMNS);
 }
 static int64_t sum_floats(const winograd_call *call) { return POSITIONS * call->problem.sum_position_floats; }
 
@@ -95,7 +95,7 @@ static wk_scratch winograd_scratch(const wk_product *product, int threads) {
     int64_t shared =
         call.zero_floats + (call.transforms_first ? call.weight_floats : call.round * call.source_floats);
     int64_t own = panel_floats(&call) + sum_floats(&call) +
-                  (call.transforms_first ? call.source_floats : panel_floats(&call) / 9 * 6);
+                  (call.transforms_first ? call.source_floats : 6 * call.problem.weight_position_floats);
     return (wk_scratch){sizeof(float) * (size_t)shared, sizeof(float) * (size_t)own};
 }
 
@@ -110,10 +110,8 @@ static void list_batch(const winograd_call *call, int64_t index, patch_batch *ba
 
 /* A weight that was transformed ahead is [panel][slice][position][channel][column]. */
 static float *transformed_row(const winograd_call *call, const weight_block *block, int row) {
-    int64_t width = wk_round_up(block->columns, LANES);
-    return shared_floats(call) +
-           POSITIONS * (block->column * call->problem.product->channels + block->channel * width) +
-           6 * block->channels * width * row;
+    int64_t index = block->column / TILE_COLUMNS * call->slices + block->channel / call->problem.slice;
+    return shared_floats(call) + (index * 6 + row) * 6 * call->problem.weight_position_floats;
 }
 
 static void weight_task(void *context, int64_t index, int worker) {
@@ -121,10 +119,11 @@ static void weight_task(void *context, int64_t index, int worker) {
     const winograd_problem *problem = &call->problem;
     weight_block block = panel_block(problem->product, problem->slice, index % call->slices * problem->slice,
                                      index / call->slices * TILE_COLUMNS);
-    const float *panel = wk_fetch_block(problem->product, problem->operands, &block,
-                                        wk_worker_scratch(call->workspace, worker));
+    const float *panel = wk_fetch_block(problem->product, BY_CHANNEL, problem->operands, &block,
+                                        wk_worker_scratch(call->workspace, worker))
+                             .first;
     for (int row = 0; row < 6; row++)
-        wk_transform_weights(problem->product, &block, panel, row, transformed_row(call, &block, row));
+        wk_transform_weights(problem, &block, panel, row, transformed_row(call, &block, row));
 }
 
 static void batch_task(void *context, int64_t index, int worker) {
@@ -182,10 +181,11 @@ static void panel_task(void *context, int64_t index, int worker) {
     list_batch(call, call->round_first + within, &batch);
     for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
         weight_block block = panel_block(product, problem->slice, channel, column);
-        const float *panel = wk_fetch_block(product, problem->operands, &block, buffer);
+        const float *panel = wk_fetch_block(product, BY_CHANNEL, problem->operands, &block, buffer).first;
         prefetcher ahead = prefetcher_after(problem, &block);
+        pace(&ahead, batch.count, 32 * block.channels * block.columns);
         for (int row = 0; row < 6; row++) {
-            wk_transform_weights(product, &block, panel, row, weights);
+            wk_transform_weights(problem, &block, panel, row, weights);
             wk_multiply_positions(problem, &batch, &block, row, sources, weights, sums, &ahead);
         }
     }
@@ -211,4 +211,4 @@ static void run_winograd(const wk_product *product, const wk_kernel_operands *op
     }
 }
 
-const product_method wk_winograd_method = {winograd_suits, winograd_scratch, run_winograd};
+const product_method wk_winograd_method = {winograd_suits, BY_CHANNEL, winograd_scratch, run_winograd};

@@ -72,17 +72,29 @@ static bool find_results(const wk_product *product, const patch *at, int64_t off
     return offsets[0] >= 0 && offsets[15] >= 0;
 }
 
-WK_INLINE void transform_source(const float *const *pixels, int64_t channel, int lanes, float *to,
-                                const int64_t *offsets) {
+static int64_t next_patch_bytes(const wk_product *product, int64_t pixel_stride) {
+    return 4 * wk_abs(product->x.dilation) * pixel_stride * (int64_t)sizeof(float);
+}
+
+/* Also asks for what follows: the pixels `next` bytes on, and the lines to be written soon. */
+WK_INLINE void transform_source(const float *const *pixels, int64_t channel, int lanes, int64_t next,
+                                float *to, const int64_t *offsets) {
     vec halfway[6][6], in[6], out[6];
     WK_UNROLL for (int y = 0; y < 6; y++) {
-        WK_UNROLL for (int x = 0; x < 6; x++) in[x] = load_lanes(pixels[y * 6 + x] + channel, lanes);
+        WK_UNROLL for (int x = 0; x < 6; x++) {
+            in[x] = load_lanes(pixels[y * 6 + x] + channel, lanes);
+            if (x >= 2) prefetch_address((intptr_t)(pixels[y * 6 + x] + channel) + next);
+        }
         winograd_input(in, out);
         WK_UNROLL for (int x = 0; x < 6; x++) halfway[x][y] = out[x];
     }
     WK_UNROLL for (int x = 0; x < 6; x++) {
         winograd_input(halfway[x], out);
-        WK_UNROLL for (int y = 0; y < 6; y++) vec_store(to + offsets[y * 6 + x], out[y]);
+        WK_UNROLL for (int y = 0; y < 6; y++) {
+            float *at = to + offsets[y * 6 + x];
+            vec_store(at, out[y]);
+            prefetch_soon((intptr_t)at + 2 * (intptr_t)LINE_BYTES);
+        }
     }
 }
 
@@ -90,6 +102,7 @@ void wk_transform_sources(const winograd_problem *problem, const patch_batch *ba
                           float *sources) {
     int64_t channels = problem->product->channels, offsets[POSITIONS];
     const float *pixels[POSITIONS];
+    int64_t next = next_patch_bytes(problem->product, problem->product->source.pixel);
     for (const patch *at = batch->patches + first; at < batch->patches + end; at++) {
         find_source_pixels(problem, at, pixels);
         position_offsets(at, problem->source_position_floats, problem->slot_floats, offsets);
@@ -97,9 +110,9 @@ void wk_transform_sources(const winograd_problem *problem, const patch_batch *ba
         for (int64_t channel = 0, within = 0; channel < channels; channel += LANES, within += LANES) {
             if (within == problem->slice) within = 0, slice += POSITIONS * problem->source_position_floats;
             if (channel + LANES <= channels)
-                transform_source(pixels, channel, LANES, slice + within, offsets);
+                transform_source(pixels, channel, LANES, next, slice + within, offsets);
             else
-                transform_source(pixels, channel, (int)(channels - channel), slice + within, offsets);
+                transform_source(pixels, channel, (int)(channels - channel), next, slice + within, offsets);
         }
     }
 }
@@ -130,6 +143,16 @@ static bool all_finite(vec values) {
     return total == 0;
 }
 
+static block_panels fetch_by_tap(const winograd_problem *problem, const weight_block *block, float *buffer) {
+    const float *panel = wk_fetch_block(problem->product, BY_CHANNEL, problem->operands, block, buffer).first;
+    float *reordered = buffer + buffer_floats(problem->product, TILE_COLUMNS);
+    int64_t width = wk_round_up(block->columns, LANES);
+    for (int64_t tap = 0; tap < 9; tap++)
+        wk_copy_matrix(reordered + tap * block->channels * width, width, panel + tap * width, block->channels,
+                       width, 9 * width, 1);
+    return (block_panels){reordered, block->channels};
+}
+
 /* The transforms spread an infinity or a NaN over the whole patch, and may overflow where the plain sums
  * don't. Such a patch is computed again as the convolution is defined. */
 static __attribute__((noinline)) void recompute(const winograd_problem *problem, const patch *at,
@@ -154,18 +177,29 @@ static __attribute__((noinline)) void recompute(const winograd_problem *problem,
     epilogue.activation = NULL;
     for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
         weight_block block = panel_block(product, problem->slice, channel, column);
-        tile_job job = block_job(product, &block, wk_fetch_block(product, problem->operands, &block, buffer),
+        tile_job job = block_job(product, &block, fetch_by_tap(problem, &block, buffer),
                                  problem->operands->result, &epilogue);
         wk_multiply_tiles(&job, tiles, wk_ceil_div(inside, TILE_ROWS));
+    }
+}
+
+WK_INLINE void prefetch_results(const float *array, const int64_t *places, int64_t next) {
+    WK_UNROLL for (int i = 0; i < 16; i++) {
+        WK_UNROLL for (int64_t line = 0; line < TILE_COLUMNS; line += LINE_FLOATS)
+            prefetch_soon((intptr_t)array + next + 4 * (places[i] + line));
     }
 }
 
 void wk_transform_sums(const winograd_problem *problem, const patch_batch *batch, int64_t first,
                        const float *sums, float *buffer) {
     int64_t end = wk_min(problem->product->columns, first + TILE_COLUMNS), offsets[POSITIONS], places[16];
+    int64_t next = next_patch_bytes(problem->product, problem->product->result.pixel);
+    const float *residual = problem->operands->epilogue.residual;
     for (const patch *at = batch->patches; at < batch->patches + batch->count; at++) {
         bool inside = find_results(problem->product, at, places);
         position_offsets(at, problem->sum_position_floats, TILE_COLUMNS, offsets);
+        prefetch_results(problem->operands->result + first, places, next);
+        if (residual) prefetch_results(residual + first, places, next);
         vec total = vec_zero(), results[16];
         for (int64_t column = first; column < end; column += LANES) {
             transform_sum(sums + (column - first), offsets, results);

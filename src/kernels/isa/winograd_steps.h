@@ -53,8 +53,9 @@ typedef struct {
     const wk_kernel_operands *operands;
     const float *zeros; /* as long as a source pixel */
     int64_t slice;
-    /* Transformed sources are [slice][position][slot][channel], and sums [position][slot][column]. */
-    int64_t slot_floats, source_position_floats, sum_position_floats;
+    /* Transformed sources are [slice][position][slot][channel], weights [position][channel][column] and sums
+     * [position][slot][column]. */
+    int64_t slot_floats, source_position_floats, weight_position_floats, sum_position_floats;
 } winograd_problem;
 
 #define wk_list_patches WK_PER_ISA(wk_list_patches)
@@ -70,18 +71,18 @@ void wk_list_patches(const wk_product *product, int64_t first, int count, patch_
 void wk_transform_sources(const winograd_problem *problem, const patch_batch *batch, int first, int end,
                           float *sources);
 
-/* From one panel to the six positions of `row`, as [position][channel][column]. */
-void wk_transform_weights(const wk_product *product, const weight_block *block, const float *panel, int row,
-                          float *weights);
+/* From one panel, in BY_CHANNEL order, to the six positions of `row`. */
+void wk_transform_weights(const winograd_problem *problem, const weight_block *block, const float *panel,
+                          int row, float *weights);
 
 /* Adds one slice's products to the sums of the six positions of `row`. */
 void wk_multiply_positions(const winograd_problem *problem, const patch_batch *batch,
                            const weight_block *block, int row, const float *sources, const float *weights,
                            float *sums, prefetcher *ahead);
 
-/* Stores the results of the panel at `column`, with all of the epilogue but its activation. `buffer` holds a
- * panel. */
-void wk_transform_sums(const winograd_problem *problem, const patch_batch *batch, int64_t column,
+/* Stores the results of the panel at `first`, with all of the epilogue but its activation. `buffer` holds two
+ * panels. */
+void wk_transform_sums(const winograd_problem *problem, const patch_batch *batch, int64_t first,
                        const float *sums, float *buffer);
 
 void wk_activate_patches(const winograd_problem *problem, const patch_batch *batch, int64_t column,

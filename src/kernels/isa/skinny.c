@@ -1,0 +1,221 @@
+/* Products with so few rows that reading the weight is all the work. The weight is multiplied where it lies,
+ * in the order that it lies in, and the sums are those of the direct method. */
+#include "kernels/isa/methods.h"
+#include "kernels/isa/tiles.h"
+#include "kernels/isa/transpose.h"
+
+enum {
+    STRIP = 16, /* columns */
+    STRIP_VECTORS = STRIP / LANES,
+    NARROW_STRIP = LANES > 8 ? LANES : 8,
+    CACHED_FLOATS = 512 << 10, /* a weight of this size is likely to be in a cache */
+    MOST_ROWS = 10,            /* whose sums, a vector each, fit in registers beside a transposition */
+    SUM_FLOATS = 4096,         /* stay in L1 */
+    STREAMS = 8,               /* rows of a weight that are read side by side */
+    TASK_FLOATS = 32 << 10,    /* of weights; fewer are not worth another thread */
+};
+
+static int64_t row_count(const wk_product *product) {
+    return product->images * product->y.result_size * product->x.result_size;
+}
+
+/* A Linear's weight: each column's channels are contiguous. */
+static bool is_transposed(const wk_product *product) { return product->weight.column != 1; }
+
+static bool skinny_suits(const wk_product *product) {
+    if (!wk_product_is_pointwise(product) || product->source.channel != 1) return false;
+    if (is_transposed(product)) return product->weight.channel == 1 && row_count(product) <= MOST_ROWS;
+    return row_count(product) <= 2 * (int64_t)TILE_ROWS;
+}
+
+/* One slice of the channels, for some strips. Sums are [row][column], and are added to. */
+typedef struct {
+    const float *source, *weight;
+    int64_t source_stride, weight_stride, depth, columns;
+    float *sums;
+    int64_t sum_stride;
+} skinny_job;
+
+WK_INLINE void move_sums(int rows, int vectors, vec *sums, float *memory, int64_t stride, bool stores) {
+    WK_UNROLL for (int i = 0; i < rows * vectors; i++) {
+        float *at = memory + i / vectors * stride + (int64_t)(i % vectors) * LANES;
+        if (stores)
+            vec_store(at, sums[i]);
+        else
+            sums[i] = vec_load(at);
+    }
+}
+
+WK_INLINE void multiply_plain(int rows, skinny_job job) {
+    const float *sources[TILE_ROWS];
+    WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = job.source + r * job.source_stride;
+    for (int64_t column = 0; column < job.columns; column += STRIP) {
+        vec sums[TILE_ROWS * STRIP_VECTORS];
+        move_sums(rows, STRIP_VECTORS, sums, job.sums + column, job.sum_stride, false);
+        for (int64_t k = 0; k < job.depth; k++) {
+            const float *weights = job.weight + k * job.weight_stride + column;
+            prefetch_address((intptr_t)weights + job.weight_stride * STREAMS * 4);
+            WK_UNROLL for (int64_t v = 0; v < STRIP_VECTORS; v++) {
+                vec weight = vec_load(weights + v * LANES);
+                WK_UNROLL for (int64_t r = 0; r < rows; r++)
+                    accumulate(&sums[r * STRIP_VECTORS + v], vec_splat(sources[r][k]), weight);
+            }
+        }
+        move_sums(rows, STRIP_VECTORS, sums, job.sums + column, job.sum_stride, true);
+    }
+}
+
+/* `vectors` vectors of columns, a whole number of lines deep. Each line is used up before the next is
+ * touched, because all the columns' lines may share one set of the cache. The source is interleaved. */
+WK_INLINE void multiply_transposed(int rows, int vectors, bool prefetches, skinny_job job) {
+    vec sums[MOST_ROWS * STRIP_VECTORS], weights[ACROSS];
+    move_sums(rows, vectors, sums, job.sums, job.sum_stride, false);
+    for (int64_t line = 0; line < job.depth; line += LINE_FLOATS) {
+        WK_UNROLL for (int64_t v = 0; v < vectors; v++) {
+            const float *first = job.weight + v * LANES * job.weight_stride + line;
+            WK_UNROLL for (int64_t i = 0; i < LANES * (int64_t)prefetches; i++)
+                prefetch_address((intptr_t)first + 4 * ((i + (int64_t)vectors * LANES) * job.weight_stride +
+                                                        2 * (int64_t)LINE_FLOATS));
+            WK_UNROLL for (int k = 0; k < LINE_FLOATS; k++) {
+                if (k % ACROSS == 0) load_across(weights, first + k, job.weight_stride);
+                WK_UNROLL for (int64_t r = 0; r < rows; r++)
+                    accumulate(&sums[r * vectors + v],
+                               vec_splat(job.source[line * rows + r * LINE_FLOATS + k]), weights[k % ACROSS]);
+            }
+        }
+    }
+    move_sums(rows, vectors, sums, job.sums, job.sum_stride, true);
+}
+
+/* STREAMS channels at a time, so that wide rows are read from end to end. */
+static void add_plain(int64_t rows, skinny_job job) {
+    int64_t step = job.columns > 4 * (int64_t)STRIP ? STREAMS : job.depth;
+    for (int64_t k = 0; k < job.depth; k += step) {
+        for (int64_t row = 0, count; row < rows; row += count) {
+            skinny_job part = job;
+            part.source += row * job.source_stride + k;
+            part.weight += k * job.weight_stride;
+            part.sums += row * job.sum_stride;
+            part.depth = wk_min(step, job.depth - k);
+            count = next_tile_rows(rows - row);
+            WK_UNROLL for (int constant = 1; constant <= TILE_ROWS; constant++) {
+                if (count == constant) multiply_plain(constant, part);
+            }
+        }
+    }
+}
+
+/* Memory is fastest with few streams, but one row of a cached weight needs more to hide the FMAs' latency. */
+static void add_transposed(int64_t rows, skinny_job job) {
+    if (job.columns > NARROW_STRIP) {
+        multiply_transposed(1, STRIP_VECTORS, false, job);
+        return;
+    }
+    WK_UNROLL for (int constant = 1; constant <= MOST_ROWS; constant++) {
+        if (rows == constant) multiply_transposed(constant, NARROW_STRIP / LANES, true, job);
+    }
+}
+
+typedef struct {
+    const wk_product *product;
+    const wk_kernel_operands *operands;
+    const wk_workspace *workspace;
+    int64_t rows, slice, task_columns, parts;
+    int64_t width; /* of a block */
+} skinny_call;
+
+/* Whatever doesn't fill a strip, or a line of one, is copied into a padded strip first. */
+static void add_block(const skinny_call *call, const weight_block *block, const float *interleaved,
+                      float *sums) {
+    const wk_product *product = call->product;
+    const float *source = call->operands->first + block->group * product->source.group + block->channel;
+    const float *weight = call->operands->second + raw_offset(product, block);
+    int64_t k = 0, column = 0;
+    skinny_job job = {source, weight, product->source.pixel, .sums = sums,
+                      .sum_stride = wk_max(STRIP, call->width)};
+    memset(sums, 0, sizeof(float) * (size_t)(call->rows * job.sum_stride));
+    if (!is_transposed(product)) {
+        job.weight_stride = product->weight.channel;
+        job.depth = block->channels;
+        job.columns = column = block->columns / STRIP * STRIP;
+        add_plain(call->rows, job);
+    } else if (block->columns == call->width) {
+        job.weight_stride = product->weight.column;
+        job.depth = k = block->channels / LINE_FLOATS * LINE_FLOATS;
+        job.columns = call->width;
+        job.source = interleaved + block->channel * call->rows;
+        add_transposed(call->rows, job);
+    }
+    if (k == block->channels || column == block->columns) return;
+    float *strip = sums + SUM_FLOATS;
+    int64_t depth = block->channels - k, columns = block->columns - column;
+    if (columns < STRIP) memset(strip, 0, sizeof(float) * STRIP * (size_t)depth);
+    wk_copy_matrix(strip, STRIP, weight + k * product->weight.channel + column, depth, columns,
+                   product->weight.channel, product->weight.column);
+    add_plain(call->rows, (skinny_job){source + k, strip, job.source_stride, STRIP, depth, STRIP,
+                                       sums + column, job.sum_stride});
+}
+
+/* Lays the whole lines of a group's source out as [line][row][channel], so that one pointer walks all rows.
+ */
+static const float *interleave(const skinny_call *call, int64_t group, float *to) {
+    const wk_product *product = call->product;
+    const float *source = call->operands->first + group * product->source.group;
+    if (call->rows == 1 || !is_transposed(product)) return source;
+    for (int64_t row = 0; row < call->rows; row++)
+        wk_copy_matrix(to + row * LINE_FLOATS, call->rows * LINE_FLOATS, source + row * product->source.pixel,
+                       product->channels / LINE_FLOATS, LINE_FLOATS, LINE_FLOATS, 1);
+    return to;
+}
+
+static void run_task(void *context, int64_t index, int worker) {
+    const skinny_call *call = context;
+    const wk_product *product = call->product;
+    float *sums = wk_worker_scratch(call->workspace, worker);
+    int64_t group = index / call->parts, first = index % call->parts * call->task_columns;
+    int64_t end = wk_min(product->columns, first + call->task_columns);
+    const float *interleaved = interleave(call, group, sums + SUM_FLOATS + STRIP * call->slice);
+    for (int64_t column = first; column < end; column += call->width) {
+        for (int64_t channel = 0; channel < product->channels; channel += call->slice) {
+            weight_block block = {group, channel, wk_min(call->slice, product->channels - channel), column,
+                                  wk_min(call->width, end - column)};
+            add_block(call, &block, interleaved, sums);
+            tile_job job = block_job(product, &block, (block_panels){0}, call->operands->result,
+                                     &call->operands->epilogue);
+            for (int64_t row = 0; row < call->rows; row++)
+                wk_deliver_row(&job, sums + row * wk_max(STRIP, call->width), row * product->result.pixel, 0);
+        }
+    }
+    if (!call->operands->epilogue.activation) return;
+    for (int64_t row = 0; row < call->rows; row++)
+        call->operands->epilogue.activation(call->operands->result + group * product->result.group +
+                                                row * product->result.pixel + first,
+                                            end - first);
+}
+
+static wk_scratch skinny_scratch(const wk_product *product, int threads) {
+    (void)threads;
+    int64_t interleaved = is_transposed(product) ? row_count(product) * product->channels : 0;
+    return (wk_scratch){0,
+                        sizeof(float) * (size_t)(SUM_FLOATS + STRIP * slice_channels(product) + interleaved)};
+}
+
+static void run_skinny(const wk_product *product, const wk_kernel_operands *operands,
+                       const wk_workspace *workspace) {
+    skinny_call call = {product, operands, workspace, row_count(product), .slice = slice_channels(product)};
+    int64_t threads = workspace->target.threads, strips = wk_ceil_div(product->columns, STRIP);
+    int64_t parts = wk_ceil_div(is_transposed(product) ? 4 * threads : threads, product->groups);
+    parts = wk_max(1, wk_min(parts, product->columns * product->channels / TASK_FLOATS));
+    if (!is_transposed(product))
+        parts = wk_round_up(wk_ceil_div(strips, SUM_FLOATS / STRIP / call.rows), parts);
+    call.task_columns = wk_ceil_div(strips, parts) * STRIP;
+    call.parts = wk_ceil_div(product->columns, call.task_columns);
+    int64_t floats = product->groups * product->columns * product->channels;
+    if (is_transposed(product))
+        call.width = call.rows == 1 && floats <= CACHED_FLOATS ? STRIP : NARROW_STRIP;
+    else
+        call.width = call.task_columns;
+    wk_parallel(floats < TASK_FLOATS ? NULL : workspace->team, product->groups * call.parts, run_task, &call);
+}
+
+const product_method wk_skinny_method = {skinny_suits, BY_TAP, skinny_scratch, run_skinny};
