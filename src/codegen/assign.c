@@ -1,0 +1,239 @@
+/* From nodes to steps: joins cheap ops into chains, and keeps each value in as few places as it can. */
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "codegen/tiled.h"
+#include <string.h>
+
+#define LARGEST_ELEMENT 8
+
+typedef struct {
+    bool live;      /* an effect depends on it */
+    bool silent;    /* it needs no step: a constant, or an access that is bound as a place */
+    bool stored;    /* it needs a place; otherwise it lives in a chain's carry alone */
+    bool pinned;    /* its place is never reused */
+    bool continues; /* it extends the chain of the step before */
+    int carried;    /* the operand that the carry already holds, or WK_NONE */
+    int last_use;   /* the last node that reads it */
+    int place;
+    int next_free; /* the node whose slot follows this one's in a free list */
+} node_state;
+
+typedef struct {
+    const wk_tiling *tiling;
+    const wk_tile_body *body;
+    node_state *states;
+    int *order, order_count; /* the nodes that take a step, by phase */
+    int first_free[LARGEST_ELEMENT + 1];
+    wk_tile_code code;
+    wk_binding *bindings;
+    size_t *slots;
+    wk_tile_step *steps;
+    int step_count;
+    wk_link *next_link;
+} assigner;
+
+static void find_live_nodes(assigner *a) {
+    for (int id = a->body->node_count; id-- > 0;) {
+        const wk_tile_node *node = &a->body->nodes[id];
+        node_state *state = &a->states[id];
+        state->place = state->carried = WK_NONE;
+        state->live |= !node->size;
+        for (int i = 0; state->live && i < node->operand_count; i++) {
+            node_state *operand = &a->states[node->step.operands[i]];
+            operand->live = true;
+            operand->last_use = (int)wk_max(operand->last_use, id);
+        }
+    }
+}
+
+static size_t reserve(assigner *a, int64_t elements, int size) {
+    size_t offset = a->code.slot_bytes;
+    a->code.slot_bytes += (size_t)wk_round_up(wk_round_up(elements, WK_GRANULE) * size, WK_ALIGNMENT);
+    return offset;
+}
+
+static int64_t tile_elements(const assigner *a) { return a->tiling->tile.rows * a->tiling->tile.columns; }
+
+static void bind(assigner *a, int value, int access, bool written) {
+    int size = a->body->nodes[value].size;
+    a->bindings[a->code.binding_count++] =
+        (wk_binding){access, size, written, reserve(a, tile_elements(a), size)};
+    a->states[value].place = access;
+    a->states[value].stored = a->states[value].pinned = true;
+}
+
+/* Whether a store's value can be computed right into the array. */
+static bool can_write_early(const assigner *a, const wk_tile_step *store) {
+    int value = store->operands[0], old = a->tiling->loop->accesses[store->access].overwrites;
+    if (a->body->nodes[value].phase != WK_PHASE_TILE || a->states[value].place != WK_NONE) return false;
+    if (old == WK_NO_ACCESS || a->body->loads[old] == WK_NONE) return true;
+    return a->states[a->body->loads[old]].last_use <= value;
+}
+
+static void bind_dense_accesses(assigner *a) {
+    for (int id = 0; id < a->body->node_count; id++) {
+        const wk_tile_step *step = &a->body->nodes[id].step;
+        bool writes = step->kind == WK_STEP_STORE;
+        if (!a->states[id].live || !(writes || step->kind == WK_STEP_LOAD)) continue;
+        if (!wk_space_is_dense(a->tiling->space, step->access, a->tiling->tile)) continue;
+        if (writes && !can_write_early(a, step)) continue;
+        bind(a, writes ? step->operands[0] : id, step->access, writes);
+        a->states[id].silent = true;
+    }
+}
+
+/* Elements are little-endian, so a narrower one is the start of the immediate. */
+static void place_constants(assigner *a) {
+    char **constants = WK_NEW(a->tiling->arena, char *, a->body->node_count);
+    for (int id = 0; id < a->body->node_count; id++) {
+        const wk_tile_node *node = &a->body->nodes[id];
+        node_state *state = &a->states[id];
+        if (!state->live || node->step.kind != WK_STEP_CONSTANT) continue;
+        char *granule = WK_NEW(a->tiling->arena, char, (WK_GRANULE * node->size));
+        wk_moves(a->tiling->isa)
+            ->of_size[node->size](granule, (wk_pitch){0, 1}, &node->step.immediate, (wk_pitch){0, 0},
+                                  (wk_extent){1, WK_GRANULE});
+        state->place = a->tiling->loop->access_count + a->code.constant_count;
+        state->silent = true;
+        constants[a->code.constant_count++] = granule;
+    }
+    a->code.constants = constants;
+}
+
+static void order_by_phase(assigner *a) {
+    for (wk_phase phase = 0; phase < WK_PHASE_COUNT; phase++) {
+        for (int id = 0; id < a->body->node_count; id++) {
+            const wk_tile_node *node = &a->body->nodes[id];
+            if (!a->states[id].live || node->phase != phase) continue;
+            if (phase == WK_PHASE_TILE) a->code.cost += node->cost;
+            if (!a->states[id].silent) a->order[a->order_count++] = id;
+        }
+    }
+}
+
+static bool is_square(const wk_tile_node *node) {
+    return node->step.kind == WK_STEP_CHAIN && node->op == WK_OP_mul &&
+           node->step.operands[0] == node->step.operands[1];
+}
+
+/* Decides which operands come from the carry, and so which values need a place and until when. */
+static void find_chains(assigner *a) {
+    for (int position = 0; position < a->order_count; position++) {
+        int id = a->order[position], previous = position ? a->order[position - 1] : WK_NONE;
+        const wk_tile_node *nodes = a->body->nodes, *node = &nodes[id];
+        node_state *state = &a->states[id];
+        state->continues = previous != WK_NONE && node->step.kind == WK_STEP_CHAIN &&
+                           nodes[previous].step.kind == WK_STEP_CHAIN && nodes[previous].phase == node->phase;
+        for (int i = 0; i < node->operand_count; i++) {
+            int value = node->step.operands[i];
+            if (state->continues && value == previous && (state->carried == WK_NONE || is_square(node))) {
+                state->carried = i;
+                continue;
+            }
+            a->states[value].stored = true;
+            a->states[value].last_use = id;
+            a->states[value].pinned |= nodes[value].phase != WK_PHASE_TILE;
+        }
+    }
+}
+
+static void release_operands(assigner *a, int id) {
+    const wk_tile_node *node = &a->body->nodes[id];
+    for (int i = 0; i < node->operand_count; i++) {
+        int value = node->step.operands[i], *first_free = &a->first_free[a->body->nodes[value].size];
+        node_state *state = &a->states[value];
+        if (!state->stored || state->pinned || state->last_use != id) continue;
+        state->last_use = WK_NONE;
+        state->next_free = *first_free;
+        *first_free = value;
+    }
+}
+
+/* Only the last phase frees slots, so no value that outlives a tile gets a used one. */
+static void take_slot(assigner *a, int id) {
+    const wk_tile_node *node = &a->body->nodes[id];
+    node_state *state = &a->states[id];
+    if (!state->stored || state->place != WK_NONE) return;
+    int *first_free = &a->first_free[node->size];
+    if (*first_free != WK_NONE) {
+        state->place = a->states[*first_free].place;
+        *first_free = a->states[*first_free].next_free;
+        return;
+    }
+    bool scalar = wk_phase_is_scalar(node->phase);
+    a->code.footprint += scalar ? 0 : node->size;
+    state->place = a->tiling->loop->access_count + a->code.constant_count + a->code.slot_count;
+    a->slots[a->code.slot_count++] = reserve(a, scalar ? 1 : tile_elements(a), node->size);
+}
+
+static void emit_links(assigner *a, int id) {
+    const wk_tile_node *node = &a->body->nodes[id];
+    const node_state *state = &a->states[id];
+    if (state->continues)
+        a->next_link--; /* over the end of the chain */
+    else
+        a->steps[a->step_count++] = (wk_tile_step){WK_STEP_CHAIN, .links = a->next_link};
+
+    int carried = state->carried;
+    if (carried == WK_NONE) {
+        carried = node->operand_count > 1 && (node->step.scalars & 3) == 1;
+        int code = WK_LINK_CODE(WK_OP_input, 0, node->step.scalars >> carried & 1);
+        *a->next_link++ = (wk_link){code, {a->states[node->step.operands[carried]].place}};
+    }
+    wk_link link = {WK_LINK_CODE(node->op, is_square(node) ? WK_BOTH_CARRIED : carried, 0), {0}};
+    for (int i = 0, count = 0; i < node->operand_count && !is_square(node); i++) {
+        if (i == carried) continue;
+        link.code += (int)(node->step.scalars >> i & 1) << count;
+        link.places[count++] = a->states[node->step.operands[i]].place;
+    }
+    *a->next_link++ = link;
+    if (state->stored) *a->next_link++ = (wk_link){WK_LINK_CODE(WK_OP_update, 0, 0), {state->place}};
+    *a->next_link++ = (wk_link){WK_LAST_LINK, {0}};
+}
+
+static void emit_step(assigner *a, int id) {
+    const wk_tile_node *node = &a->body->nodes[id];
+    wk_tile_step step = node->step;
+    step.result = a->states[id].place;
+    for (int i = 0; i < 3; i++)
+        step.operands[i] = i < node->operand_count ? a->states[step.operands[i]].place : step.operands[0];
+    a->code.checks |= step.kind == WK_STEP_REQUIRE;
+    a->steps[a->step_count++] = step;
+}
+
+static void emit(assigner *a) {
+    for (int position = 0; position < a->order_count; position++) {
+        int id = a->order[position];
+        const wk_tile_node *node = &a->body->nodes[id];
+        release_operands(a, id);
+        take_slot(a, id);
+        if (node->step.kind == WK_STEP_CHAIN)
+            emit_links(a, id);
+        else
+            emit_step(a, id);
+        for (int phase = (int)node->phase; phase < WK_PHASE_COUNT; phase++)
+            a->code.phase_starts[phase + 1] = a->step_count;
+    }
+}
+
+wk_tile_code wk_tile_assign(const wk_tiling *tiling, const wk_tile_body *body) {
+    wk_arena *arena = tiling->arena;
+    int count = body->node_count;
+    assigner a = {.tiling = tiling, .body = body};
+    a.states = WK_NEW(arena, node_state, count);
+    a.order = WK_NEW(arena, int, count);
+    a.code.bindings = a.bindings = WK_NEW(arena, wk_binding, tiling->loop->access_count);
+    for (int size = 0; size <= LARGEST_ELEMENT; size++) a.first_free[size] = WK_NONE;
+
+    find_live_nodes(&a);
+    bind_dense_accesses(&a);
+    place_constants(&a);
+    order_by_phase(&a);
+    find_chains(&a);
+
+    a.code.slots = a.slots = WK_NEW(arena, size_t, a.order_count);
+    a.code.steps = a.steps = WK_NEW(arena, wk_tile_step, a.order_count);
+    a.next_link = WK_NEW(arena, wk_link, 4 * a.order_count); /* a load, the op, a store and the end */
+    emit(&a);
+    return a.code;
+}

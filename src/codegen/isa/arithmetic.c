@@ -1,0 +1,147 @@
+/* The ops that are in neither a chain nor the float32 math: integers, float64, and selects of other sizes. */
+#include "codegen/isa/elementwise.h"
+#include <math.h>
+
+#define UNARY(op, type, expression) WK_UNARY(op##_##type, type, type, expression)
+#define OTHER(op, type, expression) WK_ELEMENTWISE(op##_##type, type, type, type, expression)
+#define SELECT(type) WK_ELEMENTWISE(select_##type, type, i32, type, x ? y : z)
+
+#define ORDERING(type)                                                                                       \
+    WK_ELEMENTWISE(eq_##type, i32, type, type, -(x == y))                                                    \
+    WK_ELEMENTWISE(ne_##type, i32, type, type, -(x != y))                                                    \
+    WK_ELEMENTWISE(lt_##type, i32, type, type, -(x < y))                                                     \
+    WK_ELEMENTWISE(le_##type, i32, type, type, -(x <= y))                                                    \
+    OTHER(clamp, type, (x < y ? y : x) > z ? z : x < y ? y : x)
+
+/* Wraps, as PyTorch's does; a negative exponent gives the truncated reciprocal. */
+static uint64_t integer_power(int64_t base, int64_t exponent) {
+    if (exponent < 0) return base == 1 || base == -1 ? (uint64_t)(exponent & 1 ? base : 1) : 0;
+    uint64_t result = 1;
+    for (uint64_t square = (uint64_t)base; exponent; exponent >>= 1, square *= square)
+        result *= exponent & 1 ? square : 1;
+    return result;
+}
+
+/* Arithmetic is done in the unsigned type, which wraps. */
+#define INTEGER(type, Unsigned, bits)                                                                        \
+    ORDERING(type)                                                                                           \
+    UNARY(neg, type, -(Unsigned)x)                                                                           \
+    UNARY(abs, type, x < 0 ? -(Unsigned)x : (Unsigned)x)                                                     \
+    OTHER(add, type, (Unsigned)x + (Unsigned)y)                                                              \
+    OTHER(sub, type, (Unsigned)x - (Unsigned)y)                                                              \
+    OTHER(mul, type, (Unsigned)x *(Unsigned)y)                                                               \
+    OTHER(div, type, y == 0 ? 0 : y == -1 ? -(Unsigned)x : (Unsigned)(x / y))                                \
+    OTHER(rem, type, y == 0 || y == -1 ? 0 : x % y)                                                          \
+    OTHER(pow, type, integer_power(x, y))                                                                    \
+    OTHER(maximum, type, x > y ? x : y)                                                                      \
+    OTHER(minimum, type, x < y ? x : y)                                                                      \
+    OTHER(shl, type, (Unsigned)y < (bits) ? (Unsigned)x << (Unsigned)y : 0)                                  \
+    OTHER(shr, type, x >> ((Unsigned)y < (bits) ? (Unsigned)y : (bits) - 1))
+
+INTEGER(i32, uint32_t, 32)
+INTEGER(i64, uint64_t, 64)
+UNARY(not, i64, ~x)
+OTHER(and, i64, x &y)
+OTHER(or, i64, x | y)
+OTHER(xor, i64, x ^ y)
+
+SELECT(i8)
+SELECT(i16)
+SELECT(i64)
+
+OTHER(rem, f32, fmodf(x, y))
+
+static double hardswish(double x) {
+    double shifted = x + 3;
+    return x * (shifted < 0 ? 0 : shifted > 6 ? 6 : shifted) / 6;
+}
+
+#if defined(WK_BUILD_PORTABLE)
+OTHER(fma, f64, (x * y) + z)
+#else
+OTHER(fma, f64, fma(x, y, z))
+#endif
+ORDERING(f64)
+UNARY(neg, f64, -x)
+UNARY(abs, f64, fabs(x))
+UNARY(floor, f64, floor(x))
+UNARY(ceil, f64, ceil(x))
+UNARY(trunc, f64, trunc(x))
+UNARY(round, f64, nearbyint(x))
+UNARY(sqrt, f64, sqrt(x))
+UNARY(exp, f64, exp(x))
+UNARY(expm1, f64, expm1(x))
+UNARY(log, f64, log(x))
+UNARY(log1p, f64, log1p(x))
+UNARY(sin, f64, sin(x))
+UNARY(cos, f64, cos(x))
+UNARY(erf, f64, erf(x))
+UNARY(tanh, f64, tanh(x))
+UNARY(sigmoid, f64, 1 / (1 + exp(-x)))
+UNARY(silu, f64, x / (1 + exp(-x)))
+UNARY(gelu, f64, 0.5 * x * erfc(x * -0.7071067811865476))
+UNARY(gelu_tanh, f64, x / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))))
+UNARY(hardswish, f64, hardswish(x))
+OTHER(add, f64, x + y)
+OTHER(sub, f64, x - y)
+OTHER(mul, f64, (x * y))
+OTHER(div, f64, x / y)
+OTHER(rem, f64, fmod(x, y))
+OTHER(pow, f64, pow(x, y))
+OTHER(maximum, f64, (x > y) | (isnan(x) != 0) ? x : y)
+OTHER(minimum, f64, (x < y) | (isnan(x) != 0) ? x : y)
+
+#define NUMBERS(op) [WK_OP_##op] = {[WK_I32] = op##_i32, [WK_I64] = op##_i64, [WK_F64] = op##_f64}
+#define INTEGERS(op) [WK_OP_##op] = {[WK_I32] = op##_i32, [WK_I64] = op##_i64}
+#define BITS(op) [WK_OP_##op] = {[WK_I64] = op##_i64}
+#define FLOATS(op) [WK_OP_##op] = {[WK_F64] = op##_f64}
+
+const wk_arithmetic_table WK_PER_ISA(wk_arithmetic) = {{
+    NUMBERS(neg),
+    NUMBERS(abs),
+    NUMBERS(add),
+    NUMBERS(sub),
+    NUMBERS(mul),
+    NUMBERS(div),
+    NUMBERS(pow),
+    NUMBERS(maximum),
+    NUMBERS(minimum),
+    NUMBERS(eq),
+    NUMBERS(ne),
+    NUMBERS(lt),
+    NUMBERS(le),
+    NUMBERS(clamp),
+    INTEGERS(shl),
+    INTEGERS(shr),
+    BITS(not),
+    BITS(and),
+    BITS(or),
+    BITS(xor),
+    FLOATS(floor),
+    FLOATS(ceil),
+    FLOATS(trunc),
+    FLOATS(round),
+    FLOATS(sqrt),
+    FLOATS(exp),
+    FLOATS(expm1),
+    FLOATS(log),
+    FLOATS(log1p),
+    FLOATS(sin),
+    FLOATS(cos),
+    FLOATS(erf),
+    FLOATS(tanh),
+    FLOATS(sigmoid),
+    FLOATS(silu),
+    FLOATS(gelu),
+    FLOATS(gelu_tanh),
+    FLOATS(hardswish),
+    FLOATS(fma),
+    [WK_OP_rem] = {[WK_I32] = rem_i32, [WK_I64] = rem_i64, [WK_F32] = rem_f32, [WK_F64] = rem_f64},
+    [WK_OP_select] = {[WK_U8] = select_i8,
+                      [WK_I8] = select_i8,
+                      [WK_I16] = select_i16,
+                      [WK_F16] = select_i16,
+                      [WK_BF16] = select_i16,
+                      [WK_I64] = select_i64,
+                      [WK_F64] = select_i64},
+}};

@@ -1,0 +1,106 @@
+/* Values made from counters: iota, and Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). The key is the
+ * seed's low and high word; the counter block is the block number's two words and two zeros. */
+#include "base/numbers.h"
+#include "codegen/primitives.h"
+#include "kernels/vec_wide.h"
+
+#define ROUNDS 10
+/* Vectors of blocks in flight, to hide the multiplier's latency. */
+#define WAYS 2
+#define BATCH (WAYS * WIDE_LANES)
+
+WK_INLINE qvec lane_numbers(void) {
+    qvec numbers;
+    WK_UNROLL for (int i = 0; i < WIDE_LANES; i++) numbers[i] = (uint64_t)i;
+    return numbers;
+}
+
+WK_INLINE qvec qvec_load(const void *from) {
+    qvec value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+/* One block in each lane. A word is the low half of its lane; the high half holds anything. */
+typedef struct {
+    qvec words[4];
+} blocks;
+
+WK_INLINE blocks philox_blocks(qvec seeds, qvec numbers) {
+    qvec first_key = seeds, second_key = seeds >> 32;
+    blocks state = {{numbers, numbers >> 32}};
+    WK_UNROLL for (int round = 0; round < ROUNDS; round++) {
+        qvec first = qvec_multiply(state.words[0], (qvec){0} + 0xd2511f53);
+        qvec second = qvec_multiply(state.words[2], (qvec){0} + 0xcd9e8d57);
+        state = (blocks){{second >> 32 ^ (state.words[1] ^ first_key), second,
+                          first >> 32 ^ (state.words[3] ^ second_key), first}};
+        first_key += 0x9e3779b9;
+        second_key += 0xbb67ae85;
+    }
+    return state;
+}
+
+WK_INLINE void store_blocks(uint32_t *to, blocks state) {
+    qvec front = (state.words[0] & UINT32_MAX) | state.words[1] << 32,
+         back = (state.words[2] & UINT32_MAX) | state.words[3] << 32;
+    uint64_t pairs[2 * WIDE_LANES];
+    WK_UNROLL for (int i = 0; i < WIDE_LANES; i++) {
+        pairs[2 * i] = front[i];
+        pairs[2 * i + 1] = back[i];
+    }
+    memcpy(to, pairs, sizeof pairs);
+}
+
+/* Words first .. first + count - 1 of one seed's stream: every word of a block is used. */
+static void philox_run(uint32_t *result, uint64_t seed, uint64_t first, int64_t count) {
+    qvec numbers = lane_numbers() + (first >> 2);
+    for (int64_t start = -(int64_t)(first & 3); start < count; start += 4 * BATCH, numbers += BATCH) {
+        uint32_t edge[4 * BATCH];
+        int64_t low = wk_max(start, 0), high = wk_min(start + 4 * BATCH, count);
+        uint32_t *to = high - low == 4 * BATCH ? result + start : edge;
+        WK_UNROLL for (int way = 0; way < WAYS; way++) store_blocks(
+            to + way * 4 * WIDE_LANES, philox_blocks((qvec){0} + seed, numbers + (uint64_t)way * WIDE_LANES));
+        if (to == edge) memcpy(result + low, edge + (low - start), sizeof *result * (size_t)(high - low));
+    }
+}
+
+/* Also false if they wrap, since block numbers would not. */
+static bool are_consecutive(const uint64_t *counters, int64_t count) {
+    qvec expected = lane_numbers() + counters[0], differences = {0};
+    int64_t i = 0;
+    for (; i + WIDE_LANES <= count; i += WIDE_LANES, expected += WIDE_LANES)
+        differences |= qvec_load(counters + i) ^ expected;
+    uint64_t difference = counters[count - 1] < counters[0];
+    for (; i < count; i++) difference |= counters[i] ^ (counters[0] + (uint64_t)i);
+    WK_UNROLL for (int lane = 0; lane < WIDE_LANES; lane++) difference |= differences[lane];
+    return !difference;
+}
+
+static void philox(void *result, const void *const operands[3], unsigned scalars, int64_t count) {
+    const uint64_t *seeds = operands[0], *counters = operands[1];
+    if (scalars == 1 && are_consecutive(counters, count)) {
+        philox_run(result, seeds[0], counters[0], count);
+        return;
+    }
+    for (int64_t i = 0; i < count; i += WIDE_LANES) {
+        qvec counter = qvec_load(counters + (i & wk_index_mask(scalars, 1)));
+        uint32_t words[4 * WIDE_LANES];
+        store_blocks(words, philox_blocks(qvec_load(seeds + (i & wk_index_mask(scalars, 0))), counter >> 2));
+        WK_UNROLL for (int lane = 0; lane < WIDE_LANES; lane++)((uint32_t *)result)[i + lane] =
+            words[4 * lane + (counter[lane] & 3)];
+    }
+}
+
+static void iota(void *result, uint64_t first, wk_pitch pitch, wk_extent extent) {
+    uint64_t *to = result, step = (uint64_t)pitch.column;
+    qvec ramp = lane_numbers() * step;
+    for (int64_t row = 0; row < extent.rows; row++, to += extent.columns, first += (uint64_t)pitch.row) {
+        int64_t i = 0;
+        for (qvec values = ramp + first; i + WIDE_LANES <= extent.columns;
+             i += WIDE_LANES, values += step * WIDE_LANES)
+            memcpy(to + i, &values, sizeof values);
+        for (; i < extent.columns; i++) to[i] = first + (uint64_t)i * step;
+    }
+}
+
+const wk_generator_table WK_PER_ISA(wk_generators) = {philox, iota};

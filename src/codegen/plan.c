@@ -1,0 +1,152 @@
+/* Plans a loop: the shape of its tiles, the order they are visited in, and how threads share them. */
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "codegen/tiled.h"
+
+/* In elements. The largest hides the cost of starting a tile; the smallest still fills a chain's registers.
+ */
+#define LARGEST_TILE 4096
+#define SMALLEST_TILE 128
+/* The part of the L1 cache that a tile's values may take. */
+#define CACHE_BYTES (24 << 10)
+/* Arrays pass through the cache, and push slots out; only the latest few need to stay. */
+#define STREAM_BYTES 12
+
+/* A task repays its hand-over from this much work, in the units of a node's cost. */
+#define TASK_COST 150000
+#define TASKS_PER_THREAD 4
+#define LARGEST_SERIAL_LOOP 2048
+
+/* A reduction with few groups is cut into about this many chunks in all, */
+#define CHUNKS 32
+/* if each keeps this many elements, and this many for each total. */
+#define CHUNK_ELEMENTS 16384
+#define CHUNK_DEPTH 48
+
+/* Cache that each element of a tile needs. A single step reads nothing twice, so its arrays need none. */
+static int64_t bytes_per_element(const wk_tile_code *code) {
+    int64_t streams = 0;
+    for (int i = 0; i < code->binding_count; i++) streams += code->bindings[i].size;
+    int steps = code->phase_starts[WK_PHASE_COUNT] - code->phase_starts[WK_PHASE_TILE];
+    if (steps <= 1 && !code->footprint) return 1;
+    return wk_max(1, code->footprint + wk_min(streams, STREAM_BYTES));
+}
+
+static void plan_body(wk_tiled_loop *plan, wk_tiling *tiling) {
+    wk_tile_body body = wk_tile_translate(tiling);
+    plan->code = wk_tile_assign(tiling, &body);
+    plan->tile = tiling->tile;
+    plan->reductions = body.reductions;
+    plan->reduction_count = body.reduction_count;
+}
+
+/* How many slots the body needs depends a little on the tile, so a first plan sizes the second. */
+static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling) {
+    int block = wk_chains(tiling->isa)->block;
+    tiling->tile = wk_space_tile(tiling->space, LARGEST_TILE, block);
+    plan_body(plan, tiling);
+    int64_t fitting = wk_max(SMALLEST_TILE, CACHE_BYTES / bytes_per_element(&plan->code));
+    if (fitting >= wk_min(LARGEST_TILE, plan->tile.rows * plan->tile.columns)) return;
+    tiling->tile = wk_space_tile(tiling->space, fitting, block);
+    plan_body(plan, tiling);
+}
+
+/* For each access, the bytes that a stride of 1 stands for. An iota counts in its own units. */
+static const int *unit_sizes(const wk_loop *loop, wk_arena *arena) {
+    int *sizes = WK_NEW(arena, int, loop->access_count);
+    for (int i = 0; i < loop->access_count; i++) sizes[i] = wk_dtype_size(loop->accesses[i].dtype);
+    for (int i = 0; i < loop->instruction_count; i++) {
+        if (loop->instructions[i].op == WK_OP_iota) sizes[loop->instructions[i].access] = 1;
+    }
+    return sizes;
+}
+
+/* Returns the number of tiles along the dimension. */
+static int64_t add_axis(wk_tiled_loop *plan, const wk_tiling *tiling, const int *units, int dimension) {
+    int64_t thickness = dimension == 0 ? plan->tile.columns : dimension == 1 ? plan->tile.rows : 1;
+    int64_t count = wk_ceil_div(tiling->space->sizes[dimension], thickness);
+    if (count == 1) return 1;
+    wk_grid_axis axis = {dimension, count, WK_NEW(tiling->arena, uint64_t, plan->access_count),
+                         WK_NEW(tiling->arena, uint64_t, plan->access_count)};
+    for (int i = 0; i < plan->access_count; i++) {
+        axis.strides[i] = (uint64_t)tiling->space->strides[i][dimension] * (uint64_t)(thickness * units[i]);
+        axis.carries[i] = axis.strides[i];
+        for (int faster = 0; faster < plan->axis_count; faster++)
+            axis.carries[i] -= plan->axes[faster].strides[i] * (uint64_t)(plan->axes[faster].count - 1);
+    }
+    plan->axes[plan->axis_count++] = axis;
+    return count;
+}
+
+static void plan_grid(wk_tiled_loop *plan, const wk_tiling *tiling) {
+    const wk_space *space = tiling->space;
+    const int *units = unit_sizes(tiling->loop, tiling->arena);
+    plan->reduced = plan->reduction_count ? space->reduced : 0;
+    plan->span = plan->groups = 1;
+    for (int d = 0; d < space->rank; d++) {
+        if (plan->reduced >> d & 1) plan->span *= add_axis(plan, tiling, units, d);
+    }
+    for (int d = 0; d < space->rank; d++) {
+        if (!(plan->reduced >> d & 1)) plan->groups *= add_axis(plan, tiling, units, d);
+    }
+    plan->last_tile.columns = (space->sizes[0] - 1) % plan->tile.columns + 1;
+    plan->last_tile.rows = (space->sizes[1] - 1) % plan->tile.rows + 1;
+
+    wk_pitch *pitches = WK_NEW(tiling->arena, wk_pitch, plan->access_count);
+    for (int i = 0; i < plan->access_count; i++)
+        pitches[i] = (wk_pitch){space->strides[i][1], space->strides[i][0]};
+    plan->pitches = pitches;
+}
+
+static int64_t totals_per_group(const wk_tiled_loop *plan) {
+    wk_extent totals = wk_kept_extent(plan->reduced, plan->tile);
+    return totals.rows * totals.columns;
+}
+
+static void plan_tasks(wk_tiled_loop *plan, int64_t elements, int threads) {
+    int64_t smallest_chunk = wk_max(CHUNK_ELEMENTS, CHUNK_DEPTH * totals_per_group(plan));
+    int64_t chunks =
+        wk_min(wk_min(plan->span, CHUNKS / plan->groups), elements / plan->groups / smallest_chunk);
+    plan->chunks = chunks > 1 ? chunks & ~(int64_t)1 : 1;
+
+    int64_t worthwhile = elements / wk_max(1, TASK_COST / wk_max(1, plan->code.cost));
+    int64_t tasks =
+        wk_min(wk_min(worthwhile, plan->groups * plan->chunks), (int64_t)threads * TASKS_PER_THREAD);
+    if (tasks > threads) tasks -= tasks % threads;
+    plan->tasks = threads > 1 && elements > LARGEST_SERIAL_LOOP ? wk_max(tasks, 1) : 1;
+}
+
+static size_t aligned(size_t bytes) { return (size_t)wk_round_up((int64_t)bytes, WK_ALIGNMENT); }
+
+static void plan_scratch(wk_tiled_loop *plan) {
+    const wk_tile_code *code = &plan->code;
+    size_t places = (size_t)plan->access_count + (size_t)code->constant_count + (size_t)code->slot_count;
+    size_t reductions = (size_t)plan->reduction_count;
+    plan->totals_bytes =
+        reductions ? (size_t)wk_round_up(totals_per_group(plan), WK_GRANULE) * sizeof(double) : 0;
+    plan->offsets_at = sizeof(char *) * places;
+    plan->totals_at = aligned(plan->offsets_at + sizeof(uint64_t) * (size_t)plan->access_count);
+    plan->slots_at = plan->totals_at + (reductions + 1) * plan->totals_bytes; /* one more, for casting */
+    plan->scratch.per_worker = plan->slots_at + code->slot_bytes;
+
+    plan->partials_at = code->checks ? aligned(sizeof(wk_loop_fault) * (size_t)plan->tasks) : 0;
+    size_t partials = plan->chunks > 1 ? (size_t)(plan->groups * plan->chunks) * reductions : 0;
+    plan->scratch.shared = plan->partials_at + partials * plan->totals_bytes;
+}
+
+const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, wk_arena *arena) {
+    wk_tiled_loop *plan = WK_NEW(arena, wk_tiled_loop, 1);
+    plan->isa = target.isa;
+    plan->access_count = loop->access_count;
+    wk_space space = wk_space_of(loop, arena);
+    wk_tiling tiling = {.loop = loop, .space = &space, .isa = target.isa, .arena = arena};
+    plan_tile(plan, &tiling);
+    plan_grid(plan, &tiling);
+    plan_tasks(plan, wk_shape_count(&loop->shape), target.threads);
+    plan_scratch(plan);
+    return plan;
+}
+
+wk_scratch wk_loop_scratch(const wk_tiled_loop *loop) { return loop->scratch; }
+bool wk_loop_is_parallel(const wk_tiled_loop *loop) { return loop->tasks > 1; }
+wk_activation *wk_loop_activation(wk_op op, wk_isa isa) { return wk_math(isa)->in_place[op]; }

@@ -1,0 +1,168 @@
+#include "codegen/space.h"
+
+#include "base/numbers.h"
+
+/* Rows this long repay a tile of their own, which spares copying them together. */
+#define LONG_ROW 256
+/* A tile this small costs more to start than to run. */
+#define TINY_TILE 64
+/* A transposing tile uses whole cache lines in both directions. */
+#define LINE 16
+
+/* How much each access's order in memory counts. A scattered write costs more than a scattered read; the
+ * result of a reduction and an iota cost nothing in any order. */
+static int *weigh_accesses(const wk_loop *loop, wk_arena *arena) {
+    int *weights = WK_NEW(arena, int, loop->access_count);
+    for (int i = 0; i < loop->instruction_count; i++) {
+        const wk_instruction *instruction = &loop->instructions[i];
+        if (instruction->op == WK_OP_input) weights[instruction->access] = 2;
+        if (instruction->op == WK_OP_update) weights[instruction->access] = 3;
+    }
+    return weights;
+}
+
+/* Positive if dimension `a` should vary faster than `b`, negative if slower, 0 if no array cares. */
+static int preference(const wk_loop *loop, const int *weights, int a, int b) {
+    int votes = 0;
+    for (int i = 0; i < loop->access_count; i++) {
+        if (!weights[i]) continue;
+        int64_t first = wk_abs(loop->accesses[i].strides[a]), second = wk_abs(loop->accesses[i].strides[b]);
+        if (first && second && first != second) votes += first < second ? weights[i] : -weights[i];
+    }
+    return votes;
+}
+
+/* The dimensions above size 1, fastest first; row-major where nothing decides. Returns how many. */
+static int sort_dimensions(const wk_loop *loop, const int *weights, int order[WK_MAX_RANK]) {
+    int count = 0;
+    for (int dimension = loop->shape.rank; dimension-- > 0;) {
+        if (loop->shape.sizes[dimension] == 1) continue;
+        int position = count;
+        for (int other = count; other-- > 0;) {
+            int votes = preference(loop, weights, dimension, order[other]);
+            if (votes < 0) break;
+            if (votes > 0) position = other;
+        }
+        for (int i = count++; i > position; i--) order[i] = order[i - 1];
+        order[position] = dimension;
+    }
+    return count;
+}
+
+/* Whether the loop's `dimension` goes on where the space's last one ends. An iota's strides may wrap. */
+static bool continues(const wk_space *space, const wk_loop *loop, int dimension, bool reduced) {
+    int last = space->rank - 1;
+    if (last < 0 || (space->reduced >> last & 1) != reduced) return false;
+    for (int i = 0; i < loop->access_count; i++) {
+        uint64_t end = (uint64_t)space->strides[i][last] * (uint64_t)space->sizes[last];
+        if (end != (uint64_t)loop->accesses[i].strides[dimension]) return false;
+    }
+    return true;
+}
+
+static void append_dimension(wk_space *space, const wk_loop *loop, int dimension) {
+    bool reduced = loop->reduced >> dimension & 1;
+    if (continues(space, loop, dimension, reduced)) {
+        space->sizes[space->rank - 1] *= loop->shape.sizes[dimension];
+        return;
+    }
+    for (int i = 0; i < loop->access_count; i++)
+        space->strides[i][space->rank] = loop->accesses[i].strides[dimension];
+    space->reduced |= (unsigned)reduced << space->rank;
+    space->sizes[space->rank++] = loop->shape.sizes[dimension];
+}
+
+static void exchange(int64_t *values, int a, int b) {
+    int64_t kept = values[a];
+    values[a] = values[b];
+    values[b] = kept;
+}
+
+static void exchange_dimensions(wk_space *space, int access_count, int a, int b) {
+    exchange(space->sizes, a, b);
+    for (int i = 0; i < access_count; i++) exchange(space->strides[i], a, b);
+    if ((space->reduced >> a ^ space->reduced >> b) & 1) space->reduced ^= 1u << a | 1u << b;
+}
+
+/* The dimension in which the largest array that is strided along the rows is contiguous, or 0. */
+static int transposed_dimension(const wk_space *space, int access_count, const int *weights) {
+    int best = 0;
+    int64_t largest = 0;
+    for (int i = 0; i < access_count; i++) {
+        if (!weights[i] || wk_abs(space->strides[i][0]) <= 1) continue;
+        int64_t elements = 1;
+        for (int d = 0; d < space->rank; d++) elements *= space->strides[i][d] ? space->sizes[d] : 1;
+        for (int d = 1; d < space->rank; d++) {
+            if (space->strides[i][d] != 1 || elements <= largest) continue;
+            best = d;
+            largest = elements;
+        }
+    }
+    return best;
+}
+
+static void choose_rows(wk_space *space, int access_count, const int *weights) {
+    int rows = transposed_dimension(space, access_count, weights);
+    space->transposes = rows > 0;
+    if (!rows) rows = 1;
+    for (int d = 1; d < space->rank; d++) {
+        if (space->sizes[0] * space->sizes[rows] < TINY_TILE && space->sizes[d] > space->sizes[rows])
+            rows = d;
+    }
+    for (; rows > 1; rows--) exchange_dimensions(space, access_count, rows, rows - 1);
+}
+
+wk_space wk_space_of(const wk_loop *loop, wk_arena *arena) {
+    wk_space space = {.strides = wk_arena_alloc(arena, sizeof *space.strides * (size_t)loop->access_count)};
+    const int *weights = weigh_accesses(loop, arena);
+    int order[WK_MAX_RANK], count = sort_dimensions(loop, weights, order);
+    for (int i = 0; i < count; i++) append_dimension(&space, loop, order[i]);
+    while (space.rank < 2) space.sizes[space.rank++] = 1;
+    choose_rows(&space, loop->access_count, weights);
+    for (int i = 0; i < loop->access_count; i++) {
+        const int64_t *strides = space.strides[i];
+        space.has_gaps |= weights[i] && strides[0] == 1 && strides[1] && strides[1] != space.sizes[0];
+    }
+    return space;
+}
+
+/* At most about `target` of `size`, in multiples of `multiple`, so that the last piece is not much smaller.
+ */
+static int64_t even_piece(int64_t size, int64_t target, int64_t multiple) {
+    int64_t pieces = wk_ceil_div(size, wk_max(target, multiple));
+    return wk_min(size, wk_round_up(wk_ceil_div(size, pieces), multiple));
+}
+
+/* The fewest rows whose elements are a multiple of `block`, which is a power of two. */
+static int64_t rows_to_fill(int64_t columns, int64_t block) {
+    return block / wk_min(block, columns & -columns);
+}
+
+static wk_extent transposing_tile(int64_t rows, int64_t columns, int64_t target) {
+    if (columns * wk_min(rows, LINE) > 2 * target)
+        columns = even_piece(columns, target / wk_min(rows, 2 * LINE), LINE);
+    return (wk_extent){even_piece(rows, target / columns, LINE), columns};
+}
+
+wk_extent wk_space_tile(const wk_space *space, int64_t target, int64_t block) {
+    int64_t columns = space->sizes[0], rows = space->sizes[1];
+    if (space->transposes) return transposing_tile(rows, columns, target);
+    if (2 * columns > target || (space->has_gaps && columns >= LONG_ROW))
+        return (wk_extent){1, even_piece(columns, target, block)};
+    int64_t multiple = rows_to_fill(columns, block);
+    if (multiple * columns > target) multiple = rows_to_fill(columns, WK_GRANULE);
+    if (multiple * columns > 2 * target) multiple = 1;
+    return (wk_extent){even_piece(rows, target / columns, multiple), columns};
+}
+
+unsigned wk_space_varies(const wk_space *space, int access) {
+    unsigned varies = 0;
+    for (int d = 0; d < space->rank; d++) varies |= (unsigned)(space->strides[access][d] != 0) << d;
+    return varies;
+}
+
+bool wk_space_is_dense(const wk_space *space, int access, wk_extent tile) {
+    const int64_t *strides = space->strides[access];
+    if (strides[0] != 1) return false;
+    return tile.rows == 1 || (tile.columns == space->sizes[0] && strides[1] == tile.columns);
+}

@@ -1,0 +1,148 @@
+/* A loop as the tile interpreter runs it, and the stages that plan it.
+ *
+ * A value is kept in a place: a slot of the worker's scratch, a constant of the plan, or, where an access is
+ * dense, the array itself. A place holds a tile in row-major order without gaps, or one scalar. */
+#ifndef WK_CODEGEN_TILED_H
+#define WK_CODEGEN_TILED_H
+
+#include "codegen/space.h"
+
+#define WK_NONE (-1)
+
+/* How often a step runs. A phase uses values of the same and of earlier phases. */
+typedef enum {
+    WK_PHASE_UNIFORM, /* scalars that are the same for every tile */
+    WK_PHASE_SCALAR,  /* scalars that differ between tiles */
+    WK_PHASE_PLANE,   /* tiles that stay the same while only the rows advance, such as per-channel operands */
+    WK_PHASE_TILE,
+    WK_PHASE_COUNT
+} wk_phase;
+
+typedef enum {
+    WK_STEP_CONSTANT, /* needs no work at run time */
+    WK_STEP_LOAD,
+    WK_STEP_STORE,
+    WK_STEP_COPY, /* from a scalar or a tile to a tile */
+    WK_STEP_IOTA,
+    WK_STEP_POINTWISE,
+    WK_STEP_CHAIN,
+    WK_STEP_REQUIRE,
+    WK_STEP_REDUCE,
+} wk_step_kind;
+
+typedef struct {
+    wk_step_kind kind;
+    int result, operands[3]; /* in a node, earlier nodes; in a plan, places */
+    unsigned scalars;        /* bit i is set if operand i is a scalar */
+    int access;
+    union {
+        wk_pointwise *pointwise;
+        wk_move *move;
+        const wk_link *links;
+        uint64_t immediate; /* a constant's bits, or an iota's first element */
+        int reduction;
+        struct {
+            int instruction;
+            wk_dtype dtype;
+        } check;
+    };
+} wk_tile_step;
+
+/* One value or effect of the body. A chain's node is a single op; assignment joins them. */
+typedef struct {
+    wk_tile_step step;
+    wk_op op; /* of a chain's node */
+    int operand_count;
+    int size;        /* of an element of the result, in bytes; 0 if there is none */
+    int cost;        /* for each element, in about sixteenths of a cycle */
+    unsigned varies; /* the mask of the dimensions that the result depends on */
+    wk_phase phase;
+} wk_tile_node;
+
+typedef struct {
+    int access;
+    int total_size;
+    uint64_t identity;    /* the bits that a total starts from */
+    wk_folds folds;       /* a tile into totals */
+    wk_fold *merge;       /* one chunk's totals into another's */
+    wk_pointwise *finish; /* casts totals to the result's dtype, or NULL */
+    wk_move *fill, *store;
+} wk_tile_reduction;
+
+/* The instructions, broken into what the primitives can do for one shape of tile. */
+typedef struct {
+    int node_count, reduction_count;
+    wk_tile_node *nodes;
+    wk_tile_reduction *reductions;
+    int *loads; /* for each access: the node that loads it, or WK_NONE */
+} wk_tile_body;
+
+/* An access whose array serves as a place; the place has the access's number. A tile that ends inside a
+ * granule goes through the spare slot instead. */
+typedef struct {
+    int access, size;
+    bool written;
+    size_t spare;
+} wk_binding;
+
+/* Places are numbered accesses first, then constants, then slots. */
+typedef struct {
+    const wk_tile_step *steps;
+    int phase_starts[WK_PHASE_COUNT + 1];
+    int binding_count, constant_count, slot_count;
+    const wk_binding *bindings;
+    char *const *constants;
+    const size_t *slots; /* offsets into `slot_bytes` of a worker's scratch, as the spares are */
+    size_t slot_bytes;
+    int footprint; /* bytes of slots in use for each element of a tile, spares aside */
+    int cost;      /* of the nodes that run for each tile */
+    bool checks;
+} wk_tile_code;
+
+/* One axis of the grid of tiles. */
+typedef struct {
+    int dimension;
+    int64_t count;
+    uint64_t *strides; /* for each access, bytes from a tile to the next */
+    uint64_t *carries; /* the same when the faster axes go back to 0 */
+} wk_grid_axis;
+
+/* Tiles are numbered with the reduced axes fastest, so the `span` tiles of a group, which fold into the same
+ * totals, are consecutive. A group is cut into `chunks` by shape alone, and a task takes whole chunks. */
+struct wk_tiled_loop {
+    wk_isa isa;
+    wk_tile_code code;
+    int access_count, axis_count, reduction_count;
+    const wk_pitch *pitches; /* for each access */
+    const wk_tile_reduction *reductions;
+    wk_grid_axis axes[WK_MAX_RANK];
+    wk_extent tile, last_tile;
+    unsigned reduced;
+    int64_t groups, span, chunks, tasks;
+    size_t totals_bytes;                    /* of one reduction in one chunk */
+    size_t offsets_at, totals_at, slots_at; /* in a worker's scratch, which starts with the places */
+    size_t partials_at;                     /* in the shared scratch, which starts with the tasks' faults */
+    wk_scratch scratch;
+};
+
+/* What the stages of planning work from. */
+typedef struct {
+    const wk_loop *loop;
+    const wk_space *space;
+    wk_extent tile;
+    wk_isa isa;
+    wk_arena *arena;
+} wk_tiling;
+
+wk_tile_body wk_tile_translate(const wk_tiling *tiling);
+/* Orders the nodes, joins chains and gives each value a place. */
+wk_tile_code wk_tile_assign(const wk_tiling *tiling, const wk_tile_body *body);
+
+static inline bool wk_phase_is_scalar(wk_phase phase) { return phase <= WK_PHASE_SCALAR; }
+
+/* The totals that a tile folds into. */
+static inline wk_extent wk_kept_extent(unsigned reduced, wk_extent tile) {
+    return (wk_extent){reduced & WK_ROWS ? 1 : tile.rows, reduced & WK_COLUMNS ? 1 : tile.columns};
+}
+
+#endif
