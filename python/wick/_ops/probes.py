@@ -77,10 +77,10 @@ def _run(op: OpOverload, arguments: Arguments, resize: Callable[[Shape], Shape],
             return _dummy(TensorMeta(leaf.dtype, shape, restride(leaf.meta, shape)), integer)
         return leaf.example if isinstance(leaf, Number) else leaf
 
-    real = {name: map_tree(realise, argument) for name, argument in arguments.items()}
-    if "generator" in real:
-        real["generator"] = torch.Generator()
     try:
+        real = {name: map_tree(realise, argument) for name, argument in arguments.items()}
+        if "generator" in real:
+            real["generator"] = torch.Generator()
         return map_tree(meta_of, op(**real))
     except Exception as error:
         raise Unsupported(f"eager refuses it: {error}") from error

@@ -279,6 +279,8 @@ class Number:
         """Converted as eager converts a Scalar, which is an error if it overflows."""
         if dtype not in (torch.bool, torch.float64):
             info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+            # If eager lets such a number pass, it does something other than convert it.
+            need(info.min <= self._number <= info.max or not math.isfinite(self._number), "a number in range")
             self.within(info.min, info.max)
         return self.to(dtype)
 

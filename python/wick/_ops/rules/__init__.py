@@ -16,7 +16,6 @@ from wick._ops.rules import (  # noqa: F401
     movement,
     optimizers,
     pooling,
-    recurrent,
     reductions,
     sampling,
     transformer,

@@ -72,8 +72,9 @@ def nll_loss_backward(
     grad = ir.reshape(grad, label.shape if reduction == _NONE else ())
     if reduction == _MEAN:
         grad = grad / ir.reshape(total_weight.to(grad.dtype), ())
-    classes = ir.along(ir.iota(x.shape[dim]), dim, x.rank)
-    return ir.select(classes.eq(label), ir.select(counts, -grad * weights, 0), 0)
+    narrowest = torch.int32 if x.shape[dim] < 2**31 else torch.int64
+    classes = ir.along(ir.iota(x.shape[dim]).to(narrowest), dim, x.rank)
+    return ir.select(classes.eq(label.to(narrowest)), ir.select(counts, -grad * weights, 0), 0)
 
 
 Formula = Callable[..., Value]
