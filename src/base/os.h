@@ -22,8 +22,9 @@ void wk_os_yield(void);
 void wk_os_wait(atomic_uint *word, unsigned value);
 void wk_os_wake_all(atomic_uint *word);
 
-/* The library's locks on global state. They are held briefly, never nested, and are free after a fork. */
-typedef enum { WK_LOCK_PROGRAMS, WK_LOCK_POOL, WK_LOCK_PACKS, WK_LOCK_TEAMS, WK_LOCK_COUNT } wk_lock;
+/* The library's locks on global state. They are held briefly, taken in this order, and are free after a fork.
+ */
+typedef enum { WK_LOCK_PROGRAMS, WK_LOCK_PACKS, WK_LOCK_POOL, WK_LOCK_TEAMS, WK_LOCK_COUNT } wk_lock;
 void wk_os_lock(wk_lock lock);
 void wk_os_unlock(wk_lock lock);
 

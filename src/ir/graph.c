@@ -135,7 +135,7 @@ wk_status wk_graph_add_output(wk_graph *graph, const wk_graph_output *output) {
 
 wk_id wk_graph_import(wk_graph *graph, const wk_node *node, const wk_id *renamed) {
     wk_node copy = *node;
-    for (int i = 0; i < node->operand_count; i++) copy.operands[i] = renamed[node->operands[i]];
+    for (int i = 0; renamed && i < node->operand_count; i++) copy.operands[i] = renamed[node->operands[i]];
     return append(graph, copy);
 }
 

@@ -84,7 +84,7 @@ wk_status wk_graph_add_output(wk_graph *graph, const wk_graph_output *output);
  * stores the values of its outputs. */
 wk_status wk_graph_inline(wk_graph *graph, const wk_graph *fragment, const wk_id *inputs, wk_id *outputs);
 
-/* Appends a copy of another graph's node, unchecked; `renamed` gives its operands' names here. */
+/* Appends a copy of another graph's node, unchecked; `renamed`, if set, gives its operands' names here. */
 wk_id wk_graph_import(wk_graph *graph, const wk_node *node, const wk_id *renamed);
 
 /* Where the operands of one part of the node's epilogue start, or would. */

@@ -72,3 +72,10 @@ wk_shape wk_node_space(const wk_graph *graph, const wk_node *node) {
     }
     return space;
 }
+
+bool wk_operand_map(const wk_graph *graph, const wk_node *node, int i, const wk_shape *shape,
+                    const wk_map *map, wk_map *result) {
+    wk_shape space = wk_node_space(graph, node);
+    wk_map broadcast = wk_map_broadcast(&space, &graph->nodes[node->operands[i]].shape);
+    return wk_map_compose(shape, map, &space, &broadcast, result);
+}

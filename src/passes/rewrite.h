@@ -32,6 +32,10 @@ wk_id wk_add_reshape(wk_graph *graph, wk_id value, const wk_shape *shape);
 /* The elements that an element-wise op, a reduction or an update visits. */
 wk_shape wk_node_space(const wk_graph *graph, const wk_node *node);
 
+/* Given `map`, from `shape` to positions in the node's space, finds the one to positions in operand `i`. */
+bool wk_operand_map(const wk_graph *graph, const wk_node *node, int i, const wk_shape *shape,
+                    const wk_map *map, wk_map *result);
+
 /* Whether the node's result starts as its first operand. */
 static inline bool wk_has_base(const wk_node *node) {
     return node->op == WK_OP_update || node->op == WK_OP_scatter;

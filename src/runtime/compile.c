@@ -1,11 +1,79 @@
 #include "runtime/compile.h"
+#include "base/counters.h"
 #include "base/error.h"
+#include "base/memory.h"
+#include "base/os.h"
+#include "ir/infer.h"
+#include "passes/passes.h"
+#include "runtime/debug.h"
+#include "runtime/step.h"
+
+static const wk_graph *checked(const char *stage, const wk_graph *graph, wk_arena *arena) {
+    wk_error error;
+    wk_debug_graph(stage, graph);
+    if (wk_verify(graph, &error) != WK_OK) {
+        error.status = WK_INTERNAL;
+        wk_arena_escape(arena, &error);
+    }
+    return graph;
+}
+
+void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, unsigned disabled_passes,
+                       wk_arena *arena) {
+    bool on[WK_PASS_COUNT];
+    for (int pass = 0; pass < WK_PASS_COUNT; pass++) on[pass] = !(disabled_passes >> pass & 1);
+
+    graph = checked("lowering", wk_drop_dead(wk_remove_degenerate(graph, arena), arena), arena);
+    if (on[WK_PASS_SIMPLIFY]) graph = checked("simplify", wk_simplify(graph, arena), arena);
+    if (on[WK_PASS_RECOMPUTE]) graph = checked("recompute", wk_recompute(graph, arena), arena);
+    if (on[WK_PASS_EPILOGUE]) graph = checked("epilogue", wk_attach_epilogues(graph, arena), arena);
+    wk_choose_layouts(schedule, wk_hoist_checks(graph, arena), on[WK_PASS_LAYOUT], arena);
+    checked("layout", schedule->graph, arena);
+    wk_build_tasks(schedule, wk_fuse(schedule, on[WK_PASS_FUSE], arena), arena);
+    wk_assign_buffers(schedule, on[WK_PASS_IN_PLACE], arena);
+}
+
+typedef struct {
+    const wk_graph *graph;
+    unsigned disabled_passes;
+    wk_program *program;
+} request;
+
+static void compile(wk_arena *arena, void *context) {
+    const request *self = context;
+    wk_arena *lasting = &self->program->arena;
+    lasting->escape = arena->escape;
+    lasting->error = arena->error;
+    wk_schedule schedule = {0};
+    wk_build_schedule(&schedule, self->graph, self->disabled_passes, arena);
+    wk_assemble(self->program, &schedule, !(self->disabled_passes >> WK_PASS_PLAN & 1), arena);
+    lasting->escape = NULL;
+    lasting->error = NULL;
+}
 
 wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings, wk_program **program,
                              wk_error *error) {
-    (void)graph, (void)settings, (void)program;
-    return wk_fail(error, WK_INTERNAL, "the compiler has no back end yet");
+    int64_t start = wk_os_nanoseconds();
+    request wanted = {graph, settings->disabled_passes, wk_alloc(sizeof(wk_program))};
+    if (!wanted.program) return wk_fail(error, WK_NO_MEMORY, "out of memory while compiling");
+    atomic_init(&wanted.program->references, 1);
+    wanted.program->target = settings->target;
+    wk_arena arena = {0};
+    wk_status status = wk_arena_try(&arena, compile, &wanted, error);
+    wk_arena_free(&arena);
+    if (status != WK_OK) wk_program_free(wanted.program);
+    *program = status == WK_OK ? wanted.program : NULL;
+    wk_count(WK_COUNTER_compiles, status == WK_OK);
+    wk_count(WK_COUNTER_compile_ns, wk_os_nanoseconds() - start);
+    return status;
 }
 
-void wk_program_retain(wk_program *program) { (void)program; }
-void wk_program_free(wk_program *program) { (void)program; }
+const wk_signature *wk_program_signature(const wk_program *program) { return &program->signature; }
+
+void wk_program_retain(wk_program *program) { program->references++; }
+
+void wk_program_free(wk_program *program) {
+    if (!program || --program->references > 0) return;
+    wk_arena_free(&program->arena);
+    wk_free(program);
+}

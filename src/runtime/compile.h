@@ -2,7 +2,12 @@
 #ifndef WK_RUNTIME_COMPILE_H
 #define WK_RUNTIME_COMPILE_H
 
+#include "passes/schedule.h"
 #include "runtime/program.h"
+
+/* The pipeline, up to the memory plan. The escape of `arena` is set. */
+void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, unsigned disabled_passes,
+                       wk_arena *arena);
 
 wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings, wk_program **program,
                              wk_error *error);

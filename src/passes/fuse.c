@@ -1,0 +1,205 @@
+/* One backward sweep. An element-wise node sinks into the first loop that uses it, which runs before all its
+ * other users, so no cycle can form and nothing is computed twice. A node that cannot, joins a later loop
+ * over the same data if that runs in time; this is how sums share a pass. Any other starts a loop. */
+#include "passes/rewrite.h"
+#include "passes/schedule.h"
+
+/* Bounds a loop's live tiles, and the quadratic work of building it. */
+enum { MAX_LOOP_NODES = 192 };
+
+/* What the users that are placed so far want from a value. */
+typedef struct {
+    wk_id group;      /* the first to run among them, or WK_NO_VALUE */
+    wk_map map;       /* how that group reads it... */
+    bool needs_array; /* ...unless it reads it in several ways, or as only memory can be read */
+    bool escapes;     /* another group, or an output, needs it too */
+    wk_id overwriter; /* the node that would like to take its memory, or WK_NO_VALUE */
+} demand;
+
+typedef struct {
+    wk_shape space;
+    unsigned reduced;
+    int size;
+} group;
+
+typedef struct {
+    const wk_graph *graph;
+    const wk_map *layouts;
+    wk_membership *members;
+    demand *demands;
+    group *groups;
+    wk_id *families;     /* union-find: nodes that are linked by whole arrays */
+    wk_id *family_loops; /* by family: its first loop to run among those made so far */
+} fuser;
+
+static bool is_loop_node(const wk_node *node) {
+    return wk_node_class(node) == WK_POINTWISE || wk_node_class(node) == WK_REDUCTION ||
+           node->op == WK_OP_update;
+}
+
+static wk_id find(wk_id *families, wk_id id) {
+    while (families[id] != id) id = families[id] = families[families[id]];
+    return id;
+}
+
+/* A reduction belongs with its operand, not with the users of its result. */
+static wk_id family_of(fuser *self, wk_id id) {
+    const wk_node *node = &self->graph->nodes[id];
+    return find(self->families,
+                wk_node_class(node) == WK_REDUCTION ? wk_root(self->graph, node->operands[0]) : id);
+}
+
+static void find_families(fuser *self) {
+    const wk_graph *graph = self->graph;
+    for (wk_id id = 0; id < graph->node_count; id++) {
+        const wk_node *node = &graph->nodes[id];
+        self->families[id] = id;
+        if (!is_loop_node(node) || node->op == WK_OP_update) continue;
+        wk_shape space = wk_node_space(graph, node);
+        for (int i = 0; i < node->operand_count; i++) {
+            wk_id root = wk_root(graph, node->operands[i]);
+            if (graph->nodes[root].op != WK_OP_constant &&
+                wk_shape_count(&graph->nodes[root].shape) == wk_shape_count(&space))
+                self->families[find(self->families, root)] = family_of(self, id);
+        }
+    }
+}
+
+/* `map` is NULL where only an array will do. */
+static void add_demand(fuser *self, wk_id value, wk_id by, const wk_map *map) {
+    demand *wanted = &self->demands[value];
+    if (wanted->group == by) {
+        wanted->needs_array |= !map || !wk_map_equal(&self->groups[by].space, map, &wanted->map);
+        return;
+    }
+    wanted->escapes |= wanted->group != WK_NO_VALUE;
+    if (wanted->group != WK_NO_VALUE && wanted->group < by) return;
+    wanted->group = by;
+    wanted->needs_array = !map;
+    if (map) wanted->map = *map;
+}
+
+static void place(fuser *self, wk_id id, wk_id into, const wk_map *map, bool stored) {
+    const wk_node *node = &self->graph->nodes[id];
+    group *host = &self->groups[into];
+    self->members[id] = (wk_membership){into, stored, *map};
+    host->size++;
+    if (wk_node_class(node) == WK_REDUCTION) host->reduced = (unsigned)node->attributes[0];
+    for (int i = 0; i < node->operand_count; i++) {
+        wk_map read;
+        bool fusable = is_loop_node(node) && !(i == 0 && wk_has_base(node)) &&
+                       wk_operand_map(self->graph, node, i, &host->space, map, &read) &&
+                       wk_map_to_root(self->graph, node->operands[i], &host->space, &read);
+        add_demand(self, wk_root(self->graph, node->operands[i]), into, fusable ? &read : NULL);
+    }
+}
+
+/* Whether running the node in `into` would keep an operand alive past the node that would overwrite it. */
+static bool delays_a_read(const fuser *self, wk_id id, wk_id into) {
+    const wk_node *node = &self->graph->nodes[id];
+    for (int i = 0; i < node->operand_count; i++) {
+        wk_id overwriter = self->demands[wk_root(self->graph, node->operands[i])].overwriter;
+        if (overwriter > id && self->members[overwriter].group < into) return true;
+    }
+    return false;
+}
+
+static bool has_room(const fuser *self, wk_id id, wk_id into) {
+    return self->groups[into].size < MAX_LOOP_NODES && !delays_a_read(self, id, into);
+}
+
+/* Whether a loop that visits the node through `map` could load its operands, were they in memory. */
+static bool can_load_operands(const fuser *self, const wk_node *node, const wk_shape *space,
+                              const wk_map *map) {
+    for (int i = 0; i < node->operand_count; i++) {
+        wk_id operand = node->operands[i];
+        wk_map read;
+        if (!wk_operand_map(self->graph, node, i, space, map, &read) ||
+            !wk_map_compose(space, &read, &self->graph->nodes[operand].shape, &self->layouts[operand], &read))
+            return false;
+    }
+    return true;
+}
+
+static bool sink_into_user(fuser *self, wk_id id) {
+    const wk_node *node = &self->graph->nodes[id];
+    const demand *wanted = &self->demands[id];
+    if (wk_node_class(node) != WK_POINTWISE || wanted->group == WK_NO_VALUE || wanted->needs_array ||
+        !has_room(self, id, wanted->group))
+        return false;
+    const wk_shape *space = &self->groups[wanted->group].space;
+    int64_t count = wk_shape_count(&node->shape), visits = wk_shape_count(space);
+    wk_map store;
+    bool fits = wanted->escapes
+                    ? visits == count && wk_map_is_dense(space, &wanted->map) &&
+                          wk_map_compose(space, &wanted->map, &node->shape, &self->layouts[id], &store)
+                    : visits <= count || count == 1;
+    if (!fits || !can_load_operands(self, node, space, &wanted->map)) return false;
+    place(self, id, wanted->group, &wanted->map, wanted->escapes);
+    return true;
+}
+
+static bool join_sibling(fuser *self, wk_id id, const wk_shape *space) {
+    const wk_node *node = &self->graph->nodes[id];
+    wk_id deadline =
+        self->demands[id].group == WK_NO_VALUE ? self->graph->node_count : self->demands[id].group;
+    wk_id sibling = self->family_loops[family_of(self, id)];
+    /* Only the family's next loop is tried: beyond it, the data has left the cache. */
+    if (sibling == WK_NO_VALUE || sibling >= deadline || node->op == WK_OP_update) return false;
+    const group *host = &self->groups[sibling];
+    bool clashes =
+        wk_node_class(node) == WK_REDUCTION && host->reduced && host->reduced != node->attributes[0];
+    if (clashes || !wk_shape_equal(space, &host->space) || !has_room(self, id, sibling)) return false;
+    wk_map identity = wk_map_row_major(space);
+    place(self, id, sibling, &identity, true);
+    return true;
+}
+
+static void start_group(fuser *self, wk_id id, const wk_shape *space) {
+    const wk_node *node = &self->graph->nodes[id];
+    wk_map identity = wk_map_row_major(space);
+    self->groups[id].space = *space;
+    if (is_loop_node(node) && node->op != WK_OP_update) self->family_loops[family_of(self, id)] = id;
+    place(self, id, id, &identity, true);
+}
+
+static void note_overwriters(fuser *self) {
+    const wk_graph *graph = self->graph;
+    for (const wk_graph_output *output = graph->outputs; output < graph->outputs + graph->output_count;
+         output++) {
+        wk_id root = wk_root(graph, output->value);
+        self->demands[root].escapes = true;
+        if (output->placement == WK_INTO_INPUT && wk_node_class(&graph->nodes[root]) != WK_SOURCE)
+            self->demands[graph->inputs[output->input]].overwriter = root;
+    }
+    for (wk_id id = 0; id < graph->node_count; id++)
+        if (wk_has_base(&graph->nodes[id]))
+            self->demands[wk_root(graph, graph->nodes[id].operands[0])].overwriter = id;
+}
+
+const wk_membership *wk_fuse(const wk_schedule *schedule, bool fuses, wk_arena *arena) {
+    const wk_graph *graph = schedule->graph;
+    int count = graph->node_count;
+    fuser self = {graph,
+                  schedule->layouts,
+                  WK_NEW(arena, wk_membership, count),
+                  WK_NEW(arena, demand, count),
+                  WK_NEW(arena, group, count),
+                  WK_NEW(arena, wk_id, count),
+                  WK_NEW(arena, wk_id, count)};
+    for (wk_id id = 0; id < count; id++)
+        self.members[id].group = self.demands[id].group = self.demands[id].overwriter =
+            self.family_loops[id] = WK_NO_VALUE;
+    find_families(&self);
+    note_overwriters(&self);
+    for (wk_id id = count; id-- > 0;) {
+        const wk_node *node = &graph->nodes[id];
+        if (wk_node_class(node) == WK_SOURCE || wk_node_class(node) == WK_VIEW) continue;
+        wk_shape space = wk_node_space(graph, node);
+        /* A check stays where it is, ahead of the writes to inputs, and sees all of its elements. */
+        bool may_move = fuses && is_loop_node(node) && node->op != WK_OP_require;
+        if (!may_move || !(sink_into_user(&self, id) || join_sibling(&self, id, &space)))
+            start_group(&self, id, &space);
+    }
+    return self.members;
+}

@@ -1,0 +1,79 @@
+/* The passes that take a graph to tasks over memory: layout, fusion, buffers and the memory plan. Each adds
+ * its part to a wk_schedule, allocating from `arena`, whose escape is set. */
+#ifndef WK_PASSES_SCHEDULE_H
+#define WK_PASSES_SCHEDULE_H
+
+#include "codegen/loop.h"
+#include "ir/graph.h"
+
+/* Some of the elements of a value that is no view. */
+typedef struct {
+    wk_id value; /* WK_NO_VALUE for an iota, which is not in memory */
+    wk_map map;  /* from the task's space, or a kernel operand's shape, to the value's memory */
+    bool writes;
+} wk_reference;
+
+/* One fused loop, or one kernel. */
+typedef struct {
+    wk_id node; /* the kernel, or the loop's last node */
+    bool is_loop;
+    wk_loop loop;
+    wk_access *accesses; /* the loop's, for the buffer pass to amend */
+    /* One for each access of a loop. For a kernel, its operands and then its result. */
+    int reference_count;
+    wk_reference *references;
+    bool copies_base; /* an update or scatter that is not in place: the base's memory is copied first */
+} wk_task;
+
+typedef enum { WK_IN_ARENA, WK_IN_INPUT, WK_IN_OUTPUT } wk_region;
+
+/* Memory that holds one value, or several in turn. */
+typedef struct {
+    wk_region region;
+    int port;        /* which input or output */
+    int first, last; /* the tasks that it must last through */
+    size_t bytes;
+    size_t offset; /* in the arena */
+} wk_buffer;
+
+typedef struct {
+    /* From the layout pass. Each output is a value of its own, or a view of all of one. */
+    const wk_graph *graph;
+    const wk_map *layouts; /* for each node, from its elements to its root's memory */
+
+    /* From fusion. */
+    int task_count;
+    wk_task *tasks;
+
+    /* From the buffer pass. An output for an input that ends in the arena is copied after the last task. */
+    wk_buffer **buffers; /* for each node that is in memory */
+    int temporary_count;
+    wk_buffer **temporaries; /* the buffers in the arena */
+} wk_schedule;
+
+/* Gives every value strides, and adds copies where a kernel, a view or an output needs other ones. Unless
+ * `optimises`, values are row-major wherever they can be. */
+void wk_choose_layouts(wk_schedule *schedule, const wk_graph *graph, bool optimises, wk_arena *arena);
+
+/* Which nodes make up each task. A group is named by its last node, and runs in that node's place. */
+typedef struct {
+    wk_id group; /* WK_NO_VALUE for sources and views, which compute nothing */
+    bool stored; /* written to memory, for an output or another group */
+    wk_map map;  /* from the group's space to positions in the node's own */
+} wk_membership;
+
+/* Groups nodes into loops; unless `fuses`, each is alone. */
+const wk_membership *wk_fuse(const wk_schedule *schedule, bool fuses, wk_arena *arena);
+/* Writes each group as a task. */
+void wk_build_tasks(wk_schedule *schedule, const wk_membership *members, wk_arena *arena);
+
+/* Decides where each value lives; if `in_place`, over a value that has just died. */
+void wk_assign_buffers(wk_schedule *schedule, bool in_place, wk_arena *arena);
+/* Sets the buffers' offsets, and returns the arena's size. If `reuses`, those that are never alive together
+ * may share memory. Reorders `buffers`. */
+size_t wk_plan_memory(wk_buffer **buffers, int count, bool reuses, wk_arena *arena);
+
+/* From the first element of a value with this layout to the end of its last. */
+size_t wk_layout_bytes(const wk_node *node, const wk_map *layout);
+
+#endif

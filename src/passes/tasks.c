@@ -1,0 +1,163 @@
+/* Writes each fused group in the loop IR. */
+#include "passes/rewrite.h"
+#include "passes/schedule.h"
+
+typedef struct {
+    const wk_schedule *schedule;
+    const wk_membership *members;
+    wk_arena *arena;
+    int *results; /* by node: the instruction that computes it in its loop */
+    wk_task *task;
+    wk_instruction *instructions;
+} builder;
+
+static int add_instruction(builder *self, wk_instruction instruction) {
+    self->instructions[self->task->loop.instruction_count] = instruction;
+    return self->task->loop.instruction_count++;
+}
+
+static int add_access(builder *self, wk_dtype dtype, wk_reference reference) {
+    wk_task *task = self->task;
+    wk_access *access = &task->accesses[task->reference_count];
+    *access = (wk_access){.dtype = dtype, .overwrites = WK_NO_ACCESS};
+    for (int d = 0; d < task->loop.shape.rank; d++)
+        access->strides[d] = task->loop.shape.sizes[d] == 1 ? 0 : reference.map.strides[d];
+    task->references[task->reference_count] = reference;
+    task->loop.access_count++;
+    return task->reference_count++;
+}
+
+/* Fusion only forms groups whose maps compose. */
+static void expect_composed(const builder *self, bool composed) {
+    if (!composed)
+        wk_arena_escape(self->arena, &(wk_error){WK_INTERNAL, "a fused loop has no affine map to a value"});
+}
+
+/* Takes a map to positions in `value` on to its memory. */
+static wk_map to_memory(const builder *self, wk_map map, wk_id value) {
+    const wk_schedule *schedule = self->schedule;
+    expect_composed(self, wk_map_compose(&self->task->loop.shape, &map, &schedule->graph->nodes[value].shape,
+                                         &schedule->layouts[value], &map));
+    return map;
+}
+
+static int load(builder *self, wk_id root, const wk_map *map) {
+    const wk_task *task = self->task;
+    const wk_node *node = &self->schedule->graph->nodes[root];
+    wk_instruction wanted = {.op = WK_OP_input, .dtype = node->dtype, .access = WK_NO_ACCESS};
+    if (node->op == WK_OP_constant || node->op == WK_OP_iota) {
+        wanted.op = node->op;
+        wanted.immediate = node->op == WK_OP_iota ? map->offset : node->attributes[1];
+        root = WK_NO_VALUE;
+    }
+    for (int i = 0; i < task->loop.instruction_count; i++) {
+        const wk_instruction *other = &self->instructions[i];
+        if (other->op != wanted.op || other->dtype != wanted.dtype || other->immediate != wanted.immediate)
+            continue;
+        if (wanted.op == WK_OP_constant ||
+            (task->references[other->access].value == root &&
+             wk_map_equal(&task->loop.shape, &task->references[other->access].map, map)))
+            return i;
+    }
+    if (wanted.op != WK_OP_constant)
+        wanted.access = add_access(self, node->dtype, (wk_reference){root, *map, false});
+    return add_instruction(self, wanted);
+}
+
+static int operand_instruction(builder *self, wk_id id, int i) {
+    const wk_graph *graph = self->schedule->graph;
+    const wk_node *node = &graph->nodes[id];
+    wk_id root = wk_root(graph, node->operands[i]);
+    if (self->members[root].group == self->members[id].group) return self->results[root];
+    wk_map map;
+    expect_composed(self,
+                    wk_operand_map(graph, node, i, &self->task->loop.shape, &self->members[id].map, &map));
+    map = to_memory(self, map, node->operands[i]);
+    return load(self, root, &map);
+}
+
+/* From the loop's space to the positions of the node's result that it writes. */
+static wk_map written_positions(const builder *self, wk_id id) {
+    const wk_node *node = &self->schedule->graph->nodes[id];
+    if (node->op == WK_OP_update) return wk_node_map(node);
+    if (wk_node_class(node) == WK_REDUCTION) return wk_map_broadcast(&self->task->loop.shape, &node->shape);
+    return self->members[id].map;
+}
+
+static int add_write(builder *self, wk_id id) {
+    wk_map map = to_memory(self, written_positions(self, id), id);
+    return add_access(self, self->schedule->graph->nodes[id].dtype, (wk_reference){id, map, true});
+}
+
+static void add_member(builder *self, wk_id id) {
+    const wk_node *node = &self->schedule->graph->nodes[id];
+    wk_instruction instruction = {.op = node->op, .dtype = node->dtype, .access = WK_NO_ACCESS};
+    int skipped = wk_has_base(node);
+    for (int i = skipped; i < node->operand_count; i++)
+        instruction.operands[i - skipped] = operand_instruction(self, id, i);
+    if (wk_node_class(node) == WK_REDUCTION) self->task->loop.reduced = (unsigned)node->attributes[0];
+    if (wk_node_class(node) == WK_POINTWISE) {
+        self->results[id] =
+            node->op == WK_OP_copy ? instruction.operands[0] : add_instruction(self, instruction);
+        if (!self->members[id].stored) return;
+        instruction =
+            (wk_instruction){.op = WK_OP_update, .dtype = node->dtype, .operands = {self->results[id]}};
+    }
+    instruction.access = add_write(self, id);
+    add_instruction(self, instruction);
+}
+
+static void build_loop(builder *self, wk_id first, const wk_id *next_member) {
+    const wk_graph *graph = self->schedule->graph;
+    wk_task *task = self->task;
+    int members = 0, operands = 0;
+    for (wk_id id = first; id != WK_NO_VALUE; id = next_member[id])
+        members++, operands += graph->nodes[id].operand_count;
+    self->instructions = WK_NEW(self->arena, wk_instruction, operands + 2 * members);
+    task->accesses = WK_NEW(self->arena, wk_access, operands + members);
+    task->references = WK_NEW(self->arena, wk_reference, operands + members);
+    task->is_loop = true;
+    task->loop = (wk_loop){.shape = wk_node_space(graph, &graph->nodes[task->node]),
+                           .accesses = task->accesses,
+                           .instructions = self->instructions};
+    for (wk_id id = first; id != WK_NO_VALUE; id = next_member[id]) add_member(self, id);
+}
+
+static void build_kernel(builder *self) {
+    const wk_schedule *schedule = self->schedule;
+    wk_task *task = self->task;
+    const wk_node *node = &schedule->graph->nodes[task->node];
+    task->reference_count = node->operand_count + 1;
+    task->references = WK_NEW(self->arena, wk_reference, task->reference_count);
+    for (int i = 0; i < task->reference_count; i++) {
+        wk_id value = i < node->operand_count ? node->operands[i] : task->node,
+              root = wk_root(schedule->graph, value);
+        /* A base is read through the result, and a constant bound is no array. */
+        bool is_absent = (i == 0 && wk_has_base(node)) || schedule->graph->nodes[root].op == WK_OP_constant;
+        task->references[i] =
+            (wk_reference){is_absent ? WK_NO_VALUE : root, schedule->layouts[value], value == task->node};
+    }
+}
+
+void wk_build_tasks(wk_schedule *schedule, const wk_membership *members, wk_arena *arena) {
+    int count = schedule->graph->node_count, groups = 0;
+    wk_id *first_member = WK_NEW(arena, wk_id, count), *next_member = WK_NEW(arena, wk_id, count);
+    for (wk_id id = count; id-- > 0;) {
+        wk_id group = members[id].group;
+        if (group == WK_NO_VALUE) continue;
+        groups += group == id;
+        next_member[id] = group == id ? WK_NO_VALUE : first_member[group];
+        first_member[group] = id;
+    }
+    schedule->tasks = WK_NEW(arena, wk_task, groups);
+    builder self = {schedule, members, arena, WK_NEW(arena, int, count), NULL, NULL};
+    for (wk_id id = 0; id < count; id++) {
+        if (members[id].group != id) continue;
+        self.task = &schedule->tasks[schedule->task_count++];
+        self.task->node = id;
+        if (wk_node_class(&schedule->graph->nodes[id]) == WK_KERNEL)
+            build_kernel(&self);
+        else
+            build_loop(&self, first_member[id], next_member);
+    }
+}

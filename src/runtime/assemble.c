@@ -1,0 +1,176 @@
+/* Turns a schedule into a program's steps, and plans the memory of a run. */
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "passes/rewrite.h"
+#include "runtime/debug.h"
+#include "runtime/step.h"
+#include <string.h>
+
+/* A place, while its buffer has no offset yet. */
+typedef struct {
+    const wk_buffer *buffer;
+    int64_t offset;
+} pending_place;
+
+typedef struct {
+    wk_program *program;
+    const wk_schedule *schedule;
+    wk_arena *arena;
+    pending_place **places; /* by step */
+    wk_buffer *scratch;     /* by step */
+    bool labels;
+} assembler;
+
+static wk_step *add_step(assembler *self, int t, int place_count) {
+    wk_program *program = self->program;
+    int index = program->step_count++;
+    self->places[index] = WK_NEW(self->arena, pending_place, place_count);
+    self->scratch[index] = (wk_buffer){.first = t, .last = t};
+    program->steps[index].place_count = place_count;
+    program->steps[index].places = WK_NEW(&program->arena, wk_place, place_count);
+    program->most_places = (int)wk_max(program->most_places, place_count);
+    return &program->steps[index];
+}
+
+/* Copies the elements of `value` between two buffers that both hold it in its own layout. */
+static void add_copy(assembler *self, int t, wk_id value, const wk_buffer *from, const wk_buffer *to) {
+    const wk_node *node = &self->schedule->graph->nodes[value];
+    wk_access access = {.dtype = node->dtype, .overwrites = WK_NO_ACCESS};
+    memcpy(access.strides, self->schedule->layouts[value].strides, sizeof access.strides);
+    wk_instruction instructions[] = {{.op = WK_OP_input, .dtype = node->dtype, .access = 0},
+                                     {.op = WK_OP_update, .dtype = node->dtype, .access = 1}};
+    wk_loop loop = {node->shape, 0, 2, 2, (wk_access[]){access, access}, instructions};
+    wk_step *step = add_step(self, t, 2);
+    pending_place *places = self->places[step - self->program->steps];
+    places[0].buffer = from;
+    places[1].buffer = to;
+    wk_prepare_loop(step, &loop, self->program->target, &self->program->arena);
+    self->program->is_parallel |= wk_loop_is_parallel(step->loop);
+    if (self->labels) step->label = "copy, as the write cannot be in place";
+}
+
+static const char *label(const assembler *self, const wk_task *task) {
+    enum { MOST = 400 };
+    char *line = WK_NEW(&self->program->arena, char, MOST + 1);
+    wk_text text = {0};
+    wk_print_task(&text, self->schedule, task);
+    if (text.data) strncpy(line, text.data, MOST);
+    wk_free(text.data);
+    return line;
+}
+
+/* Waking a team costs more than a kernel of this size takes. */
+static bool is_small(const wk_graph *graph, const wk_node *node) {
+    int64_t elements = wk_has_base(node) ? 0 : wk_shape_count(&node->shape);
+    for (int i = wk_has_base(node) || node->op == WK_OP_gather; i < node->operand_count; i++)
+        elements += wk_shape_count(&graph->nodes[node->operands[i]].shape);
+    return elements < 8192;
+}
+
+static void add_task(assembler *self, int t) {
+    const wk_schedule *schedule = self->schedule;
+    const wk_task *task = &schedule->tasks[t];
+    const wk_node *node = &schedule->graph->nodes[task->node];
+    if (task->copies_base)
+        add_copy(self, t, task->node, schedule->buffers[wk_root(schedule->graph, node->operands[0])],
+                 schedule->buffers[task->node]);
+    wk_step *step = add_step(self, t, task->reference_count);
+    for (int i = 0; i < task->reference_count; i++) {
+        const wk_reference *reference = &task->references[i];
+        if (reference->value == WK_NO_VALUE) continue;
+        int64_t offset =
+            reference->map.offset * wk_dtype_size(schedule->graph->nodes[reference->value].dtype);
+        self->places[step - self->program->steps][i] =
+            (pending_place){schedule->buffers[reference->value], offset};
+    }
+    step->node = *node;
+    step->node.attributes = NULL;
+    if (node->op == WK_OP_require) step->tag = node->attributes[0];
+    if (self->labels) step->label = label(self, task);
+    if (task->is_loop)
+        wk_prepare_loop(step, &task->loop, self->program->target, &self->program->arena);
+    else
+        wk_prepare_kernel(step, schedule, task, self->program->target);
+    self->program->is_parallel |=
+        task->is_loop ? wk_loop_is_parallel(step->loop) : !is_small(schedule->graph, node);
+}
+
+static void add_late_copies(assembler *self) {
+    const wk_schedule *schedule = self->schedule;
+    const wk_graph *graph = schedule->graph;
+    for (const wk_graph_output *output = graph->outputs; output < graph->outputs + graph->output_count;
+         output++) {
+        const wk_buffer *buffer = schedule->buffers[wk_root(graph, output->value)];
+        if (output->placement == WK_INTO_INPUT && buffer && buffer->region == WK_IN_ARENA)
+            add_copy(self, schedule->task_count, output->value, buffer,
+                     schedule->buffers[graph->inputs[output->input]]);
+    }
+}
+
+static void place_everything(assembler *self, bool reuses_memory) {
+    wk_program *program = self->program;
+    int count = self->schedule->temporary_count;
+    wk_buffer **buffers = WK_NEW(self->arena, wk_buffer *, count + program->step_count);
+    memcpy((void *)buffers, (void *)self->schedule->temporaries, sizeof *buffers * (size_t)count);
+    for (int i = 0; i < program->step_count; i++) {
+        wk_scratch scratch = program->steps[i].needs.scratch;
+        self->scratch[i].bytes = scratch.shared;
+        if (scratch.shared) buffers[count++] = &self->scratch[i];
+        program->worker_bytes = (size_t)wk_max((int64_t)program->worker_bytes,
+                                               wk_round_up((int64_t)scratch.per_worker, WK_ALIGNMENT));
+    }
+    program->temporary_bytes = wk_plan_memory(buffers, count, reuses_memory, self->arena);
+    for (int i = 0; i < program->step_count; i++) {
+        wk_step *step = &program->steps[i];
+        step->shared_offset = self->scratch[i].offset;
+        for (int j = 0; j < step->place_count; j++) {
+            const wk_buffer *buffer = self->places[i][j].buffer;
+            if (buffer)
+                step->places[j] = (wk_place){buffer->region, buffer->port,
+                                             (int64_t)buffer->offset + self->places[i][j].offset};
+        }
+    }
+}
+
+static wk_port describe(const wk_node *node, wk_map layout, int input) {
+    return (wk_port){node->dtype, node->shape, layout, wk_layout_bytes(node, &layout), input};
+}
+
+static wk_signature signature_of(const wk_schedule *schedule, wk_arena *arena) {
+    const wk_graph *graph = schedule->graph;
+    wk_port *inputs = WK_NEW(arena, wk_port, graph->input_count),
+            *outputs = WK_NEW(arena, wk_port, graph->output_count);
+    for (int i = 0; i < graph->input_count; i++)
+        inputs[i] = describe(&graph->nodes[graph->inputs[i]], schedule->layouts[graph->inputs[i]], -1);
+    for (int i = 0; i < graph->output_count; i++) {
+        const wk_graph_output *output = &graph->outputs[i];
+        const wk_node *node = &graph->nodes[output->value];
+        wk_map row_major = wk_map_row_major(&node->shape),
+               own = wk_map_dense_like(&node->shape, &schedule->layouts[output->value]);
+        if (output->placement == WK_INTO_INPUT)
+            outputs[i] = describe(node, inputs[output->input].layout, output->input);
+        else if (output->placement == WK_GIVEN_LAYOUT)
+            outputs[i] = describe(node, output->layout, -1);
+        else
+            outputs[i] = describe(node, wk_map_equal(&node->shape, &own, &row_major) ? row_major : own, -1);
+    }
+    return (wk_signature){graph->input_count, graph->output_count, inputs, outputs};
+}
+
+void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena) {
+    int most = schedule->task_count;
+    for (int t = 0; t < schedule->task_count; t++) most += schedule->tasks[t].copies_base;
+    for (int i = 0; i < schedule->graph->output_count; i++)
+        most += schedule->graph->outputs[i].placement == WK_INTO_INPUT;
+    assembler self = {program,
+                      schedule,
+                      arena,
+                      WK_NEW(arena, pending_place *, most),
+                      WK_NEW(arena, wk_buffer, most),
+                      wk_debugs("times")};
+    program->steps = WK_NEW(&program->arena, wk_step, most);
+    program->signature = signature_of(schedule, &program->arena);
+    for (int t = 0; t < schedule->task_count; t++) add_task(&self, t);
+    add_late_copies(&self);
+    place_everything(&self, reuses_memory);
+}

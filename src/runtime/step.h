@@ -1,0 +1,78 @@
+/* The inside of a program: a list of steps, each a planned loop or a kernel call. */
+#ifndef WK_RUNTIME_STEP_H
+#define WK_RUNTIME_STEP_H
+
+#include "codegen/loop.h"
+#include "kernels/conv.h"
+#include "kernels/gemm.h"
+#include "kernels/indexing.h"
+#include "kernels/pool.h"
+#include "passes/schedule.h"
+#include "runtime/program.h"
+#include <stdatomic.h>
+
+/* An address that is known once a run has its memory. */
+typedef struct {
+    wk_region region;
+    int port;
+    int64_t offset; /* in bytes */
+} wk_place;
+
+typedef struct wk_step wk_step;
+
+/* What a step is called with. */
+typedef struct {
+    void *const *addresses; /* one for each of its places */
+    const float *packed;    /* its weight, or NULL */
+    wk_workspace workspace;
+    wk_fault *fault;
+} wk_call;
+
+struct wk_step {
+    /* False, with the call's fault filled, if it met a bad value. */
+    bool (*run)(const wk_step *step, const wk_call *call);
+    /* Packs the weight at the step's second place; NULL unless that is an input and worth packing. */
+    void (*pack)(const wk_step *step, const wk_call *call, float *packed);
+    uint64_t pack_key; /* all that decides the packed bytes, the address apart */
+    wk_kernel_needs needs;
+    size_t shared_offset; /* of its shared scratch, in the arena */
+    int place_count;
+    wk_place *places;
+    wk_node node;      /* a kernel's, or a loop's last, without attributes */
+    int64_t tag;       /* of a check */
+    const char *label; /* if WICK_DEBUG asks for times */
+    union {
+        const wk_tiled_loop *loop;
+        wk_gemm gemm;
+        struct {
+            wk_conv conv;
+            const wk_conv_kernel *conv_kernel;
+        };
+        wk_pool pool;
+        wk_indexing indexing;
+    };
+    float bounds[2]; /* of an epilogue's clamp, where they are constants */
+    bool is_constant_bound[2];
+};
+
+struct wk_program {
+    wk_arena arena; /* holds all that the program points to */
+    atomic_int references;
+    wk_signature signature;
+    wk_target target;
+    bool is_parallel;
+    int step_count, most_places;
+    wk_step *steps;
+    /* The arena of a run: the temporaries, and then each worker's scratch. */
+    size_t temporary_bytes, worker_bytes;
+};
+
+/* Fills in how a kernel task runs and what it needs; not its places. */
+void wk_prepare_kernel(wk_step *step, const wk_schedule *schedule, const wk_task *task, wk_target target);
+/* The same for a loop, whose plan goes into `arena`. */
+void wk_prepare_loop(wk_step *step, const wk_loop *loop, wk_target target, wk_arena *arena);
+
+/* Gives the program its signature and steps. */
+void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena);
+
+#endif
