@@ -19,7 +19,8 @@ int main(void) {
     wk_program *program;
     wk_error error;
     wk_status status = wk_compile(graph, 0, &program, &error);
-    if (status == WK_OK) status = wk_run(program, (const void *[]){x_data, w_data, bias_data}, (void *[]){result}, &error);
+    if (status == WK_OK)
+        status = wk_run(program, (const void *[]){x_data, w_data, bias_data}, (void *[]){result}, &error);
     wk_program_free(program);
     wk_graph_free(graph);
     if (status != WK_OK) {

@@ -247,17 +247,19 @@ wk_status wk_infer(const wk_graph *graph, wk_node *node, wk_error *error) {
     return check_size(&typing);
 }
 
+static wk_status check_layout(const wk_shape *shape, const wk_map *layout, wk_error *error) {
+    bool is_valid = layout->offset == 0 && map_is_bounded(shape, layout);
+    for (int d = 0; d < shape->rank; d++) is_valid = is_valid && layout->strides[d] >= 0;
+    if (is_valid) return WK_OK;
+    return wk_fail(error, WK_BAD_SHAPE, "output: a stride for %s is negative or too large",
+                   wk_shape_text(shape).text);
+}
+
 wk_status wk_check_output(const wk_graph *graph, const wk_graph_output *output, wk_error *error) {
     if (output->value < 0 || output->value >= graph->node_count)
         return wk_fail(error, WK_BAD_ARGUMENT, "output: %d is no value of this graph", output->value);
     const wk_node *node = &graph->nodes[output->value];
-    if (output->placement == WK_GIVEN_LAYOUT) {
-        bool is_valid = output->layout.offset == 0 && map_is_bounded(&node->shape, &output->layout);
-        for (int d = 0; d < node->shape.rank; d++) is_valid = is_valid && output->layout.strides[d] >= 0;
-        if (!is_valid)
-            return wk_fail(error, WK_BAD_SHAPE, "output: a stride for %s is negative or too large",
-                           wk_shape_text(&node->shape).text);
-    }
+    if (output->placement == WK_GIVEN_LAYOUT) return check_layout(&node->shape, &output->layout, error);
     if (output->placement != WK_INTO_INPUT) return WK_OK;
     if (output->input < 0 || output->input >= graph->input_count)
         return wk_fail(error, WK_BAD_ARGUMENT, "output: there is no input %d", output->input);
@@ -265,6 +267,8 @@ wk_status wk_check_output(const wk_graph *graph, const wk_graph_output *output, 
         if (graph->outputs[i].placement == WK_INTO_INPUT && graph->outputs[i].input == output->input)
             return wk_fail(error, WK_BAD_ARGUMENT, "output: input %d is already written", output->input);
     const wk_node *input = &graph->nodes[graph->inputs[output->input]];
+    wk_map layout = wk_node_map(input);
+    WK_TRY(check_layout(&input->shape, &layout, error));
     if (input->dtype == node->dtype && wk_shape_equal(&input->shape, &node->shape)) return WK_OK;
     return wk_fail(error, WK_BAD_SHAPE, "output: %s%s does not fit into the input %s%s",
                    wk_dtype_name(node->dtype), wk_shape_text(&node->shape).text, wk_dtype_name(input->dtype),

@@ -10,7 +10,8 @@
 /* Where `map` puts the element at row-major `position` of `shape`. */
 static inline int64_t locate(const wk_shape *shape, const wk_map *map, int64_t position) {
     int64_t place = map->offset;
-    for (int d = shape->rank; d-- > 0; position /= shape->sizes[d]) place += position % shape->sizes[d] * map->strides[d];
+    for (int d = shape->rank; d-- > 0; position /= shape->sizes[d])
+        place += position % shape->sizes[d] * map->strides[d];
     return place;
 }
 
@@ -21,7 +22,8 @@ typedef struct {
     double *result;
 } evaluation;
 
-static inline double broadcast_element(const evaluation *self, int operand, const wk_shape *space, int64_t position) {
+static inline double broadcast_element(const evaluation *self, int operand, const wk_shape *space,
+                                       int64_t position) {
     if (operand >= self->node->operand_count) return 0;
     wk_id id = self->node->operands[operand];
     wk_map map = wk_map_broadcast(space, &self->graph->nodes[id].shape);
@@ -50,7 +52,8 @@ static inline void evaluate_loop(const evaluation *self) {
     const wk_node *node = self->node;
     wk_shape space = wk_node_space(self->graph, node);
     wk_map target = wk_map_broadcast(&space, &node->shape);
-    for (int64_t i = 0; i < wk_shape_count(&node->shape); i++) self->result[i] = node->op == WK_OP_amax ? -INFINITY : 0;
+    for (int64_t i = 0; i < wk_shape_count(&node->shape); i++)
+        self->result[i] = node->op == WK_OP_amax ? -INFINITY : 0;
     for (int64_t i = 0; i < wk_shape_count(&space); i++) {
         double a = broadcast_element(self, 0, &space, i), b = broadcast_element(self, 1, &space, i);
         double *to = &self->result[locate(&space, &target, i)];
@@ -68,7 +71,8 @@ static inline void evaluate_move(const evaluation *self) {
     wk_map map = wk_node_map(node);
     if (wk_has_base(node)) memcpy(self->result, first, sizeof(double) * (size_t)wk_shape_count(&node->shape));
     for (int64_t i = 0; i < wk_shape_count(space); i++) {
-        int64_t at = locate(space, &map, i) + (int64_t)broadcast_element(self, wk_has_base(node) ? 2 : 1, space, i);
+        int64_t at =
+            locate(space, &map, i) + (int64_t)broadcast_element(self, wk_has_base(node) ? 2 : 1, space, i);
         if (!wk_has_base(node))
             self->result[i] = first[at];
         else if (node->op == WK_OP_scatter && node->attributes[0])
@@ -88,7 +92,8 @@ static inline void evaluate_product(const evaluation *self) {
     for (int64_t i = 0; i < wk_shape_count(&self->node->shape); i++) {
         int64_t pixel = i % pixels, column = i / pixels % columns, row = i / pixels / columns;
         for (int64_t k = 0; k < depth; k++)
-            self->result[i] += a[(row * depth + k) * pixels + pixel] * b[is_conv ? column * depth + k : k * columns + column];
+            self->result[i] += a[(row * depth + k) * pixels + pixel] *
+                               b[is_conv ? column * depth + k : k * columns + column];
     }
 }
 
@@ -105,7 +110,9 @@ static inline double **evaluate(const wk_graph *graph, float *const *inputs, wk_
             inputs++;
         } else if (wk_node_class(node) == WK_SOURCE) {
             for (int64_t i = 0; i < count; i++)
-                self.result[i] = node->op == WK_OP_constant ? wk_node_number(node) : node->op == WK_OP_iota ? (double)i : 0;
+                self.result[i] = node->op == WK_OP_constant ? wk_node_number(node)
+                                 : node->op == WK_OP_iota   ? (double)i
+                                                            : 0;
         } else if (wk_node_class(node) == WK_POINTWISE || wk_node_class(node) == WK_REDUCTION) {
             evaluate_loop(&self);
         } else if (node->op == WK_OP_matmul || node->op == WK_OP_conv) {

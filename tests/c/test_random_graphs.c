@@ -22,13 +22,18 @@ static wk_id add(wk_op op, const wk_id *operands, int attribute_count, const int
 }
 
 static wk_id scalar(double value) { return wk_graph_add_constant(graph, WK_F32, &(wk_shape){0}, value); }
-static wk_id bounded(wk_id value) { return add(WK_OP_clamp, (wk_id[]){value, scalar(-5), scalar(6)}, 0, NULL); }
-static wk_id pick(void) { return values[random_between(one_in(2) ? 0 : wk_max(value_count - 2, 0), value_count - 1)]; }
+static wk_id bounded(wk_id value) {
+    return add(WK_OP_clamp, (wk_id[]){value, scalar(-5), scalar(6)}, 0, NULL);
+}
+static wk_id pick(void) {
+    return values[random_between(one_in(2) ? 0 : wk_max(value_count - 2, 0), value_count - 1)];
+}
 
 static wk_shape random_shape(void) {
     static const int64_t sizes[] = {1, 2, 2, 3, 3, 4, 4, 6, 9};
     wk_shape shape = {.rank = (int)random_between(0, 4)};
-    for (int d = 0; d < shape.rank; d++) shape.sizes[d] = one_in(100) ? 0 : sizes[random_between(0, WK_COUNT_OF(sizes) - 1)];
+    for (int d = 0; d < shape.rank; d++)
+        shape.sizes[d] = one_in(100) ? 0 : sizes[random_between(0, WK_COUNT_OF(sizes) - 1)];
     if (shape.rank && one_in(12)) shape.sizes[0] *= 17;
     return shape;
 }
@@ -45,10 +50,14 @@ static wk_map random_layout(const wk_shape *shape) {
 static wk_id shaped(wk_shape shape) {
     for (int tries = 0; tries < 6; tries++) {
         wk_id old = pick();
-        if (wk_shape_count(&graph->nodes[old].shape) == wk_shape_count(&shape)) return wk_add_reshape(graph, old, &shape);
+        if (wk_shape_count(&graph->nodes[old].shape) == wk_shape_count(&shape))
+            return wk_add_reshape(graph, old, &shape);
     }
-    if (one_in(5) || graph->input_count == MOST_PORTS) return wk_graph_add_constant(graph, WK_F32, &shape, (double)random_between(0, 2));
-    if (one_in(8)) return bounded(add(WK_OP_cast, (wk_id[]){add(WK_OP_iota, NULL, shape.rank, shape.sizes)}, 1, (int64_t[]){WK_F32}));
+    if (one_in(5) || graph->input_count == MOST_PORTS)
+        return wk_graph_add_constant(graph, WK_F32, &shape, (double)random_between(0, 2));
+    if (one_in(8))
+        return bounded(add(WK_OP_cast, (wk_id[]){add(WK_OP_iota, NULL, shape.rank, shape.sizes)}, 1,
+                           (int64_t[]){WK_F32}));
     wk_map layout = random_layout(&shape);
     return wk_graph_add_input(graph, WK_F32, &shape, layout.strides);
 }
@@ -86,7 +95,8 @@ static wk_map random_window(wk_shape *shape) {
 static wk_id random_view(wk_id value) {
     wk_shape shape = shape_of(value);
     wk_map map = random_window(&shape);
-    if (shape.rank && shape.rank < 5 && shape.sizes[0] > 1 && wk_shape_count(&shape) < 2000 && one_in(5)) { /* expands or unfolds */
+    if (shape.rank && shape.rank < 5 && shape.sizes[0] > 1 && wk_shape_count(&shape) < 2000 &&
+        one_in(5)) { /* expands or unfolds */
         map.strides[shape.rank] = one_in(2) ? 0 : map.strides[0];
         shape.sizes[0]--;
         shape.sizes[shape.rank++] = 2;
@@ -98,7 +108,9 @@ static wk_id random_update(wk_id base) {
     wk_shape shape = shape_of(base);
     wk_map map = random_window(&shape);
     wk_id source = shaped(shape);
-    if (one_in(2)) source = bounded(add(WK_OP_sub, (wk_id[]){wk_graph_add_view(graph, base, &shape, &map), source}, 0, NULL));
+    if (one_in(2))
+        source =
+            bounded(add(WK_OP_sub, (wk_id[]){wk_graph_add_view(graph, base, &shape, &map), source}, 0, NULL));
     return wk_graph_add_update(graph, base, source, &map);
 }
 
@@ -110,7 +122,8 @@ static wk_id concatenation(wk_id first) {
     int64_t attributes[1 + WK_MAX_RANK] = {WK_F32};
     memcpy(attributes + 1, whole.sizes, sizeof whole.sizes);
     wk_map map = wk_map_row_major(&whole);
-    wk_id half = wk_graph_add_update(graph, add(WK_OP_undefined, NULL, 1 + whole.rank, attributes), first, &map);
+    wk_id half =
+        wk_graph_add_update(graph, add(WK_OP_undefined, NULL, 1 + whole.rank, attributes), first, &map);
     map.offset = part.sizes[axis] * map.strides[axis];
     return wk_graph_add_update(graph, half, shaped(part), &map);
 }
@@ -132,14 +145,16 @@ static wk_id random_product(wk_id value) {
     int64_t channels = random_between(1, 9);
     wk_shape per_channel = {shape.rank - 1, {channels, 1, 1}};
     if (shape.rank == 2)
-        value = add(WK_OP_matmul, (wk_id[]){value, shaped((wk_shape){2, {shape.sizes[1], channels}})}, 0, NULL);
+        value =
+            add(WK_OP_matmul, (wk_id[]){value, shaped((wk_shape){2, {shape.sizes[1], channels}})}, 0, NULL);
     else if (shape.rank == 4 && wk_shape_count(&shape))
         value = add(WK_OP_conv, (wk_id[]){value, shaped((wk_shape){4, {channels, shape.sizes[1], 1, 1}})}, 7,
                     (int64_t[]){1, 1, 0, 0, 1, 1, 1});
     else
         return value;
     if (one_in(2)) value = add(WK_OP_add, (wk_id[]){value, broadcasting_to(per_channel)}, 0, NULL);
-    if (one_in(2)) value = add(WK_OP_fma, (wk_id[]){value, shaped(per_channel), shaped(per_channel)}, 0, NULL);
+    if (one_in(2))
+        value = add(WK_OP_fma, (wk_id[]){value, shaped(per_channel), shaped(per_channel)}, 0, NULL);
     if (one_in(2)) value = add(WK_OP_add, (wk_id[]){broadcasting_to(shape_of(value)), value}, 0, NULL);
     return bounded(value);
 }
@@ -157,7 +172,8 @@ static wk_id random_node(void) {
         wk_id condition = add(WK_OP_lt, (wk_id[]){broadcasting_to(shape), scalar(1)}, 0, NULL);
         return add(WK_OP_select, (wk_id[]){condition, a, broadcasting_to(shape)}, 0, NULL);
     }
-    case 5: return bounded(add(one_in(2) && wk_shape_count(&shape) ? WK_OP_amax : WK_OP_sum, &a, 2, reduction));
+    case 5:
+        return bounded(add(one_in(2) && wk_shape_count(&shape) ? WK_OP_amax : WK_OP_sum, &a, 2, reduction));
     case 6: return bounded(add(WK_OP_dot, (wk_id[]){a, broadcasting_to(shape)}, 2, reduction));
     case 7:
     case 8: return random_view(a);
@@ -174,7 +190,9 @@ static void add_random_outputs(void) {
         wk_graph_output output = {.value = pick(), .placement = one_in(2) ? WK_ANY_LAYOUT : WK_GIVEN_LAYOUT};
         output.layout = random_layout(&graph->nodes[output.value].shape);
         for (int i = 0; i < graph->input_count && output.placement != WK_INTO_INPUT; i++) {
-            if (written[i] || !wk_shape_equal(&graph->nodes[graph->inputs[i]].shape, &graph->nodes[output.value].shape) || one_in(3))
+            if (written[i] ||
+                !wk_shape_equal(&graph->nodes[graph->inputs[i]].shape, &graph->nodes[output.value].shape) ||
+                one_in(3))
                 continue;
             written[i] = true;
             output.placement = WK_INTO_INPUT;
@@ -204,13 +222,14 @@ static float *small_integers(size_t bytes) {
     return array;
 }
 
-static void check_port(const wk_port *port, const float *array, const double *expected, unsigned disabled_passes) {
+static void check_port(const wk_port *port, const float *array, const double *expected,
+                       unsigned disabled_passes) {
     for (int64_t i = 0; i < wk_shape_count(&port->shape); i++) {
         float got = array[locate(&port->shape, &port->layout, i)];
         wk_text text = {0};
         if (got != expected[i]) wk_print_graph(&text, graph);
-        CHECK(got == expected[i], "element %d is %g, not %g, without passes %#x:\n%s", (int)i, got, expected[i],
-              disabled_passes, text.data);
+        CHECK(got == expected[i], "element %d is %g, not %g, without passes %#x:\n%s", (int)i, got,
+              expected[i], disabled_passes, text.data);
     }
 }
 
@@ -222,8 +241,10 @@ static void check_graph(wk_settings settings) {
     float *inputs[MOST_PORTS] = {0};
     wk_argument arguments[MOST_PORTS] = {0};
     void *outputs[MOST_PORTS] = {0};
-    for (int i = 0; i < signature->input_count; i++) arguments[i].data = inputs[i] = small_integers(signature->inputs[i].bytes);
-    for (int i = 0; i < signature->output_count; i++) outputs[i] = small_integers(signature->outputs[i].bytes);
+    for (int i = 0; i < signature->input_count; i++)
+        arguments[i].data = inputs[i] = small_integers(signature->inputs[i].bytes);
+    for (int i = 0; i < signature->output_count; i++)
+        outputs[i] = small_integers(signature->outputs[i].bytes);
     wk_arena arena = {0};
     double **expected = evaluate(graph, inputs, &arena);
     CHECK(wk_program_execute(program, arguments, outputs, NULL, &error) == WK_OK, "%s", error.message);
@@ -232,11 +253,14 @@ static void check_graph(wk_settings settings) {
     for (int i = 0; i < signature->output_count; i++) {
         const wk_port *port = &signature->outputs[i];
         if (port->input >= 0) written[port->input] = true;
-        check_port(port, port->input >= 0 ? inputs[port->input] : outputs[i], expected[graph->outputs[i].value], settings.disabled_passes);
+        check_port(port, port->input >= 0 ? inputs[port->input] : outputs[i],
+                   expected[graph->outputs[i].value], settings.disabled_passes);
         free(outputs[i]);
     }
     for (int i = 0; i < signature->input_count; i++) {
-        if (!written[i]) check_port(&signature->inputs[i], inputs[i], expected[graph->inputs[i]], settings.disabled_passes);
+        if (!written[i])
+            check_port(&signature->inputs[i], inputs[i], expected[graph->inputs[i]],
+                       settings.disabled_passes);
         free(inputs[i]);
     }
     wk_arena_free(&arena);

@@ -1,0 +1,191 @@
+/* Errors, the program cache, packed weights, and what a failed run leaves behind. */
+#include "base/counters.h"
+#include "check.h"
+#include "runtime/pool.h"
+#include "runtime/program.h"
+
+enum { SIDE = 96, COUNT = SIDE * SIDE };
+
+static wk_id matrix(wk_graph *graph, int64_t rows, int64_t columns) {
+    return wk_input(graph, WK_F32, 2, (int64_t[]){rows, columns});
+}
+
+static void expect_refusal(wk_graph *graph, wk_id value, wk_status status, const char *words) {
+    wk_program *program;
+    wk_error error;
+    wk_output(graph, wk_apply(graph, "neg", 1, &value));
+    CHECK(wk_compile(graph, 1, &program, &error) == status && !program, "accepted: %s", words);
+    CHECK(error.status == status && strstr(error.message, words), "'%s' lacks '%s'", error.message, words);
+    wk_graph_free(graph);
+}
+
+static void test_bad_graphs_are_named(void) {
+    const int64_t ones[] = {1, 1}, zeros[] = {0, 0};
+    wk_graph *g = wk_graph_new();
+    expect_refusal(g, wk_apply(g, "matmul", 2, (wk_id[]){matrix(g, 2, 3), matrix(g, 4, 5)}), WK_BAD_SHAPE,
+                   "[2,3] and [4,5] differ in the inner dimension");
+    g = wk_graph_new();
+    expect_refusal(g, wk_apply(g, "add", 2, (wk_id[]){matrix(g, 2, 3), matrix(g, 2, 2)}), WK_BAD_SHAPE,
+                   "do not broadcast");
+    g = wk_graph_new();
+    expect_refusal(g, wk_apply(g, "add", 2, (wk_id[]){matrix(g, 2, 3), wk_scalar(g, WK_I64, 1)}),
+                   WK_BAD_DTYPE, "i64, not f32");
+    g = wk_graph_new();
+    expect_refusal(g, wk_apply(g, "add", 1, (wk_id[]){matrix(g, 2, 3)}), WK_BAD_ARGUMENT, "takes 2 operands");
+    g = wk_graph_new();
+    expect_refusal(g, wk_apply(g, "exp", 1, (wk_id[]){7}), WK_BAD_ARGUMENT, "no value of this graph");
+    g = wk_graph_new();
+    expect_refusal(g, wk_apply(g, "sine", 1, (wk_id[]){matrix(g, 2, 3)}), WK_BAD_ARGUMENT, "no op 'sine'");
+    g = wk_graph_new();
+    expect_refusal(g, matrix(g, 2, -3), WK_BAD_SHAPE, "negative");
+    g = wk_graph_new();
+    expect_refusal(g, matrix(g, INT64_MAX, 4), WK_BAD_SHAPE, "too many elements");
+    g = wk_graph_new();
+    expect_refusal(g, wk_reshape(g, matrix(g, 2, 3), 1, (int64_t[]){5}), WK_BAD_SHAPE, "[2,3] and [5]");
+    g = wk_graph_new();
+    expect_refusal(g, wk_reduce(g, "sum", matrix(g, 2, 3), 2), WK_BAD_SHAPE, "no such axis");
+    g = wk_graph_new();
+    expect_refusal(g, wk_scalar(g, WK_I8, 128), WK_BAD_ARGUMENT, "cannot hold");
+    g = wk_graph_new();
+    wk_id image = wk_input(g, WK_F32, 4, (int64_t[]){1, 3, 2, 2}),
+          weight = wk_input(g, WK_F32, 4, (int64_t[]){4, 3, 3, 3});
+    expect_refusal(g, wk_conv2d(g, image, weight, ones, zeros, ones, 1), WK_BAD_SHAPE,
+                   "no place for a window");
+    expect_refusal(NULL, matrix(NULL, 2, 3), WK_NO_MEMORY, "memory");
+}
+
+/* exp(x w) w */
+static wk_status compile_products(wk_program **program, wk_error *error) {
+    wk_graph *graph = wk_graph_new();
+    wk_id x = matrix(graph, SIDE, SIDE), weight = matrix(graph, SIDE, SIDE);
+    wk_id hidden = wk_apply(graph, "exp", 1, (wk_id[]){wk_apply(graph, "matmul", 2, (wk_id[]){x, weight})});
+    wk_output(graph, wk_apply(graph, "matmul", 2, (wk_id[]){hidden, weight}));
+    wk_status status = wk_compile(graph, 2, program, error);
+    wk_graph_free(graph);
+    return status;
+}
+
+static void test_every_allocation_can_fail(void) {
+    static float zeros[COUNT], ones[COUNT], result[COUNT];
+    for (int i = 0; i < COUNT; i++) ones[i] = 1;
+    int failures = 0;
+    for (bool reached_the_end = false; !reached_the_end; failures++) {
+        wk_program *program;
+        wk_error error;
+        wk_program_cache_clear();
+        result[COUNT - 1] = 0;
+        wk_fail_allocation_after(failures);
+        wk_status status = compile_products(&program, &error);
+        if (status == WK_OK)
+            status = wk_run(program, (const void *[]){zeros, ones}, (void *[]){result}, &error);
+        reached_the_end = wk_fail_allocation_after(-1);
+        wk_program_free(program);
+        CHECK(status == WK_OK ? result[COUNT - 1] == SIDE : status == WK_NO_MEMORY && !reached_the_end, "%s",
+              error.message);
+        CHECK(wk_pool_bytes_in_use() == 0, "a run kept its temporaries");
+    }
+    CHECK(failures > 8, "only %d allocations", failures);
+}
+
+static void test_equal_graphs_share_a_program(void) {
+    wk_program *first, *second;
+    wk_program_cache_clear();
+    wk_counters_reset();
+    CHECK(compile_products(&first, NULL) == WK_OK && compile_products(&second, NULL) == WK_OK, "no program");
+    CHECK(first == second && wk_counter_value(WK_COUNTER_compiles) == 1, "compiled twice");
+    wk_error error;
+    CHECK(wk_run(first, (const void *[]){NULL, NULL}, NULL, &error) == WK_BAD_ARGUMENT, "ran on NULL");
+    wk_program_free(first);
+    wk_program_free(second);
+}
+
+static void test_a_weight_is_packed_when_a_second_run_sees_it(void) {
+    static float results[3][COUNT];
+    float *x = random_floats(COUNT), *weight = random_floats(COUNT);
+    wk_pack_cache cache = {0};
+    wk_program *program;
+    CHECK(compile_products(&program, NULL) == WK_OK, "no program");
+    wk_counters_reset();
+    for (int run = 0; run < 3; run++) {
+        wk_program_execute(program, (wk_argument[]){{x, NULL}, {weight, &cache}}, (void *[]){results[run]},
+                           NULL, NULL);
+        CHECK(wk_counter_value(WK_COUNTER_weight_packs) == (run > 0), "after run %d", run);
+        for (int i = 0; i < COUNT; i++)
+            CHECK(results[run][i] == results[0][i], "packing changed element %d", i);
+    }
+    wk_pack_cache_clear(&cache);
+    CHECK(wk_pool_bytes_in_use() == 0, "the packed weight outlived its cache");
+    wk_program_free(program);
+    free(x);
+    free(weight);
+}
+
+static void test_a_failed_check_changes_no_input(void) {
+    wk_graph *graph = wk_graph_new();
+    wk_id state = matrix(graph, 1, 2), label = wk_input(graph, WK_I64, 0, NULL);
+    wk_graph_add_output(graph, &(wk_graph_output){wk_apply(graph, "neg", 1, &state), WK_INTO_INPUT, 0, {0}});
+    wk_id holds = wk_apply(graph, "lt", 2, (wk_id[]){label, wk_scalar(graph, WK_I64, 10)});
+    wk_id check = wk_graph_add(graph, WK_OP_require, 2, (wk_id[]){label, holds}, 1, (int64_t[]){77});
+    wk_output(graph, check);
+    wk_program *program;
+    CHECK(wk_compile(graph, 1, &program, NULL) == WK_OK, "no program");
+    float values[] = {1, 2};
+    int64_t given = 12, checked;
+    wk_argument arguments[] = {{values, NULL}, {&given, NULL}};
+    wk_fault fault;
+    CHECK(wk_program_execute(program, arguments, (void *[]){NULL, &checked}, &fault, NULL) == WK_BAD_VALUE,
+          "passed");
+    CHECK(fault.node == check && fault.tag == 77 && fault.value == 12 && values[0] == 1,
+          "wrong fault or state");
+    given = 3;
+    CHECK(wk_program_execute(program, arguments, (void *[]){NULL, &checked}, &fault, NULL) == WK_OK,
+          "failed");
+    CHECK(checked == 3 && values[0] == -1 && values[1] == -2, "wrong results");
+    wk_program_free(program);
+    wk_graph_free(graph);
+}
+
+static void test_unknown_settings_are_named(void) {
+    wk_error error;
+    wk_settings settings;
+    CHECK(wk_settings_override("sse", NULL, &error) != WK_OK && strstr(error.message, "'sse'"), "%s",
+          error.message);
+    CHECK(wk_settings_override(NULL, "fuse,fuze", &error) != WK_OK && strstr(error.message, "'fuze'"), "%s",
+          error.message);
+    CHECK(wk_settings_override("portable", " simplify, epilogue,", &error) == WK_OK, "%s", error.message);
+    CHECK(wk_settings_current(1, &settings, &error) == WK_OK, "%s", error.message);
+    CHECK(settings.target.isa == WK_PORTABLE && settings.disabled_passes == 5, "%u",
+          settings.disabled_passes);
+    wk_settings_override(NULL, NULL, NULL);
+}
+
+static void test_live_blocks_never_overlap(void) {
+    enum { BLOCKS = 24 };
+    char *blocks[BLOCKS] = {0};
+    size_t sizes[BLOCKS] = {0};
+    for (int round = 0; round < 400; round++) {
+        int i = (int)random_between(0, BLOCKS - 1);
+        for (size_t at = 0; at < sizes[i]; at += 997)
+            CHECK(blocks[i][at] == i, "block %d was overwritten", i);
+        wk_pool_give(blocks[i], sizes[i]);
+        if (round % 100 == 0) wk_pool_trim();
+        sizes[i] = (size_t)random_between(0, 200000);
+        blocks[i] = wk_pool_take(sizes[i]);
+        CHECK(blocks[i] && (uintptr_t)blocks[i] % WK_ALIGNMENT == 0, "no aligned block");
+        memset(blocks[i], i, sizes[i]);
+    }
+    for (int i = 0; i < BLOCKS; i++) wk_pool_give(blocks[i], sizes[i]);
+    CHECK(wk_pool_bytes_in_use() == 0, "bytes are still counted");
+}
+
+int main(void) {
+    test_bad_graphs_are_named();
+    test_every_allocation_can_fail();
+    test_equal_graphs_share_a_program();
+    test_a_weight_is_packed_when_a_second_run_sees_it();
+    test_a_failed_check_changes_no_input();
+    test_unknown_settings_are_named();
+    test_live_blocks_never_overlap();
+    wk_program_cache_clear();
+    return 0;
+}
