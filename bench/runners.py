@@ -13,6 +13,8 @@ from bench.workloads import Kind
 
 # A choice for each setting, such as {"layout": "channels-last", "allocator": "tcmalloc"}.
 Variant = dict[str, str]
+# The choices for each setting, the likeliest best first.
+Settings = dict[str, tuple[str, ...]]
 
 
 def unchanged(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,10 +98,9 @@ class Runner:
     set_up: Callable[[Variant], Engine]
     # Imported before the clock starts and before memory is first read.
     modules: tuple[str, ...] = ()
-    # The choices for each setting, the likeliest best first.
-    settings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
 
-    def settings_for(self, kind: Kind) -> dict[str, tuple[str, ...]]:
+    def settings_for(self, kind: Kind) -> Settings:
         return {name: choices for name, choices in self.settings.items() if kind in APPLIES_TO[name]}
 
 
@@ -110,9 +111,12 @@ APPLIES_TO = {
     "optimizer": (Kind.TRAINING,),
 }
 
-TORCH_SETTINGS = {"layout": ("channels-last", "contiguous"), "allocator": ("tcmalloc", "jemalloc", "system")}
-OPTIMIZER_SETTING = {"optimizer": ("fused", "compiled")}
-INDUCTOR_SETTINGS = {**TORCH_SETTINGS, "wrapper": ("c++", "python"), **OPTIMIZER_SETTING}
+TORCH_SETTINGS: Settings = {
+    "layout": ("channels-last", "contiguous"),
+    "allocator": ("tcmalloc", "jemalloc", "system"),
+}
+OPTIMIZER_SETTING: Settings = {"optimizer": ("fused", "compiled")}
+INDUCTOR_SETTINGS: Settings = {**TORCH_SETTINGS, "wrapper": ("c++", "python"), **OPTIMIZER_SETTING}
 
 INDUCTOR_MODULES = ("torch._inductor.compile_fx",)
 BACKEND_MODULES = ("torch._dynamo", "wick")

@@ -96,7 +96,7 @@ def make_step(
     kind: Kind, engine: Engine, variant: Variant, model: nn.Module, inputs: tuple[Tensor, ...]
 ) -> Step:
     if variant.get("layout") == "channels-last":
-        model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model = model.to(memory_format=torch.channels_last)
         inputs = tuple(x.to(memory_format=torch.channels_last) if x.dim() == 4 else x for x in inputs)
     model, inputs = model.to(engine.device), tuple(x.to(engine.device) for x in inputs)
     if kind is Kind.TRAINING:

@@ -8,13 +8,11 @@ from itertools import takewhile
 from bench import progress
 from bench.entry import Entry, Options, Result, run_round, working
 from bench.memory import allocator_environment
-from bench.runners import RUNNERS, Variant
+from bench.runners import RUNNERS, Settings, Variant
 from bench.workloads import Workload
 
 ROUNDS = 5
 PARALLEL_STARTS = 2
-
-Settings = dict[str, tuple[str, ...]]
 
 
 def available_settings(workload: Workload, runner: str) -> Settings:
