@@ -1,7 +1,9 @@
 """Each private PyTorch name in wick._torch_private still does what Wick needs of it."""
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
+from wick import _native
 from wick import _torch_private as private
 
 
@@ -35,3 +37,97 @@ def test_a_decomposition_runs_on_placeholders_under_interception():
         y = private.decomposition_of(torch.ops.prims.sin.default)(x)
     assert (seen[0], seen[-1], y.stride()) == ("aten::rsub.Scalar", "aten::sin", (1, 2))
     assert torch.ones(2).sum().item() == 2
+
+
+def trace(function, *arguments, dynamic=None, **compilers):
+    """Runs the function through `private.aot_autograd`, with compilers that only look at their graphs."""
+
+    def as_compiler(look):
+        def compile_graph(module, _):
+            look(module)
+            return private.boxed(lambda inputs: module(*inputs))
+
+        return compile_graph
+
+    def backend(module, inputs):
+        looks = {"fw_compiler": lambda _: None, **compilers}
+        wrapped = {name: as_compiler(f) if name.endswith("compiler") else f for name, f in looks.items()}
+        return private.aot_autograd(module, inputs, **wrapped)
+
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, dynamic=dynamic)(*arguments)
+
+
+def test_higher_order_ops_and_zero_tensors_are_recognised():
+    x = torch.ones(2, requires_grad=True)
+    assert private.is_zero_tensor(torch.autograd.grad(x.sgn().sum(), x)[0]) and not private.is_zero_tensor(x)
+    assert isinstance(torch.ops.higher_order.cond, private.HigherOrderOperator)
+
+
+def test_the_version_counter_that_the_extension_reads_counts_writes():
+    x = torch.ones(2)
+    cache = _native.PackCache(x, True)
+    assert cache.serves(x) and not cache.serves(x.add_(1))
+
+
+def test_dynamo_gives_examples_with_hints():
+    hints = []
+
+    def backend(module, _):
+        examples = [private.dynamo_example(node) for node in module.graph.nodes]
+        hints.extend(private.symbol_hint(x.shape[0]) for x in examples if isinstance(x, torch.Tensor))
+        return module
+
+    torch.compile(lambda x: x.repeat(2), backend=backend, dynamic=True)(torch.ones(5))
+    assert hints == [5, 10]
+
+
+def test_a_trace_tells_its_state_writes_and_visible_outputs():
+    facts, norm = [], torch.nn.BatchNorm1d(3)
+    trace(lambda x: norm(x), torch.randn(4, 3), fw_compiler=lambda _: facts.append(private.finish_trace()))
+    assert (len(facts[0].state_inputs), sum(facts[0].mutated_inputs), facts[0].visible_output_count) == (
+        5,
+        3,
+        1,
+    )
+
+
+def test_a_modules_own_tensors_are_counted():
+    assert private.lifted_state_count(torch.fx.symbolic_trace(torch.nn.Linear(2, 2))) == 2
+
+
+def test_a_float_stays_a_variable_unless_it_is_guarded():
+    modules = []
+
+    def function(x, rate, epsilon):
+        return torch.nn.functional.layer_norm(x.add(x, alpha=rate), (3,), eps=epsilon)
+
+    trace(function, torch.randn(3), 0.5, 0.1, dynamic=True, fw_compiler=modules.append)
+    values = [node.meta["val"] for node in modules[0].graph.find_nodes(op="placeholder")]
+    assert sum(isinstance(value, torch.Tensor) and value.dtype == torch.float64 for value in values) == 1
+
+
+def test_the_joint_graph_is_tagged_with_its_halves_and_checkpoints():
+    seen = {}
+
+    def look_and_partition(joint, inputs, **keywords):
+        forward = private.forward_nodes(joint.graph)
+        seen["forward"] = {
+            node.name: private.checkpoint_of(node) is not None for node in forward if node.args
+        }
+        seen["tangents"] = sum(map(private.is_tangent, joint.graph.nodes))
+        seen["writes"] = [node.name for node in joint.graph.nodes if private.must_be_in_forward(node)]
+        assert not any(map(private.is_kept_by_checkpoint, forward))
+        for node in forward:
+            private.forget_checkpoint(node)
+        return private.default_partition(joint, inputs, **keywords)
+
+    def function(x, count):
+        count.add_(1)
+        return checkpoint(torch.sin, x, use_reentrant=False).tan()
+
+    trace(function, torch.ones(2, requires_grad=True), torch.zeros(()), partition_fn=look_and_partition)
+    assert [seen["forward"][name] for name in ("sin", "tan")] == [True, False] and "cos" not in seen[
+        "forward"
+    ]
+    assert (seen["tangents"], seen["writes"]) == (1, ["copy_"])

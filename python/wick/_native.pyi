@@ -1,6 +1,9 @@
 """The C extension. Ops and dtypes are numbered by their place in OPS and DTYPES."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 
 # The graph IR (graph.c, module.c)
 
@@ -32,3 +35,45 @@ def override_settings(isa: str | None, disabled_passes: str | None, /) -> None: 
 def clear_program_cache() -> None: ...
 def fail_allocation_after(count: int, /) -> bool: ...
 def pool_bytes_in_use() -> int: ...
+
+# The compiled call (signature.c, pack_cache.c, executable.c)
+
+def overlap(arguments: tuple[Any, ...], written: tuple[bool, ...], /) -> bool:
+    """Whether the range of memory that a written tensor spans meets another tensor's."""
+
+class Signature:
+    """Matches tensors like the examples, none of which overlaps a written one, and numbers of their types.
+
+    A number's limits are None for the example's value alone, () for any value, or else (low, high).
+    """
+
+    def __init__(
+        self,
+        examples: tuple[Any, ...],
+        limits: tuple[tuple[float, ...] | None, ...],
+        written: tuple[bool, ...],
+        /,
+    ) -> None: ...
+    def matches(self, first_arguments: tuple[Any, ...], /) -> bool: ...
+
+class PackCache:
+    """Serves that tensor until its memory moves or, if `versioned`, PyTorch counts a write to it."""
+
+    def __init__(self, tensor: torch.Tensor, versioned: bool, /) -> None: ...
+    def serves(self, tensor: torch.Tensor, /) -> bool: ...
+
+class Executable:
+    """Runs a graph, with one input for each argument. An output without an allocator comes from the pool."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        graph: Graph,
+        allocators: tuple[Callable[[], torch.Tensor] | None, ...],
+        describe_fault: Callable[[int, float], Exception],
+        /,
+    ) -> None: ...
+    def __call__(
+        self, arguments: tuple[Any, ...], packs: tuple[PackCache | None, ...] | None = None, /
+    ) -> tuple[torch.Tensor, ...] | None:
+        """The outputs that go into no input; None, having done nothing, if an argument does not match."""

@@ -10,6 +10,7 @@ from wick import _native
 
 _lock = threading.Lock()
 _fallbacks: Counter[str] = Counter()
+_counters = {"random_draws": 0}  # random tensors that PyTorch drew as inputs of a program
 _compile_ns = 0
 _this_thread = threading.local()
 
@@ -18,6 +19,11 @@ def count_fallback(name: str) -> None:
     """Notes one run through PyTorch of the op called `name`, such as "aten::sort.stable"."""
     with _lock:
         _fallbacks[name] += 1
+
+
+def count(name: str) -> None:
+    with _lock:
+        _counters[name] += 1
 
 
 @contextmanager
@@ -48,7 +54,7 @@ def fallbacks() -> dict[str, int]:
 
 def totals() -> dict[str, int]:
     """Every counter of both sides; a name that ends in _ns is a timer."""
-    merged = _native.counters()
+    merged = _native.counters() | _counters
     merged["compile_ns"] += _compile_ns
     return merged
 
@@ -57,5 +63,6 @@ def reset() -> None:
     global _compile_ns
     with _lock:
         _fallbacks.clear()
+        _counters.update(dict.fromkeys(_counters, 0))
         _compile_ns = 0
         _native.reset_counters()

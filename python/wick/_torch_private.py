@@ -6,9 +6,11 @@ program that uses only the device should not pay.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Graph, GraphModule, Node
 
 OpOverload = torch._ops.OpOverload
 
@@ -82,3 +84,131 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any]:
         op.impl_aten if op.namespace == "prims" else torch._decomp.decomposition_table[op]  # type: ignore
     )
     return function
+
+
+# torch.compile
+
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+
+def is_zero_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value._is_zerotensor()
+
+
+def symbol_hint(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> int | float | bool | None:
+    """The value in the traced call, if there was one. Asking adds no guard."""
+    hint: int | float | bool | None = number.node.hint
+    return hint
+
+
+def dynamo_example(node: Node) -> object:
+    return node.meta.get("example_value")
+
+
+def lifted_state_count(module: GraphModule) -> int:
+    """How many of the module's own tensors AOTAutograd puts before its inputs."""
+    return len(
+        [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    )
+
+
+def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers: Any) -> Callable[..., Any]:
+    """AOTAutograd, with writes to inputs kept in the graphs and with changing Python floats left as they are.
+
+    Its own treatment of such floats turns a few uses into tensors and compiles anew for any other, such as
+    the `alpha` that carries a learning rate.
+    """
+    from unittest.mock import patch
+
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd import graph_compile
+
+    compile_graph = aot_autograd(keep_inference_input_mutations=True, **compilers)
+    with patch.object(graph_compile, "tensorify_python_scalars", _drop_guarded_floats):
+        return compile_graph(module, example_inputs)
+
+
+def _drop_guarded_floats(_module: GraphModule, shape_env: Any, _fake_mode: object) -> None:
+    """Has Dynamo trace again, without the floats that turned out to be guarded to one value as inputs."""
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+    from torch._dynamo.symbolic_convert import TensorifyState
+    from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+    guarded = [
+        str(symbol)
+        for symbol, value in shape_env.replacements.items()
+        if symbol_is_type(symbol, SymT.FLOAT) and value.is_number
+    ]
+    new = [name for name in guarded if not TensorifyState.should_specialize(name)]
+    for name in new:
+        TensorifyState.specialize(name)
+    if new:
+        raise TensorifyScalarRestartAnalysis
+
+
+def boxed(function: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
+    """Tells AOTAutograd to hand over the arguments as one list, keeping no reference to them."""
+    wrapper = partial(function)
+    vars(wrapper)["_boxed_call"] = True
+    return wrapper
+
+
+class TraceFacts(NamedTuple):
+    state_inputs: list[int]  # the parameters and buffers among the graph's inputs
+    mutated_inputs: list[bool]
+    visible_output_count: int  # the forward graph's further outputs are saved for the backward pass
+
+
+def finish_trace() -> TraceFacts:
+    """For a compiler that AOTAutograd has called with a forward or inference graph."""
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    assert metadata is not None
+    # Wick overwrites no saved tensor. Were some listed as donated, retain_graph would be refused.
+    metadata.bw_donated_idxs = []
+    mutated = [bool(info.mutates_data) for info in metadata.input_info]
+    return TraceFacts(list(metadata.static_input_indices), mutated, metadata.num_forward)
+
+
+def is_tangent(node: Node) -> bool:
+    return node.op == "placeholder" and "tangents" in str(node.target)
+
+
+def forward_nodes(joint: Graph) -> list[Node]:
+    """What `default_partition` takes for the forward half."""
+    every = list(joint.nodes)
+    last = max(
+        index
+        for index, node in enumerate(every)
+        if node.op == "placeholder" or node.meta.get("partitioner_tag") == "is_forward"
+    )
+    return [node for node in every[: last + 1] if not is_tangent(node)]
+
+
+def must_be_in_forward(node: Node) -> bool:
+    return bool(node.meta.get("partitioner_tag") == "must_be_in_forward")
+
+
+def mark_as_backward(node: Node) -> None:
+    node.meta["partitioner_tag"] = "is_backward"
+
+
+def checkpoint_of(node: Node) -> int | None:
+    """The number of the activation checkpoint around the node."""
+    return node.meta.get("ac_graph_id", 0) if "recompute" in node.meta else None
+
+
+def is_kept_by_checkpoint(node: Node) -> bool:
+    """Whether a selective checkpoint's policy asks to save the node."""
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    return node.meta.get("recompute") in (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+
+
+def forget_checkpoint(node: Node) -> None:
+    node.meta.pop("recompute", None)
+
+
+def default_partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
+    from torch._functorch.partitioners import default_partition
+
+    return default_partition(joint, inputs, **keywords)

@@ -124,6 +124,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     static int (*const parts[])(PyObject *) = {
         add_tables,
         wk_py_add_graph,
+        wk_py_add_signature,
+        wk_py_add_pack_cache,
+        wk_py_add_executable,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

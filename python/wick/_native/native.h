@@ -17,7 +17,17 @@ wk_graph *wk_py_graph(PyObject *object);
 int wk_py_read_ints(PyObject *sequence, int64_t *values, int capacity);
 PyObject *wk_py_int_tuple(const int64_t *values, int count);
 
+/* The end of a destructor: frees an instance of one of the module's types. */
+static inline void wk_py_free_instance(PyObject *self) {
+    PyObject *type = (PyObject *)Py_TYPE(self);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
 /* Each adds one file's types and functions to the module; -1 with an exception on failure. */
 int wk_py_add_graph(PyObject *module);
+int wk_py_add_signature(PyObject *module);
+int wk_py_add_pack_cache(PyObject *module);
+int wk_py_add_executable(PyObject *module);
 
 #endif

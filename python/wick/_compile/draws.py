@@ -1,0 +1,86 @@
+"""Random ops on CPU tensors. PyTorch draws their values just before the program that takes them as inputs
+runs, so they are eager's for the same seed and cut no program."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from wick import _stats
+from wick._compile import nodes
+from wick._ops.lowered import TensorMeta
+
+aten = torch.ops.aten
+
+# These look at their tensor's metadata, but not at its values.
+_LIKE_A_TENSOR = (
+    aten.cauchy,
+    aten.exponential,
+    aten.geometric,
+    aten.log_normal,
+    aten.normal_functional,
+    aten.rand_like,
+    aten.randint_like,
+    aten.randn_like,
+    aten.random,
+    aten.uniform,
+)
+
+
+@dataclass(frozen=True)
+class Draw:
+    meta: TensorMeta
+    sample: Callable[[], torch.Tensor]
+
+    def __call__(self) -> torch.Tensor:
+        _stats.count("random_draws")
+        return self.sample()
+
+
+def can_draw_ahead(node: Node) -> bool:
+    if not nodes.is_random(node) or not nodes.is_tensor(node):
+        return False
+    op = nodes.op_of(node)
+    tensor_count = sum(map(nodes.is_tensor, node.all_input_nodes))
+    ignores_values = op is aten.bernoulli.p or op.overloadpacket in _LIKE_A_TENSOR
+    return tensor_count == 0 or (tensor_count == 1 and ignores_values)
+
+
+def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw:
+    """The draw for a call that `can_draw_ahead`, with its tensor given as a TensorMeta."""
+    if op is aten.bernoulli.p:
+        # The trace's spelling of bernoulli_, whose order of drawing may follow the tensor's strides.
+        op = aten.bernoulli_.float
+    on_meta = {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
+    meta = nodes.meta_of(_call(op, args, on_meta, "meta"))
+    return Draw(meta, partial(_call, op, args, kwargs, "cpu"))
+
+
+def _call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> torch.Tensor:
+    if args and isinstance(args[0], TensorMeta):
+        args = (empty(args[0], device), *args[1:])
+    result: torch.Tensor = op(*args, **kwargs)
+    return result
+
+
+def empty(meta: TensorMeta, device: str = "cpu") -> torch.Tensor:
+    return torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=device)
+
+
+# The key of one run's fused generator.
+PHILOX_SEED = Draw(TensorMeta(torch.int64, (), ()), lambda: torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
+    """Eager's dropout on a CPU, bit for bit, with the mask as a draw of its own."""
+    if train is False or p == 1 or x.device.type != "cpu" or not x.is_floating_point():
+        return NotImplemented
+    mask = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    scale = torch.ones((), dtype=x.dtype, device=x.device) / (1 - p)
+    return x * (mask * scale), mask
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: _dropout}

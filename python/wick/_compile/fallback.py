@@ -1,0 +1,51 @@
+"""The nodes that PyTorch runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from wick import _torch_private as private
+from wick._compile import nodes
+
+aten = torch.ops.aten
+
+# They compute nothing, so running them in Python is no fallback.
+_BOOKKEEPING = (
+    aten._assert_scalar,
+    aten._assert_tensor_metadata,
+    aten._local_scalar_dense,
+    aten.sym_constrain_range,
+    aten.sym_constrain_range_for_size,
+    aten.sym_numel,
+    aten.sym_size,
+    aten.sym_storage_offset,
+    aten.sym_stride,
+)
+
+
+def function(node: Node) -> Callable[..., Any]:
+    if node.target is aten._local_scalar_dense.default:
+        return torch.Tensor.item  # how a changing Python float arrives; several times cheaper than the op
+    target: Callable[..., Any] = nodes.op_of(node)
+    return target
+
+
+def counted_name(node: Node) -> str | None:
+    """The name under which the node counts as a fallback, if it does. The device counts its own."""
+    if isinstance(node.target, private.HigherOrderOperator):
+        wrapped = [argument for argument in node.args if isinstance(argument, private.OpOverload)]
+        return str(wrapped[0].name()) if wrapped else f"higher_order::{node.target.name()}"
+    if not isinstance(node.target, private.OpOverload) or node.target.namespace == "profiler":
+        return None
+    on_device = any(nodes.device_of(other).type != "cpu" for other in (node, *node.all_input_nodes))
+    if on_device or nodes.is_view(node) or node.target.overloadpacket in _BOOKKEEPING:
+        return None
+    return str(node.target.name())
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if tensor.stride() == strides:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

@@ -1,0 +1,193 @@
+"""Questions about the nodes of AOTAutograd's FX graphs, each of which has a fake tensor as its example."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from wick import _native, _ops
+from wick import _torch_private as private
+from wick._ops.lowered import TensorMeta
+
+aten = torch.ops.aten
+
+NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
+
+# Their schemas hide that they alias their argument.
+_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+# Stands in for a size that depends on data.
+_GUESSED_SIZE = 256
+
+
+class NoHintError(Exception):
+    """A number depends on data, so the trace has no example of it."""
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(example(node), torch.Tensor)
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(example(node), NUMBERS)
+
+
+def is_item(node: Node) -> bool:
+    """Whether the node picks one of an op's several results."""
+    return node.target is operator.getitem
+
+
+def is_builtin(node: Node) -> bool:
+    return isinstance(node.target, private.OpOverload) and node.target.namespace in ("aten", "prims")
+
+
+def op_of(node: Node) -> Any:
+    """The node's target, for callers that know it to be an op."""
+    return node.target
+
+
+def first_input(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def is_view(node: Node) -> bool:
+    """Whether the result shares the memory of the first argument."""
+    if is_item(node):
+        return is_view(first_input(node))
+    return is_builtin(node) and (op_of(node).is_view or op_of(node).overloadpacket in _UNDECLARED_VIEWS)
+
+
+def strip(node: Node, condition: Callable[[Node], bool]) -> Node:
+    """Follows first arguments for as long as the condition holds."""
+    while condition(node):
+        node = first_input(node)
+    return node
+
+
+def owner(node: Node) -> Node:
+    """The node that made the memory which `node` shows."""
+    return strip(node, is_view)
+
+
+def is_write(node: Node) -> bool:
+    """Whether it stores an input's new value: the form in which AOTAutograd keeps a mutation."""
+    return node.target is aten.copy_.default and first_input(node).op == "placeholder"
+
+
+def mutates(node: Node) -> bool:
+    if isinstance(node.target, private.OpOverload):
+        return private.schema_of(node.target).is_mutable
+    return isinstance(node.target, private.HigherOrderOperator)
+
+
+def is_random(node: Node) -> bool:
+    return is_builtin(node) and torch.Tag.nondeterministic_seeded in op_of(node).tags
+
+
+def shape_depends_on_data(node: Node) -> bool:
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def device_of(node: Node) -> torch.device:
+    tensors = tensors_in(example(node))
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a program can take or make such a tensor."""
+    return (
+        tensor.layout == torch.strided
+        and tensor.dtype in _ops.TORCH_DTYPES
+        and tensor.dim() <= _native.MAX_RANK
+        and not (tensor.is_neg() or tensor.is_nested)
+    )
+
+
+def hint(number: Any) -> Any:
+    """The value that a number, symbolic or not, had in the traced call."""
+    value = number if isinstance(number, bool | int | float) else private.symbol_hint(number)
+    if value is None:
+        raise NoHintError
+    return value
+
+
+def meta_of(tensor: torch.Tensor) -> TensorMeta:
+    return TensorMeta(tensor.dtype, tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride())))
+
+
+def is_static(tensor: torch.Tensor) -> bool:
+    return all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride()))
+
+
+def byte_count(node: Node) -> int:
+    """About how large the node's result is."""
+    return sum(
+        tensor.element_size() * math.prod(map(_size_or_guess, tensor.shape))
+        for tensor in tensors_in(example(node))
+    )
+
+
+def _size_or_guess(size: int | torch.SymInt) -> int:
+    try:
+        return int(hint(size))
+    except NoHintError:
+        return _GUESSED_SIZE
+
+
+def dense_strides(shape: Sequence[int], order: Iterable[int]) -> tuple[int, ...]:
+    """The strides without gaps whose axes are in that order, the fastest first."""
+    strides = [0] * len(shape)
+    step = 1
+    for axis in order:
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def axis_order(meta: TensorMeta) -> list[int]:
+    """The axes, the fastest first."""
+    return sorted(range(len(meta.shape)), key=lambda axis: (meta.strides[axis], meta.shape[axis], -axis))
+
+
+def is_dense(meta: TensorMeta) -> bool:
+    dense = dense_strides(meta.shape, axis_order(meta))
+    return all(size == 1 or a == b for size, a, b in zip(meta.shape, meta.strides, dense, strict=True))
+
+
+def fills_storage(tensor: torch.Tensor) -> bool:
+    """Whether the elements lie side by side from the start of the storage, as far as the trace can tell."""
+    try:
+        return is_plain(tensor) and hint(tensor.storage_offset()) == 0 and is_dense(meta_of(tensor))
+    except NoHintError:
+        return False
+
+
+def eager_strides(node: Node, shape: Sequence[int]) -> tuple[int, ...]:
+    """What eager's strides are when the node, whose example fills its storage, has that shape."""
+    tensor = example(node)
+    if is_static(tensor):
+        return tuple(tensor.stride())
+    return dense_strides(shape, axis_order(meta_of(tensor)))
+
+
+def readers(node: Node) -> list[Node]:
+    """The users of the node and of its views."""
+    return [reader for user in node.users for reader in (user, *(readers(user) if is_view(user) else ()))]
+
+
+def is_mutated(node: Node) -> bool:
+    """For an input: whether the graph writes to it."""
+    writers = [user for user in node.users if isinstance(user.target, private.OpOverload) and mutates(user)]
+    return any(first_input(writer) is node for writer in writers)

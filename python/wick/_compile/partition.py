@@ -1,0 +1,228 @@
+"""Chooses what the forward pass saves for the backward pass, and what that recomputes.
+
+Copies of the nodes to recompute go into the backward half of the joint graph. PyTorch's plain partitioner,
+which saves whatever that half takes from the other, then does the split.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from wick import _torch_private as private
+from wick._compile import nodes
+
+aten = torch.ops.aten
+
+# Element-wise ops that cost less than the memory traffic which saving their results would.
+_CHEAP = (
+    aten._to_copy,
+    aten.add,
+    aten.addcmul,
+    aten.clamp,
+    aten.clamp_max,
+    aten.clamp_min,
+    aten.clone,
+    aten.hardsigmoid,
+    aten.hardswish,
+    aten.hardtanh,
+    aten.leaky_relu,
+    aten.mul,
+    aten.neg,
+    aten.relu,
+    aten.sub,
+)
+_BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten.native_batch_norm.default)
+
+_MOST_OPS = 8
+# A recomputation may read this many times the bytes that it makes,
+_MOST_READ = 1.5
+# and may save a tensor that was not yet saved if that is this many times smaller.
+_SMALLER = 16
+
+
+def partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
+    graph = joint.graph
+    for node in private.forward_nodes(graph):
+        if node.target in _BATCH_NORMS:
+            _separate_normalization(node)
+        elif node.target is aten.max_pool2d_with_indices.default:
+            _narrow_indices(node)
+    forward = private.forward_nodes(graph)
+    parameters = [forward[index] for index in keywords.get("static_lifetime_input_indices") or ()]
+    _copy_into_backward(graph, forward, _Choice(forward, parameters).recomputed)
+    for node in graph.nodes:
+        private.forget_checkpoint(node)
+    joint.recompile()
+    return private.default_partition(joint, inputs, **keywords)
+
+
+def _item(node: Node, index: int) -> Node | None:
+    return next(
+        (user for user in node.users if user.target is operator.getitem and user.args[1] == index), None
+    )
+
+
+def _emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    node = like.graph.call_function(op, args, kwargs)
+    with nodes.example(like).fake_mode:
+        value = op(*map_arg(args, nodes.example), **kwargs)
+    node.meta = {**like.meta, "val": value}
+    return node
+
+
+def _separate_normalization(norm: Node) -> None:
+    """Takes only the statistics from a training batch norm. Its output becomes x * scale + shift, which the
+    backward pass can repeat bit for bit from the x that it keeps anyway."""
+    x, weight, bias, _, _, training = norm.args[:6]
+    output, mean, inverse_deviation = (_item(norm, index) for index in range(3))
+    if not (training and output and mean and inverse_deviation and isinstance(x, Node)):
+        return
+    result = nodes.example(output)
+    if nodes.example(mean).dtype not in (torch.float32, torch.float64) or not nodes.fills_storage(result):
+        return
+    last = norm
+    while nodes.is_item(last.next):
+        last = last.next
+    with norm.graph.inserting_before(last.next):
+        scale = _emit(output, aten.mul.Tensor, inverse_deviation, weight) if weight else inverse_deviation
+        product = _emit(output, aten.mul.Tensor, mean, scale)
+        shift = (
+            _emit(output, aten.sub.Tensor, bias, product)
+            if bias
+            else _emit(output, aten.neg.default, product)
+        )
+        per_channel = [-1] + [1] * (result.dim() - 2)
+        scale, shift = (_emit(output, aten.view.default, vector, per_channel) for vector in (scale, shift))
+        normalized = _emit(output, aten.addcmul.default, shift, x, scale)
+        if nodes.example(normalized).dtype != result.dtype:
+            normalized = _emit(output, aten._to_copy.default, normalized, dtype=result.dtype)
+    # Later views depend on the strides, which the two forms may choose differently for an unusual input.
+    if nodes.meta_of(nodes.example(normalized)) == nodes.meta_of(result):
+        output.replace_all_uses_with(normalized)
+        norm.graph.erase_node(output)
+
+
+def _narrow_indices(pool: Node) -> None:
+    """Saves a max pool's indices as the kernels make and take them: in 32 bits, not PyTorch's 64."""
+    indices = _item(pool, 1)
+    image = nodes.example(nodes.first_input(pool))
+    if indices is None or not nodes.is_static(image) or image.shape[-2] * image.shape[-1] >= 2**31:
+        return
+    gradients = [
+        user for user in indices.users if user.target is aten.max_pool2d_with_indices_backward.default
+    ]
+    with pool.graph.inserting_before(indices.next):
+        narrow = _emit(indices, aten._to_copy.default, indices, dtype=torch.int32)
+        wide = _emit(indices, aten._to_copy.default, narrow, dtype=torch.int64)
+    wide.meta["wick_recompute"] = True
+    for gradient in gradients:
+        gradient.replace_input_with(indices, wide)
+
+
+class _Choice:
+    def __init__(self, forward: list[Node], parameters: Sequence[Node]) -> None:
+        self.recomputed: set[Node] = set()
+        self._forward = set(forward)
+        self._parameters = set(parameters)
+        self._mutated = {node for node in forward if node.op == "placeholder" and nodes.is_mutated(node)}
+        self._available: set[Node] = set()
+        wanted = {node for node in forward if any(map(self._reads_in_backward, node.users))}
+        for node in reversed(forward):
+            if node in wanted and self._must_recompute(node):
+                self.recomputed.add(node)
+                wanted.update(node.all_input_nodes)
+        for node in forward:
+            if node in wanted and (node in self.recomputed or not self._recompute_if_cheap(node)):
+                self._available.add(node)
+
+    def _reads_in_backward(self, user: Node) -> bool:
+        return user not in self._forward and _is_backward_computation(user)
+
+    def _must_recompute(self, node: Node) -> bool:
+        """A view is free. A checkpoint's inside is the user's wish, but its random values are kept."""
+        if nodes.is_view(node) or "wick_recompute" in node.meta:
+            return True
+        checkpoint = private.checkpoint_of(node)
+        if checkpoint is None or nodes.is_number(node):
+            return False
+        # What leaves a checkpoint is kept, or the whole checkpoint would be redone for a later op's sake.
+        users = self._forward.intersection(nodes.readers(node))
+        leaves = nodes.is_tensor(node) and any(private.checkpoint_of(user) != checkpoint for user in users)
+        return not leaves and self._is_repeatable(nodes.strip(node, nodes.is_item))
+
+    def _is_repeatable(self, node: Node) -> bool:
+        return (
+            nodes.is_builtin(node)
+            and not private.is_kept_by_checkpoint(node)
+            and not (nodes.is_random(node) or nodes.mutates(node) or nodes.shape_depends_on_data(node))
+            and not any(nodes.owner(source) in self._mutated for source in node.all_input_nodes)
+        )
+
+    def _recompute_if_cheap(self, node: Node) -> bool:
+        if (
+            not _is_cheap(node)
+            or private.is_kept_by_checkpoint(node)
+            or any(u.op == "output" for u in node.users)
+        ):
+            return False
+        size = nodes.byte_count(node)
+        steps, leaves, pending = {node}, set(), list(node.all_input_nodes)
+        while pending and len(steps) <= _MOST_OPS:
+            source = pending.pop()
+            if nodes.is_number(source) or source in steps:
+                continue
+            if nodes.owner(source) in self._mutated:
+                return False
+            if source in self._available or self._is_worth_saving(source, size):
+                leaves.add(source)
+            elif nodes.is_tensor(source) and (nodes.is_view(source) or _is_cheap(source)):
+                steps.add(source)
+                pending += source.all_input_nodes
+            else:
+                return False
+        if pending or sum(map(nodes.byte_count, leaves)) > _MOST_READ * size:
+            return False
+        self.recomputed |= steps
+        return True
+
+    def _is_worth_saving(self, node: Node, size: int) -> bool:
+        # Saving another input would forbid the user to change it before the backward pass.
+        if not nodes.is_tensor(node) or nodes.is_view(node):
+            return False
+        return (
+            node in self._parameters
+            if node.op == "placeholder"
+            else nodes.byte_count(node) * _SMALLER <= size
+        )
+
+
+def _is_cheap(node: Node) -> bool:
+    return nodes.is_builtin(node) and nodes.op_of(node).overloadpacket in _CHEAP
+
+
+def _is_backward_computation(node: Node) -> bool:
+    """For a node past the forward half: whether it needs its inputs' values in the backward pass."""
+    return node.op == "call_function" and not nodes.is_number(node) and not private.must_be_in_forward(node)
+
+
+def _copy_into_backward(graph: Graph, forward: list[Node], recomputed: set[Node]) -> None:
+    """Each copy comes just before its first use, so that it lives briefly."""
+    place = {node: index for index, node in enumerate(forward)}
+    copies: dict[Node, Node] = {}
+    for user in [node for node in graph.nodes if node not in place and _is_backward_computation(node)]:
+        missing: set[Node] = set()
+        pending = [user]
+        while pending:
+            found = recomputed.intersection(pending.pop().all_input_nodes) - missing - copies.keys()
+            missing |= found
+            pending += found
+        with graph.inserting_before(user):
+            for node in sorted(missing, key=place.__getitem__):
+                copies[node] = graph.node_copy(node, lambda source: copies.get(source, source))
+                private.mark_as_backward(copies[node])
+        for source in user.all_input_nodes:
+            if source in copies:
+                user.replace_input_with(source, copies[source])

@@ -1,0 +1,19 @@
+"""A piece of an FX graph, with what is known about its edges."""
+
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from wick._compile.options import Options
+
+
+@dataclass(frozen=True)
+class Region:
+    inputs: list[Node]
+    nodes: list[Node]  # each after those that it uses
+    outputs: list[Node | None]
+    # The inputs and outputs that may lie in memory as the compiler likes, since no user code sees them.
+    any_layout: frozenset[Node]
+    # The inputs that are promised to keep their values.
+    frozen: frozenset[Node]
+    options: Options

@@ -1,0 +1,102 @@
+"""Decides who runs each node: a program, or PyTorch between two programs."""
+
+from collections.abc import Collection
+from enum import Enum, auto
+
+from torch.fx import Node
+
+from wick import _ops
+from wick._compile import draws, nodes, strided
+from wick._compile.builder import Builder, RefusedError, is_arithmetic
+from wick._compile.region import Region
+
+
+class Role(Enum):
+    INPUT = auto()
+    COMPILED = auto()
+    # A view, with no place of its own. Each program that uses it reads it from its base; where a real
+    # tensor is needed, PyTorch makes the view, so it aliases and has strides as in eager.
+    FLOATING = auto()
+    PYTHON = auto()
+
+
+def assign(region: Region, refused: Collection[Node]) -> dict[Node, Role]:
+    roles = dict.fromkeys(region.inputs, Role.INPUT)
+    addresses_storage = any(node.target in strided.OPS for node in region.nodes)
+    for node in region.nodes:
+        if node in refused or (addresses_storage and _keeps_foreign_storage(node)):
+            roles[node] = Role.PYTHON
+        else:
+            roles[node] = _role(node, roles, region)
+    return roles
+
+
+def base(node: Node, roles: dict[Node, Role]) -> Node:
+    return nodes.strip(node, lambda view: roles[view] is Role.FLOATING)
+
+
+def _role(node: Node, roles: dict[Node, Role], region: Region) -> Role:
+    if nodes.is_item(node):
+        parent = roles[nodes.first_input(node)]
+        return Role.PYTHON if parent is Role.INPUT else parent
+    sources = [roles[base(source, roles)] for source in node.all_input_nodes]
+    if is_arithmetic(node):
+        # The shapes inside a program are known when it is built, so asking for one need not cut it.
+        return Role.COMPILED if Role.COMPILED in sources and node.users else Role.PYTHON
+    if node.target in strided.READS and not _storage_is_compiled(nodes.first_input(node), roles):
+        return Role.PYTHON
+    if not (_is_candidate(node) and _lowers(node, region)):
+        return Role.PYTHON
+    return Role.FLOATING if nodes.is_view(node) else Role.COMPILED
+
+
+def _keeps_foreign_storage(node: Node) -> bool:
+    """Whether the result, as the scatter ops' may, copies memory around its argument that no program has."""
+    return nodes.is_tensor(node) and not nodes.is_view(node) and not nodes.fills_storage(nodes.example(node))
+
+
+def _storage_is_compiled(node: Node, roles: dict[Node, Role]) -> bool:
+    return roles[base(node, roles)] is Role.COMPILED
+
+
+def _is_candidate(node: Node) -> bool:
+    results = nodes.tensors_in(nodes.example(node))
+    if not (results and nodes.is_builtin(node)) or nodes.shape_depends_on_data(node):
+        return False
+    if not (_ops.has_rule(nodes.op_of(node)) or node.target in strided.OPS or draws.can_draw_ahead(node)):
+        return False
+    if nodes.mutates(node) and not nodes.is_write(node):
+        return False
+    if not all(nodes.is_tensor(source) or nodes.is_number(source) for source in node.all_input_nodes):
+        return False
+    device = results[0].device
+    operands = [source for source in node.all_input_nodes if nodes.is_tensor(source)]
+    return all(map(nodes.is_plain, [*results, *map(nodes.example, operands)])) and all(
+        nodes.device_of(source) == device or (device.type != "cpu" and _is_cpu_scalar(source))
+        for source in operands
+    )
+
+
+def _is_cpu_scalar(node: Node) -> bool:
+    return nodes.device_of(node).type == "cpu" and nodes.example(nodes.owner(node)).dim() == 0
+
+
+def _lowers(node: Node, region: Region) -> bool:
+    """Tries the node alone, at the traced shapes. Should other shapes be refused, the segment is cut then."""
+    builder = Builder(nodes.device_of(node).type == "cpu", region.options.fused_random)
+    sources = node.all_input_nodes
+    if node.target in strided.READS:
+        sources = [*sources, nodes.owner(sources[0])]
+    try:
+        for source in sources:
+            if nodes.is_tensor(source):
+                meta = nodes.meta_of(nodes.example(source))
+                builder.declare_tensor(source, meta, meta.strides)
+            else:
+                builder.declare_number(source, nodes.hint(nodes.example(source)))
+        builder.get(node)
+    except nodes.NoHintError:
+        return True
+    except RefusedError:
+        return False
+    return True

@@ -1,0 +1,129 @@
+"""Orders the nodes into stages. Python runs the even stages, and each odd one is a program.
+
+There are as few stages as the dependencies allow, except that large tensors are made in eager's order: a
+cut costs microseconds, while running ahead could hold many of them at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from torch.fx import Node
+
+from wick._compile import nodes
+from wick._compile.roles import Role
+
+_LARGE_BYTES = 1 << 20
+
+
+def stages(order: list[Node], roles: dict[Node, Role], cuts: Collection[Node] = ()) -> dict[Node, int]:
+    """The stage of each node that is not floating. A new program starts at each of `cuts`."""
+    placed = [node for node in order if roles[node] is not Role.FLOATING]
+    units = [node for node in placed if _unit(node, roles) is node]
+    before = _predecessors(units, roles)
+    stage, reached = _as_early_as_possible(units, before, roles, cuts)
+    _sink(units, before, roles, stage, reached)
+    return {node: stage[_unit(node, roles)] for node in placed}
+
+
+def _unit(node: Node, roles: dict[Node, Role]) -> Node:
+    """An op's several results are scheduled with it."""
+    return nodes.strip(
+        node,
+        lambda item: (
+            roles[item] is not Role.INPUT
+            and nodes.is_item(item)
+            and roles[nodes.first_input(item)] is not Role.INPUT
+        ),
+    )
+
+
+def sources(node: Node, roles: dict[Node, Role]) -> Iterator[Node]:
+    """The node's inputs, with each floating view replaced by its own."""
+    for source in node.all_input_nodes:
+        if roles[source] is Role.FLOATING:
+            yield from sources(source, roles)
+        else:
+            yield source
+
+
+def _predecessors(units: list[Node], roles: dict[Node, Role]) -> dict[Node, set[Node]]:
+    before: dict[Node, set[Node]] = {}
+    readers: defaultdict[Node, list[Node]] = defaultdict(list)
+    last_write: dict[Node, Node] = {}
+    last_effect: list[Node] = []  # random numbers, and whatever else foreign code may do, keep their order
+    since_barrier: list[Node] = []
+    barrier: list[Node] = []
+    for node in units:
+        found = {_unit(source, roles) for source in sources(node, roles) if roles[source] is not Role.INPUT}
+        for memory in map(nodes.owner, node.all_input_nodes):
+            if memory in last_write:
+                found.add(last_write[memory])
+        found.update(barrier)
+        if nodes.is_write(node):
+            found.update(readers[nodes.first_input(node)])
+            last_write[nodes.first_input(node)] = node
+        elif nodes.mutates(node):
+            found.update(since_barrier)
+            barrier, since_barrier = [node], []
+        if nodes.is_random(node) or not (nodes.is_builtin(node) or nodes.is_number(node)):
+            found.update(last_effect)
+            last_effect = [node]
+        for source in node.all_input_nodes:
+            readers[nodes.owner(source)].append(node)
+        since_barrier.append(node)
+        before[node] = found
+    return before
+
+
+def _parity(node: Node, roles: dict[Node, Role]) -> int:
+    return int(roles[node] is Role.COMPILED)
+
+
+def _gap(first: Node, second: Node, roles: dict[Node, Role]) -> int:
+    """How many stages `second` must lie behind `first`, which it follows. A program has one device."""
+    if roles[first] is not roles[second]:
+        return 1
+    return 2 if roles[first] is Role.COMPILED and device_of(first) != device_of(second) else 0
+
+
+def device_of(node: Node) -> str:
+    """The device of the program that runs the node; a shape is measured where its tensor is."""
+    return str(nodes.device_of(nodes.strip(node, lambda n: nodes.is_number(n) and bool(n.all_input_nodes))))
+
+
+def _as_early_as_possible(
+    units: list[Node], before: dict[Node, set[Node]], roles: dict[Node, Role], cuts: Collection[Node]
+) -> tuple[dict[Node, int], dict[Node, int]]:
+    """Each node's earliest stage, and the latest stage that the nodes up to it have reached."""
+    stage: dict[Node, int] = {}
+    reached: dict[Node, int] = {}
+    latest = latest_large = floor = 0
+    for node in units:
+        if node in cuts:
+            floor = latest + 1
+        large = nodes.byte_count(node) >= _LARGE_BYTES and not nodes.is_write(node)
+        bounds = [stage[first] + _gap(first, node, roles) for first in before[node]]
+        earliest = max([floor, latest_large if large else 0, *bounds])
+        stage[node] = earliest + (earliest + _parity(node, roles)) % 2
+        reached[node] = latest = max(latest, stage[node])
+        if large:
+            latest_large = stage[node]
+    return stage, reached
+
+
+def _sink(
+    units: list[Node],
+    before: dict[Node, set[Node]],
+    roles: dict[Node, Role],
+    stage: dict[Node, int],
+    reached: dict[Node, int],
+) -> None:
+    """Moves compiled nodes that ran ahead of their place back toward their users, with which they may fuse."""
+    deadline: dict[Node, int] = {}
+    for node in reversed(units):
+        if roles[node] is Role.COMPILED and node in deadline and not nodes.is_write(node):
+            latest = min(deadline[node], reached[node] + 1)
+            stage[node] = max(stage[node], latest - (latest + 1) % 2)
+        for first in before[node]:
+            limit = stage[node] - _gap(first, node, roles)
+            deadline[first] = min(deadline.get(first, limit), limit)
