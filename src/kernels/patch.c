@@ -119,21 +119,28 @@ static void copy_plane(float *to, const float *from, int64_t count, int64_t step
         for (int64_t i = 0; i < count; i++) to[i] = from[i * step];
 }
 
-static void visit_pixels(const pass *self, wk_pixels pixels, int64_t offset) {
+static void copy_pixels(const pass *self, wk_pixels pixels, int64_t offset) {
     const wk_conv *conv = self->patches->conv;
     const int64_t plane = conv->in_size[0] * conv->in_size[1], panel_step = self->patches->panel_step;
-    if (pixels.count == 0 || (self->lines && !pixels.first)) return;
-    if (self->lines && conv->planar_input)
-        wk_list_lines(self->lines, pixels.first, pixels.channels, (pixels.count - 1) * pixels.step + 1,
-                      plane);
-    else if (self->lines)
-        wk_list_lines(self->lines, pixels.first, pixels.count, pixels.channels, pixels.step);
-    else if (conv->planar_input)
-        for (int64_t channel = 0; channel < pixels.channels; channel++)
-            copy_plane(self->buffer + offset + channel * panel_step,
-                       pixels.first ? pixels.first + channel * plane : NULL, pixels.count, pixels.step);
-    else
+    if (!conv->planar_input) {
         self->patches->kernels->pack_left(pixels, self->buffer + offset, panel_step);
+        return;
+    }
+    for (int64_t channel = 0; channel < pixels.channels; channel++)
+        copy_plane(self->buffer + offset + channel * panel_step,
+                   pixels.first ? pixels.first + channel * plane : NULL, pixels.count, pixels.step);
+}
+
+static void visit_pixels(const pass *self, wk_pixels pixels, int64_t offset) {
+    const wk_conv *conv = self->patches->conv;
+    if (pixels.count == 0) return;
+    if (self->buffer) copy_pixels(self, pixels, offset);
+    if (!self->lines || !pixels.first) return;
+    if (conv->planar_input)
+        wk_list_lines(self->lines, pixels.first, pixels.channels, (pixels.count - 1) * pixels.step + 1,
+                      conv->in_size[0] * conv->in_size[1]);
+    else
+        wk_list_lines(self->lines, pixels.first, pixels.count, pixels.channels, pixels.step);
 }
 
 /* How much of each segment a chunk with `outputs` outputs needs. */
@@ -154,7 +161,7 @@ static void visit_row(const pass *self, const float *row, int64_t pixel_step, in
         int64_t origin = segment_origin(axis, self->patch->chunk.column, segment);
         int64_t end = row ? wk_min(wk_steps_below(axis->axis.in_size - origin, step), length) : 0;
         int64_t first = wk_min(wk_steps_below(-origin, step), end);
-        const float *inside = first < end ? row + (origin + first * step) * pixel_step : NULL;
+        const float *inside = row && first < end ? row + (origin + first * step) * pixel_step : NULL;
         visit_pixels(self, (wk_pixels){NULL, first, 0, channels}, offset);
         visit_pixels(self, (wk_pixels){inside, end - first, step * pixel_step, channels},
                      offset + first * width);

@@ -25,10 +25,20 @@ typedef struct {
 
 typedef struct {
     plan plan;
-    const wk_conv *conv;
+    const wk_conv *conv; /* as merge_groups gives it */
+    int64_t merged;      /* true groups in each of its groups */
     const wk_kernel_operands *operands;
     const wk_workspace *workspace;
 } job;
+
+/* Groups of a few channels would leave most of each vector and cache line unused. So neighbours are taken as
+ * one group, and the products between different ones are thrown away. */
+static wk_conv merge_groups(wk_conv conv) {
+    int64_t merged = wk_max(WK_LINE_FLOATS * conv.groups / wk_max(conv.in_channels, conv.out_channels), 1);
+    while (conv.groups % merged != 0) merged--;
+    conv.groups /= merged;
+    return conv;
+}
 
 static int64_t count_blocks(const plan *self, int64_t groups) {
     return groups * wk_ceil_div(self->in_channels, self->in_count) *
@@ -138,7 +148,8 @@ static void list_step_lines(const job *run, const step *next, wk_line_list *line
 static void list_final_lines(const job *run, int64_t task, const wk_weight_block *block,
                              wk_line_list *lines) {
     const plan *self = &run->plan;
-    if (self->slices == 1) wk_list_weight_lines(lines, run->conv, block, run->operands->result);
+    if (self->slices == 1 && run->merged == 1)
+        wk_list_weight_lines(lines, run->conv, block, run->operands->result);
     if (task + 1 == self->blocks * self->slices) return;
     const wk_weight_block next_block = block_of(self, task + 1);
     const step next = step_at(run, &next_block, first_chunk_of(self, task + 1));
@@ -157,6 +168,31 @@ static void fetch_operands(const plan *self, const step *now, char *scratch, wk_
         products->right = (wk_panels){packed, self->kernels->panel_width, self->right_panel_step};
     } else {
         products->right = (wk_panels){now->gradient.first, now->gradient.step, self->kernels->panel_width};
+    }
+}
+
+static void write_block(const job *run, const wk_weight_block *block, const float *sums) {
+    const plan *self = &run->plan;
+    if (run->merged == 1) {
+        self->kernels->write(run->conv, block, sums, false, run->operands->result);
+        return;
+    }
+    const int64_t *strides = run->conv->weight_strides, width = self->kernels->panel_width,
+                  kernel = run->conv->kernel[1];
+    const int64_t inputs = self->in_channels / run->merged, outputs = self->out_channels / run->merged;
+    const int64_t panel_floats = wk_padded_rows(block->in_count * self->taps) * width;
+    for (int64_t column = 0; column < block->out_count; column++) {
+        const int64_t output = block->out_channel + column,
+                      own = output % self->out_channels / outputs * inputs;
+        const int64_t end = wk_min(own + inputs, block->in_channel + block->in_count);
+        for (int64_t input = wk_max(own, block->in_channel); input < end; input++) {
+            const float *from =
+                sums + column / width * panel_floats + (input - block->in_channel) * width + column % width;
+            float *to = run->operands->result + output * strides[0] + (input - own) * strides[1];
+            for (int64_t tap = 0; tap < self->taps; tap++)
+                to[tap / kernel * strides[2] + tap % kernel * strides[3]] =
+                    from[tap * block->in_count * width];
+        }
     }
 }
 
@@ -189,8 +225,7 @@ static void sum_block(void *context, int64_t task, int worker) {
         }
         self->kernels->multiply(&products);
     }
-    if (self->slices == 1)
-        self->kernels->write(run->conv, &block, products.sums, false, run->operands->result);
+    if (self->slices == 1) write_block(run, &block, products.sums);
 }
 
 /* Adds up the slices of one panel of one block. */
@@ -207,16 +242,19 @@ static void finish_panel(void *context, int64_t task, int worker) {
     int64_t rows = wk_padded_rows(block.in_count * self->taps);
     float *sums = (float *)run->workspace->shared + task / panels * block_floats(self) + column * rows;
     self->kernels->add_up(sums, self->slices, self->blocks * block_floats(self), rows, block.out_count);
-    self->kernels->write(run->conv, &block, sums, false, run->operands->result);
+    write_block(run, &block, sums);
 }
 
 wk_scratch wk_direct_weight_grad_scratch(const wk_conv *conv, wk_target target) {
-    return make_plan(conv, target).scratch;
+    const wk_conv merged = merge_groups(*conv);
+    return make_plan(&merged, target).scratch;
 }
 
 void wk_direct_weight_grad(const wk_conv *conv, const wk_kernel_operands *operands,
                            const wk_workspace *workspace) {
-    job run = {make_plan(conv, workspace->target), conv, operands, workspace};
+    const wk_conv merged = merge_groups(*conv);
+    job run = {make_plan(&merged, workspace->target), &merged, conv->groups / merged.groups, operands,
+               workspace};
     const plan *self = &run.plan;
     wk_parallel(workspace->team, self->blocks * self->slices, sum_block, &run);
     if (self->slices > 1)

@@ -130,6 +130,7 @@ int main(void) {
     for (int i = 0; i < 150; i++)
         check_weight_grad(random_conv(i % 3 ? 1 : random_between(2, 4), i % 3 == 1 ? 4 : 20), i % 7 == 0);
     for (int i = 0; i < 150; i++) check_weight_grad(random_depthwise(i % 3), i % 7 == 0);
+    for (int i = 0; i < 30; i++) check_weight_grad(random_conv(random_between(4, 12), 5), i % 7 == 0);
     for (int i = 0; i < 6; i++) check_winograd(random_3x3(), i % 3 == 0);
     /* Several rounds, slices, chunks in a row, and blocks. */
     check_winograd(square_conv(17, 16, 16, 16, 3, 1), false);
@@ -138,6 +139,9 @@ int main(void) {
     check_weight_grad(square_conv(2, 61, 3, 10, 7, 2), false);
     check_weight_grad(square_conv(3, 33, 10, 40, 1, 1), false);
     check_weight_grad((wk_conv){1, 2, 6, 4, {2, 700}, {0}, {2, 5}, {1, 1}, {0, 2}, {1, 1}, {0}, false},
+                      false);
+    check_weight_grad(square_conv(2, 29, 24, 32, 1, 1), false);
+    check_weight_grad((wk_conv){1, 6, 24, 12, {9, 9}, {0}, {7, 5}, {1, 1}, {3, 2}, {1, 1}, {0}, false},
                       false);
     check_weight_grad(square_conv(3, 5, 210, 200, 1, 2), false);
     check_weight_grad(square_conv(1, 7, 70, 150, 3, 2), true);

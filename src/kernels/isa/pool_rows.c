@@ -25,16 +25,18 @@ typedef struct {
     ivec mark;
 } summary;
 
-static int64_t counted_taps(const wk_pool *pool, int dimension, int64_t output) {
+WK_INLINE int64_t counted_taps(const wk_pool *pool, int dimension, int64_t output) {
     wk_axis axis = WK_AXIS_OF(pool, dimension);
     if (pool->counts_padding) {
         axis.in_size += 2 * axis.padding;
         axis.padding = 0;
     }
+    int64_t origin = output * axis.stride - axis.padding;
+    if (origin >= 0 && origin + (axis.kernel - 1) * axis.dilation < axis.in_size) return axis.kernel;
     return wk_walk_inputs(&axis, output).count;
 }
 
-static float divisor_at(const wk_pool *pool, int64_t row, int64_t column) {
+WK_INLINE float divisor_at(const wk_pool *pool, int64_t row, int64_t column) {
     if (pool->divisor) return (float)pool->divisor;
     return (float)wk_max(counted_taps(pool, 0, row) * counted_taps(pool, 1, column), 1);
 }
