@@ -4,5 +4,6 @@ Importing it changes nothing in PyTorch. `torch.compile(backend="wick")` needs n
 """
 
 from wick import metrics
+from wick._device import device, sync
 
-__all__ = ["metrics"]
+__all__ = ["device", "metrics", "sync"]

@@ -5,6 +5,74 @@ from typing import Any
 
 import torch
 
+# The lazy device (device*.c)
+
+class Recipe:
+    """A fragment that calls can replay; calling it records it on those leaves.
+
+    An input is (leaf, limits). A target is (output, leaf, strides), with leaf -1 for a new tensor; those come
+    first. `result` is None, a target's number, ~leaf, or a tuple or list of these.
+    """
+
+    def __init__(
+        self,
+        fragment: Graph,
+        inputs: list[tuple[int, tuple[float, float] | None]],
+        targets: list[tuple[int, int, tuple[int, ...]]],
+        result: Any,
+        random_count: int,
+        /,
+    ) -> None: ...
+    def __call__(self, *leaves: Any) -> Any: ...
+
+class Kernel:
+    """Records calls of `op`. Both functions take (op, args, kwargs).
+
+    `lower` gives a recipe or None, and a byte for each leaf that says whether its value may vary. `run` gets
+    the calls that cannot be recorded.
+    """
+
+    def __init__(
+        self,
+        op: Any,
+        lower: Callable[..., tuple[Recipe | None, bytes]],
+        run: Callable[..., Any],
+        allow_equal: bool,
+        sees_negation: bool,
+        /,
+    ) -> None: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+def device_start(
+    get_num_threads: Callable[[], int],
+    get_default_dtype: Callable[[], torch.dtype],
+    describe_failure: Callable[[int, float, bool], Exception],
+    draw_seed: Callable[[torch.Generator], int],
+    generator_type: type,
+    constant_types: tuple[type, ...],
+    /,
+) -> None: ...
+def device_empty(sample: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], /) -> torch.Tensor:
+    """A device tensor with the dtype of `sample`."""
+
+def device_upload(source: torch.Tensor, take_over: bool, /) -> torch.Tensor:
+    """A device tensor laid out as the CPU tensor `source`, on its memory or on a copy."""
+
+def device_lend(address: int, writable: bool, /) -> torch.Tensor:
+    """The bytes of a whole storage, as a CPU tensor."""
+
+def device_peek(tensor: torch.Tensor, /) -> torch.Tensor | None:
+    """The values as a read-only CPU tensor of any strides; None if empty, or if the IR lacks the type."""
+
+def device_copy_storage(destination: int, source: int, /) -> None: ...
+def device_compute(objects: tuple[object, ...], flat: bool, /) -> None: ...
+def device_sync() -> None: ...
+def device_pending() -> int: ...
+def device_advance_generator(count: int, /) -> tuple[int, int]:
+    """Gives the seed and the offset from before."""
+
+def device_set_generator(seed: int, offset: int, /) -> None: ...
+
 # The graph IR (graph.c, module.c)
 
 OPS: tuple[str, ...]

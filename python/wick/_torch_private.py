@@ -4,6 +4,8 @@ Names from Dynamo and AOTAutograd are imported inside functions: loading those t
 program that uses only the device should not pay.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +19,102 @@ OpOverload = torch._ops.OpOverload
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def aten_ops() -> Iterator[OpOverload]:
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::"):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key)
+
+
+def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
+    """Calls the op's CPU kernel, or else its composite one, whatever device the tensors are on."""
+    return functools.partial(op._handle.redispatch_boxed, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
+
+
+def hide_from_dynamo(function: Callable[..., Any], callees_too: bool) -> None:
+    """Dynamo leaves the function's frames alone. Unlike `torch.compiler.disable`, this imports nothing."""
+    frames: Any = torch._C._dynamo.eval_frame
+    callees = frames._FrameAction.SKIP if callees_too else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees)
+    )
+
+
+def private_device_name() -> str | None:
+    """The name that the process has given to PyTorch's one spare device type."""
+    name = torch._C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else name
+
+
+def claim_private_device(name: str, module: object) -> None:
+    """Makes `name` a device type with `module` as `torch.<name>`; `torch.accelerator` stays as it was."""
+
+    class Hooks(torch._C._acc.PrivateUse1Hooks):
+        def is_available(self) -> bool:
+            return True
+
+        is_built = is_available
+
+        def has_primary_context(self, device_index: int) -> bool:
+            return True
+
+    class Guard(torch._C._acc.DeviceGuard):
+        # C++ calls this where it cannot throw. Python code could, with a KeyboardInterrupt.
+        type_ = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__  # type: ignore[assignment]
+
+    accelerator = torch._C._accelerator_getAccelerator()
+    # The public function would also steer nn.Transformer to its fused CPU ops and nested tensors.
+    torch._C._rename_privateuse1_backend(name)
+    torch._register_device_module(name, module)
+    torch._C._acc.register_python_privateuseone_hook(Hooks())
+    torch._C._acc.register_python_privateuseone_device_guard(Guard())
+    torch._C._accelerator_getAccelerator = lambda: accelerator
+
+
+def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replaces the function through which `backward` and `grad` enter autograd's engine."""
+    wrapped = wrap(torch.autograd.graph._engine_run_backward)
+    for module in (torch.autograd, torch.autograd.graph):
+        vars(module)["_engine_run_backward"] = wrapped
+
+
+def prepare_printed_tensors(prepare: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """The elements that `repr` shows of a tensor are those of `prepare(tensor)`."""
+    original: Any = torch._tensor_str._tensor_str
+    torch._tensor_str._tensor_str = lambda self, indent: original(prepare(self), indent)
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """One for the Python object, and one for each tensor on the storage."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def swap_storages(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Exchanges their memory and sizes; tensors stay with the storage that they were on."""
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def untyped(storage: torch.UntypedStorage | torch.TypedStorage) -> torch.UntypedStorage:
+    """As `storage.untyped()`, without its warning."""
+    return storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+
+
+# Methods of UntypedStorage that take the data pointer for CPU memory.
+RAW_STORAGE_METHODS = ("_byteswap", "_share_fd_cpu_", "_share_filename_cpu_")
 
 
 @contextmanager

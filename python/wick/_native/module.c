@@ -4,6 +4,7 @@
 #include "native.h"
 #include "passes/passes.h"
 #include "runtime/pool.h"
+#include "trace/trace.h"
 
 PyObject *wk_py_raise(const wk_error *error) {
     bool is_ours = error->status == WK_INTERNAL || error->status == WK_BAD_VALUE;
@@ -77,6 +78,7 @@ static PyObject *override_settings(PyObject *Py_UNUSED(module), PyObject *args) 
 }
 
 static PyObject *clear_program_cache(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    wk_trace_forget_programs();
     wk_program_cache_clear();
     Py_RETURN_NONE;
 }
@@ -123,6 +125,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
         add_tables,
+        wk_py_add_device,
         wk_py_add_graph,
         wk_py_add_signature,
         wk_py_add_pack_cache,

@@ -1,0 +1,32 @@
+"""The lazy device's Python side: what has to talk to PyTorch. src/trace holds its state.
+
+`registration` makes the device known to PyTorch, `kernels` decides what each op does on it, `recipes` hands
+lowered calls to C, and `fallback` runs the others. The rest each serve one part of PyTorch.
+"""
+
+from collections.abc import Iterable
+
+import torch
+
+from wick import _native
+from wick._device.identity import is_device
+from wick._device.recipes import compiled
+from wick._device.registration import register
+
+__all__ = ["compiled", "device", "is_device", "materialize", "register", "sync"]
+
+
+def device() -> torch.device:
+    """The lazy device. The first call registers it with PyTorch, under the name "wick"."""
+    return register()
+
+
+def sync() -> None:
+    """Runs everything that is pending on the device, and raises the first error that it meets."""
+    if _native.device_pending():
+        _native.device_sync()
+
+
+def materialize(tensors: Iterable[object]) -> None:
+    """Runs what the device tensors among these have pending, and nothing else."""
+    _native.device_compute(tuple(tensors), False)

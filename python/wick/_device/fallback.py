@@ -1,0 +1,145 @@
+"""Running an op through PyTorch's CPU kernel, on the device's own memory."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from wick import _native, _stats
+from wick._device import generator, transfers
+from wick._device.identity import current, is_device
+from wick._ops.probes import leaves, map_tree
+from wick._torch_private import OpOverload, schema_of, storage_use_count
+
+# What these ops write to although their schemas don't say so.
+_UNDECLARED_WRITES = {
+    "aten::native_batch_norm": ("running_mean", "running_var"),
+    "aten::batch_norm_update_stats": ("running_mean", "running_var"),
+}
+# Arguments that are CPU tensors whatever the device of the others.
+_CPU_ARGUMENTS = frozenset({"scalars", "input_lengths", "target_lengths"})
+
+
+def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    parameters = schema_of(op).arguments
+    arguments = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
+    written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+    written += _UNDECLARED_WRITES.get(schema_of(op).name, ())
+    if op.namespace == "aten":
+        _check_devices(arguments, written)
+
+    loans = _Loans(_device_tensors(arguments, list(arguments)), _device_tensors(arguments, written))
+    _stats.count_fallback(op.name())
+    try:
+        result = _call(op, loans, arguments)
+    except RuntimeError as error:
+        outs = _device_tensors(arguments, [p.name for p in parameters if p.is_out])
+        if not outs or "not resizable" not in str(error):
+            raise
+        loans.stand_in_for(outs)
+        result = _call(op, loans, arguments)
+    loans.follow_resizes()
+    result = map_tree(
+        loans.claim, result
+    )  # drops the op's own tensors, so that `adopt` can tell who has others
+    return map_tree(loans.adopt, result)
+
+
+def _call(op: OpOverload, loans: "_Loans", arguments: Mapping[str, Any]) -> Any:
+    on_cpu = {name: map_tree(loans.on_cpu, value) for name, value in arguments.items()}
+    if torch.Tag.nondeterministic_seeded not in op.tags or on_cpu.get("generator") is not None:
+        return op(**on_cpu)
+    if any(p.name == "generator" for p in schema_of(op).arguments):
+        return op(**{**on_cpu, "generator": generator.split_off()})
+    with generator.as_default():
+        return op(**on_cpu)
+
+
+def _device_tensors(arguments: Mapping[str, Any], names: Sequence[str]) -> list[torch.Tensor]:
+    found = leaves([arguments.get(name) for name in names])
+    return [leaf for leaf in found if isinstance(leaf, torch.Tensor) and is_device(leaf.device)]
+
+
+def _check_devices(arguments: Mapping[str, Any], written: Sequence[str]) -> None:
+    for name, value in arguments.items():
+        for leaf in leaves(value):
+            if not isinstance(leaf, torch.Tensor) or is_device(leaf.device) or name in _CPU_ARGUMENTS:
+                continue
+            if not leaf.is_cpu or leaf.dim() > 0 or name in written:
+                raise RuntimeError(
+                    "Expected all tensors to be on the same device, "
+                    f"but found at least two devices, {current()} and {leaf.device}!"
+                )
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[int, Sequence[int], Sequence[int]]:
+    return int(tensor.storage_offset()), tensor.shape, tensor.stride()
+
+
+class _Loans:
+    """CPU tensors that stand for the device tensors of one call. They alias one another as those do."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
+        _native.device_compute(tuple(tensors), True)
+        self._written = written
+        self._lent: dict[int, torch.UntypedStorage] = {}  # by the device's address
+        self._owners: dict[int, torch.UntypedStorage] = {}  # the device's storages by the CPU's address
+        self._stand_ins: dict[int, torch.Tensor] = {}  # by the id of the device tensor
+        self._tensors = tensors
+        for index, tensor in enumerate([*written, *tensors]):
+            if id(tensor) not in self._stand_ins:
+                self._stand_ins[id(tensor)] = self._borrow(tensor, writable=index < len(written))
+
+    def _borrow(self, tensor: torch.Tensor, writable: bool) -> torch.Tensor:
+        if tensor.numel() == 0:
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in self._lent:
+            lent = self._lent[storage.data_ptr()] = transfers.lend(storage, writable)
+            self._owners[lent.data_ptr()] = storage
+        return transfers.placed_like(tensor, self._lent[storage.data_ptr()])
+
+    def on_cpu(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.device) and is_device(leaf):
+            return torch.device("cpu")
+        return self._stand_ins.get(id(leaf), leaf)
+
+    def stand_in_for(self, outs: Sequence[torch.Tensor]) -> None:
+        """Lent memory cannot grow, so `out=` tensors that are too small get memory of PyTorch's."""
+        for tensor in outs:
+            self._stand_ins[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device="cpu")
+
+    def follow_resizes(self) -> None:
+        for tensor in self._written:
+            stand_in = self._stand_ins[id(tensor)]
+            if stand_in.untyped_storage().data_ptr() not in self._owners:
+                tensor.resize_(stand_in.shape).as_strided_(stand_in.shape, stand_in.stride())
+                tensor.copy_(stand_in)
+            elif _geometry(stand_in) != _geometry(tensor):
+                tensor.set_(tensor.untyped_storage(), *_geometry(stand_in))
+
+    def claim(self, result: Any) -> Any:
+        """The argument that a result is, or else a new tensor on the result's memory."""
+        if not isinstance(result, torch.Tensor):
+            return result
+        for tensor in self._tensors:
+            if self._stand_ins[id(tensor)] is result:
+                return tensor
+        return result.detach()
+
+    def adopt(self, result: Any) -> Any:
+        if not (isinstance(result, torch.Tensor) and result.is_cpu):
+            return result
+        if result.layout != torch.strided or result.is_quantized or result.is_nested or result.numel() == 0:
+            return transfers.upload(result)
+        storage = result.untyped_storage()
+        if storage.data_ptr() not in self._owners:
+            # Memory that the op's author still holds could change later, so it is copied.
+            is_ours = storage.resizable() and storage_use_count(storage) == 2
+            is_whole = result.storage_offset() == 0 and result.nbytes == storage.nbytes()
+            whole = result if is_whole else torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            adopted = _native.device_upload(whole, is_ours)
+            self._owners[storage.data_ptr()] = adopted.untyped_storage()
+            if is_whole and not (result.is_conj() or result.is_neg()):
+                return adopted
+        return transfers.placed_like(result, self._owners[storage.data_ptr()])

@@ -1,0 +1,66 @@
+"""Turning lowered calls into the recipes that C replays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from wick import _native, _ops, _stats
+from wick._device.identity import is_device
+from wick._ops import Argument, Fresh, Lowered, Result, TensorMeta
+from wick._ops.probes import leaves, map_tree, meta_of
+from wick._torch_private import OpOverload
+
+
+def recipe_of(lowered: Lowered) -> _native.Recipe:
+    targets: list[tuple[int, int, tuple[int, ...]]] = []
+
+    def form(result: Result) -> Any:
+        if isinstance(result, Fresh):
+            targets.append((result.output, -1, result.meta.strides))
+            return len(targets) - 1
+        if isinstance(result, Argument):
+            return ~result.leaf
+        return None if result is None else type(result)(map(form, result))
+
+    result = form(lowered.result)
+    targets += [(output, leaf, ()) for leaf, output in lowered.writes]
+    inputs = [(source.leaf, source.limits) for source in lowered.inputs]
+    return _native.Recipe(lowered.fragment, inputs, targets, result, lowered.random_count)
+
+
+def lower_call(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[_native.Recipe | None, bytes]:
+    """A kernel's `lower`: it sees each signature once."""
+    flat = list(leaves([*args, *kwargs.values()]))
+    with _stats.compiling():
+        lowered = _lower(op, args, kwargs)
+        if lowered is None or not all(is_device(flat[leaf].device) for leaf, _ in lowered.writes):
+            return None, bytes(len(flat))
+        return recipe_of(lowered), bytes(leaf in lowered.variable_leaves for leaf in range(len(flat)))
+
+
+def _lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowered | None:
+    device = kwargs.get("device")
+    if device is not None and not (is_device(device) and device.index in (None, 0)):
+        return None
+    named: dict[str, TensorMeta] = {name: map_tree(meta_of, value) for name, value in kwargs.items()}
+    return _ops.lower(op, map_tree(meta_of, args), named, variable_scalars=True)
+
+
+def compiled(lowered: Lowered) -> Callable[..., Any]:
+    """A function that runs what its arguments have pending, and then the fragment as a program of its own."""
+    recipe = recipe_of(lowered)
+    written = [leaf for leaf, _ in lowered.writes]
+
+    def run(*arguments: Any) -> Any:
+        _native.device_compute(arguments, False)
+        result = recipe(*arguments)
+        _native.device_compute((*leaves(result), *(arguments[leaf] for leaf in written)), False)
+        return result
+
+    return run
+
+
+def describe_failure(tag: int, value: float, reported: bool) -> Exception:
+    error = _ops.describe_fault(tag, value)
+    return type(error)(f"this tensor depends on an earlier call that failed: {error}") if reported else error

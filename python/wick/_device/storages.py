@@ -1,0 +1,170 @@
+"""Creating, growing and saving device storages.
+
+PyTorch does those through a C++ allocator, which only a C++ extension can register, and it does not check
+that there is one. So each way to that allocator is closed here.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import reduce_storage
+
+from wick import _native
+from wick import _torch_private as private
+from wick._device import transfers
+from wick._device.identity import check_index, current, is_device
+
+aten = torch.ops.aten
+
+_resize_geometry = private.cpu_kernel(aten.resize_.default)
+_set_geometry = private.cpu_kernel(aten.set_.source_Storage_storage_offset)
+
+
+def _new_storage(size: int) -> UntypedStorage:
+    if size < 0:
+        raise RuntimeError(f"a storage cannot have the negative size {size}")
+    return transfers.empty(torch.uint8, (size,), (1,)).untyped_storage()
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _resize_storage(storage: UntypedStorage, size: int) -> UntypedStorage:
+    """Every tensor on the storage follows it, as in eager PyTorch."""
+    resized = _new_storage(size)
+    if kept := min(size, storage.nbytes()):
+        old = _native.device_lend(storage.data_ptr(), False)
+        _native.device_lend(resized.data_ptr(), True)[:kept] = old[:kept]
+    private.swap_storages(storage, resized)
+    return storage
+
+
+def _make_room(storage: UntypedStorage, offset: int, like: Tensor) -> None:
+    """Grows the storage to hold a tensor laid out as `like` at that offset."""
+    needed = offset * like.element_size() + like.untyped_storage().nbytes()
+    if like.numel() > 0 and needed > storage.nbytes():
+        _resize_storage(storage, needed)
+
+
+def _resize(tensor: Tensor, size: Sequence[int], memory_format: torch.memory_format | None = None) -> Tensor:
+    if tuple(size) != tensor.shape or memory_format is not None:
+        like = torch.empty(size, dtype=tensor.dtype, device="meta")
+        _make_room(tensor.untyped_storage(), int(tensor.storage_offset()), like)
+    _resize_geometry(tensor, size, memory_format=memory_format)
+    return tensor
+
+
+def _set(
+    tensor: Tensor, storage: UntypedStorage, offset: int, size: Sequence[int], stride: Sequence[int] = ()
+) -> Tensor:
+    storage = private.untyped(storage)
+    if not (is_device(tensor.device) and is_device(storage.device)):
+        raise RuntimeError(
+            f'Attempted to set the storage of a tensor on device "{tensor.device}" '
+            f'to a storage on different device "{storage.device}"'
+        )
+    stride = stride or torch.empty(size, device="meta").stride()
+    _make_room(storage, offset, torch.empty_strided(size, stride, dtype=tensor.dtype, device="meta"))
+    _set_geometry(tensor, storage, offset, size, stride)
+    return tensor
+
+
+def _set_to_storage(tensor: Tensor, storage: UntypedStorage) -> Tensor:
+    return _set(tensor, storage, 0, (private.untyped(storage).nbytes() // tensor.element_size(),))
+
+
+def _set_to_tensor(tensor: Tensor, source: Tensor) -> Tensor:
+    return _set(tensor, source.untyped_storage(), int(source.storage_offset()), source.shape, source.stride())
+
+
+def _set_to_nothing(tensor: Tensor) -> Tensor:
+    return _set_to_storage(tensor, _new_storage(0))
+
+
+KERNELS: dict[private.OpOverload, Callable[..., Any]] = {
+    aten.resize_.default: _resize,
+    aten.set_.default: _set_to_nothing,
+    aten.set_.source_Storage: _set_to_storage,
+    aten.set_.source_Storage_storage_offset: _set,
+    aten.set_.source_Tensor: _set_to_tensor,
+}
+
+
+def _upload(storage: UntypedStorage) -> UntypedStorage:
+    return transfers.upload(_bytes_of(storage)).untyped_storage()
+
+
+def _clone(storage: UntypedStorage) -> UntypedStorage:
+    copy = _new_storage(storage.nbytes())
+    _native.device_copy_storage(copy.data_ptr(), storage.data_ptr())
+    return copy
+
+
+def _refuse(storage: UntypedStorage, *_: object) -> None:
+    raise RuntimeError(f"a storage on {storage.device} has no memory to share or rearrange; use .cpu() first")
+
+
+def unpickle(storage: UntypedStorage, dtype: torch.dtype | None, device_type: str) -> Any:
+    from wick._device.registration import register  # which imports this module
+
+    register(device_type)
+    uploaded = _upload(private.untyped(storage))
+    return uploaded if dtype is None else private.typed(uploaded, dtype)
+
+
+def _reduce(storage: Any) -> tuple[Any, ...]:
+    """Unlike `torch.save`, a plain pickle keeps the device."""
+    plain = private.untyped(storage)
+    return unpickle, (plain.cpu(), getattr(storage, "dtype", None), plain.device.type)
+
+
+def _diverted(original: Callable[..., Any], on_device: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(storage: Any, *args: Any, **kwargs: Any) -> Any:
+        function = on_device if is_device(private.untyped(storage).device) else original
+        return function(storage, *args, **kwargs)
+
+    return method
+
+
+def _construct(cls: type, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if device is None or not is_device(torch.device(device)):
+        return super(UntypedStorage, cls).__new__(cls, *args, **kwargs)  # type: ignore[misc]
+    check_index(torch.device(device))
+    on_cpu = UntypedStorage(*args, **{**kwargs, "device": "cpu"})
+    return _new_storage(on_cpu.nbytes()) if args and isinstance(args[0], int) else _upload(on_cpu)
+
+
+def _saved_location(storage: UntypedStorage) -> str | None:
+    """A checkpoint names the CPU, so that it loads where Wick isn't installed."""
+    return "cpu" if is_device(storage.device) else None
+
+
+def _restore(storage: UntypedStorage, location: str) -> UntypedStorage | None:
+    device = current()
+    if device is None or location.partition(":")[0] != device.type:
+        return None
+    check_index(torch.device(location))
+    return _upload(storage)
+
+
+def install() -> None:
+    methods: dict[str, Callable[..., Any]] = {
+        "clone": _clone,
+        "new": lambda storage: _new_storage(0),
+        "resize_": _resize_storage,
+        "__reduce__": _reduce,
+        **dict.fromkeys(private.RAW_STORAGE_METHODS, _refuse),
+    }
+    for name, on_device in methods.items():
+        setattr(UntypedStorage, name, _diverted(getattr(UntypedStorage, name), on_device))
+    UntypedStorage.__new__ = staticmethod(_construct)  # type: ignore[assignment, method-assign]
+    torch.TypedStorage.__reduce__ = _diverted(torch.TypedStorage.__reduce__, _reduce)  # type: ignore[method-assign]
+    ForkingPickler.register(UntypedStorage, _diverted(reduce_storage, _reduce))
+    torch.serialization.register_package(5, _saved_location, _restore)  # type: ignore[arg-type]

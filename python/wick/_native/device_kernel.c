@@ -1,0 +1,136 @@
+/* _native.Kernel: what PyTorch's dispatcher calls for one op. Once a signature has been lowered, recording it
+ * again runs no Python.
+ *
+ * Which of a call's numbers are mere data is known only after lowering. So each kernel remembers the patterns
+ * that it has met, one byte for each leaf, and a key holds the values that its pattern doesn't mark. */
+#include "device.h"
+
+#define RECIPE_LIMIT 16384
+
+typedef struct {
+    PyObject_HEAD PyObject *op, *lower, *run;
+    PyObject *patterns; /* a list of bytes */
+    int allow_equal;    /* an argument may be the very tensor that is written to */
+    int sees_negation;  /* PyTorch passes tensors with the negative bit to this op */
+} kernel;
+
+static void drop_recipe(void *recipe) { Py_DECREF((PyObject *)recipe); }
+
+/* An item is a Recipe, or None for a call that cannot be lowered. The GIL guards the table. */
+static wk_memo recipes = {.limit = RECIPE_LIMIT, .drop = drop_recipe};
+
+static void complete_key(wk_arguments *arguments, int signature_length, const char *pattern) {
+    wk_key *key = &arguments->signature;
+    key->count = signature_length;
+    for (int i = 0; i < arguments->count; i++) {
+        if (!wk_leaf_is_number(&arguments->leaves[i])) continue;
+        wk_key_add(key, pattern[i]);
+        if (!pattern[i]) wk_key_add(key, arguments->leaves[i].integer);
+    }
+}
+
+static PyObject *remembered(const kernel *self, wk_arguments *arguments, int signature_length) {
+    for (Py_ssize_t i = 0; i < PyList_Size(self->patterns); i++) {
+        PyObject *pattern = PyList_GetItem(self->patterns, i);
+        if (PyBytes_Size(pattern) != arguments->count) continue;
+        complete_key(arguments, signature_length, PyBytes_AsString(pattern));
+        PyObject *found = wk_memo_find(&recipes, &arguments->signature);
+        if (found && (found == Py_None || wk_recipe_serves(wk_py_recipe(found), arguments))) return found;
+    }
+    return NULL;
+}
+
+/* `answer` is what `lower` gave: a recipe or None, and its pattern. Returns a reference to the former. */
+static PyObject *remember(const kernel *self, wk_arguments *arguments, int signature_length,
+                          PyObject *answer) {
+    PyObject *recipe, *pattern;
+    if (!PyArg_ParseTuple(answer, "OS", &recipe, &pattern) || (recipe != Py_None && !wk_py_recipe(recipe)))
+        return NULL;
+    if (PyBytes_Size(pattern) != arguments->count)
+        return PyErr_Format(PyExc_ValueError, "a pattern needs one byte for each leaf");
+    int known = PySequence_Contains(self->patterns, pattern);
+    if (known < 0 || (!known && PyList_Append(self->patterns, pattern) < 0)) return NULL;
+    complete_key(arguments, signature_length, PyBytes_AsString(pattern));
+    wk_memo_store(&recipes, &arguments->signature, Py_NewRef(recipe));
+    return Py_NewRef(recipe);
+}
+
+static PyObject *call_python(PyObject *function, PyObject *op, PyObject *args, PyObject *kwargs) {
+    PyObject *keywords = kwargs ? Py_NewRef(kwargs) : PyDict_New();
+    PyObject *result = keywords ? PyObject_CallFunctionObjArgs(function, op, args, keywords, NULL) : NULL;
+    Py_XDECREF(keywords);
+    return result;
+}
+
+static PyObject *recipe_for(const kernel *self, wk_arguments *arguments, PyObject *args, PyObject *kwargs) {
+    PyObject *default_dtype = PyObject_CallNoArgs(wk_device.get_default_dtype);
+    if (!default_dtype) return NULL;
+    wk_key_add(&arguments->signature, (int64_t)default_dtype); /* dtypes and kernels live for ever */
+    wk_key_add(&arguments->signature, (int64_t)self);
+    Py_DECREF(default_dtype);
+
+    int signature_length = arguments->signature.count;
+    PyObject *recipe = remembered(self, arguments, signature_length);
+    if (recipe) return Py_NewRef(recipe);
+    PyObject *answer = call_python(self->lower, self->op, args, kwargs);
+    recipe = answer ? remember(self, arguments, signature_length, answer) : NULL;
+    Py_XDECREF(answer);
+    return recipe;
+}
+
+/* 1 if no tensor has the negative bit, which DLPack doesn't show; 0 if one has; -1 with an exception. */
+static int none_negated(const wk_arguments *arguments) {
+    static PyObject *is_neg;
+    if (!is_neg && !(is_neg = PyUnicode_InternFromString("is_neg"))) return -1;
+    for (int i = 0; i < arguments->count; i++) {
+        const wk_leaf *leaf = &arguments->leaves[i];
+        if (leaf->kind != WK_LEAF_TENSOR && leaf->kind != WK_LEAF_CPU_SCALAR) continue;
+        PyObject *answer = PyObject_CallMethodObjArgs(leaf->object, is_neg, NULL);
+        int outcome = answer ? answer == Py_False : -1;
+        Py_XDECREF(answer);
+        if (outcome != 1) return outcome;
+    }
+    return 1;
+}
+
+static PyObject *call_kernel(PyObject *object, PyObject *args, PyObject *kwargs) {
+    const kernel *self = (kernel *)object;
+    wk_arguments arguments;
+    int outcome = wk_arguments_read(&arguments, args, kwargs);
+    if (outcome == 1 && self->sees_negation) outcome = none_negated(&arguments);
+    PyObject *recipe = outcome == 1 ? recipe_for(self, &arguments, args, kwargs) : NULL;
+
+    PyObject *result = NULL;
+    if (recipe && recipe != Py_None &&
+        !wk_recipe_overlaps(wk_py_recipe(recipe), &arguments, self->allow_equal)) {
+        result = wk_recipe_record(wk_py_recipe(recipe), &arguments);
+    } else if (recipe || outcome == 0) {
+        result = call_python(self->run, self->op, args, kwargs);
+    }
+    Py_XDECREF(recipe);
+    wk_arguments_free(&arguments);
+    return result;
+}
+
+/* A kernel is never freed, as its address is part of keys. */
+static PyObject *new_kernel(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    kernel *self = (kernel *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    if (!PyArg_ParseTuple(args, "OOOpp", &self->op, &self->lower, &self->run, &self->allow_equal,
+                          &self->sees_negation) ||
+        !(self->patterns = PyList_New(0))) {
+        Py_DECREF(self);
+        return NULL;
+    }
+    Py_INCREF(args);
+    return Py_NewRef((PyObject *)self);
+}
+
+int wk_py_add_kernel(PyObject *module) {
+    PyType_Slot slots[] = {{Py_tp_new, new_kernel}, {Py_tp_call, call_kernel}, {0}};
+    PyType_Spec spec = {"wick._native.Kernel", sizeof(kernel), 0, Py_TPFLAGS_DEFAULT, slots};
+    PyObject *type = PyType_FromSpec(&spec);
+    int outcome = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
+    Py_XDECREF(type);
+    return outcome;
+}

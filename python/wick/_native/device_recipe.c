@@ -1,0 +1,295 @@
+/* _native.Recipe: replaying a lowered call on new arguments. */
+#include "device.h"
+
+#include "base/numbers.h"
+#include <string.h>
+
+/* As in wick._ops.lowered. */
+enum { SEED = -1, OFFSET = -2 };
+
+typedef struct {
+    int leaf;
+    wk_dtype dtype;
+    bool limited;
+    double low, high;
+} input;
+
+/* Where an output goes: into an argument, or into a new tensor if `leaf` is negative. */
+typedef struct {
+    int output, leaf;
+    wk_window window;
+} target;
+
+struct wk_recipe {
+    PyObject_HEAD wk_fragment *fragment;
+    input *inputs;
+    target *targets;
+    int input_count, target_count;
+    int leaf_count; /* one more than the highest leaf that it uses */
+    long long random_count;
+    /* None, a target's number, ~leaf, or a tuple or list of these. */
+    PyObject *result;
+};
+
+static PyTypeObject *recipe_type;
+
+const wk_recipe *wk_py_recipe(PyObject *object) {
+    if (Py_IS_TYPE(object, recipe_type)) return (wk_recipe *)object;
+    PyErr_SetString(PyExc_TypeError, "expected a Recipe");
+    return NULL;
+}
+
+static double real_of(const wk_leaf *leaf) {
+    return leaf->kind == WK_LEAF_REAL ? leaf->real : (double)leaf->integer;
+}
+
+bool wk_recipe_serves(const wk_recipe *recipe, const wk_arguments *arguments) {
+    for (int i = 0; i < recipe->input_count; i++) {
+        const input *source = &recipe->inputs[i];
+        if (!source->limited || source->leaf >= arguments->count) continue;
+        double number = real_of(&arguments->leaves[source->leaf]);
+        if (!(source->low <= number && number <= source->high)) return false;
+    }
+    return true;
+}
+
+/* A filter that spares a call with long lists from comparing every pair. */
+typedef struct {
+    uint64_t once[64], twice[64];
+} slot_counts;
+
+static uint64_t slot_bit(const wk_leaf *leaf, int *word) {
+    uint32_t slot = wk_address_slot(leaf->window.address);
+    *word = (int)(slot / 64 % 64);
+    return leaf->kind == WK_LEAF_TENSOR ? (uint64_t)1 << slot % 64 : 0;
+}
+
+static bool meets_another(const wk_arguments *arguments, const wk_leaf *written, bool allow_equal) {
+    for (const wk_leaf *other = arguments->leaves; other < arguments->leaves + arguments->count; other++)
+        if (other != written && other->kind == WK_LEAF_TENSOR &&
+            wk_windows_overlap(&written->window, &other->window) &&
+            !(allow_equal && wk_windows_equal(&written->window, &other->window)))
+            return true;
+    return false;
+}
+
+bool wk_recipe_overlaps(const wk_recipe *recipe, const wk_arguments *arguments, bool allow_equal) {
+    /* Targets that are arguments come last. */
+    if (recipe->target_count == 0 || recipe->targets[recipe->target_count - 1].leaf < 0) return false;
+    if (recipe->leaf_count > arguments->count) return true;
+    slot_counts counts = {0};
+    int word;
+    for (int i = 0; i < arguments->count; i++) {
+        if (arguments->leaves[i].kind != WK_LEAF_TENSOR) continue;
+        uint64_t bit = slot_bit(&arguments->leaves[i], &word);
+        counts.twice[word] |= counts.once[word] & bit;
+        counts.once[word] |= bit;
+    }
+    for (int i = 0; i < recipe->target_count; i++) {
+        if (recipe->targets[i].leaf < 0) continue;
+        const wk_leaf *written = &arguments->leaves[recipe->targets[i].leaf];
+        if (written->kind != WK_LEAF_TENSOR) return true;
+        wk_map map = wk_window_map(&written->window);
+        uint64_t bit = slot_bit(written, &word);
+        if (!wk_map_is_injective(&written->window.shape, &map) ||
+            (counts.twice[word] & bit && meets_another(arguments, written, allow_equal)))
+            return true;
+    }
+    return false;
+}
+
+/* The bytes of a number as one element of bool, i64, f32 or f64. */
+static int64_t element_of(const wk_leaf *leaf, wk_dtype dtype) {
+    union {
+        int64_t integer;
+        double real;
+        float single;
+        bool truth;
+    } element = {0};
+    double real = real_of(leaf);
+    bool is_real = leaf->kind == WK_LEAF_REAL;
+    switch (dtype) {
+    case WK_BOOL: element.truth = real != 0; break;
+    case WK_F32: element.single = is_real ? (float)real : (float)leaf->integer; break;
+    case WK_F64: element.real = real; break;
+    default:
+        element.integer = !is_real                           ? leaf->integer
+                          : real >= -0x1p63 && real < 0x1p63 ? (int64_t)real
+                                                             : INT64_MIN;
+    }
+    return element.integer;
+}
+
+/* A generator among the arguments gives the call a stream of its own, and leaves the device's alone. */
+static bool read_random_operand(const input *source, PyObject *generator, wk_operand *operand) {
+    *operand = (wk_operand){generator              ? WK_FROM_SCALAR
+                            : source->leaf == SEED ? WK_FROM_SEED
+                                                   : WK_FROM_OFFSET,
+                            NULL, 0};
+    if (!generator || source->leaf != SEED) return true;
+    PyObject *seed = PyObject_CallFunctionObjArgs(wk_device.draw_seed, generator, NULL);
+    operand->scalar = seed ? PyLong_AsLongLong(seed) : 0;
+    Py_XDECREF(seed);
+    return !PyErr_Occurred();
+}
+
+static bool read_operand(const input *source, const wk_arguments *arguments, wk_operand *operand) {
+    if (source->leaf < 0) return read_random_operand(source, arguments->generator, operand);
+    const wk_leaf *leaf = &arguments->leaves[source->leaf];
+    if (leaf->kind == WK_LEAF_TENSOR) {
+        *operand = (wk_operand){.kind = WK_FROM_WINDOW, .window = &leaf->window};
+    } else if (wk_leaf_is_number(leaf)) {
+        *operand = (wk_operand){.kind = WK_FROM_SCALAR, .scalar = element_of(leaf, source->dtype)};
+    } else if (leaf->kind == WK_LEAF_CPU_SCALAR && leaf->window.dtype == source->dtype) {
+        *operand = (wk_operand){.kind = WK_FROM_SCALAR, .scalar = leaf->integer};
+    } else {
+        PyErr_Format(PyExc_TypeError, "argument %d should be a tensor on the device or a number",
+                     source->leaf);
+        return false;
+    }
+    return true;
+}
+
+typedef struct {
+    PyObject *tensor;
+    wk_window window;
+} fresh;
+
+static bool prepare_write(const target *place, const wk_arguments *arguments, fresh *made, wk_write *write) {
+    if (place->leaf < 0) {
+        made->window = place->window;
+        made->tensor = wk_device_tensor_new(&made->window);
+        *write = (wk_write){place->output, &made->window};
+        return made->tensor != NULL;
+    }
+    *write = (wk_write){place->output, &arguments->leaves[place->leaf].window};
+    if (arguments->leaves[place->leaf].kind == WK_LEAF_TENSOR) return true;
+    PyErr_Format(PyExc_TypeError, "argument %d is written to, so it should be on the device", place->leaf);
+    return false;
+}
+
+static PyObject *build_result(PyObject *form, const wk_arguments *arguments, const fresh *made) {
+    if (form == Py_None) Py_RETURN_NONE;
+    if (PyLong_Check(form)) {
+        long index = PyLong_AsLong(form);
+        return Py_NewRef(index >= 0 ? made[index].tensor : arguments->leaves[~index].object);
+    }
+    bool is_list = PyList_Check(form);
+    Py_ssize_t count = Py_SIZE(form);
+    PyObject *result = is_list ? PyList_New(count) : PyTuple_New(count);
+    for (Py_ssize_t i = 0; result && i < count; i++) {
+        PyObject *item = build_result((is_list ? PyList_GetItem : PyTuple_GetItem)(form, i), arguments, made);
+        if (!item || (is_list ? PyList_SetItem : PyTuple_SetItem)(result, i, item) < 0) Py_CLEAR(result);
+    }
+    return result;
+}
+
+/* `made` is zeroed, and is followed by room for the writes and the operands. */
+static PyObject *record(const wk_recipe *recipe, const wk_arguments *arguments, fresh *made) {
+    wk_write *writes = (wk_write *)(made + recipe->target_count);
+    wk_operand *operands = (wk_operand *)(writes + recipe->target_count);
+    for (int i = 0; i < recipe->input_count; i++)
+        if (!read_operand(&recipe->inputs[i], arguments, &operands[i])) return NULL;
+    for (int i = 0; i < recipe->target_count; i++)
+        if (!prepare_write(&recipe->targets[i], arguments, &made[i], &writes[i])) return NULL;
+    wk_call call = {recipe->fragment, operands, writes, recipe->target_count,
+                    arguments->generator ? 0 : recipe->random_count};
+    wk_trace_error error;
+    if (wk_trace_record(&call, &error) != WK_OK) return wk_device_raise(&error);
+    return build_result(recipe->result, arguments, made);
+}
+
+PyObject *wk_recipe_record(const wk_recipe *recipe, const wk_arguments *arguments) {
+    if (arguments->count < recipe->leaf_count)
+        return PyErr_Format(PyExc_TypeError, "expected at least %d arguments", recipe->leaf_count);
+    fresh *made = PyMem_Calloc(1, (sizeof(fresh) + sizeof(wk_write)) * (size_t)recipe->target_count +
+                                      sizeof(wk_operand) * (size_t)recipe->input_count);
+    if (!made) return PyErr_NoMemory();
+    PyObject *result = record(recipe, arguments, made);
+    for (int i = 0; i < recipe->target_count; i++) Py_XDECREF(made[i].tensor);
+    PyMem_Free(made);
+    return result;
+}
+
+static PyObject *call_recipe(PyObject *self, PyObject *args, PyObject *kwargs) {
+    wk_arguments arguments;
+    int outcome = wk_arguments_read(&arguments, args, kwargs);
+    if (outcome == 0)
+        PyErr_Format(PyExc_TypeError,
+                     "argument %d is not on the device, or has a type or rank that Wick lacks",
+                     arguments.count - 1);
+    PyObject *result = outcome == 1 ? wk_recipe_record((wk_recipe *)self, &arguments) : NULL;
+    wk_arguments_free(&arguments);
+    return result;
+}
+
+static bool parse_input(PyObject *item, input *parsed) {
+    PyObject *limits;
+    if (!PyArg_ParseTuple(item, "iO", &parsed->leaf, &limits)) return false;
+    parsed->limited = limits != Py_None;
+    return !parsed->limited || PyArg_ParseTuple(limits, "dd", &parsed->low, &parsed->high);
+}
+
+static bool parse_target(PyObject *item, const wk_graph *graph, target *parsed) {
+    PyObject *strides;
+    if (!PyArg_ParseTuple(item, "iiO", &parsed->output, &parsed->leaf, &strides)) return false;
+    if (parsed->output < 0 || parsed->output >= graph->output_count) {
+        PyErr_Format(PyExc_ValueError, "the fragment has no output %d", parsed->output);
+        return false;
+    }
+    const wk_node *node = &graph->nodes[graph->outputs[parsed->output].value];
+    parsed->window = (wk_window){.dtype = node->dtype, .shape = node->shape};
+    return wk_py_read_ints(strides, parsed->window.strides, WK_MAX_RANK) >= 0;
+}
+
+static bool parse_recipe(wk_recipe *recipe, PyObject *args) {
+    PyObject *fragment, *inputs, *targets, *result;
+    if (!PyArg_ParseTuple(args, "OO!O!OL", &fragment, &PyList_Type, &inputs, &PyList_Type, &targets, &result,
+                          &recipe->random_count))
+        return false;
+    const wk_graph *graph = wk_py_graph(fragment);
+    if (!graph) return false;
+    recipe->result = Py_NewRef(result);
+    recipe->input_count = graph->input_count;
+    recipe->target_count = (int)PyList_Size(targets);
+    recipe->inputs = PyMem_Calloc((size_t)recipe->input_count, sizeof(input));
+    recipe->targets = PyMem_Calloc((size_t)recipe->target_count, sizeof(target));
+    recipe->fragment = wk_fragment_new(graph);
+    if (!recipe->inputs || !recipe->targets || !recipe->fragment) return PyErr_NoMemory();
+
+    for (int i = 0; i < recipe->input_count; i++) {
+        PyObject *item = PyList_GetItem(inputs, i);
+        if (!item || !parse_input(item, &recipe->inputs[i])) return false;
+        recipe->inputs[i].dtype = graph->nodes[graph->inputs[i]].dtype;
+        recipe->leaf_count = (int)wk_max(recipe->leaf_count, recipe->inputs[i].leaf + 1);
+    }
+    for (int i = 0; i < recipe->target_count; i++) {
+        if (!parse_target(PyList_GetItem(targets, i), graph, &recipe->targets[i])) return false;
+        recipe->leaf_count = (int)wk_max(recipe->leaf_count, recipe->targets[i].leaf + 1);
+    }
+    return true;
+}
+
+static PyObject *new_recipe(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *self = PyType_GenericAlloc(type, 0);
+    if (self && !parse_recipe((wk_recipe *)self, args)) Py_CLEAR(self);
+    return self;
+}
+
+static void free_recipe(PyObject *self) {
+    wk_recipe *recipe = (wk_recipe *)self;
+    wk_fragment_release(recipe->fragment);
+    PyMem_Free(recipe->inputs);
+    PyMem_Free(recipe->targets);
+    Py_XDECREF(recipe->result);
+    PyObject_Free(self);
+    Py_DECREF(recipe_type);
+}
+
+int wk_py_add_recipe(PyObject *module) {
+    PyType_Slot slots[] = {
+        {Py_tp_new, new_recipe}, {Py_tp_dealloc, free_recipe}, {Py_tp_call, call_recipe}, {0}};
+    PyType_Spec spec = {"wick._native.Recipe", sizeof(wk_recipe), 0, Py_TPFLAGS_DEFAULT, slots};
+    recipe_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return recipe_type ? PyModule_AddType(module, recipe_type) : -1;
+}

@@ -1,0 +1,131 @@
+/* Reading and writing a storage through a window. The storage's value keeps the shape that it was written
+ * with; a window of another geometry reads by a view record and writes by an update record. */
+#include "base/numbers.h"
+#include "trace/state.h"
+
+bool wk_window_covers(const wk_window *window, const wk_storage *storage) {
+    wk_map map = wk_window_map(window);
+    return wk_shape_count(&window->shape) * wk_dtype_size(window->dtype) == storage->bytes &&
+           wk_map_is_dense(&window->shape, &map);
+}
+
+/* The view of a storage's value whose row-major order is the order of addresses. */
+static void address_order(const wk_storage *storage, wk_shape *shape, wk_map *map) {
+    const wk_shape *own = &storage->value->shape;
+    const int64_t *placed = storage->placement.strides;
+    wk_map row_major = wk_map_row_major(own);
+    *shape = (wk_shape){0};
+    *map = (wk_map){0};
+    for (int d = 0; d < own->rank; d++) {
+        if (own->sizes[d] == 1) continue;
+        int place = 0;
+        for (int other = 0; other < own->rank; other++)
+            place += own->sizes[other] != 1 && placed[other] > placed[d];
+        shape->sizes[place] = own->sizes[d];
+        map->strides[place] = row_major.strides[d];
+        shape->rank++;
+    }
+}
+
+static wk_value *record_address_order(const wk_storage *storage) {
+    wk_shape shape;
+    wk_map map;
+    address_order(storage, &shape, &map);
+    return wk_record_view(storage->value, &shape, &map);
+}
+
+bool wk_window_locate(const wk_window *window, const wk_storage *storage, wk_map *map) {
+    wk_shape ordered;
+    wk_map to_value, to_storage = wk_window_map(window);
+    address_order(storage, &ordered, &to_value);
+    return wk_map_compose(&window->shape, &to_storage, &ordered, &to_value, map);
+}
+
+/* Takes over the reference to a value in the order of addresses, which may be NULL for want of memory. */
+static wk_status set_in_address_order(wk_storage *storage, wk_value *value, wk_trace_error *error) {
+    if (!value) return wk_trace_no_memory(error);
+    wk_map placement = wk_map_row_major(&value->shape);
+    wk_storage_set(storage, value, &placement);
+    wk_value_release(value);
+    return WK_OK;
+}
+
+/* Makes sure that the storage has a sound value of the window's dtype. */
+static wk_status prepare(wk_storage *storage, const wk_window *window, wk_trace_error *error) {
+    if (!storage->value) {
+        wk_shape flat = {1, {wk_ceil_div(storage->bytes, wk_dtype_size(window->dtype))}};
+        return set_in_address_order(storage, wk_record_zeros(window->dtype, &flat), error);
+    }
+    if (storage->value->dtype != window->dtype) return wk_storage_retype(storage, window, error);
+    return wk_value_check(storage->value, error);
+}
+
+static wk_value *read_prepared(const wk_window *window, const wk_storage *storage) {
+    wk_map map = wk_window_map(window), located;
+    if (wk_shape_equal(&window->shape, &storage->value->shape) &&
+        wk_map_equal(&window->shape, &map, &storage->placement))
+        return wk_value_retain(storage->value);
+    if (wk_window_locate(window, storage, &located))
+        return wk_record_view(storage->value, &window->shape, &located);
+    wk_value *ordered = record_address_order(storage);
+    wk_value *value = ordered ? wk_record_view(ordered, &window->shape, &map) : NULL;
+    wk_value_release(ordered);
+    return value;
+}
+
+wk_status wk_window_read(const wk_window *window, wk_value **value, wk_trace_error *error) {
+    if (wk_shape_count(&window->shape) == 0) {
+        *value = wk_record_zeros(window->dtype, &window->shape);
+    } else {
+        wk_storage *storage = wk_storage_under(window, error);
+        wk_status status = storage ? prepare(storage, window, error) : WK_BAD_ARGUMENT;
+        if (status != WK_OK) return status;
+        *value = read_prepared(window, storage);
+    }
+    return *value ? WK_OK : wk_trace_no_memory(error);
+}
+
+/* Sets the storage's value, and notes if that is an in-place update of the one before. */
+static void succeed(wk_storage *storage, wk_value *value, const wk_map *placement) {
+    wk_value *old = storage->value;
+    const wk_record *record = value->record;
+    if (old && record && value->holders == 0 && !value->previous && old->dtype == value->dtype &&
+        wk_shape_equal(&old->shape, &value->shape) &&
+        wk_map_equal(&old->shape, &storage->placement, placement)) {
+        for (int i = 0; i < record->operand_count; i++)
+            if (record->operands[i] == old) value->previous = old;
+        value->writer = storage->serial;
+    }
+    wk_storage_set(storage, value, placement);
+}
+
+static wk_status write_part(const wk_window *window, wk_storage *storage, wk_value *value,
+                            wk_trace_error *error) {
+    wk_status status = prepare(storage, window, error);
+    if (status != WK_OK) return status;
+    wk_map map;
+    if (!wk_window_locate(window, storage, &map) || !wk_map_is_injective(&window->shape, &map)) {
+        map = wk_window_map(window);
+        status = set_in_address_order(storage, record_address_order(storage), error);
+        if (status != WK_OK) return status;
+    }
+    wk_value *updated = wk_record_update(storage->value, value, &map);
+    if (!updated) return wk_trace_no_memory(error);
+    succeed(storage, updated, &storage->placement);
+    wk_value_release(updated);
+    return WK_OK;
+}
+
+wk_status wk_window_write(const wk_window *window, wk_value *value, wk_trace_error *error) {
+    if (wk_shape_count(&window->shape) == 0) return WK_OK;
+    wk_storage *storage = wk_storage_under(window, error);
+    if (!storage) return WK_BAD_ARGUMENT;
+    wk_map map = wk_window_map(window);
+    if (wk_window_covers(window, storage)) {
+        succeed(storage, value, &map);
+        return WK_OK;
+    }
+    if (!wk_map_is_injective(&window->shape, &map))
+        return wk_fail(&error->error, WK_BAD_ARGUMENT, "elements of the written-to tensor share memory");
+    return write_part(window, storage, value, error);
+}

@@ -1,0 +1,209 @@
+/* Barriers: choosing the records to run, running them as one program, and handing out the results. */
+#include "base/memory.h"
+#include "runtime/pool.h"
+#include "trace/batch.h"
+
+/* What a barrier is to run: what `storages` depend on, and the records up to the serial `until`. */
+typedef struct {
+    wk_storage *const *storages;
+    int storage_count;
+    bool flat;
+    int64_t until;
+} goal;
+
+static void need(const wk_value *value) {
+    if (value && value->record) value->record->needed = true;
+}
+
+/* Operands precede their users, so one backward sweep is enough. */
+static void mark_needed(const goal *wanted) {
+    for (int i = 0; i < wanted->storage_count; i++) need(wanted->storages[i]->value);
+    for (wk_record *record = wk_the_trace.last; record; record = record->earlier) {
+        if (record->serial <= wanted->until) record->needed = true;
+        for (int i = 0; record->needed && i < record->operand_count; i++) need(record->operands[i]);
+    }
+}
+
+static void ask_for_flat_layouts(const goal *wanted, bool asking) {
+    for (int i = 0; wanted->flat && i < wanted->storage_count; i++) {
+        wk_storage *storage = wanted->storages[i];
+        if (storage->value) storage->value->wanted_layout = asking ? &storage->placement : NULL;
+    }
+}
+
+static wk_argument *list_arguments(wk_batch *batch, const wk_plan *plan) {
+    wk_argument *arguments = WK_NEW(&batch->arena, wk_argument, batch->input_count + batch->offset_count);
+    if (!arguments) return NULL;
+    int count = 0;
+    for (; count < batch->input_count; count++)
+        arguments[count] = (wk_argument){batch->inputs[count]->memory.data, &batch->inputs[count]->packs};
+    for (int i = 0; i < batch->offset_count; i++)
+        if (plan->variable[i]) arguments[count++].data = &batch->offsets[i];
+    for (int i = 0; i < batch->output_count; i++)
+        if (batch->outputs[i].placement == WK_INTO_INPUT) arguments[batch->outputs[i].input].packs = NULL;
+    return arguments;
+}
+
+static bool take_blocks(const wk_signature *signature, void **blocks) {
+    for (int i = 0; i < signature->output_count; i++) {
+        if (signature->outputs[i].input >= 0) continue;
+        blocks[i] = wk_pool_take(signature->outputs[i].bytes);
+        if (!blocks[i]) return false;
+    }
+    return true;
+}
+
+/* Gives each output its block, or the memory of the input that it overwrote. */
+static void hand_out(const wk_batch *batch, const wk_signature *signature, void **blocks) {
+    for (int i = 0; i < batch->output_count; i++) {
+        const wk_port *port = &signature->outputs[i];
+        wk_value *value = batch->outputs[i].value;
+        if (!value) continue;
+        if (port->input >= 0) {
+            wk_value *overwritten = batch->inputs[port->input];
+            value->memory = overwritten->memory;
+            value->layout = overwritten->layout;
+            overwritten->memory = (wk_memory){0};
+        } else {
+            wk_value_give_memory(value, (wk_memory){.data = blocks[i], .bytes = port->bytes}, &port->layout);
+            blocks[i] = NULL;
+        }
+    }
+}
+
+static wk_status execute(wk_batch *batch, const wk_plan *plan, wk_fault *fault, wk_trace_error *error) {
+    const wk_signature *signature = wk_program_signature(plan->program);
+    wk_argument *arguments = list_arguments(batch, plan);
+    void **blocks = WK_NEW(&batch->arena, void *, batch->output_count);
+    if (!arguments || !blocks) return wk_trace_no_memory(error);
+    wk_status status = take_blocks(signature, blocks)
+                           ? wk_program_execute(plan->program, arguments, blocks, fault, &error->error)
+                           : wk_trace_no_memory(error);
+    if (status == WK_OK) hand_out(batch, signature, blocks);
+    for (int i = 0; i < batch->output_count; i++)
+        if (blocks[i]) wk_pool_give(blocks[i], signature->outputs[i].bytes);
+    return status;
+}
+
+/* Work that is kept only for its checks has no owner who could drop it, so it must not outlive a barrier
+ * that cannot run it. */
+static void abandon_checks(wk_batch *batch) {
+    int count = 0;
+    for (int r = 0; r < batch->record_count; r++)
+        if (batch->records[r]->live_outputs == 0) batch->records[count++] = batch->records[r];
+    wk_records_retire(batch->records, count);
+}
+
+static bool checks_reals(const wk_record *record, int64_t tag) {
+    for (wk_id id = 0; record->fragment && id < record->fragment->graph->node_count; id++) {
+        const wk_node *node = &record->fragment->graph->nodes[id];
+        if (node->op == WK_OP_require && node->attributes[0] == tag) return wk_dtype_is_float(node->dtype);
+    }
+    return false;
+}
+
+/* Reports the failure unless `*first_failed`, the serial of the one reported so far, is earlier. */
+static wk_status blame(wk_batch *batch, const wk_plan *plan, const wk_fault *fault, int64_t *first_failed,
+                       wk_trace_error *error) {
+    wk_record **scratch = WK_NEW(&batch->arena, wk_record *, wk_the_trace.record_count);
+    if (!scratch) return wk_trace_no_memory(error);
+    int r = 0;
+    while (r + 1 < batch->record_count && plan->node_ends[r] <= fault->node) r++;
+    wk_record *failed = batch->records[r];
+    wk_failure failure = {fault->tag, fault->value, checks_reals(failed, fault->tag)};
+    if (failed->serial < *first_failed) {
+        *first_failed = failed->serial;
+        error->failure = failure;
+        error->reported = false;
+    }
+    wk_contain_failure(failed, &failure, scratch);
+    return WK_BAD_VALUE;
+}
+
+static wk_status run_batch(wk_batch *batch, int64_t *first_failed, wk_trace_error *error) {
+    const wk_plan *plan;
+    wk_fault fault;
+    wk_status status = wk_plan_get(batch, wk_trace_pause_host(), &plan, &error->error);
+    if (status == WK_OK) {
+        status = execute(batch, plan, &fault, error);
+        if (status == WK_BAD_VALUE) return blame(batch, plan, &fault, first_failed, error);
+    }
+    if (status == WK_OK) {
+        wk_records_retire(batch->records, batch->record_count);
+    } else {
+        abandon_checks(batch);
+    }
+    return status;
+}
+
+/* Each failure removes a record, so trying again comes to an end. */
+static wk_status reach(const goal *wanted, wk_trace_error *error) {
+    int64_t first_failed = INT64_MAX;
+    wk_status status;
+    do {
+        wk_batch batch;
+        mark_needed(wanted);
+        ask_for_flat_layouts(wanted, true);
+        status = wk_batch_gather(&batch) ? WK_OK : wk_trace_no_memory(error);
+        ask_for_flat_layouts(wanted, false);
+        if (status == WK_OK && batch.record_count > 0) status = run_batch(&batch, &first_failed, error);
+        wk_batch_free(&batch);
+    } while (status == WK_BAD_VALUE);
+    if (first_failed == INT64_MAX) return status;
+    return wk_fail(&error->error, WK_BAD_VALUE, "a call met an invalid value");
+}
+
+/* Records a copy of a ready value that lies in another order than its storage. */
+static bool record_flat_copy(wk_storage *storage) {
+    wk_value *value = storage->value;
+    if (!value || value->record || wk_map_equal(&value->shape, &value->layout, &storage->placement))
+        return true;
+    wk_map identity = wk_map_row_major(&value->shape);
+    wk_value *copy = wk_record_view(value, &value->shape, &identity);
+    if (copy) wk_storage_set(storage, copy, &storage->placement);
+    wk_value_release(copy);
+    return copy != NULL;
+}
+
+static wk_status run_round(const goal *wanted, wk_trace_error *error) {
+    bool pending = false;
+    for (int i = 0; i < wanted->storage_count; i++) {
+        wk_storage *storage = wanted->storages[i];
+        if (!storage->value) continue;
+        if (wk_value_check(storage->value, error) != WK_OK) return WK_BAD_VALUE;
+        if (wanted->flat && !record_flat_copy(storage)) return wk_trace_no_memory(error);
+        pending |= storage->value->record != NULL;
+    }
+    return pending ? reach(wanted, error) : WK_OK;
+}
+
+wk_status wk_run_storages(wk_storage *const *storages, int count, bool flat, wk_trace_error *error) {
+    goal wanted = {.storages = storages, .storage_count = count, .flat = flat};
+    wk_status status = run_round(&wanted, error);
+    /* Storages that share a pending value may place it differently, and only one of them gets its wish. */
+    return status == WK_OK && flat ? run_round(&wanted, error) : status;
+}
+
+wk_status wk_run_until(int64_t serial, wk_trace_error *error) {
+    return reach(&(goal){.until = serial}, error);
+}
+
+wk_status wk_trace_sync(wk_trace_error *error) {
+    wk_trace_enter();
+    wk_status status = wk_run_until(INT64_MAX, error);
+    wk_trace_leave();
+    return status;
+}
+
+wk_status wk_trace_compute(const wk_address *addresses, int count, bool flat, wk_trace_error *error) {
+    if (count == 0) return WK_OK;
+    wk_storage **storages = wk_alloc(sizeof(wk_storage *) * (size_t)count);
+    if (!storages) return wk_trace_no_memory(error);
+    wk_trace_enter();
+    int found = 0;
+    while (found < count && (storages[found] = wk_storage_at(addresses[found], error))) found++;
+    wk_status status = found == count ? wk_run_storages(storages, count, flat, error) : WK_BAD_ARGUMENT;
+    wk_trace_leave();
+    wk_free(storages);
+    return status;
+}

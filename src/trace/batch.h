@@ -1,0 +1,45 @@
+/* The records that one barrier runs, and the program that runs them. */
+#ifndef WK_TRACE_BATCH_H
+#define WK_TRACE_BATCH_H
+
+#include "runtime/program.h"
+#include "trace/memo.h"
+#include "trace/state.h"
+
+typedef struct {
+    wk_value *value; /* NULL if it is computed only for its record's checks */
+    int number;
+    wk_placement placement;
+    int input;            /* for WK_INTO_INPUT */
+    const wk_map *layout; /* for WK_GIVEN_LAYOUT */
+} wk_batch_output;
+
+/* The outputs of the records are numbered from 0, dead ones too. Input i has the number ~i. */
+typedef struct {
+    wk_arena arena;
+    wk_record **records;
+    wk_value **inputs;
+    wk_batch_output *outputs;
+    int64_t *offsets; /* of the views and updates, in order */
+    int record_count, input_count, output_count, offset_count, value_count;
+    wk_key key; /* all that the program depends on, but for `offsets` */
+} wk_batch;
+
+/* Gathers the records that are marked as needed, and clears their marks. Free the batch even on failure. */
+bool wk_batch_gather(wk_batch *batch);
+void wk_batch_free(wk_batch *batch);
+/* Adds what a record computes, less its operands and offset. */
+void wk_key_add_record(wk_key *key, const wk_record *record);
+
+typedef struct {
+    wk_program *program;
+    int64_t *offsets;
+    /* The offsets that have been seen to change. They are inputs of the program, after the batch's own. */
+    bool *variable;
+    wk_id *node_ends; /* for each record, the end of its nodes in the program's graph */
+} wk_plan;
+
+/* The plan is the cache's, and lasts until the next call. */
+wk_status wk_plan_get(wk_batch *batch, int threads, const wk_plan **plan, wk_error *error);
+
+#endif

@@ -1,0 +1,113 @@
+#include "trace/memo.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include <string.h>
+
+typedef struct wk_memo_entry {
+    struct wk_memo_entry *next_in_bucket, *newer, *older;
+    void *item;
+    uint64_t hash;
+    int count;
+    int64_t words[];
+} entry;
+
+void wk_key_start(wk_key *key) {
+    key->words = key->first_words;
+    key->count = 0;
+    key->capacity = WK_KEY_INLINE_WORDS;
+    key->incomplete = false;
+}
+
+void wk_key_free(wk_key *key) {
+    if (key->words != key->first_words) wk_free(key->words);
+}
+
+static bool grow(wk_key *key, int capacity) {
+    int64_t *words = wk_resize(NULL, sizeof(int64_t) * (size_t)capacity);
+    if (!words) return false;
+    memcpy(words, key->words, sizeof(int64_t) * (size_t)key->count);
+    wk_key_free(key);
+    key->words = words;
+    key->capacity = capacity;
+    return true;
+}
+
+void wk_key_append(wk_key *key, const int64_t *words, int count) {
+    if (key->count + count > key->capacity && !grow(key, 2 * (key->count + count))) {
+        key->incomplete = true;
+        return;
+    }
+    for (int i = 0; i < count; i++) key->words[key->count++] = words[i];
+}
+
+uint64_t wk_key_hash(const wk_key *key) {
+    uint64_t hash = 0;
+    for (int i = 0; i < key->count; i++) hash = wk_hash(hash + 1, (uint64_t)key->words[i]);
+    return hash;
+}
+
+static entry *find_entry(wk_memo *memo, const wk_key *key, uint64_t hash) {
+    for (entry *found = memo->buckets[hash % WK_MEMO_BUCKETS]; found; found = found->next_in_bucket)
+        if (found->hash == hash && found->count == key->count &&
+            memcmp(found->words, key->words, sizeof(int64_t) * (size_t)key->count) == 0)
+            return found;
+    return NULL;
+}
+
+static void leave_order(wk_memo *memo, const entry *leaving) {
+    *(leaving->newer ? &leaving->newer->older : &memo->newest) = leaving->older;
+    *(leaving->older ? &leaving->older->newer : &memo->oldest) = leaving->newer;
+}
+
+static void make_newest(wk_memo *memo, entry *newest) {
+    newest->newer = NULL;
+    newest->older = memo->newest;
+    *(memo->newest ? &memo->newest->newer : &memo->oldest) = newest;
+    memo->newest = newest;
+}
+
+static void forget(wk_memo *memo, entry *forgotten) {
+    entry **link = &memo->buckets[forgotten->hash % WK_MEMO_BUCKETS];
+    while (*link != forgotten) link = &(*link)->next_in_bucket;
+    *link = forgotten->next_in_bucket;
+    leave_order(memo, forgotten);
+    memo->count--;
+    memo->drop(forgotten->item);
+    wk_free(forgotten);
+}
+
+void *wk_memo_find(wk_memo *memo, const wk_key *key) {
+    entry *found = key->incomplete ? NULL : find_entry(memo, key, wk_key_hash(key));
+    if (!found) return NULL;
+    leave_order(memo, found);
+    make_newest(memo, found);
+    return found->item;
+}
+
+bool wk_memo_store(wk_memo *memo, const wk_key *key, void *item) {
+    size_t bytes = sizeof(int64_t) * (size_t)key->count;
+    entry *added = key->incomplete ? NULL : wk_alloc(sizeof(entry) + bytes);
+    if (!added) {
+        memo->drop(item);
+        return false;
+    }
+    *added = (entry){.item = item, .hash = wk_key_hash(key), .count = key->count};
+    memcpy(added->words, key->words, bytes);
+
+    entry *replaced = find_entry(memo, key, added->hash);
+    if (replaced || memo->count == memo->limit) forget(memo, replaced ? replaced : memo->oldest);
+    entry **bucket = &memo->buckets[added->hash % WK_MEMO_BUCKETS];
+    added->next_in_bucket = *bucket;
+    *bucket = added;
+    make_newest(memo, added);
+    memo->count++;
+    return true;
+}
+
+void wk_memo_clear(wk_memo *memo) {
+    for (entry *next = memo->oldest; next;) {
+        entry *forgotten = next;
+        next = next->newer;
+        forget(memo, forgotten);
+    }
+}

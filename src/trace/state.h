@@ -1,0 +1,184 @@
+/* What the files of src/trace share. Unless said otherwise, all of it is used between wk_trace_enter and
+ * wk_trace_leave.
+ *
+ * Storages and records hold references to values. A pending value points to the record that will compute
+ * it, and a record lives while one of its outputs does, so dead work vanishes as it is dropped. */
+#ifndef WK_TRACE_STATE_H
+#define WK_TRACE_STATE_H
+
+#include "base/error.h"
+#include "runtime/packs.h"
+#include "trace/trace.h"
+#include <stdatomic.h>
+
+/* Work that cannot be done where it arises. It is the first member of the object that it concerns. */
+typedef struct wk_chore {
+    struct wk_chore *next;
+    void (*run)(struct wk_chore *chore);
+} wk_chore;
+
+struct wk_fragment {
+    atomic_int references;
+    int64_t serial; /* never reused, so it can stand for the graph in a key */
+    bool may_fail;
+    wk_arena arena;
+    wk_graph *graph;
+};
+
+typedef struct wk_record wk_record;
+
+typedef struct {
+    void *data;
+    size_t bytes;
+    wk_chore *give_back; /* for memory of the host's; NULL for the pool's */
+} wk_memory;
+
+/* Pending if it has a record, else failed or ready. Ready values never change, except
+ * when only one storage can see them. */
+typedef struct wk_value {
+    int references;
+    int holders; /* how many of the references are storages' */
+    wk_dtype dtype;
+    wk_shape shape;
+
+    wk_record *record;
+    int output; /* its number among the record's */
+    /* For an in-place write: the storage's serial, and its earlier value, which is one of the record's
+     * operands. That is the memory to reuse, and the state to return to if the write cannot be made. */
+    int64_t writer;
+    struct wk_value *previous;
+    const wk_map *wanted_layout; /* set only during a barrier that asks for it */
+
+    bool failed;
+    wk_failure failure;
+
+    wk_memory memory;
+    wk_map layout; /* dense */
+    wk_pack_cache packs;
+    int64_t scalar; /* the memory of a value that was recorded as a number */
+
+    /* Scratch for one sweep over the records; stale unless `sweep` is the trace's. */
+    int64_t sweep;
+    int number, uses;
+    struct wk_value *origin;
+} wk_value;
+
+typedef enum {
+    WK_RECORD_FRAGMENT,
+    WK_RECORD_ZEROS,
+    WK_RECORD_VIEW,   /* (value), by `map` */
+    WK_RECORD_UPDATE, /* (base, source), by `map` */
+} wk_record_kind;
+
+struct wk_record {
+    wk_record *earlier, *later;
+    int64_t serial;
+    wk_record_kind kind;
+    wk_fragment *fragment;
+    wk_map map;
+    bool needed; /* by the barrier in progress */
+    int operand_count, output_count, live_outputs;
+    wk_value **outputs; /* NULL where nothing refers to one any more */
+    wk_value *operands[];
+};
+
+struct wk_storage {
+    wk_chore ending;
+    uint32_t slot;
+    int64_t serial;
+    int64_t bytes;
+    wk_value *value;  /* covers the storage; NULL until it is first used */
+    wk_map placement; /* dense, from the value's elements to the storage's */
+};
+
+typedef struct {
+    wk_record *first, *last; /* the pending records, in the order of recording */
+    int record_count;
+    int64_t serial, sweep;
+    int64_t new_bytes; /* memory that values have gained since automatic barriers last looked */
+    wk_generator generator;
+} wk_trace;
+
+extern wk_trace wk_the_trace;
+
+/* lock.c */
+
+void wk_trace_enter(void);
+void wk_trace_leave(void);
+/* Call before long work: pauses the host until wk_trace_leave. Returns how many threads to compute with. */
+int wk_trace_pause_host(void);
+/* From outside: has the chore run inside, now or when the thread that is inside leaves. */
+void wk_chore_run_inside(wk_chore *chore);
+/* Has the chore run after wk_trace_leave. */
+void wk_chore_run_outside(wk_chore *chore);
+
+/* values.c. Functions that return a value give the caller a reference, or NULL when out of memory. */
+
+/* Ready once it has memory. */
+wk_value *wk_value_new(wk_dtype dtype, const wk_shape *shape);
+void wk_value_give_memory(wk_value *value, wk_memory memory, const wk_map *layout);
+void wk_value_release(wk_value *value);
+
+static inline wk_value *wk_value_retain(wk_value *value) {
+    value->references++;
+    return value;
+}
+
+/* Appends a record, which takes references of its own, and stores its outputs. */
+bool wk_record_fragment(wk_fragment *fragment, wk_value *const *operands, wk_value **outputs);
+wk_value *wk_record_zeros(wk_dtype dtype, const wk_shape *shape);
+wk_value *wk_record_view(wk_value *value, const wk_shape *shape, const wk_map *map);
+wk_value *wk_record_update(wk_value *base, wk_value *source, const wk_map *map);
+/* Takes records that have run or failed off the list. */
+void wk_records_retire(wk_record *const *records, int count);
+
+/* storages.c */
+
+/* NULL with an error for an address that is not the device's. */
+wk_storage *wk_storage_at(wk_address address, wk_trace_error *error);
+/* The same, for a non-empty window, which must also lie within the storage. */
+wk_storage *wk_storage_under(const wk_window *window, wk_trace_error *error);
+/* The live storage in the lowest slot from `*slot` on, which moves past it; NULL at the end. */
+wk_storage *wk_storage_next(uint32_t *slot);
+/* Takes a reference of its own. */
+void wk_storage_set(wk_storage *storage, wk_value *value, const wk_map *placement);
+
+/* access.c */
+
+wk_status wk_window_read(const wk_window *window, wk_value **value, wk_trace_error *error);
+wk_status wk_window_write(const wk_window *window, wk_value *value, wk_trace_error *error);
+/* Whether each of the storage's elements is exactly one of the window's. */
+bool wk_window_covers(const wk_window *window, const wk_storage *storage);
+/* From the elements of a window to the row-major positions in its storage's value, if one map does that. */
+bool wk_window_locate(const wk_window *window, const wk_storage *storage, wk_map *map);
+
+/* transfer.c */
+
+/* Gives the storage a ready value with the same bytes and the window's dtype, which nothing else sees. */
+wk_status wk_storage_retype(wk_storage *storage, const wk_window *window, wk_trace_error *error);
+
+/* barrier.c */
+
+/* Runs what the storages depend on; as wk_trace_compute. */
+wk_status wk_run_storages(wk_storage *const *storages, int count, bool flat, wk_trace_error *error);
+/* Runs the pending records up to the one with that serial. */
+wk_status wk_run_until(int64_t serial, wk_trace_error *error);
+
+/* failures.c */
+
+/* Fails if the value has. */
+wk_status wk_value_check(const wk_value *value, wk_trace_error *error);
+/* Retires a record and all that depend on it. `doomed` is scratch with room for every pending record. */
+void wk_contain_failure(wk_record *failed, const wk_failure *failure, wk_record **doomed);
+
+/* cuts.c */
+
+/* Runs some or all of the pending records if there are too many, or they keep too much memory alive. */
+wk_status wk_cut_if_due(wk_trace_error *error);
+
+static inline wk_status wk_trace_no_memory(wk_trace_error *error) {
+    wk_fail(&error->error, WK_NO_MEMORY, "out of memory on the device");
+    return WK_NO_MEMORY;
+}
+
+#endif

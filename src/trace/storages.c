@@ -1,0 +1,91 @@
+/* The table of storages, which turns an address into one. */
+#include "base/memory.h"
+#include "trace/state.h"
+#include <inttypes.h>
+
+typedef struct {
+    wk_storage *storage; /* NULL if the slot is free */
+    uint32_t next_free;
+} slot;
+
+static slot *slots;
+static uint32_t slot_count;
+static uint32_t first_free; /* slot_count if there is none */
+
+static bool add_slots(void) {
+    uint32_t count = slot_count ? 2 * slot_count : 1024;
+    slot *grown = count <= 1u << WK_SLOT_BITS ? wk_resize(slots, sizeof(slot) * count) : NULL;
+    if (!grown) return false;
+    slots = grown;
+    for (; slot_count < count; slot_count++) slots[slot_count] = (slot){NULL, slot_count + 1};
+    return true;
+}
+
+static void end_storage(wk_chore *chore) {
+    wk_storage *storage = (wk_storage *)chore;
+    wk_storage_set(storage, NULL, &storage->placement);
+    slots[storage->slot] = (slot){NULL, first_free};
+    first_free = storage->slot;
+    wk_free(storage);
+}
+
+wk_status wk_storage_new(uint64_t bytes, wk_storage **result, wk_address *address, wk_trace_error *error) {
+    if (bytes >> WK_OFFSET_BITS)
+        return wk_fail(&error->error, WK_NO_MEMORY,
+                       "a storage of %" PRIu64 " bytes is too large for the device", bytes);
+    wk_trace_enter();
+    wk_storage *storage = first_free < slot_count || add_slots() ? wk_alloc(sizeof *storage) : NULL;
+    if (storage) {
+        storage->ending.run = end_storage;
+        storage->slot = first_free;
+        storage->serial = ++wk_the_trace.serial;
+        storage->bytes = (int64_t)bytes;
+        slots[first_free].storage = storage;
+        first_free = slots[first_free].next_free;
+        *address = wk_slot_address(storage->slot);
+    }
+    wk_trace_leave();
+    *result = storage;
+    return storage ? WK_OK : wk_trace_no_memory(error);
+}
+
+void wk_storage_release(wk_storage *storage) { wk_chore_run_inside(&storage->ending); }
+
+wk_storage *wk_storage_at(wk_address address, wk_trace_error *error) {
+    uint32_t index = wk_address_slot(address);
+    bool marked = address - (wk_address)wk_address_offset(address) == wk_slot_address(index);
+    if (marked && index < slot_count && slots[index].storage) return slots[index].storage;
+    wk_fail(&error->error, WK_BAD_ARGUMENT, "the tensor has no storage on the device");
+    return NULL;
+}
+
+wk_storage *wk_storage_under(const wk_window *window, wk_trace_error *error) {
+    wk_storage *storage = wk_storage_at(window->address, error);
+    if (!storage) return NULL;
+    wk_map map = wk_window_map(window);
+    int64_t lowest, highest, size = wk_dtype_size(window->dtype);
+    wk_map_range(&window->shape, &map, &lowest, &highest);
+    bool aligned = map.offset * size == wk_address_offset(window->address);
+    if (aligned && lowest >= 0 && highest < storage->bytes / size) return storage;
+    wk_fail(&error->error, WK_BAD_ARGUMENT,
+            "a tensor of shape %s does not fit its storage of %" PRId64 " bytes",
+            wk_shape_text(&window->shape).text, storage->bytes);
+    return NULL;
+}
+
+wk_storage *wk_storage_next(uint32_t *index) {
+    while (*index < slot_count) {
+        wk_storage *storage = slots[(*index)++].storage;
+        if (storage) return storage;
+    }
+    return NULL;
+}
+
+void wk_storage_set(wk_storage *storage, wk_value *value, const wk_map *placement) {
+    wk_value *old = storage->value;
+    if (value) wk_value_retain(value)->holders++;
+    if (old) old->holders--;
+    storage->value = value;
+    storage->placement = *placement;
+    wk_value_release(old);
+}

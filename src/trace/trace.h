@@ -1,0 +1,115 @@
+/* The lazy device: storages, the records pending on them, and the barriers that run those records.
+ *
+ * The host keeps each tensor's sizes and strides, and finds its storage by a made-up address that is never
+ * dereferenced. A storage has a value, and a write through any window gives it a new one, so aliasing needs
+ * no other bookkeeping. Every function is safe from several threads and after a fork. */
+#ifndef WK_TRACE_TRACE_H
+#define WK_TRACE_TRACE_H
+
+#include "ir/graph.h"
+#include "trace/window.h"
+
+typedef struct {
+    /* Called before a thread waits or computes, so that the host can let its other threads run. Stores how
+     * many threads to compute with, and returns what `resume` gets afterwards. */
+    void *(*pause)(int *threads);
+    void (*resume)(void *paused);
+} wk_host;
+
+/* Call once, before anything else. */
+void wk_trace_start(const wk_host *host);
+
+/* A check that failed while a program ran. */
+typedef struct {
+    int64_t tag, value; /* as in wk_fault */
+    bool is_real;       /* the value holds the bits of a double */
+} wk_failure;
+
+typedef struct {
+    wk_error error;
+    /* With WK_BAD_VALUE: what failed, and whether an earlier call has already reported it. */
+    wk_failure failure;
+    bool reported;
+} wk_trace_error;
+
+/* Storages */
+
+typedef struct wk_storage wk_storage;
+
+/* A storage that reads as zeros and takes no memory until it is needed. */
+wk_status wk_storage_new(uint64_t bytes, wk_storage **storage, wk_address *address, wk_trace_error *error);
+/* Never waits, and needs nothing from the host. */
+void wk_storage_release(wk_storage *storage);
+
+/* Recording */
+
+typedef struct wk_fragment wk_fragment;
+
+/* A copy of `graph` that records can share; NULL when out of memory. */
+wk_fragment *wk_fragment_new(const wk_graph *graph);
+void wk_fragment_release(wk_fragment *fragment);
+
+typedef enum { WK_FROM_WINDOW, WK_FROM_SCALAR, WK_FROM_SEED, WK_FROM_OFFSET } wk_operand_kind;
+
+typedef struct {
+    wk_operand_kind kind;
+    const wk_window *window;
+    int64_t scalar; /* starts with the bytes of one element, of the dtype that the fragment expects */
+} wk_operand;
+
+typedef struct {
+    int output;
+    const wk_window *window; /* no two of its elements share a position */
+} wk_write;
+
+typedef struct {
+    wk_fragment *fragment;
+    const wk_operand *operands; /* one for each input of the fragment */
+    const wk_write *writes;
+    int write_count;
+    int64_t random_count; /* how far the call moves the generator's offset */
+} wk_call;
+
+/* Notes that the call reads its operands and then makes its writes. May first run an automatic barrier. */
+wk_status wk_trace_record(const wk_call *call, wk_trace_error *error);
+
+typedef struct {
+    int64_t seed, offset;
+} wk_generator;
+
+/* Returns the generator's state, then replaces it with `next` unless that is NULL, and adds `advance`. */
+wk_generator wk_trace_exchange_generator(const wk_generator *next, int64_t advance);
+
+/* Barriers. If a check fails, all that doesn't depend on it is still computed. */
+
+wk_status wk_trace_sync(wk_trace_error *error);
+/* Runs only what these storages depend on. With `flat`, their memory ends up in the order of addresses. */
+wk_status wk_trace_compute(const wk_address *addresses, int count, bool flat, wk_trace_error *error);
+int wk_trace_pending_count(void);
+void wk_trace_forget_programs(void);
+
+/* Moving data */
+
+/* Memory lent to the host. */
+typedef struct wk_loan wk_loan;
+
+/* Lends the whole storage's bytes, in the order of addresses. A writable loan must end before the storage is
+ * next used. */
+wk_status wk_trace_lend(wk_address address, bool writable, wk_loan **loan, void **data, uint64_t *bytes,
+                        wk_trace_error *error);
+/* Lends a non-empty window for reading, in whatever layout it has; the strides are not negative. */
+wk_status wk_trace_peek(const wk_window *window, wk_loan **loan, void **data, wk_map *layout,
+                        wk_trace_error *error);
+/* Never waits, and needs nothing from the host. */
+void wk_loan_end(wk_loan *loan);
+
+/* Gives one storage the contents of another of the same size, without computing them. */
+wk_status wk_trace_copy_storage(wk_address destination, wk_address source, wk_trace_error *error);
+
+/* Gives a storage its contents: `window` covers it, and `data` lies as the window does. With a `release`,
+ * the storage takes over the memory and calls release(context) exactly once, on any thread, also if this
+ * call fails. Without one, it takes a copy. */
+wk_status wk_trace_fill(const wk_window *window, void *data, void (*release)(void *context), void *context,
+                        wk_trace_error *error);
+
+#endif

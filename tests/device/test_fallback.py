@@ -1,0 +1,130 @@
+"""Ops that Wick lacks run through PyTorch, on the device's memory."""
+
+import pytest
+import torch
+
+import wick
+from device_helpers import assert_equal, assert_same, pending
+
+library = torch.library.Library("device_tests", "DEF")
+seen_addresses = []
+kept = torch.zeros(3)
+
+
+def define(schema):
+    def register(function):
+        library.impl(library.define(schema), function, "CPU")
+        return getattr(torch.ops.device_tests, function.__name__)
+
+    return register
+
+
+@define("twice(Tensor x) -> Tensor")
+def twice(x):
+    result = x * 2
+    seen_addresses[:] = [x.data_ptr(), result.data_ptr()]
+    return result
+
+
+@define("bump(Tensor(a!) x, float by) -> ()")
+def bump(x, by):
+    x += by
+
+
+@define("itself(Tensor x) -> Tensor")
+def itself(x):
+    return x[1:]
+
+
+@define("global_state(Tensor x) -> Tensor")
+def global_state(x):
+    return kept
+
+
+@define("halves(Tensor x) -> Tensor[]")
+def halves(x):
+    return list((x + 1).chunk(2))
+
+
+def test_a_custom_op_is_counted_and_copies_nothing(device):
+    x = torch.ones(100, device=device) + 1
+    unrelated = torch.ones(3, device=device)
+    y = twice(x)
+    assert seen_addresses == [wick._native.device_peek(t).data_ptr() for t in (x, y)]
+    assert_equal(y, torch.full((100,), 4.0))
+    assert wick.metrics.fallbacks() == {"device_tests::twice": 1}
+    assert pending() == 1
+    del unrelated
+
+
+def test_a_write_reaches_views_but_not_earlier_readers(device):
+    x = torch.zeros(2, 2).to(device)
+    earlier, snapshot = x + 1, x.clone()
+    bump(x[:, 1], 5.0)
+    assert (x.tolist(), earlier.tolist(), snapshot.tolist()) == ([[0, 5]] * 2, [[1, 1]] * 2, [[0, 0]] * 2)
+
+
+def test_a_result_that_aliases_its_input(device):
+    x = torch.zeros(3, device=device)
+    itself(x).add_(1)
+    assert x.tolist() == [0, 1, 1]
+
+
+def test_memory_that_the_op_keeps_is_not_taken_over(device):
+    result = global_state(torch.zeros(1, device=device))
+    assert result.add_(1).tolist() == [1, 1, 1]
+    assert kept.tolist() == [0, 0, 0]
+
+
+def test_results_that_share_a_storage(device):
+    first, second = halves(torch.arange(4.0, device=device))
+    assert (first.tolist(), (second * 2).tolist()) == ([1, 2], [6, 8])
+
+
+def test_a_custom_op_with_autograd(device):
+    @torch.library.custom_op("device_tests::cube", mutates_args=(), device_types="cpu")
+    def cube(x: torch.Tensor) -> torch.Tensor:
+        return x**3
+
+    cube.register_autograd(
+        lambda ctx, grad: grad * 3 * ctx.saved_tensors[0] ** 2,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    x = torch.tensor([1.0, 2.0], device=device, requires_grad=True)
+    cube(x).sum().backward()
+    assert x.grad.tolist() == [3, 12]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.nonzero(),
+        lambda x: (x > 100).nonzero(),
+        lambda x: x[x > 1],
+        lambda x: x.masked_select(x > 1),
+        lambda x: x.unique(return_counts=True)[1],
+        lambda x: x.flatten().long().bincount(),
+        lambda x: x.repeat_interleave(x[:, 0].long(), dim=0),
+        lambda x: torch.linalg.inv(x + 9 * torch.eye(4, device=x.device)),
+        lambda x: torch.linalg.lstsq(x + 9 * torch.eye(4, device=x.device), x).solution,
+        lambda x: torch.fft.rfft(x).conj() @ torch.fft.rfft(x).mH,
+        lambda x: torch.nn.functional.conv3d(x.view(1, 2, 2, 2, 2), x.view(1, 2, 2, 2, 2)),
+    ],
+)
+def test_ops_with_data_dependent_shapes_and_others(device, call):
+    x = torch.randint(4, (4, 4)).float()
+    actual, expected = call(x.to(device).T + 0), call(x.T + 0)
+    assert_same(actual, expected)
+    assert actual.stride() == expected.stride()
+
+
+def test_an_undeclared_write_leaves_copies_alone(device):
+    mean, variance = torch.zeros(2).to(device), torch.ones(2).to(device)
+    snapshot = mean.clone()
+    torch.batch_norm_update_stats(torch.ones(3, 2, device=device), mean, variance, 0.5)
+    assert (mean.tolist(), snapshot.tolist()) == ([0.5, 0.5], [0, 0])
+
+
+def test_sparse_results_are_refused(device):
+    with pytest.raises(NotImplementedError, match="sparse"):
+        torch.ones(2, device=device).to_sparse()

@@ -1,0 +1,104 @@
+"""Storages, saving and loading."""
+
+import contextlib
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from device_helpers import assert_equal, run_script
+
+
+def saved(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file, **options)
+    file.seek(0)
+    return file
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_save_and_load(device, zipped):
+    x = torch.arange(6.0, device=device).view(2, 3) * 2
+    values = [x, x.T[1:], torch.empty(0, device=device), nn.Parameter(x.half())]
+    for location in (None, "cpu", device, "wick", {"cpu": "wick:0"}):
+        loaded = torch.load(saved(values, _use_new_zipfile_serialization=zipped), map_location=location)
+        assert {t.device.type for t in loaded} == {"cpu" if location in (None, "cpu") else "wick"}
+        assert [(t.tolist(), t.stride()) for t in loaded] == [(t.tolist(), t.stride()) for t in values]
+        loaded[1].zero_()
+        assert loaded[0].tolist() == [[0, 0, 0], [6, 0, 0]]
+
+
+def test_pickle_keeps_the_device(device):
+    x = torch.randn(3, 2)
+    assert_equal(pickle.loads(pickle.dumps(x.to(device).T)), x.T)
+    assert pickle.loads(pickle.dumps(x.to(device).untyped_storage())).device == device
+    assert pickle.loads(pickle.dumps(x)).is_cpu
+
+
+def test_state_dicts_move_both_ways(device):
+    lazy, eager = (nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3)) for _ in range(2))
+    lazy.to(device).load_state_dict(eager.state_dict())
+    assert_equal(lazy[0].weight, eager[0].weight)
+    lazy(torch.randn(2, 2, 5, 5, device=device))
+    eager.load_state_dict(lazy.state_dict())
+    assert_equal(lazy[1].running_mean, eager[1].running_mean)
+    assert eager[1].num_batches_tracked == 1
+
+
+def test_a_checkpoint_loads_without_wick(device, tmp_path):
+    torch.save({"x": torch.ones(2, device=device) * 3}, tmp_path / "checkpoint.pt")
+    script = """
+        import sys, torch
+        print(torch.load(sys.argv[1])["x"], "wick" in sys.modules)
+    """
+    assert run_script(script, tmp_path / "checkpoint.pt") == "tensor([3., 3.]) False\n"
+
+
+def test_storage_methods(device):
+    storage = torch.UntypedStorage([1, 2, 3, 4], device=device)
+    copy = storage.clone()
+    storage[0] = 9
+    assert (storage.device, storage.tolist(), copy.cpu().tolist()) == (device, [9, 2, 3, 4], [1, 2, 3, 4])
+    assert storage.resize_(6).tolist()[:4] == [9, 2, 3, 4]
+    assert storage.fill_(7).tolist() == [7] * 6
+    assert (storage.new().nbytes(), storage.new().device) == (0, device)
+    assert torch.UntypedStorage(5, device="wick").nbytes() == 5
+    assert torch.UntypedStorage([5]).to(device=device).tolist() == [5]
+    assert torch.UntypedStorage(3).device.type == "cpu"
+
+
+def test_a_tensor_on_a_storage_that_shrank(device):
+    x = torch.ones(8, device=device)
+    x.untyped_storage().resize_(4)
+    for use in (x.cpu, x.exp, x.lgamma, x.zero_):
+        with pytest.raises((ValueError, RuntimeError)):
+            use()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("typed", [False, True])
+def test_no_storage_method_crashes(device, typed, tmp_path):
+    with open(tmp_path / "bytes", "w+b") as file:
+        attempts = [(), (2,), (torch.float32,), (file, True, False, 1), (file, None, True, 1)]
+        sample = torch.ones(4, device=device).storage()
+        names = [name for name in dir(sample if typed else sample.untyped()) if not name.startswith("_")]
+        for name in [*names, "_write_file", "_set_from_file", "_share_fd_cpu_", "_share_filename_cpu_"]:
+            for arguments in attempts:
+                x = torch.ones(4, device=device)
+                with contextlib.suppress(Exception):
+                    getattr(x.storage() if typed else x.untyped_storage(), name)(*arguments)
+    assert torch.ones(2, device=device).tolist() == [1, 1]
+
+
+def test_other_ways_to_the_memory(device):
+    x = torch.ones(4, device=device)
+    assert torch._lazy_clone(x).add_(1).tolist() == [2] * 4
+    assert x.share_memory_().tolist() == [1] * 4
+    torch.from_dlpack(x).add_(2)
+    assert x.tolist() == [3] * 4
+    with pytest.raises(RuntimeError, match="different device"):
+        x.set_(torch.ones(4).untyped_storage())
+    with pytest.raises(RuntimeError, match="different device"):
+        torch.ones(4).set_(x)
