@@ -13,6 +13,7 @@ typedef enum {
     WK_PASS_LAYOUT,
     WK_PASS_FUSE,
     WK_PASS_IN_PLACE,
+    WK_PASS_BANDS,
     WK_PASS_PLAN,
     WK_PASS_COUNT
 } wk_pass;

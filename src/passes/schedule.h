@@ -13,6 +13,12 @@ typedef struct {
     bool writes;
 } wk_reference;
 
+/* Neighbouring loops that run together, on one block of their rows at a time. */
+typedef struct {
+    int first, last; /* tasks */
+    int64_t rows, block_rows;
+} wk_band;
+
 /* One fused loop, or one kernel. */
 typedef struct {
     wk_id node; /* the kernel, or the loop's last node */
@@ -22,7 +28,8 @@ typedef struct {
     /* One for each access of a loop. For a kernel, its operands and then its result. */
     int reference_count;
     wk_reference *references;
-    bool copies_base; /* an update or scatter that is not in place: the base's memory is copied first */
+    bool copies_base;    /* an update or scatter that is not in place: the base's memory is copied first */
+    const wk_band *band; /* or NULL */
 } wk_task;
 
 typedef enum { WK_IN_ARENA, WK_IN_INPUT, WK_IN_OUTPUT } wk_region;
@@ -69,6 +76,10 @@ void wk_build_tasks(wk_schedule *schedule, const wk_membership *members, wk_aren
 
 /* Decides where each value lives; if `in_place`, over a value that has just died. */
 void wk_assign_buffers(wk_schedule *schedule, bool in_place, wk_arena *arena);
+/* Joins loops around a reduction along rows into bands. */
+void wk_form_bands(wk_schedule *schedule, int threads, wk_arena *arena);
+/* The task's loop on the first block of its band, and for each access the bytes to the next block. */
+wk_loop wk_block_loop(const wk_task *task, int64_t *advances, wk_arena *arena);
 /* Sets the buffers' offsets, and returns the arena's size. If `reuses`, those that are never alive together
  * may share memory. Reorders `buffers`. */
 size_t wk_plan_memory(wk_buffer **buffers, int count, bool reuses, wk_arena *arena);

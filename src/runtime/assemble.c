@@ -49,11 +49,14 @@ static void add_copy(assembler *self, int t, wk_id value, const wk_buffer *from,
     if (self->labels) step->label = "copy, as the write cannot be in place";
 }
 
-static const char *label(const assembler *self, const wk_task *task) {
+static const char *label(const assembler *self, const wk_task *first, const wk_task *last) {
     enum { MOST = 400 };
     char *line = WK_NEW(&self->program->arena, char, MOST + 1);
     wk_text text = {0};
-    wk_print_task(&text, self->schedule, task);
+    for (const wk_task *task = first; task <= last; task++) {
+        if (task > first) wk_text_add(&text, "; ");
+        wk_print_task(&text, self->schedule, task);
+    }
     if (text.data) strncpy(line, text.data, MOST);
     wk_free(text.data);
     return line;
@@ -67,6 +70,29 @@ static bool is_small(const wk_graph *graph, const wk_node *node) {
     return elements < 8192;
 }
 
+static void find_places(const wk_schedule *schedule, const wk_task *task, pending_place *places) {
+    for (int i = 0; i < task->reference_count; i++) {
+        const wk_reference *reference = &task->references[i];
+        if (reference->value == WK_NO_VALUE) continue;
+        int64_t offset =
+            reference->map.offset * wk_dtype_size(schedule->graph->nodes[reference->value].dtype);
+        places[i] = (pending_place){schedule->buffers[reference->value], offset};
+    }
+}
+
+static void add_band(assembler *self, const wk_band *band) {
+    const wk_task *first = &self->schedule->tasks[band->first], *last = &self->schedule->tasks[band->last];
+    int place_count = 0;
+    for (const wk_task *task = first; task <= last; task++) place_count += task->reference_count;
+    wk_step *step = add_step(self, band->first, place_count);
+    pending_place *places = self->places[step - self->program->steps];
+    for (const wk_task *task = first; task <= last; places += task++->reference_count)
+        find_places(self->schedule, task, places);
+    if (self->labels) step->label = label(self, first, last);
+    wk_prepare_band(step, first, self->program->target.isa, &self->program->arena);
+    self->program->is_parallel = true;
+}
+
 static void add_task(assembler *self, int t) {
     const wk_schedule *schedule = self->schedule;
     const wk_task *task = &schedule->tasks[t];
@@ -75,18 +101,11 @@ static void add_task(assembler *self, int t) {
         add_copy(self, t, task->node, schedule->buffers[wk_root(schedule->graph, node->operands[0])],
                  schedule->buffers[task->node]);
     wk_step *step = add_step(self, t, task->reference_count);
-    for (int i = 0; i < task->reference_count; i++) {
-        const wk_reference *reference = &task->references[i];
-        if (reference->value == WK_NO_VALUE) continue;
-        int64_t offset =
-            reference->map.offset * wk_dtype_size(schedule->graph->nodes[reference->value].dtype);
-        self->places[step - self->program->steps][i] =
-            (pending_place){schedule->buffers[reference->value], offset};
-    }
+    find_places(schedule, task, self->places[step - self->program->steps]);
     step->node = *node;
     step->node.attributes = NULL;
     if (node->op == WK_OP_require) step->tag = node->attributes[0];
-    if (self->labels) step->label = label(self, task);
+    if (self->labels) step->label = label(self, task, task);
     if (task->is_loop)
         wk_prepare_loop(step, &task->loop, self->program->target, &self->program->arena);
     else
@@ -170,7 +189,13 @@ void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_m
                       wk_debugs("times")};
     program->steps = WK_NEW(&program->arena, wk_step, most);
     program->signature = signature_of(schedule, &program->arena);
-    for (int t = 0; t < schedule->task_count; t++) add_task(&self, t);
+    for (int t = 0; t < schedule->task_count; t++) {
+        const wk_band *band = schedule->tasks[t].band;
+        if (!band)
+            add_task(&self, t);
+        else if (t == band->first)
+            add_band(&self, band);
+    }
     add_late_copies(&self);
     place_everything(&self, reuses_memory);
 }

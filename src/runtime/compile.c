@@ -18,10 +18,10 @@ static const wk_graph *checked(const char *stage, const wk_graph *graph, wk_aren
     return graph;
 }
 
-void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, unsigned disabled_passes,
+void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_settings *settings,
                        wk_arena *arena) {
     bool on[WK_PASS_COUNT];
-    for (int pass = 0; pass < WK_PASS_COUNT; pass++) on[pass] = !(disabled_passes >> pass & 1);
+    for (int pass = 0; pass < WK_PASS_COUNT; pass++) on[pass] = !(settings->disabled_passes >> pass & 1);
 
     graph = checked("lowering", wk_drop_dead(wk_remove_degenerate(graph, arena), arena), arena);
     if (on[WK_PASS_SIMPLIFY]) graph = checked("simplify", wk_simplify(graph, arena), arena);
@@ -31,11 +31,12 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, unsigned di
     checked("layout", schedule->graph, arena);
     wk_build_tasks(schedule, wk_fuse(schedule, on[WK_PASS_FUSE], arena), arena);
     wk_assign_buffers(schedule, on[WK_PASS_IN_PLACE], arena);
+    if (on[WK_PASS_BANDS]) wk_form_bands(schedule, settings->target.threads, arena);
 }
 
 typedef struct {
     const wk_graph *graph;
-    unsigned disabled_passes;
+    const wk_settings *settings;
     wk_program *program;
 } request;
 
@@ -45,8 +46,8 @@ static void compile(wk_arena *arena, void *context) {
     lasting->escape = arena->escape;
     lasting->error = arena->error;
     wk_schedule schedule = {0};
-    wk_build_schedule(&schedule, self->graph, self->disabled_passes, arena);
-    wk_assemble(self->program, &schedule, !(self->disabled_passes >> WK_PASS_PLAN & 1), arena);
+    wk_build_schedule(&schedule, self->graph, self->settings, arena);
+    wk_assemble(self->program, &schedule, !(self->settings->disabled_passes >> WK_PASS_PLAN & 1), arena);
     lasting->escape = NULL;
     lasting->error = NULL;
 }
@@ -54,7 +55,7 @@ static void compile(wk_arena *arena, void *context) {
 wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings, wk_program **program,
                              wk_error *error) {
     int64_t start = wk_os_nanoseconds();
-    request wanted = {graph, settings->disabled_passes, wk_alloc(sizeof(wk_program))};
+    request wanted = {graph, settings, wk_alloc(sizeof(wk_program))};
     if (!wanted.program) return wk_fail(error, WK_NO_MEMORY, "out of memory while compiling");
     atomic_init(&wanted.program->references, 1);
     wanted.program->target = settings->target;

@@ -6,7 +6,7 @@
 #include "runtime/program.h"
 
 /* The pipeline, up to the memory plan. The escape of `arena` is set. */
-void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, unsigned disabled_passes,
+void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_settings *settings,
                        wk_arena *arena);
 
 wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings, wk_program **program,

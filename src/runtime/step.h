@@ -43,6 +43,7 @@ struct wk_step {
     const char *label; /* if WICK_DEBUG asks for times */
     union {
         const wk_tiled_loop *loop;
+        const struct wk_banded_loops *band;
         wk_gemm gemm;
         struct {
             wk_conv conv;
@@ -71,6 +72,9 @@ struct wk_program {
 void wk_prepare_kernel(wk_step *step, const wk_schedule *schedule, const wk_task *task, wk_target target);
 /* The same for a loop, whose plan goes into `arena`. */
 void wk_prepare_loop(wk_step *step, const wk_loop *loop, wk_target target, wk_arena *arena);
+
+/* The same for the band that starts with this task; the step knows its number of places. */
+void wk_prepare_band(wk_step *step, const wk_task *first, wk_isa isa, wk_arena *arena);
 
 /* Gives the program its signature and steps. */
 void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena);

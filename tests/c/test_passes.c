@@ -29,9 +29,11 @@ static void print_simplified(wk_arena *arena, void *text) { wk_print_graph(text,
 
 static void print_tasks(wk_arena *arena, void *text) {
     wk_schedule schedule = {0};
-    wk_build_schedule(&schedule, graph, 0, arena);
+    wk_build_schedule(&schedule, graph, &(wk_settings){.target.threads = 2}, arena);
     for (int t = 0; t < schedule.task_count; t++) {
         wk_print_task(text, &schedule, &schedule.tasks[t]);
+        if (schedule.tasks[t].band)
+            wk_text_add(text, ", by %d rows", (int)schedule.tasks[t].band->block_rows);
         wk_text_add(text, schedule.tasks[t].copies_base ? ", on a copy\n" : "\n");
     }
 }
@@ -99,6 +101,14 @@ static void test_sums_of_one_array_share_a_loop(void) {
                         "loop [6,4]: load(%0) load(%4) div store(%5)\n");
 }
 
+static void test_softmax_runs_a_few_rows_at_a_time(void) {
+    wk_id x = INPUT(4, 96, 256), weights = APPLY("exp", APPLY("sub", x, wk_reduce(graph, "amax", x, 2)));
+    wk_output(graph, APPLY("div", weights, wk_reduce(graph, "sum", weights, 2)));
+    expect(print_tasks, "loop [4,96,256]: load(%0) amax(%1), by 64 rows\n"
+                        "loop [4,96,256]: load(%0) load(%1) sub exp store(%3) sum(%4), by 64 rows\n"
+                        "loop [4,96,256]: load(%3) load(%4) div store(%5), by 64 rows\n");
+}
+
 static void test_an_optimizer_step_is_one_loop_in_place(void) {
     wk_id weight = INPUT(6, 4), momentum = INPUT(6, 4), gradient = INPUT(6, 4);
     momentum = APPLY("fma", momentum, number(0.9), gradient);
@@ -156,6 +166,7 @@ int main(void) {
     test_a_residual_block_is_two_kernels_in_channels_last();
     test_an_epilogue_reaches_through_a_reshape();
     test_sums_of_one_array_share_a_loop();
+    test_softmax_runs_a_few_rows_at_a_time();
     test_an_optimizer_step_is_one_loop_in_place();
     test_writing_a_row_touches_that_row();
     test_a_write_over_its_own_source_is_not_in_place();

@@ -35,6 +35,7 @@ static wk_shape random_shape(void) {
     for (int d = 0; d < shape.rank; d++)
         shape.sizes[d] = one_in(100) ? 0 : sizes[random_between(0, WK_COUNT_OF(sizes) - 1)];
     if (shape.rank && one_in(12)) shape.sizes[0] *= 17;
+    if (one_in(40)) shape = (wk_shape){3, {2, 48, 96}}; /* large enough for threads and bands */
     return shape;
 }
 
@@ -163,6 +164,10 @@ static wk_id random_node(void) {
     wk_id a = pick();
     wk_shape shape = shape_of(a);
     int64_t reduction[] = {random_between(0, (1 << shape.rank) - 1), WK_F32};
+    if (wk_shape_count(&shape) > 4096 && shape.rank > 1 && one_in(2)) {
+        reduction[0] = 1 << (shape.rank - 1);
+        return add(WK_OP_sub, (wk_id[]){a, bounded(add(WK_OP_sum, &a, 2, reduction))}, 0, NULL);
+    }
     switch (random_between(0, 13)) {
     case 0: return add(one_in(2) ? WK_OP_neg : WK_OP_copy, &a, 0, NULL);
     case 1: return add(WK_OP_sub, (wk_id[]){a, broadcasting_to(shape)}, 0, NULL);
