@@ -46,10 +46,10 @@ def test_a_tensor_whose_memory_was_freed():
 
 
 def test_a_result_too_large_for_the_machine():
-    function = compiled(lambda x: (x[:, None] + x) @ x, dynamic=True)
-    with pytest.raises(MemoryError):
+    function = compiled(lambda x: x[:, None] + x, dynamic=True)
+    with pytest.raises(RuntimeError, match="allocate"):
         function(torch.ones(1 << 23))
-    assert function(torch.ones(2)).tolist() == [4, 4]
+    assert function(torch.ones(2)).tolist() == [[2, 2], [2, 2]]
 
 
 @pytest.mark.parametrize("freeze", [False, True])
