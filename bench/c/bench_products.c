@@ -3,9 +3,10 @@
  *     bench_products THREADS MODE LAYER... [MODE LAYER...]
  *
  * MODE is any of these letters, or "-": p packs the weight ahead; c keeps the weight out of the caches, as in
- * a large model; l lays a convolution's weight out channels last; g computes its input gradient; a and b
- * transpose a GEMM's operands. A LAYER is M,N,K or BATCH,SIZE,INPUTS,OUTPUTS,KERNEL,STRIDE[,GROUPS]. Rates
- * count the operations of the definition, so Winograd's method can exceed the machine's peak. */
+ * a large model; l lays a convolution's weight out channels last; g and w compute its input's and its
+ * weight's gradient; a and b transpose a GEMM's operands. A LAYER is M,N,K or
+ * BATCH,SIZE,INPUTS,OUTPUTS,KERNEL,STRIDE[,GROUPS]. Rates count the operations of the definition, so
+ * Winograd's method can exceed the machine's peak. */
 #include "../../tests/c/check.h"
 #include "base/os.h"
 #include "kernels/conv.h"
@@ -58,10 +59,14 @@ static void describe_conv(layer *at, const int64_t *numbers, wk_target target) {
     if (has(at, 'l'))
         memcpy(at->conv.weight_strides + 1, (int64_t[]){1, kernel * own, own}, 3 * sizeof(int64_t));
     at->conv.planar_input = wk_conv_reads_planar(&at->conv);
-    at->kernel = has(at, 'g') ? &wk_conv_input_grad : &wk_conv_forward;
+    static const wk_conv_kernel *const kernels[2][3] = {
+        {&wk_conv_forward, &wk_conv_input_grad, &wk_conv_weight_grad},
+        {&wk_depthwise_forward, &wk_depthwise_input_grad, &wk_depthwise_weight_grad}};
+    at->kernel = kernels[wk_conv_is_depthwise(&at->conv)][has(at, 'w') ? 2 : has(at, 'g')];
     at->needs = at->kernel->needs(&at->conv, target);
     at->source_count = at->result_count = batch * wk_max(size * size * inputs, out * out * outputs);
     at->weight_count = outputs * own * taps, at->channels = wk_max(inputs, outputs);
+    if (has(at, 'w')) at->result_count = at->weight_count;
     at->operations = 2.0 * (double)(batch * out * out * at->weight_count);
 }
 
@@ -84,7 +89,8 @@ static void time_layer(const wk_workspace *workspace, void *context) {
     wk_kernel_operands operands = {source, .result = filled(at->result_count),
                                    .epilogue = {.scale = scale, .shift = scale, .clamps = true, .high = 6}};
     int64_t span = wk_round_up(wk_max(at->weight_count, (int64_t)at->needs.packed_bytes / 4), 16);
-    CHECK(span <= COLD_FLOATS, "%s: the weight is too large", at->name);
+    if (has(at, 'w')) span = at->source_count, operands.epilogue = (wk_epilogue){0};
+    CHECK(span <= COLD_FLOATS, "%s: the second operand is too large", at->name);
     int64_t times[MOST_RUNS], total = 0;
     int runs = 0;
     for (; runs < MOST_RUNS && (runs < 3 || total < LAYER_NANOSECONDS); total += times[runs++]) {

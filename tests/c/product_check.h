@@ -99,7 +99,8 @@ static inline void check_case(const product_case *test, const product_case *rela
                   result[i], expected);
         }
         check_same_bits(test, result, run_case(*test, (wk_target){isa, 3}, true), "packed");
-        check_same_bits(test, result, run_case(*relaid, (wk_target){isa, 3}, false), "other strides");
+        check_same_bits(test, result, run_case(*relaid, (wk_target){isa, (int)random_between(2, 5)}, false),
+                        "other strides");
         free(result);
     }
 }

@@ -11,20 +11,17 @@
 #define TILE_COLUMNS ((int64_t)TILE_VECTORS * LANES)
 
 #define LINE_BYTES 64
+
 #define LINE_FLOATS 16
 
 /* A stride of at least `floats` that spreads its rows over all sets of a cache. */
 WK_INLINE int64_t odd_lines(int64_t floats) { return (wk_ceil_div(floats, LINE_FLOATS) | 1) * LINE_FLOATS; }
 
 /* Brings a line, which need not exist, into L2. */
-WK_INLINE void prefetch_address(intptr_t address) {
-    __builtin_prefetch((const void *)address, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
-}
+WK_INLINE void prefetch_address(intptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 
 /* The same into L1. */
-WK_INLINE void prefetch_soon(intptr_t address) {
-    __builtin_prefetch((const void *)address); /* NOLINT(performance-no-int-to-ptr) */
-}
+WK_INLINE void prefetch_soon(intptr_t address) { __builtin_prefetch((const void *)address); }
 
 /* Walks `runs` runs of bytes, so that the next operand arrives while this one is multiplied. All zero fetches
  * nothing. */
@@ -39,11 +36,15 @@ WK_INLINE prefetcher prefetch_runs(intptr_t first, int64_t runs, int64_t floats,
     return (prefetcher){start, end, runs, end - start, 4 * stride_floats, LINE_BYTES};
 }
 
-/* Spreads the walk over the time that `rows` rows take with `floats` weights. A burst would hold all of L1's
- * miss buffers, and stall the loads that feed the FMAs. */
-WK_INLINE void pace(prefetcher *ahead, int64_t rows, int64_t floats) {
-    int64_t steps = wk_ceil_div(rows, TILE_ROWS) * floats / (4 * (int64_t)LINE_FLOATS) + 1;
-    ahead->step = wk_min(2 * (int64_t)LINE_BYTES, ahead->runs * ahead->length * 5 / 4 / steps + 1);
+/* Spreads the walk over most of `steps` steps. A burst would hold all of L1's miss buffers, and stall the
+ * loads that feed the FMAs. */
+WK_INLINE void pace(prefetcher *ahead, int64_t steps) {
+    ahead->step = wk_min(2 * (int64_t)LINE_BYTES, ahead->runs * ahead->length * 5 / (4 * steps + 1) + 1);
+}
+
+/* How many steps tile_accumulate takes while it multiplies `rows` rows by `floats` weights. */
+WK_INLINE int64_t tile_steps(int64_t rows, int64_t floats) {
+    return wk_ceil_div(rows, TILE_ROWS) * floats / LINE_FLOATS / 4;
 }
 
 WK_INLINE void prefetch_step(prefetcher *ahead) {

@@ -138,6 +138,8 @@ static void pack_block(const wk_product *product, row_order order, int64_t tap_r
     for (int64_t column = 0; column < block->columns; column += TILE_COLUMNS) {
         int64_t columns = wk_min(TILE_COLUMNS, block->columns - column), width = wk_round_up(columns, LANES);
         panel_places places = {to + column * rows, tap_rows * width, order == BY_TAP ? width : taps * width};
+        if (order == BY_CHANNEL && product->x.dilation < 0)
+            places.first += (taps - 1) * width, places.tap = -width;
         pack_panel(product, places, from + column * product->weight.column, block->channels, columns);
     }
 }

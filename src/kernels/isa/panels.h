@@ -13,7 +13,8 @@ typedef struct {
     int64_t group, channel, channels, column, columns;
 } weight_block;
 
-/* The order of a panel's rows: [tap][channel] or [channel][tap]. */
+/* The order of a panel's rows: [tap][channel], or [channel][tap] with the taps in the order of their source
+ * pixels, which an input gradient reverses. */
 typedef enum { BY_TAP, BY_CHANNEL } row_order;
 
 typedef struct {

@@ -8,17 +8,15 @@ static const product_method *choose_method(const wk_product *product) {
 
 static wk_kernel_needs product_needs(const wk_product *product, int threads) {
     const product_method *method = choose_method(product);
-    /* One weight may be read along different axes, by a convolution and by its gradient. */
     const int64_t layout[] = {LANES,
                               method->order,
+                              product->x.dilation < 0,
                               TILE_VECTORS,
                               packed_groups(product),
                               product->channels,
                               product->columns,
                               product->y.taps,
-                              product->x.taps,
-                              product->weight.channel,
-                              product->weight.column};
+                              product->x.taps};
     uint64_t format = 0;
     for (int i = 0; i < WK_COUNT_OF(layout); i++) format = wk_hash(format, (uint64_t)layout[i]);
 

@@ -9,7 +9,6 @@ enum {
     STRIP_VECTORS = STRIP / LANES,
     NARROW_STRIP = LANES > 8 ? LANES : 8,
     CACHED_FLOATS = 512 << 10, /* a weight of this size is likely to be in a cache */
-    MOST_ROWS = 10,            /* whose sums, a vector each, fit in registers beside a transposition */
     SUM_FLOATS = 4096,         /* stay in L1 */
     STREAMS = 8,               /* rows of a weight that are read side by side */
     TASK_FLOATS = 32 << 10,    /* of weights; fewer are not worth another thread */
@@ -24,7 +23,7 @@ static bool is_transposed(const wk_product *product) { return product->weight.co
 
 static bool skinny_suits(const wk_product *product) {
     if (!wk_product_is_pointwise(product) || product->source.channel != 1) return false;
-    if (is_transposed(product)) return product->weight.channel == 1 && row_count(product) <= MOST_ROWS;
+    if (is_transposed(product)) return product->weight.channel == 1 && row_count(product) <= TILE_ROWS;
     return row_count(product) <= 2 * (int64_t)TILE_ROWS;
 }
 
@@ -68,7 +67,7 @@ WK_INLINE void multiply_plain(int rows, skinny_job job) {
 /* `vectors` vectors of columns, a whole number of lines deep. Each line is used up before the next is
  * touched, because all the columns' lines may share one set of the cache. The source is interleaved. */
 WK_INLINE void multiply_transposed(int rows, int vectors, bool prefetches, skinny_job job) {
-    vec sums[MOST_ROWS * STRIP_VECTORS], weights[ACROSS];
+    vec sums[TILE_ROWS * STRIP_VECTORS], weights[ACROSS];
     move_sums(rows, vectors, sums, job.sums, job.sum_stride, false);
     for (int64_t line = 0; line < job.depth; line += LINE_FLOATS) {
         WK_UNROLL for (int64_t v = 0; v < vectors; v++) {
@@ -111,7 +110,7 @@ static void add_transposed(int64_t rows, skinny_job job) {
         multiply_transposed(1, STRIP_VECTORS, false, job);
         return;
     }
-    WK_UNROLL for (int constant = 1; constant <= MOST_ROWS; constant++) {
+    WK_UNROLL for (int constant = 1; constant <= TILE_ROWS; constant++) {
         if (rows == constant) multiply_transposed(constant, NARROW_STRIP / LANES, true, job);
     }
 }

@@ -9,13 +9,12 @@ typedef struct {
     pixel_tile *tiles;
     int64_t count;
     tile_tap *free_taps;
-    phase_tap *phase_taps;
 } listing;
 
 /* The source as the windows see it: the tensor itself, or a padded band of one image. */
 typedef struct {
     const float *pixels, *zeros;
-    int64_t image_stride;
+    int64_t image_stride, source_stride, result_stride; /* the last two: of a pixel */
     wk_product_axis y, x;
 } source_view;
 
@@ -67,7 +66,8 @@ static source_view copy_band(const wk_product *product, const float *source, int
     int64_t channels = product->channels, plane = y->source_size * x->source_size;
     int64_t line = first / x->result_size, lines = (first + cells - 1) / x->result_size - line + 1;
     int64_t top = line % y->result_size * y->source_step + y->origin;
-    source_view view = {.pixels = band, .y = *y, .x = *x};
+    source_view view = {
+        .pixels = band, .source_stride = channels, .result_stride = product->result.pixel, .y = *y, .x = *x};
     view.y.source_size = axis_reach(y, lines);
     view.y.origin = y->origin - top;
     view.x.source_size = axis_reach(x, x->result_size);
@@ -93,66 +93,91 @@ static source_view copy_band(const wk_product *product, const float *source, int
     return view;
 }
 
-static int64_t find_phase_taps(const source_view *view, int64_t pixel_stride, int64_t phase_y,
-                               int64_t phase_x, phase_tap *taps) {
-    int64_t count = 0;
+/* The pixels that lie at one place in their cells. */
+typedef struct {
+    int64_t y, x;          /* the place */
+    int64_t height, width; /* how many an image has */
+    int64_t tap_count;
+    const phase_tap *taps;
+    int64_t top, bottom, left, right; /* bounds on the taps' y and x */
+} phase;
+
+static phase find_phase(const source_view *view, int64_t phase_y, int64_t phase_x, phase_tap *taps) {
+    phase found = {phase_y, phase_x, wk_ceil_div(view->y.result_size - phase_y, view->y.result_step),
+                   wk_ceil_div(view->x.result_size - phase_x, view->x.result_step), .taps = taps};
     for (int64_t i = 0; i < view->y.taps; i++) {
-        int64_t y = phase_y + view->y.origin + i * view->y.dilation;
-        if (y % view->y.result_step) continue;
         for (int64_t j = 0; j < view->x.taps; j++) {
-            int64_t x = phase_x + view->x.origin + j * view->x.dilation;
-            if (x % view->x.result_step) continue;
-            phase_tap *tap = &taps[count++];
-            *tap = (phase_tap){i * view->x.taps + j, y / view->y.result_step, x / view->x.result_step, 0};
-            tap->offset = (tap->y * view->x.source_size + tap->x) * pixel_stride;
+            int64_t y = phase_y + view->y.origin + i * view->y.dilation,
+                    x = phase_x + view->x.origin + j * view->x.dilation;
+            if (y % view->y.result_step || x % view->x.result_step) continue;
+            y /= view->y.result_step, x /= view->x.result_step;
+            taps[found.tap_count++] =
+                (phase_tap){i * view->x.taps + j, y, x, (y * view->x.source_size + x) * view->source_stride};
+            found.top = wk_min(found.top, y), found.bottom = wk_max(found.bottom, y);
+            found.left = wk_min(found.left, x), found.right = wk_max(found.right, x);
         }
     }
-    return count;
+    return found;
 }
 
-/* How many of the first `cells` cells have a pixel in a phase whose pixels are `height` by `width` an image.
- */
-static int64_t pixels_before(const wk_product *product, int64_t cells, int64_t height, int64_t width) {
-    int64_t across = axis_cells(&product->x), down = axis_cells(&product->y), line = cells / across;
-    int64_t y = line % down;
-    return (line / down * height + y) * width + (y < height ? wk_min(cells % across, width) : 0);
+/* How many of the first `cells` cells have a pixel in the phase. */
+static int64_t pixels_before(const source_view *view, const phase *at, int64_t cells) {
+    int64_t across = axis_cells(&view->x), down = axis_cells(&view->y), line = cells / across,
+            y = line % down;
+    return (line / down * at->height + y) * at->width +
+           (y < at->height ? wk_min(cells % across, at->width) : 0);
 }
 
-static void list_phase(const wk_product *product, const source_view *source, int64_t phase_y, int64_t phase_x,
-                       int64_t first, int64_t cells, listing *list) {
-    const source_view view = *source;
-    int64_t height = wk_ceil_div(view.y.result_size - phase_y, view.y.result_step);
-    int64_t width = wk_ceil_div(view.x.result_size - phase_x, view.x.result_step);
-    int64_t pixel = pixels_before(product, first, height, width);
-    int64_t end = pixels_before(product, first + cells, height, width);
-    int64_t x = pixel % width, y = pixel / width % height, image = pixel / width / height;
-    int64_t source_stride = product->source.pixel, result_stride = product->result.pixel;
-    const phase_tap *used = list->phase_taps;
-    int64_t tap_count = find_phase_taps(source, source_stride, phase_y, phase_x, list->phase_taps);
+typedef struct {
+    int64_t image, y, x;
+} cell;
+
+/* Fills `count` rows of a tile, from `row` on, with cells that lie side by side. */
+WK_INLINE void list_run(const source_view *view, const phase *at, cell first, int row, int count,
+                        int64_t *offsets, tile_tap *taps) {
+    int64_t line = first.image * view->y.result_size + first.y * view->y.result_step + at->y;
+    int64_t result =
+        (line * view->x.result_size + first.x * view->x.result_step + at->x) * view->result_stride;
+    int64_t y = first.y * view->y.source_step, x = first.x * view->x.source_step, step = view->x.source_step;
+    int64_t own = first.image * view->image_stride + (y * view->x.source_size + x) * view->source_stride;
+    bool inside =
+        !view->zeros || (y + at->top >= 0 && y + at->bottom < view->y.source_size && x + at->left >= 0 &&
+                         x + (count - 1) * step + at->right < view->x.source_size);
+    for (int r = 0; r < count; r++) offsets[row + r] = result + r * view->x.result_step * view->result_stride;
+    for (int64_t t = 0; t < at->tap_count; t++) {
+        phase_tap tap = at->taps[t];
+        const float **rows = taps[t].rows + row;
+        int64_t offset = own + tap.offset, stride = step * view->source_stride;
+        taps[t].tap = tap.tap;
+        if (inside && count == TILE_ROWS) {
+            WK_UNROLL for (int r = 0; r < TILE_ROWS; r++) rows[r] = view->pixels + offset + r * stride;
+            continue;
+        }
+        uint64_t width =
+            (uint64_t)(y + tap.y) < (uint64_t)view->y.source_size ? (uint64_t)view->x.source_size : 0;
+        for (int r = 0; r < count; r++, offset += stride)
+            rows[r] =
+                inside || (uint64_t)(x + r * step + tap.x) < width ? view->pixels + offset : view->zeros;
+    }
+}
+
+static void list_phase(source_view view, phase at, int64_t first, int64_t cells, listing *list) {
+    int64_t pixel = pixels_before(&view, &at, first), end = pixels_before(&view, &at, first + cells);
+    cell next = {pixel / at.width / at.height, pixel / at.width % at.height, pixel % at.width};
     while (pixel < end) {
         pixel_tile *tile = &list->tiles[list->count++];
-        tile_tap *taps = list->free_taps;
-        list->free_taps += tap_count;
-        int rows = next_tile_rows(end - pixel);
-        tile->rows = rows;
-        tile->tap_count = tap_count;
-        tile->taps = taps;
-        for (int64_t t = 0; t < tap_count; t++) taps[t].tap = used[t].tap;
-        for (int r = 0; r < rows; r++, pixel++) {
-            int64_t line = image * view.y.result_size + y * view.y.result_step + phase_y;
-            tile->offsets[r] = (line * view.x.result_size + x * view.x.result_step + phase_x) * result_stride;
-            int64_t from_y = y * view.y.source_step, from_x = x * view.x.source_step;
-            int64_t centre =
-                image * view.image_stride + (from_y * view.x.source_size + from_x) * source_stride;
-            for (int64_t t = 0; t < tap_count; t++) {
-                bool inside = !view.zeros || ((uint64_t)(from_y + used[t].y) < (uint64_t)view.y.source_size &&
-                                              (uint64_t)(from_x + used[t].x) < (uint64_t)view.x.source_size);
-                taps[t].rows[r] = inside ? view.pixels + (centre + used[t].offset) : view.zeros;
-            }
-            if (++x < width) continue;
-            x = 0;
-            if (++y == height) y = 0, image++;
+        tile->rows = next_tile_rows(end - pixel);
+        tile->tap_count = at.tap_count;
+        tile->taps = list->free_taps;
+        for (int row = 0, count; row < tile->rows; row += count) {
+            count = (int)wk_min(tile->rows - row, at.width - next.x);
+            list_run(&view, &at, next, row, count, tile->offsets, list->free_taps);
+            next.x += count;
+            if (next.x == at.width) next.x = 0, next.y++;
+            if (next.y == at.height) next.y = 0, next.image++;
         }
+        list->free_taps += at.tap_count;
+        pixel += tile->rows;
     }
 }
 
@@ -160,13 +185,19 @@ tile_list wk_list_windows(const wk_product *product, const float *source, const 
                           int64_t cells, char *scratch) {
     const wk_product_axis *y = &product->y, *x = &product->x;
     scratch_layout at = lay_out(product, cells);
-    listing list = {(pixel_tile *)scratch, 0, (tile_tap *)(scratch + at.taps),
-                    (phase_tap *)(scratch + at.phase_taps)};
-    source_view view = {source, zeros, y->source_size * x->source_size * product->source.pixel, *y, *x};
+    listing list = {(pixel_tile *)scratch, 0, (tile_tap *)(scratch + at.taps)};
+    source_view view = {source,
+                        zeros,
+                        y->source_size * x->source_size * product->source.pixel,
+                        product->source.pixel,
+                        product->result.pixel,
+                        *y,
+                        *x};
     if (product->few_channels) view = copy_band(product, source, first, cells, (float *)(scratch + at.band));
     for (int64_t phase_y = 0; phase_y < wk_min(y->result_step, y->result_size); phase_y++) {
         for (int64_t phase_x = 0; phase_x < wk_min(x->result_step, x->result_size); phase_x++)
-            list_phase(product, &view, phase_y, phase_x, first, cells, &list);
+            list_phase(view, find_phase(&view, phase_y, phase_x, (phase_tap *)(scratch + at.phase_taps)),
+                       first, cells, &list);
     }
     return (tile_list){list.tiles, list.count};
 }

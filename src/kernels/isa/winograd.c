@@ -64,9 +64,7 @@ static winograd_call make_plan(const wk_product *product, int threads) {
         .zero_floats = wk_round_up(product->channels, LINE_FLOATS),
     };
 
-    call.problem.weight_position_floats =
-        odd_lines(slice * wk_min(TILE_COLUMNS, wk_round_up(product->columns, LANES)));
-    call.weight_floats = call.panels * call.slices * POSITIONS * call.problem.weight_position_floats;
+    call.weight_floats = call.panels * call.slices * POSITIONS * WEIGHT_POSITION_FLOATS;
     int64_t patch_floats = POSITIONS * call.slices * call.problem.slot_floats;
     call.transforms_first = call.weight_floats <= SMALL_WEIGHT_FLOATS &&
                             call.patches >= wk_max(2 * (int64_t)MOST_PATCHES, 12 * (int64_t)threads);
@@ -95,7 +93,7 @@ static wk_scratch winograd_scratch(const wk_product *product, int threads) {
     int64_t shared =
         call.zero_floats + (call.transforms_first ? call.weight_floats : call.round * call.source_floats);
     int64_t own = panel_floats(&call) + sum_floats(&call) +
-                  (call.transforms_first ? call.source_floats : 6 * call.problem.weight_position_floats);
+                  (call.transforms_first ? call.source_floats : 6 * WEIGHT_POSITION_FLOATS);
     return (wk_scratch){sizeof(float) * (size_t)shared, sizeof(float) * (size_t)own};
 }
 
@@ -111,7 +109,7 @@ static void list_batch(const winograd_call *call, int64_t index, patch_batch *ba
 /* A weight that was transformed ahead is [panel][slice][position][channel][column]. */
 static float *transformed_row(const winograd_call *call, const weight_block *block, int row) {
     int64_t index = block->column / TILE_COLUMNS * call->slices + block->channel / call->problem.slice;
-    return shared_floats(call) + (index * 6 + row) * 6 * call->problem.weight_position_floats;
+    return shared_floats(call) + (index * 6 + row) * 6 * WEIGHT_POSITION_FLOATS;
 }
 
 static void weight_task(void *context, int64_t index, int worker) {
@@ -123,7 +121,7 @@ static void weight_task(void *context, int64_t index, int worker) {
                                         wk_worker_scratch(call->workspace, worker))
                              .first;
     for (int row = 0; row < 6; row++)
-        wk_transform_weights(problem, &block, panel, row, transformed_row(call, &block, row));
+        wk_transform_weights(&block, panel, row, transformed_row(call, &block, row), &(prefetcher){0});
 }
 
 static void batch_task(void *context, int64_t index, int worker) {
@@ -138,11 +136,9 @@ static void batch_task(void *context, int64_t index, int worker) {
     for (int64_t column = 0; column < product->columns; column += TILE_COLUMNS) {
         for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
             weight_block block = panel_block(product, problem->slice, channel, column);
-            for (int row = 0; row < 6; row++) {
-                prefetcher ahead = {0};
+            for (int row = 0; row < 6; row++)
                 wk_multiply_positions(problem, &batch, &block, row, sources,
-                                      transformed_row(call, &block, row), sums, &ahead);
-            }
+                                      transformed_row(call, &block, row), sums, &(prefetcher){0});
         }
         wk_transform_sums(problem, &batch, column, sums, buffer);
     }
@@ -183,9 +179,10 @@ static void panel_task(void *context, int64_t index, int worker) {
         weight_block block = panel_block(product, problem->slice, channel, column);
         const float *panel = wk_fetch_block(product, BY_CHANNEL, problem->operands, &block, buffer).first;
         prefetcher ahead = prefetcher_after(problem, &block);
-        pace(&ahead, batch.count, 32 * block.channels * block.columns);
+        /* Most positions take every patch, and transforming a row takes one step for each channel. */
+        pace(&ahead, tile_steps(batch.count, 32 * block.channels * block.columns) + 6 * block.channels);
         for (int row = 0; row < 6; row++) {
-            wk_transform_weights(problem, &block, panel, row, weights);
+            wk_transform_weights(&block, panel, row, weights, &ahead);
             wk_multiply_positions(problem, &batch, &block, row, sources, weights, sums, &ahead);
         }
     }

@@ -170,7 +170,7 @@ static __attribute__((noinline)) void recompute(const winograd_problem *problem,
         tiles[tile].offsets[tiles[tile].rows++] = results[i];
         for (int tap = 0; tap < 9; tap++) {
             taps[tile][tap].rows[row] = pixels[(i / 4 + tap / 3) * 6 + i % 4 + tap % 3];
-            taps[tile][tap].tap = weight_tap(product, tap);
+            taps[tile][tap].tap = tap;
         }
     }
     wk_epilogue epilogue = problem->operands->epilogue;

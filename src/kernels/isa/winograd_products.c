@@ -3,34 +3,39 @@
 #include "kernels/isa/winograd_steps.h"
 #include "kernels/isa/winograd_transforms.h"
 
-WK_INLINE void transform_weight_row(int row, const float *first_tap, int64_t tap_stride, int64_t channels,
-                                    int64_t width, float *to, int64_t position_floats) {
-    for (int64_t channel = 0; channel < channels; channel++, first_tap += 9 * width, to += width) {
+WK_INLINE void transform_weight(int row, const float *taps, int64_t width, float *to) {
+    vec halfway[3], in[3], out[6];
+    WK_UNROLL for (int x = 0; x < 3; x++) {
+        WK_UNROLL for (int y = 0; y < 3; y++) in[y] = vec_load(taps + (y * 3 + x) * width);
+        winograd_weight(in, out);
+        halfway[x] = out[row];
+    }
+    winograd_weight(halfway, out);
+    WK_UNROLL for (int64_t x = 0; x < 6; x++) vec_store(to + x * WEIGHT_POSITION_FLOATS, out[x]);
+}
+
+WK_INLINE void transform_panel(int row, const float *panel, int64_t channels, int64_t width, float *to,
+                               prefetcher *ahead) {
+    for (int64_t channel = 0; channel < channels; channel++, panel += 9 * width, to += width) {
+        prefetch_step(ahead);
         WK_UNROLL for (int64_t column = 0; column < TILE_COLUMNS; column += LANES) {
-            if (column == width) break;
-            vec halfway[3], in[3], out[6];
-            WK_UNROLL for (int x = 0; x < 3; x++) {
-                WK_UNROLL for (int y = 0; y < 3; y++) in[y] =
-                    vec_load(first_tap + (y * 3 + x) * tap_stride + column);
-                winograd_weight(in, out);
-                halfway[x] = out[row];
-            }
-            winograd_weight(halfway, out);
-            WK_UNROLL for (int x = 0; x < 6; x++) vec_store(to + x * position_floats + column, out[x]);
+            if (column < width) transform_weight(row, panel + column, width, to + column);
         }
     }
 }
 
-void wk_transform_weights(const winograd_problem *problem, const weight_block *block, const float *panel,
-                          int row, float *weights) {
+void wk_transform_weights(const weight_block *block, const float *panel, int row, float *weights,
+                          prefetcher *ahead) {
     int64_t width = wk_round_up(block->columns, LANES);
-    int64_t first = weight_tap(problem->product, 0) * width,
-            stride = weight_tap(problem->product, 1) * width - first;
+    prefetcher walk = *ahead;
     WK_UNROLL for (int constant = 0; constant < 6; constant++) {
-        if (row == constant)
-            transform_weight_row(constant, panel + first, stride, block->channels, width, weights,
-                                 problem->weight_position_floats);
+        if (row != constant) continue;
+        if (width == TILE_COLUMNS)
+            transform_panel(constant, panel, block->channels, TILE_COLUMNS, weights, &walk);
+        else
+            transform_panel(constant, panel, block->channels, width, weights, &walk);
     }
+    *ahead = walk;
 }
 
 void wk_multiply_positions(const winograd_problem *problem, const patch_batch *batch,
@@ -49,7 +54,7 @@ void wk_multiply_positions(const winograd_problem *problem, const patch_batch *b
         job.first = (position + x) * problem->sum_position_floats;
         wk_multiply_rows(&job, &slots, batch->rows[position_kind(row)][position_kind(x)]);
         slots.source += problem->source_position_floats;
-        job.panels += problem->weight_position_floats;
+        job.panels += WEIGHT_POSITION_FLOATS;
     }
     *ahead = job.ahead;
 }

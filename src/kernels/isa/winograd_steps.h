@@ -7,7 +7,13 @@
 
 #include "kernels/isa/panels.h"
 
-enum { POSITIONS = 36, MOST_PATCHES = 72 };
+enum {
+    POSITIONS = 36,
+    MOST_PATCHES = 72,
+    /* From one position of transformed weights to the next: a slice of a panel, and an odd number of lines.
+     */
+    WEIGHT_POSITION_FLOATS = 64 * TILE_COLUMNS + LINE_FLOATS,
+};
 
 /* With dilation d, an axis falls into d interleaved ones, each cut into patches of its own. */
 static inline int64_t axis_patches(const wk_product_axis *axis) {
@@ -23,12 +29,6 @@ static inline int64_t axis_overhang(const wk_product_axis *axis) {
 }
 
 WK_INLINE int position_kind(int position) { return position == 0 ? 0 : position < 5 ? 1 : 2; }
-
-/* Which of the weight's nine taps meets the `tap`-th pixel of a window; an input gradient turns them around.
- */
-static inline int weight_tap(const wk_product *product, int tap) {
-    return product->x.dilation < 0 ? 8 - tap : tap;
-}
 
 static inline weight_block panel_block(const wk_product *product, int64_t slice, int64_t channel,
                                        int64_t column) {
@@ -55,7 +55,7 @@ typedef struct {
     int64_t slice;
     /* Transformed sources are [slice][position][slot][channel], weights [position][channel][column] and sums
      * [position][slot][column]. */
-    int64_t slot_floats, source_position_floats, weight_position_floats, sum_position_floats;
+    int64_t slot_floats, source_position_floats, sum_position_floats;
 } winograd_problem;
 
 #define wk_list_patches WK_PER_ISA(wk_list_patches)
@@ -72,8 +72,8 @@ void wk_transform_sources(const winograd_problem *problem, const patch_batch *ba
                           float *sources);
 
 /* From one panel, in BY_CHANNEL order, to the six positions of `row`. */
-void wk_transform_weights(const winograd_problem *problem, const weight_block *block, const float *panel,
-                          int row, float *weights);
+void wk_transform_weights(const weight_block *block, const float *panel, int row, float *weights,
+                          prefetcher *ahead);
 
 /* Adds one slice's products to the sums of the six positions of `row`. */
 void wk_multiply_positions(const winograd_problem *problem, const patch_batch *batch,
