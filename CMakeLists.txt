@@ -53,6 +53,7 @@ function(add_isa_sources target pattern)
   endforeach()
 endfunction()
 add_isa_sources(wick src/*/isa/*.c)
+set_source_files_properties(src/codegen/isa/chain.c PROPERTIES COMPILE_OPTIONS -fno-jump-tables)
 
 include(GNUInstallDirs)
 install(TARGETS wick)

@@ -166,29 +166,34 @@ static void take_slot(assigner *a, int id) {
     a->slots[a->code.slot_count++] = reserve(a, scalar ? 1 : tile_elements(a), node->size);
 }
 
-static void emit_links(assigner *a, int id) {
+static void emit_link(assigner *a, int id) {
     const wk_tile_node *node = &a->body->nodes[id];
     const node_state *state = &a->states[id];
+    wk_link *link = a->next_link++;
     if (state->continues)
-        a->next_link--; /* over the end of the chain */
+        link[-1].flags &= ~(unsigned)WK_LINK_ENDS;
     else
-        a->steps[a->step_count++] = (wk_tile_step){WK_STEP_CHAIN, .links = a->next_link};
+        a->steps[a->step_count++] = (wk_tile_step){WK_STEP_CHAIN, .links = link};
 
+    *link =
+        (wk_link){.flags = WK_LINK_ENDS | (state->stored ? WK_LINK_STORES : 0), .destination = state->place};
     int carried = state->carried;
     if (carried == WK_NONE) {
         carried = node->operand_count > 1 && (node->step.scalars & 3) == 1;
-        int code = WK_LINK_CODE(WK_OP_input, 0, node->step.scalars >> carried & 1);
-        *a->next_link++ = (wk_link){code, {a->states[node->step.operands[carried]].place}};
+        link->flags |= node->step.scalars >> carried & 1 ? WK_LINK_SPLATS : WK_LINK_LOADS;
+        link->source = a->states[node->step.operands[carried]].place;
     }
-    wk_link link = {WK_LINK_CODE(node->op, is_square(node) ? WK_BOTH_CARRIED : carried, 0), {0}};
+    bool commutes = wk_ops[node->op].flags & WK_COMMUTES || node->op == WK_OP_fma;
+    link->code = WK_LINK_CODE(node->op,
+                              is_square(node)            ? WK_BOTH_CARRIED
+                              : commutes && carried == 1 ? 0
+                                                         : carried,
+                              0);
     for (int i = 0, count = 0; i < node->operand_count && !is_square(node); i++) {
         if (i == carried) continue;
-        link.code += (int)(node->step.scalars >> i & 1) << count;
-        link.places[count++] = a->states[node->step.operands[i]].place;
+        link->code += (int)(node->step.scalars >> i & 1) << count;
+        link->operands[count++] = a->states[node->step.operands[i]].place;
     }
-    *a->next_link++ = link;
-    if (state->stored) *a->next_link++ = (wk_link){WK_LINK_CODE(WK_OP_update, 0, 0), {state->place}};
-    *a->next_link++ = (wk_link){WK_LAST_LINK, {0}};
 }
 
 static void emit_step(assigner *a, int id) {
@@ -208,7 +213,7 @@ static void emit(assigner *a) {
         release_operands(a, id);
         take_slot(a, id);
         if (node->step.kind == WK_STEP_CHAIN)
-            emit_links(a, id);
+            emit_link(a, id);
         else
             emit_step(a, id);
         for (int phase = (int)node->phase; phase < WK_PHASE_COUNT; phase++)
@@ -233,7 +238,7 @@ wk_tile_code wk_tile_assign(const wk_tiling *tiling, const wk_tile_body *body) {
 
     a.code.slots = a.slots = WK_NEW(arena, size_t, a.order_count);
     a.code.steps = a.steps = WK_NEW(arena, wk_tile_step, a.order_count);
-    a.next_link = WK_NEW(arena, wk_link, 4 * a.order_count); /* a load, the op, a store and the end */
+    a.next_link = WK_NEW(arena, wk_link, a.order_count);
     emit(&a);
     return a.code;
 }

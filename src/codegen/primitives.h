@@ -14,7 +14,8 @@
 /* Follows the dtypes in the table of casts, where WK_BOOL means bytes in memory. */
 #define WK_MASK WK_DTYPE_COUNT
 
-/* Bit i of `scalars` is set if operand i is a scalar. The operand of a unary routine never is. */
+/* Bit i of `scalars` is set if operand i is a scalar. If all are, so is the result, and `count` is one
+ * granule. */
 typedef void wk_pointwise(void *result, const void *const operands[3], unsigned scalars, int64_t count);
 
 /* What an element's index is masked with to read an operand: a scalar is always read from its start. */
@@ -70,25 +71,38 @@ typedef struct {
     wk_fold *each_row, *each_column;
 } wk_folds;
 
+/* The float32 sum of `first` and its dot with `second` together, as normalisation needs them. */
+typedef void wk_paired_fold(double *sums, double *dots, const float *first, const float *second,
+                            wk_extent extent);
+
 /* Indexed by the operand's dtype. Totals are f64 or i64, but have the operand's dtype for amax and amin. */
 typedef struct {
     wk_folds of[WK_OP_COUNT][WK_DTYPE_COUNT];
+    wk_paired_fold *pair_each_row, *pair_each_column;
 } wk_fold_table;
 WK_DECLARE_PER_ISA(wk_fold_table, wk_reductions)
 
 /* A chain is a run of cheap ops on 32-bit elements. It takes a few vectors at a time through all its links,
- * with the latest value, the carry, in registers. Besides element-wise ops, `input` loads the carry and
- * `update` stores it. */
+ * with the latest value, the carry, in registers. */
 typedef struct {
-    int code;      /* from WK_LINK_CODE */
-    int places[2]; /* of the operands other than the carry */
+    int code;        /* from WK_LINK_CODE */
+    unsigned flags;  /* WK_LINK_ bits */
+    int operands[2]; /* the places of those other than the carry */
+    int source, destination;
 } wk_link;
 
-/* `carried` is the operand that the carry stands for; bit i of `scalars` is set if places[i] is a scalar. */
+enum {
+    WK_LINK_LOADS = 1,  /* before the op, the carry is loaded from the tile at `source` */
+    WK_LINK_SPLATS = 2, /* or from the scalar there */
+    WK_LINK_STORES = 4, /* after it, the carry is stored to `destination` */
+    WK_LINK_ENDS = 8,   /* the chain's last link, which also stores */
+};
+
+/* `carried` is the operand that the carry stands for; where the first two commute, it is not the second.
+ * Bit i of `scalars` is set if operands[i] is a scalar. */
 #define WK_LINK_CODE(op, carried, scalars) ((op) * 12 + (carried) * 4 + (scalars))
 /* For `carried` in mul: the carry is squared. */
 #define WK_BOTH_CARRIED 2
-#define WK_LAST_LINK WK_LINK_CODE(WK_OP_undefined, 0, 0)
 
 typedef struct {
     void (*run)(const wk_link *links, char *const *places, int64_t count);

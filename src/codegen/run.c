@@ -98,12 +98,19 @@ static char *totals_of(const wk_tiled_loop *loop, char *totals, int reduction) {
 }
 
 static void fold(const cursor *c, const wk_tile_step *step, wk_extent extent) {
-    const wk_folds *folds = &c->loop->reductions[step->reduction].folds;
-    bool along_rows = c->loop->reduced & WK_COLUMNS, down_columns = c->loop->reduced & WK_ROWS;
+    const wk_tiled_loop *loop = c->loop;
+    bool along_rows = loop->reduced & WK_COLUMNS, down_columns = loop->reduced & WK_ROWS;
     if (along_rows == down_columns) extent = (wk_extent){1, extent.rows * extent.columns};
-    (along_rows ? folds->each_row : folds->each_column)(totals_of(c->loop, c->totals, step->reduction),
-                                                        c->places[step->operands[0]],
-                                                        c->places[step->operands[1]], extent);
+    void *totals = totals_of(loop, c->totals, step->reductions[0]);
+    const void *first = c->places[step->operands[0]], *second = c->places[step->operands[1]];
+    if (step->kind == WK_STEP_SUM_AND_DOT) {
+        const wk_fold_table *table = wk_reductions(loop->isa);
+        void *dots = totals_of(loop, c->totals, step->reductions[1]);
+        (along_rows ? table->pair_each_row : table->pair_each_column)(totals, dots, first, second, extent);
+    } else {
+        const wk_folds *folds = &loop->reductions[step->reductions[0]].folds;
+        (along_rows ? folds->each_row : folds->each_column)(totals, first, second, extent);
+    }
 }
 
 static void run_step(const cursor *c, const wk_tile_step *step, wk_extent extent, bool scalar) {
@@ -135,7 +142,8 @@ static void run_step(const cursor *c, const wk_tile_step *step, wk_extent extent
                                        loop->pitches[step->access], extent);
         break;
     case WK_STEP_REQUIRE: require(c, step, count); break;
-    case WK_STEP_REDUCE: fold(c, step, extent); break;
+    case WK_STEP_REDUCE:
+    case WK_STEP_SUM_AND_DOT: fold(c, step, extent); break;
     case WK_STEP_CONSTANT: break;
     }
 }

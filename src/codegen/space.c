@@ -133,9 +133,11 @@ static int64_t even_piece(int64_t size, int64_t target, int64_t multiple) {
     return wk_min(size, wk_round_up(wk_ceil_div(size, pieces), multiple));
 }
 
-/* The fewest rows whose elements are a multiple of `block`, which is a power of two. */
+/* The fewest rows whose elements are a multiple of `block`. */
 static int64_t rows_to_fill(int64_t columns, int64_t block) {
-    return block / wk_min(block, columns & -columns);
+    int64_t rows = 1;
+    while (rows * columns % block) rows++;
+    return rows;
 }
 
 static wk_extent transposing_tile(int64_t rows, int64_t columns, int64_t target) {

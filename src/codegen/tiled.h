@@ -28,6 +28,7 @@ typedef enum {
     WK_STEP_CHAIN,
     WK_STEP_REQUIRE,
     WK_STEP_REDUCE,
+    WK_STEP_SUM_AND_DOT,
 } wk_step_kind;
 
 typedef struct {
@@ -40,7 +41,7 @@ typedef struct {
         wk_move *move;
         const wk_link *links;
         uint64_t immediate; /* a constant's bits, or an iota's first element */
-        int reduction;
+        int reductions[2];  /* one, or a sum and a dot */
         struct {
             int instruction;
             wk_dtype dtype;
@@ -51,7 +52,7 @@ typedef struct {
 /* One value or effect of the body. A chain's node is a single op; assignment joins them. */
 typedef struct {
     wk_tile_step step;
-    wk_op op; /* of a chain's node */
+    wk_op op; /* of a chain's node or a reduction's */
     int operand_count;
     int size;        /* of an element of the result, in bytes; 0 if there is none */
     int cost;        /* for each element, in about sixteenths of a cycle */

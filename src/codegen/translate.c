@@ -213,13 +213,38 @@ static wk_tile_reduction describe_reduction(const translator *t, const wk_instru
     };
 }
 
+static bool is_float32_fold(const translator *t, const wk_tile_node *node, wk_op op) {
+    return node->step.kind == WK_STEP_REDUCE && node->op == op &&
+           t->body.nodes[node->step.operands[0]].size == sizeof(float) &&
+           wk_dtype_is_float(
+               t->tiling->loop->accesses[t->body.reductions[node->step.reductions[0]].access].dtype);
+}
+
+/* Makes one node of a sum and a dot that share an operand, in place of the later; returns whether it could.
+ */
+static bool pair_folds(translator *t, wk_tile_node *earlier, wk_tile_node *later) {
+    const wk_tile_node *sum = later->op == WK_OP_sum ? later : earlier, *dot = sum == later ? earlier : later;
+    if (!is_float32_fold(t, sum, WK_OP_sum) || !is_float32_fold(t, dot, WK_OP_dot)) return false;
+    int shared = sum->step.operands[0], other = dot->step.operands[dot->step.operands[0] == shared];
+    if (dot->step.operands[0] != shared && dot->step.operands[1] != shared) return false;
+    later->step = (wk_tile_step){WK_STEP_SUM_AND_DOT, .operands = {shared, other},
+                                 .reductions = {sum->step.reductions[0], dot->step.reductions[0]}};
+    later->operand_count = 2;
+    later->cost += earlier->cost;
+    *earlier = (wk_tile_node){{.kind = WK_STEP_CONSTANT}, .size = 1}; /* a value that nothing uses */
+    return true;
+}
+
 static void add_reduction(translator *t, const wk_instruction *instruction) {
-    wk_tile_node node = {{WK_STEP_REDUCE, .reduction = t->body.reduction_count}, .cost = PLAIN_COST};
-    node.operand_count = wk_ops[instruction->op].operand_count;
+    wk_tile_step step = {WK_STEP_REDUCE, .reductions = {t->body.reduction_count}};
+    wk_tile_node node = {step, instruction->op, wk_ops[instruction->op].operand_count, .cost = PLAIN_COST};
     for (int i = 0; i < node.operand_count; i++)
         node.step.operands[i] = as_tile(t, t->values[instruction->operands[i]]);
     t->body.reductions[t->body.reduction_count++] = describe_reduction(t, instruction);
-    add(t, node);
+    int added = add(t, node);
+    for (int earlier = added; earlier-- > 0;) {
+        if (pair_folds(t, &t->body.nodes[earlier], &t->body.nodes[added])) break;
+    }
 }
 
 static bool overwrites(const wk_loop *loop, const wk_instruction *instruction) {

@@ -27,7 +27,9 @@ typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), m
 WK_INLINE vec vec_zero(void) { return (vec){0}; }
 WK_INLINE vec vec_load(const float *from) { return *(const unaligned_vec *)from; }
 WK_INLINE void vec_store(float *to, vec value) { *(unaligned_vec *)to = value; }
-WK_INLINE vec vec_select(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+WK_INLINE vec vec_select(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
 /* The IR's clamp: a NaN value stays, and a NaN bound is ignored. */
 WK_INLINE vec vec_clamp(vec value, vec low, vec high) { return vec_lesser(high, vec_greater(low, value)); }
 

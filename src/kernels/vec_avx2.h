@@ -15,7 +15,9 @@ WK_INLINE __m256i first_lanes(int count) {
     return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
 }
 
-WK_INLINE vec vec_load_first(const float *from, int count) { return _mm256_maskload_ps(from, first_lanes(count)); }
+WK_INLINE vec vec_load_first(const float *from, int count) {
+    return _mm256_maskload_ps(from, first_lanes(count));
+}
 
 WK_INLINE void vec_store_first(float *to, vec value, int count) {
     _mm256_maskstore_ps(to, first_lanes(count), value);

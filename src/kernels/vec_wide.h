@@ -12,6 +12,14 @@ typedef double unaligned_dvec __attribute__((vector_size(4 * LANES), aligned(8),
 WK_INLINE dvec dvec_load(const double *from) { return *(const unaligned_dvec *)from; }
 WK_INLINE void dvec_store(double *to, dvec value) { *(unaligned_dvec *)to = value; }
 
+/* The sum of the lanes, as a tree. */
+WK_INLINE double dvec_total(dvec lanes) {
+    double parts[WIDE_LANES];
+    WK_UNROLL for (int i = 0; i < WIDE_LANES; i++) parts[i] = lanes[i];
+    WK_UNROLL for (int i = WIDE_LANES - 1; i > 0; i--) parts[i / 2] += parts[i];
+    return parts[0];
+}
+
 /* dvec_load_floats widens WIDE_LANES floats from memory; dvec_low and dvec_high widen the halves of a vec,
  * and vec_narrow joins them again. dvec_fma rounds as vec_fma does. qvec_multiply gives the whole products
  * of the lanes' low 32 bits. */

@@ -4,6 +4,8 @@
 
 #define UNARY(op, type, expression) WK_UNARY(op##_##type, type, type, expression)
 #define OTHER(op, type, expression) WK_ELEMENTWISE(op##_##type, type, type, type, expression)
+#define SLOW_1(op, type, expression) WK_SLOW(op##_##type, type, 1, expression)
+#define SLOW_2(op, type, expression) WK_SLOW(op##_##type, type, 2, expression)
 #define SELECT(type) WK_ELEMENTWISE(select_##type, type, i32, type, x ? y : z)
 
 #define ORDERING(type)                                                                                       \
@@ -30,9 +32,9 @@ static uint64_t integer_power(int64_t base, int64_t exponent) {
     OTHER(add, type, (Unsigned)x + (Unsigned)y)                                                              \
     OTHER(sub, type, (Unsigned)x - (Unsigned)y)                                                              \
     OTHER(mul, type, (Unsigned)x *(Unsigned)y)                                                               \
-    OTHER(div, type, y == 0 ? 0 : y == -1 ? -(Unsigned)x : (Unsigned)(x / y))                                \
-    OTHER(rem, type, y == 0 || y == -1 ? 0 : x % y)                                                          \
-    OTHER(pow, type, integer_power(x, y))                                                                    \
+    SLOW_2(div, type, y == 0 ? 0 : y == -1 ? -(Unsigned)x : (Unsigned)(x / y))                               \
+    SLOW_2(rem, type, y == 0 || y == -1 ? 0 : x % y)                                                         \
+    SLOW_2(pow, type, integer_power(x, y))                                                                   \
     OTHER(maximum, type, x > y ? x : y)                                                                      \
     OTHER(minimum, type, x < y ? x : y)                                                                      \
     OTHER(shl, type, (Unsigned)y < (bits) ? (Unsigned)x << (Unsigned)y : 0)                                  \
@@ -49,7 +51,7 @@ SELECT(i8)
 SELECT(i16)
 SELECT(i64)
 
-OTHER(rem, f32, fmodf(x, y))
+SLOW_2(rem, f32, fmodf(x, y))
 
 static double hardswish(double x) {
     double shifted = x + 3;
@@ -69,25 +71,25 @@ UNARY(ceil, f64, ceil(x))
 UNARY(trunc, f64, trunc(x))
 UNARY(round, f64, nearbyint(x))
 UNARY(sqrt, f64, sqrt(x))
-UNARY(exp, f64, exp(x))
-UNARY(expm1, f64, expm1(x))
-UNARY(log, f64, log(x))
-UNARY(log1p, f64, log1p(x))
-UNARY(sin, f64, sin(x))
-UNARY(cos, f64, cos(x))
-UNARY(erf, f64, erf(x))
-UNARY(tanh, f64, tanh(x))
-UNARY(sigmoid, f64, 1 / (1 + exp(-x)))
-UNARY(silu, f64, x / (1 + exp(-x)))
-UNARY(gelu, f64, 0.5 * x * erfc(x * -0.7071067811865476))
-UNARY(gelu_tanh, f64, x / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))))
+SLOW_1(exp, f64, exp(x))
+SLOW_1(expm1, f64, expm1(x))
+SLOW_1(log, f64, log(x))
+SLOW_1(log1p, f64, log1p(x))
+SLOW_1(sin, f64, sin(x))
+SLOW_1(cos, f64, cos(x))
+SLOW_1(erf, f64, erf(x))
+SLOW_1(tanh, f64, tanh(x))
+SLOW_1(sigmoid, f64, 1 / (1 + exp(-x)))
+SLOW_1(silu, f64, x / (1 + exp(-x)))
+SLOW_1(gelu, f64, 0.5 * x * erfc(x * -0.7071067811865476))
+SLOW_1(gelu_tanh, f64, x / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))))
 UNARY(hardswish, f64, hardswish(x))
 OTHER(add, f64, x + y)
 OTHER(sub, f64, x - y)
 OTHER(mul, f64, (x * y))
 OTHER(div, f64, x / y)
-OTHER(rem, f64, fmod(x, y))
-OTHER(pow, f64, pow(x, y))
+SLOW_2(rem, f64, fmod(x, y))
+SLOW_2(pow, f64, pow(x, y))
 OTHER(maximum, f64, (x > y) | (isnan(x) != 0) ? x : y)
 OTHER(minimum, f64, (x < y) | (isnan(x) != 0) ? x : y)
 

@@ -1,5 +1,6 @@
 /* Casts. Floats round to nearest even; integers wrap. */
 #include "codegen/isa/elementwise.h"
+#include "kernels/vec.h"
 #include <math.h>
 #include <string.h>
 
@@ -32,6 +33,24 @@ static inline uint32_t round_to_bf16(float value) {
     return choose(isnan(value), 0x7fc0, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+#if defined(__F16C__)
+#define HALVES 8
+
+static void f16_to_f32(void *result, const void *const operands[3], unsigned scalars, int64_t count) {
+    (void)scalars;
+    const __m128i *from = operands[0];
+    for (int64_t i = 0; i < count; i += HALVES)
+        _mm256_storeu_ps((float *)result + i, _mm256_cvtph_ps(_mm_loadu_si128(from++)));
+}
+
+static void f32_to_f16(void *result, const void *const operands[3], unsigned scalars, int64_t count) {
+    (void)scalars;
+    const float *from = operands[0];
+    __m128i *to = result;
+    for (int64_t i = 0; i < count; i += HALVES)
+        _mm_storeu_si128(to++, _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT));
+}
+#else
 /* A subnormal half is a multiple of 2^-24, as the floats from 0.5 to 1 are: adding 0.5 rounds to one. */
 static inline uint32_t round_to_f16(float value) {
     uint32_t magnitude = bits_of(value) & 0x7fffffff;
@@ -48,6 +67,10 @@ static inline float widen_f16(uint32_t half) {
     return float_of(choose(magnitude < 0x400, subnormal, normal) | (half & 0x8000) << 16);
 }
 
+CAST(f16, f32, widen_f16(x))
+CAST(f32, f16, round_to_f16(x))
+#endif
+
 CAST(byte, mask, -(x != 0))
 CAST(mask, byte, x & 1)
 CAST(u8, i32, x)
@@ -55,9 +78,9 @@ CAST(i8, i32, x) /* NOLINT(bugprone-signed-char-misuse) */
 CAST(i16, i32, x)
 CAST(i32, u8, x)
 CAST(i32, i16, x)
-CAST(f16, f32, widen_f16(x))
+
 CAST(bf16, f32, float_of((uint32_t)x << 16))
-CAST(f32, f16, round_to_f16(x))
+
 CAST(f32, bf16, round_to_bf16(x))
 
 CAST(mask, i32, x & 1)

@@ -1,14 +1,19 @@
-/* Runs chains. Each link is one jump and a few vector instructions, with no store unless it asks for one. */
+/* Runs chains. Each link is a few branches and one vector instruction for each register of the carry.
+ *
+ * The build turns jump tables off for this file: some processors mispredict one indirect jump with many
+ * targets on nearly every link, but learn a tree of conditional branches. */
 #include "codegen/primitives.h"
 #include "kernels/vec_math.h"
 
-/* Vectors in the carry: enough to hide a link's jump and the latency of its op. */
-#define WIDTH (LANES == 4 && VEC_REGISTERS == 32 ? 16 : 8)
+/* Vectors in the carry: enough to hide a link's branches and the latency of its op. */
+#define WIDTH (VEC_REGISTERS == 32 ? 16 : 12)
 #define BLOCK (WIDTH * LANES)
+/* What is left of a tile takes this many, and then a granule. */
+#define NARROW 4
 
 WK_INLINE vec apply(wk_op op, vec x, vec y, vec z) {
     switch (op) {
-    case WK_OP_input: return y;
+
     case WK_OP_neg: return -x;
     case WK_OP_abs: return vec_abs(x);
     case WK_OP_not: return (vec)(~(ivec)x);
@@ -40,14 +45,22 @@ typedef struct {
     int width;
 } block;
 
-/* Everything but `carry`, `link` and the block's position is a constant here, so this comes to `width`
- * instructions, or a few times that; an operand that the op lacks is never loaded. */
-WK_INLINE void run_link(vec carry[WIDTH], const wk_link *link, block at, wk_op op, int carried, int scalars) {
-    const float *first = (const float *)at.places[link->places[0]],
-                *second = (const float *)at.places[link->places[1]];
+/* The empty statement keeps the compiler from giving each vector's offset a register of its own. */
+WK_INLINE float *vectors_at(block at, int place) {
+    float *vectors = (float *)at.places[place] + at.start;
+    __asm__("" : "+r"(vectors));
+    return vectors;
+}
+
+WK_INLINE vec scalar_at(block at, int place) { return vec_splat(*(const float *)at.places[place]); }
+
+/* The op, its form and the width are constants here; an operand that the op lacks is never loaded. */
+WK_INLINE void run_op(vec carry[WIDTH], const wk_link *link, block at, wk_op op, int carried, int scalars) {
     WK_UNROLL for (int i = 0; i < at.width; i++) {
-        vec a = scalars & 1 ? vec_splat(*first) : vec_load(first + at.start + i * LANES);
-        vec b = scalars & 2 ? vec_splat(*second) : vec_load(second + at.start + i * LANES);
+        vec a = scalars & 1 ? scalar_at(at, link->operands[0])
+                            : vec_load(vectors_at(at, link->operands[0]) + i * LANES);
+        vec b = scalars & 2 ? scalar_at(at, link->operands[1])
+                            : vec_load(vectors_at(at, link->operands[1]) + i * LANES);
         carry[i] = carried == 0   ? apply(op, carry[i], a, b)
                    : carried == 1 ? apply(op, a, carry[i], b)
                                   : apply(op, a, b, carry[i]);
@@ -56,68 +69,111 @@ WK_INLINE void run_link(vec carry[WIDTH], const wk_link *link, block at, wk_op o
 
 #define FORM(op, carried, scalars)                                                                           \
     case WK_LINK_CODE(WK_OP_##op, carried, scalars):                                                         \
-        run_link(carry, link, at, WK_OP_##op, carried, scalars);                                             \
+        run_op(carry, link, at, WK_OP_##op, carried, scalars);                                               \
         break
-#define FORMS_2(op, carried)                                                                                 \
+#define BINARY(op, carried)                                                                                  \
     FORM(op, carried, 0);                                                                                    \
     FORM(op, carried, 1)
-#define FORMS_3(op, carried)                                                                                 \
-    FORMS_2(op, carried);                                                                                    \
+#define TERNARY(op, carried)                                                                                 \
+    BINARY(op, carried);                                                                                     \
     FORM(op, carried, 2);                                                                                    \
     FORM(op, carried, 3)
-#define BINARY(op)                                                                                           \
-    FORMS_2(op, 0);                                                                                          \
-    FORMS_2(op, 1)
-#define TERNARY(op)                                                                                          \
-    FORMS_3(op, 0);                                                                                          \
-    FORMS_3(op, 1);                                                                                          \
-    FORMS_3(op, 2)
+
+WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
+    switch (link->code) {
+        FORM(neg, 0, 0);
+        FORM(abs, 0, 0);
+        FORM(not, 0, 0);
+        FORM(sqrt, 0, 0);
+
+        BINARY(and, 0);
+        BINARY(or, 0);
+        BINARY(xor, 0);
+        BINARY(eq, 0);
+        BINARY(ne, 0);
+        BINARY(sub, 0);
+        BINARY(sub, 1);
+        BINARY(div, 0);
+        BINARY(div, 1);
+        BINARY(maximum, 0);
+        BINARY(maximum, 1);
+        BINARY(minimum, 0);
+        BINARY(minimum, 1);
+        BINARY(lt, 0);
+        BINARY(lt, 1);
+        BINARY(le, 0);
+        BINARY(le, 1);
+        TERNARY(fma, 0);
+        TERNARY(fma, 2);
+        BINARY(clamp, 0);
+        FORM(clamp, 0, 2);
+        TERNARY(clamp, 1);
+        TERNARY(clamp, 2);
+        TERNARY(select, 0);
+        TERNARY(select, 1);
+        TERNARY(select, 2);
+    case WK_LINK_CODE(WK_OP_mul, WK_BOTH_CARRIED, 0):
+        WK_UNROLL for (int i = 0; i < at.width; i++) carry[i] *= carry[i];
+        break;
+    default: __builtin_unreachable();
+    }
+}
+
+#define SHORTCUT(op, scalars)                                                                                \
+    if (link->code == WK_LINK_CODE(WK_OP_##op, 0, scalars)) {                                                \
+        run_op(carry, link, at, WK_OP_##op, 0, scalars);                                                     \
+        if (link->flags & WK_LINK_STORES) return link;                                                       \
+        link++;                                                                                              \
+    }
+
+/* Runs links up to one that stores, and returns it. The commonest ops come in their usual order, ahead of the
+ * tree: scaling, shifting and clamping then cost one branch each. */
+WK_INLINE const wk_link *run_until_store(vec carry[WIDTH], const wk_link *link, block at) {
+    for (;;) {
+        const wk_link *first = link;
+        SHORTCUT(mul, 1)
+        SHORTCUT(mul, 0)
+        SHORTCUT(add, 1)
+        SHORTCUT(add, 0)
+        SHORTCUT(clamp, 3)
+        if (link != first) continue;
+        dispatch(carry, link, at);
+        if (link->flags & WK_LINK_STORES) return link;
+        link++;
+    }
+}
 
 WK_INLINE void run_block(const wk_link *link, block at) {
-    vec carry[WIDTH];
-    WK_UNROLL for (int i = 0; i < at.width; i++) carry[i] = vec_zero();
     for (;; link++) {
-        switch (link->code) {
-            FORMS_2(input, 0);
-            FORM(neg, 0, 0);
-            FORM(abs, 0, 0);
-            FORM(not, 0, 0);
-            FORM(sqrt, 0, 0);
-            BINARY(add);
-            BINARY(sub);
-            BINARY(mul);
-            BINARY(div);
-            BINARY(maximum);
-            BINARY(minimum);
-            BINARY(and);
-            BINARY(or);
-            BINARY(xor);
-            BINARY(eq);
-            BINARY(ne);
-            BINARY(lt);
-            BINARY(le);
-            TERNARY(fma);
-            TERNARY(clamp);
-            TERNARY(select);
-        case WK_LINK_CODE(WK_OP_mul, WK_BOTH_CARRIED, 0):
-            WK_UNROLL for (int i = 0; i < at.width; i++) carry[i] *= carry[i];
-            break;
-        case WK_LINK_CODE(WK_OP_update, 0, 0): {
-            float *to = (float *)at.places[link->places[0]] + at.start;
-            WK_UNROLL for (int i = 0; i < at.width; i++) vec_store(to + i * LANES, carry[i]);
-            break;
+        vec carry[WIDTH];
+        if (link->flags & WK_LINK_LOADS) {
+            WK_UNROLL for (int i = 0; i < at.width; i++) carry[i] =
+                vec_load(vectors_at(at, link->source) + i * LANES);
+        } else {
+            WK_UNROLL for (int i = 0; i < at.width; i++) carry[i] = scalar_at(at, link->source);
         }
-        case WK_LAST_LINK: return;
-        default: __builtin_unreachable();
+        for (;; link++) {
+            link = run_until_store(carry, link, at);
+            float *to = vectors_at(at, link->destination);
+            WK_UNROLL for (int i = 0; i < at.width; i++) vec_store(to + i * LANES, carry[i]);
+            if (link->flags & WK_LINK_ENDS) return;
+            if (link[1].flags & (WK_LINK_LOADS | WK_LINK_SPLATS)) break;
         }
     }
 }
 
+/* Takes blocks of `width` vectors from `start` on while the padded tile has one. Returns where they end. */
+WK_INLINE int64_t run_blocks(const wk_link *links, char *const *places, int64_t start, int64_t count,
+                             int width) {
+    for (; start + width * LANES - WK_GRANULE < count; start += width * LANES)
+        run_block(links, (block){places, start, width});
+    return start;
+}
+
 static void run_chain(const wk_link *links, char *const *places, int64_t count) {
-    int64_t start = 0;
-    for (; start + BLOCK - WK_GRANULE < count; start += BLOCK)
-        run_block(links, (block){places, start, WIDTH});
-    for (; start < count; start += WK_GRANULE) run_block(links, (block){places, start, WK_GRANULE / LANES});
+    int64_t start = run_blocks(links, places, 0, count, WIDTH);
+    if (NARROW * LANES > WK_GRANULE) start = run_blocks(links, places, start, count, NARROW);
+    run_blocks(links, places, start, count, WK_GRANULE / LANES);
 }
 
 const wk_chain_runner WK_PER_ISA(wk_chains) = {run_chain, BLOCK};

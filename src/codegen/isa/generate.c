@@ -6,7 +6,7 @@
 
 #define ROUNDS 10
 /* Vectors of blocks in flight, to hide the multiplier's latency. */
-#define WAYS 2
+#define WAYS 3
 #define BATCH (WAYS * WIDE_LANES)
 
 WK_INLINE qvec lane_numbers(void) {
@@ -26,29 +26,34 @@ typedef struct {
     qvec words[4];
 } blocks;
 
-WK_INLINE blocks philox_blocks(qvec seeds, qvec numbers) {
+/* Rounds are the outer loop so that the ways share their keys and overlap. */
+WK_INLINE void philox_blocks(blocks *states, int ways, qvec seeds) {
     qvec first_key = seeds, second_key = seeds >> 32;
-    blocks state = {{numbers, numbers >> 32}};
     WK_UNROLL for (int round = 0; round < ROUNDS; round++) {
-        qvec first = qvec_multiply(state.words[0], (qvec){0} + 0xd2511f53);
-        qvec second = qvec_multiply(state.words[2], (qvec){0} + 0xcd9e8d57);
-        state = (blocks){{second >> 32 ^ (state.words[1] ^ first_key), second,
-                          first >> 32 ^ (state.words[3] ^ second_key), first}};
+        WK_UNROLL for (int way = 0; way < ways; way++) {
+            const qvec *words = states[way].words;
+            qvec first = qvec_multiply(words[0], (qvec){0} + 0xd2511f53),
+                 second = qvec_multiply(words[2], (qvec){0} + 0xcd9e8d57);
+            states[way] = (blocks){{second >> 32 ^ (words[1] ^ first_key), second,
+                                    first >> 32 ^ (words[3] ^ second_key), first}};
+        }
         first_key += 0x9e3779b9;
         second_key += 0xbb67ae85;
     }
-    return state;
 }
+
+WK_INLINE blocks numbered_blocks(qvec numbers) { return (blocks){{numbers, numbers >> 32}}; }
 
 WK_INLINE void store_blocks(uint32_t *to, blocks state) {
     qvec front = (state.words[0] & UINT32_MAX) | state.words[1] << 32,
          back = (state.words[2] & UINT32_MAX) | state.words[3] << 32;
-    uint64_t pairs[2 * WIDE_LANES];
+    qvec low = {0}, high = {0};
     WK_UNROLL for (int i = 0; i < WIDE_LANES; i++) {
-        pairs[2 * i] = front[i];
-        pairs[2 * i + 1] = back[i];
+        low[i] = (i % 2 ? back : front)[i / 2];
+        high[i] = (i % 2 ? back : front)[(WIDE_LANES + i) / 2];
     }
-    memcpy(to, pairs, sizeof pairs);
+    memcpy(to, &low, sizeof low);
+    memcpy(to + LANES, &high, sizeof high);
 }
 
 /* Words first .. first + count - 1 of one seed's stream: every word of a block is used. */
@@ -58,8 +63,11 @@ static void philox_run(uint32_t *result, uint64_t seed, uint64_t first, int64_t 
         uint32_t edge[4 * BATCH];
         int64_t low = wk_max(start, 0), high = wk_min(start + 4 * BATCH, count);
         uint32_t *to = high - low == 4 * BATCH ? result + start : edge;
-        WK_UNROLL for (int way = 0; way < WAYS; way++) store_blocks(
-            to + way * 4 * WIDE_LANES, philox_blocks((qvec){0} + seed, numbers + (uint64_t)way * WIDE_LANES));
+        blocks states[WAYS];
+        WK_UNROLL for (int way = 0; way < WAYS; way++) states[way] =
+            numbered_blocks(numbers + (uint64_t)way * WIDE_LANES);
+        philox_blocks(states, WAYS, (qvec){0} + seed);
+        WK_UNROLL for (int way = 0; way < WAYS; way++) store_blocks(to + way * 4 * WIDE_LANES, states[way]);
         if (to == edge) memcpy(result + low, edge + (low - start), sizeof *result * (size_t)(high - low));
     }
 }
@@ -85,7 +93,9 @@ static void philox(void *result, const void *const operands[3], unsigned scalars
     for (int64_t i = 0; i < count; i += WIDE_LANES) {
         qvec counter = qvec_load(counters + (i & wk_index_mask(scalars, 1)));
         uint32_t words[4 * WIDE_LANES];
-        store_blocks(words, philox_blocks(qvec_load(seeds + (i & wk_index_mask(scalars, 0))), counter >> 2));
+        blocks state = numbered_blocks(counter >> 2);
+        philox_blocks(&state, 1, qvec_load(seeds + (i & wk_index_mask(scalars, 0))));
+        store_blocks(words, state);
         WK_UNROLL for (int lane = 0; lane < WIDE_LANES; lane++)((uint32_t *)result)[i + lane] =
             words[4 * lane + (counter[lane] & 3)];
     }

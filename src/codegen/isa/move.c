@@ -1,6 +1,6 @@
 /* Copies between tiles of any strides. Elements are moved as bits. */
 #include "base/numbers.h"
-#include "codegen/primitives.h"
+#include "codegen/isa/elementwise.h"
 #include "kernels/vec_wide.h"
 
 #define VECTOR_BYTES ((int64_t)sizeof(vec))
@@ -70,19 +70,76 @@ WK_INLINE void transpose_block(float *to, int64_t to_step, const float *from, in
     WK_UNROLL for (int i = 0; i < LANES; i++) vec_store(to + i * to_step, block[i]);
 }
 
-/* The source is contiguous down the columns and the destination along the rows, and both have a whole block.
- * The last block of a row or column overlaps the one before. */
-static void transpose(const transfer *t) {
-    int64_t rows = t->extent.rows, columns = t->extent.columns, to_step = t->to_pitch.row,
-            from_step = t->from_pitch.column;
+/* The part of a transfer of 32-bit elements from `row` and `column` on. */
+static void move_rest(transfer t, int64_t row, int64_t column) {
+    if (row == t.extent.rows || column == t.extent.columns) return;
+    t.to += (row * t.to_pitch.row + column * t.to_pitch.column) * (int64_t)sizeof(float);
+    t.from += (row * t.from_pitch.row + column * t.from_pitch.column) * (int64_t)sizeof(float);
+    t.extent = (wk_extent){t.extent.rows - row, t.extent.columns - column};
+    move_elements(t, sizeof(float));
+}
+
+/* How much of `size` whole blocks cover. The last may overlap the one before, unless it would add little. */
+static int64_t covered(int64_t size) { return size % LANES > LANES / 4 ? size : size - size % LANES; }
+
+static void transpose_blocks(transfer t) {
+    int64_t rows = covered(t.extent.rows), columns = covered(t.extent.columns);
+    int64_t to_step = t.to_pitch.row, from_step = t.from_pitch.column;
     for (int64_t next_column = 0; next_column < columns; next_column += LANES) {
         int64_t column = wk_min(next_column, columns - LANES);
         for (int64_t next_row = 0; next_row < rows; next_row += LANES) {
             int64_t row = wk_min(next_row, rows - LANES);
-            transpose_block((float *)t->to + row * to_step + column, to_step,
-                            (const float *)t->from + column * from_step + row, from_step);
+            transpose_block((float *)t.to + row * to_step + column, to_step,
+                            (const float *)t.from + column * from_step + row, from_step);
         }
     }
+    move_rest(t, 0, columns);
+    t.extent.columns = columns;
+    move_rest(t, rows, 0);
+}
+
+/* From a few planes to pixels of as many channels, and back. With that number known, the compiler finds the
+ * shuffles. Both return how many pixels they moved. */
+WK_INLINE int64_t interleave(u32 *to, const u32 *from, int64_t plane, int64_t pixels, int channels) {
+    int64_t start = 0;
+    for (; start + WK_GRANULE <= pixels; start += WK_GRANULE) {
+        WK_INDEPENDENT for (int i = 0; i < WK_GRANULE; i++) {
+            WK_UNROLL for (int c = 0; c < channels; c++) to[(start + i) * channels + c] =
+                from[c * plane + start + i];
+        }
+    }
+    return start;
+}
+
+WK_INLINE int64_t separate(u32 *to, const u32 *from, int64_t plane, int64_t pixels, int channels) {
+    int64_t start = 0;
+    for (; start + WK_GRANULE <= pixels; start += WK_GRANULE) {
+        WK_INDEPENDENT for (int i = 0; i < WK_GRANULE; i++) {
+            WK_UNROLL for (int c = 0; c < channels; c++) to[c * plane + start + i] =
+                from[(start + i) * channels + c];
+        }
+    }
+    return start;
+}
+
+WK_INLINE bool move_channels(transfer t, int channels) {
+    u32 *to = (u32 *)t.to;
+    const u32 *from = (const u32 *)t.from;
+    if (t.extent.columns == channels && t.to_pitch.row == channels)
+        move_rest(t, interleave(to, from, t.from_pitch.column, t.extent.rows, channels), 0);
+    else if (t.extent.rows == channels && t.from_pitch.column == channels)
+        move_rest(t, 0, separate(to, from, t.to_pitch.row, t.extent.columns, channels));
+    else
+        return false;
+    return true;
+}
+
+/* 32-bit elements, contiguous down the columns of the source and along the rows of the destination. */
+static void transpose(transfer t) {
+    if (t.extent.rows >= LANES && t.extent.columns >= LANES)
+        transpose_blocks(t);
+    else if (!move_channels(t, 3) && !move_channels(t, 2) && !move_channels(t, 4))
+        move_rest(t, 0, 0);
 }
 
 WK_INLINE void move(transfer t, int size) {
@@ -91,8 +148,8 @@ WK_INLINE void move(transfer t, int size) {
     bool writes_runs = t.to_pitch.column == 1 && t.extent.columns * size >= VECTOR_BYTES;
     if (writes_runs && (t.from_pitch.column == 0 || t.from_pitch.column == 1))
         move_runs(t, size);
-    else if (writes_runs && size == 4 && t.from_pitch.row == 1 && t.extent.rows >= LANES)
-        transpose(&t);
+    else if (size == 4 && t.to_pitch.column == 1 && t.from_pitch.row == 1 && t.from_pitch.column != 1)
+        transpose(t);
     else
         move_elements(t, size);
 }

@@ -3,122 +3,163 @@
 #include "kernels/vec_math.h"
 
 /* Independent vectors of totals, to hide the latency of adding to one. */
-#define WAYS 8
+#define WAYS 4
 
-/* A float32 sum, or with `second` a dot product. The product of two floats is exact in a double. */
-WK_INLINE dvec add_term(dvec total, const float *first, const float *second, int64_t at, bool dot) {
-    dvec term = dvec_load_floats(first + at);
-    return dot ? dvec_fma(term, dvec_load_floats(second + at), total) : total + term;
+/* The float32 sum of `first` into `sums`, and its dot with `second` into `dots`. The flags are constants. */
+typedef struct {
+    double *sums, *dots;
+    const float *first, *second;
+    bool has_sum, has_dot, squares;
+} summation;
+
+typedef struct {
+    dvec sum, dot;
+} lane_totals;
+
+/* The product of two floats is exact in a double, so a fused multiply-add changes no bit. */
+WK_INLINE lane_totals add_terms(lane_totals totals, summation s, int64_t at) {
+    dvec term = dvec_load_floats(s.first + at);
+    if (s.has_sum) totals.sum += term;
+    if (s.has_dot)
+        totals.dot = dvec_fma(term, s.squares ? term : dvec_load_floats(s.second + at), totals.dot);
+    return totals;
 }
 
-WK_INLINE double scalar_term(const float *first, const float *second, int64_t at, bool dot) {
-    return dot ? (double)first[at] * second[at] : first[at];
-}
-
-WK_INLINE double sum_run(const float *first, const float *second, int64_t start, int64_t end, bool dot) {
-    dvec totals[WAYS];
-    WK_UNROLL for (int i = 0; i < WAYS; i++) totals[i] = (dvec){0};
-    for (; start + WAYS * WIDE_LANES <= end; start += WAYS * WIDE_LANES) {
-        WK_UNROLL for (int i = 0; i < WAYS; i++) totals[i] =
-            add_term(totals[i], first, second, start + i * WIDE_LANES, dot);
+/* Adds elements start, start + step, ... below `end` to the totals at `index`. */
+WK_INLINE void add_scalars(summation s, int64_t index, lane_totals lanes, int64_t start, int64_t end,
+                           int64_t step) {
+    double sum = dvec_total(lanes.sum), dot = dvec_total(lanes.dot);
+    for (int64_t at = start; at < end; at += step) {
+        sum += s.first[at];
+        if (s.has_dot) dot += (double)s.first[at] * s.second[at];
     }
-    dvec lanes = (totals[0] + totals[1]) + (totals[2] + totals[3]) +
-                 ((totals[4] + totals[5]) + (totals[6] + totals[7]));
-    for (; start + WIDE_LANES <= end; start += WIDE_LANES) lanes = add_term(lanes, first, second, start, dot);
-    double total = 0;
-    for (; start < end; start++) total += scalar_term(first, second, start, dot);
-    WK_UNROLL for (int i = 0; i < WIDE_LANES; i++) total += lanes[i];
-    return total;
+    if (s.has_sum) s.sums[index] += sum;
+    if (s.has_dot) s.dots[index] += dot;
 }
 
-WK_INLINE void sum_each_row(double *totals, const float *first, const float *second, wk_extent extent,
-                            bool dot) {
-    for (int64_t row = 0; row < extent.rows; row++)
-        totals[row] += sum_run(first, second, row * extent.columns, (row + 1) * extent.columns, dot);
+WK_INLINE void sum_rows(summation s, wk_extent extent) {
+    for (int64_t row = 0; row < extent.rows; row++) {
+        int64_t at = row * extent.columns, end = at + extent.columns;
+        lane_totals ways[WAYS];
+        WK_UNROLL for (int i = 0; i < WAYS; i++) ways[i] = (lane_totals){{0}, {0}};
+        for (; at + WAYS * WIDE_LANES <= end; at += WAYS * WIDE_LANES) {
+            WK_UNROLL for (int i = 0; i < WAYS; i++) ways[i] = add_terms(ways[i], s, at + i * WIDE_LANES);
+        }
+        lane_totals lanes = {(ways[0].sum + ways[1].sum) + (ways[2].sum + ways[3].sum),
+                             (ways[0].dot + ways[1].dot) + (ways[2].dot + ways[3].dot)};
+        for (; at + WIDE_LANES <= end; at += WIDE_LANES) lanes = add_terms(lanes, s, at);
+        add_scalars(s, row, lanes, at, end, 1);
+    }
 }
 
 /* As many strips of `width` vectors as fit from `column` on. Returns the column after them. */
-WK_INLINE int64_t sum_strips(double *totals, const float *first, const float *second, wk_extent extent,
-                             bool dot, int64_t column, int width) {
+WK_INLINE int64_t sum_strips(summation s, wk_extent extent, int64_t column, int width) {
     int64_t end = extent.rows * extent.columns;
     for (; column + width * WIDE_LANES <= extent.columns; column += width * WIDE_LANES) {
-        dvec strip[WAYS];
-        WK_UNROLL for (int i = 0; i < width; i++) strip[i] = dvec_load(totals + column + i * WIDE_LANES);
-        for (int64_t at = column; at < end; at += extent.columns) {
-            WK_UNROLL for (int i = 0; i < width; i++) strip[i] =
-                add_term(strip[i], first, second, at + i * WIDE_LANES, dot);
+        lane_totals strip[WAYS];
+        WK_UNROLL for (int i = 0; i < width; i++) {
+            strip[i].sum = s.has_sum ? dvec_load(s.sums + column + i * WIDE_LANES) : (dvec){0};
+            strip[i].dot = s.has_dot ? dvec_load(s.dots + column + i * WIDE_LANES) : (dvec){0};
         }
-        WK_UNROLL for (int i = 0; i < width; i++) dvec_store(totals + column + i * WIDE_LANES, strip[i]);
+        for (int64_t at = column; at < end; at += extent.columns) {
+            WK_UNROLL for (int i = 0; i < width; i++) strip[i] = add_terms(strip[i], s, at + i * WIDE_LANES);
+        }
+        WK_UNROLL for (int i = 0; i < width; i++) {
+            if (s.has_sum) dvec_store(s.sums + column + i * WIDE_LANES, strip[i].sum);
+            if (s.has_dot) dvec_store(s.dots + column + i * WIDE_LANES, strip[i].dot);
+        }
     }
     return column;
 }
 
-WK_INLINE void sum_each_column(double *totals, const float *first, const float *second, wk_extent extent,
-                               bool dot) {
-    int64_t column = sum_strips(totals, first, second, extent, dot, 0, WAYS);
-    column = sum_strips(totals, first, second, extent, dot, column, 4);
-    column = sum_strips(totals, first, second, extent, dot, column, 2);
-    column = sum_strips(totals, first, second, extent, dot, column, 1);
-    for (; column < extent.columns; column++) {
-        double total = totals[column];
-        for (int64_t row = 0; row < extent.rows; row++)
-            total += scalar_term(first, second, row * extent.columns + column, dot);
-        totals[column] = total;
-    }
+WK_INLINE void sum_columns(summation s, wk_extent extent) {
+    int64_t column = sum_strips(s, extent, 0, WAYS);
+    column = sum_strips(s, extent, column, 2);
+    for (column = sum_strips(s, extent, column, 1); column < extent.columns; column++)
+        add_scalars(s, column, (lane_totals){{0}, {0}}, column, extent.rows * extent.columns, extent.columns);
 }
 
-WK_INLINE vec extreme(vec total, vec value, bool highest) {
-    return highest ? vec_maximum(value, total) : vec_minimum(value, total);
-}
+/* A square widens each element once. */
+#define SUMMATIONS(direction)                                                                                \
+    static void sum_f32_##direction(void *sums, const void *first, const void *second, wk_extent extent) {   \
+        sum_##direction((summation){sums, NULL, first, second, true, false, false}, extent);                 \
+    }                                                                                                        \
+    static void dot_f32_##direction(void *dots, const void *first, const void *second, wk_extent extent) {   \
+        if (first == second)                                                                                 \
+            sum_##direction((summation){NULL, dots, first, first, false, true, true}, extent);               \
+        else                                                                                                 \
+            sum_##direction((summation){NULL, dots, first, second, false, true, false}, extent);             \
+    }                                                                                                        \
+    static void pair_##direction(double *sums, double *dots, const float *first, const float *second,        \
+                                 wk_extent extent) {                                                         \
+        if (first == second)                                                                                 \
+            sum_##direction((summation){sums, dots, first, first, true, true, true}, extent);                \
+        else                                                                                                 \
+            sum_##direction((summation){sums, dots, first, second, true, true, false}, extent);              \
+    }
+
+SUMMATIONS(rows)
+SUMMATIONS(columns)
+
 WK_INLINE float scalar_extreme(float total, float value, bool highest) {
     return (highest ? value > total : value < total) || isnan(value) ? value : total;
 }
 
-/* Seeing an element twice does no harm, so a run's last vector overlaps the one before. */
-WK_INLINE void extreme_each_row(float *totals, const float *values, wk_extent extent, bool highest) {
-    for (int64_t row = 0; row < extent.rows; row++, values += extent.columns) {
-        const float *rest = values;
-        int64_t count = extent.columns;
-        float lanes[LANES];
-        if (count >= LANES) {
-            vec even = vec_load(values + count - LANES), odd = vec_load(values + (count / LANES - 1) * LANES);
-            for (int64_t i = 0; i + 2 * LANES <= count; i += 2 * LANES) {
-                even = extreme(even, vec_load(values + i), highest);
-                odd = extreme(odd, vec_load(values + i + LANES), highest);
-            }
-            vec_store(lanes, extreme(even, odd, highest));
-            rest = lanes;
-            count = LANES;
+/* The extreme of at least LANES values. Seeing one twice does no harm, so the last vectors overlap. NaNs are
+ * tracked apart, which keeps the comparisons free of branches and of one another. */
+WK_INLINE float extreme_of_run(const float *values, int64_t count, bool highest) {
+    vec ways[WAYS];
+    ivec nans = {0};
+    WK_UNROLL for (int i = 0; i < WAYS; i++) ways[i] = vec_load(values);
+    for (int64_t start = 0; start < count; start += WAYS * LANES) {
+        WK_UNROLL for (int i = 0; i < WAYS; i++) {
+            vec next = vec_load(values + wk_min(start + i * LANES, count - LANES));
+            nans |= vec_is_nan(next);
+            ways[i] = highest ? vec_greater(next, ways[i]) : vec_lesser(next, ways[i]);
         }
-        float total = totals[row];
-        for (int64_t i = 0; i < count; i++) total = scalar_extreme(total, rest[i], highest);
-        totals[row] = total;
+    }
+    WK_UNROLL for (int i = 1; i < WAYS; i++) ways[0] =
+        highest ? vec_greater(ways[i], ways[0]) : vec_lesser(ways[i], ways[0]);
+    float result = ways[0][0];
+    WK_UNROLL for (int i = 1; i < LANES; i++) result =
+        (highest ? ways[0][i] > result : ways[0][i] < result) ? ways[0][i] : result;
+    return vec_any(nans) ? NAN : result;
+}
+
+WK_INLINE void extreme_rows(float *totals, const float *values, wk_extent extent, bool highest) {
+    for (int64_t row = 0; row < extent.rows; row++, values += extent.columns) {
+        if (extent.columns >= LANES) {
+            totals[row] =
+                scalar_extreme(totals[row], extreme_of_run(values, extent.columns, highest), highest);
+            continue;
+        }
+        for (int64_t i = 0; i < extent.columns; i++)
+            totals[row] = scalar_extreme(totals[row], values[i], highest);
     }
 }
 
-WK_INLINE void extreme_each_column(float *totals, const float *values, wk_extent extent, bool highest) {
+WK_INLINE void extreme_columns(float *totals, const float *values, wk_extent extent, bool highest) {
     for (int64_t row = 0; row < extent.rows; row++, values += extent.columns) {
         int64_t i = 0;
-        for (; i + LANES <= extent.columns; i += LANES)
-            vec_store(totals + i, extreme(vec_load(totals + i), vec_load(values + i), highest));
+        for (; i + LANES <= extent.columns; i += LANES) {
+            vec value = vec_load(values + i), total = vec_load(totals + i);
+            vec_store(totals + i, highest ? vec_maximum(value, total) : vec_minimum(value, total));
+        }
         for (; i < extent.columns; i++) totals[i] = scalar_extreme(totals[i], values[i], highest);
     }
 }
 
-#define FOLD(name, call)                                                                                     \
-    static void name(void *totals, const void *first, const void *second, wk_extent extent) {                \
+#define EXTREME(op, direction, highest)                                                                      \
+    static void op##_f32_##direction(void *totals, const void *first, const void *second,                    \
+                                     wk_extent extent) {                                                     \
         (void)second;                                                                                        \
-        call;                                                                                                \
+        extreme_##direction(totals, first, extent, highest);                                                 \
     }
 
-FOLD(sum_f32_rows, sum_each_row(totals, first, second, extent, false))
-FOLD(dot_f32_rows, sum_each_row(totals, first, second, extent, true))
-FOLD(sum_f32_columns, sum_each_column(totals, first, second, extent, false))
-FOLD(dot_f32_columns, sum_each_column(totals, first, second, extent, true))
-FOLD(amax_f32_rows, extreme_each_row(totals, first, extent, true))
-FOLD(amin_f32_rows, extreme_each_row(totals, first, extent, false))
-FOLD(amax_f32_columns, extreme_each_column(totals, first, extent, true))
-FOLD(amin_f32_columns, extreme_each_column(totals, first, extent, false))
+EXTREME(amax, rows, true)
+EXTREME(amin, rows, false)
+EXTREME(amax, columns, true)
+EXTREME(amin, columns, false)
 
 /* The other folds are plain loops. `combine` joins the totals a and b; `term` is element i of x and y. A row
  * keeps PARTS totals, which is faster and also rounds less than one would. */
@@ -171,10 +212,14 @@ PLAIN_FOLDS(amin_f64, double, double, b < a || isnan(b) ? b : a, x[i])
                     [WK_F32] = FOLDS(op##_f32),                                                              \
                     [WK_F64] = FOLDS(op##_f64)}
 
-const wk_fold_table WK_PER_ISA(wk_reductions) = {{
-    NUMBERS(sum),
-    NUMBERS(prod),
-    NUMBERS(amax),
-    NUMBERS(amin),
-    [WK_OP_dot] = {[WK_F32] = FOLDS(dot_f32), [WK_F64] = FOLDS(dot_f64)},
-}};
+const wk_fold_table WK_PER_ISA(wk_reductions) = {
+    {
+        NUMBERS(sum),
+        NUMBERS(prod),
+        NUMBERS(amax),
+        NUMBERS(amin),
+        [WK_OP_dot] = {[WK_F32] = FOLDS(dot_f32), [WK_F64] = FOLDS(dot_f64)},
+    },
+    pair_rows,
+    pair_columns,
+};
