@@ -5,17 +5,17 @@
 
 static wk_scratch direct_scratch(const wk_product *product, int threads) {
     direct_plan plan = wk_plan_direct(product, threads);
-    int64_t shared = plan.zero_floats + (plan.packs_first ? packed_floats(product) : 0);
     int64_t own = plan.block_floats + plan.copy_stride * largest_part(plan.cells);
-    return (wk_scratch){sizeof(float) * (size_t)shared,
+    return (wk_scratch){sizeof(float) * (size_t)plan.zero_floats,
                         (size_t)plan.list_bytes + sizeof(float) * (size_t)own};
 }
 
 typedef struct {
     const wk_product *product;
-    wk_kernel_operands operands;
+    const wk_kernel_operands *operands;
     const wk_workspace *workspace;
     direct_plan plan;
+    bool started[WK_MAX_THREADS];
 } direct_call;
 
 typedef struct {
@@ -49,14 +49,13 @@ static weight_block next_block(const direct_call *call, const direct_task *task,
 /* After a task's last block comes the first of the next task, which the same worker most likely runs. */
 static prefetcher prefetcher_for(const direct_call *call, const direct_task *task, int64_t index,
                                  weight_block block) {
-    /* A small weight is in the cache after the first few tasks. */
-    if (call->plan.packs_first && index % 8) return (prefetcher){0};
+
     if (block.group == task->groups.end) {
         if (index + 1 == task_count(&call->plan)) return (prefetcher){0};
         direct_task next = task_at(call, index + 1);
         block = block_at(call, &next, next.groups.first, 0, next.columns.first);
     }
-    return wk_block_prefetcher(call->product, &call->operands, &block);
+    return wk_block_prefetcher(call->product, call->operands, &block);
 }
 
 /* A pointwise product needs no list of tiles. */
@@ -64,7 +63,7 @@ static void multiply_rows(const direct_call *call, const direct_task *task, cons
                           tile_job *job, float *copy) {
     const wk_product *product = call->product;
     int64_t first = task->cells.first, cells = task->cells.end - first, stride = product->source.pixel;
-    const float *source = call->operands.first + first * stride + job->source_offset;
+    const float *source = call->operands->first + first * stride + job->source_offset;
     if (copies_source(product)) {
         if (block->column == task->columns.first)
             wk_copy_matrix(copy, call->plan.copy_stride, source, cells, block->channels, stride,
@@ -78,7 +77,7 @@ static void multiply_rows(const direct_call *call, const direct_task *task, cons
 }
 
 static void run_task(void *context, int64_t index, int worker) {
-    const direct_call *call = context;
+    direct_call *call = context;
     const wk_product *product = call->product;
     direct_task task = task_at(call, index);
     int64_t cells = task.cells.end - task.cells.first;
@@ -86,15 +85,24 @@ static void run_task(void *context, int64_t index, int worker) {
     float *buffer = (float *)(scratch + call->plan.list_bytes);
     tile_list list = {0};
     if (!wk_product_is_pointwise(product))
-        list = wk_list_windows(product, call->operands.first, (const float *)call->workspace->shared,
+        list = wk_list_windows(product, call->operands->first, (const float *)call->workspace->shared,
                                task.cells.first, cells, scratch);
+
+    wk_kernel_operands operands = *call->operands;
+    bool first_task = !call->started[worker];
+    if (first_task) call->started[worker] = true;
+    if (call->plan.packs_first && !operands.packed) {
+        if (first_task) wk_pack_weight(product, BY_TAP, operands.second, buffer, NULL);
+        operands.packed = buffer;
+    }
+    bool prefetches = !call->plan.packs_first || (first_task && call->operands->packed);
 
     weight_block block = block_at(call, &task, task.groups.first, 0, task.columns.first);
     while (block.group < task.groups.end) {
         weight_block next = next_block(call, &task, &block);
-        block_panels panels = wk_fetch_block(product, BY_TAP, &call->operands, &block, buffer);
-        tile_job job = block_job(product, &block, panels, call->operands.result, &call->operands.epilogue);
-        job.ahead = prefetcher_for(call, &task, index, next);
+        block_panels panels = wk_fetch_block(product, BY_TAP, &operands, &block, buffer);
+        tile_job job = block_job(product, &block, panels, call->operands->result, &call->operands->epilogue);
+        if (prefetches) job.ahead = prefetcher_for(call, &task, index, next);
         pace(&job.ahead, tile_steps(cells, job.taps * job.depth * block.columns));
         if (list.tiles)
             wk_multiply_tiles(&job, list.tiles, list.count);
@@ -106,13 +114,9 @@ static void run_task(void *context, int64_t index, int worker) {
 
 static void run_direct(const wk_product *product, const wk_kernel_operands *operands,
                        const wk_workspace *workspace) {
-    direct_call call = {product, *operands, workspace, wk_plan_direct(product, workspace->target.threads)};
+    direct_call call = {product, operands, workspace,
+                        .plan = wk_plan_direct(product, workspace->target.threads)};
     if (call.plan.zero_floats) memset(workspace->shared, 0, sizeof(float) * (size_t)call.plan.zero_floats);
-    if (call.plan.packs_first && !operands->packed) {
-        float *packed = (float *)workspace->shared + call.plan.zero_floats;
-        wk_pack_weight(product, BY_TAP, operands->second, packed, workspace->team);
-        call.operands.packed = packed;
-    }
     wk_parallel(workspace->team, task_count(&call.plan), run_task, &call);
 }
 

@@ -3,44 +3,61 @@
 
 enum {
     BLOCK_FLOATS = 32 << 10,        /* of weights: a quarter of a small L2, which also holds the next block */
-    SMALL_WEIGHT_FLOATS = 64 << 10, /* stays in L2 as a whole, so is packed once for all tasks */
+    SMALL_WEIGHT_FLOATS = 64 << 10, /* stays in L2 as a whole, so a worker packs it only once */
     LIST_TAPS = 4096,               /* bounds a task's list of tiles */
 };
 
 /* Costs, in scalar FMAs. */
-enum { SOURCE_COST = 3, PACKED_WEIGHT_COST = 2, WEIGHT_COST = 6, TASK_COST = 10000, HANDOVER_COST = 100000 };
+enum {
+    SOURCE_COST = 3,    /* of fetching one float */
+    WEIGHT_COST = 6,    /* of fetching and packing one */
+    CACHED_COST = 1,    /* of one that the worker has packed already */
+    CROSSING_COST = 16, /* of one that moves between two cores' caches */
+    TASK_COST = 10000,
+    HANDOVER_COST = 100000,
+};
 
-static int64_t most_cells(const wk_product *product, const direct_plan *plan) {
+static bool has_small_weight(const wk_product *product) {
+    return packed_floats(product) <= SMALL_WEIGHT_FLOATS;
+}
+
+static int64_t most_cells(const wk_product *product) {
     if (copies_source(product)) return 240; /* the copy shares L2 with a block */
     int64_t listed = wk_max(8, LIST_TAPS * merged_taps(product) / wk_product_taps(product)) * TILE_ROWS;
     /* Tall tasks pay less often for packing their weights or for a band's margins. */
-    return wk_min(listed, plan->packs_first && !product->few_channels ? 192 : 1024);
+    return wk_min(listed, has_small_weight(product) && !product->few_channels ? 192 : 1024);
 }
 
-static double weight_cost(const direct_plan *plan) {
-    return plan->packs_first ? PACKED_WEIGHT_COST : WEIGHT_COST;
+static bool packs_first(const wk_product *product, const direct_plan *plan, int threads) {
+    return has_small_weight(product) && plan->sheets * plan->cells.parts > threads;
 }
 
-/* Threads run at uneven speeds, so the last one is expected to end some part of a task after the others. */
 static double elapsed_cost(const wk_product *product, const direct_plan *plan, int threads) {
-    double depth = (double)(wk_product_taps(product) * product->channels), tasks = (double)task_count(plan);
-    double cells = (double)plan->cells.total, columns = (double)plan->columns.total;
-    double fetches = weight_cost(plan) * columns * (double)plan->cells.parts +
-                     SOURCE_COST * cells * (double)plan->columns.parts;
-    double total =
-        (cells * columns + fetches) * depth * (double)(plan->sheets * product->groups) + TASK_COST * tasks;
+    double tasks = (double)task_count(plan), strips = (double)(plan->sheets * plan->cells.parts);
+    double cells = (double)(plan->sheets * plan->cells.total), columns = (double)product->columns;
+    double passes = packs_first(product, plan, threads) ? WEIGHT_COST * threads + CACHED_COST * strips
+                                                        : WEIGHT_COST * strips;
+    double group = (cells + passes) * columns + SOURCE_COST * cells * (double)plan->columns.parts;
+    group *= (double)(wk_product_taps(product) * product->channels);
+    /* The steps before and after this one give each thread a range of pixels. */
+    if (strips < threads && tasks > strips)
+        group += CROSSING_COST * cells * (columns + (double)product->channels);
+    double total = group * (double)product->groups + TASK_COST * tasks;
     if (tasks == 1) return total;
+    /* Threads run at uneven speeds, so the last one is expected to end some part of a task after the others.
+     */
     return total / (tasks < threads ? tasks : threads) + 0.4 * total / tasks + HANDOVER_COST;
 }
 
-/* Divides the coarsest plan into about a multiple of `tasks` tasks, shaped to fetch the least. */
+/* Divides a plan further, into about a multiple of `tasks` tasks, shaped to fetch the least. */
 static direct_plan divide(const wk_product *product, direct_plan plan, int64_t tasks) {
     /* The groups of a convolution share cache lines and a list of tiles; those of a GEMM share nothing. */
     plan.groups.parts =
         wk_min(product->groups, product->epilogue_group ? wk_ceil_div(tasks, plan.cells.parts) : tasks);
     tasks = wk_ceil_div(tasks, plan.sheets * plan.groups.parts);
-    double ideal = sqrt((double)(tasks * plan.columns.total) * weight_cost(&plan) /
-                        (double)(SOURCE_COST * plan.cells.total));
+    double ideal =
+        sqrt((double)(tasks * plan.columns.total) * (has_small_weight(product) ? CACHED_COST : WEIGHT_COST) /
+             (double)(SOURCE_COST * plan.cells.total));
     int64_t panels = division_units(plan.columns),
             across = wk_min(tasks / plan.cells.parts, (int64_t)(1.4 * ideal));
     across = wk_max(1, wk_min(across, panels));
@@ -53,11 +70,16 @@ static direct_plan divide(const wk_product *product, direct_plan plan, int64_t t
 static direct_plan choose_tasks(const wk_product *product, direct_plan coarsest, int threads) {
     direct_plan best = coarsest;
     double least = elapsed_cost(product, &best, threads);
-    if (threads == 1 || least < 2 * HANDOVER_COST || task_count(&best) >= 16 * (int64_t)threads) return best;
-    for (int64_t tasks = threads; tasks <= 16 * (int64_t)threads; tasks *= 2) {
-        direct_plan trial = divide(product, coarsest, tasks);
-        double cost = elapsed_cost(product, &trial, threads);
-        if (cost < least) least = cost, best = trial;
+    if (threads == 1 || least < 2 * HANDOVER_COST || task_count(&best) >= 8 * (int64_t)threads) return best;
+    direct_plan by_pixels = coarsest;
+    by_pixels.cells.parts =
+        wk_min(wk_round_up(coarsest.cells.parts, threads), division_units(coarsest.cells));
+    for (int64_t tasks = threads; tasks <= 8 * (int64_t)threads; tasks *= 2) {
+        for (int i = 0; i < (coarsest.sheets * coarsest.cells.parts < threads ? 2 : 1); i++) {
+            direct_plan trial = divide(product, i ? by_pixels : coarsest, tasks);
+            double cost = elapsed_cost(product, &trial, threads);
+            if (cost < least) least = cost, best = trial;
+        }
     }
     return best;
 }
@@ -78,13 +100,14 @@ direct_plan wk_plan_direct(const wk_product *product, int threads) {
         .groups = {product->groups, 1, 1},
         .columns = {product->columns, TILE_COLUMNS, 1},
         .slice = slice_channels(product),
-        .packs_first = packed_floats(product) <= SMALL_WEIGHT_FLOATS && cells >= 256,
+
     };
-    plan.cells =
-        (division){cells / sheets, TILE_ROWS, wk_ceil_div(cells / sheets, most_cells(product, &plan))};
+    plan.cells = (division){cells / sheets, TILE_ROWS, wk_ceil_div(cells / sheets, most_cells(product))};
     plan = choose_tasks(product, plan, threads);
     plan.block_columns = block_columns(product, &plan);
-    if (!plan.packs_first) plan.block_floats = buffer_floats(product, plan.block_columns);
+    plan.packs_first = packs_first(product, &plan, threads);
+    plan.block_floats = plan.packs_first ? wk_round_up(packed_floats(product), LINE_FLOATS)
+                                         : buffer_floats(product, plan.block_columns);
     if (copies_source(product)) plan.copy_stride = odd_lines(plan.slice);
     if (!wk_product_is_pointwise(product)) {
         plan.list_bytes = wk_window_bytes(product, largest_part(plan.cells));

@@ -30,9 +30,9 @@ typedef struct {
     int64_t sheets; /* ranges of cells that no task crosses: the images, where bands are copied */
     division groups, cells, columns;
     int64_t slice, block_columns;
-    bool packs_first; /* the whole weight, into shared scratch, after `zero_floats` zeros */
-    int64_t zero_floats;
-    /* A worker's scratch holds a list of tiles, a block, and a copy of the source with this stride. */
+    bool packs_first;    /* each worker packs the whole weight before its first task */
+    int64_t zero_floats; /* shared */
+    /* A worker's scratch holds a list of tiles, a block or the whole weight, and a copy of the source. */
     int64_t list_bytes, block_floats, copy_stride;
 } direct_plan;
 

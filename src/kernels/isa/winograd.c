@@ -13,6 +13,9 @@ enum {
     SMALL_WEIGHT_FLOATS = 640 << 10,   /* transformed */
     OWN_SOURCE_FLOATS = 56 << 10,      /* a task's transformed sources, to stay in L2 */
     SHARED_SOURCE_FLOATS = 1024 << 10, /* to stay in L3 */
+    /* Up to this many threads work on data of their own, even if that takes more transforms: lines that one
+     * core writes and another reads are slow where the two share no cache. */
+    FEW_THREADS = 4,
 };
 
 static int64_t patch_count(const wk_product *product) {
@@ -46,12 +49,23 @@ typedef struct {
     bool transforms_first; /* the weight */
     int64_t patches, batch, batches, panels, slices;
     int64_t zero_floats, weight_floats, source_floats; /* sources: of one batch */
-    int64_t round, round_first, source_parts;          /* batches whose sources are shared at one time */
+    int64_t weight_copies;
+    int64_t round, round_first, source_parts; /* batches whose sources are shared at one time */
 } winograd_call;
 
-/* The largest batch of at most `most` patches that leaves no batch much smaller, in whole tiles if it can. */
-static int64_t even_batch(int64_t patches, int64_t most) {
-    return wk_min(patches, wk_round_up(wk_ceil_div(patches, wk_ceil_div(patches, most)), TILE_ROWS));
+static void plan_batches(winograd_call *call, int threads) {
+    int64_t patch_floats = POSITIONS * call->slices * call->problem.slot_floats;
+    int64_t most = SHARED_SOURCE_FLOATS / patch_floats, together = wk_ceil_div(threads, call->panels);
+    if (call->transforms_first)
+        most = OWN_SOURCE_FLOATS / patch_floats, together = threads;
+    else if (threads <= FEW_THREADS && 6 * call->patches >= threads * call->problem.product->columns)
+        most /= threads, together = threads;
+    most = wk_max(2, wk_min(most, MOST_PATCHES) / TILE_ROWS) * TILE_ROWS;
+    call->batch = wk_ceil_div(call->patches, wk_round_up(wk_ceil_div(call->patches, most), together));
+    if (call->patches > together * most) call->batch = wk_round_up(call->batch, TILE_ROWS);
+    call->batches = wk_ceil_div(call->patches, call->batch);
+    call->round = wk_min(call->batches, together);
+    call->source_parts = wk_min(call->batch, wk_ceil_div(2 * (int64_t)threads, call->round));
 }
 
 static winograd_call make_plan(const wk_product *product, int threads) {
@@ -62,22 +76,15 @@ static winograd_call make_plan(const wk_product *product, int threads) {
         .panels = wk_ceil_div(product->columns, TILE_COLUMNS),
         .slices = wk_ceil_div(product->channels, slice),
         .zero_floats = wk_round_up(product->channels, LINE_FLOATS),
+        .weight_copies = threads <= FEW_THREADS ? threads : 1,
     };
-
     call.weight_floats = call.panels * call.slices * POSITIONS * WEIGHT_POSITION_FLOATS;
-    int64_t patch_floats = POSITIONS * call.slices * call.problem.slot_floats;
     call.transforms_first = call.weight_floats <= SMALL_WEIGHT_FLOATS &&
                             call.patches >= wk_max(2 * (int64_t)MOST_PATCHES, 12 * (int64_t)threads);
-    int64_t most = (call.transforms_first ? OWN_SOURCE_FLOATS : SHARED_SOURCE_FLOATS) / patch_floats;
-    int64_t parts = call.transforms_first ? 4 * (int64_t)threads : wk_ceil_div(threads, call.panels);
-    most = wk_min(wk_min(most, MOST_PATCHES), wk_ceil_div(call.patches, parts) + TILE_ROWS - 1);
-    call.batch = even_batch(call.patches, wk_max(2, most / TILE_ROWS) * TILE_ROWS);
-    call.batches = wk_ceil_div(call.patches, call.batch);
+    plan_batches(&call, threads);
     call.problem.source_position_floats = odd_lines(call.batch * call.problem.slot_floats);
     call.problem.sum_position_floats = odd_lines(call.batch * TILE_COLUMNS);
     call.source_floats = call.slices * POSITIONS * call.problem.source_position_floats;
-    call.round = wk_min(call.batches, wk_ceil_div(2 * (int64_t)threads, call.panels));
-    call.source_parts = wk_min(call.batch, wk_ceil_div(2 * (int64_t)threads, call.round));
     return call;
 }
 
@@ -90,8 +97,8 @@ static int64_t sum_floats(const winograd_call *call) { return POSITIONS * call->
 
 static wk_scratch winograd_scratch(const wk_product *product, int threads) {
     winograd_call call = make_plan(product, threads);
-    int64_t shared =
-        call.zero_floats + (call.transforms_first ? call.weight_floats : call.round * call.source_floats);
+    int64_t shared = call.zero_floats + (call.transforms_first ? call.weight_copies * call.weight_floats
+                                                               : call.round * call.source_floats);
     int64_t own = panel_floats(&call) + sum_floats(&call) +
                   (call.transforms_first ? call.source_floats : 6 * WEIGHT_POSITION_FLOATS);
     return (wk_scratch){sizeof(float) * (size_t)shared, sizeof(float) * (size_t)own};
@@ -106,22 +113,24 @@ static void list_batch(const winograd_call *call, int64_t index, patch_batch *ba
     wk_list_patches(call->problem.product, first, (int)wk_min(call->batch, call->patches - first), batch);
 }
 
-/* A weight that was transformed ahead is [panel][slice][position][channel][column]. */
-static float *transformed_row(const winograd_call *call, const weight_block *block, int row) {
+/* A weight that was transformed ahead is [copy][panel][slice][position][channel][column]. */
+static float *transformed_row(const winograd_call *call, int64_t copy, const weight_block *block, int row) {
     int64_t index = block->column / TILE_COLUMNS * call->slices + block->channel / call->problem.slice;
-    return shared_floats(call) + (index * 6 + row) * 6 * WEIGHT_POSITION_FLOATS;
+    return shared_floats(call) + copy * call->weight_floats + (index * 6 + row) * 6 * WEIGHT_POSITION_FLOATS;
 }
 
 static void weight_task(void *context, int64_t index, int worker) {
     const winograd_call *call = context;
     const winograd_problem *problem = &call->problem;
     weight_block block = panel_block(problem->product, problem->slice, index % call->slices * problem->slice,
-                                     index / call->slices * TILE_COLUMNS);
+                                     index / call->slices % call->panels * TILE_COLUMNS);
     const float *panel = wk_fetch_block(problem->product, BY_CHANNEL, problem->operands, &block,
                                         wk_worker_scratch(call->workspace, worker))
                              .first;
     for (int row = 0; row < 6; row++)
-        wk_transform_weights(&block, panel, row, transformed_row(call, &block, row), &(prefetcher){0});
+        wk_transform_weights(&block, panel, row,
+                             transformed_row(call, index / call->slices / call->panels, &block, row),
+                             &(prefetcher){0});
 }
 
 static void batch_task(void *context, int64_t index, int worker) {
@@ -138,7 +147,8 @@ static void batch_task(void *context, int64_t index, int worker) {
             weight_block block = panel_block(product, problem->slice, channel, column);
             for (int row = 0; row < 6; row++)
                 wk_multiply_positions(problem, &batch, &block, row, sources,
-                                      transformed_row(call, &block, row), sums, &(prefetcher){0});
+                                      transformed_row(call, worker % call->weight_copies, &block, row), sums,
+                                      &(prefetcher){0});
         }
         wk_transform_sums(problem, &batch, column, sums, buffer);
     }
@@ -197,7 +207,7 @@ static void run_winograd(const wk_product *product, const wk_kernel_operands *op
     call.problem.operands = operands;
     call.problem.zeros = memset(workspace->shared, 0, sizeof(float) * (size_t)call.zero_floats);
     if (call.transforms_first) {
-        wk_parallel(workspace->team, call.panels * call.slices, weight_task, &call);
+        wk_parallel(workspace->team, call.weight_copies * call.panels * call.slices, weight_task, &call);
         wk_parallel(workspace->team, call.batches, batch_task, &call);
         return;
     }
