@@ -12,7 +12,7 @@ from wick._ops.probes import full_size
 from wick._ops.registry import lowers
 from wick._ops.rules.arithmetic import dtype_range
 from wick._ops.rules.unary import elementwise, primitive
-from wick._ops.values import Number, Value, node
+from wick._ops.values import Number, Value, constant, node
 
 
 def promoted(*names: str) -> Callable[[Callable[..., Value]], None]:
@@ -130,7 +130,7 @@ def hardswish_backward(grad: Value, x: Value) -> Value:
 
 @promoted("hardsigmoid_backward")
 def hardsigmoid_backward(grad: Value, x: Value) -> Value:
-    return ir.select((x > -3) & (x < 3), grad * (1 / 6), 0)
+    return ir.select((x > -3) & (x < 3), grad * constant(1 / 6, torch.float32).to(x.dtype), 0)
 
 
 @promoted("sigmoid_backward")

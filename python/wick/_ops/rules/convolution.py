@@ -82,11 +82,16 @@ def _looks_channels_last(shape: Shape, strides: Shape) -> bool:
 
 
 def _is_channels_last(x: Value, weight: Value) -> bool:
-    if x.rank == 4:
-        return any(_looks_channels_last(each.shape, each.meta.strides) for each in (x, weight))
-    # Eager makes a one-dimensional input contiguous, and then unsqueezes both operands.
-    (outputs, inputs, width), strides = weight.shape, weight.meta.strides
-    return _looks_channels_last((outputs, inputs, 1, width), (*strides[:2], width * strides[2], strides[2]))
+    layouts = [(each.shape, each.meta.strides) for each in (x, weight)]
+    if x.rank == 3:
+        # Eager makes the input contiguous, unless only strides of size 1 are off, and unsqueezes both.
+        pairs = zip(*layouts[0], row_major(x.shape), strict=True)
+        if any(size > 1 and stride != dense for size, stride, dense in pairs):
+            del layouts[0]
+        layouts = [
+            ((a, b, 1, c), (*strides[:2], c * strides[2], strides[2])) for (a, b, c), strides in layouts
+        ]
+    return any(_looks_channels_last(*layout) for layout in layouts)
 
 
 def _finished(image: Value, like: Value, channels_last: bool) -> Value:
