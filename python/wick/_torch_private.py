@@ -100,7 +100,7 @@ def storage_use_count(storage: torch.UntypedStorage) -> int:
 
 
 def swap_storages(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
-    """Exchanges their memory and sizes; tensors stay with the storage that they were on."""
+    """Exchanges their memory and sizes, unless those differ and neither is 0. Tensors stay where they are."""
     first._swap_data_ptr_(second)  # type: ignore[attr-defined]
 
 

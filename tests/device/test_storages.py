@@ -96,7 +96,7 @@ def test_other_ways_to_the_memory(device):
     x = torch.ones(4, device=device)
     assert torch._lazy_clone(x).add_(1).tolist() == [2] * 4
     assert x.share_memory_().tolist() == [1] * 4
-    torch.from_dlpack(x).add_(2)
+    torch.from_dlpack(torch.to_dlpack(x)).add_(2)
     assert x.tolist() == [3] * 4
     with pytest.raises(RuntimeError, match="different device"):
         x.set_(torch.ones(4).untyped_storage())

@@ -40,6 +40,7 @@ def _resize_storage(storage: UntypedStorage, size: int) -> UntypedStorage:
     if kept := min(size, storage.nbytes()):
         old = _native.device_lend(storage.data_ptr(), False)
         _native.device_lend(resized.data_ptr(), True)[:kept] = old[:kept]
+    private.swap_storages(storage, _new_storage(0))
     private.swap_storages(storage, resized)
     return storage
 
@@ -109,18 +110,18 @@ def _refuse(storage: UntypedStorage, *_: object) -> None:
     raise RuntimeError(f"a storage on {storage.device} has no memory to share or rearrange; use .cpu() first")
 
 
-def unpickle(storage: UntypedStorage, dtype: torch.dtype | None, device_type: str) -> Any:
+def unpickle(contents: Tensor, dtype: torch.dtype | None, device_type: str) -> Any:
     from wick._device.registration import register  # which imports this module
 
     register(device_type)
-    uploaded = _upload(private.untyped(storage))
+    uploaded = transfers.upload(contents).untyped_storage()
     return uploaded if dtype is None else private.typed(uploaded, dtype)
 
 
 def _reduce(storage: Any) -> tuple[Any, ...]:
     """Unlike `torch.save`, a plain pickle keeps the device."""
     plain = private.untyped(storage)
-    return unpickle, (plain.cpu(), getattr(storage, "dtype", None), plain.device.type)
+    return unpickle, (_bytes_of(plain).cpu(), getattr(storage, "dtype", None), plain.device.type)
 
 
 def _diverted(original: Callable[..., Any], on_device: Callable[..., Any]) -> Callable[..., Any]:
