@@ -11,7 +11,8 @@ class Recipe:
     """A fragment that calls can replay; calling it records it on those leaves.
 
     An input is (leaf, limits). A target is (output, leaf, strides), with leaf -1 for a new tensor; those come
-    first. `result` is None, a target's number, ~leaf, or a tuple or list of these.
+    first. `result` is None, a target's number, ~leaf, or a tuple or list of these. With `allow_equal`, an
+    argument may be the very tensor that is written to.
     """
 
     def __init__(
@@ -21,6 +22,7 @@ class Recipe:
         targets: list[tuple[int, int, tuple[int, ...]]],
         result: Any,
         random_count: int,
+        allow_equal: bool,
         /,
     ) -> None: ...
     def __call__(self, *leaves: Any) -> Any: ...
@@ -34,10 +36,9 @@ class Kernel:
 
     def __init__(
         self,
-        op: Any,
+        op: str,
         lower: Callable[..., tuple[Recipe | None, bytes]],
         run: Callable[..., Any],
-        allow_equal: bool,
         sees_negation: bool,
         /,
     ) -> None: ...

@@ -21,15 +21,10 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
-def aten_ops() -> Iterator[OpOverload]:
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("aten::"):
-            packet, _, overload = name.removeprefix("aten::").partition(".")
-            yield getattr(getattr(torch.ops.aten, packet), overload or "default")
-
-
-def has_kernel(op: OpOverload, dispatch_key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), dispatch_key)
+def aten_ops_with_kernel(dispatch_key: str) -> set[str]:
+    """Names such as "add.Tensor"."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
 
 
 def cpu_kernel(op: OpOverload) -> Callable[..., Any]:

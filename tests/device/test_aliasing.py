@@ -100,6 +100,13 @@ def random_step(rng, x, other):
     return rng.choice(steps)
 
 
+def geometry(x):
+    """The stride of a dimension of size 1 places no element."""
+    return x.storage_offset(), [
+        (size, size > 1 and stride) for size, stride in zip(x.shape, x.stride(), strict=True)
+    ]
+
+
 def run_program(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -115,7 +122,7 @@ def run_program(seed, device):
             continue  # not every step suits every tensor
         actual = step(lazy[i], lazy[j])
         if expected is not None and expected is not eager[i]:
-            assert (actual.shape, actual.stride()) == (expected.shape, expected.stride())
+            assert geometry(actual) == geometry(expected)
             if 0 < expected.dim() <= 6 and 0 < expected.numel() <= 1000:
                 eager.append(expected)
                 lazy.append(actual)
@@ -128,7 +135,7 @@ def run_program(seed, device):
             del eager[j], lazy[j]
     for actual, expected in zip(lazy, eager, strict=True):
         assert_equal(actual, expected)
-        assert (actual.stride(), actual.storage_offset()) == (expected.stride(), expected.storage_offset())
+        assert geometry(actual) == geometry(expected)
 
 
 @pytest.mark.parametrize("seed", range(100))

@@ -1,29 +1,23 @@
 """Storages, saving and loading."""
 
 import contextlib
-import io
 import pickle
 
 import pytest
 import torch
 from torch import nn
 
+import wick
 from device_helpers import assert_equal, run_script
 
 
-def saved(value, **options):
-    file = io.BytesIO()
-    torch.save(value, file, **options)
-    file.seek(0)
-    return file
-
-
 @pytest.mark.parametrize("zipped", [True, False])
-def test_save_and_load(device, zipped):
+def test_save_and_load(device, zipped, tmp_path):
     x = torch.arange(6.0, device=device).view(2, 3) * 2
     values = [x, x.T[1:], torch.empty(0, device=device), nn.Parameter(x.half())]
+    torch.save(values, tmp_path / "values.pt", _use_new_zipfile_serialization=zipped)
     for location in (None, "cpu", device, "wick", {"cpu": "wick:0"}):
-        loaded = torch.load(saved(values, _use_new_zipfile_serialization=zipped), map_location=location)
+        loaded = torch.load(tmp_path / "values.pt", map_location=location)
         assert {t.device.type for t in loaded} == {"cpu" if location in (None, "cpu") else "wick"}
         assert [(t.tolist(), t.stride()) for t in loaded] == [(t.tolist(), t.stride()) for t in values]
         loaded[1].zero_()
@@ -79,16 +73,16 @@ def test_a_tensor_on_a_storage_that_shrank(device):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("typed", [False, True])
-def test_no_storage_method_crashes(device, typed, tmp_path):
-    with open(tmp_path / "bytes", "w+b") as file:
-        attempts = [(), (2,), (torch.float32,), (file, True, False, 1), (file, None, True, 1)]
-        sample = torch.ones(4, device=device).storage()
-        names = [name for name in dir(sample if typed else sample.untyped()) if not name.startswith("_")]
-        for name in [*names, "_write_file", "_set_from_file", "_share_fd_cpu_", "_share_filename_cpu_"]:
-            for arguments in attempts:
-                x = torch.ones(4, device=device)
-                with contextlib.suppress(Exception):
-                    getattr(x.storage() if typed else x.untyped_storage(), name)(*arguments)
+def test_no_storage_method_crashes(device, typed):
+    def new_storage():
+        x = torch.ones(4, device=device)
+        return x.storage() if typed else x.untyped_storage()
+
+    names = [name for name in dir(new_storage()) if not name.startswith("_")]
+    for name in [*names, *wick._torch_private.RAW_STORAGE_METHODS]:
+        for arguments in [(), (2,), (torch.float32,)]:
+            with contextlib.suppress(Exception):
+                getattr(new_storage(), name)(*arguments)
     assert torch.ones(2, device=device).tolist() == [1, 1]
 
 

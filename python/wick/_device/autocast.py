@@ -8,8 +8,8 @@ from torch.library import Library, fallthrough_kernel
 
 from wick._device.identity import is_device
 from wick._ops.probes import leaves, map_tree
-from wick._ops.registry import base_name
-from wick._torch_private import OpOverload, aten_ops, has_kernel, hide_from_dynamo
+from wick._ops.registry import aten
+from wick._torch_private import aten_ops_with_kernel, hide_from_dynamo
 
 # Every other op that the CPU autocasts runs in float32.
 _LOWER_PRECISION = frozenset(
@@ -24,9 +24,8 @@ _WIDEST = frozenset({"cat", "index_copy", "stack"})
 
 def install(library: Library, everything: Library, device_type: str) -> None:
     everything.fallback(fallthrough_kernel, "AutocastPrivateUse1")
-    for op in aten_ops():
-        if has_kernel(op, "AutocastCPU"):
-            library.impl(op, _casting(op, device_type), "AutocastPrivateUse1")
+    for name in aten_ops_with_kernel("AutocastCPU"):
+        library.impl(name, _casting(name, device_type), "AutocastPrivateUse1")
 
 
 def _is_eligible(leaf: object) -> bool:
@@ -45,18 +44,18 @@ def _dtype_for(name: str, arguments: Sequence[Any], lower: torch.dtype) -> torch
     return lower if name in _LOWER_PRECISION else torch.float32
 
 
-def _casting(op: OpOverload, device_type: str) -> Callable[..., Any]:
-    name = base_name(op)
-
+def _casting(name: str, device_type: str) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        dtype = _dtype_for(name, args, torch.get_autocast_dtype(device_type))
+        dtype = _dtype_for(name.partition(".")[0], args, torch.get_autocast_dtype(device_type))
 
         def cast(leaf: Any) -> Any:
             return leaf.to(dtype) if _is_eligible(leaf) else leaf
 
         torch.set_autocast_enabled(device_type, False)
         try:
-            return op(*map_tree(cast, args), **{key: map_tree(cast, value) for key, value in kwargs.items()})
+            return aten(name)(
+                *map_tree(cast, args), **{key: map_tree(cast, value) for key, value in kwargs.items()}
+            )
         finally:
             torch.set_autocast_enabled(device_type, True)
 

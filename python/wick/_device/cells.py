@@ -6,10 +6,7 @@ The last result of each is a workspace for a backward kernel, which is not neede
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-
-from wick._torch_private import OpOverload
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -42,7 +39,7 @@ def _gru_cell(
     return (hidden - new) * (input_keep + hidden_keep).sigmoid() + new, new
 
 
-KERNELS: dict[OpOverload, Callable[..., Any]] = {
-    torch.ops.aten._thnn_fused_lstm_cell.default: _lstm_cell,
-    torch.ops.aten._thnn_fused_gru_cell.default: _gru_cell,
+KERNELS: dict[str, Callable[..., Any]] = {
+    "_thnn_fused_lstm_cell": _lstm_cell,
+    "_thnn_fused_gru_cell": _gru_cell,
 }

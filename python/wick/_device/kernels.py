@@ -1,11 +1,11 @@
 """What each op does on the device.
 
-Views change only PyTorch's metadata, so their CPU kernels serve. An op with a lowering rule gets a C kernel
-that records it. A composite op without one keeps PyTorch's kernel, which calls simpler ops. The rest fall
-back.
+Views change only PyTorch's metadata, so their CPU kernels serve. A composite op without a lowering rule keeps
+PyTorch's kernel, which calls simpler ops. Any other op gets a C kernel, which records the calls that can be
+lowered and hands the rest to one of the functions here.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,110 +13,147 @@ from torch.library import Library
 
 from wick import _native, _ops
 from wick import _torch_private as private
-from wick._device import cells, fallback, pinning, recipes, storages, transfers
+from wick._device import cells, fallback, recipes, storages, transfers
 from wick._device.identity import check_index, is_device
-from wick._ops.registry import base_name
-from wick._torch_private import OpOverload
+from wick._ops.registry import aten, rule_names
 
-aten = torch.ops.aten
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
 
+_CPU_VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
 # These alias their argument although their schemas don't say so.
-_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift"})
+_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split.Tensor", "unsafe_split_with_sizes", "lift"})
 # Composite kernels that read memory themselves, or refuse a device that they don't know.
 _CPU_ONLY_COMPOSITES = frozenset(
-    """
-    _convolution convolution convolution_backward mkldnn_convolution _nnpack_spatial_convolution
-    _grid_sampler_2d_cpu_fallback _grid_sampler_2d_cpu_fallback_backward _test_parallel_materialize
-    linalg_lstsq
-    """.split()  # noqa: SIM905
+    {
+        "_convolution",
+        "_grid_sampler_2d_cpu_fallback",
+        "_grid_sampler_2d_cpu_fallback_backward",
+        "_nnpack_spatial_convolution",
+        "_test_parallel_materialize",
+        "linalg_lstsq",
+        "mkldnn_convolution",
+    }
 )
-_TAKES_CPU_INDICES = frozenset({"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"})
-_COPIES = frozenset({"copy_", "clone", "_to_copy"})
+_SEE_NEGATION = frozenset({"copy_", "clone", "_to_copy"})
 
 
 def install(library: Library, everything: Library) -> None:
-    handlers: dict[OpOverload, Callable[..., Any]] = {
-        aten._local_scalar_dense.default: _item,
-        aten._lazy_clone.default: torch.clone,
-        aten._efficientzerotensor.default: aten.zeros.default,
-        aten.record_stream.default: _ignore_stream,
+    in_python: dict[str, Callable[..., Any]] = {
+        "_local_scalar_dense": _item,
+        "record_stream": _ignore_stream,
         **storages.KERNELS,
     }
-    for function in (_item, _run, _run_any, recipes.lower_call, *storages.KERNELS.values()):
+    differentiable = {"_has_compatible_shallow_copy_type": _can_swap, **cells.KERNELS}
+    hooks = (recipes.lower_call, _run, _run_any)
+    for function in (*hooks, *in_python.values(), *differentiable.values()):
         private.hide_from_dynamo(function, callees_too=True)
-    for op in private.aten_ops():
-        if kernel := handlers.get(op) or _kernel_for(op):
-            library.impl(op, kernel, "PrivateUse1")
+
+    kernels = {
+        **{name: private.cpu_kernel(aten(name)) for name in _CPU_VIEWS},
+        "_lazy_clone": torch.clone,
+        "_efficientzerotensor": aten("zeros"),
+        **in_python,
+        **differentiable,
+    }
+    for name in _recorded_ops():
+        if name not in kernels:
+            kernels[name] = _native.Kernel(name, recipes.lower_call, _run, name in _SEE_NEGATION)
+    for name, kernel in kernels.items():
+        library.impl(name, kernel, "PrivateUse1")
+    for name, kernel in differentiable.items():
+        library.impl(name, kernel, "AutogradPrivateUse1")
     everything.fallback(_run_any, "PrivateUse1")
 
-    for op, composite in {**cells.KERNELS, aten._has_compatible_shallow_copy_type.default: _can_swap}.items():
-        private.hide_from_dynamo(composite, callees_too=True)
-        for key in ("PrivateUse1", "AutogradPrivateUse1"):
-            library.impl(op, composite, key)
-    pinning.install(library)
+
+def _recorded_ops() -> Iterator[str]:
+    """Works on names where it can: looking up all of the ops would double the time to a first result."""
+    on_cpu = private.aten_ops_with_kernel("CPU")
+    composite = private.aten_ops_with_kernel("CompositeExplicitAutograd")
+    composite |= private.aten_ops_with_kernel("CompositeExplicitAutogradNonFunctional")
+    yield from on_cpu - private.aten_ops_with_kernel("CompositeImplicitAutograd")
+    yield from composite & _CPU_ONLY_COMPOSITES
+
+    families = {name.removeprefix("aten::").partition(".")[0].rstrip("_") for name in rule_names()}
+    for name in composite - on_cpu - _UNDECLARED_VIEWS:
+        # A composite `out=` variant calls the functional op, and is recorded through that.
+        if name.partition(".")[0].rstrip("_") in families and not name.endswith("out"):
+            op = aten(name)
+            if _ops.has_rule(op) and not op.is_view and torch.Tag.inplace_view not in op.tags:
+                yield name
 
 
-def _kernel_for(op: OpOverload) -> Callable[..., Any] | None:
-    name = base_name(op)
-    on_cpu = private.has_kernel(op, "CPU")
-    if op.is_view or torch.Tag.inplace_view in op.tags or name in _UNDECLARED_VIEWS:
-        return private.cpu_kernel(op) if on_cpu and "nested" not in name else None
-    if private.has_kernel(op, "CompositeImplicitAutograd"):
-        return None
-    if not (on_cpu or name in _CPU_ONLY_COMPOSITES or _ops.has_rule(op)):
-        return None
-    allow_equal = torch.Tag.pointwise in op.tags or name == "copy_"
-    return _native.Kernel(op, recipes.lower_call, _run, allow_equal, name in _COPIES)
-
-
-def _run_any(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _run_any(op: private.OpOverload, *args: Any, **kwargs: Any) -> Any:
     return fallback.run(op, args, kwargs)
 
 
-def _run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _run(name: str, args: Args, kwargs: Kwargs) -> Any:
     """A call that could not be recorded as it stands."""
-    name, target = base_name(op), kwargs.get("device")
+    target = kwargs.get("device")
     stays = target is None or is_device(target)
     if target is not None and stays:
         check_index(target)
-
     if name == "_to_copy" and not (stays and is_device(args[0].device)):
         return transfers.move(*args, **kwargs)
-    if name == "copy_" and is_device(args[0].device) != is_device(_device_of(args[1])):
-        return transfers.copy_across(args[0], torch.as_tensor(args[1]))
-    if op in (aten.empty.memory_format, aten.empty_strided.default):
-        like = op(*args, **{**kwargs, "device": torch.device("meta")})
-        return transfers.empty(like.dtype, like.shape, like.stride())
+
+    op = aten(name)
+    if special := _SPECIAL_CASES.get(name.partition(".")[0]):
+        result = special(op, args, kwargs)
+        if result is not None:
+            return result
     if not stays or "empty" in name or name.startswith("_foreach_"):
         return private.cpu_kernel(op)(*args, **kwargs)  # a composite, which calls other ops
-    if name in _TAKES_CPU_INDICES and is_device(args[0].device) and any(map(_is_elsewhere, args[1])):
-        indices = [transfers.upload(index) if _is_elsewhere(index) else index for index in args[1]]
-        return op(args[0], indices, *args[2:], **kwargs)
-    if name in ("fill_", "zero_") and (distinct := _without_repeats(args[0])) is not None:
-        op(distinct, *args[1:])
-        return args[0]
     return fallback.run(op, args, kwargs)
 
 
-def _device_of(value: torch.Tensor | complex) -> torch.device:
-    """PyTorch hands a Python kernel a plain number for a tensor that it made from one."""
-    return value.device if isinstance(value, torch.Tensor) else torch.device("cpu")
+def _copy(op: private.OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
+    destination, source = args[:2]
+    if not isinstance(source, torch.Tensor):  # PyTorch unwraps a tensor that it made from a number
+        source = torch.tensor(source, dtype=destination.dtype, device="cpu")
+    crosses = is_device(destination.device) != is_device(source.device)
+    return transfers.copy_across(destination, source) if crosses else None
 
 
-def _is_elsewhere(index: torch.Tensor | None) -> bool:
-    return index is not None and not is_device(index.device)
+def _empty(op: private.OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    like = op(*args, **{**kwargs, "device": torch.device("meta")})
+    return transfers.empty(like.dtype, like.shape, like.stride())
 
 
-def _without_repeats(tensor: torch.Tensor) -> torch.Tensor | None:
-    """An expanded tensor with each element once; None if it isn't expanded."""
+def _index(op: private.OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Indices may be on the CPU."""
+    tensor, indices, *rest = args
+    elsewhere = [index is not None and not is_device(index.device) for index in indices]
+    if not (is_device(tensor.device) and any(elsewhere)):
+        return None
+    moved = [
+        transfers.upload(index) if moves else index for index, moves in zip(indices, elsewhere, strict=True)
+    ]
+    return op(tensor, moved, *rest, **kwargs)
+
+
+def _fill(op: private.OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
+    """An expanded tensor may be filled; each element needs it once."""
+    tensor: torch.Tensor = args[0]
     shape = [
         size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     ]
-    return None if shape == list(tensor.shape) else tensor.as_strided(shape, tensor.stride())
+    if shape == list(tensor.shape):
+        return None
+    op(tensor.as_strided(shape, tensor.stride()), *args[1:])
+    return tensor
+
+
+# Each gives the op's result, or None to leave the call to the fallback.
+_SPECIAL_CASES: dict[str, Callable[[private.OpOverload, Args, Kwargs], Any]] = {
+    "copy_": _copy,
+    **dict.fromkeys(("empty", "empty_strided"), _empty),
+    **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"), _index),
+    **dict.fromkeys(("fill_", "zero_"), _fill),
+}
 
 
 def _item(tensor: torch.Tensor) -> Any:
-    return aten._local_scalar_dense.default(transfers.readable(tensor))
+    return transfers.readable(tensor).item()
 
 
 def _ignore_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from wick import _native, _ops, _stats
 from wick._device.identity import is_device
 from wick._ops import Argument, Fresh, Lowered, Result, TensorMeta
 from wick._ops.probes import leaves, map_tree, meta_of
+from wick._ops.registry import aten
 from wick._torch_private import OpOverload
 
 
-def recipe_of(lowered: Lowered) -> _native.Recipe:
+def _recipe_of(lowered: Lowered, allow_equal: bool) -> _native.Recipe:
     targets: list[tuple[int, int, tuple[int, ...]]] = []
 
     def form(result: Result) -> Any:
@@ -24,19 +27,21 @@ def recipe_of(lowered: Lowered) -> _native.Recipe:
     result = form(lowered.result)
     targets += [(output, leaf, ()) for leaf, output in lowered.writes]
     inputs = [(source.leaf, source.limits) for source in lowered.inputs]
-    return _native.Recipe(lowered.fragment, inputs, targets, result, lowered.random_count)
+    return _native.Recipe(lowered.fragment, inputs, targets, result, lowered.random_count, allow_equal)
 
 
 def lower_call(
-    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[_native.Recipe | None, bytes]:
     """A kernel's `lower`: it sees each signature once."""
+    op = aten(name)
     flat = list(leaves([*args, *kwargs.values()]))
     with _stats.compiling():
         lowered = _lower(op, args, kwargs)
         if lowered is None or not all(is_device(flat[leaf].device) for leaf, _ in lowered.writes):
             return None, bytes(len(flat))
-        return recipe_of(lowered), bytes(leaf in lowered.variable_leaves for leaf in range(len(flat)))
+        recipe = _recipe_of(lowered, allow_equal=torch.Tag.pointwise in op.tags or name == "copy_")
+        return recipe, bytes(leaf in lowered.variable_leaves for leaf in range(len(flat)))
 
 
 def _lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowered | None:
@@ -49,7 +54,7 @@ def _lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lo
 
 def compiled(lowered: Lowered) -> Callable[..., Any]:
     """A function that runs what its arguments have pending, and then the fragment as a program of its own."""
-    recipe = recipe_of(lowered)
+    recipe = _recipe_of(lowered, allow_equal=True)
     written = [leaf for leaf, _ in lowered.writes]
 
     def run(*arguments: Any) -> Any:

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from wick import _native
 from wick import _torch_private as private
-from wick._device import autocast, generator, identity, kernels, module, recipes, storages, transfers
+from wick._device import autocast, generator, identity, kernels, module, pinning, recipes, storages, transfers
 
 _lock = threading.Lock()
 _libraries: list[torch.library.Library] = []  # kernels last as long as their library
@@ -50,6 +50,7 @@ def _register(name: str) -> torch.device:
     _libraries.extend((aten, everything))
     kernels.install(aten, everything)
     autocast.install(aten, everything, name)
+    pinning.install(aten)
     storages.install()
     private.prepare_printed_tensors(transfers.readable)
     register_optimizer_step_post_hook(_end_step)

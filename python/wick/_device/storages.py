@@ -87,12 +87,12 @@ def _set_to_nothing(tensor: Tensor) -> Tensor:
     return _set_to_storage(tensor, _new_storage(0))
 
 
-KERNELS: dict[private.OpOverload, Callable[..., Any]] = {
-    aten.resize_.default: _resize,
-    aten.set_.default: _set_to_nothing,
-    aten.set_.source_Storage: _set_to_storage,
-    aten.set_.source_Storage_storage_offset: _set,
-    aten.set_.source_Tensor: _set_to_tensor,
+KERNELS: dict[str, Callable[..., Any]] = {
+    "resize_": _resize,
+    "set_": _set_to_nothing,
+    "set_.source_Storage": _set_to_storage,
+    "set_.source_Storage_storage_offset": _set,
+    "set_.source_Tensor": _set_to_tensor,
 }
 
 

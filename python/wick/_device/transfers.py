@@ -70,11 +70,16 @@ def upload(
 
 def move(source: torch.Tensor, **options: Any) -> torch.Tensor:
     """`_to_copy` to or from the device. There is nothing to overlap with, so every copy blocks."""
-    dtype, memory_format = options.get("dtype"), options.get("memory_format")
+    dtype, memory_format = options.get("dtype"), options.get("memory_format") or torch.preserve_format
     if is_device(options["device"]):
         return upload(source, dtype, memory_format)
+    if options["device"].type == "meta":
+        return torch.empty_like(source, dtype=dtype, device="meta", memory_format=memory_format)
+    values = readable(source)
+    if values.stride() == source.stride():
+        return values.to(options["device"], dtype, copy=True, memory_format=memory_format)
     result = torch.empty_like(source, dtype=dtype, device=options["device"], memory_format=memory_format)
-    return result if result.is_meta else result.copy_(readable(source))
+    return result.copy_(values)
 
 
 def copy_across(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

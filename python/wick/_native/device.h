@@ -71,8 +71,8 @@ int wk_py_add_recipe(PyObject *module);
 const wk_recipe *wk_py_recipe(PyObject *object);
 /* Whether the numbers are within the recipe's limits. */
 bool wk_recipe_serves(const wk_recipe *recipe, const wk_arguments *arguments);
-/* Whether a written tensor overlaps itself or, but for an equal one if `allow_equal`, another argument. */
-bool wk_recipe_overlaps(const wk_recipe *recipe, const wk_arguments *arguments, bool allow_equal);
+/* Whether a written tensor overlaps itself or another argument, so that the order of writes would matter. */
+bool wk_recipe_overlaps(const wk_recipe *recipe, const wk_arguments *arguments);
 /* Records the call and returns its result. */
 PyObject *wk_recipe_record(const wk_recipe *recipe, const wk_arguments *arguments);
 

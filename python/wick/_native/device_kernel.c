@@ -10,7 +10,6 @@
 typedef struct {
     PyObject_HEAD PyObject *op, *lower, *run;
     PyObject *patterns; /* a list of bytes */
-    int allow_equal;    /* an argument may be the very tensor that is written to */
     int sees_negation;  /* PyTorch passes tensors with the negative bit to this op */
 } kernel;
 
@@ -101,8 +100,7 @@ static PyObject *call_kernel(PyObject *object, PyObject *args, PyObject *kwargs)
     PyObject *recipe = outcome == 1 ? recipe_for(self, &arguments, args, kwargs) : NULL;
 
     PyObject *result = NULL;
-    if (recipe && recipe != Py_None &&
-        !wk_recipe_overlaps(wk_py_recipe(recipe), &arguments, self->allow_equal)) {
+    if (recipe && recipe != Py_None && !wk_recipe_overlaps(wk_py_recipe(recipe), &arguments)) {
         result = wk_recipe_record(wk_py_recipe(recipe), &arguments);
     } else if (recipe || outcome == 0) {
         result = call_python(self->run, self->op, args, kwargs);
@@ -116,8 +114,7 @@ static PyObject *call_kernel(PyObject *object, PyObject *args, PyObject *kwargs)
 static PyObject *new_kernel(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     kernel *self = (kernel *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    if (!PyArg_ParseTuple(args, "OOOpp", &self->op, &self->lower, &self->run, &self->allow_equal,
-                          &self->sees_negation) ||
+    if (!PyArg_ParseTuple(args, "OOOp", &self->op, &self->lower, &self->run, &self->sees_negation) ||
         !(self->patterns = PyList_New(0))) {
         Py_DECREF(self);
         return NULL;

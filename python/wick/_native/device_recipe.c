@@ -27,6 +27,7 @@ struct wk_recipe {
     int input_count, target_count;
     int leaf_count; /* one more than the highest leaf that it uses */
     long long random_count;
+    int allow_equal; /* an argument may be the very tensor that is written to */
     /* None, a target's number, ~leaf, or a tuple or list of these. */
     PyObject *result;
 };
@@ -73,7 +74,7 @@ static bool meets_another(const wk_arguments *arguments, const wk_leaf *written,
     return false;
 }
 
-bool wk_recipe_overlaps(const wk_recipe *recipe, const wk_arguments *arguments, bool allow_equal) {
+bool wk_recipe_overlaps(const wk_recipe *recipe, const wk_arguments *arguments) {
     /* Targets that are arguments come last. */
     if (recipe->target_count == 0 || recipe->targets[recipe->target_count - 1].leaf < 0) return false;
     if (recipe->leaf_count > arguments->count) return true;
@@ -92,7 +93,7 @@ bool wk_recipe_overlaps(const wk_recipe *recipe, const wk_arguments *arguments, 
         wk_map map = wk_window_map(&written->window);
         uint64_t bit = slot_bit(written, &word);
         if (!wk_map_is_injective(&written->window.shape, &map) ||
-            (counts.twice[word] & bit && meets_another(arguments, written, allow_equal)))
+            (counts.twice[word] & bit && meets_another(arguments, written, recipe->allow_equal)))
             return true;
     }
     return false;
@@ -244,8 +245,8 @@ static bool parse_target(PyObject *item, const wk_graph *graph, target *parsed) 
 
 static bool parse_recipe(wk_recipe *recipe, PyObject *args) {
     PyObject *fragment, *inputs, *targets, *result;
-    if (!PyArg_ParseTuple(args, "OO!O!OL", &fragment, &PyList_Type, &inputs, &PyList_Type, &targets, &result,
-                          &recipe->random_count))
+    if (!PyArg_ParseTuple(args, "OO!O!OLp", &fragment, &PyList_Type, &inputs, &PyList_Type, &targets, &result,
+                          &recipe->random_count, &recipe->allow_equal))
         return false;
     const wk_graph *graph = wk_py_graph(fragment);
     if (!graph) return false;
