@@ -66,12 +66,16 @@ def test_a_changing_number_stops_causing_compiles(function, numbers):
 
 def test_a_moving_slice():
     def function(x, start):
-        return x[start : start + 2] * 2 + x[start]
+        x[:, start] = x[:, start + 1 : start + 4 : 2].sum(1)
+        x[start - 1 : start + 1].mul_(2)
+        return x.exp()[start]
 
-    steady, x = compiled(function), torch.randn(12, 3)
-    for start in range(2, 8):
+    steady, x = compiled(function), torch.randn(12, 12)
+    for start in (2, 3, 4, 7, 5, 8, -6):
         check(function, x, start, through=steady)
         assert start < 4 or counter("compiles") == 0
+    with pytest.raises((IndexError, RuntimeError)):
+        steady(x, 12)
 
 
 def test_a_number_that_eager_refuses_is_refused():

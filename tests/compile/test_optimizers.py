@@ -35,7 +35,8 @@ def test_a_scheduled_step_is_one_program_in_place(name):
             wick.metrics.reset()
             traces.clear()
         for a, b in zip(actual, expected, strict=True):
-            a.grad = b.grad = torch.randn_like(a)
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
         for step, schedule in zip(steps, schedules, strict=True):
             step()
             schedule.step()

@@ -84,7 +84,10 @@ MODELS = {
         memory_format=torch.channels_last
     ),
     "other norms": lambda: nn.Sequential(
-        nn.GroupNorm(2, 8), nn.LayerNorm(8), nn.BatchNorm2d(8, affine=False, track_running_stats=False)
+        nn.BatchNorm2d(8, affine=False, track_running_stats=False),
+        nn.LayerNorm(8),
+        nn.Tanh(),
+        nn.GroupNorm(2, 8),
     ),
     "frozen layers": lambda: nn.Sequential(block().requires_grad_(False).eval(), block()),
     "checkpoints": lambda: Apply(
@@ -214,7 +217,7 @@ def test_gradients_that_arrive_in_unusual_forms(loss):
 
 
 def test_autocast_to_bfloat16():
-    model, x = nn.Sequential(block(), nn.Flatten(), nn.Linear(512, 10)), images()
+    model, x = nn.Sequential(block(), block().eval(), nn.Flatten(), nn.Linear(512, 10)), images()
     gradients = []
     for run in (model, compiled(model)):
         with torch.autocast("cpu", torch.bfloat16):

@@ -86,4 +86,7 @@ def test_a_write_to_an_expanded_tensor_is_refused():
 
 
 def test_changes_of_an_inputs_shape():
-    check(lambda x: x.t_().unsqueeze_(0).mul_(2) + 1, torch.randn(2, 3))
+    def function(x):
+        return x.t_().unsqueeze_(0).mul_(2) + 1
+
+    check(function, torch.randn(2, 3), through=compiled(function, fullgraph=False))

@@ -9,12 +9,12 @@ import torch
 from torch.fx import Node
 
 from wick import _native, _ops
-from wick._compile import draws, nodes, strided
+from wick._compile import draws, moving, nodes, strided
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
 
 aten = torch.ops.aten
 
-_INPUT, _CONSTANT, _CAST, _ADD = map(_native.OPS.index, ("input", "constant", "cast", "add"))
+_INPUT, _CONSTANT, _CAST, _ADD, _MUL = map(_native.OPS.index, ("input", "constant", "cast", "add", "mul"))
 
 # What eager raises for a call that it refuses.
 _EAGER_ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
@@ -114,7 +114,7 @@ class Builder:
             return self._strided(node, args, kwargs)
         if self._draws_ahead and draws.can_draw_ahead(node):
             return self._draw(draws.draw(node.target, _fix(args), _fix(kwargs)))
-        return self._lower(node, args, kwargs)
+        return self._at_moving_position(node) or self._lower(node, args, kwargs)
 
     def _resolve(self, argument: Any) -> Any:
         if isinstance(argument, Node):
@@ -186,8 +186,22 @@ class Builder:
             )
         window = strided.read(self.graph, whole.id, whole.meta, sizes, strides, offset)
         if not nodes.is_view(node):
-            strides = nodes.dense_strides(sizes, reversed(range(len(sizes))))
+            strides = nodes.row_major(sizes)
         return Value(window, TensorMeta(whole.meta.dtype, tuple(sizes), tuple(strides)))
+
+    def _at_moving_position(self, node: Node) -> Value | None:
+        window = moving.window(node)
+        position = window and self.get(window.position)
+        if not (window and isinstance(position, Number) and 0 <= position.value <= window.last_position):
+            return None
+        position.restrict(0, window.last_position)
+        offset = self.graph.add(_MUL, [position.id, self._constant(window.pitch)], [])
+        whole = self.get(nodes.first_input(node)).id
+        if window.source:
+            result = window.write(self.graph, whole, self.get(window.source).id, offset)
+        else:
+            result = window.read(self.graph, whole, offset)
+        return Value(result, nodes.meta_of(nodes.example(node)))
 
     def _draw(self, draw: draws.Draw) -> Value:
         self.draws.append(draw)

@@ -156,6 +156,10 @@ def dense_strides(shape: Sequence[int], order: Iterable[int]) -> tuple[int, ...]
     return tuple(strides)
 
 
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return dense_strides(shape, reversed(range(len(shape))))
+
+
 def axis_order(meta: TensorMeta) -> list[int]:
     """The axes, the fastest first."""
     return sorted(range(len(meta.shape)), key=lambda axis: (meta.strides[axis], meta.shape[axis], -axis))

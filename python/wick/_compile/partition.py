@@ -47,7 +47,10 @@ def partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphMo
     graph = joint.graph
     for node in private.forward_nodes(graph):
         if node.target in _BATCH_NORMS:
+            _correct_statistics(node)
             _separate_normalization(node)
+        elif node.target is aten._native_batch_norm_legit_no_training.default:
+            _correct_statistics(node)
         elif node.target is aten.max_pool2d_with_indices.default:
             _narrow_indices(node)
     forward = private.forward_nodes(graph)
@@ -71,6 +74,17 @@ def _emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
         value = op(*map_arg(args, nodes.example), **kwargs)
     node.meta = {**like.meta, "val": value}
     return node
+
+
+def _correct_statistics(norm: Node) -> None:
+    """Under autocast, fake tensors give the saved statistics the activations' dtype; eager, the weights'."""
+    vectors = [argument for argument in norm.args[1:5] if isinstance(argument, Node)]
+    if not vectors or nodes.device_of(norm).type != "cpu":
+        return
+    dtype = nodes.example(vectors[0]).dtype
+    for statistic in filter(None, (_item(norm, 1), _item(norm, 2))):
+        for node in (statistic, *filter(nodes.is_view, nodes.readers(statistic))):
+            node.meta["val"] = nodes.example(node).to(dtype)
 
 
 def _separate_normalization(norm: Node) -> None:

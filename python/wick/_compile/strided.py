@@ -40,6 +40,6 @@ def write(
 
 def _storage(graph: _native.Graph, base: int, meta: TensorMeta) -> int:
     """The value whose row-major order is the order of eager's memory."""
-    row_major = nodes.dense_strides(meta.shape, reversed(range(len(meta.shape))))
+    row_major = nodes.row_major(meta.shape)
     axes = nodes.axis_order(meta)[::-1]
     return graph.add(_VIEW, [base], [0, *(meta.shape[a] for a in axes), *(row_major[a] for a in axes)])
