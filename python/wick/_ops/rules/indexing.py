@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from wick._ops import ir
-from wick._ops.probes import miniature
+from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
 from wick._ops.values import Number, Shape, Value, constant, need, row_major
 
@@ -163,6 +163,12 @@ def scatter_reduce(
 @lowers("take")
 def take(x: Value, index: Value) -> Value:
     return ir.gather(x, checked(index, 0, x.count, IndexError, wraps=True), index.shape, [0] * index.rank)
+
+
+@lowers("put", probe=full_size)
+def put(x: Value, index: Value, source: Value, accumulate: bool) -> Value:
+    shift = checked(index, 0, x.count, IndexError, wraps=True)
+    return ir.scatter(x, ir.reshape(source, index.shape), shift, [0] * index.rank, accumulate)
 
 
 @lowers("embedding")
