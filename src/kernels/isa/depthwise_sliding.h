@@ -97,7 +97,7 @@ WK_INLINE bool is_after(int j, span columns, form shape) {
 
 WK_INLINE void fetch_lines(uintptr_t address) {
     WK_UNROLL for (int line = 0; line < BLOCK_LINES; line++, address += LINE_BYTES) {
-        __builtin_prefetch((const void *)address, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+        __builtin_prefetch((const void *)address, 0, 2);
     }
 }
 

@@ -67,7 +67,7 @@ WK_INLINE void multiply_tile(const wk_outer_products *products, line_queue *ahea
     const int64_t step = products->right.step;
     ahead->next = last;
     for (; line < last; line++, offset += 2, right += 2 * step) {
-        __builtin_prefetch((const void *)(*line + shift), 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+        __builtin_prefetch((const void *)(*line + shift), 0, 2);
         add_product(sums, left, offset[0], right, rows, vectors);
         add_product(sums, left, offset[1], right + step, rows, vectors);
     }

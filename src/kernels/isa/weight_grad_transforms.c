@@ -36,7 +36,6 @@ WK_INLINE void spread(int size, const vec *in, vec out[6]) {
 
 /* The element need not exist. */
 WK_INLINE void prefetch_float(const float *array, int64_t element) {
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
     __builtin_prefetch((const void *)((uintptr_t)array + (uintptr_t)element * sizeof(float)));
 }
 
