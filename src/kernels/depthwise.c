@@ -3,12 +3,12 @@
 #include "kernels/depthwise_tiles.h"
 #include <string.h>
 
-#define TASK_MULTIPLIES 65536
+/* A stolen task works on another core's lines, so there are only enough tasks to even out the threads'
+ * speeds. */
+enum { TASK_MULTIPLIES = 1 << 18, MOST_TASKS_A_THREAD = 8 };
 
 /* The weight gradient is summed in slices of the tiles. Each slice costs a pass over the weights. */
-#define MOST_SLICES 32
-#define FEWEST_SLICE_TILES 8
-#define MOST_SLICE_BYTES (2 << 20)
+enum { MOST_SLICES = 32, FEWEST_SLICE_TILES = 8, MOST_SLICE_BYTES = 2 << 20 };
 
 typedef struct {
     const wk_conv *conv;
@@ -79,7 +79,9 @@ static void convolve_share(void *context, int64_t task, int worker) {
 
 static void convolve(job run) {
     int64_t multiplies = run.plan.tiles * WK_DEPTHWISE_TILE * run.plan.channels * run.plan.taps;
-    run.tasks = wk_min(run.plan.tiles, wk_ceil_div(multiplies, TASK_MULTIPLIES));
+    int64_t tasks = wk_ceil_div(multiplies, TASK_MULTIPLIES), threads = run.workspace->target.threads;
+    if (tasks > threads) tasks = wk_min(tasks / threads, MOST_TASKS_A_THREAD) * threads;
+    run.tasks = wk_min(run.plan.tiles, tasks);
     wk_parallel(run.workspace->team, run.tasks, convolve_share, &run);
 }
 

@@ -1,8 +1,8 @@
 /* Walks the tiles of a depthwise convolution, and packs its weights. */
 #include "kernels/isa/depthwise_sliding.h"
 
-/* Batches with more floats than this are taken to lie beyond the nearer caches. */
-enum { CACHED_FLOATS = 1 << 20 };
+/* Batches with more floats than this are taken to lie beyond this core's caches. */
+enum { CACHED_FLOATS = 1 << 17 };
 
 /* An index into the tables of tile functions. */
 static int geometry_of(const wk_depthwise *plan) {
