@@ -61,22 +61,24 @@ WK_DECLARE_PER_ISA(wk_outer_product_kernels, wk_outer_product)
 /* Up to 6x6 pixels of an image, cut off by its edges. */
 typedef struct {
     const float *image;
-    int64_t height, width, channels;
+    int64_t height, width, pixel_step;
     int64_t row, column; /* of the tile's corner, which may lie in the padding */
 } wk_image_tile;
 
-/* Transformed tiles. Channel c of a point lies at c / width * panel_step + c % width + point * point_step. */
+/* Transformed tiles: [point][panel][slot][width], with gaps. */
 typedef struct {
     float *first;
     int64_t width, panel_step, point_step;
 } wk_point_panels;
 
 typedef struct {
-    /* Both transform `count` channels from `channel`, which starts a panel. */
-    void (*input)(const wk_image_tile *tile, int64_t channel, int64_t count, const wk_point_panels *to);
-    void (*gradient)(const wk_image_tile *tile, int64_t channel, int64_t count, const wk_point_panels *to);
-    /* Turns one panel's sums for all points into sums for the nine taps. Returns whether those are finite. */
-    bool (*taps)(const float *points, int64_t point_step, int64_t rows, int64_t columns, float *taps);
+    /* Both transform the first `channels` channels into one slot. */
+    void (*input)(const wk_image_tile *tile, int64_t channels, const wk_point_panels *to, int64_t slot);
+    void (*gradient)(const wk_image_tile *tile, int64_t channels, const wk_point_panels *to, int64_t slot);
+    /* Turns a block's sums for all points into sums for the nine taps, which it stores or adds. Returns
+     * whether they are finite. */
+    bool (*taps)(const wk_weight_block *block, const float *points, int64_t point_step, bool accumulates,
+                 float *taps);
 } wk_weight_grad_transform_kernels;
 
 WK_DECLARE_PER_ISA(wk_weight_grad_transform_kernels, wk_weight_grad_transforms)
@@ -89,20 +91,12 @@ static inline int64_t wk_even_part(int64_t total, int64_t most, int64_t unit) {
     return wk_round_up(wk_ceil_div(total, wk_ceil_div(total, most)), unit);
 }
 
-/* Whether threads that take equal tasks idle for a tenth of the time at most. */
-static inline bool wk_shares_evenly(int64_t tasks, int threads) {
-    return wk_round_up(tasks, threads) * 10 <= tasks * 11;
-}
-
 /* Returns the offset of `bytes` more in a scratch area of size `*used`. */
 static inline size_t wk_reserve(size_t *used, int64_t bytes) {
     size_t offset = *used;
     *used += (size_t)wk_round_up(bytes, WK_LINE_BYTES);
     return offset;
 }
-
-void wk_list_weight_lines(wk_line_list *lines, const wk_conv *conv, const wk_weight_block *block,
-                          const float *weight);
 
 wk_scratch wk_direct_weight_grad_scratch(const wk_conv *conv, wk_target target);
 void wk_direct_weight_grad(const wk_conv *conv, const wk_kernel_operands *operands,

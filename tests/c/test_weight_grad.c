@@ -133,8 +133,10 @@ int main(void) {
     for (int i = 0; i < 30; i++) check_weight_grad(random_conv(random_between(4, 12), 5), i % 7 == 0);
     for (int i = 0; i < 6; i++) check_winograd(random_3x3(), i % 3 == 0);
     /* Several rounds, slices, chunks in a row, and blocks. */
-    check_winograd(square_conv(17, 16, 16, 16, 3, 1), false);
-    check_winograd(square_conv(2, 8, 132, 20, 3, 1), false);
+    check_winograd(square_conv(17, 16, 16, 16, 3, 1), true);
+    check_winograd(square_conv(129, 16, 12, 12, 3, 1), false);
+    check_winograd(square_conv(7, 16, 400, 8, 3, 1), false);
+    check_winograd(square_conv(2, 8, 100, 70, 3, 1), false);
     check_weight_grad(square_depthwise(2, 40, 20, 3, 1), false);
     check_weight_grad(square_conv(2, 61, 3, 10, 7, 2), false);
     check_weight_grad(square_conv(3, 33, 10, 40, 1, 1), false);

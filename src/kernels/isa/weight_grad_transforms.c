@@ -43,14 +43,14 @@ WK_INLINE void prefetch_float(const float *array, int64_t element) {
  * tile reads and writes, as there are too many streams for the hardware to follow. */
 WK_INLINE void transform_vector(int size, const wk_image_tile *tile, uint64_t present, int64_t element,
                                 int lanes, float *to, int64_t point_step) {
-    const int64_t channels = tile->channels, row_step = tile->width * channels;
+    const int64_t step = tile->pixel_step, row_step = tile->width * step;
     vec half[6][6];
     for (int y = 0; y < size; y++, element += row_step, present >>= size) {
         vec row[6];
         WK_UNROLL for (int x = 0; x < size; x++) {
-            row[x] = present >> x & 1 ? load_lanes(tile->image + element + x * channels, lanes) : vec_zero();
+            row[x] = present >> x & 1 ? load_lanes(tile->image + element + x * step, lanes) : vec_zero();
         }
-        WK_UNROLL for (int x = size; x < size + 4; x++) prefetch_float(tile->image, element + x * channels);
+        WK_UNROLL for (int x = size; x < size + 4; x++) prefetch_float(tile->image, element + x * step);
         spread(size, row, half[y]);
     }
     for (int x = 0; x < 6; x++) {
@@ -64,15 +64,15 @@ WK_INLINE void transform_vector(int size, const wk_image_tile *tile, uint64_t pr
     }
 }
 
-WK_INLINE void transform_tile(int size, const wk_image_tile *tile, int64_t channel, int64_t count,
-                              const wk_point_panels *to) {
+WK_INLINE void transform_tile(int size, const wk_image_tile *tile, int64_t count, const wk_point_panels *to,
+                              int64_t slot) {
     uint64_t columns = 0, present = 0;
     for (int i = 0; i < size; i++)
         columns |= (uint64_t)(tile->column + i >= 0 && tile->column + i < tile->width) << i;
     for (int i = 0; i < size; i++)
         if (tile->row + i >= 0 && tile->row + i < tile->height) present |= columns << i * size;
-    const int64_t corner = (tile->row * tile->width + tile->column) * tile->channels + channel;
-    float *panel = to->first + channel / to->width * to->panel_step;
+    const int64_t corner = (tile->row * tile->width + tile->column) * tile->pixel_step;
+    float *panel = to->first + slot * to->width;
     for (int64_t done = 0, lane = 0; done < count; done += LANES) {
         if (count - done >= LANES)
             transform_vector(size, tile, present, corner + done, LANES, panel + lane, to->point_step);
@@ -87,18 +87,19 @@ WK_INLINE void transform_tile(int size, const wk_image_tile *tile, int64_t chann
     }
 }
 
-static void transform_input(const wk_image_tile *tile, int64_t channel, int64_t count,
-                            const wk_point_panels *to) {
-    transform_tile(6, tile, channel, count, to);
+static void transform_input(const wk_image_tile *tile, int64_t count, const wk_point_panels *to,
+                            int64_t slot) {
+    transform_tile(6, tile, count, to, slot);
 }
 
-static void transform_gradient(const wk_image_tile *tile, int64_t channel, int64_t count,
-                               const wk_point_panels *to) {
-    transform_tile(4, tile, channel, count, to);
+static void transform_gradient(const wk_image_tile *tile, int64_t count, const wk_point_panels *to,
+                               int64_t slot) {
+    transform_tile(4, tile, count, to, slot);
 }
 
 /* Points are numbered column by column, as transform_vector stores them, and taps row by row. */
-WK_INLINE vec gather_taps(const float *points, int64_t point_step, float *taps, int64_t tap_step) {
+WK_INLINE vec gather_taps(const float *points, int64_t point_step, bool accumulates, float *taps,
+                          int64_t tap_step) {
     vec half[6][3], total = vec_zero();
     for (int x = 0; x < 6; x++) {
         vec column[6];
@@ -109,18 +110,26 @@ WK_INLINE vec gather_taps(const float *points, int64_t point_step, float *taps, 
         vec row[6], sums[3];
         WK_UNROLL for (int x = 0; x < 6; x++) row[x] = half[x][y];
         winograd_taps(row, sums);
-        WK_UNROLL for (int x = 0; x < 3; x++, taps += tap_step) vec_store(taps, sums[x]);
+        WK_UNROLL for (int x = 0; x < 3; x++, taps += tap_step) {
+            vec_store(taps, accumulates ? vec_load(taps) + sums[x] : sums[x]);
+        }
         total += sums[0] + sums[1] + sums[2];
     }
     return total;
 }
 
-static bool transform_taps(const float *points, int64_t point_step, int64_t rows, int64_t columns,
-                           float *taps) {
+static bool transform_taps(const wk_weight_block *block, const float *points, int64_t point_step,
+                           bool accumulates, float *taps) {
+    const int64_t tap_step = block->in_count * TILE_COLUMNS;
     vec zero_if_finite = vec_zero();
-    for (int64_t row = 0; row < rows * TILE_COLUMNS; row += TILE_COLUMNS)
-        for (int64_t at = row; at < row + columns; at += LANES)
-            zero_if_finite += gather_taps(points + at, point_step, taps + at, rows * TILE_COLUMNS) * 0;
+    for (int64_t column = 0; column < block->out_count; column += TILE_COLUMNS) {
+        const float *from = points + column * wk_padded_rows(block->in_count);
+        float *to = taps + column * wk_padded_rows(9 * block->in_count);
+        const int64_t columns = wk_min(TILE_COLUMNS, block->out_count - column);
+        for (int64_t row = 0; row < tap_step; row += TILE_COLUMNS)
+            for (int64_t at = row; at < row + columns; at += LANES)
+                zero_if_finite += gather_taps(from + at, point_step, accumulates, to + at, tap_step) * 0;
+    }
     for (int lane = 0; lane < LANES; lane++)
         if (zero_if_finite[lane] != 0) return false;
     return true;
