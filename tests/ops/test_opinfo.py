@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import re
 import warnings
 
 import pytest
@@ -14,8 +15,11 @@ from op_checker import OpChecker
 pytestmark = pytest.mark.slow
 
 SAMPLES = 40
-# Ops that get no special values, since LAPACK may crash or hang on them.
-OWN_NAN_RULES = ("linalg",)
+# Ops that get no special values: some of eager's kernels crash on them, and in the others it depends on the
+# order of operations which results become NaN.
+FINITE_ONLY = re.compile(
+    "linalg|svd|^lu|cholesky|grid_sample|_norm$|_mean|conv|attention|soft_margin|normal|bernoulli|multinomial"
+)
 
 
 def op_infos():
@@ -54,7 +58,7 @@ def run_samples(info, dtype, checker, limit=SAMPLES):
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiates))
     for position, sample in enumerate(samples[:: len(samples) // limit + 1]):
         with contextlib.suppress(Exception):  # the checker has seen the error
-            if position % 3 == 1 and not info.name.startswith(OWN_NAN_RULES):
+            if position % 3 == 1 and not FINITE_ONLY.search(info.name):
                 sample = sample.transform(with_special_values)
             run_variants(info, sample.noncontiguous() if position % 3 == 2 else sample, checker)
 

@@ -55,7 +55,9 @@ def restride(like: TensorMeta, shape: Shape) -> Shape:
     last, like_last, extent, like_extent = 0, 0, 1, 1
     for dim in sorted(range(len(shape)), key=lambda d: (like.strides[d], like.shape[d])):
         if like.strides[dim] != like_last:
-            like_last, last = like.strides[dim], extent + (like.strides[dim] != like_extent)
+            like_last = like.strides[dim]
+            is_dense = like_last == like_extent or (like_last < like_extent and like.shape[dim] == 1)
+            last = extent if is_dense else extent + 1
         strides[dim] = last
         if like.shape[dim] > 1 and last:
             extent, like_extent = last * shape[dim], like_last * like.shape[dim]

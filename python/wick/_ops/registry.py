@@ -67,6 +67,7 @@ def rule_for(op: OpOverload) -> Rule | None:
     return _rules.get(op.name())
 
 
+@functools.cache
 def aten(name: str) -> OpOverload:
     packet, _, overload = name.partition(".")
     op: OpOverload = getattr(getattr(torch.ops.aten, packet), overload or "default")

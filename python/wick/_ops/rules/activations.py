@@ -125,7 +125,7 @@ def mish_backward(grad: Value, x: Value) -> Value:
 
 @promoted("hardswish_backward")
 def hardswish_backward(grad: Value, x: Value) -> Value:
-    return ir.select(x <= -3, 0, ir.select(x < 3, grad * (x / 3 + 0.5), grad))
+    return ir.select(x <= -3, 0, ir.select(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
 @promoted("hardsigmoid_backward")

@@ -4,14 +4,16 @@ import math
 import operator
 import sys
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 
 from wick._ops import ir
 from wick._ops.dtypes import compute_dtype
-from wick._ops.probes import miniature
+from wick._ops.probes import Arguments, miniature
 from wick._ops.registry import lowers
 from wick._ops.values import Number, Value, constant, need
+from wick._torch_private import OpOverload
 
 Term = Value | Number
 
@@ -287,3 +289,14 @@ def addcmul(x: Value, y: Value, z: Value, factor: Number, *, result: torch.dtype
 def addcdiv(x: Value, y: Value, z: Value, factor: Number, *, result: torch.dtype) -> Value:
     x, y, z = (ir.promote(operand, result) for operand in (x, y, z))
     return x + y * factor / z
+
+
+def _multiply_then_add(op: OpOverload, arguments: Arguments) -> Any:
+    """The prim itself refuses the Python numbers that Dynamo hands it."""
+    return miniature()(cast(OpOverload, lambda a, b, c: a * b + c), arguments)
+
+
+@lowers("prims::fma", probe=_multiply_then_add)
+def fma(x: Term, factor: Term, addend: Term, *, result: torch.dtype) -> Value:
+    """What Dynamo makes of `add_` with an `alpha`, and of `addcmul_`."""
+    return ir.fma(ir.promote(x, result), _factor(factor, result), ir.promote(addend, result))
