@@ -3,6 +3,7 @@ project(wick C)
 
 option(WICK_PYTHON "Build the CPython extension" ON)
 option(WICK_TESTS "Build the C tests, examples and benchmarks" OFF)
+option(WICK_EMULATE_AVX512 "For tests: build the AVX-512 kernels for AVX2, through SIMDe" OFF)
 set(WICK_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -37,6 +38,10 @@ endif()
 set(avx2_flags -mavx2 -mfma -mf16c -mtune=haswell)
 set(avx512_flags -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mtune=skylake-avx512
     -mprefer-vector-width=512)
+if(WICK_EMULATE_AVX512)
+  target_compile_definitions(wick PRIVATE WK_EMULATE_AVX512)
+  set(avx512_flags ${avx2_flags} -O1 -isystem ${PROJECT_SOURCE_DIR}/tests/c/emulated_avx512)
+endif()
 
 # Compiles the files that match `pattern` into `target`, once for each instruction set.
 function(add_isa_sources target pattern)
