@@ -57,9 +57,11 @@ static void chain(int mask) {
     int a = load((unsigned)mask), b = load((unsigned)mask), low = number(0), high = number(INFINITY),
         x = load(~0u);
     for (int i = 0; i < 50; i++)
-        x = i % 5 == 4  ? ternary(WK_OP_clamp, x, low, high)
-            : i % 5 % 2 ? binary(WK_OP_add, x, b)
-                        : binary(WK_OP_mul, x, a);
+        x = i % 5 == 4  ? ternary(WK_OP_clamp, x, low, high) : i % 5 % 2 ? binary(WK_OP_add, x, b) : binary(WK_OP_mul, x, a); store(x); }
+
+static void affine_chain(int pairs) {
+    int x = load(~0u);
+    for (int i = 0; i < pairs; i++) x = binary(WK_OP_add, binary(WK_OP_mul, x, load(0)), load(0));
     store(x);
 }
 
@@ -115,23 +117,22 @@ static void statistics(int channels) {
     write_out(WK_OP_dot, WK_F64, x, x);
 }
 
-static int masked_gradient(void) {
-    int step = load(~0u), zero = number(0);
-    return ternary(WK_OP_select, add_op(&builder, WK_OP_le, WK_BOOL, load(~0u), zero, 0), zero, step);
-}
-
+/* The backward pass of batch norm and ReLU6: the masked gradient in place, and its two sums. */
 static void gradient_sums(int channels) {
     builder.loop.reduced = ~(unsigned)channels;
-    int step = masked_gradient(), centred = binary(WK_OP_sub, load(~0u), load((unsigned)channels));
-    write_out(WK_OP_sum, WK_F64, step, 0);
-    write_out(WK_OP_dot, WK_F64, step, centred);
+    int x = load(~0u), scale = load((unsigned)channels), shift = load((unsigned)channels), step = load(~0u);
+    int y = ternary(WK_OP_fma, x, scale, shift), zero = number(0);
+    int below = add_op(&builder, WK_OP_le, WK_BOOL, y, zero, 0), above = add_op(&builder, WK_OP_le, WK_BOOL, number(6), y, 0);
+    int masked = ternary(WK_OP_select, add_op(&builder, WK_OP_or, WK_BOOL, below, above, 0), zero, step);
+    overwrite(masked, step);
+    write_out(WK_OP_sum, WK_F64, masked, 0);
+    write_out(WK_OP_dot, WK_F64, masked, x);
 }
 
 static void input_gradient(int channels) {
-    int x = load(~0u), a = load((unsigned)channels), b = load((unsigned)channels),
-        c = load((unsigned)channels);
-    int partial = ternary(WK_OP_fma, x, b, c);
-    store(ternary(WK_OP_fma, masked_gradient(), a, partial));
+    int step = load(~0u), a = load((unsigned)channels), b = load((unsigned)channels), c = load((unsigned)channels);
+    int partial = ternary(WK_OP_fma, step, a, b), centred = binary(WK_OP_sub, load(~0u), load((unsigned)channels));
+    overwrite(ternary(WK_OP_fma, centred, c, partial), step);
 }
 
 static void row_reduction(int op) {
@@ -154,25 +155,34 @@ static const benchmark benchmarks[] = {
     {"add", single, {1, {64}}, WK_OP_add},
     {"add", single, {1, {1000}}, WK_OP_add},
     {"add", single, {1, {1 << 20}}, WK_OP_add},
-    {"chain of scalars", chain, {1, {1 << 20}}, 0},
+    {"chain of mul and add", affine_chain, {1, {1 << 20}}, 25},
+{"chain of scalars", chain, {1, {1 << 20}}, 0},
     {"chain of tensors", chain, {1, {1 << 20}}, 1},
     {"momentum", momentum, {1, {256}}, false},
     {"momentum", momentum, {3, {512, 512, 9}}, false},
     {"momentum, transposed", momentum, {3, {512, 512, 9}}, true},
     {"adam", adam, {3, {512, 512, 9}}, false},
-    {"normalize", normalize, {2, {12544, 64}}, 2},
-    {"normalize", normalize, {2, {12544, 24}}, 2},
-    {"normalize", normalize, {2, {196, 960}}, 2},
-    {"normalize", normalize, {3, {4, 960, 49}}, 2},
-    {"statistics", statistics, {2, {12544, 64}}, 2},
-    {"statistics", statistics, {2, {12544, 24}}, 2},
-    {"statistics", statistics, {2, {196, 960}}, 2},
-    {"statistics", statistics, {3, {4, 960, 49}}, 2},
-    {"gradient sums", gradient_sums, {2, {12544, 64}}, 2},
-    {"gradient sums", gradient_sums, {2, {196, 960}}, 2},
-    {"input gradient", input_gradient, {2, {12544, 64}}, 2},
-    {"input gradient", input_gradient, {2, {196, 960}}, 2},
-    {"transpose", transpose, {3, {4, 50176, 3}}, true},
+    {"bn apply", normalize, {2, {12544, 64}}, 2},
+{"bn apply", normalize, {2, {784, 576}}, 2},
+{"bn apply", normalize, {2, {196, 960}}, 2},
+{"bn apply", normalize, {2, {200704, 96}}, 2},
+{"bn apply", normalize, {3, {4, 960, 49}}, 2},
+{"bn statistics", statistics, {2, {12544, 64}}, 2},
+{"bn statistics", statistics, {2, {784, 576}}, 2},
+{"bn statistics", statistics, {2, {196, 960}}, 2},
+{"bn statistics", statistics, {2, {200704, 96}}, 2},
+{"bn statistics", statistics, {3, {4, 960, 49}}, 2},
+{"bn gradient sums", gradient_sums, {2, {12544, 64}}, 2},
+{"bn gradient sums", gradient_sums, {2, {784, 576}}, 2},
+{"bn gradient sums", gradient_sums, {2, {196, 960}}, 2},
+{"bn gradient sums", gradient_sums, {2, {200704, 96}}, 2},
+{"bn gradient sums", gradient_sums, {3, {4, 960, 49}}, 2},
+{"bn input gradient", input_gradient, {2, {12544, 64}}, 2},
+{"bn input gradient", input_gradient, {2, {784, 576}}, 2},
+{"bn input gradient", input_gradient, {2, {196, 960}}, 2},
+{"bn input gradient", input_gradient, {2, {200704, 96}}, 2},
+{"bn input gradient", input_gradient, {3, {4, 960, 49}}, 2},
+{"transpose", transpose, {3, {4, 50176, 3}}, true},
     {"transpose", transpose, {3, {4, 3, 50176}}, true},
     {"transpose", transpose, {3, {4, 3136, 64}}, true},
     {"transpose", transpose, {3, {4, 512, 49}}, true},
@@ -208,7 +218,8 @@ typedef struct {
 static void time_plan(const wk_workspace *workspace, void *context) {
     timing *result = context;
     int64_t repeats = wk_ceil_div(10000, wk_shape_count(&builder.loop.shape) + 100);
-    for (int64_t start = wk_os_nanoseconds(), end = start + NANOSECONDS_PER_CASE; start < end;) {
+    int64_t start = wk_os_nanoseconds(), end = start + NANOSECONDS_PER_CASE;
+ for (int round = 0; round < 4 || start < end; round++) {
         for (int64_t i = 0; i < repeats; i++) run_plan(workspace, &result->outcome);
         int64_t now = wk_os_nanoseconds();
         result->best_nanoseconds = fmin(result->best_nanoseconds, (double)(now - start) / (double)repeats);
