@@ -57,7 +57,11 @@ static void chain(int mask) {
     int a = load((unsigned)mask), b = load((unsigned)mask), low = number(0), high = number(INFINITY),
         x = load(~0u);
     for (int i = 0; i < 50; i++)
-        x = i % 5 == 4  ? ternary(WK_OP_clamp, x, low, high) : i % 5 % 2 ? binary(WK_OP_add, x, b) : binary(WK_OP_mul, x, a); store(x); }
+        x = i % 5 == 4  ? ternary(WK_OP_clamp, x, low, high)
+            : i % 5 % 2 ? binary(WK_OP_add, x, b)
+                        : binary(WK_OP_mul, x, a);
+    store(x);
+}
 
 static void affine_chain(int pairs) {
     int x = load(~0u);
@@ -110,6 +114,12 @@ static void normalize(int channels) {
     store(ternary(WK_OP_clamp, ternary(WK_OP_fma, x, scale, shift), number(0), number(INFINITY)));
 }
 
+static void layer_norm(int rows) {
+    int x = load(~0u), centred = binary(WK_OP_sub, x, load((unsigned)rows));
+    int unit = binary(WK_OP_mul, centred, load((unsigned)rows)), scale = load(~(unsigned)rows);
+    store(ternary(WK_OP_fma, unit, scale, load(~(unsigned)rows)));
+}
+
 static void statistics(int channels) {
     builder.loop.reduced = ~(unsigned)channels;
     int x = load(~0u);
@@ -122,7 +132,8 @@ static void gradient_sums(int channels) {
     builder.loop.reduced = ~(unsigned)channels;
     int x = load(~0u), scale = load((unsigned)channels), shift = load((unsigned)channels), step = load(~0u);
     int y = ternary(WK_OP_fma, x, scale, shift), zero = number(0);
-    int below = add_op(&builder, WK_OP_le, WK_BOOL, y, zero, 0), above = add_op(&builder, WK_OP_le, WK_BOOL, number(6), y, 0);
+    int below = add_op(&builder, WK_OP_le, WK_BOOL, y, zero, 0),
+        above = add_op(&builder, WK_OP_le, WK_BOOL, number(6), y, 0);
     int masked = ternary(WK_OP_select, add_op(&builder, WK_OP_or, WK_BOOL, below, above, 0), zero, step);
     overwrite(masked, step);
     write_out(WK_OP_sum, WK_F64, masked, 0);
@@ -130,8 +141,10 @@ static void gradient_sums(int channels) {
 }
 
 static void input_gradient(int channels) {
-    int step = load(~0u), a = load((unsigned)channels), b = load((unsigned)channels), c = load((unsigned)channels);
-    int partial = ternary(WK_OP_fma, step, a, b), centred = binary(WK_OP_sub, load(~0u), load((unsigned)channels));
+    int step = load(~0u), a = load((unsigned)channels), b = load((unsigned)channels),
+        c = load((unsigned)channels);
+    int partial = ternary(WK_OP_fma, step, a, b),
+        centred = binary(WK_OP_sub, load(~0u), load((unsigned)channels));
     overwrite(ternary(WK_OP_fma, centred, c, partial), step);
 }
 
@@ -156,38 +169,42 @@ static const benchmark benchmarks[] = {
     {"add", single, {1, {1000}}, WK_OP_add},
     {"add", single, {1, {1 << 20}}, WK_OP_add},
     {"chain of mul and add", affine_chain, {1, {1 << 20}}, 25},
-{"chain of scalars", chain, {1, {1 << 20}}, 0},
+    {"chain of scalars", chain, {1, {1 << 20}}, 0},
     {"chain of tensors", chain, {1, {1 << 20}}, 1},
     {"momentum", momentum, {1, {256}}, false},
     {"momentum", momentum, {3, {512, 512, 9}}, false},
     {"momentum, transposed", momentum, {3, {512, 512, 9}}, true},
     {"adam", adam, {3, {512, 512, 9}}, false},
     {"bn apply", normalize, {2, {12544, 64}}, 2},
-{"bn apply", normalize, {2, {784, 576}}, 2},
-{"bn apply", normalize, {2, {196, 960}}, 2},
-{"bn apply", normalize, {2, {200704, 96}}, 2},
-{"bn apply", normalize, {3, {4, 960, 49}}, 2},
-{"bn statistics", statistics, {2, {12544, 64}}, 2},
-{"bn statistics", statistics, {2, {784, 576}}, 2},
-{"bn statistics", statistics, {2, {196, 960}}, 2},
-{"bn statistics", statistics, {2, {200704, 96}}, 2},
-{"bn statistics", statistics, {3, {4, 960, 49}}, 2},
-{"bn gradient sums", gradient_sums, {2, {12544, 64}}, 2},
-{"bn gradient sums", gradient_sums, {2, {784, 576}}, 2},
-{"bn gradient sums", gradient_sums, {2, {196, 960}}, 2},
-{"bn gradient sums", gradient_sums, {2, {200704, 96}}, 2},
-{"bn gradient sums", gradient_sums, {3, {4, 960, 49}}, 2},
-{"bn input gradient", input_gradient, {2, {12544, 64}}, 2},
-{"bn input gradient", input_gradient, {2, {784, 576}}, 2},
-{"bn input gradient", input_gradient, {2, {196, 960}}, 2},
-{"bn input gradient", input_gradient, {2, {200704, 96}}, 2},
-{"bn input gradient", input_gradient, {3, {4, 960, 49}}, 2},
-{"transpose", transpose, {3, {4, 50176, 3}}, true},
+    {"bn apply", normalize, {2, {784, 576}}, 2},
+    {"bn apply", normalize, {2, {196, 960}}, 2},
+    {"bn apply", normalize, {2, {200704, 96}}, 2},
+    {"bn apply", normalize, {3, {4, 960, 49}}, 2},
+    {"bn statistics", statistics, {2, {12544, 64}}, 2},
+    {"bn statistics", statistics, {2, {784, 576}}, 2},
+    {"bn statistics", statistics, {2, {196, 960}}, 2},
+    {"bn statistics", statistics, {2, {200704, 96}}, 2},
+    {"bn statistics", statistics, {3, {4, 960, 49}}, 2},
+    {"bn gradient sums", gradient_sums, {2, {12544, 64}}, 2},
+    {"bn gradient sums", gradient_sums, {2, {784, 576}}, 2},
+    {"bn gradient sums", gradient_sums, {2, {196, 960}}, 2},
+    {"bn gradient sums", gradient_sums, {2, {200704, 96}}, 2},
+    {"bn gradient sums", gradient_sums, {3, {4, 960, 49}}, 2},
+    {"bn input gradient", input_gradient, {2, {12544, 64}}, 2},
+    {"bn input gradient", input_gradient, {2, {784, 576}}, 2},
+    {"bn input gradient", input_gradient, {2, {196, 960}}, 2},
+    {"bn input gradient", input_gradient, {2, {200704, 96}}, 2},
+    {"bn input gradient", input_gradient, {3, {4, 960, 49}}, 2},
+    {"transpose", transpose, {3, {4, 50176, 3}}, true},
     {"transpose", transpose, {3, {4, 3, 50176}}, true},
     {"transpose", transpose, {3, {4, 3136, 64}}, true},
     {"transpose", transpose, {3, {4, 512, 49}}, true},
     {"transpose", transpose, {3, {256, 9, 256}}, true},
     {"transpose", transpose, {2, {1024, 1024}}, true},
+    {"layer norm", layer_norm, {2, {1024, 128}}, 1},
+    {"layer norm", layer_norm, {2, {264, 496}}, 1},
+    {"layer norm", layer_norm, {2, {256, 512}}, 1},
+    {"layer norm", layer_norm, {2, {170, 768}}, 1},
     {"row sum", row_reduction, {2, {256, 768}}, WK_OP_sum},
     {"row sum", row_reduction, {2, {20000, 10}}, WK_OP_sum},
     {"row amax", row_reduction, {2, {1536, 128}}, WK_OP_amax},
@@ -219,7 +236,7 @@ static void time_plan(const wk_workspace *workspace, void *context) {
     timing *result = context;
     int64_t repeats = wk_ceil_div(10000, wk_shape_count(&builder.loop.shape) + 100);
     int64_t start = wk_os_nanoseconds(), end = start + NANOSECONDS_PER_CASE;
- for (int round = 0; round < 4 || start < end; round++) {
+    for (int round = 0; round < 4 || start < end; round++) {
         for (int64_t i = 0; i < repeats; i++) run_plan(workspace, &result->outcome);
         int64_t now = wk_os_nanoseconds();
         result->best_nanoseconds = fmin(result->best_nanoseconds, (double)(now - start) / (double)repeats);

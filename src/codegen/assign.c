@@ -5,6 +5,8 @@
 #include <string.h>
 
 #define LARGEST_ELEMENT 8
+/* The most steps that a load moves ahead; each load that moves holds a slot for longer. */
+#define LONGEST_HOIST 8
 
 typedef struct {
     bool live;      /* an effect depends on it */
@@ -67,7 +69,8 @@ static bool can_write_early(const assigner *a, const wk_tile_step *store) {
     int value = store->operands[0], old = a->tiling->loop->accesses[store->access].overwrites;
     if (a->body->nodes[value].phase != WK_PHASE_TILE || a->states[value].place != WK_NONE) return false;
     if (old == WK_NO_ACCESS || a->body->loads[old] == WK_NONE) return true;
-    return a->states[a->body->loads[old]].last_use <= value;
+    /* Without operands it may move ahead of the old values' last reader. */
+    return a->body->nodes[value].operand_count && a->states[a->body->loads[old]].last_use <= value;
 }
 
 static void bind_dense_accesses(assigner *a) {
@@ -100,13 +103,26 @@ static void place_constants(assigner *a) {
     a->code.constants = constants;
 }
 
+/* Appends a step. One without operands goes ahead of the chain before it, so that the chain can go on. */
+static void append_in_order(assigner *a, int id) {
+    const wk_tile_node *nodes = a->body->nodes;
+    int position = a->order_count++,
+        limit = nodes[id].operand_count ? position : (int)wk_max(0, position - LONGEST_HOIST);
+    for (; position > limit; position--) {
+        const wk_tile_node *previous = &nodes[a->order[position - 1]];
+        if (previous->step.kind != WK_STEP_CHAIN || previous->phase != nodes[id].phase) break;
+        a->order[position] = a->order[position - 1];
+    }
+    a->order[position] = id;
+}
+
 static void order_by_phase(assigner *a) {
     for (wk_phase phase = 0; phase < WK_PHASE_COUNT; phase++) {
         for (int id = 0; id < a->body->node_count; id++) {
             const wk_tile_node *node = &a->body->nodes[id];
             if (!a->states[id].live || node->phase != phase) continue;
             if (phase == WK_PHASE_TILE) a->code.cost += node->cost;
-            if (!a->states[id].silent) a->order[a->order_count++] = id;
+            if (!a->states[id].silent) append_in_order(a, id);
         }
     }
 }
@@ -166,6 +182,19 @@ static void take_slot(assigner *a, int id) {
     a->slots[a->code.slot_count++] = reserve(a, scalar ? 1 : tile_elements(a), node->size);
 }
 
+/* Joins a chain's last two links if they multiply and then add, and nothing else needs the product. */
+static void join_mul_add(assigner *a) {
+    wk_link *add = a->next_link - 1, *mul = add - 1;
+    int mul_scalar = mul->code - WK_LINK_CODE(WK_OP_mul, 0, 0),
+        add_scalar = add->code - WK_LINK_CODE(WK_OP_add, 0, 0);
+    if ((mul_scalar | add_scalar) & ~1 || mul->flags & WK_LINK_STORES) return;
+    mul->code = WK_LINK_CODE(WK_OP_mul_add, 0, mul_scalar + 2 * add_scalar);
+    mul->flags |= add->flags;
+    mul->operands[1] = add->operands[0];
+    mul->destination = add->destination;
+    a->next_link--;
+}
+
 static void emit_link(assigner *a, int id) {
     const wk_tile_node *node = &a->body->nodes[id];
     const node_state *state = &a->states[id];
@@ -194,6 +223,7 @@ static void emit_link(assigner *a, int id) {
         link->code += (int)(node->step.scalars >> i & 1) << count;
         link->operands[count++] = a->states[node->step.operands[i]].place;
     }
+    if (state->carried != WK_NONE) join_mul_add(a);
 }
 
 static void emit_step(assigner *a, int id) {

@@ -7,8 +7,8 @@
  */
 #define LARGEST_TILE 4096
 #define SMALLEST_TILE 128
-/* The part of the L1 cache that a tile's values may take. */
-#define CACHE_BYTES (24 << 10)
+/* The cache that a tile's values may take: the smallest L1 in use. */
+#define CACHE_BYTES (32 << 10)
 /* Arrays pass through the cache, and push slots out; only the latest few need to stay. */
 #define STREAM_BYTES 12
 
@@ -45,7 +45,11 @@ static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling) {
     int block = wk_chains(tiling->isa)->block;
     tiling->tile = wk_space_tile(tiling->space, LARGEST_TILE, block);
     plan_body(plan, tiling);
-    int64_t fitting = wk_max(SMALLEST_TILE, CACHE_BYTES / bytes_per_element(&plan->code));
+    /* A column's totals are loaded and stored for each tile, which costs more than slots that reach into L2.
+     */
+    bool sums_columns = plan->reduction_count && (tiling->space->reduced & (WK_ROWS | WK_COLUMNS)) == WK_ROWS;
+    int64_t fitting =
+        wk_max(SMALLEST_TILE, (sums_columns ? 2 : 1) * CACHE_BYTES / bytes_per_element(&plan->code));
     if (fitting >= wk_min(LARGEST_TILE, plan->tile.rows * plan->tile.columns)) return;
     tiling->tile = wk_space_tile(tiling->space, fitting, block);
     plan_body(plan, tiling);

@@ -103,6 +103,8 @@ enum {
 #define WK_LINK_CODE(op, carried, scalars) ((op) * 12 + (carried) * 4 + (scalars))
 /* For `carried` in mul: the carry is squared. */
 #define WK_BOTH_CARRIED 2
+/* For `op`: the carry times one operand plus the other, rounded twice. */
+#define WK_OP_mul_add WK_OP_COUNT
 
 typedef struct {
     void (*run)(const wk_link *links, char *const *places, int64_t count);

@@ -2,7 +2,8 @@
 
 #include "base/numbers.h"
 
-/* Rows this long repay a tile of their own, which spares copying them together. */
+/* Rows this long repay a tile of their own if that spares copying them together, and twice as long if it
+ * spares repeating a scalar along them. */
 #define LONG_ROW 256
 /* A tile this small costs more to start than to run. */
 #define TINY_TILE 64
@@ -112,6 +113,12 @@ static void choose_rows(wk_space *space, int access_count, const int *weights) {
     for (; rows > 1; rows--) exchange_dimensions(space, access_count, rows, rows - 1);
 }
 
+static bool prefers_single_rows(const int64_t *strides, int64_t columns) {
+    if (!strides[1]) return false;
+    if (!strides[0]) return columns >= 2 * LONG_ROW && columns % WK_GRANULE == 0;
+    return strides[0] == 1 && strides[1] != columns && columns >= LONG_ROW;
+}
+
 wk_space wk_space_of(const wk_loop *loop, wk_arena *arena) {
     wk_space space = {.strides = wk_arena_alloc(arena, sizeof *space.strides * (size_t)loop->access_count)};
     const int *weights = weigh_accesses(loop, arena);
@@ -119,10 +126,8 @@ wk_space wk_space_of(const wk_loop *loop, wk_arena *arena) {
     for (int i = 0; i < count; i++) append_dimension(&space, loop, order[i]);
     while (space.rank < 2) space.sizes[space.rank++] = 1;
     choose_rows(&space, loop->access_count, weights);
-    for (int i = 0; i < loop->access_count; i++) {
-        const int64_t *strides = space.strides[i];
-        space.has_gaps |= weights[i] && strides[0] == 1 && strides[1] && strides[1] != space.sizes[0];
-    }
+    for (int i = 0; i < loop->access_count; i++)
+        space.single_rows |= weights[i] && prefers_single_rows(space.strides[i], space.sizes[0]);
     return space;
 }
 
@@ -149,8 +154,7 @@ static wk_extent transposing_tile(int64_t rows, int64_t columns, int64_t target)
 wk_extent wk_space_tile(const wk_space *space, int64_t target, int64_t block) {
     int64_t columns = space->sizes[0], rows = space->sizes[1];
     if (space->transposes) return transposing_tile(rows, columns, target);
-    if (2 * columns > target || (space->has_gaps && columns >= LONG_ROW))
-        return (wk_extent){1, even_piece(columns, target, block)};
+    if (2 * columns > target || space->single_rows) return (wk_extent){1, even_piece(columns, target, block)};
     int64_t multiple = rows_to_fill(columns, block);
     if (multiple * columns > target) multiple = rows_to_fill(columns, WK_GRANULE);
     if (multiple * columns > 2 * target) multiple = 1;

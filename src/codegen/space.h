@@ -13,8 +13,8 @@ typedef struct {
     int64_t sizes[WK_MAX_RANK];
     int64_t (*strides)[WK_MAX_RANK]; /* for each access */
     unsigned reduced;
-    bool transposes; /* some array is contiguous down the columns instead */
-    bool has_gaps;   /* some array has contiguous rows that do not follow one another */
+    bool transposes;  /* some array is contiguous down the columns instead */
+    bool single_rows; /* tiles of one row are cheaper than joining rows in slots */
 } wk_space;
 
 wk_space wk_space_of(const wk_loop *loop, wk_arena *arena);

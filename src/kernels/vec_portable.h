@@ -4,6 +4,7 @@
 #define LANES 4
 #define VEC_REGISTERS 16
 typedef float vec __attribute__((vector_size(16)));
+typedef int32_t lane_mask __attribute__((vector_size(16)));
 
 WK_INLINE vec vec_splat(float value) { return (vec){value, value, value, value}; }
 /* a * b + c: rounded twice here, once elsewhere. */
@@ -11,14 +12,14 @@ WK_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
 
 /* a > b ? a : b, so b if either is NaN. */
 WK_INLINE vec vec_greater(vec a, vec b) {
-    for (int i = 0; i < LANES; i++) b[i] = a[i] > b[i] ? a[i] : b[i];
-    return b;
+    lane_mask chosen = a > b;
+    return (vec)((chosen & (lane_mask)a) | (~chosen & (lane_mask)b));
 }
 
 /* a < b ? a : b, so b if either is NaN. */
 WK_INLINE vec vec_lesser(vec a, vec b) {
-    for (int i = 0; i < LANES; i++) b[i] = a[i] < b[i] ? a[i] : b[i];
-    return b;
+    lane_mask chosen = a < b;
+    return (vec)((chosen & (lane_mask)a) | (~chosen & (lane_mask)b));
 }
 
 WK_INLINE vec vec_sqrt(vec value) {

@@ -31,6 +31,7 @@ WK_INLINE vec apply(wk_op op, vec x, vec y, vec z) {
     case WK_OP_ne: return (vec)(x != y);
     case WK_OP_lt: return (vec)(x < y);
     case WK_OP_le: return (vec)(x <= y);
+    case WK_OP_mul_add: return x * y + z;
     case WK_OP_fma: return vec_fma(x, y, z);
     case WK_OP_clamp: return vec_clamp(x, y, z);
     case WK_OP_select: return vec_select((ivec)x, y, z);
@@ -91,7 +92,9 @@ WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
         BINARY(xor, 0);
         BINARY(eq, 0);
         BINARY(ne, 0);
-        BINARY(sub, 0);
+        FORM(add, 0, 0);
+        FORM(mul, 0, 0);
+        FORM(sub, 0, 0);
         BINARY(sub, 1);
         BINARY(div, 0);
         BINARY(div, 1);
@@ -103,6 +106,8 @@ WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
         BINARY(lt, 1);
         BINARY(le, 0);
         BINARY(le, 1);
+        BINARY(mul_add, 0);
+        FORM(mul_add, 0, 2);
         TERNARY(fma, 0);
         TERNARY(fma, 2);
         BINARY(clamp, 0);
@@ -119,8 +124,8 @@ WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
     }
 }
 
-#define SHORTCUT(op, scalars)                                                                                \
-    if (link->code == WK_LINK_CODE(WK_OP_##op, 0, scalars)) {                                                \
+#define SHORTCUT(test, op, scalars)                                                                          \
+    test(link->code == WK_LINK_CODE(WK_OP_##op, 0, scalars)) {                                               \
         run_op(carry, link, at, WK_OP_##op, 0, scalars);                                                     \
         if (link->flags & WK_LINK_STORES) return link;                                                       \
         link++;                                                                                              \
@@ -131,11 +136,11 @@ WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
 WK_INLINE const wk_link *run_until_store(vec carry[WIDTH], const wk_link *link, block at) {
     for (;;) {
         const wk_link *first = link;
-        SHORTCUT(mul, 1)
-        SHORTCUT(mul, 0)
-        SHORTCUT(add, 1)
-        SHORTCUT(add, 0)
-        SHORTCUT(clamp, 3)
+        SHORTCUT(while, mul_add, 3)
+        SHORTCUT(if, mul, 1)
+        SHORTCUT(if, add, 1)
+        SHORTCUT(if, sub, 1)
+        SHORTCUT(if, clamp, 3)
         if (link != first) continue;
         dispatch(carry, link, at);
         if (link->flags & WK_LINK_STORES) return link;

@@ -4,6 +4,8 @@
 
 /* Independent vectors of totals, to hide the latency of adding to one. */
 #define WAYS 4
+/* Floats in a cache line. */
+#define LINE 16
 
 /* The float32 sum of `first` into `sums`, and its dot with `second` into `dots`. The flags are constants. */
 typedef struct {
@@ -52,16 +54,26 @@ WK_INLINE void sum_rows(summation s, wk_extent extent) {
     }
 }
 
+/* Strips cross a tile in an order that the processor's prefetcher cannot follow, so they fetch the next tile
+ * of a dense array themselves, in order. Past an array or a slot this fetches in vain, and harms nothing. */
+WK_INLINE void prefetch(const float *tile, int64_t index) {
+    __builtin_prefetch((const void *)((uintptr_t)tile + sizeof *tile * (size_t)index));
+}
+
 /* As many strips of `width` vectors as fit from `column` on. Returns the column after them. */
 WK_INLINE int64_t sum_strips(summation s, wk_extent extent, int64_t column, int width) {
-    int64_t end = extent.rows * extent.columns;
+    int64_t end = extent.rows * extent.columns, ahead = end + column * extent.rows;
     for (; column + width * WIDE_LANES <= extent.columns; column += width * WIDE_LANES) {
         lane_totals strip[WAYS];
         WK_UNROLL for (int i = 0; i < width; i++) {
             strip[i].sum = s.has_sum ? dvec_load(s.sums + column + i * WIDE_LANES) : (dvec){0};
             strip[i].dot = s.has_dot ? dvec_load(s.dots + column + i * WIDE_LANES) : (dvec){0};
         }
-        for (int64_t at = column; at < end; at += extent.columns) {
+        for (int64_t at = column; at < end; at += extent.columns, ahead += width * WIDE_LANES) {
+            WK_UNROLL for (int i = 0; i < width * WIDE_LANES; i += LINE) {
+                prefetch(s.first, ahead + i);
+                if (s.has_dot && !s.squares) prefetch(s.second, ahead + i);
+            }
             WK_UNROLL for (int i = 0; i < width; i++) strip[i] = add_terms(strip[i], s, at + i * WIDE_LANES);
         }
         WK_UNROLL for (int i = 0; i < width; i++) {

@@ -25,13 +25,16 @@ static __attribute__((noinline, unused)) simde__m512 emulated_masked_load(unsign
     return value;
 }
 
-static __attribute__((noinline, unused)) void emulated_masked_store(float *to, unsigned mask, simde__m512 value) {
+static __attribute__((noinline, unused)) void emulated_masked_store(float *to, unsigned mask,
+                                                                    simde__m512 value) {
     for (int i = 0; i < 16; i++) {
         if (mask >> i & 1) to[i] = value[i];
     }
 }
 
-static inline __m256 emulated_half(simde__m512 value, int half) { return simde__m512_to_private(value).m256[half]; }
+static inline __m256 emulated_half(simde__m512 value, int half) {
+    return simde__m512_to_private(value).m256[half];
+}
 
 static inline simde__m512 emulated_with_half(simde__m512 value, __m256 part, int half) {
     simde__m512_private parts = simde__m512_to_private(value);
