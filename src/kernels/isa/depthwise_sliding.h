@@ -22,13 +22,11 @@ typedef struct {
     float *sums;         /* of the weight's gradient */
     wk_walk rows;
     int64_t source_width;
-    int64_t column;  /* of the tile's first pixel */
-    int64_t element; /* where that pixel starts in its array */
-    int first, end;  /* the pixels that lie in the image */
-    /* Addresses to prefetch in the source and in the tile's own array, and the source's lines for each block.
-     */
-    uintptr_t source_ahead, own_ahead;
-    int64_t source_lines;
+    int64_t column;                    /* of the tile's first pixel */
+    int64_t element;                   /* where that pixel starts in its array */
+    int first, end;                    /* the pixels that lie in the image */
+    uintptr_t source_ahead, own_ahead; /* what to prefetch of the source, and of the tile's own array */
+    int64_t source_lines;              /* to prefetch with each block; 0 if the images are cached */
 } tile;
 
 typedef void tile_function(const tile *at);
@@ -37,8 +35,9 @@ typedef void tile_function(const tile *at);
 #define wk_depthwise_forward_tiles WK_PER_ISA(wk_depthwise_forward_tiles)
 #define wk_depthwise_input_grad_tiles WK_PER_ISA(wk_depthwise_input_grad_tiles)
 #define wk_depthwise_weight_grad_tiles WK_PER_ISA(wk_depthwise_weight_grad_tiles)
-extern tile_function *const wk_depthwise_forward_tiles[], *const wk_depthwise_input_grad_tiles[],
-                                                              *const wk_depthwise_weight_grad_tiles[];
+extern tile_function *const wk_depthwise_forward_tiles[];
+extern tile_function *const wk_depthwise_input_grad_tiles[];
+extern tile_function *const wk_depthwise_weight_grad_tiles[];
 
 /* The source columns that a tile's windows span: those from `first` to `end` exist. */
 typedef struct {
@@ -97,7 +96,7 @@ WK_INLINE bool is_after(int j, span columns, form shape) {
 
 WK_INLINE void fetch_lines(uintptr_t address) {
     WK_UNROLL for (int line = 0; line < BLOCK_LINES; line++, address += LINE_BYTES) {
-        __builtin_prefetch((const void *)address, 0, 2);
+        prefetch_address((intptr_t)address);
     }
 }
 

@@ -41,25 +41,15 @@ typedef struct {
     int64_t share;
 } line_queue;
 
-WK_INLINE void add_product(vec sums[TILE_ROWS][TILE_VECTORS], const float *const *left, int64_t offset,
-                           const float *right, int rows, int vectors) {
-    vec columns[TILE_VECTORS];
-    WK_UNROLL for (int v = 0; v < vectors; v++) columns[v] = vec_load(right + v * LANES);
-    WK_UNROLL for (int i = 0; i < rows; i++) {
-        vec value = vec_splat(left[i][offset]);
-        WK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = vec_fma(value, columns[v], sums[i][v]);
-    }
-}
-
 WK_INLINE void multiply_tile(const wk_outer_products *products, line_queue *ahead, int64_t row,
                              const float *right, float *to, int rows, int vectors) {
     const float *left[TILE_ROWS];
-    vec sums[TILE_ROWS][TILE_VECTORS];
+    vec sums[TILE_ROWS * TILE_VECTORS];
     WK_UNROLL for (int i = 0; i < rows; i++) {
         left[i] = products->left + products->row_offsets[row + i];
         /* Hiding the common base keeps the rows in registers, so that addressing costs no instruction. */
         __asm__("" : "+r"(left[i]));
-        WK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = vec_zero();
+        WK_UNROLL for (int v = 0; v < vectors; v++) sums[i * vectors + v] = vec_zero();
     }
     const int32_t *offset = products->depth_offsets, *const end = offset + products->depth;
     const uintptr_t *line = ahead->next, *const last = line + wk_min(ahead->share, ahead->end - line),
@@ -67,23 +57,19 @@ WK_INLINE void multiply_tile(const wk_outer_products *products, line_queue *ahea
     const int64_t step = products->right.step;
     ahead->next = last;
     for (; line < last; line++, offset += 2, right += 2 * step) {
-        __builtin_prefetch((const void *)(*line + shift), 0, 2);
-        add_product(sums, left, offset[0], right, rows, vectors);
-        add_product(sums, left, offset[1], right + step, rows, vectors);
+        prefetch_address((intptr_t)(*line + shift));
+        tile_step(rows, vectors, sums, left, offset[0], right);
+        tile_step(rows, vectors, sums, left, offset[1], right + step);
     }
     for (; offset + 1 < end; offset += 2, right += 2 * step) {
-        add_product(sums, left, offset[0], right, rows, vectors);
-        add_product(sums, left, offset[1], right + step, rows, vectors);
+        tile_step(rows, vectors, sums, left, offset[0], right);
+        tile_step(rows, vectors, sums, left, offset[1], right + step);
     }
-    if (offset < end) add_product(sums, left, offset[0], right, rows, vectors);
-    if (products->accumulates) {
-        WK_UNROLL for (int i = 0; i < rows; i++) {
-            WK_UNROLL for (int v = 0; v < vectors; v++) sums[i][v] +=
-                vec_load(to + i * TILE_COLUMNS + v * LANES);
-        }
-    }
-    WK_UNROLL for (int i = 0; i < rows; i++) {
-        WK_UNROLL for (int v = 0; v < vectors; v++) vec_store(to + i * TILE_COLUMNS + v * LANES, sums[i][v]);
+    if (offset < end) tile_step(rows, vectors, sums, left, offset[0], right);
+    const bool accumulates = products->accumulates;
+    WK_UNROLL for (int i = 0; i < rows * vectors; i++) {
+        float *place = to + i / vectors * TILE_COLUMNS + i % vectors * LANES;
+        vec_store(place, accumulates ? vec_load(place) + sums[i] : sums[i]);
     }
 }
 

@@ -36,7 +36,7 @@ WK_INLINE void spread(int size, const vec *in, vec out[6]) {
 
 /* The element need not exist. */
 WK_INLINE void prefetch_float(const float *array, int64_t element) {
-    __builtin_prefetch((const void *)((uintptr_t)array + (uintptr_t)element * sizeof(float)));
+    prefetch_soon((intptr_t)array + element * (int64_t)sizeof(float));
 }
 
 /* `present` has a bit for each pixel of the size x size tile that lies in the image. Prefetches what the next
