@@ -10,7 +10,7 @@
 #include "kernels/conv.h"
 #include "kernels/window.h"
 
-#define WK_DEPTHWISE_TILE 8
+enum { WK_DEPTHWISE_TILE = 8 };
 
 typedef struct {
     wk_axis vertical, horizontal;

@@ -7,9 +7,9 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-#define TASK_BYTES 32768
+enum { TASK_BYTES = 32768 };
 /* Shorter rows cost more to find than to write, so threads that each look at all of them gain nothing. */
-#define SHORTEST_SHARED_ROW 32
+enum { SHORTEST_SHARED_ROW = 32 };
 
 /* One number for each of the three arrays, in elements. */
 typedef struct {

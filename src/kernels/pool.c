@@ -4,7 +4,7 @@
 #include "kernels/pool_rows.h"
 
 /* In elements of the larger image. */
-#define TASK_SIZE 8192
+enum { TASK_SIZE = 8192 };
 
 typedef struct {
     wk_pool_job job;

@@ -56,7 +56,7 @@ typedef struct {
 
 WK_DECLARE_PER_ISA(wk_outer_product_kernels, wk_outer_product)
 
-#define WK_WINOGRAD_POINTS 36
+enum { WK_WINOGRAD_POINTS = 36 };
 
 /* Up to 6x6 pixels of an image, cut off by its edges. */
 typedef struct {

@@ -4,7 +4,7 @@
 #include "kernels/weight_grad.h"
 
 /* Weights that are located at a time: enough to fill whole cache lines of each output channel. */
-#define BATCH 128
+enum { BATCH = 128 };
 
 WK_INLINE void pack_panels(wk_pixels pixels, float *panels, int64_t panel_step, int vectors) {
     const int64_t width = vectors * LANES, whole = pixels.channels / width * width;

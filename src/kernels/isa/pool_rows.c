@@ -5,7 +5,7 @@
 #include "kernels/window.h"
 #include <math.h>
 
-#define MOST_VECTORS 4
+enum { MOST_VECTORS = 4 };
 
 /* One pixel of the result, and the source pixels that it depends on. */
 typedef struct {
