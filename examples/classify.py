@@ -17,8 +17,8 @@ from torch import Tensor, nn
 import wick
 
 MODEL = "resnet18.a1_in1k"
-SAMPLE_PHOTO = "china.jpg"
-SAMPLE_CREDIT = "china.jpg, by danielbuechele on Flickr (CC BY 2.0), as scikit-learn ships it"
+SAMPLE_PHOTO = "chelsea.png"
+SAMPLE_CREDIT = "Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image"
 ROUNDS = 20
 # Of the largest logit.
 TOLERANCE = 1e-5
@@ -40,7 +40,7 @@ def load_model() -> nn.Module:
 
 
 def load_photo(path: Path | None) -> Image.Image:
-    sample = resources.files("sklearn.datasets.images") / SAMPLE_PHOTO
+    sample = resources.files("skimage.data") / SAMPLE_PHOTO
     with (path or sample).open("rb") as file:
         photo = Image.open(file).convert("RGB")
     print(f"Photo: {path or SAMPLE_CREDIT}")
@@ -101,7 +101,7 @@ def compare(model: nn.Module, images: Tensor) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photo", nargs="?", type=Path, help="default: a photo that scikit-learn ships")
+    parser.add_argument("photo", nargs="?", type=Path, help="default: a cat, from scikit-image")
     try:
         photo = load_photo(parser.parse_args().photo)
     except OSError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("timm")
+pytest.importorskip("skimage")
 
 DEMO = Path(__file__).parents[2] / "examples/classify.py"
 

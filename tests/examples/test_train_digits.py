@@ -35,7 +35,8 @@ def test_the_loss_follows_eager_and_reaches_its_accuracy(front_end, eager):
     losses, expected = torch.tensor(trainer.losses), torch.tensor(eager.losses)
     torch.testing.assert_close(losses[:3], expected[:3], rtol=1e-4, atol=0)
     # Later on, a ReLU that flips on a rounding error sets the two runs slightly apart.
-    torch.testing.assert_close(losses, expected, rtol=0.05, atol=0)
+    torch.testing.assert_close(losses, expected, rtol=0.05, atol=1e-3)
+    assert (losses / expected - 1).abs().mean() < 0.02
     assert eager.accuracy() > 0.98
     assert trainer.accuracy() >= eager.accuracy() - 1.5 / 360  # One digit may lie on the boundary.
     assert wick.metrics.fallbacks() == {}
