@@ -25,7 +25,8 @@ static inline void halve(float *values, int64_t count) {
 }
 
 static inline wk_epilogue random_epilogue(int64_t count, int64_t channels) {
-    wk_epilogue epilogue = {.clamps = random_between(0, 2) == 0, .low = -1, .high = 2};
+    wk_epilogue epilogue = {
+        .clamps = random_between(0, 2) == 0, .low = -1, .high = random_between(0, 1) ? 2 : INFINITY};
     if (random_between(0, 1)) epilogue.bias = random_floats(channels);
     if (random_between(0, 1))
         epilogue.scale = random_floats(channels), epilogue.shift = random_floats(channels);

@@ -3,7 +3,8 @@
 #define WK_KERNELS_ISA_FINISH_H
 
 #include "kernels/epilogue.h"
-#include "kernels/vec.h"
+#include "kernels/isa/prefetch.h"
+#include <math.h>
 
 WK_INLINE vec load_lanes(const float *from, int lanes) {
     return lanes == LANES ? vec_load(from) : vec_load_first(from, lanes);
@@ -40,6 +41,20 @@ WK_INLINE void store_elements(const vec *sums, float *array, sum_places at) {
     }
 }
 
+/* The elements need not exist. */
+WK_INLINE void prefetch_elements(const float *array, sum_places at, bool writes) {
+    intptr_t first = (intptr_t)array + 4 * at.first;
+    WK_UNROLL for (int r = 0; r < at.rows; r++) {
+        WK_UNROLL for (int line = 0; line < at.vectors * LANES; line += LINE_FLOATS) {
+            intptr_t address = first + 4 * at.offsets[r] + 4 * line;
+            if (writes)
+                prefetch_to_write(address);
+            else
+                prefetch_soon(address);
+        }
+    }
+}
+
 /* All of the epilogue but its activation, which works on stored results. */
 WK_INLINE void finish_sums(vec *sums, const wk_epilogue *epilogue, sum_places at) {
     int count = at.rows * at.vectors;
@@ -59,8 +74,12 @@ WK_INLINE void finish_sums(vec *sums, const wk_epilogue *epilogue, sum_places at
     }
     if (epilogue->residual) add_elements(sums, epilogue->residual, at);
     if (epilogue->clamps) {
+        /* vec_clamp in two halves, since a ReLU needs only one. */
         vec low = vec_splat(epilogue->low), high = vec_splat(epilogue->high);
-        WK_UNROLL for (int i = 0; i < count; i++) sums[i] = vec_clamp(sums[i], low, high);
+        WK_UNROLL for (int i = 0; i < count; i++) sums[i] = vec_greater(low, sums[i]);
+        if (epilogue->high < INFINITY) {
+            WK_UNROLL for (int i = 0; i < count; i++) sums[i] = vec_lesser(high, sums[i]);
+        }
     }
 }
 

@@ -2,61 +2,16 @@
 #ifndef WK_KERNELS_ISA_MICROKERNEL_H
 #define WK_KERNELS_ISA_MICROKERNEL_H
 
-#include "base/numbers.h"
-#include "kernels/vec.h"
+#include "kernels/isa/prefetch.h"
 
 /* Three quarters of the registers hold sums. Six rows keep the row pointers in x86's general registers. */
 #define TILE_ROWS 6
 #define TILE_VECTORS (VEC_REGISTERS / 8)
 #define TILE_COLUMNS ((int64_t)TILE_VECTORS * LANES)
 
-#define LINE_BYTES 64
-
-#define LINE_FLOATS 16
-
-/* A stride of at least `floats` that spreads its rows over all sets of a cache. */
-WK_INLINE int64_t odd_lines(int64_t floats) { return (wk_ceil_div(floats, LINE_FLOATS) | 1) * LINE_FLOATS; }
-
-/* Brings a line, which need not exist, into L2. */
-WK_INLINE void prefetch_address(intptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
-
-/* The same into L1. */
-WK_INLINE void prefetch_soon(intptr_t address) { __builtin_prefetch((const void *)address); }
-
-/* Walks `runs` runs of bytes, so that the next operand arrives while this one is multiplied. All zero fetches
- * nothing. */
-typedef struct {
-    intptr_t next, end; /* in the current run */
-    int64_t runs, length, stride;
-    int64_t step; /* up to two lines */
-} prefetcher;
-
-WK_INLINE prefetcher prefetch_runs(intptr_t first, int64_t runs, int64_t floats, int64_t stride_floats) {
-    intptr_t start = first & -LINE_BYTES, end = first + 4 * floats;
-    return (prefetcher){start, end, runs, end - start, 4 * stride_floats, LINE_BYTES};
-}
-
-/* Spreads the walk over most of `steps` steps. A burst would hold all of L1's miss buffers, and stall the
- * loads that feed the FMAs. */
-WK_INLINE void pace(prefetcher *ahead, int64_t steps) {
-    ahead->step = wk_min(2 * (int64_t)LINE_BYTES, ahead->runs * ahead->length * 5 / (4 * steps + 1) + 1);
-}
-
 /* How many steps tile_accumulate takes while it multiplies `rows` rows by `floats` weights. */
 WK_INLINE int64_t tile_steps(int64_t rows, int64_t floats) {
     return wk_ceil_div(rows, TILE_ROWS) * floats / LINE_FLOATS / 4;
-}
-
-WK_INLINE void prefetch_step(prefetcher *ahead) {
-    if (ahead->next >= ahead->end) {
-        if (ahead->runs <= 1) return;
-        ahead->runs--;
-        ahead->end += ahead->stride;
-        ahead->next = ahead->end - ahead->length;
-    }
-    prefetch_address(ahead->next);
-    ahead->next += ahead->step;
-    prefetch_address(ahead->next - LINE_BYTES);
 }
 
 /* An FMA that stays in its place and in its register; left free, GCC reorders a tile's FMAs until they spill.

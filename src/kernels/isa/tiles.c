@@ -17,22 +17,18 @@ __attribute__((noinline)) void wk_deliver_row(const tile_job *job, const float *
     }
 }
 
-WK_INLINE void prefetch_elements(const float *array, sum_places at) {
-    WK_UNROLL for (int r = 0; r < at.rows; r++) {
-        WK_UNROLL for (int line = 0; line < at.vectors * LANES; line += LINE_FLOATS)
-            __builtin_prefetch(array + at.first + at.offsets[r] + line);
-    }
-}
-
-/* Asks for what deliver will touch, which arrives while the sums are computed. */
-WK_INLINE void start_tile(const tile_job *job, vec *sums, sum_places at) {
-    prefetch_elements(job->result, at);
-    if (job->epilogue && job->epilogue->residual) prefetch_elements(job->epilogue->residual, at);
+/* Asks for what deliver will touch in the next tile, `lead` elements on. */
+WK_INLINE void start_tile(const tile_job *job, vec *sums, sum_places at, int64_t lead) {
+    at.first += lead;
+    prefetch_elements(job->result, at, true);
+    if (job->epilogue && job->epilogue->residual) prefetch_elements(job->epilogue->residual, at, false);
     WK_UNROLL for (int i = 0; i < at.rows * at.vectors; i++) sums[i] = vec_zero();
 }
 
 WK_INLINE void end_tile(const tile_job *job, vec *sums, sum_places at, int64_t column) {
     int64_t width = (int64_t)at.vectors * LANES;
+    /* Left to itself, the compiler computes each address before the sums and keeps it on the stack. */
+    __asm__("" : "+r"(at.first), "+r"(at.offsets));
     if (__builtin_expect(column + width <= job->columns, 1)) {
         deliver(job, sums, at);
         return;
@@ -52,7 +48,7 @@ WK_INLINE void multiply_windows(int rows, int vectors, tile_job *job, const pixe
         const float *panel = job->panels + column * job->taps * job->tap_rows;
         sum_places at = {rows, vectors, LANES, job->channel + column, job->first + column, tile->offsets};
         vec sums[TILE_ROWS * TILE_VECTORS];
-        start_tile(job, sums, at);
+        start_tile(job, sums, at, job->lead);
         for (const tile_tap *tap = tile->taps; tap < tile->taps + tile->tap_count; tap++) {
             const float *sources[TILE_ROWS];
             WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = tap->rows[r] + job->source_offset;
@@ -73,6 +69,7 @@ WK_INLINE void multiply_rows(int rows, int vectors, tile_job *job, const row_mat
         const float *sources[TILE_ROWS], *panel = job->panels + first * depth;
         WK_UNROLL for (int r = 0; r < rows; r++) sources[r] =
             matrix->source + (row + r) * matrix->source_stride;
+        int64_t lead = row + rows < row_end ? rows * matrix->offsets[1] : job->lead;
         for (int64_t column = first; column < end; column += width, panel += width * depth) {
             sum_places at = {rows,
                              vectors,
@@ -81,7 +78,7 @@ WK_INLINE void multiply_rows(int rows, int vectors, tile_job *job, const row_mat
                              job->first + row * matrix->offsets[1] + column,
                              matrix->offsets};
             vec sums[TILE_ROWS * TILE_VECTORS];
-            start_tile(job, sums, at);
+            start_tile(job, sums, at, lead);
             tile_accumulate(rows, vectors, sums, sources, panel, depth, &ahead);
             end_tile(job, sums, at, column);
         }
@@ -122,6 +119,7 @@ void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count) {
     int64_t padded = wk_round_up(job->columns, LANES), whole = padded / TILE_COLUMNS * TILE_COLUMNS;
     for (const pixel_tile *tile = tiles; tile < tiles + count; tile++) {
         if (tile->tap_count == 0 && job->accumulates && !job->epilogue) continue;
+        job->lead = tile + 1 < tiles + count ? tile[1].offsets[0] - tile->offsets[0] : 0;
         if (whole > 0) shapes[TILE_VECTORS - 1][tile->rows - 1].windows(job, tile, 0, whole);
         if (whole < padded)
             shapes[(padded - whole) / LANES - 1][tile->rows - 1].windows(job, tile, whole, padded);
@@ -137,6 +135,7 @@ void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count) {
     for (int64_t row = 0; row < count;) {
         int rows = next_tile_rows(count - row);
         int64_t run = wk_min(most, count - row - tiles * (rows - 1)), end = row + run * rows;
+        job->lead = end < count ? rows * matrix->offsets[1] : 0;
         if (whole > 0) shapes[TILE_VECTORS - 1][rows - 1].rows(job, matrix, row, end, 0, whole);
         if (whole < padded)
             shapes[(padded - whole) / LANES - 1][rows - 1].rows(job, matrix, row, end, whole, padded);

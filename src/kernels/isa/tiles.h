@@ -27,6 +27,7 @@ typedef struct {
     bool accumulates;       /* adds to what the result holds */
     const wk_epilogue *epilogue; /* NULL until the last slice */
     prefetcher ahead;
+    int64_t lead; /* from the tile in hand to the next in the result, or 0 */
 } tile_job;
 
 /* How many taps along x lie side by side in the source, so that they are read as one. */

@@ -72,8 +72,9 @@ static bool find_results(const wk_product *product, const patch *at, int64_t off
     return offsets[0] >= 0 && offsets[15] >= 0;
 }
 
-static int64_t next_patch_bytes(const wk_product *product, int64_t pixel_stride) {
-    return 4 * wk_abs(product->x.dilation) * pixel_stride * (int64_t)sizeof(float);
+/* How far the pixels of the next patch mostly lie. */
+static int64_t next_patch(const wk_product *product, int64_t pixel_stride) {
+    return 4 * wk_abs(product->x.dilation) * pixel_stride;
 }
 
 /* Also asks for what follows: the pixels `next` bytes on, and the lines to be written soon. */
@@ -93,7 +94,7 @@ WK_INLINE void transform_source(const float *const *pixels, int64_t channel, int
         WK_UNROLL for (int y = 0; y < 6; y++) {
             float *at = to + offsets[y * 6 + x];
             vec_store(at, out[y]);
-            prefetch_soon((intptr_t)at + 2 * (intptr_t)LINE_BYTES);
+            prefetch_to_write((intptr_t)at + 2 * (intptr_t)LINE_BYTES);
         }
     }
 }
@@ -102,7 +103,7 @@ void wk_transform_sources(const winograd_problem *problem, const patch_batch *ba
                           float *sources) {
     int64_t channels = problem->product->channels, offsets[POSITIONS];
     const float *pixels[POSITIONS];
-    int64_t next = next_patch_bytes(problem->product, problem->product->source.pixel);
+    int64_t next = (int64_t)sizeof(float) * next_patch(problem->product, problem->product->source.pixel);
     for (const patch *at = batch->patches + first; at < batch->patches + end; at++) {
         find_source_pixels(problem, at, pixels);
         position_offsets(at, problem->source_position_floats, problem->slot_floats, offsets);
@@ -183,23 +184,17 @@ static __attribute__((noinline)) void recompute(const winograd_problem *problem,
     }
 }
 
-WK_INLINE void prefetch_results(const float *array, const int64_t *places, int64_t next) {
-    WK_UNROLL for (int i = 0; i < 16; i++) {
-        WK_UNROLL for (int64_t line = 0; line < TILE_COLUMNS; line += LINE_FLOATS)
-            prefetch_soon((intptr_t)array + next + 4 * (places[i] + line));
-    }
-}
-
 void wk_transform_sums(const winograd_problem *problem, const patch_batch *batch, int64_t first,
                        const float *sums, float *buffer) {
     int64_t end = wk_min(problem->product->columns, first + TILE_COLUMNS), offsets[POSITIONS], places[16];
-    int64_t next = next_patch_bytes(problem->product, problem->product->result.pixel);
+    int64_t next = next_patch(problem->product, problem->product->result.pixel);
     const float *residual = problem->operands->epilogue.residual;
     for (const patch *at = batch->patches; at < batch->patches + batch->count; at++) {
         bool inside = find_results(problem->product, at, places);
         position_offsets(at, problem->sum_position_floats, TILE_COLUMNS, offsets);
-        prefetch_results(problem->operands->result + first, places, next);
-        if (residual) prefetch_results(residual + first, places, next);
+        sum_places upcoming = {16, TILE_VECTORS, .first = first + next, .offsets = places};
+        prefetch_elements(problem->operands->result, upcoming, true);
+        if (residual) prefetch_elements(residual, upcoming, false);
         vec total = vec_zero(), results[16];
         for (int64_t column = first; column < end; column += LANES) {
             transform_sum(sums + (column - first), offsets, results);
