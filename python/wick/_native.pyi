@@ -126,9 +126,12 @@ class Signature:
     def matches(self, first_arguments: tuple[Any, ...], /) -> bool: ...
 
 class PackCache:
-    """Serves that tensor until its memory moves or, if `versioned`, PyTorch counts a write to it."""
+    """Serves that tensor until its memory moves or, if `versioned`, PyTorch counts a write to it.
 
-    def __init__(self, tensor: torch.Tensor, versioned: bool, /) -> None: ...
+    An `owned` tensor is kept alive, and is trusted to stay as it is and to match any signature.
+    """
+
+    def __init__(self, tensor: torch.Tensor, versioned: bool, owned: bool = False, /) -> None: ...
     def serves(self, tensor: torch.Tensor, /) -> bool: ...
 
 class Executable:

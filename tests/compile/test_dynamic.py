@@ -66,9 +66,9 @@ def test_a_changing_number_stops_causing_compiles(function, numbers):
 
 def test_a_moving_slice():
     def function(x, start):
-        x[:, start] = x[:, start + 1 : start + 4 : 2].sum(1)
+        x.select(1, start).copy_(x[:, start + 1 : start + 4 : 2].sum(1))
         x[start - 1 : start + 1].mul_(2)
-        return x.exp()[start]
+        return x.exp().select(0, start) + 1
 
     steady, x = compiled(function), torch.randn(12, 12)
     for start in (2, 3, 4, 7, 5, 8, -6):

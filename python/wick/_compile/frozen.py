@@ -19,30 +19,28 @@ from wick._compile.call import Call, flags
 _SAMPLE_BYTES = 61
 
 
-class _Constant:
-    """A tensor's packed forms."""
-
+class _Weight:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.cache = _native.PackCache(tensor, not tensor.is_inference())
         # Keeps the address from being reused while the cache is, yet lets a parameter die.
         self.memory = tensor.untyped_storage()
 
 
-class _Folded(_Constant):
+class _Folded:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.cache = _native.PackCache(tensor, False)
+        self.cache = _native.PackCache(tensor, False, True)
         self.tensor = tensor
 
 
-_weights: MutableMapping[Hashable, _Constant] = weakref.WeakValueDictionary()
+_weights: MutableMapping[Hashable, _Weight] = weakref.WeakValueDictionary()
 _folded: MutableMapping[Hashable, _Folded] = weakref.WeakValueDictionary()
 
 
-def _shared_weight(tensor: torch.Tensor) -> _Constant:
+def _shared_weight(tensor: torch.Tensor) -> _Weight:
     key = id(tensor), tensor.dtype, tensor.shape, tensor.stride()
     known = _weights.get(key)
     if known is None or not known.cache.serves(tensor):
-        known = _weights[key] = _Constant(tensor)
+        known = _weights[key] = _Weight(tensor)
     return known
 
 
@@ -65,7 +63,7 @@ class _Binding:
     """What a program has computed from one set of weights."""
 
     weights: list["weakref.ref[torch.Tensor]"]
-    constants: list[_Constant]
+    constants: list[_Weight | _Folded]
     folded: tuple[torch.Tensor, ...]
     packs: tuple[_native.PackCache | None, ...]
 

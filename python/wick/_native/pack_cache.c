@@ -4,8 +4,9 @@
 typedef struct {
     PyObject ob_base;
     wk_pack_cache packs;
-    const PyObject *tensor; /* only compared: the cache must not keep the tensor alive */
-    const void *data;
+    PyObject *tensor; /* unless owned, only compared: the cache must not keep a weight alive */
+    bool owned;       /* nobody else can reach the tensor, so it cannot change */
+    void *data;
     int64_t version; /* -1 for a tensor without a version counter */
 } pack_cache;
 
@@ -33,26 +34,36 @@ int wk_pack_cache_for(PyObject *cache, PyObject *object, const void *data, wk_pa
     return version == self->version;
 }
 
+bool wk_pack_cache_owns(PyObject *cache, const PyObject *object, wk_argument *input) {
+    pack_cache *self = (pack_cache *)cache;
+    if (Py_TYPE(cache) != pack_cache_type || !self->owned || self->tensor != object) return false;
+    *input = (wk_argument){self->data, &self->packs};
+    return true;
+}
+
 static PyObject *pack_cache_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     PyObject *object;
-    int versioned;
+    int versioned, owned = false;
     wk_tensor tensor;
     int64_t version = -1;
-    if (!PyArg_ParseTuple(arguments, "Op", &object, &versioned) || !wk_tensor_read(object, &tensor))
+    if (!PyArg_ParseTuple(arguments, "Op|p", &object, &versioned, &owned) || !wk_tensor_read(object, &tensor))
         return NULL;
     if (versioned && !read_version(object, &version)) return NULL;
     pack_cache *self = (pack_cache *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->packs.frozen = true;
-    self->tensor = object;
+    self->tensor = owned ? Py_NewRef(object) : object;
+    self->owned = owned;
     self->data = tensor.data;
     self->version = version;
     return (PyObject *)self;
 }
 
-static void pack_cache_dealloc(PyObject *self) {
-    wk_pack_cache_clear(&((pack_cache *)self)->packs);
-    wk_py_free_instance(self);
+static void pack_cache_dealloc(PyObject *object) {
+    pack_cache *self = (pack_cache *)object;
+    wk_pack_cache_clear(&self->packs);
+    if (self->owned) Py_DECREF(self->tensor);
+    wk_py_free_instance(object);
 }
 
 static PyObject *pack_cache_serves(PyObject *self, PyObject *object) {

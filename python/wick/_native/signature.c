@@ -146,6 +146,7 @@ static bool tensor_matches(const parameter *expected, const wk_tensor *tensor) {
 
 static int bind_tensor(const parameter *expected, PyObject *object, PyObject *cache, wk_argument *input) {
     wk_tensor tensor;
+    if (wk_pack_cache_owns(cache, object, input)) return 1;
     if (!wk_is_tensor(object)) return 0;
     if (!wk_tensor_read(object, &tensor)) return -1;
     if (!tensor_matches(expected, &tensor)) return 0;

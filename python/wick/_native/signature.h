@@ -24,4 +24,8 @@ int wk_signature_bind(PyObject *signature, PyObject *arguments, PyObject *packs,
  * tensor that it was made for; else 0, or -1 with an exception. */
 int wk_pack_cache_for(PyObject *cache, PyObject *object, const void *data, wk_pack_cache **packs);
 
+/* Fills `input` and returns true if `cache` is a PackCache that owns `object`, which then needs no reading.
+ */
+bool wk_pack_cache_owns(PyObject *cache, const PyObject *object, wk_argument *input);
+
 #endif
