@@ -2,8 +2,8 @@
 #include <math.h>
 
 enum {
-    BLOCK_FLOATS = 32 << 10,        /* of weights: a quarter of a small L2, which also holds the next block */
-    SMALL_WEIGHT_FLOATS = 64 << 10, /* stays in L2 as a whole, so a worker packs it only once */
+    BLOCK_FLOATS = L2_FLOATS / 4, /* of weights; the next block arrives beside it */
+    SMALL_WEIGHT_FLOATS = L2_FLOATS / 2, /* stays in L2 as a whole, so a worker packs it only once */
     LIST_TAPS = 4096,               /* bounds a task's list of tiles */
 };
 

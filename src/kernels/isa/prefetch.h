@@ -8,6 +8,8 @@
 #define LINE_BYTES 64
 
 #define LINE_FLOATS 16
+/* The smallest L2 that is planned for: 1 MiB with AVX-512, else 512 KiB. It affects speed only. */
+#define L2_FLOATS (LANES == 16 ? 256 << 10 : 128 << 10)
 
 /* A stride of at least `floats` that spreads its rows over all sets of a cache. */
 WK_INLINE int64_t odd_lines(int64_t floats) { return (wk_ceil_div(floats, LINE_FLOATS) | 1) * LINE_FLOATS; }

@@ -11,7 +11,7 @@
 
 enum {
     SMALL_WEIGHT_FLOATS = 640 << 10,   /* transformed */
-    OWN_SOURCE_FLOATS = 56 << 10,      /* a task's transformed sources, to stay in L2 */
+    OWN_SOURCE_FLOATS = L2_FLOATS * 7 / 16,      /* a task's transformed sources, to stay in L2 */
     SHARED_SOURCE_FLOATS = 1024 << 10, /* to stay in L3 */
     /* Up to this many threads work on data of their own, even if that takes more transforms: lines that one
      * core writes and another reads are slow where the two share no cache. */
