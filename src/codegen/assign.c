@@ -39,7 +39,7 @@ static void find_live_nodes(assigner *a) {
         const wk_tile_node *node = &a->body->nodes[id];
         node_state *state = &a->states[id];
         state->place = state->carried = WK_NONE;
-        state->live |= !node->size;
+        state->live |= !wk_node_has_value(node);
         for (int i = 0; state->live && i < node->operand_count; i++) {
             node_state *operand = &a->states[node->step.operands[i]];
             operand->live = true;
@@ -54,12 +54,10 @@ static size_t reserve(assigner *a, int64_t elements, int size) {
     return offset;
 }
 
-static int64_t tile_elements(const assigner *a) { return a->tiling->tile.rows * a->tiling->tile.columns; }
-
 static void bind(assigner *a, int value, int access, bool written) {
-    int size = a->body->nodes[value].size;
+    int size = a->body->nodes[value].step.size;
     a->bindings[a->code.binding_count++] =
-        (wk_binding){access, size, written, reserve(a, tile_elements(a), size)};
+        (wk_binding){access, size, written, reserve(a, wk_tile_count(a->tiling->tile), size)};
     a->states[value].place = access;
     a->states[value].stored = a->states[value].pinned = true;
 }
@@ -92,10 +90,10 @@ static void place_constants(assigner *a) {
         const wk_tile_node *node = &a->body->nodes[id];
         node_state *state = &a->states[id];
         if (!state->live || node->step.kind != WK_STEP_CONSTANT) continue;
-        char *granule = WK_NEW(a->tiling->arena, char, (WK_GRANULE * node->size));
+        char *granule = WK_NEW(a->tiling->arena, char, (WK_GRANULE * node->step.size));
         wk_moves(a->tiling->isa)
-            ->of_size[node->size](granule, (wk_pitch){0, 1}, &node->step.immediate, (wk_pitch){0, 0},
-                                  (wk_extent){1, WK_GRANULE});
+            ->of_size[node->step.size](granule, (wk_pitch){0, 1}, &node->step.immediate, (wk_pitch){0, 0},
+                                       (wk_extent){1, WK_GRANULE});
         state->place = a->tiling->loop->access_count + a->code.constant_count;
         state->silent = true;
         constants[a->code.constant_count++] = granule;
@@ -156,7 +154,7 @@ static void find_chains(assigner *a) {
 static void release_operands(assigner *a, int id) {
     const wk_tile_node *node = &a->body->nodes[id];
     for (int i = 0; i < node->operand_count; i++) {
-        int value = node->step.operands[i], *first_free = &a->first_free[a->body->nodes[value].size];
+        int value = node->step.operands[i], *first_free = &a->first_free[a->body->nodes[value].step.size];
         node_state *state = &a->states[value];
         if (!state->stored || state->pinned || state->last_use != id) continue;
         state->last_use = WK_NONE;
@@ -170,16 +168,16 @@ static void take_slot(assigner *a, int id) {
     const wk_tile_node *node = &a->body->nodes[id];
     node_state *state = &a->states[id];
     if (!state->stored || state->place != WK_NONE) return;
-    int *first_free = &a->first_free[node->size];
+    int *first_free = &a->first_free[node->step.size];
     if (*first_free != WK_NONE) {
         state->place = a->states[*first_free].place;
         *first_free = a->states[*first_free].next_free;
         return;
     }
     bool scalar = wk_phase_is_scalar(node->phase);
-    a->code.footprint += scalar ? 0 : node->size;
+    a->code.footprint += scalar ? 0 : node->step.size;
     state->place = a->tiling->loop->access_count + a->code.constant_count + a->code.slot_count;
-    a->slots[a->code.slot_count++] = reserve(a, scalar ? 1 : tile_elements(a), node->size);
+    a->slots[a->code.slot_count++] = reserve(a, scalar ? 1 : wk_tile_count(a->tiling->tile), node->step.size);
 }
 
 /* Joins a chain's last two links if they multiply and then add, and nothing else needs the product. */

@@ -47,10 +47,10 @@ static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling) {
     plan_body(plan, tiling);
     /* A column's totals are loaded and stored for each tile, which costs more than slots that reach into L2.
      */
-    bool sums_columns = plan->reduction_count && (tiling->space->reduced & (WK_ROWS | WK_COLUMNS)) == WK_ROWS;
+    bool sums_columns = (tiling->space->reduced & (WK_ROWS | WK_COLUMNS)) == WK_ROWS;
     int64_t fitting =
         wk_max(SMALLEST_TILE, (sums_columns ? 2 : 1) * CACHE_BYTES / bytes_per_element(&plan->code));
-    if (fitting >= wk_min(LARGEST_TILE, plan->tile.rows * plan->tile.columns)) return;
+    if (fitting >= wk_min(LARGEST_TILE, wk_tile_count(plan->tile))) return;
     tiling->tile = wk_space_tile(tiling->space, fitting, block);
     plan_body(plan, tiling);
 }
@@ -67,7 +67,8 @@ static const int *unit_sizes(const wk_loop *loop, wk_arena *arena) {
 
 /* Returns the number of tiles along the dimension. */
 static int64_t add_axis(wk_tiled_loop *plan, const wk_tiling *tiling, const int *units, int dimension) {
-    int64_t thickness = dimension == 0 ? plan->tile.columns : dimension == 1 ? plan->tile.rows : 1;
+    int64_t thickness = (int64_t[WK_MAX_RANK]){
+        plan->tile.columns, plan->tile.rows, plan->tile.layers, 1, 1, 1, 1, 1}[dimension];
     int64_t count = wk_ceil_div(tiling->space->sizes[dimension], thickness);
     if (count == 1) return 1;
     wk_grid_axis axis = {dimension, count, WK_NEW(tiling->arena, uint64_t, plan->access_count),
@@ -85,26 +86,34 @@ static int64_t add_axis(wk_tiled_loop *plan, const wk_tiling *tiling, const int 
 static void plan_grid(wk_tiled_loop *plan, const wk_tiling *tiling) {
     const wk_space *space = tiling->space;
     const int *units = unit_sizes(tiling->loop, tiling->arena);
-    plan->reduced = plan->reduction_count ? space->reduced : 0;
+
     plan->span = plan->groups = 1;
     for (int d = 0; d < space->rank; d++) {
-        if (plan->reduced >> d & 1) plan->span *= add_axis(plan, tiling, units, d);
+        if (space->reduced >> d & 1) plan->span *= add_axis(plan, tiling, units, d);
     }
     for (int d = 0; d < space->rank; d++) {
-        if (!(plan->reduced >> d & 1)) plan->groups *= add_axis(plan, tiling, units, d);
+        if (!(space->reduced >> d & 1)) plan->groups *= add_axis(plan, tiling, units, d);
     }
     plan->last_tile.columns = (space->sizes[0] - 1) % plan->tile.columns + 1;
     plan->last_tile.rows = (space->sizes[1] - 1) % plan->tile.rows + 1;
+    plan->last_tile.layers = (space->sizes[2] - 1) % plan->tile.layers + 1;
+    plan->advancing = wk_space_advancing(space, plan->tile);
 
-    wk_pitch *pitches = WK_NEW(tiling->arena, wk_pitch, plan->access_count);
+    wk_tile_pitch *pitches = WK_NEW(tiling->arena, wk_tile_pitch, plan->access_count);
     for (int i = 0; i < plan->access_count; i++)
-        pitches[i] = (wk_pitch){space->strides[i][1], space->strides[i][0]};
+        pitches[i] = (wk_tile_pitch){space->strides[i][2], space->strides[i][1], space->strides[i][0]};
     plan->pitches = pitches;
 }
 
+/* A fold sees a tile as a matrix, so the rows must go with the columns or with the layers. */
+static void plan_folds(wk_tiled_loop *plan, unsigned reduced) {
+    plan->reduced = reduced & (WK_COLUMNS | WK_ROWS);
+    if (reduced & (plan->tile.layers > 1 ? WK_LAYERS : WK_ROWS)) plan->reduced |= WK_LAYERS;
+    plan->folded = plan->reduced == (WK_COLUMNS | WK_LAYERS) ? WK_LAYERS : plan->reduced;
+}
+
 static int64_t totals_per_group(const wk_tiled_loop *plan) {
-    wk_extent totals = wk_kept_extent(plan->reduced, plan->tile);
-    return totals.rows * totals.columns;
+    return wk_tile_count(wk_tile_reduce(plan->tile, plan->folded));
 }
 
 static void plan_tasks(wk_tiled_loop *plan, int64_t elements, int threads) {
@@ -130,7 +139,7 @@ static void plan_scratch(wk_tiled_loop *plan) {
         reductions ? (size_t)wk_round_up(totals_per_group(plan), WK_GRANULE) * sizeof(double) : 0;
     plan->offsets_at = sizeof(char *) * places;
     plan->totals_at = aligned(plan->offsets_at + sizeof(uint64_t) * (size_t)plan->access_count);
-    plan->slots_at = plan->totals_at + (reductions + 1) * plan->totals_bytes; /* one more, for casting */
+    plan->slots_at = plan->totals_at + (reductions + 2) * plan->totals_bytes; /* two more, for finishing */
     plan->scratch.per_worker = plan->slots_at + code->slot_bytes;
 
     plan->partials_at = code->checks ? aligned(sizeof(wk_loop_fault) * (size_t)plan->tasks) : 0;
@@ -146,6 +155,7 @@ const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, wk_aren
     wk_tiling tiling = {.loop = loop, .space = &space, .isa = target.isa, .arena = arena};
     plan_tile(plan, &tiling);
     plan_grid(plan, &tiling);
+    plan_folds(plan, space.reduced);
     plan_tasks(plan, wk_shape_count(&loop->shape), target.threads);
     plan_scratch(plan);
     return plan;

@@ -7,6 +7,8 @@
 #define LONG_ROW 256
 /* A tile this small costs more to start than to run. */
 #define TINY_TILE 64
+/* Fewer layers than this gain too little. */
+#define FEWEST_LAYERS 4
 /* A transposing tile uses whole cache lines in both directions. */
 #define LINE 16
 
@@ -61,8 +63,15 @@ static bool continues(const wk_space *space, const wk_loop *loop, int dimension,
     return true;
 }
 
+static bool has_reduction(const wk_loop *loop) {
+    for (int i = 0; i < loop->instruction_count; i++) {
+        if (wk_ops[loop->instructions[i].op].class == WK_REDUCTION) return true;
+    }
+    return false;
+}
+
 static void append_dimension(wk_space *space, const wk_loop *loop, int dimension) {
-    bool reduced = loop->reduced >> dimension & 1;
+    bool reduced = loop->reduced >> dimension & 1 && has_reduction(loop);
     if (continues(space, loop, dimension, reduced)) {
         space->sizes[space->rank - 1] *= loop->shape.sizes[dimension];
         return;
@@ -102,15 +111,22 @@ static int transposed_dimension(const wk_space *space, int access_count, const i
     return best;
 }
 
+static void make_rows(wk_space *space, int access_count, int dimension) {
+    for (; dimension > 1; dimension--) exchange_dimensions(space, access_count, dimension, dimension - 1);
+}
+
+/* Folds cannot reduce a tile's rows and keep both its columns and its layers. */
+static bool allows_layers(const wk_space *space) {
+    return (space->reduced & (WK_COLUMNS | WK_ROWS | WK_LAYERS)) != WK_ROWS;
+}
+
 static void choose_rows(wk_space *space, int access_count, const int *weights) {
     int rows = transposed_dimension(space, access_count, weights);
     space->transposes = rows > 0;
-    if (!rows) rows = 1;
-    for (int d = 1; d < space->rank; d++) {
-        if (space->sizes[0] * space->sizes[rows] < TINY_TILE && space->sizes[d] > space->sizes[rows])
-            rows = d;
-    }
-    for (; rows > 1; rows--) exchange_dimensions(space, access_count, rows, rows - 1);
+    make_rows(space, access_count, rows);
+    const int64_t *sizes = space->sizes;
+    if (!allows_layers(space) && sizes[0] * sizes[1] < TINY_TILE && sizes[2] > sizes[1])
+        make_rows(space, access_count, 2);
 }
 
 static bool prefers_single_rows(const int64_t *strides, int64_t columns) {
@@ -124,7 +140,7 @@ wk_space wk_space_of(const wk_loop *loop, wk_arena *arena) {
     const int *weights = weigh_accesses(loop, arena);
     int order[WK_MAX_RANK], count = sort_dimensions(loop, weights, order);
     for (int i = 0; i < count; i++) append_dimension(&space, loop, order[i]);
-    while (space.rank < 2) space.sizes[space.rank++] = 1;
+    while (space.rank < 3) space.sizes[space.rank++] = 1;
     choose_rows(&space, loop->access_count, weights);
     for (int i = 0; i < loop->access_count; i++)
         space.single_rows |= weights[i] && prefers_single_rows(space.strides[i], space.sizes[0]);
@@ -145,20 +161,32 @@ static int64_t rows_to_fill(int64_t columns, int64_t block) {
     return rows;
 }
 
-static wk_extent transposing_tile(int64_t rows, int64_t columns, int64_t target) {
-    if (columns * wk_min(rows, LINE) > 2 * target)
-        columns = even_piece(columns, target / wk_min(rows, 2 * LINE), LINE);
-    return (wk_extent){even_piece(rows, target / columns, LINE), columns};
+/* How many of `count` runs of `length` elements go into a tile. */
+static int64_t runs_in_tile(int64_t count, int64_t length, int64_t target, int64_t block) {
+    int64_t multiple = rows_to_fill(length, block);
+    if (multiple * length > target) multiple = rows_to_fill(length, WK_GRANULE);
+    if (multiple * length > 2 * target) multiple = 1;
+    return even_piece(count, target / length, multiple);
 }
 
-wk_extent wk_space_tile(const wk_space *space, int64_t target, int64_t block) {
+static wk_tile transposing_tile(int64_t rows, int64_t columns, int64_t target) {
+    if (columns * wk_min(rows, LINE) > 2 * target)
+        columns = even_piece(columns, target / wk_min(rows, 2 * LINE), LINE);
+    return (wk_tile){1, even_piece(rows, target / columns, LINE), columns};
+}
+
+wk_tile wk_space_tile(const wk_space *space, int64_t target, int64_t block) {
     int64_t columns = space->sizes[0], rows = space->sizes[1];
+    if (rows > 1 && FEWEST_LAYERS * rows * columns <= target && allows_layers(space))
+        return (wk_tile){runs_in_tile(space->sizes[2], rows * columns, target, block), rows, columns};
     if (space->transposes) return transposing_tile(rows, columns, target);
-    if (2 * columns > target || space->single_rows) return (wk_extent){1, even_piece(columns, target, block)};
-    int64_t multiple = rows_to_fill(columns, block);
-    if (multiple * columns > target) multiple = rows_to_fill(columns, WK_GRANULE);
-    if (multiple * columns > 2 * target) multiple = 1;
-    return (wk_extent){even_piece(rows, target / columns, multiple), columns};
+    if (2 * columns > target || space->single_rows)
+        return (wk_tile){1, 1, even_piece(columns, target, block)};
+    return (wk_tile){1, runs_in_tile(rows, columns, target, block), columns};
+}
+
+int wk_space_advancing(const wk_space *space, wk_tile tile) {
+    return tile.columns < space->sizes[0] ? 0 : tile.rows < space->sizes[1] ? 1 : 2;
 }
 
 unsigned wk_space_varies(const wk_space *space, int access) {
@@ -167,8 +195,8 @@ unsigned wk_space_varies(const wk_space *space, int access) {
     return varies;
 }
 
-bool wk_space_is_dense(const wk_space *space, int access, wk_extent tile) {
+bool wk_space_is_dense(const wk_space *space, int access, wk_tile tile) {
     const int64_t *strides = space->strides[access];
-    if (strides[0] != 1) return false;
+    if (strides[0] != 1 || (tile.layers > 1 && strides[2] != tile.rows * tile.columns)) return false;
     return tile.rows == 1 || (tile.columns == space->sizes[0] && strides[1] == tile.columns);
 }

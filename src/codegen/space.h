@@ -4,10 +4,18 @@
 
 #include "codegen/primitives.h"
 
-enum { WK_COLUMNS = 1, WK_ROWS = 2 }; /* the bits of dimensions 0 and 1 in a mask */
+enum { WK_COLUMNS = 1, WK_ROWS = 2, WK_LAYERS = 4 }; /* the bits of dimensions 0 to 2 in a mask */
 
-/* Dimension 0 runs along a tile's rows and dimension 1 down its columns; a tile is one element thick in the
- * others. The rank is at least 2. Every stride is 0 along a dimension of size 1. */
+/* A tile has several layers only where one layer holds all of dimensions 0 and 1, and is still small. */
+typedef struct {
+    int64_t layers, rows, columns;
+} wk_tile;
+
+static inline int64_t wk_tile_count(wk_tile tile) { return tile.layers * tile.rows * tile.columns; }
+
+/* Dimension 0 runs along a tile's rows, dimension 1 down its columns and dimension 2 through its layers; a
+ * tile is one element thick in the others. The rank is at least 3. Every stride is 0 along a dimension of
+ * size 1. */
 typedef struct {
     int rank;
     int64_t sizes[WK_MAX_RANK];
@@ -19,10 +27,12 @@ typedef struct {
 
 wk_space wk_space_of(const wk_loop *loop, wk_arena *arena);
 /* A tile of about `target` elements, and if possible a multiple of `block`. */
-wk_extent wk_space_tile(const wk_space *space, int64_t target, int64_t block);
+wk_tile wk_space_tile(const wk_space *space, int64_t target, int64_t block);
 /* The mask of the dimensions along which the access moves. */
 unsigned wk_space_varies(const wk_space *space, int access);
 /* Whether the access's part of every tile is one dense row-major run. */
-bool wk_space_is_dense(const wk_space *space, int access, wk_extent tile);
+bool wk_space_is_dense(const wk_space *space, int access, wk_tile tile);
+/* The first dimension that the tile does not hold all of, but at most 2. */
+int wk_space_advancing(const wk_space *space, wk_tile tile);
 
 #endif

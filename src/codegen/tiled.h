@@ -13,7 +13,7 @@
 typedef enum {
     WK_PHASE_UNIFORM, /* scalars that are the same for every tile */
     WK_PHASE_SCALAR,  /* scalars that differ between tiles */
-    WK_PHASE_PLANE,   /* tiles that stay the same while only the rows advance, such as per-channel operands */
+    WK_PHASE_PLANE, /* tiles that stay the same while only the rows or layers advance: per-channel operands */
     WK_PHASE_TILE,
     WK_PHASE_COUNT
 } wk_phase;
@@ -21,11 +21,11 @@ typedef enum {
 typedef enum {
     WK_STEP_CONSTANT, /* needs no work at run time */
     WK_STEP_LOAD,
-    WK_STEP_STORE,
     WK_STEP_COPY, /* from a scalar or a tile to a tile */
     WK_STEP_IOTA,
     WK_STEP_POINTWISE,
     WK_STEP_CHAIN,
+    WK_STEP_STORE, /* this and the rest have no value */
     WK_STEP_REQUIRE,
     WK_STEP_REDUCE,
     WK_STEP_SUM_AND_DOT,
@@ -36,6 +36,7 @@ typedef struct {
     int result, operands[3]; /* in a node, earlier nodes; in a plan, places */
     unsigned scalars;        /* bit i is set if operand i is a scalar */
     int access;
+    int size; /* of an element that it makes or stores, in bytes */
     union {
         wk_pointwise *pointwise;
         wk_move *move;
@@ -54,7 +55,7 @@ typedef struct {
     wk_tile_step step;
     wk_op op; /* of a chain's node or a reduction's */
     int operand_count;
-    int size;        /* of an element of the result, in bytes; 0 if there is none */
+
     int cost;        /* for each element, in about sixteenths of a cycle */
     unsigned varies; /* the mask of the dimensions that the result depends on */
     wk_phase phase;
@@ -62,10 +63,10 @@ typedef struct {
 
 typedef struct {
     int access;
-    int total_size;
+    int total_size, result_size;
     uint64_t identity;    /* the bits that a total starts from */
     wk_folds folds;       /* a tile into totals */
-    wk_fold *merge;       /* one chunk's totals into another's */
+    wk_folds merges;      /* totals into other totals */
     wk_pointwise *finish; /* casts totals to the result's dtype, or NULL */
     wk_move *fill, *store;
 } wk_tile_reduction;
@@ -100,6 +101,11 @@ typedef struct {
     bool checks;
 } wk_tile_code;
 
+/* Where a tile's elements lie, in elements. */
+typedef struct {
+    int64_t layer, row, column;
+} wk_tile_pitch;
+
 /* One axis of the grid of tiles. */
 typedef struct {
     int dimension;
@@ -114,11 +120,14 @@ struct wk_tiled_loop {
     wk_isa isa;
     wk_tile_code code;
     int access_count, axis_count, reduction_count;
-    const wk_pitch *pitches; /* for each access */
+    const wk_tile_pitch *pitches; /* for each access */
     const wk_tile_reduction *reductions;
     wk_grid_axis axes[WK_MAX_RANK];
-    wk_extent tile, last_tile;
-    unsigned reduced;
+    wk_tile tile, last_tile;
+    int advancing; /* the dimension that values of the plane phase don't depend on */
+    /* The tile's dimensions that are reduced, and those of them that a fold reduces. If a fold cannot take
+     * the columns, they are reduced once for each group. */
+    unsigned reduced, folded;
     int64_t groups, span, chunks, tasks;
     size_t totals_bytes;                    /* of one reduction in one chunk */
     size_t offsets_at, totals_at, slots_at; /* in a worker's scratch, which starts with the places */
@@ -130,7 +139,7 @@ struct wk_tiled_loop {
 typedef struct {
     const wk_loop *loop;
     const wk_space *space;
-    wk_extent tile;
+    wk_tile tile;
     wk_isa isa;
     wk_arena *arena;
 } wk_tiling;
@@ -141,9 +150,13 @@ wk_tile_code wk_tile_assign(const wk_tiling *tiling, const wk_tile_body *body);
 
 static inline bool wk_phase_is_scalar(wk_phase phase) { return phase <= WK_PHASE_SCALAR; }
 
-/* The totals that a tile folds into. */
-static inline wk_extent wk_kept_extent(unsigned reduced, wk_extent tile) {
-    return (wk_extent){reduced & WK_ROWS ? 1 : tile.rows, reduced & WK_COLUMNS ? 1 : tile.columns};
+/* Stores, checks and reductions have none. */
+static inline bool wk_node_has_value(const wk_tile_node *node) { return node->step.kind < WK_STEP_STORE; }
+
+/* What is left of a tile when the dimensions in `mask` are reduced. */
+static inline wk_tile wk_tile_reduce(wk_tile tile, unsigned mask) {
+    return (wk_tile){mask & WK_LAYERS ? 1 : tile.layers, mask & WK_ROWS ? 1 : tile.rows,
+                     mask & WK_COLUMNS ? 1 : tile.columns};
 }
 
 #endif

@@ -4,9 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-/* The most that one instruction takes: a cast through two other types, or a store with its copy. */
-#define NODES_PER_INSTRUCTION 3
-
 enum { CHAIN_COST = 1, MEMORY_COST = 3, PLAIN_COST = 4, MATH_COST = 16, LIBM_COST = 256 };
 
 typedef struct {
@@ -20,12 +17,13 @@ static int held_as(wk_dtype dtype) { return dtype == WK_BOOL ? WK_MASK : (int)dt
 static wk_move *move_of(const translator *t, int size) { return wk_moves(t->tiling->isa)->of_size[size]; }
 
 static wk_phase phase_of(const wk_tiling *tiling, const wk_tile_node *node) {
-    if (!node->size) return WK_PHASE_TILE;
-    unsigned within_tile = tiling->tile.rows > 1 ? WK_COLUMNS | WK_ROWS : WK_COLUMNS;
+    if (!wk_node_has_value(node)) return WK_PHASE_TILE;
+    unsigned within_tile =
+        WK_COLUMNS | (tiling->tile.rows > 1 ? WK_ROWS : 0) | (tiling->tile.layers > 1 ? WK_LAYERS : 0);
     if (!(node->varies & within_tile)) return node->varies ? WK_PHASE_SCALAR : WK_PHASE_UNIFORM;
-    const int64_t *sizes = tiling->space->sizes;
-    bool only_rows_advance = tiling->tile.columns == sizes[0] && tiling->tile.rows < sizes[1];
-    return only_rows_advance && !(node->varies & WK_ROWS) ? WK_PHASE_PLANE : WK_PHASE_TILE;
+    int advancing = wk_space_advancing(tiling->space, tiling->tile);
+    bool repeats = advancing == 1 || (advancing == 2 && tiling->tile.layers < tiling->space->sizes[2]);
+    return repeats && !(node->varies >> advancing & 1) ? WK_PHASE_PLANE : WK_PHASE_TILE;
 }
 
 static int add(translator *t, wk_tile_node node) {
@@ -41,9 +39,9 @@ static int add(translator *t, wk_tile_node node) {
 
 /* A tile of its own with the value's elements. */
 static int add_copy(translator *t, int value) {
-    int size = t->body.nodes[value].size;
-    wk_tile_step step = {WK_STEP_COPY, .operands = {value}, .move = move_of(t, size)};
-    return add(t, (wk_tile_node){step, .operand_count = 1, size, PLAIN_COST, .varies = WK_COLUMNS});
+    int size = t->body.nodes[value].step.size;
+    wk_tile_step step = {WK_STEP_COPY, .operands = {value}, .size = size, .move = move_of(t, size)};
+    return add(t, (wk_tile_node){step, .operand_count = 1, PLAIN_COST, .varies = WK_COLUMNS});
 }
 
 static int as_tile(translator *t, int value) {
@@ -52,9 +50,9 @@ static int as_tile(translator *t, int value) {
 
 static int add_direct_cast(translator *t, int value, int from, int to) {
     if (from == to) return value;
-    wk_tile_step step = {WK_STEP_POINTWISE, .operands = {value}};
+    wk_tile_step step = {WK_STEP_POINTWISE, .operands = {value}, .size = size_of(to)};
     step.pointwise = wk_casts(t->tiling->isa)->of[from][to];
-    return add(t, (wk_tile_node){step, .operand_count = 1, size_of(to), PLAIN_COST});
+    return add(t, (wk_tile_node){step, .operand_count = 1, PLAIN_COST});
 }
 
 /* The type that a cast to or from `type` goes through, as in PyTorch. */
@@ -87,20 +85,22 @@ static uint64_t element_bits(int type, int64_t immediate) {
 static int add_constant(translator *t, const wk_instruction *instruction) {
     int type = held_as(instruction->dtype);
     int source = wk_dtype_is_float(instruction->dtype) ? widened(type) : type;
-    wk_tile_step step = {WK_STEP_CONSTANT, .immediate = element_bits(source, instruction->immediate)};
-    return add_direct_cast(t, add(t, (wk_tile_node){step, .size = size_of(source)}), source, type);
+    wk_tile_step step = {WK_STEP_CONSTANT, .size = size_of(source),
+                         .immediate = element_bits(source, instruction->immediate)};
+    return add_direct_cast(t, add(t, (wk_tile_node){.step = step}), source, type);
 }
 
-static int add_source(translator *t, wk_tile_step step, int size) {
+static int add_source(translator *t, wk_tile_step step) {
     unsigned varies = wk_space_varies(t->tiling->space, step.access);
-    return add(t, (wk_tile_node){step, .size = size, MEMORY_COST, varies});
+    return add(t, (wk_tile_node){step, .cost = MEMORY_COST, varies});
 }
 
 static int add_load(translator *t, int access) {
     wk_dtype dtype = t->tiling->loop->accesses[access].dtype;
     int size = wk_dtype_size(dtype), *load = &t->body.loads[access];
     if (*load == WK_NONE)
-        *load = add_source(t, (wk_tile_step){WK_STEP_LOAD, .access = access, .move = move_of(t, size)}, size);
+        *load = add_source(
+            t, (wk_tile_step){WK_STEP_LOAD, .access = access, .size = size, .move = move_of(t, size)});
     return add_direct_cast(t, *load, dtype, held_as(dtype));
 }
 
@@ -125,7 +125,8 @@ static int add_stored_value(translator *t, const wk_instruction *store) {
 
 static void add_store(translator *t, int access, int value) {
     wk_tile_step step = {WK_STEP_STORE, .operands = {value}, .access = access};
-    step.move = move_of(t, t->body.nodes[value].size);
+    step.size = t->body.nodes[value].step.size;
+    step.move = move_of(t, step.size);
     add(t, (wk_tile_node){step, .operand_count = 1, .cost = MEMORY_COST});
 }
 
@@ -142,10 +143,8 @@ static bool is_chained(wk_op op, int type) {
 
 static int add_pointwise(translator *t, const wk_instruction *instruction) {
     wk_op op = instruction->op;
-    wk_tile_node node = {{.kind = WK_STEP_POINTWISE},
-                         op,
-                         wk_ops[op].operand_count,
-                         .size = size_of(held_as(instruction->dtype))};
+    wk_tile_step step = {WK_STEP_POINTWISE, .size = size_of(held_as(instruction->dtype))};
+    wk_tile_node node = {step, op, .operand_count = wk_ops[op].operand_count};
     int last = instruction->operands[node.operand_count - 1];
     int type = held_as(t->tiling->loop->instructions[last].dtype);
     bool reversed = type == WK_MASK && (op == WK_OP_lt || op == WK_OP_le); /* true is -1 */
@@ -204,9 +203,10 @@ static wk_tile_reduction describe_reduction(const translator *t, const wk_instru
     return (wk_tile_reduction){
         .access = instruction->access,
         .total_size = wk_dtype_size(total),
+        .result_size = wk_dtype_size(result),
         .identity = identity_of(op, total),
         .folds = folds->of[op][operand],
-        .merge = folds->of[op == WK_OP_dot ? WK_OP_sum : op][total].each_column,
+        .merges = folds->of[op == WK_OP_dot ? WK_OP_sum : op][total],
         .finish = wk_casts(t->tiling->isa)->of[result == WK_BOOL ? WK_MASK : total][result],
         .fill = move_of(t, wk_dtype_size(total)),
         .store = move_of(t, wk_dtype_size(result)),
@@ -215,7 +215,7 @@ static wk_tile_reduction describe_reduction(const translator *t, const wk_instru
 
 static bool is_float32_fold(const translator *t, const wk_tile_node *node, wk_op op) {
     return node->step.kind == WK_STEP_REDUCE && node->op == op &&
-           t->body.nodes[node->step.operands[0]].size == sizeof(float) &&
+           t->body.nodes[node->step.operands[0]].step.size == sizeof(float) &&
            wk_dtype_is_float(
                t->tiling->loop->accesses[t->body.reductions[node->step.reductions[0]].access].dtype);
 }
@@ -231,7 +231,7 @@ static bool pair_folds(translator *t, wk_tile_node *earlier, wk_tile_node *later
                                  .reductions = {sum->step.reductions[0], dot->step.reductions[0]}};
     later->operand_count = 2;
     later->cost += earlier->cost;
-    *earlier = (wk_tile_node){{.kind = WK_STEP_CONSTANT}, .size = 1}; /* a value that nothing uses */
+    *earlier = (wk_tile_node){.step.kind = WK_STEP_CONSTANT}; /* a value that nothing uses */
     return true;
 }
 
@@ -260,9 +260,9 @@ static int translate(translator *t, int index) {
     case WK_OP_input: return add_load(t, instruction->access);
     case WK_OP_constant: return add_constant(t, instruction);
     case WK_OP_iota: {
-        wk_tile_step step = {WK_STEP_IOTA, .access = instruction->access};
+        wk_tile_step step = {WK_STEP_IOTA, .access = instruction->access, .size = sizeof(int64_t)};
         step.immediate = (uint64_t)instruction->immediate;
-        return add_source(t, step, sizeof(int64_t));
+        return add_source(t, step);
     }
     case WK_OP_update: {
         int value = add_stored_value(t, instruction);
@@ -281,12 +281,21 @@ static int translate(translator *t, int index) {
     }
 }
 
+/* A cast may go through two other types, and an effect may need copies of its operands. */
+static int most_nodes(wk_op op) {
+    if (wk_ops[op].class == WK_SOURCE) return 2;
+    return wk_ops[op].class == WK_POINTWISE && op != WK_OP_cast && op != WK_OP_require ? 1 : 3;
+}
+
 wk_tile_body wk_tile_translate(const wk_tiling *tiling) {
     const wk_loop *loop = tiling->loop;
-    int count = loop->instruction_count, reductions = 0;
-    for (int i = 0; i < count; i++) reductions += wk_ops[loop->instructions[i].op].class == WK_REDUCTION;
+    int count = loop->instruction_count, nodes = 0, reductions = 0;
+    for (int i = 0; i < count; i++) {
+        nodes += most_nodes(loop->instructions[i].op);
+        reductions += wk_ops[loop->instructions[i].op].class == WK_REDUCTION;
+    }
     translator t = {.tiling = tiling, .values = WK_NEW(tiling->arena, int, count)};
-    t.body.nodes = WK_NEW(tiling->arena, wk_tile_node, count * NODES_PER_INSTRUCTION);
+    t.body.nodes = WK_NEW(tiling->arena, wk_tile_node, nodes);
     t.body.reductions = WK_NEW(tiling->arena, wk_tile_reduction, reductions);
     t.body.loads = WK_NEW(tiling->arena, int, loop->access_count);
     for (int i = 0; i < loop->access_count; i++) t.body.loads[i] = WK_NONE;
