@@ -35,8 +35,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND isas neon)
 endif()
-set(avx2_flags -mavx2 -mfma -mf16c -mtune=haswell)
-set(avx512_flags -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mtune=skylake-avx512
+set(avx2_flags -mavx2 -mfma -mf16c -mprfchw -mtune=haswell)
+set(avx512_flags -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mprfchw -mtune=skylake-avx512
     -mprefer-vector-width=512)
 if(WICK_EMULATE_AVX512)
   target_compile_definitions(wick PRIVATE WK_EMULATE_AVX512)
