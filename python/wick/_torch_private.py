@@ -213,12 +213,15 @@ def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers
     """
     from unittest.mock import patch
 
-    from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.utils import flatten_graph_inputs
     from torch._functorch._aot_autograd import graph_compile
+    from torch._functorch.aot_autograd import aot_module_simplified
 
-    compile_graph = aot_autograd(keep_inference_input_mutations=True, **compilers)
+    compile_flat = partial(aot_module_simplified, keep_inference_input_mutations=True, **compilers)
     with patch.object(graph_compile, "tensorify_python_scalars", _drop_guarded_floats):
-        return compile_graph(module, example_inputs)
+        if any(isinstance(example, list | tuple | dict) for example in example_inputs):
+            return flatten_graph_inputs(module, example_inputs, compile_flat)  # compiled autograd's graphs
+        return compile_flat(module, example_inputs)
 
 
 def _drop_guarded_floats(_module: GraphModule, shape_env: Any, _fake_mode: object) -> None:
@@ -250,6 +253,7 @@ class TraceFacts(NamedTuple):
     state_inputs: list[int]  # the parameters and buffers among the graph's inputs
     mutated_inputs: list[bool]
     visible_output_count: int  # the forward graph's further outputs are saved for the backward pass
+    has_epilogue: bool  # whether AOTAutograd has more to do after the graph than to return its outputs
 
 
 def finish_trace() -> TraceFacts:
@@ -259,7 +263,15 @@ def finish_trace() -> TraceFacts:
     # Wick overwrites no saved tensor. Were some listed as donated, retain_graph would be refused.
     metadata.bw_donated_idxs = []
     mutated = [bool(info.mutates_data) for info in metadata.input_info]
-    return TraceFacts(list(metadata.static_input_indices), mutated, metadata.num_forward)
+    has_epilogue = bool(
+        any(info.mutation_type.name != "NOT_MUTATED" for info in metadata.input_info)
+        or any(info.output_type.name != "non_alias" for info in metadata.output_info)
+        or metadata.num_forward != metadata.num_outputs
+        or metadata.dynamic_outputs
+        or metadata.grad_enabled_mutation is not None
+        or any(hasattr(info.raw_type, "__tensor_flatten__") for info in metadata.output_info)
+    )
+    return TraceFacts(list(metadata.static_input_indices), mutated, metadata.num_forward, has_epilogue)
 
 
 def is_tangent(node: Node) -> bool:

@@ -152,3 +152,20 @@ def test_inductors_modes_are_accepted(mode):
 def test_a_bad_option_is_named(keywords, message):
     with pytest.raises(RuntimeError, match=message):
         compiled(lambda x: x + 1, **keywords)(torch.zeros(2))
+
+
+def test_a_tensor_subclass():
+    two_tensor = pytest.importorskip("torch.testing._internal.two_tensor")
+    pair = two_tensor.TwoTensor(torch.zeros(2), torch.ones(2))
+    result = compiled(lambda x: x * 2 + 1)(pair)
+    assert (result.a.tolist(), result.b.tolist()) == ([1, 1], [3, 3])
+
+
+def test_a_function_that_leaves_grad_mode_switched_off():
+    def function(x):
+        torch.set_grad_enabled(False)
+        return x + 1
+
+    with torch.enable_grad():
+        compiled(function)(torch.ones(2))
+        assert not torch.is_grad_enabled()

@@ -243,3 +243,20 @@ def test_a_gradient_penalty_through_torch_func():
     x, weight = torch.randn(4, 3), torch.randn(3, 5, requires_grad=True)
     assert_close(*(torch.autograd.grad(run(x, weight), weight) for run in (penalty, compiled(penalty))))
     assert wick.metrics.fallbacks() == {}
+
+
+def test_a_backward_call_inside_a_compiled_function():
+    def step(x):
+        x.sin().sum().backward()
+        return x.grad * 2
+
+    x = torch.randn(3, requires_grad=True)
+    assert_close(compiled(step, fullgraph=False)(x), 2 * x.cos())
+
+
+def test_compiled_autograd():
+    model, x = block(), images()
+    expected = torch.autograd.grad(model(x).square().sum(), x)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled(lambda x: model(x).square().sum().backward(), fullgraph=False)(x)
+    assert_close(x.grad, expected[0], rtol=1e-4, atol=1e-4)

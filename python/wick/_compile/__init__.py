@@ -39,11 +39,35 @@ def backend(
         example_inputs,
         inference_compiler=compiler.inference,
         fw_compiler=compiler.forward,
-        bw_compiler=compiler.backward,
+        bw_compiler=torch.compiler.disable(compiler.backward),
         partition_fn=partition,
         decompositions=draws.DECOMPOSITIONS,
     )
-    return _guard_against_overlap(compiled, module, tuple(example_inputs), compiler.mutated_inputs)
+    examples = tuple(example_inputs)
+    if not all(map(_is_ordinary, nodes.tensors_in(examples))):
+        return compiled
+    if compiler.whole and _needs_no_prologue(module, examples, compiler.whole[1]):
+        run = compiler.whole[0]
+        return lambda *arguments: run(list(arguments))
+    return _guard_against_overlap(compiled, module, examples, compiler.mutated_inputs)
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and nodes.is_plain(tensor)
+
+
+def _needs_no_prologue(module: GraphModule, examples: tuple[Any, ...], input_count: int) -> bool:
+    """Whether AOTAutograd's wrappers would do nothing but cost time: they pass the inputs on as they are, and
+    switch off a grad mode and an autocast that Dynamo's guards already rule out."""
+    tensors = nodes.tensors_in(examples)
+    return (
+        input_count == len(examples)
+        and private.lifted_state_count(module) == 0
+        and not any(isinstance(example, list | tuple | dict) for example in examples)
+        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and not torch.is_autocast_enabled("cpu")
+        and all(tensor.is_cpu for tensor in tensors)
+    )
 
 
 def _foreign_device_type(module: GraphModule) -> str | None:
@@ -74,13 +98,8 @@ def _guard_against_overlap(
     A write to one would then not show through the other."""
     own = private.lifted_state_count(module)
     written = tuple(mutated[own:])
-    tensors = nodes.tensors_in(examples)
-    readable = all(
-        type(tensor) in (torch.Tensor, torch.nn.Parameter) and nodes.is_plain(tensor) for tensor in tensors
-    )
-    if len(written) != len(examples) or not any(written) or len(tensors) < 2 or not readable:
-        return compiled
-    if _native.overlap(examples, written):
+    at_risk = len(written) == len(examples) and any(written) and len(nodes.tensors_in(examples)) > 1
+    if not at_risk or _native.overlap(examples, written):
         return compiled
 
     def guarded(*arguments: Any) -> Any:

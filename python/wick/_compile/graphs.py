@@ -21,12 +21,16 @@ class Compiler:
     def __init__(self, options: Options) -> None:
         self._options = options
         self.mutated_inputs: Sequence[bool] = ()
+        # An inference graph whose outputs need no more work, with the number of its inputs.
+        self.whole: tuple[Boxed, int] | None = None
 
     def inference(self, module: GraphModule, _: object) -> Boxed:
         trace = self._finish_trace()
         inputs = _placeholders(module)
         state = [inputs[index] for index in trace.state_inputs] if self._options.freeze else []
-        return self._compile(module, frozen=[node for node in state if not nodes.is_mutated(node)])
+        run = self._compile(module, frozen=[node for node in state if not nodes.is_mutated(node)])
+        self.whole = None if trace.has_epilogue else (run, len(inputs))
+        return run
 
     def forward(self, module: GraphModule, _: object) -> Boxed:
         visible = self._finish_trace().visible_output_count
@@ -47,7 +51,8 @@ class Compiler:
                 arguments[index] = arguments[index].resolve_neg()
             return run(arguments)
 
-        return private.boxed(run_on_plain_gradients)
+        # Dynamo may be watching, if a compiled function calls backward().
+        return private.boxed(torch.compiler.disable(run_on_plain_gradients))
 
     def _finish_trace(self) -> private.TraceFacts:
         trace = private.finish_trace()

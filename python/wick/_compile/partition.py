@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from wick import _stats
 from wick import _torch_private as private
 from wick._compile import nodes
 
@@ -44,7 +45,12 @@ _SMALLER = 16
 
 
 def partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
-    graph = joint.graph
+    with _stats.compiling():
+        _rewrite(joint.graph, keywords.get("static_lifetime_input_indices") or ())
+    return private.default_partition(joint, inputs, **keywords)
+
+
+def _rewrite(graph: Graph, parameter_indices: Sequence[int]) -> None:
     for node in private.forward_nodes(graph):
         if node.target in _BATCH_NORMS:
             _correct_statistics(node)
@@ -54,12 +60,10 @@ def partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphMo
         elif node.target is aten.max_pool2d_with_indices.default:
             _narrow_indices(node)
     forward = private.forward_nodes(graph)
-    parameters = [forward[index] for index in keywords.get("static_lifetime_input_indices") or ()]
+    parameters = [forward[index] for index in parameter_indices]
     _copy_into_backward(graph, forward, _Choice(forward, parameters).recomputed)
     for node in graph.nodes:
         private.forget_checkpoint(node)
-    joint.recompile()
-    return private.default_partition(joint, inputs, **keywords)
 
 
 def _item(node: Node, index: int) -> Node | None:

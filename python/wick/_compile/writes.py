@@ -19,7 +19,7 @@ def hoist(graph: Graph) -> None:
     for count, write in enumerate(writes, 1):
         target, value = write.args[:2]
         assert isinstance(target, Node)
-        if not isinstance(value, Node) or value.op == "placeholder":
+        if not isinstance(value, Node) or nodes.owner(value).op == "placeholder":
             continue
         earlier = [reader for reader in nodes.readers(target) if place[reader] < place[write]]
         anchor = max([value, *earlier], key=place.__getitem__)
