@@ -3,17 +3,18 @@
 #include <math.h>
 
 #define UNARY(op, type, expression) WK_UNARY(op##_##type, type, type, expression)
-#define OTHER(op, type, expression) WK_ELEMENTWISE(op##_##type, type, type, type, expression)
+#define BINARY(op, type, expression) WK_ELEMENTWISE(op##_##type, 2, type, type, type, expression)
+#define TERNARY(op, type, expression) WK_ELEMENTWISE(op##_##type, 3, type, type, type, expression)
 #define SLOW_1(op, type, expression) WK_SLOW(op##_##type, type, 1, expression)
 #define SLOW_2(op, type, expression) WK_SLOW(op##_##type, type, 2, expression)
-#define SELECT(type) WK_ELEMENTWISE(select_##type, type, i32, type, x ? y : z)
+#define SELECT(type) WK_ELEMENTWISE(select_##type, 3, type, i32, type, x ? y : z)
 
 #define ORDERING(type)                                                                                       \
-    WK_ELEMENTWISE(eq_##type, i32, type, type, -(x == y))                                                    \
-    WK_ELEMENTWISE(ne_##type, i32, type, type, -(x != y))                                                    \
-    WK_ELEMENTWISE(lt_##type, i32, type, type, -(x < y))                                                     \
-    WK_ELEMENTWISE(le_##type, i32, type, type, -(x <= y))                                                    \
-    OTHER(clamp, type, (x < y ? y : x) > z ? z : x < y ? y : x)
+    WK_ELEMENTWISE(eq_##type, 2, i32, type, type, -(x == y))                                                 \
+    WK_ELEMENTWISE(ne_##type, 2, i32, type, type, -(x != y))                                                 \
+    WK_ELEMENTWISE(lt_##type, 2, i32, type, type, -(x < y))                                                  \
+    WK_ELEMENTWISE(le_##type, 2, i32, type, type, -(x <= y))                                                 \
+    TERNARY(clamp, type, (x < y ? y : x) > z ? z : x < y ? y : x)
 
 /* Wraps, as PyTorch's does; a negative exponent gives the truncated reciprocal. */
 static uint64_t integer_power(int64_t base, int64_t exponent) {
@@ -29,23 +30,23 @@ static uint64_t integer_power(int64_t base, int64_t exponent) {
     ORDERING(type)                                                                                           \
     UNARY(neg, type, -(Unsigned)x)                                                                           \
     UNARY(abs, type, x < 0 ? -(Unsigned)x : (Unsigned)x)                                                     \
-    OTHER(add, type, (Unsigned)x + (Unsigned)y)                                                              \
-    OTHER(sub, type, (Unsigned)x - (Unsigned)y)                                                              \
-    OTHER(mul, type, (Unsigned)x *(Unsigned)y)                                                               \
+    BINARY(add, type, (Unsigned)x + (Unsigned)y)                                                             \
+    BINARY(sub, type, (Unsigned)x - (Unsigned)y)                                                             \
+    BINARY(mul, type, (Unsigned)x *(Unsigned)y)                                                              \
     SLOW_2(div, type, y == 0 ? 0 : y == -1 ? -(Unsigned)x : (Unsigned)(x / y))                               \
     SLOW_2(rem, type, y == 0 || y == -1 ? 0 : x % y)                                                         \
     SLOW_2(pow, type, integer_power(x, y))                                                                   \
-    OTHER(maximum, type, x > y ? x : y)                                                                      \
-    OTHER(minimum, type, x < y ? x : y)                                                                      \
-    OTHER(shl, type, (Unsigned)y < (bits) ? (Unsigned)x << (Unsigned)y : 0)                                  \
-    OTHER(shr, type, x >> ((Unsigned)y < (bits) ? (Unsigned)y : (bits) - 1))
+    BINARY(maximum, type, x > y ? x : y)                                                                     \
+    BINARY(minimum, type, x < y ? x : y)                                                                     \
+    BINARY(shl, type, (Unsigned)y < (bits) ? (Unsigned)x << (Unsigned)y : 0)                                 \
+    BINARY(shr, type, x >> ((Unsigned)y < (bits) ? (Unsigned)y : (bits) - 1))
 
 INTEGER(i32, uint32_t, 32)
 INTEGER(i64, uint64_t, 64)
 UNARY(not, i64, ~x)
-OTHER(and, i64, x &y)
-OTHER(or, i64, x | y)
-OTHER(xor, i64, x ^ y)
+BINARY(and, i64, x &y)
+BINARY(or, i64, x | y)
+BINARY(xor, i64, x ^ y)
 
 SELECT(i8)
 SELECT(i16)
@@ -59,9 +60,9 @@ static double hardswish(double x) {
 }
 
 #if defined(WK_BUILD_PORTABLE)
-OTHER(fma, f64, (x * y) + z)
+TERNARY(fma, f64, (x * y) + z)
 #else
-OTHER(fma, f64, fma(x, y, z))
+TERNARY(fma, f64, fma(x, y, z))
 #endif
 ORDERING(f64)
 UNARY(neg, f64, -x)
@@ -84,14 +85,14 @@ SLOW_1(silu, f64, x / (1 + exp(-x)))
 SLOW_1(gelu, f64, 0.5 * x * erfc(x * -0.7071067811865476))
 SLOW_1(gelu_tanh, f64, x / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))))
 UNARY(hardswish, f64, hardswish(x))
-OTHER(add, f64, x + y)
-OTHER(sub, f64, x - y)
-OTHER(mul, f64, (x * y))
-OTHER(div, f64, x / y)
+BINARY(add, f64, x + y)
+BINARY(sub, f64, x - y)
+BINARY(mul, f64, (x * y))
+BINARY(div, f64, x / y)
 SLOW_2(rem, f64, fmod(x, y))
 SLOW_2(pow, f64, pow(x, y))
-OTHER(maximum, f64, (x > y) | (isnan(x) != 0) ? x : y)
-OTHER(minimum, f64, (x < y) | (isnan(x) != 0) ? x : y)
+BINARY(maximum, f64, (x > y) | (isnan(x) != 0) ? x : y)
+BINARY(minimum, f64, (x < y) | (isnan(x) != 0) ? x : y)
 
 #define NUMBERS(op) [WK_OP_##op] = {[WK_I32] = op##_i32, [WK_I64] = op##_i64, [WK_F64] = op##_f64}
 #define INTEGERS(op) [WK_OP_##op] = {[WK_I32] = op##_i32, [WK_I64] = op##_i64}

@@ -55,46 +55,62 @@ WK_INLINE float *vectors_at(block at, int place) {
 
 WK_INLINE vec scalar_at(block at, int place) { return vec_splat(*(const float *)at.places[place]); }
 
-/* The op, its form and the width are constants here; an operand that the op lacks is never loaded. */
-WK_INLINE void run_op(vec carry[WIDTH], const wk_link *link, block at, wk_op op, int carried, int scalars) {
+/* An op's form is a constant wherever it is used, so that each case comes to straight vector code. */
+typedef struct {
+    wk_op op;
+    int operand_count, carried, scalars;
+} form;
+
+/* Vector `index` of one of the operands besides the carry. */
+WK_INLINE vec other_operand(const wk_link *link, block at, form f, int other, int index) {
+    if (other >= f.operand_count - 1) return vec_zero();
+    int place = link->operands[other];
+    return f.scalars >> other & 1 ? scalar_at(at, place) : vec_load(vectors_at(at, place) + index * LANES);
+}
+
+WK_INLINE void run_op(vec carry[WIDTH], const wk_link *link, block at, form f) {
     WK_UNROLL for (int i = 0; i < at.width; i++) {
-        vec a = scalars & 1 ? scalar_at(at, link->operands[0])
-                            : vec_load(vectors_at(at, link->operands[0]) + i * LANES);
-        vec b = scalars & 2 ? scalar_at(at, link->operands[1])
-                            : vec_load(vectors_at(at, link->operands[1]) + i * LANES);
-        carry[i] = carried == 0   ? apply(op, carry[i], a, b)
-                   : carried == 1 ? apply(op, a, carry[i], b)
-                                  : apply(op, a, b, carry[i]);
+        vec a = other_operand(link, at, f, 0, i), b = other_operand(link, at, f, 1, i);
+        carry[i] = apply(f.op, f.carried == 0 ? carry[i] : a,
+                         f.carried == 1   ? carry[i]
+                         : f.carried == 0 ? a
+                                          : b,
+                         f.carried == 2 ? carry[i] : b);
     }
 }
 
-#define FORM(op, carried, scalars)                                                                           \
+#define FORM(op, operand_count, carried, scalars)                                                            \
     case WK_LINK_CODE(WK_OP_##op, carried, scalars):                                                         \
-        run_op(carry, link, at, WK_OP_##op, carried, scalars);                                               \
+        run_op(carry, link, at, (form){WK_OP_##op, operand_count, carried, scalars});                        \
         break
+#define UNARY(op) FORM(op, 1, 0, 0)
 #define BINARY(op, carried)                                                                                  \
-    FORM(op, carried, 0);                                                                                    \
-    FORM(op, carried, 1)
+    FORM(op, 2, carried, 0);                                                                                 \
+    FORM(op, 2, carried, 1)
+#define WITH_A_TILE(op, carried)                                                                             \
+    FORM(op, 3, carried, 0);                                                                                 \
+    FORM(op, 3, carried, 1);                                                                                 \
+    FORM(op, 3, carried, 2)
 #define TERNARY(op, carried)                                                                                 \
-    BINARY(op, carried);                                                                                     \
-    FORM(op, carried, 2);                                                                                    \
-    FORM(op, carried, 3)
+    WITH_A_TILE(op, carried);                                                                                \
+    FORM(op, 3, carried, 3)
 
+/* Every form that has no shortcut. */
 WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
     switch (link->code) {
-        FORM(neg, 0, 0);
-        FORM(abs, 0, 0);
-        FORM(not, 0, 0);
-        FORM(sqrt, 0, 0);
+        UNARY(neg);
+        UNARY(abs);
+        UNARY(not);
+        UNARY(sqrt);
 
         BINARY(and, 0);
         BINARY(or, 0);
         BINARY(xor, 0);
         BINARY(eq, 0);
         BINARY(ne, 0);
-        FORM(add, 0, 0);
-        FORM(mul, 0, 0);
-        FORM(sub, 0, 0);
+        FORM(add, 2, 0, 0);
+        FORM(mul, 2, 0, 0);
+        FORM(sub, 2, 0, 0);
         BINARY(sub, 1);
         BINARY(div, 0);
         BINARY(div, 1);
@@ -106,12 +122,10 @@ WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
         BINARY(lt, 1);
         BINARY(le, 0);
         BINARY(le, 1);
-        BINARY(mul_add, 0);
-        FORM(mul_add, 0, 2);
+        WITH_A_TILE(mul_add, 0);
         TERNARY(fma, 0);
         TERNARY(fma, 2);
-        BINARY(clamp, 0);
-        FORM(clamp, 0, 2);
+        WITH_A_TILE(clamp, 0);
         TERNARY(clamp, 1);
         TERNARY(clamp, 2);
         TERNARY(select, 0);
@@ -124,9 +138,10 @@ WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
     }
 }
 
-#define SHORTCUT(test, op, scalars)                                                                          \
-    test(link->code == WK_LINK_CODE(WK_OP_##op, 0, scalars)) {                                               \
-        run_op(carry, link, at, WK_OP_##op, 0, scalars);                                                     \
+/* An op on the carry and `count` scalars. */
+#define SHORTCUT(test, op, count)                                                                            \
+    test(link->code == WK_LINK_CODE(WK_OP_##op, 0, 2 * (count) - 1)) {                                       \
+        run_op(carry, link, at, (form){WK_OP_##op, (count) + 1, 0, 2 * (count) - 1});                        \
         if (link->flags & WK_LINK_STORES) return link;                                                       \
         link++;                                                                                              \
     }
@@ -136,11 +151,11 @@ WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
 WK_INLINE const wk_link *run_until_store(vec carry[WIDTH], const wk_link *link, block at) {
     for (;;) {
         const wk_link *first = link;
-        SHORTCUT(while, mul_add, 3)
+        SHORTCUT(while, mul_add, 2)
         SHORTCUT(if, mul, 1)
         SHORTCUT(if, add, 1)
         SHORTCUT(if, sub, 1)
-        SHORTCUT(if, clamp, 3)
+        SHORTCUT(if, clamp, 2)
         if (link != first) continue;
         dispatch(carry, link, at);
         if (link->flags & WK_LINK_STORES) return link;

@@ -23,15 +23,16 @@ typedef double f64 __attribute__((may_alias));
 #define WK_INDEPENDENT _Pragma("GCC ivdep") _Pragma("GCC unroll 8")
 #endif
 
-/* `expression` of x, which has type First, and of y and z, which have type Rest. */
-#define WK_ELEMENTWISE(name, Result, First, Rest, expression)                                                \
+/* `expression` of x, which has type First, and of y and z, which have type Rest. With two operands, z is y.
+ */
+#define WK_ELEMENTWISE(name, operand_count, Result, First, Rest, expression)                                 \
     static void name(void *result, const void *const operands[3], unsigned scalars, int64_t count) {         \
-        const void *first = operands[0], *second = operands[1], *third = operands[2];                        \
+        const void *first = operands[0], *second = operands[1], *third = operands[(operand_count) - 1];      \
         for (int64_t start = 0; start < count; start += WK_GRANULE) {                                        \
             WK_INDEPENDENT for (int i = 0; i < WK_GRANULE; i++) {                                            \
                 First x = ((const First *)first + (start & wk_index_mask(scalars, 0)))[i];                   \
                 Rest y = ((const Rest *)second + (start & wk_index_mask(scalars, 1)))[i];                    \
-                Rest z = ((const Rest *)third + (start & wk_index_mask(scalars, 2)))[i];                     \
+                Rest z = ((const Rest *)third + (start & wk_index_mask(scalars, (operand_count) - 1)))[i];   \
                 (void)z;                                                                                     \
                 ((Result *)result + start)[i] = (Result)(expression);                                        \
             }                                                                                                \
