@@ -3,6 +3,7 @@
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import wick
 from wick import _native
 from wick import _torch_private as private
 
@@ -14,6 +15,83 @@ def test_op_overload_is_the_type_of_an_aten_op():
 def test_schema_of_lists_an_ops_arguments():
     arguments = private.schema_of(torch.ops.aten.add.out).arguments
     assert [(a.name, a.is_out) for a in arguments[-2:]] == [("alpha", False), ("out", True)]
+
+
+def test_aten_ops_with_kernel_lists_overloads_by_dispatch_key():
+    assert "add.Tensor" in private.aten_ops_with_kernel("CPU")
+    assert "linear" in private.aten_ops_with_kernel(
+        "CompositeImplicitAutograd"
+    ) - private.aten_ops_with_kernel("CPU")
+
+
+def test_only_some_ops_take_numbers_for_tensors():
+    assert private.takes_numbers_for_tensors(torch.ops.aten.mul.Tensor)
+    assert not private.takes_numbers_for_tensors(torch.ops.aten.mm.default)
+
+
+def test_cpu_kernel_makes_a_view_of_any_devices_tensor():
+    view = private.cpu_kernel(torch.ops.aten.view.default)(torch.empty(6, device="meta"), (2, 3))
+    assert (view.shape, view.is_meta) == ((2, 3), True)
+
+
+def test_call_composite_runs_an_ops_definition():
+    assert private.call_composite(torch.ops.aten.square.default, torch.tensor(3)) == 9
+
+
+def test_hide_from_dynamo_skips_a_function_and_perhaps_its_callees(fresh_dynamo):
+    def callee(x):
+        return x + torch.compiler.is_compiling()
+
+    callers = {True: lambda x: callee(x), False: lambda x: callee(x) + 0}
+    for callees_too, caller in callers.items():
+        private.hide_from_dynamo(caller, callees_too)
+        assert torch.compile(caller, backend="eager")(torch.tensor(0)) == (not callees_too)
+
+
+def test_the_private_device_is_claimed_without_becoming_the_accelerator():
+    assert wick.device().type == private.private_device_name()
+    assert torch.get_device_module(wick.device()).is_available()
+    assert torch.accelerator.current_accelerator() != torch.device(wick.device().type)
+
+
+def test_wrap_backward_is_on_the_way_to_the_engine(monkeypatch):
+    for module in (torch.autograd, torch.autograd.graph):
+        monkeypatch.setattr(module, "_engine_run_backward", module._engine_run_backward)  # to be restored
+    private.wrap_backward(lambda original: lambda *args, **kwargs: ("wrapped",))
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(x * 2, x) == ("wrapped",)
+
+
+def test_prepare_printed_tensors_chooses_what_repr_shows(monkeypatch):
+    monkeypatch.setattr(torch._tensor_str, "_tensor_str", torch._tensor_str._tensor_str)  # to be restored
+    private.prepare_printed_tensors(lambda tensor: tensor + 1)
+    assert repr(torch.tensor([1])) == "tensor([2])"
+
+
+def test_negated_view_sets_the_negative_bit():
+    view = private.negated_view(torch.ones(1))
+    assert (view.is_neg(), view.item()) == (True, -1)
+
+
+def test_storage_use_count_counts_tensors_and_the_python_object():
+    x = torch.ones(2)
+    storage, view = x.untyped_storage(), x[1:]
+    assert private.storage_use_count(storage) == 3
+    del view
+    assert private.storage_use_count(storage) == 2
+
+
+def test_swap_storages_changes_what_a_tensor_is_on():
+    x, other = torch.empty(0), torch.ones(2).untyped_storage()
+    private.swap_storages(x.untyped_storage(), other)
+    assert (x.resize_(2).tolist(), other.nbytes()) == ([1, 1], 0)
+
+
+def test_typed_and_untyped_storages_convert():
+    storage = torch.UntypedStorage(8)
+    assert private.typed(storage, torch.int32).dtype == torch.int32
+    assert private.untyped(private.typed(storage, torch.int32)) is private.untyped(storage) is storage
+    assert all(hasattr(storage, name) for name in private.RAW_STORAGE_METHODS)
 
 
 def test_plain_dispatch_sets_modes_and_autocast_aside():

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,9 +28,19 @@ def aten_ops_with_kernel(dispatch_key: str) -> set[str]:
     return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
 
 
+def takes_numbers_for_tensors(op: OpOverload) -> bool:
+    namespace, _, name = op._schema.name.partition("::")
+    return namespace == "aten" and torch._C._should_allow_numbers_as_tensors(name)
+
+
 def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     """Calls the op's CPU kernel, or else its composite one, whatever device the tensors are on."""
     return functools.partial(op._handle.redispatch_boxed, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
+
+
+def call_composite(op: OpOverload, *args: Any) -> Any:
+    """Runs the kernel that defines the op in terms of others, even where another is registered."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
 
 
 def hide_from_dynamo(function: Callable[..., Any], callees_too: bool) -> None:
@@ -47,7 +58,7 @@ def private_device_name() -> str | None:
     return None if name == "privateuseone" else name
 
 
-def claim_private_device(name: str, module: object) -> None:
+def claim_private_device(name: str, module: ModuleType) -> None:
     """Makes `name` a device type with `module` as `torch.<name>`; `torch.accelerator` stays as it was."""
 
     class Hooks(torch._C._acc.PrivateUse1Hooks):
@@ -63,13 +74,13 @@ def claim_private_device(name: str, module: object) -> None:
         # C++ calls this where it cannot throw. Python code could, with a KeyboardInterrupt.
         type_ = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__  # type: ignore[assignment]
 
-    accelerator = torch._C._accelerator_getAccelerator()
+    for query in ("_accelerator_getAccelerator", "_get_accelerator"):
+        setattr(torch._C, query, functools.partial(lambda answer, *_: answer, getattr(torch._C, query)()))
     # The public function would also steer nn.Transformer to its fused CPU ops and nested tensors.
     torch._C._rename_privateuse1_backend(name)
     torch._register_device_module(name, module)
     torch._C._acc.register_python_privateuseone_hook(Hooks())
     torch._C._acc.register_python_privateuseone_device_guard(Guard())
-    torch._C._accelerator_getAccelerator = lambda: accelerator
 
 
 def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -105,7 +116,7 @@ def untyped(storage: torch.UntypedStorage | torch.TypedStorage) -> torch.Untyped
 
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 # Methods of UntypedStorage that take the data pointer for CPU memory.

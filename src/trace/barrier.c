@@ -200,9 +200,12 @@ wk_status wk_trace_compute(const wk_address *addresses, int count, bool flat, wk
     wk_storage **storages = wk_alloc(sizeof(wk_storage *) * (size_t)count);
     if (!storages) return wk_trace_no_memory(error);
     wk_trace_enter();
-    int found = 0;
-    while (found < count && (storages[found] = wk_storage_at(addresses[found], error))) found++;
-    wk_status status = found == count ? wk_run_storages(storages, count, flat, error) : WK_BAD_ARGUMENT;
+    wk_status status = WK_OK;
+    for (int i = 0; i < count; i++) {
+        storages[i] = wk_storage_at(addresses[i], error);
+        if (!storages[i]) status = WK_BAD_ARGUMENT;
+    }
+    if (status == WK_OK) status = wk_run_storages(storages, count, flat, error);
     wk_trace_leave();
     wk_free(storages);
     return status;

@@ -40,6 +40,6 @@ typedef struct {
 } wk_plan;
 
 /* The plan is the cache's, and lasts until the next call. */
-wk_status wk_plan_get(wk_batch *batch, int threads, const wk_plan **plan, wk_error *error);
+wk_status wk_plan_get(wk_batch *batch, int threads, const wk_plan **result, wk_error *error);
 
 #endif

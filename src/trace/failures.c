@@ -28,6 +28,7 @@ static void roll_back(wk_storage *storage, int64_t serial) {
 
 void wk_contain_failure(wk_record *failed, const wk_failure *failure, wk_record **doomed) {
     int count = 0;
+    int64_t serial = failed->serial;
     for (wk_record *record = failed; record; record = record->later) {
         if (record != failed && !depends_on_failure(record)) continue;
         doomed[count++] = record;
@@ -39,6 +40,6 @@ void wk_contain_failure(wk_record *failed, const wk_failure *failure, wk_record 
         }
     }
     uint32_t slot = 0;
-    for (wk_storage *storage; (storage = wk_storage_next(&slot));) roll_back(storage, failed->serial);
+    for (wk_storage *storage; (storage = wk_storage_next(&slot));) roll_back(storage, serial);
     wk_records_retire(doomed, count);
 }

@@ -6,7 +6,7 @@
 #include "base/numbers.h"
 #include "trace/batch.h"
 
-#define PLAN_LIMIT 1024
+#define PLAN_LIMIT 512
 
 static void free_plan(void *item) {
     wk_plan *plan = item;

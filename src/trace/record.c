@@ -115,7 +115,7 @@ static wk_status record_call(const wk_call *call, wk_value **values, wk_trace_er
 }
 
 wk_status wk_trace_record(const wk_call *call, wk_trace_error *error) {
-    wk_value *few[32];
+    wk_value *few[32] = {0};
     size_t bytes = sizeof(wk_value *) *
                    (size_t)(call->fragment->graph->input_count + call->fragment->graph->output_count);
     wk_value **values = bytes <= sizeof few ? few : wk_alloc(bytes);

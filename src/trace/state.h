@@ -138,8 +138,8 @@ void wk_records_retire(wk_record *const *records, int count);
 wk_storage *wk_storage_at(wk_address address, wk_trace_error *error);
 /* The same, for a non-empty window, which must also lie within the storage. */
 wk_storage *wk_storage_under(const wk_window *window, wk_trace_error *error);
-/* The live storage in the lowest slot from `*slot` on, which moves past it; NULL at the end. */
-wk_storage *wk_storage_next(uint32_t *slot);
+/* The live storage in the lowest slot from `*index` on, which moves past it; NULL at the end. */
+wk_storage *wk_storage_next(uint32_t *index);
 /* Takes a reference of its own. */
 void wk_storage_set(wk_storage *storage, wk_value *value, const wk_map *placement);
 

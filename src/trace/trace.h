@@ -17,7 +17,7 @@ typedef struct {
 } wk_host;
 
 /* Call once, before anything else. */
-void wk_trace_start(const wk_host *host);
+void wk_trace_start(const wk_host *given);
 
 /* A check that failed while a program ran. */
 typedef struct {
@@ -37,7 +37,7 @@ typedef struct {
 typedef struct wk_storage wk_storage;
 
 /* A storage that reads as zeros and takes no memory until it is needed. */
-wk_status wk_storage_new(uint64_t bytes, wk_storage **storage, wk_address *address, wk_trace_error *error);
+wk_status wk_storage_new(uint64_t bytes, wk_storage **result, wk_address *address, wk_trace_error *error);
 /* Never waits, and needs nothing from the host. */
 void wk_storage_release(wk_storage *storage);
 

@@ -13,7 +13,8 @@ static wk_value *new_copy(wk_dtype dtype, const wk_shape *shape, const wk_map *l
                           size_t bytes) {
     wk_memory memory = {.bytes = (size_t)(wk_shape_count(shape) * wk_dtype_size(dtype))};
     wk_value *value = wk_value_new(dtype, shape);
-    if (!value || !(memory.data = wk_pool_take(memory.bytes))) {
+    if (value) memory.data = wk_pool_take(memory.bytes);
+    if (!memory.data) {
         wk_value_release(value);
         return NULL;
     }

@@ -1,14 +1,14 @@
 """Errors are raised near their cause, and cost no more than they must."""
 
-import copy
+import functools
 
 import pytest
 import torch
-from torch import nn
+from torch import nn, optim
 from torch.nn import functional
 
 import wick
-from device_helpers import assert_equal, pending
+from device_helpers import pending
 
 
 @pytest.mark.parametrize(
@@ -102,26 +102,28 @@ def test_a_failed_write_leaves_the_old_value(device):
     assert cache.tolist() == [[1, 1], [0, 0], [0, 0], [0, 0]]
 
 
-def test_a_bad_label_loses_nothing(device):
+@pytest.mark.parametrize("make_optimizer", [functools.partial(optim.SGD, momentum=0.9), optim.Adam])
+def test_a_bad_label_loses_nothing(device, make_optimizer):
     model = nn.Linear(4, 3).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    optimizer = make_optimizer(model.parameters(), lr=0.1)
 
     def step(label):
         optimizer.zero_grad()
         labels = torch.tensor([0, label], device=device)
         functional.cross_entropy(model(torch.ones(2, 4, device=device)), labels).backward()
         optimizer.step()
-        wick.sync()
 
-    step(1)
-    momentum = optimizer.state[model.weight]["momentum_buffer"]
-    saved = copy.deepcopy([model.weight.detach().cpu(), momentum.cpu()])
-    with pytest.raises(IndexError, match="55"):
-        step(55)
-    assert_equal(model.weight, saved[0])
-    assert_equal(momentum, saved[1])
-    step(2)
-    assert not torch.equal(model.weight.cpu(), saved[0])
+    def state():
+        moments = optimizer.state.get(model.weight, {})
+        return [model.weight.tolist(), *(value.tolist() for name, value in moments.items() if name != "step")]
+
+    for _ in range(2):  # without optimizer state, then with it
+        before = state()
+        with pytest.raises(IndexError, match="55"):
+            step(55)
+        assert state() == before
+        step(2)
+        assert state()[0] != before[0]
 
 
 def test_a_tensor_too_large_for_memory(device):

@@ -99,6 +99,13 @@ def test_a_custom_op_with_autograd(device):
     "call",
     [
         lambda x: x.nonzero(),
+        lambda x: x.half().copysign(-3.5),
+        lambda x: torch.special.zeta(x.int() + 2, 1.1),
+        lambda x: torch.complex(x[:0], x[:0]),
+        lambda x: torch.polar(x, x) ** 2,
+        lambda x: x.new_full((2,), 3, dtype=torch.complex64),
+        lambda x: torch._reshape_from_tensor(x, x.new_tensor([2, 8]).long()),
+        lambda x: torch.choose_qparams_optimized(x.flatten(), 16, 4, 0.5, 8)[0],
         lambda x: (x > 100).nonzero(),
         lambda x: x[x > 1],
         lambda x: x.masked_select(x > 1),

@@ -1,5 +1,6 @@
 """The device among threads, forks and programs that don't use it."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,16 +31,26 @@ def test_several_threads_record_read_and_train(device):
 
 
 def test_python_runs_while_a_program_does(device):
-    x = torch.randn(700, 700).to(device)
-    for _ in range(6):
-        x = (x @ x).tanh()
-    started, ticks = threading.Event(), 0
-    runner = threading.Thread(target=lambda: (started.set(), wick.sync()))
-    runner.start()
-    started.wait()
-    while runner.is_alive():
-        ticks += 1
-    assert ticks > 1000
+    """With thread switches put off, this thread runs again only when the other lets go of the GIL."""
+
+    def state_seen_meanwhile():
+        x, states = torch.randn(700, 700).to(device), []
+        for _ in range(4):
+            x = (x @ x).tanh()
+        runner = threading.Thread(
+            target=lambda: (states.append("running"), wick.sync(), states.append("done"))
+        )
+        runner.start()
+        seen = states[-1:]
+        runner.join()
+        return seen
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(100)
+    try:
+        assert any(state_seen_meanwhile() == ["running"] for _ in range(20))
+    finally:
+        sys.setswitchinterval(interval)
 
 
 @pytest.mark.filterwarnings("ignore:.*(pin_memory|fork|worker)")
@@ -73,10 +84,11 @@ def test_registering_changes_no_cpu_program():
     script = """
         import os, sys, torch, wick
         assert not hasattr(torch, "wick")
-        accelerator = torch.accelerator.current_accelerator()
+        accelerator = torch.accelerator.current_accelerator(), torch.get_device_module()
         wick.sync()
         x = torch.ones(2, device=wick.device(), requires_grad=True)
-        assert torch.accelerator.current_accelerator() == accelerator
+        torch.get_device_module.cache_clear()
+        assert (torch.accelerator.current_accelerator(), torch.get_device_module()) == accelerator
         (x * 2).sum().backward()
         assert "torch._dynamo" not in sys.modules
 

@@ -219,6 +219,21 @@ def test_recurrent_layers(device, kind):
     assert wick.metrics.fallbacks() == {}
 
 
+def test_packed_sequences(device):
+    layer, x = nn.GRU(3, 4), torch.randn(5, 2, 3)
+    expected = layer(nn.utils.rnn.pack_padded_sequence(x, [5, 2]))[0].data
+    packed = nn.utils.rnn.pack_padded_sequence(x.to(device), [5, 2])
+    assert_same(layer.to(device)(packed)[0].data, expected)
+    rest = x.new_zeros(1, 2, 4, device=device), layer._flat_weights, True, 1, 0.0, False, False
+    assert_same(torch.gru(packed.data, packed.batch_sizes.to(device), *rest)[0], expected)
+
+
+def test_function_transforms(device):
+    x = torch.randn(3, 4)
+    assert_same(torch.vmap(torch.func.grad(lambda t: t.sin().sum()))(x.to(device)), x.cos())
+    assert_same(torch.func.jacfwd(torch.sin)(x[0].to(device)), x[0].cos().diag())
+
+
 def test_transformer_encoder_with_padding(device):
     eager = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), 2).eval()
     x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])

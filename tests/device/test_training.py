@@ -127,11 +127,12 @@ def test_a_cpu_optimizer_is_no_barrier(device):
     del x
 
 
+@pytest.mark.parametrize("steps", [600, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("by_hand", [False, True])
-def test_memory_is_flat_without_sync(device, by_hand):
+def test_memory_is_flat_without_sync(device, by_hand, steps):
     model, total, usage = small_network().to(device), torch.zeros((), device=device), []
     optimizer = optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    for step in range(2000):
+    for step in range(steps):
         optimizer.zero_grad()
         loss = loss_of(model, step % 10)
         loss.backward()
@@ -143,8 +144,8 @@ def test_memory_is_flat_without_sync(device, by_hand):
         total += loss.detach()
         usage.append((wick._native.pool_bytes_in_use(), pending(), count("compiles")))
     for column in zip(*usage, strict=True):
-        assert max(column[1000:]) <= 1.02 * max(column[:1000])
-    assert 0 < total.item() < 2000
+        assert max(column[steps // 2 :]) <= 1.02 * max(column[: steps // 2])
+    assert 0 < total.item() < 2 * steps
 
 
 def test_a_resumed_run_has_the_same_bits(device):

@@ -23,6 +23,7 @@ _WIDEST = frozenset({"cat", "index_copy", "stack"})
 
 
 def install(library: Library, everything: Library, device_type: str) -> None:
+    torch.set_autocast_dtype(device_type, torch.bfloat16)
     everything.fallback(fallthrough_kernel, "AutocastPrivateUse1")
     for name in aten_ops_with_kernel("AutocastCPU"):
         library.impl(name, _casting(name, device_type), "AutocastPrivateUse1")

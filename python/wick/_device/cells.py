@@ -1,12 +1,15 @@
-"""The fused recurrent cells that PyTorch expects of every device but the CPU, in ops that autograd knows.
+"""What PyTorch's recurrent layers expect of a device, in ops that autograd knows.
 
-The last result of each is a workspace for a backward kernel, which is not needed here.
+The last result of a fused cell is a workspace for a backward kernel, which is not needed here.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+
+from wick._ops.registry import aten
+from wick._torch_private import call_composite
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -39,7 +42,17 @@ def _gru_cell(
     return (hidden - new) * (input_keep + hidden_keep).sigmoid() + new, new
 
 
+def _packed(name: str) -> Callable[..., Any]:
+    """PyTorch's kernel reads the memory of the batch sizes without asking where they are."""
+
+    def kernel(data: Tensor, batch_sizes: Tensor, *rest: Any) -> Any:
+        return call_composite(aten(name), data, batch_sizes.cpu(), *rest)
+
+    return kernel
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
+    **{name: _packed(name) for name in ("lstm.data", "gru.data", "rnn_tanh.data", "rnn_relu.data")},
 }

@@ -9,7 +9,7 @@ from wick import _native, _stats
 from wick._device import generator, transfers
 from wick._device.identity import current, is_device
 from wick._ops.probes import leaves, map_tree
-from wick._torch_private import OpOverload, schema_of, storage_use_count
+from wick._torch_private import OpOverload, schema_of, storage_use_count, takes_numbers_for_tensors
 
 # What these ops write to although their schemas don't say so.
 _UNDECLARED_WRITES = {
@@ -27,6 +27,9 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     written += _UNDECLARED_WRITES.get(schema_of(op).name, ())
     if op.namespace == "aten":
         _check_devices(arguments, written)
+
+    if not takes_numbers_for_tensors(op):
+        arguments |= _rewrapped_numbers(op, arguments)
 
     loans = _Loans(_device_tensors(arguments, list(arguments)), _device_tensors(arguments, written))
     _stats.count_fallback(op.name())
@@ -60,6 +63,18 @@ def _device_tensors(arguments: Mapping[str, Any], names: Sequence[str]) -> list[
     return [leaf for leaf in found if isinstance(leaf, torch.Tensor) and is_device(leaf.device)]
 
 
+def _rewrapped_numbers(op: OpOverload, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """PyTorch unwraps a tensor that it made from a number. These promote as that one would have."""
+    wrapped = {}
+    for p in schema_of(op).arguments:
+        number = arguments.get(p.name)
+        if isinstance(number, int | float | complex) and isinstance(p.type, torch.TensorType):
+            dtype = torch.result_type(_device_tensors(arguments, list(arguments))[0], number)
+            widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
+            wrapped[p.name] = torch.tensor(number, dtype=widest, device="cpu").to(dtype)
+    return wrapped
+
+
 def _check_devices(arguments: Mapping[str, Any], written: Sequence[str]) -> None:
     for name, value in arguments.items():
         for leaf in leaves(value):
@@ -83,7 +98,7 @@ class _Loans:
         _native.device_compute(tuple(tensors), True)
         self._written = written
         self._lent: dict[int, torch.UntypedStorage] = {}  # by the device's address
-        self._owners: dict[int, torch.UntypedStorage] = {}  # the device's storages by the CPU's address
+        self._owners: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # the device's for the CPU's
         self._stand_ins: dict[int, torch.Tensor] = {}  # by the id of the device tensor
         self._tensors = tensors
         for index, tensor in enumerate([*written, *tensors]):
@@ -96,7 +111,7 @@ class _Loans:
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in self._lent:
             lent = self._lent[storage.data_ptr()] = transfers.lend(storage, writable)
-            self._owners[lent.data_ptr()] = storage
+            self._owners[lent] = storage
         return transfers.placed_like(tensor, self._lent[storage.data_ptr()])
 
     def on_cpu(self, leaf: Any) -> Any:
@@ -112,9 +127,10 @@ class _Loans:
     def follow_resizes(self) -> None:
         for tensor in self._written:
             stand_in = self._stand_ins[id(tensor)]
-            if stand_in.untyped_storage().data_ptr() not in self._owners:
+            if stand_in.untyped_storage() not in self._owners:
                 tensor.resize_(stand_in.shape).as_strided_(stand_in.shape, stand_in.stride())
-                tensor.copy_(stand_in)
+                if stand_in.numel() > 0:
+                    tensor.copy_(stand_in)
             elif _geometry(stand_in) != _geometry(tensor):
                 tensor.set_(tensor.untyped_storage(), *_geometry(stand_in))
 
@@ -133,13 +149,13 @@ class _Loans:
         if result.layout != torch.strided or result.is_quantized or result.is_nested or result.numel() == 0:
             return transfers.upload(result)
         storage = result.untyped_storage()
-        if storage.data_ptr() not in self._owners:
+        if storage not in self._owners:
             # Memory that the op's author still holds could change later, so it is copied.
             is_ours = storage.resizable() and storage_use_count(storage) == 2
             is_whole = result.storage_offset() == 0 and result.nbytes == storage.nbytes()
             whole = result if is_whole else torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
             adopted = _native.device_upload(whole, is_ours)
-            self._owners[storage.data_ptr()] = adopted.untyped_storage()
+            self._owners[storage] = adopted.untyped_storage()
             if is_whole and not (result.is_conj() or result.is_neg()):
                 return adopted
-        return transfers.placed_like(result, self._owners[storage.data_ptr()])
+        return transfers.placed_like(result, self._owners[storage])

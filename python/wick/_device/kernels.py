@@ -23,17 +23,11 @@ Kwargs = Mapping[str, Any]
 _CPU_VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
 # These alias their argument although their schemas don't say so.
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split.Tensor", "unsafe_split_with_sizes", "lift"})
-# Composite kernels that read memory themselves, or refuse a device that they don't know.
-_CPU_ONLY_COMPOSITES = frozenset(
-    {
-        "_convolution",
-        "_grid_sampler_2d_cpu_fallback",
-        "_grid_sampler_2d_cpu_fallback_backward",
-        "_nnpack_spatial_convolution",
-        "_test_parallel_materialize",
-        "linalg_lstsq",
-        "mkldnn_convolution",
-    }
+# How the names start of composite ops that read memory themselves, or refuse a device that they don't know.
+_CPU_ONLY_COMPOSITES = (
+    *("_nnpack_spatial", "mkldnn_convolution", "_grid_sampler_2d_cpu", "linalg_lstsq"),
+    *("fbgemm_", "quantized_", "_wrapped_", "choose_qparams", "_saturate_weight", "_rowwise_prune"),
+    *("_reshape_from_tensor", "_sobol_engine", "_test_parallel", "range.out"),
 )
 _SEE_NEGATION = frozenset({"copy_", "clone", "_to_copy"})
 
@@ -45,7 +39,7 @@ def install(library: Library, everything: Library) -> None:
         **storages.KERNELS,
     }
     differentiable = {"_has_compatible_shallow_copy_type": _can_swap, **cells.KERNELS}
-    hooks = (recipes.lower_call, _run, _run_any)
+    hooks: tuple[Callable[..., Any], ...] = (recipes.lower_call, _run, _run_any)
     for function in (*hooks, *in_python.values(), *differentiable.values()):
         private.hide_from_dynamo(function, callees_too=True)
 
@@ -71,8 +65,10 @@ def _recorded_ops() -> Iterator[str]:
     on_cpu = private.aten_ops_with_kernel("CPU")
     composite = private.aten_ops_with_kernel("CompositeExplicitAutograd")
     composite |= private.aten_ops_with_kernel("CompositeExplicitAutogradNonFunctional")
-    yield from on_cpu - private.aten_ops_with_kernel("CompositeImplicitAutograd")
-    yield from composite & _CPU_ONLY_COMPOSITES
+    differentiable = private.aten_ops_with_kernel("CompositeImplicitAutograd")
+    yield from on_cpu - differentiable
+    yield "_convolution"
+    yield from (name for name in composite | differentiable if name.startswith(_CPU_ONLY_COMPOSITES))
 
     families = {name.removeprefix("aten::").partition(".")[0].rstrip("_") for name in rule_names()}
     for name in composite - on_cpu - _UNDECLARED_VIEWS:

@@ -130,6 +130,7 @@ def _diverted(original: Callable[..., Any], on_device: Callable[..., Any]) -> Ca
         function = on_device if is_device(private.untyped(storage).device) else original
         return function(storage, *args, **kwargs)
 
+    private.hide_from_dynamo(method, callees_too=True)
     return method
 
 
@@ -165,7 +166,8 @@ def install() -> None:
     }
     for name, on_device in methods.items():
         setattr(UntypedStorage, name, _diverted(getattr(UntypedStorage, name), on_device))
-    UntypedStorage.__new__ = staticmethod(_construct)  # type: ignore[assignment, method-assign]
+    private.hide_from_dynamo(_construct, callees_too=True)
+    UntypedStorage.__new__ = staticmethod(_construct)  # type: ignore[method-assign]
     torch.TypedStorage.__reduce__ = _diverted(torch.TypedStorage.__reduce__, _reduce)  # type: ignore[method-assign]
     ForkingPickler.register(UntypedStorage, _diverted(reduce_storage, _reduce))
     torch.serialization.register_package(5, _saved_location, _restore)  # type: ignore[arg-type]

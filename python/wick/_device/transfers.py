@@ -8,6 +8,7 @@ import torch
 
 from wick import _native
 from wick._device.identity import is_device
+from wick._ops import dtype_code
 from wick._torch_private import cpu_kernel, negated_view
 
 _set_storage = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
@@ -84,6 +85,9 @@ def move(source: torch.Tensor, **options: Any) -> torch.Tensor:
 
 def copy_across(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """`copy_` to or from the device."""
-    if is_device(destination.device):
+    if not is_device(destination.device):
+        return destination.copy_(readable(source))
+    if dtype_code(destination.dtype) is not None or destination.numel() == 0:
         return destination.copy_(upload(source, destination.dtype))
-    return destination.copy_(readable(source))
+    placed_like(destination, lend(destination.untyped_storage(), writable=True)).copy_(source)
+    return destination

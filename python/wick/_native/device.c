@@ -101,10 +101,10 @@ static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *sample, *size_list, *stride_list;
     wk_tensor like;
     int64_t sizes[MOST_DIMENSIONS], strides[MOST_DIMENSIONS] = {0};
-    if (!PyArg_ParseTuple(args, "OOO", &sample, &size_list, &stride_list) || !wk_tensor_read(sample, &like) ||
-        (like.rank = wk_py_read_ints(size_list, sizes, MOST_DIMENSIONS)) < 0 ||
-        wk_py_read_ints(stride_list, strides, MOST_DIMENSIONS) < 0)
+    if (!PyArg_ParseTuple(args, "OOO", &sample, &size_list, &stride_list) || !wk_tensor_read(sample, &like))
         return NULL;
+    like.rank = wk_py_read_ints(size_list, sizes, MOST_DIMENSIONS);
+    if (like.rank < 0 || wk_py_read_ints(stride_list, strides, MOST_DIMENSIONS) < 0) return NULL;
     like.sizes = sizes;
     like.strides = strides;
     return new_tensor(&like, &(wk_address){0});

@@ -25,7 +25,8 @@ static Py_ssize_t count_leaves(PyObject *object) {
 /* Equal constants are all named by the address of the first one seen, which is kept for good. */
 static int add_constant(wk_key *signature, int64_t kind, PyObject *object) {
     static PyObject *constants;
-    if (!constants && !(constants = PyDict_New())) return -1;
+    if (!constants) constants = PyDict_New();
+    if (!constants) return -1;
     PyObject *first = PyDict_GetItemWithError(constants, object);
     if (!first && (PyErr_Occurred() || PyDict_SetItem(constants, object, object) < 0)) return -1;
     wk_key_add(signature, kind);
@@ -116,9 +117,10 @@ int wk_arguments_read(wk_arguments *arguments, PyObject *args, PyObject *kwargs)
     }
     int outcome = read_tree(arguments, args);
     position = 0;
-    while (outcome == 1 && kwargs && PyDict_Next(kwargs, &position, &name, &value))
-        if ((outcome = add_constant(&arguments->signature, KEYWORD, name)) == 1)
-            outcome = read_tree(arguments, value);
+    while (outcome == 1 && kwargs && PyDict_Next(kwargs, &position, &name, &value)) {
+        outcome = add_constant(&arguments->signature, KEYWORD, name);
+        if (outcome == 1) outcome = read_tree(arguments, value);
+    }
     return outcome;
 }
 

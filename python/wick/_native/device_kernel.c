@@ -5,7 +5,7 @@
  * that it has met, one byte for each leaf, and a key holds the values that its pattern doesn't mark. */
 #include "device.h"
 
-#define RECIPE_LIMIT 16384
+#define RECIPE_LIMIT 8192
 
 typedef struct {
     PyObject_HEAD PyObject *op, *lower, *run;
@@ -80,7 +80,8 @@ static PyObject *recipe_for(const kernel *self, wk_arguments *arguments, PyObjec
 /* 1 if no tensor has the negative bit, which DLPack doesn't show; 0 if one has; -1 with an exception. */
 static int none_negated(const wk_arguments *arguments) {
     static PyObject *is_neg;
-    if (!is_neg && !(is_neg = PyUnicode_InternFromString("is_neg"))) return -1;
+    if (!is_neg) is_neg = PyUnicode_InternFromString("is_neg");
+    if (!is_neg) return -1;
     for (int i = 0; i < arguments->count; i++) {
         const wk_leaf *leaf = &arguments->leaves[i];
         if (leaf->kind != WK_LEAF_TENSOR && leaf->kind != WK_LEAF_CPU_SCALAR) continue;
@@ -114,8 +115,9 @@ static PyObject *call_kernel(PyObject *object, PyObject *args, PyObject *kwargs)
 static PyObject *new_kernel(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     kernel *self = (kernel *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    if (!PyArg_ParseTuple(args, "OOOp", &self->op, &self->lower, &self->run, &self->sees_negation) ||
-        !(self->patterns = PyList_New(0))) {
+    if (PyArg_ParseTuple(args, "OOOp", &self->op, &self->lower, &self->run, &self->sees_negation))
+        self->patterns = PyList_New(0);
+    if (!self->patterns) {
         Py_DECREF(self);
         return NULL;
     }
