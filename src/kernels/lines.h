@@ -3,6 +3,7 @@
 #define WK_KERNELS_LINES_H
 
 #include "base/numbers.h"
+#include <stdbool.h>
 #include <stddef.h>
 
 enum { WK_LINE_BYTES = 64, WK_LINE_FLOATS = 16 };

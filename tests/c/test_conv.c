@@ -17,6 +17,10 @@ int main(void) {
     for (int i = 0; i < 10; i++) check_conv(random_3x3(), i % 2);
     check_conv(square_conv(2, 37, 3, 16, 7, 2), false);
     check_conv(square_conv(1, 40, 1, 5, 3, 1), false);
+    /* Lines so long that a band is a part of one. */
+    check_conv((wk_conv){2, 1, 2, 4, .in_size = {2, 2500}, .kernel = {2, 5}, .stride = {1, 2},
+                         .padding = {0, 9}, .dilation = {1, 1}},
+               false);
     check_conv(square_conv(2, 13, 24, 20, 1, 1), false);
     check_conv(square_conv(1, 5, 300, 270, 1, 2), false);
     check_conv(square_conv(1, 7, 70, 130, 3, 2), false);

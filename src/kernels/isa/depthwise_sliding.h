@@ -10,7 +10,7 @@
 #include "kernels/isa/finish.h"
 #include "kernels/isa/microkernel.h"
 
-enum { TILE = WK_DEPTHWISE_TILE, WIDEST = 7, BLOCK_LINES = TILE * LANES / LINE_FLOATS };
+enum { TILE = WK_DEPTHWISE_TILE, WIDEST = 7, BLOCK_LINES = TILE * LANES / WK_LINE_FLOATS };
 
 /* X(kernel width, horizontal stride) for each geometry that slides. */
 #define SLIDING_GEOMETRIES(X) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1) X(7, 2)
@@ -95,7 +95,7 @@ WK_INLINE bool is_after(int j, span columns, form shape) {
 }
 
 WK_INLINE void fetch_lines(uintptr_t address) {
-    WK_UNROLL for (int line = 0; line < BLOCK_LINES; line++, address += LINE_BYTES) {
+    WK_UNROLL for (int line = 0; line < BLOCK_LINES; line++, address += WK_LINE_BYTES) {
         prefetch_address((intptr_t)address);
     }
 }
@@ -104,9 +104,9 @@ WK_INLINE void fetch_lines(uintptr_t address) {
  * memory, for its share of what later tiles need. */
 WK_INLINE void fetch_ahead(const tile *at, int64_t block) {
     if (at->source_lines == 0) return;
-    fetch_lines(at->own_ahead + (uintptr_t)(block * BLOCK_LINES * LINE_BYTES));
+    fetch_lines(at->own_ahead + (uintptr_t)(block * BLOCK_LINES * WK_LINE_BYTES));
     for (int64_t line = block * at->source_lines; line < (block + 1) * at->source_lines; line += BLOCK_LINES)
-        fetch_lines(at->source_ahead + (uintptr_t)(line * LINE_BYTES));
+        fetch_lines(at->source_ahead + (uintptr_t)(line * WK_LINE_BYTES));
 }
 
 #endif

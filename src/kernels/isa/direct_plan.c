@@ -2,9 +2,9 @@
 #include <math.h>
 
 enum {
-    BLOCK_FLOATS = L2_FLOATS / 4, /* of weights; the next block arrives beside it */
+    BLOCK_FLOATS = L2_FLOATS / 4,        /* of weights; the next block arrives beside it */
     SMALL_WEIGHT_FLOATS = L2_FLOATS / 2, /* stays in L2 as a whole, so a worker packs it only once */
-    LIST_TAPS = 4096,               /* bounds a task's list of tiles */
+    LIST_TAPS = 4096,                    /* bounds a task's list of tiles */
 };
 
 /* Costs, in scalar FMAs. */
@@ -23,7 +23,8 @@ static bool has_small_weight(const wk_product *product) {
 
 static int64_t most_cells(const wk_product *product) {
     if (copies_source(product)) return 240; /* the copy shares L2 with a block */
-    int64_t listed = wk_max(8, LIST_TAPS * merged_taps(product) / wk_product_taps(product)) * TILE_ROWS;
+    int64_t entries = wk_max(wk_product_taps(product) / merged_taps(product), product_phases(product));
+    int64_t listed = wk_max(8, LIST_TAPS / entries) * TILE_ROWS;
     /* Tall tasks pay less often for packing their weights or for a band's margins. */
     return wk_min(listed, has_small_weight(product) && !product->few_channels ? 192 : 1024);
 }
@@ -94,7 +95,7 @@ static int64_t block_columns(const wk_product *product, const direct_plan *plan)
 }
 
 direct_plan wk_plan_direct(const wk_product *product, int threads) {
-    int64_t cells = product_cells(product), sheets = product->few_channels ? product->images : 1;
+    int64_t cells = product_cells(product), sheets = product_sheets(product);
     direct_plan plan = {
         .sheets = sheets,
         .groups = {product->groups, 1, 1},
@@ -106,12 +107,12 @@ direct_plan wk_plan_direct(const wk_product *product, int threads) {
     plan = choose_tasks(product, plan, threads);
     plan.block_columns = block_columns(product, &plan);
     plan.packs_first = packs_first(product, &plan, threads);
-    plan.block_floats = plan.packs_first ? wk_round_up(packed_floats(product), LINE_FLOATS)
+    plan.block_floats = plan.packs_first ? wk_round_up(packed_floats(product), WK_LINE_FLOATS)
                                          : buffer_floats(product, plan.block_columns);
-    if (copies_source(product)) plan.copy_stride = odd_lines(plan.slice);
+    if (copies_source(product)) plan.copy_stride = wk_odd_lines(plan.slice);
     if (!wk_product_is_pointwise(product)) {
         plan.list_bytes = wk_window_bytes(product, largest_part(plan.cells));
-        plan.zero_floats = wk_round_up(product->source.pixel, LINE_FLOATS);
+        plan.zero_floats = wk_round_up(product->source.pixel, WK_LINE_FLOATS);
     }
     return plan;
 }

@@ -27,7 +27,7 @@ static inline range part_of(division whole, int64_t part) {
 }
 
 typedef struct {
-    int64_t sheets; /* ranges of cells that no task crosses: the images, where bands are copied */
+    int64_t sheets; /* ranges of cells that no task crosses */
     division groups, cells, columns;
     int64_t slice, block_columns;
     bool packs_first;    /* each worker packs the whole weight before its first task */

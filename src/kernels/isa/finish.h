@@ -13,6 +13,8 @@ WK_INLINE vec load_lanes(const float *from, int lanes) {
 WK_INLINE void store_lanes(float *to, vec value, int lanes) {
     if (lanes == LANES)
         vec_store(to, value);
+    else if (lanes == LANES / 2)
+        memcpy(to, &value, sizeof value / 2); /* a masked store is slow on AMD's cores */
     else
         vec_store_first(to, value, lanes);
 }
@@ -45,7 +47,7 @@ WK_INLINE void store_elements(const vec *sums, float *array, sum_places at) {
 WK_INLINE void prefetch_elements(const float *array, sum_places at, bool writes) {
     intptr_t first = (intptr_t)array + 4 * at.first;
     WK_UNROLL for (int r = 0; r < at.rows; r++) {
-        WK_UNROLL for (int line = 0; line < at.vectors * LANES; line += LINE_FLOATS) {
+        WK_UNROLL for (int line = 0; line < at.vectors * LANES; line += WK_LINE_FLOATS) {
             intptr_t address = first + 4 * at.offsets[r] + 4 * line;
             if (writes)
                 prefetch_to_write(address);

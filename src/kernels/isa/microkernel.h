@@ -11,14 +11,14 @@
 
 /* How many steps tile_accumulate takes while it multiplies `rows` rows by `floats` weights. */
 WK_INLINE int64_t tile_steps(int64_t rows, int64_t floats) {
-    return wk_ceil_div(rows, TILE_ROWS) * floats / LINE_FLOATS / 4;
+    return wk_ceil_div(rows, TILE_ROWS) * floats / WK_LINE_FLOATS / 4;
 }
 
 /* An FMA that stays in its place and in its register; left free, GCC reorders a tile's FMAs until they spill.
  */
 WK_INLINE void accumulate(vec *sum, vec a, vec b) {
     vec value = *sum;
-#if defined(WK_BUILD_AVX2) || defined(WK_BUILD_AVX512)
+#if defined(WK_BUILD_AVX2) || defined(__AVX512F__)
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
 #else
     value = vec_fma(a, b, value);
@@ -41,7 +41,7 @@ WK_INLINE void tile_accumulate(int rows, int vectors, vec *sums, const float *co
                                int64_t depth, prefetcher *ahead) {
     int64_t width = (int64_t)vectors * LANES, k = 0;
     for (; k + 4 <= depth; k += 4, b += 4 * width) {
-        WK_UNROLL for (int64_t line = 0; line < TILE_COLUMNS; line += LINE_FLOATS) prefetch_step(ahead);
+        WK_UNROLL for (int64_t line = 0; line < TILE_COLUMNS; line += WK_LINE_FLOATS) prefetch_step(ahead);
         WK_UNROLL for (int i = 0; i < 4; i++) tile_step(rows, vectors, sums, a, k + i, b + i * width);
     }
     for (; k < depth; k++, b += width) tile_step(rows, vectors, sums, a, k, b);

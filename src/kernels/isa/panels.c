@@ -183,7 +183,7 @@ block_panels wk_fetch_block(const wk_product *product, row_order order, const wk
     int64_t tap_rows = dense_tap_rows(order, block);
     if (operands->packed) return (block_panels){operands->packed + packed_offset(product, block), tap_rows};
     /* All taps are written side by side, and a spare row keeps them out of one set of the cache. */
-    if (taps_are_contiguous(product) && tap_rows % LINE_FLOATS == 0) tap_rows++;
+    if (taps_are_contiguous(product) && tap_rows % WK_LINE_FLOATS == 0) tap_rows++;
     pack_block(product, order, tap_rows, operands->second, block, buffer);
     return (block_panels){buffer, tap_rows};
 }

@@ -25,9 +25,9 @@ typedef struct {
 /* A slice's products are summed from zero, and the slices' sums are then added in order. So this fixes a
  * result's bits, and must depend on the weight's shape alone. */
 static inline int64_t slice_channels(const wk_product *product) {
-    int64_t most = wk_min(256, wk_max(1, 576 / LINE_FLOATS / wk_product_taps(product)) * LINE_FLOATS);
+    int64_t most = wk_min(256, wk_max(1, 576 / WK_LINE_FLOATS / wk_product_taps(product)) * WK_LINE_FLOATS);
     if (product->channels <= most) return product->channels;
-    return wk_round_up(wk_ceil_div(product->channels, wk_ceil_div(product->channels, most)), LINE_FLOATS);
+    return wk_round_up(wk_ceil_div(product->channels, wk_ceil_div(product->channels, most)), WK_LINE_FLOATS);
 }
 
 /* Groups that share a weight share its packed form too. */
@@ -64,7 +64,7 @@ block_panels wk_fetch_block(const wk_product *product, row_order order, const wk
 
 /* There may be a spare row after each tap. */
 static inline int64_t buffer_floats(const wk_product *product, int64_t columns) {
-    return wk_round_up(wk_product_taps(product) * (slice_channels(product) + 1) * columns, LINE_FLOATS);
+    return wk_round_up(wk_product_taps(product) * (slice_channels(product) + 1) * columns, WK_LINE_FLOATS);
 }
 
 /* Walks the memory that wk_fetch_block will read or return. */

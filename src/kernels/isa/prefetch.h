@@ -2,17 +2,11 @@
 #ifndef WK_KERNELS_ISA_PREFETCH_H
 #define WK_KERNELS_ISA_PREFETCH_H
 
-#include "base/numbers.h"
+#include "kernels/lines.h"
 #include "kernels/vec.h"
 
-#define LINE_BYTES 64
-
-#define LINE_FLOATS 16
 /* The smallest L2 that is planned for: 1 MiB with AVX-512, else 512 KiB. It affects speed only. */
 #define L2_FLOATS (LANES == 16 ? 256 << 10 : 128 << 10)
-
-/* A stride of at least `floats` that spreads its rows over all sets of a cache. */
-WK_INLINE int64_t odd_lines(int64_t floats) { return (wk_ceil_div(floats, LINE_FLOATS) | 1) * LINE_FLOATS; }
 
 /* Brings a line, which need not exist, into L2. */
 WK_INLINE void prefetch_address(intptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
@@ -21,13 +15,7 @@ WK_INLINE void prefetch_address(intptr_t address) { __builtin_prefetch((const vo
 WK_INLINE void prefetch_soon(intptr_t address) { __builtin_prefetch((const void *)address); }
 
 /* The same for a line that will be written: another core may hold it, and must give it up. */
-WK_INLINE void prefetch_to_write(intptr_t address) {
-#if defined(WK_BUILD_AVX2) || defined(WK_BUILD_AVX512)
-    __asm__ volatile("prefetchw %a0" : : "p"(address));
-#else
-    __builtin_prefetch((const void *)address, 1);
-#endif
-}
+WK_INLINE void prefetch_to_write(intptr_t address) { __builtin_prefetch((const void *)address, 1); }
 
 /* Walks `runs` runs of bytes, so that the next operand arrives while this one is multiplied. All zero fetches
  * nothing. */
@@ -38,14 +26,14 @@ typedef struct {
 } prefetcher;
 
 WK_INLINE prefetcher prefetch_runs(intptr_t first, int64_t runs, int64_t floats, int64_t stride_floats) {
-    intptr_t start = first & -LINE_BYTES, end = first + 4 * floats;
-    return (prefetcher){start, end, runs, end - start, 4 * stride_floats, LINE_BYTES};
+    intptr_t start = first & -WK_LINE_BYTES, end = first + 4 * floats;
+    return (prefetcher){start, end, runs, end - start, 4 * stride_floats, WK_LINE_BYTES};
 }
 
 /* Spreads the walk over most of `steps` steps. A burst would hold all of L1's miss buffers, and stall the
  * loads that feed the FMAs. */
 WK_INLINE void pace(prefetcher *ahead, int64_t steps) {
-    ahead->step = wk_min(2 * (int64_t)LINE_BYTES, ahead->runs * ahead->length * 5 / (4 * steps + 1) + 1);
+    ahead->step = wk_min(2 * WK_LINE_BYTES, ahead->runs * ahead->length * 5 / (4 * steps + 1) + 1);
 }
 
 WK_INLINE void prefetch_step(prefetcher *ahead) {
@@ -57,7 +45,7 @@ WK_INLINE void prefetch_step(prefetcher *ahead) {
     }
     prefetch_address(ahead->next);
     ahead->next += ahead->step;
-    prefetch_address(ahead->next - LINE_BYTES);
+    prefetch_address(ahead->next - WK_LINE_BYTES);
 }
 
 #endif

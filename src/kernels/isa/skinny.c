@@ -24,7 +24,7 @@ static bool is_transposed(const wk_product *product) { return product->weight.co
 static bool skinny_suits(const wk_product *product) {
     if (!wk_product_is_pointwise(product) || product->source.channel != 1) return false;
     if (is_transposed(product)) return product->weight.channel == 1 && row_count(product) <= TILE_ROWS;
-    return row_count(product) <= 2 * (int64_t)TILE_ROWS;
+    return row_count(product) <= 2 * TILE_ROWS;
 }
 
 /* One slice of the channels, for some strips. Sums are [row][column], and are added to. */
@@ -69,17 +69,17 @@ WK_INLINE void multiply_plain(int rows, skinny_job job) {
 WK_INLINE void multiply_transposed(int rows, int vectors, bool prefetches, skinny_job job) {
     vec sums[TILE_ROWS * STRIP_VECTORS], weights[ACROSS];
     move_sums(rows, vectors, sums, job.sums, job.sum_stride, false);
-    for (int64_t line = 0; line < job.depth; line += LINE_FLOATS) {
+    for (int64_t line = 0; line < job.depth; line += WK_LINE_FLOATS) {
         WK_UNROLL for (int64_t v = 0; v < vectors; v++) {
             const float *first = job.weight + v * LANES * job.weight_stride + line;
             WK_UNROLL for (int64_t i = 0; i < LANES * (int64_t)prefetches; i++)
                 prefetch_address((intptr_t)first + 4 * ((i + (int64_t)vectors * LANES) * job.weight_stride +
-                                                        2 * (int64_t)LINE_FLOATS));
-            WK_UNROLL for (int k = 0; k < LINE_FLOATS; k++) {
+                                                        2 * WK_LINE_FLOATS));
+            WK_UNROLL for (int k = 0; k < WK_LINE_FLOATS; k++) {
                 if (k % ACROSS == 0) load_across(weights, first + k, job.weight_stride);
-                WK_UNROLL for (int64_t r = 0; r < rows; r++)
-                    accumulate(&sums[r * vectors + v],
-                               vec_splat(job.source[line * rows + r * LINE_FLOATS + k]), weights[k % ACROSS]);
+                WK_UNROLL for (int64_t r = 0; r < rows; r++) accumulate(
+                    &sums[r * vectors + v], vec_splat(job.source[line * rows + r * WK_LINE_FLOATS + k]),
+                    weights[k % ACROSS]);
             }
         }
     }
@@ -88,7 +88,7 @@ WK_INLINE void multiply_transposed(int rows, int vectors, bool prefetches, skinn
 
 /* STREAMS channels at a time, so that wide rows are read from end to end. */
 static void add_plain(int64_t rows, skinny_job job) {
-    int64_t step = job.columns > 4 * (int64_t)STRIP ? STREAMS : job.depth;
+    int64_t step = job.columns > 4 * STRIP ? STREAMS : job.depth;
     for (int64_t k = 0; k < job.depth; k += step) {
         for (int64_t row = 0, count; row < rows; row += count) {
             skinny_job part = job;
@@ -140,7 +140,7 @@ static void add_block(const skinny_call *call, const weight_block *block, const 
         add_plain(call->rows, job);
     } else if (block->columns == call->width) {
         job.weight_stride = product->weight.column;
-        job.depth = k = block->channels / LINE_FLOATS * LINE_FLOATS;
+        job.depth = k = block->channels / WK_LINE_FLOATS * WK_LINE_FLOATS;
         job.columns = call->width;
         job.source = interleaved + block->channel * call->rows;
         add_transposed(call->rows, job);
@@ -162,8 +162,9 @@ static const float *interleave(const skinny_call *call, int64_t group, float *to
     const float *source = call->operands->first + group * product->source.group;
     if (call->rows == 1 || !is_transposed(product)) return source;
     for (int64_t row = 0; row < call->rows; row++)
-        wk_copy_matrix(to + row * LINE_FLOATS, call->rows * LINE_FLOATS, source + row * product->source.pixel,
-                       product->channels / LINE_FLOATS, LINE_FLOATS, LINE_FLOATS, 1);
+        wk_copy_matrix(to + row * WK_LINE_FLOATS, call->rows * WK_LINE_FLOATS,
+                       source + row * product->source.pixel, product->channels / WK_LINE_FLOATS,
+                       WK_LINE_FLOATS, WK_LINE_FLOATS, 1);
     return to;
 }
 

@@ -33,6 +33,11 @@ WK_INLINE void end_tile(const tile_job *job, vec *sums, sum_places at, int64_t c
         deliver(job, sums, at);
         return;
     }
+    if (at.vectors == 1 && job->columns - column == LANES / 2) { /* narrow groups, whose sums are short */
+        at.lanes = LANES / 2;
+        deliver(job, sums, at);
+        return;
+    }
     float spilled[TILE_ROWS * TILE_COLUMNS];
     WK_UNROLL for (int64_t i = 0; i < width / LANES * at.rows; i++) vec_store(spilled + i * LANES, sums[i]);
     WK_UNROLL for (int r = 0; r < at.rows; r++)

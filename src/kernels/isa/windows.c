@@ -13,7 +13,8 @@ typedef struct {
 
 /* The source as the windows see it: the tensor itself, or a padded band of one image. */
 typedef struct {
-    const float *pixels, *zeros;
+    const float *pixels;
+    const float *zeros;                                 /* NULL if no window reaches outside */
     int64_t image_stride, source_stride, result_stride; /* the last two: of a pixel */
     wk_product_axis y, x;
 } source_view;
@@ -28,16 +29,17 @@ typedef struct {
 
 static scratch_layout lay_out(const wk_product *product, int64_t cells) {
     int64_t tiles = wk_ceil_div(cells, TILE_ROWS), taps = wk_product_taps(product) / merged_taps(product);
-    int64_t phases = product->y.result_step * product->x.result_step, band = 0;
+    int64_t band = 0;
     if (product->few_channels) {
-        int64_t width = product->x.result_size;
-        int64_t rows = wk_min(product->y.result_size, wk_ceil_div(cells - 1, width) + 1);
-        band = axis_reach(&product->y, rows) * axis_reach(&product->x, width) * product->channels + LANES;
+        int64_t width = has_long_lines(product) ? cells : product->x.result_size;
+        int64_t lines =
+            has_long_lines(product) ? 1 : wk_min(product->y.result_size, wk_ceil_div(cells - 1, width) + 1);
+        band = axis_reach(&product->y, lines) * axis_reach(&product->x, width) * product->channels + LANES;
     }
-    scratch_layout at = {.taps = phases * tiles * (int64_t)sizeof(pixel_tile)};
+    scratch_layout at = {.taps = product_phases(product) * tiles * (int64_t)sizeof(pixel_tile)};
     at.phase_taps = at.taps + tiles * taps * (int64_t)sizeof(tile_tap); /* each tap belongs to one phase */
     at.band = at.phase_taps + taps * (int64_t)sizeof(phase_tap);
-    at.total = wk_round_up(at.band + band * (int64_t)sizeof(float), LINE_BYTES);
+    at.total = wk_round_up(at.band + band * (int64_t)sizeof(float), WK_LINE_BYTES);
     return at;
 }
 
@@ -59,38 +61,48 @@ static void interleave(float *to, const float *from, int64_t pixels, int64_t cha
     }
 }
 
-/* Copies the rows that the cells read, channels last and with the padding written out. */
-static source_view copy_band(const wk_product *product, const float *source, int64_t first, int64_t cells,
-                             float *band) {
-    const wk_product_axis *y = &product->y, *x = &product->x;
-    int64_t channels = product->channels, plane = y->source_size * x->source_size;
-    int64_t line = first / x->result_size, lines = (first + cells - 1) / x->result_size - line + 1;
-    int64_t top = line % y->result_size * y->source_step + y->origin;
-    source_view view = {
-        .pixels = band, .source_stride = channels, .result_stride = product->result.pixel, .y = *y, .x = *x};
-    view.y.source_size = axis_reach(y, lines);
-    view.y.origin = y->origin - top;
-    view.x.source_size = axis_reach(x, x->result_size);
-    view.x.origin = 0;
-    view.x.taps /= merged_taps(product);
-
-    int64_t width = view.x.source_size, left = wk_min(-x->origin, width);
-    int64_t pixels = wk_min(x->source_size, width - left);
-    source += line / y->result_size * plane * channels;
-    for (int64_t row = top; row < top + view.y.source_size; row++, band += width * channels) {
-        int64_t filled = 0;
-        if (row >= 0 && row < y->source_size) {
-            memset(band, 0, sizeof(float) * (size_t)(left * channels));
-            if (product->planar)
-                interleave(band + left * channels, source + row * x->source_size, pixels, channels, plane);
-            else
-                memcpy(band + left * channels, source + row * x->source_size * channels,
-                       sizeof(float) * (size_t)(pixels * channels));
-            filled = left + pixels;
-        }
-        memset(band + filled * channels, 0, sizeof(float) * (size_t)((width - filled) * channels));
+/* Copies `width` pixels of one row from `left` on, channels last, with zeros for those outside the image. */
+static void copy_row(const wk_product *product, const float *image, int64_t row, int64_t left, int64_t width,
+                     float *to) {
+    int64_t channels = product->channels, height = product->y.source_size, stride = product->x.source_size;
+    int64_t first = wk_max(0, left), pixels = wk_min(stride, left + width) - first, filled = 0;
+    if (row >= 0 && row < height && pixels > 0) {
+        float *inside = to + (first - left) * channels;
+        memset(to, 0, sizeof(float) * (size_t)(inside - to));
+        if (product->planar)
+            interleave(inside, image + row * stride + first, pixels, channels, height * stride);
+        else
+            memcpy(inside, image + (row * stride + first) * channels,
+                   sizeof(float) * (size_t)(pixels * channels));
+        filled = first - left + pixels;
     }
-    return view;
+    memset(to + filled * channels, 0, sizeof(float) * (size_t)((width - filled) * channels));
+}
+
+/* Narrows an axis to what `count` results read, from result `first` on. Returns where that starts in the
+ * source. */
+static int64_t narrow_axis(wk_product_axis *axis, int64_t first, int64_t count) {
+    int64_t start = first * axis->source_step + axis->origin;
+    axis->source_size = axis_reach(axis, count);
+    axis->origin -= start;
+    return start;
+}
+
+/* Copies what the cells read, with its padding, and turns the view to the copy. */
+static void copy_band(const wk_product *product, source_view *view, int64_t first, int64_t cells,
+                      float *band) {
+    int64_t width = view->x.result_size, line = first / width;
+    const float *image = view->pixels + line / view->y.result_size * view->image_stride;
+    int64_t top = narrow_axis(&view->y, line % view->y.result_size, (first + cells - 1) / width - line + 1);
+    int64_t left = has_long_lines(product) ? narrow_axis(&view->x, first % width, cells)
+                                           : narrow_axis(&view->x, 0, width);
+    for (int64_t row = 0; row < view->y.source_size; row++)
+        copy_row(product, image, top + row, left, view->x.source_size,
+                 band + row * view->x.source_size * product->channels);
+    view->x.taps /= merged_taps(product);
+    view->pixels = band;
+    view->zeros = NULL;
+    view->image_stride = 0;
 }
 
 /* The pixels that lie at one place in their cells. */
@@ -193,7 +205,7 @@ tile_list wk_list_windows(const wk_product *product, const float *source, const 
                         product->result.pixel,
                         *y,
                         *x};
-    if (product->few_channels) view = copy_band(product, source, first, cells, (float *)(scratch + at.band));
+    if (product->few_channels) copy_band(product, &view, first, cells, (float *)(scratch + at.band));
     for (int64_t phase_y = 0; phase_y < wk_min(y->result_step, y->result_size); phase_y++) {
         for (int64_t phase_x = 0; phase_x < wk_min(x->result_step, x->result_size); phase_x++)
             list_phase(view, find_phase(&view, phase_y, phase_x, (phase_tap *)(scratch + at.phase_taps)),

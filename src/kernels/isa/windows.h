@@ -16,6 +16,20 @@ static inline int64_t product_cells(const wk_product *product) {
     return product->images * axis_cells(&product->y) * axis_cells(&product->x);
 }
 
+static inline int64_t product_phases(const wk_product *product) {
+    return wk_min(product->y.result_step, product->y.result_size) *
+           wk_min(product->x.result_step, product->x.result_size);
+}
+
+/* Whether a band is a part of one line of results, rather than some whole lines. */
+static inline bool has_long_lines(const wk_product *product) { return product->x.result_size >= 512; }
+
+/* How many equal ranges the cells fall into, such that each band lies within one. */
+static inline int64_t product_sheets(const wk_product *product) {
+    if (!product->few_channels) return 1;
+    return product->images * (has_long_lines(product) ? product->y.result_size : 1);
+}
+
 typedef struct {
     const pixel_tile *tiles;
     int64_t count;
@@ -27,8 +41,7 @@ typedef struct {
 /* The scratch that listing up to `cells` cells takes: a whole number of cache lines. */
 int64_t wk_window_bytes(const wk_product *product, int64_t cells);
 
-/* `zeros` stands in for padding, and is as long as a source pixel. With few channels, the cells must lie in
- * one image. */
+/* `zeros` stands in for padding, and is as long as a source pixel. The cells must lie in one sheet. */
 tile_list wk_list_windows(const wk_product *product, const float *source, const float *zeros, int64_t first,
                           int64_t cells, char *scratch);
 

@@ -10,9 +10,9 @@
 #include "kernels/isa/winograd_steps.h"
 
 enum {
-    SMALL_WEIGHT_FLOATS = 640 << 10,   /* transformed */
-    OWN_SOURCE_FLOATS = L2_FLOATS * 7 / 16,      /* a task's transformed sources, to stay in L2 */
-    SHARED_SOURCE_FLOATS = 1024 << 10, /* to stay in L3 */
+    SMALL_WEIGHT_FLOATS = 640 << 10,        /* transformed */
+    OWN_SOURCE_FLOATS = L2_FLOATS * 7 / 16, /* a task's transformed sources, to stay in L2 */
+    SHARED_SOURCE_FLOATS = 1024 << 10,      /* to stay in L3 */
     /* Up to this many threads work on data of their own, even if that takes more transforms: lines that one
      * core writes and another reads are slow where the two share no cache. */
     FEW_THREADS = 4,
@@ -71,19 +71,19 @@ static void plan_batches(winograd_call *call, int threads) {
 static winograd_call make_plan(const wk_product *product, int threads) {
     int64_t slice = slice_channels(product);
     winograd_call call = {
-        .problem = {.product = product, .slice = slice, .slot_floats = wk_round_up(slice, LINE_FLOATS)},
+        .problem = {.product = product, .slice = slice, .slot_floats = wk_round_up(slice, WK_LINE_FLOATS)},
         .patches = patch_count(product),
         .panels = wk_ceil_div(product->columns, TILE_COLUMNS),
         .slices = wk_ceil_div(product->channels, slice),
-        .zero_floats = wk_round_up(product->channels, LINE_FLOATS),
+        .zero_floats = wk_round_up(product->channels, WK_LINE_FLOATS),
         .weight_copies = threads <= FEW_THREADS ? threads : 1,
     };
     call.weight_floats = call.panels * call.slices * POSITIONS * WEIGHT_POSITION_FLOATS;
     call.transforms_first = call.weight_floats <= SMALL_WEIGHT_FLOATS &&
-                            call.patches >= wk_max(2 * (int64_t)MOST_PATCHES, 12 * (int64_t)threads);
+                            call.patches >= wk_max(2 * MOST_PATCHES, 12 * (int64_t)threads);
     plan_batches(&call, threads);
-    call.problem.source_position_floats = odd_lines(call.batch * call.problem.slot_floats);
-    call.problem.sum_position_floats = odd_lines(call.batch * TILE_COLUMNS);
+    call.problem.source_position_floats = wk_odd_lines(call.batch * call.problem.slot_floats);
+    call.problem.sum_position_floats = wk_odd_lines(call.batch * TILE_COLUMNS);
     call.source_floats = call.slices * POSITIONS * call.problem.source_position_floats;
     return call;
 }

@@ -94,7 +94,7 @@ WK_INLINE void transform_source(const float *const *pixels, int64_t channel, int
         WK_UNROLL for (int y = 0; y < 6; y++) {
             float *at = to + offsets[y * 6 + x];
             vec_store(at, out[y]);
-            prefetch_to_write((intptr_t)at + 2 * (intptr_t)LINE_BYTES);
+            prefetch_to_write((intptr_t)at + 2 * WK_LINE_BYTES);
         }
     }
 }

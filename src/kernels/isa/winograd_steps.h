@@ -12,7 +12,7 @@ enum {
     MOST_PATCHES = 72,
     /* From one position of transformed weights to the next: a slice of a panel, and an odd number of lines.
      */
-    WEIGHT_POSITION_FLOATS = 64 * TILE_COLUMNS + LINE_FLOATS,
+    WEIGHT_POSITION_FLOATS = 64 * TILE_COLUMNS + WK_LINE_FLOATS,
 };
 
 /* With dilation d, an axis falls into d interleaved ones, each cut into patches of its own. */
