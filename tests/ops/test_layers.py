@@ -72,6 +72,7 @@ def test_normalisation(run):
         lambda x, w, b: batch_norm(x, w, b, training=True),
         lambda x, w, b: batch_norm(x, w, b, training=False),
         lambda x, w, b: F.batch_norm(x[:, :, 0, 0], None, None, training=True),
+        lambda x, w, b: torch._weight_norm(x, w[:4].view(4, 1, 1, 1)),
         lambda x, w, b: F.instance_norm(x, weight=w, bias=b),
         lambda x, w, b: (F.layer_norm(x, (6,), w, b), F.layer_norm(x, (5, 6)), F.rms_norm(x, (6,), w)),
         lambda x, w, b: (F.group_norm(x, 2, w, b), F.group_norm(channels_last(x), 3)),

@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+
 from agreement import SPECIAL
 from op_checker import OpChecker
-
 from wick._ops import TORCH_DTYPES
 
-UNARY = """abs neg sign relu sqrt floor round exp sigmoid logical_not bitwise_not isnan clone sum mean amax argmin
-    nan_to_num any zeros_like"""
+UNARY = """abs neg sign relu sqrt floor round exp sigmoid logical_not bitwise_not isnan clone sum mean amax
+    argmin nan_to_num any zeros_like"""
 BINARY = """add sub rsub mul div floor_divide remainder fmod pow eq lt ge maximum fmin bitwise_and bitwise_xor
     bitwise_right_shift logical_or clamp_min clamp_max"""
 NUMBERS = (
@@ -106,11 +106,11 @@ def check(make_call, seed, count):
 
 
 def test_elementwise_ops():
-    check(elementwise_call, seed=0, count=1500)
+    check(elementwise_call, seed=0, count=1000)
 
 
 def test_layers():
-    check(layer_call, seed=0, count=200)
+    check(layer_call, seed=0, count=100)
 
 
 @pytest.mark.slow

@@ -1,11 +1,11 @@
-"""Layer and group normalisation, which standardise each row of a tensor, and their gradients."""
+"""Layer, group and weight normalisation, which scale each row of a tensor, and their gradients."""
 
 from collections.abc import Sequence
 
 from wick._ops import ir
 from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
-from wick._ops.values import Number, Value, need
+from wick._ops.values import Number, Value, need, row_major
 
 Results = tuple[Value, Value, Value]
 
@@ -105,3 +105,26 @@ def group_norm_backward(
         ir.reshape(for_weight, (channels,)),
         ir.reshape(for_bias, (channels,)),
     )
+
+
+def _other_dims(x: Value, dim: int) -> list[int]:
+    need(x.rank > 1 and x.count and x.meta.strides == row_major(x.shape), "a contiguous weight")
+    return [other for other in range(x.rank) if other != dim]
+
+
+@lowers("_weight_norm_interface")
+def weight_norm(direction: Value, length: Value, dim: int) -> tuple[Value, Value]:
+    others, direction = _other_dims(direction, dim), direction.widened()
+    norm = ir.sqrt(ir.dot(direction, direction, others))
+    return direction * (ir.reshape(length.widened(), norm.shape) / norm), ir.reshape(norm, length.shape)
+
+
+@lowers("_weight_norm_interface_backward")
+def weight_norm_backward(
+    grad: Value, direction: Value, length: Value, norm: Value, dim: int
+) -> tuple[Value, Value]:
+    others, grad, direction = _other_dims(direction, dim), grad.widened(), direction.widened()
+    projection = ir.dot(grad, direction, others)
+    scale, norm = (ir.reshape(each.widened(), projection.shape) for each in (length, norm))
+    for_direction = (grad - direction * (projection / (norm * norm))) * (scale / norm)
+    return for_direction, ir.reshape(projection / norm, length.shape)

@@ -47,7 +47,6 @@ def _edge_padding(name: str, source: Callable[[Value, int], Value]) -> None:
     """`source` takes a position that may lie outside 0..last to the one that it copies."""
 
     def positions(size: int, before: int, after: int) -> Value:
-        need(min(before, after) >= 0, "padding rather than cropping")
         return source(ir.iota(size + before + after) - before, size - 1)
 
     @lowers(*(f"{name}{rank}d" for rank in (1, 2, 3)), probe=full_size)
