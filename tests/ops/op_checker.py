@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from wick import _native, _ops
-from wick._ops.lowering import lower_or_explain, map_result
+from wick._ops.lowering import lower_or_explain
 from wick._ops.probes import leaves, map_tree, meta_of
 from wick._ops.values import Unsupported
 
@@ -90,9 +90,7 @@ class OpChecker(TorchDispatchMode):
     def _compare(self, op, lowered, operands, outputs, result):
         assert not isinstance(outputs, Exception), f"Wick raises {outputs!r}"
         has_values = outputs is not None and "empty" not in op.name()
-        described = []
-        map_result(described.append, lowered.result)
-        for ours, expected in zip(described, leaves(result), strict=True):
+        for ours, expected in zip(leaves(lowered.result), leaves(result), strict=True):
             assert (ours is None) == (expected is None)
             if isinstance(ours, _ops.Fresh):
                 meta = meta_of(expected)

@@ -71,11 +71,17 @@ def test_a_copy_does_not_read_its_target():
         ("bernoulli_.float", (meta(3), 1.5), {}),
         ("index.Tensor", (meta(3), [meta(3, dtype=torch.bool)]), {}),
         ("neg", (meta(3, dtype=torch.complex64),), {}),
+        ("full", ([2], 3), {"dtype": torch.complex64}),
         ("neg", (meta(*[1] * 9),), {}),
     ],
 )
 def test_what_eager_refuses_or_the_ir_lacks_has_no_lowering(name, args, kwargs):
     assert lowered(name, *args, **kwargs) is None
+
+
+def test_a_dimension_of_size_one_keeps_its_place():
+    x = TensorMeta(torch.float32, (2, 1, 4), (4, 2, 1))
+    assert lowered("mul.Tensor", x, 2).result.meta.strides == (4, 4, 1)
 
 
 def test_results_have_eagers_strides():

@@ -1,6 +1,7 @@
 """Lowering one call: bind its arguments, probe eager, run the rule, and remember the fragment."""
 
 import functools
+import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 
 from wick._ops import ir
-from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
+from wick._ops.dtypes import dtype_code
+from wick._ops.lowered import Argument, Fresh, Input, Lowered, Result, TensorMeta
 from wick._ops.probes import Arguments, full_size, is_sequence, leaves, map_tree, restride, unfilled
 from wick._ops.registry import Rule, base_name, functional_form, is_in_place, parameters, rule_for
 from wick._ops.values import Fragment, Number, Unsupported, Value, need
@@ -133,6 +135,8 @@ def _apply(op: OpOverload, rule: Rule, arguments: Arguments, known: Any) -> Any:
         return _invoke(rule, arguments, None)
     trusted = known is not None and rule.probe in (full_size, unfilled)
     eager = known if trusted else rule.probe(op, arguments)
+    metas = [meta for meta in leaves(eager) if isinstance(meta, TensorMeta)]
+    need(all(dtype_code(meta.dtype) is not None for meta in metas), "results of the IR's dtypes")
     results = _invoke(rule, arguments, eager)
     if eager is None:
         return None
@@ -147,7 +151,7 @@ def _invoke(rule: Rule, arguments: Arguments, eager: Any) -> Any:
     code = rule.function.__code__
     wanted = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
     context = {name: eager if name == "eager" else next(leaves(eager)).dtype for name in wanted}
-    takes_all = code.co_flags & 0x04  # *args
+    takes_all = code.co_flags & inspect.CO_VARARGS
     return rule.function(*list(arguments.values())[: None if takes_all else code.co_argcount], **context)
 
 
@@ -210,58 +214,3 @@ def _finish(fragment: Fragment, results: Any, numbers: Mapping[int, Number]) -> 
     # A number that no input carries has nowhere to state its limits, and eager may yet check it.
     variable = frozenset(fragment.variable_leaves & {source.leaf for source in inputs})
     return Lowered(fragment.graph, inputs, variable, result, writes, fragment.random_count)
-
-
-def call(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Lowers an op inside another's rule. What it writes to the outer call's arguments, that call writes."""
-    fragment = Fragment.current()
-    operands = list(leaves([*args, *kwargs.values()]))
-    lowered, results = inline(op, args, kwargs)
-    for leaf, output in lowered.writes:
-        ir.write(operands[leaf], results[output])
-
-    def value_of(result: Fresh | Argument | None) -> Value | None:
-        if not isinstance(result, Fresh):
-            return None if result is None else operands[result.leaf]
-        value = fragment.value(results[result.output].id)
-        value.strides = result.meta.strides
-        return value
-
-    return map_result(value_of, lowered.result)
-
-
-def map_result(function: Any, result: Result) -> Any:
-    if result is None or isinstance(result, Fresh | Argument):
-        return function(result)
-    return type(result)(map_result(function, branch) for branch in result)
-
-
-def inline(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Lowered, list[Value]]:
-    """Copies an op's fragment into the current one, and gives the values of its outputs."""
-    fragment = Fragment.current()
-    operands = list(leaves([*args, *kwargs.values()]))
-
-    def plain(item: Any) -> Any:
-        return item.meta if isinstance(item, Value) else item.example if isinstance(item, Number) else item
-
-    plain_kwargs = {name: map_tree(plain, item) for name, item in kwargs.items()}
-    lowered = lower(op, map_tree(plain, args), plain_kwargs, variable_scalars=fragment.variable_scalars)
-    if lowered is None:
-        raise Unsupported(f"needs {op.name()}")
-    for leaf, operand in enumerate(operands):
-        if isinstance(operand, Number) and leaf not in lowered.variable_leaves:
-            operand.fixed()
-
-    def supply(source: Input) -> Value:
-        if source.leaf in (SEED, OFFSET):
-            state = fragment.value(fragment.input(source))
-            return state + fragment.random_count if source.leaf == OFFSET else state
-        operand = operands[source.leaf]
-        if isinstance(operand, Value):
-            return operand
-        number = operand if isinstance(operand, Number) else Number(operand)
-        return (number.within(*source.limits) if source.limits else number).to(source.dtype)
-
-    outputs = fragment.graph.inline(lowered.fragment, [supply(source).id for source in lowered.inputs])
-    fragment.random_count += lowered.random_count
-    return lowered, [fragment.value(output) for output in outputs]

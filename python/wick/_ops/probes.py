@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from wick._ops.lowered import TensorMeta
+from wick._ops.lowered import Argument, Fresh, TensorMeta
 from wick._ops.values import Number, Shape, Unsupported, Value, row_major
 from wick._torch_private import OpOverload
 
@@ -23,7 +23,7 @@ Probe = Callable[[OpOverload, Arguments], Any]
 
 
 def is_sequence(tree: object) -> bool:
-    return isinstance(tree, list | tuple) and not isinstance(tree, TensorMeta)
+    return isinstance(tree, list | tuple) and not isinstance(tree, TensorMeta | Fresh | Argument)
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from wick._ops.lowered import Argument, Fresh
-from wick._ops.lowering import inline, map_result
+from wick._ops.lowered import Argument
+from wick._ops.nesting import inline
 from wick._ops.probes import full_size, leaves, map_tree
 from wick._ops.registry import aten, lowers, parameters, rule_for
-from wick._ops.values import Fragment, Number, Unsupported, Value, need
+from wick._ops.values import Number, Unsupported, Value, need
 from wick._torch_private import OpOverload, decomposition_of, intercepted, placeholder_tensor
 
 _DECOMPOSED = """
@@ -54,21 +54,15 @@ class _Trace:
                 return decomposition_of(op)(*args, **kwargs)
         operands = list(leaves([*args, *kwargs.values()]))
         values = {name: map_tree(self.value_for, item) for name, item in kwargs.items()}
-        lowered, outputs = inline(op, map_tree(self.value_for, args), values)
-        for leaf, output in lowered.writes:
+        results, writes = inline(op, map_tree(self.value_for, args), values)
+        for leaf, new in writes:
             target = operands[leaf]
             need(id(target) not in self._aliased and self.value_for(target).leaf is None, "a private target")
-            outputs[output].strides = target.stride()
-            self._values[id(target)] = (target, outputs[output])
-
-        def tensor_of(result: Fresh | Argument | None) -> Any:
-            if not isinstance(result, Fresh):
-                return None if result is None else operands[result.leaf]
-            value = Fragment.current().value(outputs[result.output].id)
-            value.strides = result.meta.strides
-            return self.tensor_for(value)
-
-        results = map_result(tensor_of, lowered.result)
+            new.strides = target.stride()
+            self._values[id(target)] = (target, new)
+        results = map_tree(
+            lambda x: operands[x.leaf] if isinstance(x, Argument) else self.tensor_for(x), results
+        )
         if op.is_view:
             self._aliased.update(map(id, (operands[0], *leaves(results))))
         return results

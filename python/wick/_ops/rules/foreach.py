@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from wick._ops import ir
-from wick._ops.lowering import call
+from wick._ops.nesting import call
 from wick._ops.registry import aten, lowers, parameters
 from wick._ops.values import Number, Value, need
 

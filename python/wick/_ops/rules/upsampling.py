@@ -36,7 +36,7 @@ class Axis(NamedTuple):
             return position * (constant(self.size - 1, self.dtype) / max(self.new_size - 1, 1))
         return ir.fma(position + 0.5, self.ratio(self.dtype), -0.5)
 
-    def index(self, position: Value) -> Value:
+    def clipped(self, position: Value) -> Value:
         return ir.clamp(position.to(torch.int64), 0, self.size - 1)
 
     def repeats(self) -> int:
@@ -50,16 +50,16 @@ def _nearest(centre: float) -> Callable[[Axis], Taps]:
     def taps(axis: Axis) -> Taps:
         need(axis.dtype != torch.float64, "float32 positions")  # eager's kernels differ among themselves
         position = ir.iota(axis.new_size).to(torch.float32) + centre
-        return [(axis.index(position * axis.ratio(torch.float32)), None)]
+        return [(axis.clipped(position * axis.ratio(torch.float32)), None)]
 
     return taps
 
 
 def _linear(axis: Axis) -> Taps:
     position = ir.maximum(axis.positions(), 0)
-    left = axis.index(position)
+    left = axis.clipped(position)
     weight = ir.clamp(position - left.to(axis.dtype), 0, 1)
-    right = left if axis.size == axis.new_size else axis.index(left + 1)
+    right = left if axis.size == axis.new_size else axis.clipped(left + 1)
     return [(left, 1 - weight), (right, weight)]
 
 
@@ -70,7 +70,7 @@ def _cubic(axis: Axis) -> Taps:
     distances = [abs(position - left - step) for step in (-1, 0, 1, 2)]
     near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in distances[1:3]]
     far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in distances[::3]]
-    return [(axis.index(left + step), weight) for step, weight in enumerate((far[0], *near, far[1]), -1)]
+    return [(axis.clipped(left + step), weight) for step, weight in enumerate((far[0], *near, far[1]), -1)]
 
 
 def _axes(shape: Sequence[int], sizes: list[int], options: Sequence[Any], dtype: torch.dtype) -> list[Axis]:
