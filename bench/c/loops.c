@@ -30,12 +30,12 @@ static void *new_array(wk_dtype dtype, unsigned mask, int64_t strides[WK_MAX_RAN
 }
 
 static int load_as(wk_dtype dtype, unsigned mask) {
-    int64_t strides[WK_MAX_RANK];
+    int64_t strides[WK_MAX_RANK] = {0};
     return add_load(&builder, dtype, new_array(dtype, mask, strides), strides);
 }
 
 static void write_out(wk_op op, wk_dtype dtype, int x, int y) {
-    int64_t strides[WK_MAX_RANK];
+    int64_t strides[WK_MAX_RANK] = {0};
     add_write(&builder, op, dtype, x, y,
               new_array(dtype, op == WK_OP_update ? ~0u : ~builder.loop.reduced, strides), strides);
 }
@@ -155,7 +155,7 @@ static void row_reduction(int op) {
 
 static void dropout(int unused) {
     (void)unused;
-    int access = add_access(&builder, WK_I64, NULL, (int64_t[]){1});
+    int access = add_access(&builder, WK_I64, NULL, (int64_t[WK_MAX_RANK]){1});
     int position = add_instruction(&builder, (wk_instruction){WK_OP_iota, WK_I64, {0}, access, 0});
     int counter = add_op(&builder, WK_OP_add, WK_I64, position, load_as(WK_I64, 0), 0);
     int word = unary(WK_OP_cast, add_op(&builder, WK_OP_philox, WK_I32, load_as(WK_I64, 0), counter, 0));

@@ -210,7 +210,7 @@ static void emit_link(assigner *a, int id) {
         link->flags |= node->step.scalars >> carried & 1 ? WK_LINK_SPLATS : WK_LINK_LOADS;
         link->source = a->states[node->step.operands[carried]].place;
     }
-    bool commutes = wk_ops[node->op].flags & WK_COMMUTES || node->op == WK_OP_fma;
+    bool commutes = node->op == WK_OP_fma || (node->op < WK_OP_COUNT && wk_ops[node->op].flags & WK_COMMUTES);
     link->code = WK_LINK_CODE(node->op,
                               is_square(node)            ? WK_BOTH_CARRIED
                               : commutes && carried == 1 ? 0

@@ -151,11 +151,12 @@ const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, wk_aren
     wk_tiled_loop *plan = WK_NEW(arena, wk_tiled_loop, 1);
     plan->isa = target.isa;
     plan->access_count = loop->access_count;
-    wk_space space = wk_space_of(loop, arena);
-    wk_tiling tiling = {.loop = loop, .space = &space, .isa = target.isa, .arena = arena};
+    wk_space *space = WK_NEW(arena, wk_space, 1);
+    *space = wk_space_of(loop, arena);
+    wk_tiling tiling = {.loop = loop, .space = space, .isa = target.isa, .arena = arena};
     plan_tile(plan, &tiling);
     plan_grid(plan, &tiling);
-    plan_folds(plan, space.reduced);
+    plan_folds(plan, space->reduced);
     plan_tasks(plan, wk_shape_count(&loop->shape), target.threads);
     plan_scratch(plan);
     return plan;

@@ -103,8 +103,11 @@ enum {
 #define WK_LINK_CODE(op, carried, scalars) ((op) * 12 + (carried) * 4 + (scalars))
 /* For `carried` in mul: the carry is squared. */
 #define WK_BOTH_CARRIED 2
-/* For `op`: the carry times one operand plus the other, rounded twice. */
-#define WK_OP_mul_add WK_OP_COUNT
+
+/* Ops that only chains have; each stands for two or three of the IR's, and gives their bits. */
+#define WK_OP_mul_add ((wk_op)WK_OP_COUNT)       /* x * y + z */
+#define WK_OP_outside ((wk_op)(WK_OP_COUNT + 1)) /* x <= y or z <= x, for scalars y and z */
+#define WK_OP_within ((wk_op)(WK_OP_COUNT + 2))  /* y <= x and x <= z, likewise */
 
 typedef struct {
     void (*run)(const wk_link *links, char *const *places, int64_t count);

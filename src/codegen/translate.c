@@ -141,6 +141,28 @@ static bool is_chained(wk_op op, int type) {
     }
 }
 
+/* `scalars` says which side of the comparison is the bound. */
+static bool is_bound_test(const wk_tile_node *node, unsigned scalars) {
+    return node->step.kind == WK_STEP_CHAIN && node->op == WK_OP_le && node->step.scalars == scalars;
+}
+
+/* Makes one link of two tests of a value against scalar bounds, as the gradients of clamps have them. */
+static void join_bound_tests(const translator *t, wk_tile_node *node) {
+    if (node->op != WK_OP_or && node->op != WK_OP_and) return;
+    int *operands = node->step.operands, flipped = is_bound_test(&t->body.nodes[operands[0]], 1);
+    const wk_tile_node *below = &t->body.nodes[operands[flipped]],
+                       *above = &t->body.nodes[operands[!flipped]];
+    if (!is_bound_test(below, 2) || !is_bound_test(above, 1) ||
+        below->step.operands[0] != above->step.operands[1])
+        return;
+    bool outside = node->op == WK_OP_or;
+    node->op = outside ? WK_OP_outside : WK_OP_within;
+    node->operand_count = 3;
+    operands[0] = below->step.operands[0];
+    operands[outside ? 1 : 2] = below->step.operands[1];
+    operands[outside ? 2 : 1] = above->step.operands[0];
+}
+
 static int add_pointwise(translator *t, const wk_instruction *instruction) {
     wk_op op = instruction->op;
     wk_tile_step step = {WK_STEP_POINTWISE, .size = size_of(held_as(instruction->dtype))};
@@ -163,6 +185,7 @@ static int add_pointwise(translator *t, const wk_instruction *instruction) {
     if (!node.step.pointwise && is_chained(op, type)) {
         node.step.kind = WK_STEP_CHAIN;
         node.cost = costly || op == WK_OP_div ? 2 * PLAIN_COST : CHAIN_COST;
+        join_bound_tests(t, &node);
     }
     return add(t, node);
 }

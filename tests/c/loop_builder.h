@@ -6,7 +6,7 @@
 #include "check.h"
 #include "codegen/loop.h"
 
-#define MOST_INSTRUCTIONS 512
+#define MOST_INSTRUCTIONS 1024
 
 typedef struct {
     wk_loop loop;
@@ -28,7 +28,7 @@ static inline int add_instruction(loop_builder *builder, wk_instruction instruct
 static inline int add_access(loop_builder *builder, wk_dtype dtype, void *address, const int64_t *strides) {
     wk_access *access = &builder->accesses[builder->loop.access_count];
     *access = (wk_access){.dtype = dtype, .overwrites = WK_NO_ACCESS};
-    memcpy(access->strides, strides, sizeof *strides * (size_t)builder->loop.shape.rank);
+    for (int d = 0; d < builder->loop.shape.rank; d++) access->strides[d] = strides[d];
     builder->addresses[builder->loop.access_count] = address;
     return builder->loop.access_count++;
 }

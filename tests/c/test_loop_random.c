@@ -152,6 +152,20 @@ static void add_random_op(void) {
            operands[2]);
 }
 
+/* Ops that the planner joins, which chance alone would seldom bring together. */
+static void add_random_pattern(void) {
+    int x = random_value(WK_F32),
+        a = one_in(4) ? random_value(WK_F32) : add_real(&builder, WK_F32, (double)random_between(-2, 2));
+    int b = one_in(4) ? random_value(WK_F32) : add_real(&builder, WK_F32, (double)random_between(-2, 2));
+    if (one_in(2)) {
+        add_op(&builder, WK_OP_add, WK_F32, add_op(&builder, WK_OP_mul, WK_F32, x, a, 0), b, 0);
+        return;
+    }
+    int tests[2] = {add_op(&builder, WK_OP_le, WK_BOOL, x, a, 0), 0}, first = one_in(2);
+    tests[1] = add_op(&builder, WK_OP_le, WK_BOOL, b, one_in(5) ? random_value(WK_F32) : x, 0);
+    add_op(&builder, one_in(2) ? WK_OP_or : WK_OP_and, WK_BOOL, tests[first], tests[!first], 0);
+}
+
 static bool can_overwrite(const wk_instruction *load, wk_dtype dtype) {
     if (load->op != WK_OP_input || overwritten[load->access] ||
         wk_dtype_size(load->dtype) != wk_dtype_size(dtype))
@@ -196,7 +210,7 @@ static void build_random_loop(int64_t most_elements, int most_ops) {
     start_loop(&builder, sizes, reduces ? (unsigned)random_word() & ((1u << sizes.rank) - 1) : 0);
     shuffle(usual_order, sizes.rank);
     for (int64_t ops = random_between(0, most_ops); ops >= 0; ops--) {
-        if (ops) add_random_op();
+        if (ops) (one_in(10) ? add_random_pattern : add_random_op)();
         if (!ops || one_in(3)) (reduces && !one_in(3) ? add_random_reduction : add_random_store)();
     }
 }
@@ -348,7 +362,8 @@ int main(int argument_count, char **arguments) {
             else if (number % 5 == 0)
                 check_random_loop(number, isa, 10000, 10);
             else
-                check_random_loop(number, isa, 400, 70);
+                CHECK(!check_random_loop(number, isa, 400, number % 25 == 1 ? 250 : 60),
+                      "small loop %d used threads", number);
         }
         CHECK(parallel > 0, "no loop used threads");
     }

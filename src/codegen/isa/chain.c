@@ -12,7 +12,7 @@
 #define NARROW 4
 
 WK_INLINE vec apply(wk_op op, vec x, vec y, vec z) {
-    switch (op) {
+    switch ((int)op) {
 
     case WK_OP_neg: return -x;
     case WK_OP_abs: return vec_abs(x);
@@ -32,6 +32,8 @@ WK_INLINE vec apply(wk_op op, vec x, vec y, vec z) {
     case WK_OP_lt: return (vec)(x < y);
     case WK_OP_le: return (vec)(x <= y);
     case WK_OP_mul_add: return x * y + z;
+    case WK_OP_outside: return (vec)((x <= y) | (z <= x));
+    case WK_OP_within: return (vec)((y <= x) & (x <= z));
     case WK_OP_fma: return vec_fma(x, y, z);
     case WK_OP_clamp: return vec_clamp(x, y, z);
     case WK_OP_select: return vec_select((ivec)x, y, z);
@@ -123,6 +125,8 @@ WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
         BINARY(le, 0);
         BINARY(le, 1);
         WITH_A_TILE(mul_add, 0);
+        FORM(outside, 3, 0, 3);
+        FORM(within, 3, 0, 3);
         TERNARY(fma, 0);
         TERNARY(fma, 2);
         WITH_A_TILE(clamp, 0);

@@ -59,8 +59,8 @@ WK_INLINE void store_blocks(uint32_t *to, blocks state) {
 /* Words first .. first + count - 1 of one seed's stream: every word of a block is used. */
 static void philox_run(uint32_t *result, uint64_t seed, uint64_t first, int64_t count) {
     qvec numbers = lane_numbers() + (first >> 2);
+    uint32_t edge[4 * BATCH] = {0};
     for (int64_t start = -(int64_t)(first & 3); start < count; start += 4 * BATCH, numbers += BATCH) {
-        uint32_t edge[4 * BATCH];
         int64_t low = wk_max(start, 0), high = wk_min(start + 4 * BATCH, count);
         uint32_t *to = high - low == 4 * BATCH ? result + start : edge;
         blocks states[WAYS];
