@@ -38,9 +38,9 @@ def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(op._handle.redispatch_boxed, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
 
 
-def call_composite(op: OpOverload, *args: Any) -> Any:
+def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Runs the kernel that defines the op in terms of others, even where another is registered."""
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def hide_from_dynamo(function: Callable[..., Any], callees_too: bool) -> None:

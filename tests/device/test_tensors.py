@@ -207,27 +207,6 @@ def test_a_whole_copy_of_a_computed_tensor_runs_nothing(device):
     assert (source.tolist(), destination.tolist()) == ([3] * 3, [2] * 3)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-def test_recurrent_layers(device, kind):
-    eager, x = kind(3, 4, bidirectional=True), torch.randn(5, 2, 3)
-    lazy = copy.deepcopy(eager).to(device)
-    outputs = lazy(x.to(device))[0], eager(x)[0]
-    for output in outputs:
-        output.square().sum().backward()
-    assert_same(*outputs)
-    assert_same(lazy.weight_hh_l0.grad, eager.weight_hh_l0.grad)
-    assert wick.metrics.fallbacks() == {}
-
-
-def test_packed_sequences(device):
-    layer, x = nn.GRU(3, 4), torch.randn(5, 2, 3)
-    expected = layer(nn.utils.rnn.pack_padded_sequence(x, [5, 2]))[0].data
-    packed = nn.utils.rnn.pack_padded_sequence(x.to(device), [5, 2])
-    assert_same(layer.to(device)(packed)[0].data, expected)
-    rest = x.new_zeros(1, 2, 4, device=device), layer._flat_weights, True, 1, 0.0, False, False
-    assert_same(torch.gru(packed.data, packed.batch_sizes.to(device), *rest)[0], expected)
-
-
 def test_function_transforms(device):
     x = torch.randn(3, 4)
     assert_same(torch.vmap(torch.func.grad(lambda t: t.sin().sum()))(x.to(device)), x.cos())

@@ -17,6 +17,11 @@ def test_reductions_and_their_gradients(run):
     agree(run, cases, randn(3, 5, 17).requires_grad_(), rtol=1e-5, atol=1e-5)
 
 
+def test_membership(run):
+    cases = [lambda x, y: (torch.isin(x.T, y), torch.isin(x, y[0, 0], invert=True), torch.isin(x[0, 0], y))]
+    agree_exactly(run, cases, torch.randint(9, (5, 7)), torch.randint(9, (2, 2)))
+
+
 def test_reductions_of_integers_and_flags(run):
     cases = [
         lambda x: (

@@ -13,7 +13,7 @@ from torch.library import Library
 
 from wick import _native, _ops
 from wick import _torch_private as private
-from wick._device import cells, fallback, recipes, storages, transfers
+from wick._device import attention, fallback, recipes, recurrent, storages, transfers
 from wick._device.identity import check_index, is_device
 from wick._ops.registry import aten, rule_names
 
@@ -29,6 +29,11 @@ _CPU_ONLY_COMPOSITES = (
     *("fbgemm_", "quantized_", "_wrapped_", "choose_qparams", "_saturate_weight", "_rowwise_prune"),
     *("_reshape_from_tensor", "_sobol_engine", "_test_parallel", "range.out"),
 )
+# PyTorch calls these on every device but the CPU.
+_DEVICE_ONLY = (
+    *("_thnn_fused_lstm_cell", "_thnn_fused_lstm_cell_backward_impl"),
+    *("_thnn_fused_gru_cell", "_thnn_fused_gru_cell_backward"),
+)
 _SEE_NEGATION = frozenset({"copy_", "clone", "_to_copy"})
 
 
@@ -38,7 +43,11 @@ def install(library: Library, everything: Library) -> None:
         "record_stream": _ignore_stream,
         **storages.KERNELS,
     }
-    differentiable = {"_has_compatible_shallow_copy_type": _can_swap, **cells.KERNELS}
+    differentiable = {
+        "_has_compatible_shallow_copy_type": _can_swap,
+        "scaled_dot_product_attention": attention.attention,
+        **recurrent.KERNELS,
+    }
     hooks: tuple[Callable[..., Any], ...] = (recipes.lower_call, _run, _run_any)
     for function in (*hooks, *in_python.values(), *differentiable.values()):
         private.hide_from_dynamo(function, callees_too=True)
@@ -67,6 +76,7 @@ def _recorded_ops() -> Iterator[str]:
     composite |= private.aten_ops_with_kernel("CompositeExplicitAutogradNonFunctional")
     differentiable = private.aten_ops_with_kernel("CompositeImplicitAutograd")
     yield from on_cpu - differentiable
+    yield from _DEVICE_ONLY
     yield "_convolution"
     yield from (name for name in composite | differentiable if name.startswith(_CPU_ONLY_COMPOSITES))
 

@@ -16,6 +16,7 @@ from wick._ops.rules import (  # noqa: F401
     movement,
     optimizers,
     pooling,
+    recurrent,
     reductions,
     sampling,
     transformer,

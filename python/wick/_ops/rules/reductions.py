@@ -15,6 +15,8 @@ Dims = Sequence[int] | int | None
 
 # A scan makes log2(length) passes, which beyond this many elements cost more than a fallback does.
 _LARGEST_SCAN = 1 << 16
+# `isin` compares every pair. With more candidates, PyTorch's sort does less work.
+_MOST_CANDIDATES = 64
 
 
 def _dims(x: Value, dims: Dims) -> list[int]:
@@ -89,6 +91,15 @@ def _truth(name: str, extreme: Callable[[Value, Sequence[int]], Value], if_empty
 
 _truth("any", largest, if_empty=False)
 _truth("all", smallest, if_empty=True)
+
+
+@lowers("isin.Tensor_Tensor")
+def isin(x: Value, candidates: Value, assume_unique: bool, invert: bool) -> Value:
+    need(0 < candidates.count <= _MOST_CANDIDATES and x.count, "elements, and few candidates")
+    need(x.dtype == candidates.dtype, "one dtype")
+    matches = ir.unsqueeze(x.widened(), -1).eq(ir.reshape(candidates.widened(), (candidates.count,)))
+    found = ir.drop(largest(matches, [-1]), [-1])
+    return ~found if invert else found
 
 
 @lowers("count_nonzero", "count_nonzero.dim_IntList")

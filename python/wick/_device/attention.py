@@ -1,0 +1,37 @@
+"""Attention as one op wherever the CPU makes it one. On a custom device, PyTorch spells it out."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from wick._ops.registry import aten
+from wick._torch_private import call_composite, cpu_kernel
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    choice = cpu_kernel(aten("_fused_sdp_choice"))(*arguments, **options)  # reads only metadata
+    if choice != SDPBackend.FLASH_ATTENTION.value or not _is_well_formed(query, key, value, attn_mask):
+        return call_composite(aten("scaled_dot_product_attention"), *arguments, **options)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
+    fused = aten("_scaled_dot_product_flash_attention_for_cpu")
+    return fused(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale"))[0]
+
+
+def _is_well_formed(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """What the fused op takes on trust. PyTorch's definition raises the errors, and handles empty tensors."""
+    has_valid_mask = mask is None or mask.dtype in (torch.bool, torch.float32, query.dtype)
+    is_alike = query.dtype == key.dtype == value.dtype and key.shape == value.shape
+    return has_valid_mask and is_alike and query.numel() > 0
