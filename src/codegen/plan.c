@@ -7,8 +7,10 @@
  */
 #define LARGEST_TILE 4096
 #define SMALLEST_TILE 128
-/* The cache that a tile's values may take: the smallest L1 in use. */
-#define CACHE_BYTES (32 << 10)
+/* The part of the L1 cache that a tile's values may take. */
+#define CACHE_BYTES (20 << 10)
+/* A column's totals are loaded and stored for each tile; with fewer rows, that costs more than using L2. */
+#define FEWEST_SUMMED_ROWS 4
 /* Arrays pass through the cache, and push slots out; only the latest few need to stay. */
 #define STREAM_BYTES 12
 
@@ -45,11 +47,9 @@ static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling) {
     int block = wk_chains(tiling->isa)->block;
     tiling->tile = wk_space_tile(tiling->space, LARGEST_TILE, block);
     plan_body(plan, tiling);
-    /* A column's totals are loaded and stored for each tile, which costs more than slots that reach into L2.
-     */
-    bool sums_columns = (tiling->space->reduced & (WK_ROWS | WK_COLUMNS)) == WK_ROWS;
-    int64_t fitting =
-        wk_max(SMALLEST_TILE, (sums_columns ? 2 : 1) * CACHE_BYTES / bytes_per_element(&plan->code));
+    int64_t fitting = wk_max(SMALLEST_TILE, CACHE_BYTES / bytes_per_element(&plan->code));
+    if ((tiling->space->reduced & (WK_ROWS | WK_COLUMNS)) == WK_ROWS)
+        fitting = wk_max(fitting, FEWEST_SUMMED_ROWS * tiling->space->sizes[0]);
     if (fitting >= wk_min(LARGEST_TILE, wk_tile_count(plan->tile))) return;
     tiling->tile = wk_space_tile(tiling->space, fitting, block);
     plan_body(plan, tiling);
