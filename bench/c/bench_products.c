@@ -105,7 +105,8 @@ static void time_layer(const wk_workspace *workspace, void *context) {
         times[runs] = wk_os_nanoseconds() - start;
     }
     qsort(times, (size_t)runs, sizeof times[0], by_value);
-    at->median = 1e-9 * (double)times[(runs - 1) / 2];
+    int64_t median = times[(runs - 1) / 2];
+    at->median = 1e-9 * (double)median;
     at->best = 1e-9 * (double)times[0];
     wk_os_unmap(source, sizeof(float) * (size_t)at->source_count);
     wk_os_unmap(scale, sizeof(float) * (size_t)at->channels);

@@ -22,7 +22,7 @@ int main(void) {
                          .padding = {0, 9}, .dilation = {1, 1}},
                false);
     check_conv(square_conv(2, 13, 24, 20, 1, 1), false);
-    check_conv(square_conv(1, 5, 300, 270, 1, 2), false);
+    check_conv(square_conv(1, 5, 530, 140, 1, 2), false);
     check_conv(square_conv(1, 7, 70, 130, 3, 2), false);
     check_conv(square_conv(1, 7, 130, 70, 3, 1), true);
     check_conv(square_conv(1, 46, 16, 24, 3, 1), true);

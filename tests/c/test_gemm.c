@@ -72,11 +72,11 @@ int main(void) {
                    i % 8 == 0);
     /* Few rows, with several slices and blocks. */
     for (int i = 0; i < 24; i++)
-        check_gemm(1 + i % 5 / 4, 1 + i % 13, random_between(1, 300), random_between(200, 600), false);
+        check_gemm(1 + i % 5 / 4, 1 + i % 13, random_between(1, 200), random_between(400, 1100), false);
     /* Many rows, with a small weight and with a large one. */
     for (int i = 0; i < 6; i++)
         check_gemm(1 + i % 2, random_between(250, 1200), random_between(1, 40), random_between(1, 30), false);
-    check_gemm(1, 263, 270, 259, false);
+    check_gemm(1, 263, 135, 523, false);
     check_gemm(1, 1, 5000, 33, false);
     check_gemm(1, 70, 1, 700, false);
     check_gemm(70, 9, 17, 12, false);

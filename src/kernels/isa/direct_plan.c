@@ -22,7 +22,7 @@ static bool has_small_weight(const wk_product *product) {
 }
 
 static int64_t most_cells(const wk_product *product) {
-    if (copies_source(product)) return 240; /* the copy shares L2 with a block */
+    if (copies_source(product)) return 240; /* bounds the copy to about half a megabyte */
     int64_t entries = wk_max(wk_product_taps(product) / merged_taps(product), product_phases(product));
     int64_t listed = wk_max(8, LIST_TAPS / entries) * TILE_ROWS;
     /* Tall tasks pay less often for packing their weights or for a band's margins. */

@@ -25,7 +25,7 @@ typedef struct {
 /* A slice's products are summed from zero, and the slices' sums are then added in order. So this fixes a
  * result's bits, and must depend on the weight's shape alone. */
 static inline int64_t slice_channels(const wk_product *product) {
-    int64_t most = wk_min(256, wk_max(1, 576 / WK_LINE_FLOATS / wk_product_taps(product)) * WK_LINE_FLOATS);
+    int64_t most = wk_min(512, wk_max(1, 576 / WK_LINE_FLOATS / wk_product_taps(product)) * WK_LINE_FLOATS);
     if (product->channels <= most) return product->channels;
     return wk_round_up(wk_ceil_div(product->channels, wk_ceil_div(product->channels, most)), WK_LINE_FLOATS);
 }
