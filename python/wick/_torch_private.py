@@ -171,7 +171,7 @@ def intercepted(handler: Callable[..., Any]) -> Iterator[None]:
 
 class _Placeholder(torch.Tensor):
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
 
 

@@ -32,8 +32,11 @@ def execute(lowered, operands):
     return _native.Executable(signature, graph, (None,) * len(outputs), _ops.describe_fault)(inputs)
 
 
-def _assert_same(actual, expected):
+def _assert_same(op, actual, expected):
     tolerance = TOLERANCES.get(expected.dtype, 0)
+    if op.name().endswith("attention_for_cpu_backward"):
+        # Samples have scores near 100, whose rounding the gradient magnifies, in eager as much as here.
+        tolerance = max(tolerance, 5e-4)
     finite = expected[expected.isfinite()].double().abs()
     scale = max(1, finite.mean().item()) if finite.numel() else 1
     assert_close(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
@@ -100,6 +103,6 @@ class OpChecker(TorchDispatchMode):
                         f"{ours.meta} is not {meta}"
                     )
                 if has_values:
-                    _assert_same(outputs[ours.output], expected.detach())
+                    _assert_same(op, outputs[ours.output], expected.detach())
         for leaf, output in lowered.writes if has_values else ():
-            _assert_same(outputs[output], operands[leaf].detach())
+            _assert_same(op, outputs[output], operands[leaf].detach())
