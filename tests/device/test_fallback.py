@@ -135,3 +135,8 @@ def test_an_undeclared_write_leaves_copies_alone(device):
 def test_sparse_results_are_refused(device):
     with pytest.raises(NotImplementedError, match="sparse"):
         torch.ones(2, device=device).to_sparse()
+
+
+def test_histc_takes_integers_as_on_cuda(device):
+    experts = torch.tensor([0, 3, 3, 1], dtype=torch.int32)
+    assert_equal(experts.to(device).histc(4, 0, 3), experts.bincount().int())

@@ -149,9 +149,18 @@ def _fill(op: private.OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor | 
     return tensor
 
 
+def _histogram(op: private.OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Libraries pass integers on any device but the CPU, because CUDA's kernel takes them."""
+    tensor, *rest = args
+    if tensor.is_floating_point() or tensor.is_complex() or kwargs:
+        return None
+    return op(tensor.double(), *rest).to(tensor.dtype)
+
+
 # Each gives the op's result, or None to leave the call to the fallback.
 _SPECIAL_CASES: dict[str, Callable[[private.OpOverload, Args, Kwargs], Any]] = {
     "copy_": _copy,
+    "histc": _histogram,
     **dict.fromkeys(("empty", "empty_strided"), _empty),
     **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"), _index),
     **dict.fromkeys(("fill_", "zero_"), _fill),
