@@ -6,6 +6,8 @@
 
 /* Bounds a loop's live tiles, and the quadratic work of building it. */
 enum { MAX_LOOP_NODES = 192 };
+/* Each kernel's result waits in memory for the loop that reads it, so a long running total is cut up. */
+enum { MAX_KERNEL_RESULTS = 8 };
 
 /* What the users that are placed so far want from a value. */
 typedef struct {
@@ -20,6 +22,7 @@ typedef struct {
     wk_shape space;
     unsigned reduced;
     int size;
+    int kernel_results; /* those that it is the last to read */
 } group;
 
 typedef struct {
@@ -68,6 +71,8 @@ static void find_families(fuser *self) {
 /* `map` is NULL where only an array will do. */
 static void add_demand(fuser *self, wk_id value, wk_id by, const wk_map *map) {
     demand *wanted = &self->demands[value];
+    if (wanted->group == WK_NO_VALUE && wk_node_class(&self->graph->nodes[value]) == WK_KERNEL)
+        self->groups[by].kernel_results++;
     if (wanted->group == by) {
         wanted->needs_array |= !map || !wk_map_equal(&self->groups[by].space, map, &wanted->map);
         return;
@@ -105,7 +110,9 @@ static bool delays_a_read(const fuser *self, wk_id id, wk_id into) {
 }
 
 static bool has_room(const fuser *self, wk_id id, wk_id into) {
-    return self->groups[into].size < MAX_LOOP_NODES && !delays_a_read(self, id, into);
+    const group *host = &self->groups[into];
+    return host->size < MAX_LOOP_NODES && host->kernel_results < MAX_KERNEL_RESULTS &&
+           !delays_a_read(self, id, into);
 }
 
 /* Whether a loop that visits the node through `map` could load its operands, were they in memory. */

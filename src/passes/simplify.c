@@ -146,13 +146,32 @@ static int identity_operand(const simplifier *self, const wk_node *node) {
     }
 }
 
+/* Autograd adds up a shared weight's gradient from transposed products. Transposing the sum instead lets each
+ * product's epilogue do the addition. */
+static wk_id add_before_view(simplifier *self, const wk_node *add) {
+    const wk_node *a = operand(self, add, 0), *b = operand(self, add, 1);
+    if (a->op != WK_OP_view || b->op != WK_OP_view || !wk_shape_equal(&a->shape, &b->shape))
+        return WK_NO_VALUE;
+    const wk_node *first = operand(self, a, 0), *second = operand(self, b, 0);
+    wk_map map = wk_node_map(a), other = wk_node_map(b);
+    bool has_product = first->op == WK_OP_matmul || second->op == WK_OP_matmul;
+    if (!has_product || !wk_shape_equal(&first->shape, &second->shape) ||
+        wk_shape_count(&first->shape) != wk_shape_count(&a->shape) || !wk_map_equal(&a->shape, &map, &other))
+        return WK_NO_VALUE;
+    wk_id sources[] = {a->operands[0], b->operands[0]};
+    return add_view(self, settle(self, wk_graph_add(self->graph, WK_OP_add, 2, sources, 0, NULL)),
+                    &add->shape, &map);
+}
+
 static wk_id simplify_pointwise(simplifier *self, const wk_node *node) {
     int kept = identity_operand(self, node);
     if (kept >= 0) {
         wk_map broadcast = wk_map_broadcast(&node->shape, &operand(self, node, kept)->shape);
         return add_view(self, node->operands[kept], &node->shape, &broadcast);
     }
-    wk_id simpler = node->op == WK_OP_cast ? simplify_cast(self, node) : WK_NO_VALUE;
+    wk_id simpler = WK_NO_VALUE;
+    if (node->op == WK_OP_cast) simpler = simplify_cast(self, node);
+    if (node->op == WK_OP_add) simpler = add_before_view(self, node);
     return simpler != WK_NO_VALUE ? simpler : fold(self, node);
 }
 

@@ -92,6 +92,32 @@ static void test_an_epilogue_reaches_through_a_reshape(void) {
     expect(print_tasks, "%5: f32[6,4] = matmul+residual+gelu %2 %3 %4\n");
 }
 
+static void test_a_total_of_transposed_products_is_kept_by_their_epilogues(void) {
+    wk_id x = INPUT(2, 3), total = wk_transpose(graph, APPLY("matmul", x, INPUT(3, 4)), 0, 1);
+    for (int i = 0; i < 2; i++)
+        total = APPLY("add", total, wk_transpose(graph, APPLY("matmul", x, INPUT(3, 4)), 0, 1));
+    keep(total);
+    expect(print_tasks, "%4: f32[2,4] = matmul %0 %1\n"
+                        "%5: f32[2,4] = matmul+residual %0 %2 %4\n"
+                        "%6: f32[2,4] = matmul+residual %0 %3 %5\n");
+}
+
+static void print_widest_loop(wk_arena *arena, void *text) {
+    wk_schedule schedule = {0};
+    wk_build_schedule(&schedule, graph, &(wk_settings){.target.threads = 2}, arena);
+    int widest = 0;
+    for (const wk_task *task = schedule.tasks; task < schedule.tasks + schedule.task_count; task++)
+        if (task->reference_count > widest) widest = task->reference_count;
+    wk_text_add(text, "%d arrays", widest);
+}
+
+static void test_a_long_total_keeps_few_products_waiting(void) {
+    wk_id x = INPUT(2, 3), total = INPUT(2, 4);
+    for (int i = 0; i < 40; i++) total = APPLY("sub", total, APPLY("matmul", x, INPUT(3, 4)));
+    keep(total);
+    expect(print_widest_loop, "10 arrays");
+}
+
 static void test_sums_of_one_array_share_a_loop(void) {
     wk_id x = INPUT(6, 4), sum = wk_reduce(graph, "sum", x, 0),
           squares = wk_reduce(graph, "sum", APPLY("mul", x, x), 0);
@@ -165,6 +191,8 @@ int main(void) {
     test_zero_is_no_identity_for_floats();
     test_a_residual_block_is_two_kernels_in_channels_last();
     test_an_epilogue_reaches_through_a_reshape();
+    test_a_total_of_transposed_products_is_kept_by_their_epilogues();
+    test_a_long_total_keeps_few_products_waiting();
     test_sums_of_one_array_share_a_loop();
     test_softmax_runs_a_few_rows_at_a_time();
     test_an_optimizer_step_is_one_loop_in_place();
