@@ -150,6 +150,21 @@ static void test_writing_a_row_touches_that_row(void) {
     expect(print_tasks, "loop [4]: load(%1) exp store(%3)\n");
 }
 
+static void test_slices_among_zeros_are_added_where_they_lie(void) {
+    wk_id zeros = wk_graph_add_constant(graph, WK_F32, &(wk_shape){2, {3, 4}}, 0), column = INPUT(3);
+    wk_id total = wk_graph_add_update(graph, zeros, column, &(wk_map){0, {4}});
+    for (int i = 1; i < 4; i++)
+        total = APPLY("add", total, wk_graph_add_update(graph, zeros, column, &(wk_map){i, {4}}));
+    keep(total);
+    expect(print_tasks, "loop [3,4]: constant store(%2)\n"
+                        "loop [3]: load(%0) store(%3)\n"
+                        "loop [3,4]: constant store(%4)\n"
+                        "loop [3]: load(%0) store(%5)\n"
+                        "loop [3,4]: load(%3) load(%5) add store(%6)\n"
+                        "loop [3]: load(%0) load(%6) add store(%9 in place)\n"
+                        "loop [3]: load(%0) load(%9) add store(%12 in place)\n");
+}
+
 static void test_a_write_over_its_own_source_is_not_in_place(void) {
     wk_id x = INPUT(8), head = wk_graph_add_view(graph, x, &(wk_shape){1, {7}}, &(wk_map){0, {1}});
     write_back(wk_graph_add_update(graph, x, head, &(wk_map){1, {1}}), 0);
@@ -197,6 +212,7 @@ int main(void) {
     test_softmax_runs_a_few_rows_at_a_time();
     test_an_optimizer_step_is_one_loop_in_place();
     test_writing_a_row_touches_that_row();
+    test_slices_among_zeros_are_added_where_they_lie();
     test_a_write_over_its_own_source_is_not_in_place();
     test_a_cheap_value_is_computed_again_after_a_kernel();
     test_frozen_work_is_split_off();

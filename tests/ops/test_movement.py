@@ -115,3 +115,12 @@ def test_a_bad_index_raises_eagers_error_and_is_named(run, name, function):
         function(x, index)
     with pytest.raises(eager.type, match=f"{name}.* 41 "):
         run(function, x, index)
+
+
+@pytest.mark.parametrize("steps", [(0, 1, 2, 3), (1, 1, 1), (0, 1, 1, 1, 0)])
+def test_a_sum_of_slices_among_zeros_keeps_the_sign_of_zero(run, steps):
+    def total(x):
+        padded = [torch.zeros_like(x).select_scatter(x[:, step], 1, step) for step in steps]
+        return 1 / sum(padded[1:], padded[0])
+
+    agree_exactly(run, [total], torch.tensor([[-0.0] * 4, [1.0, 2.0, 3.0, 4.0]]))
