@@ -23,12 +23,12 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses $(JOBS) --dist wo
 CTEST := $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
 COMPILE := $(BIN)/cmake --build
-WHEEL := $(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheels
+WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheels
 
-.PHONY: help demo test lint format sanitize cross fuzz bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint format sanitize cross avx512 fuzz bench wheel build clean configure cross-compiler
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  %-9s %s\n", $$1, $$2 }' Makefile
 
 demo: build ## Classify a photo with a pretrained ResNet-18, beside eager PyTorch
 	@$(BIN)/python examples/classify.py $(ARGS)
@@ -59,6 +59,12 @@ cross: $(VENV)/.installed cross-compiler ## Run the other architecture's C tests
 	$(CONFIGURE) -B build/cross -DWICK_PYTHON=OFF --toolchain $(TOOLCHAIN)
 	$(COMPILE) build/cross --parallel $(JOBS)
 	$(CTEST) build/cross
+
+avx512: $(VENV)/.installed ## Run the C tests with AVX-512 emulated on AVX2
+	-@scripts/system-packages libsimde-dev
+	$(CONFIGURE) -B build/avx512 -DWICK_PYTHON=OFF -DWICK_EMULATE_AVX512=ON
+	$(COMPILE) build/avx512 --parallel $(JOBS)
+	$(CTEST) build/avx512
 
 fuzz: build ## Run the slow sweeps
 	$(PYTEST) -m slow $(ARGS)
@@ -96,6 +102,7 @@ $(VENV)/.installed: requirements-dev.txt pyproject.toml
 	@echo "Installing PyTorch and the tools into $(VENV); the first time, this takes a few minutes and 6 GB."
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps -C wheel.cmake=false -C wheel.platlib=true -C wheel.exclude=/wick/ .
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation . \
+		-C wheel.cmake=false -C wheel.platlib=true -C wheel.exclude=/wick/
 	echo $(CURDIR)/python >"$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/wick.pth"
 	touch $@
