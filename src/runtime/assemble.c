@@ -126,17 +126,27 @@ static void add_late_copies(assembler *self) {
     }
 }
 
+/* The bytes of scratch that the step takes among the temporaries. Workers' scratch that a core's cache can
+ * hold has one place for all steps instead, so that it stays there. */
+static size_t planned_scratch(wk_program *program, wk_step *step) {
+    enum { LARGEST_CACHED = 1 << 20 };
+    wk_scratch *scratch = &step->needs.scratch;
+    scratch->shared = (size_t)wk_round_up((int64_t)scratch->shared, WK_ALIGNMENT);
+    scratch->per_worker = (size_t)wk_round_up((int64_t)scratch->per_worker, WK_ALIGNMENT);
+    step->has_own_workers = scratch->per_worker > LARGEST_CACHED;
+    if (step->has_own_workers) return scratch->shared + scratch->per_worker * (size_t)program->target.threads;
+    if (scratch->per_worker > program->worker_bytes) program->worker_bytes = scratch->per_worker;
+    return scratch->shared;
+}
+
 static void place_everything(assembler *self, bool reuses_memory) {
     wk_program *program = self->program;
     int count = self->schedule->temporary_count;
     wk_buffer **buffers = WK_NEW(self->arena, wk_buffer *, count + program->step_count);
     memcpy((void *)buffers, (void *)self->schedule->temporaries, sizeof *buffers * (size_t)count);
     for (int i = 0; i < program->step_count; i++) {
-        wk_scratch scratch = program->steps[i].needs.scratch;
-        self->scratch[i].bytes = scratch.shared;
-        if (scratch.shared) buffers[count++] = &self->scratch[i];
-        program->worker_bytes = (size_t)wk_max((int64_t)program->worker_bytes,
-                                               wk_round_up((int64_t)scratch.per_worker, WK_ALIGNMENT));
+        self->scratch[i].bytes = planned_scratch(program, &program->steps[i]);
+        if (self->scratch[i].bytes) buffers[count++] = &self->scratch[i];
     }
     program->temporary_bytes = wk_plan_memory(buffers, count, reuses_memory, self->arena);
     for (int i = 0; i < program->step_count; i++) {

@@ -39,18 +39,25 @@ static const float *packed_weight(const run *self, const wk_step *step, const wk
     return packed;
 }
 
+static void find_scratch(const run *self, const wk_step *step, wk_workspace *workspace) {
+    const wk_scratch *scratch = &step->needs.scratch;
+    workspace->shared = self->arena + step->shared_offset;
+    workspace->workers = step->has_own_workers ? workspace->shared + scratch->shared
+                                               : self->arena + self->program->temporary_bytes;
+    workspace->worker_stride = step->has_own_workers ? scratch->per_worker : self->program->worker_bytes;
+}
+
 static void run_steps(wk_team *team, void *context) {
     run *self = context;
     const wk_program *program = self->program;
     wk_call call = {.addresses = self->addresses,
-                    .workspace = {program->target, team, NULL, self->arena + program->temporary_bytes,
-                                  program->worker_bytes},
+                    .workspace = {.target = program->target, .team = team},
                     .fault = &self->fault};
     for (int i = 0; i < program->step_count && !self->failed; i++) {
         const wk_step *step = &program->steps[i];
         int64_t start = self->nanoseconds ? wk_os_nanoseconds() : 0;
         for (int j = 0; j < step->place_count; j++) self->addresses[j] = address_of(self, step->places[j]);
-        call.workspace.shared = self->arena + step->shared_offset;
+        find_scratch(self, step, &call.workspace);
         call.packed = packed_weight(self, step, &call);
         self->failed = !step->run(step, &call);
         if (self->nanoseconds) self->nanoseconds[i] = wk_os_nanoseconds() - start;

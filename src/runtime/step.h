@@ -36,6 +36,7 @@ struct wk_step {
     uint64_t pack_key; /* all that decides the packed bytes, the address apart */
     wk_kernel_needs needs;
     size_t shared_offset; /* of its shared scratch, in the arena */
+    bool has_own_workers; /* the workers' scratch follows that, not the temporaries */
     int place_count;
     wk_place *places;
     wk_node node;      /* a kernel's, or a loop's last, without attributes */
