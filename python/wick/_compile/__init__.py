@@ -15,9 +15,9 @@ from torch.fx import GraphModule
 
 from wick import _native, _stats
 from wick import _torch_private as private
-from wick._compile import draws, graphs, nodes
+from wick._compile import draws, graphs, nodes, partition
 from wick._compile.options import parse
-from wick._compile.partition import partition
+
 
 __all__ = ["backend"]
 
@@ -40,7 +40,7 @@ def backend(
         inference_compiler=compiler.inference,
         fw_compiler=compiler.forward,
         bw_compiler=torch.compiler.disable(compiler.backward),
-        partition_fn=partition,
+        partition_fn=partition.partition,
         decompositions=draws.DECOMPOSITIONS,
     )
     examples = tuple(example_inputs)
@@ -94,7 +94,7 @@ def _run_eagerly(module: GraphModule, reason: str, *arguments: Any) -> Any:
 def _guard_against_overlap(
     compiled: Callable[..., Any], module: GraphModule, examples: tuple[Any, ...], mutated: Sequence[bool]
 ) -> Callable[..., Any]:
-    """AOTAutograd takes inputs that were apart when it traced to be apart for ever, and Dynamo does not check.
+    """AOTAutograd takes inputs that were apart when it traced to stay apart, and Dynamo does not check.
     A write to one would then not show through the other."""
     own = private.lifted_state_count(module)
     written = tuple(mutated[own:])

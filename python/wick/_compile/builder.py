@@ -89,7 +89,7 @@ class Builder:
         self.values[node] = Number(self._input(len(self.inputs), TensorMeta(_dtype_of(value), (), ())), value)
 
     def add(self, node: Node) -> None:
-        """Adds a node whose inputs are there. A view is read where it is used, since a write may come first."""
+        """A view is not read until it is used, since a write may come between."""
         if nodes.is_view(node):
             self._views.add(node)
         else:

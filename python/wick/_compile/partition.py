@@ -37,9 +37,9 @@ _CHEAP = (
 )
 _BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten.native_batch_norm.default)
 
-_MOST_OPS = 8
-# A recomputation may read this many times the bytes that it makes,
-_MOST_READ = 1.5
+_MOST_OPS = 16
+# A recomputation may read this many times the bytes that it makes (enough for a residual sum of three),
+_MOST_READ = 3.5
 # and may save a tensor that was not yet saved if that is this many times smaller.
 _SMALLER = 16
 

@@ -22,8 +22,8 @@ Step = Callable[[list[Any]], None]
 class Plan:
     """Takes the inputs' values as a list, which it empties, so that each can die after its last use."""
 
-    def __init__(self, region: Region, refused: Collection[Node] = (), cuts: Collection[Node] = ()) -> None:
-        planner = _Planner(region, frozenset(refused), cuts)
+    def __init__(self, region: Region, refused: Collection[Node] = ()) -> None:
+        planner = _Planner(region, frozenset(refused))
         self._results = _picker([planner.real_slot(output) for output in region.outputs])
         self._steps = planner.steps_with_dead_slots()
         self._empty_slots = [None] * (planner.slot_count - len(region.inputs))
@@ -45,7 +45,7 @@ def _picker(indices: Sequence[int]) -> Callable[[list[Any]], tuple[Any, ...]]:
 
 
 class _Planner:
-    def __init__(self, region: Region, refused: frozenset[Node], cuts: Collection[Node]) -> None:
+    def __init__(self, region: Region, refused: frozenset[Node]) -> None:
         self._region = region
         self._refused = refused
         self._roles = roles.assign(region, refused)
@@ -54,7 +54,7 @@ class _Planner:
         self._steps: list[tuple[Step, list[int]]] = []
         self._any_layout = self._find_any_layout()
         self._restored: set[Node] = set()
-        self._emit_stages(schedule.stages(region.nodes, self._roles, cuts))
+        self._emit_stages(schedule.stages(region.nodes, self._roles))
 
     @property
     def slot_count(self) -> int:

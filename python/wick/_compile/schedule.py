@@ -5,7 +5,7 @@ cut costs microseconds, while running ahead could hold many of them at once.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from torch.fx import Node
 
@@ -15,12 +15,12 @@ from wick._compile.roles import Role
 _LARGE_BYTES = 1 << 20
 
 
-def stages(order: list[Node], roles: dict[Node, Role], cuts: Collection[Node] = ()) -> dict[Node, int]:
-    """The stage of each node that is not floating. A new program starts at each of `cuts`."""
+def stages(order: list[Node], roles: dict[Node, Role]) -> dict[Node, int]:
+    """The stage of each node that is not floating."""
     placed = [node for node in order if roles[node] is not Role.FLOATING]
     units = [node for node in placed if _unit(node, roles) is node]
     before = _predecessors(units, roles)
-    stage, reached = _as_early_as_possible(units, before, roles, cuts)
+    stage, reached = _as_early_as_possible(units, before, roles)
     _sink(units, before, roles, stage, reached)
     return {node: stage[_unit(node, roles)] for node in placed}
 
@@ -92,18 +92,16 @@ def device_of(node: Node) -> str:
 
 
 def _as_early_as_possible(
-    units: list[Node], before: dict[Node, set[Node]], roles: dict[Node, Role], cuts: Collection[Node]
+    units: list[Node], before: dict[Node, set[Node]], roles: dict[Node, Role]
 ) -> tuple[dict[Node, int], dict[Node, int]]:
     """Each node's earliest stage, and the latest stage that the nodes up to it have reached."""
     stage: dict[Node, int] = {}
     reached: dict[Node, int] = {}
-    latest = latest_large = floor = 0
+    latest = latest_large = 0
     for node in units:
-        if node in cuts:
-            floor = latest + 1
         large = nodes.byte_count(node) >= _LARGE_BYTES and not nodes.is_write(node)
         bounds = [stage[first] + _gap(first, node, roles) for first in before[node]]
-        earliest = max([floor, latest_large if large else 0, *bounds])
+        earliest = max([latest_large if large else 0, *bounds])
         stage[node] = earliest + (earliest + _parity(node, roles)) % 2
         reached[node] = latest = max(latest, stage[node])
         if large:
@@ -118,7 +116,7 @@ def _sink(
     stage: dict[Node, int],
     reached: dict[Node, int],
 ) -> None:
-    """Moves compiled nodes that ran ahead of their place back toward their users, with which they may fuse."""
+    """Moves compiled nodes that ran ahead back toward their users, with which they may fuse."""
     deadline: dict[Node, int] = {}
     for node in reversed(units):
         if roles[node] is Role.COMPILED and node in deadline and not nodes.is_write(node):

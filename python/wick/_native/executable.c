@@ -170,8 +170,8 @@ static PyObject *executable_call(PyObject *object, PyObject *call, PyObject *Py_
 static int count_results(const wk_graph *graph, int input_count) {
     int count = 0;
     bool fits = graph->input_count == input_count;
-    for (int i = 0; i < graph->output_count; i++)
-        if (graph->outputs[i].placement != WK_INTO_INPUT) fits &= count++ == i;
+    for (int i = 0; fits && i < graph->output_count; i++)
+        if (graph->outputs[i].placement != WK_INTO_INPUT) fits = count++ == i;
     if (fits) return count;
     PyErr_SetString(PyExc_ValueError, "the graph's inputs or outputs do not fit the call");
     return -1;

@@ -12,12 +12,12 @@ typedef union {
 } wk_number;
 
 /* How many arguments a _native.Signature describes; -1 with an exception for any other object. */
-int wk_signature_count(PyObject *signature);
+int wk_signature_count(PyObject *object);
 
-/* Checks the tuple `arguments`, which may stop short of the signature's end, and `packs`, which is None or a
- * tuple with a PackCache or None for each argument. Returns 1 if they match, and then has filled `inputs`,
- * pointing into `numbers` where needed; 0 if they don't; -1 with an exception. */
-int wk_signature_bind(PyObject *signature, PyObject *arguments, PyObject *packs, wk_argument *inputs,
+/* Checks against a Signature the tuple `arguments`, which may stop short of its end, and `packs`, which is
+ * None or a tuple with a PackCache or None for each argument. Returns 1 if they match, and then has filled
+ * `inputs`, pointing into `numbers` where needed; 0 if they don't; -1 with an exception. */
+int wk_signature_bind(PyObject *object, PyObject *arguments, PyObject *packs, wk_argument *inputs,
                       wk_number *numbers);
 
 /* Returns 1 and the cache inside a _native.PackCache if `object`, whose memory is at `data`, is still the
