@@ -36,6 +36,13 @@ void *wk_os_map(size_t bytes) {
     return pages;
 }
 
+void wk_os_prefer_huge_pages(void *block, size_t bytes) {
+    const uintptr_t huge = (uintptr_t)2 << 20;
+    uintptr_t start = ((uintptr_t)block + huge - 1) / huge * huge,
+              end = ((uintptr_t)block + bytes) / huge * huge;
+    if (start < end) madvise((void *)start, end - start, MADV_HUGEPAGE);
+}
+
 void wk_os_unmap(void *pages, size_t bytes) { munmap(pages, bytes); }
 
 bool wk_os_start_thread(void *(*main)(void *), void *argument) {

@@ -13,6 +13,8 @@ int wk_os_core_count(void);
 size_t wk_os_page_size(void);
 /* Fresh pages, huge ones where the system grants them, or NULL. */
 void *wk_os_map(size_t bytes);
+/* Asks for huge pages under memory that is about to be filled: one fault then does the work of hundreds. */
+void wk_os_prefer_huge_pages(void *block, size_t bytes);
 void wk_os_unmap(void *pages, size_t bytes);
 
 /* Starts a detached thread that takes no signals. */

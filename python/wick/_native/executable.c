@@ -2,6 +2,7 @@
 #include "signature.h"
 
 #include "base/memory.h"
+#include "base/os.h"
 #include "base/team.h"
 #include "runtime/pool.h"
 
@@ -88,6 +89,7 @@ static PyObject *allocated_tensor(PyObject *allocator, const wk_port *port, void
     wk_tensor tensor;
     if (object && wk_tensor_read(object, &tensor)) {
         *data = tensor.data;
+        if (tensor.data) wk_os_prefer_huge_pages(tensor.data, port->bytes);
         if (tensor.data || port->bytes == 0) return object;
         PyErr_SetString(PyExc_RuntimeError, "wick: cannot run under a mode whose tensors have no memory");
     }
