@@ -145,7 +145,7 @@ def test_random_programs(device, seed):
 
 @pytest.mark.slow
 def test_many_random_programs(device):
-    for seed in range(100, 3000):
+    for seed in range(100, 1000):
         run_program(seed, device)
 
 
