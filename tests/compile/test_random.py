@@ -53,3 +53,7 @@ def test_fused_values_are_fresh_and_reproducible():
     assert len({tuple(mask.tolist()) for mask in masks}) == 4
     assert all(abs((mask == 0).float().mean() - 0.25) < 0.02 for mask in masks)
     assert counter("random_draws") == 3
+
+
+def test_a_draw_like_an_expanded_tensor():
+    check(lambda x: torch.bernoulli(x.expand(4, 6), 0.5) + torch.rand_like(x.expand(4, 6)), torch.randn(6))

@@ -18,13 +18,13 @@ SIZES = (1, 2, 3, 5, 7, 8, 9, 17, 33)
 class Recipe:
     """Draws a list of steps by trying them on real tensors. No step amplifies rounding errors much."""
 
-    def __init__(self, seed, length=14):
+    def __init__(self, seed, length=14, writes=True):
         self.random = random.Random(seed)
         torch.manual_seed(seed)
         self.inputs, self.steps, self.values = [], [], []
         self.add_input([self.random.choice(SIZES) for _ in range(self.random.choice((2, 3, 4, 4)))])
         kinds = [self.unary, self.binary, self.binary, self.view, self.view, self.reduce, self.product]
-        kinds += [self.image, self.join, self.write, self.foreign]
+        kinds += [self.image, self.join, self.write if writes else self.binary, self.foreign]
         for _ in range(length):
             index = len(self.values) - 1 - min(int(self.random.expovariate(0.7)), len(self.values) - 1)
             self.random.choice(kinds)(index, self.values[index])
@@ -53,7 +53,9 @@ class Recipe:
     def unary(self, index, _):
         functions = [torch.relu, torch.tanh, torch.sigmoid, torch.abs, torch.cos, F.gelu, F.silu, torch.neg]
         self.add(
-            self.random.choice([*functions, lambda x: x.clamp(-0.5, 1) * 1.5, lambda x: x.double().float()]),
+            self.random.choice(
+                [*functions, lambda x: x.clamp(-0.5, 1) * 1.5, lambda x: x.double().to(x.dtype)]
+            ),
             index,
         )
 
@@ -140,9 +142,12 @@ def settings():
     wick._native.override_settings(None, None)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 600))]
-)
+def seeds(quick, total):
+    slow = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, total))
+    return pytest.mark.parametrize("seed", [*range(quick), *slow])
+
+
+@seeds(20, 600)
 def test_a_random_graph(seed, settings):
     recipe = Recipe(seed)
     final_inputs = copy.deepcopy(recipe.inputs)
@@ -154,3 +159,15 @@ def test_a_random_graph(seed, settings):
         actual = function(*inputs)
         assert_close((actual, inputs), (expected, final_inputs), rtol=1e-4, atol=1e-4)
     assert wick.metrics.fallbacks().keys() <= {"wick_test::double"}
+
+
+@seeds(6, 300)
+def test_a_random_graphs_gradients(seed):
+    recipe = Recipe(seed, writes=False)
+    function = compiled(make_fx(recipe.__call__)(*recipe.inputs))
+    gradients = []
+    for run, dtype in ((function, torch.float32), (recipe, torch.float64)):
+        inputs = [x.detach().to(dtype).requires_grad_() for x in recipe.inputs]
+        loss = sum(output.sin().sum() for output in run(*inputs))
+        gradients.append(torch.autograd.grad(loss, inputs, materialize_grads=True))
+    assert_close(*gradients, rtol=1e-3, atol=1e-3, check_dtype=False)

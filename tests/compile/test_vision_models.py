@@ -14,7 +14,7 @@ from compile_checks import compiled, counter, relative_error
 models = pytest.importorskip("torchvision.models")
 
 
-@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("freeze", [False, pytest.param(True, marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_resnet18_matches_eager(freeze):
     model, x = models.resnet18().eval(), torch.randn(4, 3, 224, 224)

@@ -129,3 +129,9 @@ def test_frozen_weights_made_in_inference_mode():
     with torch.inference_mode():
         net, x = Net(), image()
         assert_close(compiled(net, options=FREEZE)(x), net(x))
+
+
+def test_pytorchs_guard_filter_goes_with_freezing():
+    net, x = Net(), image()
+    options = {**FREEZE, "guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
+    assert_close(compiled(net, options=options)(x), net(x))

@@ -18,7 +18,6 @@ from wick import _torch_private as private
 from wick._compile import draws, graphs, nodes, partition
 from wick._compile.options import parse
 
-
 __all__ = ["backend"]
 
 

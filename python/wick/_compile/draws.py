@@ -51,7 +51,7 @@ def can_draw_ahead(node: Node) -> bool:
 
 def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw:
     """The draw for a call that `can_draw_ahead`, with its tensor given as a TensorMeta."""
-    if op is aten.bernoulli.p:
+    if op is aten.bernoulli.p and nodes.is_dense(args[0]):
         # The trace's spelling of bernoulli_, whose order of drawing may follow the tensor's strides.
         op = aten.bernoulli_.float
     on_meta = {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs

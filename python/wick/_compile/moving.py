@@ -43,8 +43,8 @@ def window(node: Node) -> Window | None:
     if node.target not in (*_READS, *_WRITES) or node.kwargs:
         return None
     source, arguments = (None, node.args[1:]) if node.target in _READS else (node.args[1], node.args[2:])
-    defaults: list[object] = [0, None, None, 1]
-    axis, position, _, step = [*arguments, *defaults[len(arguments) :]]
+    given = dict(zip(("axis", "position", "end", "step"), arguments, strict=False))
+    axis, position, step = given.get("axis"), given.get("position"), given.get("step", 1)
     if not (isinstance(axis, int) and isinstance(position, Node) and isinstance(step, int)):
         return None
     assert isinstance(source, Node | None)
