@@ -170,6 +170,13 @@ def test_a_trace_tells_its_state_writes_and_visible_outputs():
     )
 
 
+def test_a_trace_tells_whether_its_outputs_need_more_work():
+    facts = []
+    for function in (lambda x: x + 1, lambda x: x.t(), lambda x: x.add_(1) * 2):
+        trace(function, torch.ones(2, 2), fw_compiler=lambda _: facts.append(private.finish_trace()))
+    assert [fact.has_epilogue for fact in facts] == [False, True, True]
+
+
 def test_a_modules_own_tensors_are_counted():
     assert private.lifted_state_count(torch.fx.symbolic_trace(torch.nn.Linear(2, 2))) == 2
 

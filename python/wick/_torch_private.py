@@ -201,8 +201,8 @@ def is_zero_tensor(value: object) -> bool:
 
 def symbol_hint(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> int | float | bool | None:
     """The value in the traced call, if there was one. Asking adds no guard."""
-    hint: int | float | bool | None = number.node.hint
-    return hint
+    hint = number.node.hint
+    return hint if isinstance(hint, int | float) else None
 
 
 def dynamo_example(node: Node) -> object:
@@ -228,7 +228,11 @@ def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers
     from torch._functorch._aot_autograd import graph_compile
     from torch._functorch.aot_autograd import aot_module_simplified
 
-    compile_flat = partial(aot_module_simplified, keep_inference_input_mutations=True, **compilers)
+    def compile_flat(flat_module: GraphModule, flat_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return aot_module_simplified(
+            flat_module, flat_inputs, keep_inference_input_mutations=True, **compilers
+        )
+
     with patch.object(graph_compile, "tensorify_python_scalars", _drop_guarded_floats):
         if any(isinstance(example, list | tuple | dict) for example in example_inputs):
             return flatten_graph_inputs(module, example_inputs, compile_flat)  # compiled autograd's graphs
