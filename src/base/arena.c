@@ -54,6 +54,12 @@ _Noreturn void wk_arena_escape(wk_arena *arena, const wk_error *error) {
     longjmp(*arena->escape, (int)error->status);
 }
 
+size_t wk_arena_bytes(const wk_arena *arena) {
+    size_t bytes = 0;
+    for (const struct wk_chunk *chunk = arena->chunks; chunk; chunk = chunk->previous) bytes += chunk->bytes;
+    return bytes;
+}
+
 void wk_arena_free(wk_arena *arena) {
     struct wk_chunk *chunk = arena->chunks;
     *arena = (wk_arena){0};

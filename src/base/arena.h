@@ -22,6 +22,7 @@ void *wk_arena_alloc(wk_arena *arena, size_t bytes);
 wk_status wk_arena_try(wk_arena *arena, void (*body)(wk_arena *, void *), void *context, wk_error *error);
 /* Takes the escape, which must be set, with this error. */
 _Noreturn void wk_arena_escape(wk_arena *arena, const wk_error *error);
+size_t wk_arena_bytes(const wk_arena *arena);
 void wk_arena_free(wk_arena *arena);
 
 #define WK_NEW(arena, type, count) ((type *)wk_arena_alloc(arena, sizeof(type) * (size_t)(count)))

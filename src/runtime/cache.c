@@ -19,10 +19,12 @@ typedef struct {
     key key;
     wk_program *program;
     uint64_t last_use;
+    size_t bytes;
 } entry;
 
 static entry entries[CAPACITY];
 static uint64_t use_count;
+static size_t total_bytes;
 
 static void put(key *self, int64_t word) {
     if (self->words) self->words[self->count] = word;
@@ -71,16 +73,24 @@ static wk_program *find(const key *wanted) {
 static void replace(entry *slot, entry with) {
     wk_free(slot->key.words);
     wk_program_free(slot->program);
+    total_bytes += with.bytes - slot->bytes;
     *slot = with;
+}
+
+/* An empty slot is older than any program. */
+static entry *oldest(bool may_be_empty) {
+    entry *found = NULL;
+    for (entry *at = entries; at < entries + CAPACITY; at++)
+        if ((may_be_empty || at->program) && (!found || at->last_use < found->last_use)) found = at;
+    return found;
 }
 
 static void insert(key owned, wk_program *program) {
     wk_program_retain(program);
     wk_os_lock(WK_LOCK_PROGRAMS);
-    entry *oldest = entries;
-    for (entry *at = entries; at < entries + CAPACITY; at++)
-        if (at->last_use < oldest->last_use) oldest = at;
-    replace(oldest, (entry){owned, program, ++use_count});
+    while (total_bytes > WK_PROGRAM_CACHE_BYTES) replace(oldest(false), (entry){0});
+    size_t bytes = wk_program_bytes(program) + owned.count * sizeof *owned.words;
+    replace(oldest(true), (entry){owned, program, ++use_count, bytes});
     wk_os_unlock(WK_LOCK_PROGRAMS);
 }
 

@@ -99,6 +99,32 @@ static void test_equal_graphs_share_a_program(void) {
     wk_program_free(second);
 }
 
+static size_t compile_long_chain(int64_t rows) {
+    wk_graph *graph = wk_graph_new();
+    wk_id x = matrix(graph, rows, 2);
+    for (int i = 0; i < 1000; i++)
+        wk_output(graph, x = wk_apply(graph, "matmul", 2, (wk_id[]){x, matrix(graph, 2, 2)}));
+    wk_program *program;
+    CHECK(wk_compile(graph, 1, &program, NULL) == WK_OK, "no program");
+    size_t bytes = wk_program_bytes(program);
+    wk_program_free(program);
+    wk_graph_free(graph);
+    return bytes;
+}
+
+static void test_large_programs_leave_the_cache_early(void) {
+    int64_t count = 0;
+    for (size_t total = 0; total <= WK_PROGRAM_CACHE_BYTES;) total += compile_long_chain(++count);
+    CHECK(count < 500, "the programs are too small to tell");
+    compile_long_chain(++count);
+    wk_counters_reset();
+    compile_long_chain(count - 1);
+    CHECK(wk_counter_value(WK_COUNTER_compiles) == 0, "a recent program was dropped");
+    compile_long_chain(1);
+    CHECK(wk_counter_value(WK_COUNTER_compiles) == 1, "the oldest program was kept");
+    wk_program_cache_clear();
+}
+
 static void test_a_weight_is_packed_when_a_second_run_sees_it(void) {
     static float results[3][COUNT];
     float *x = random_floats(COUNT), *weight = random_floats(COUNT);
@@ -182,6 +208,7 @@ int main(void) {
     test_bad_graphs_are_named();
     test_every_allocation_can_fail();
     test_equal_graphs_share_a_program();
+    test_large_programs_leave_the_cache_early();
     test_a_weight_is_packed_when_a_second_run_sees_it();
     test_a_failed_check_changes_no_input();
     test_unknown_settings_are_named();
