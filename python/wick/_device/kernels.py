@@ -43,7 +43,7 @@ def install(library: Library, everything: Library) -> None:
         "record_stream": _ignore_stream,
         **storages.KERNELS,
     }
-    differentiable = {
+    differentiable: dict[str, Callable[..., Any]] = {
         "_has_compatible_shallow_copy_type": _can_swap,
         "scaled_dot_product_attention": attention.attention,
         **recurrent.KERNELS,
