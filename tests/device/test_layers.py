@@ -104,6 +104,25 @@ def test_attention(device, key_heads, mask, options):
     assert wick.metrics.fallbacks() == {}
 
 
+@pytest.mark.parametrize(
+    ("query", "key", "mask"),
+    [
+        ((3, 4), (5, 4), (3, 5)),
+        ((2, 3, 4), (2, 5, 4), (3, 5)),
+        ((2, 2, 3, 4), (2, 2, 5, 4), (2, 3, 5)),
+        ((2, 2, 3, 4), (2, 2, 5, 4), (1, 5)),
+        ((2, 2, 3, 4), (1, 2, 5, 4), (3, 5)),
+        ((2, 2, 3, 4), (2, 1, 5, 4), (3, 5)),
+        ((0, 2, 3, 4), (0, 2, 5, 4), (3, 5)),
+        ((2, 2, 2, 3, 4), (2, 2, 2, 5, 4), (3, 5)),
+    ],
+)
+def test_attention_takes_every_rank_and_broadcasts(device, query, key, mask):
+    inputs = [torch.randn(shape) for shape in (query, key, key, mask)]
+    actual = functional.scaled_dot_product_attention(*(x.to(device) for x in inputs))
+    assert_same(actual, functional.scaled_dot_product_attention(*inputs))
+
+
 def test_attention_is_one_op_unless_the_math_backend_is_chosen(device):
     x = torch.randn(1, 2, 3, 4).to(device)
     wick.metrics.reset()

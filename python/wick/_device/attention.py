@@ -31,7 +31,8 @@ def attention(
 
 
 def _is_well_formed(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """What the fused op takes on trust. PyTorch's definition raises the errors, and handles empty tensors."""
+    """What the fused op takes on trust. PyTorch's definition handles the rest, or raises its errors."""
     has_valid_mask = mask is None or mask.dtype in (torch.bool, torch.float32, query.dtype)
     is_alike = query.dtype == key.dtype == value.dtype and key.shape == value.shape
-    return has_valid_mask and is_alike and query.numel() > 0
+    has_batches = query.dim() == key.dim() == 4 and query.shape[0] == key.shape[0]
+    return has_valid_mask and is_alike and has_batches and query.numel() > 0
