@@ -180,13 +180,15 @@ static void take_slot(assigner *a, int id) {
     a->slots[a->code.slot_count++] = reserve(a, scalar ? 1 : wk_tile_count(a->tiling->tile), node->step.size);
 }
 
-/* Joins a chain's last two links if they multiply and then add, and nothing else needs the product. */
+/* Joins a chain's last two links if they multiply and then add or subtract, and nothing else needs the
+ * product. */
 static void join_mul_add(assigner *a) {
     wk_link *add = a->next_link - 1, *mul = add - 1;
+    bool subtracts = add->code >= WK_LINK_CODE(WK_OP_sub, 0, 0);
     int mul_scalar = mul->code - WK_LINK_CODE(WK_OP_mul, 0, 0),
-        add_scalar = add->code - WK_LINK_CODE(WK_OP_add, 0, 0);
+        add_scalar = add->code - WK_LINK_CODE(subtracts ? WK_OP_sub : WK_OP_add, 0, 0);
     if ((mul_scalar | add_scalar) & ~1 || mul->flags & WK_LINK_STORES) return;
-    mul->code = WK_LINK_CODE(WK_OP_mul_add, 0, mul_scalar + 2 * add_scalar);
+    mul->code = WK_LINK_CODE(subtracts ? WK_OP_mul_sub : WK_OP_mul_add, 0, mul_scalar + 2 * add_scalar);
     mul->flags |= add->flags;
     mul->operands[1] = add->operands[0];
     mul->destination = add->destination;

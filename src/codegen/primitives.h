@@ -104,10 +104,12 @@ enum {
 /* For `carried` in mul: the carry is squared. */
 #define WK_BOTH_CARRIED 2
 
-/* Ops that only chains have; each stands for two or three of the IR's, and gives their bits. */
-#define WK_OP_mul_add ((wk_op)WK_OP_COUNT)       /* x * y + z */
-#define WK_OP_outside ((wk_op)(WK_OP_COUNT + 1)) /* x <= y or z <= x, for scalars y and z */
-#define WK_OP_within ((wk_op)(WK_OP_COUNT + 2))  /* y <= x and x <= z, likewise */
+/* Ops that only chains have; each is a cheaper way to the bits of some of the IR's. */
+#define WK_OP_mul_add ((wk_op)WK_OP_COUNT)        /* x * y + z */
+#define WK_OP_outside ((wk_op)(WK_OP_COUNT + 1))  /* x <= y or z <= x, for scalars y and z */
+#define WK_OP_within ((wk_op)(WK_OP_COUNT + 2))   /* y <= x and x <= z, likewise */
+#define WK_OP_mul_sub ((wk_op)(WK_OP_COUNT + 3))  /* x * y - z */
+#define WK_OP_at_least ((wk_op)(WK_OP_COUNT + 4)) /* clamp(x, y, infinity), for a scalar y */
 
 typedef struct {
     void (*run)(const wk_link *links, char *const *places, int64_t count);

@@ -163,6 +163,19 @@ static void join_bound_tests(const translator *t, wk_tile_node *node) {
     operands[outside ? 2 : 1] = above->step.operands[0];
 }
 
+/* A ReLU needs half of a clamp's work. */
+static void drop_infinite_bound(const translator *t, wk_tile_node *node) {
+    const uint64_t infinity = 0x7f800000;
+    if (node->op != WK_OP_clamp) return;
+    const wk_tile_node *nodes = t->body.nodes, *high = &nodes[node->step.operands[2]];
+    if (high->step.kind != WK_STEP_CONSTANT || high->step.immediate != infinity ||
+        wk_phase_is_scalar(nodes[node->step.operands[0]].phase) ||
+        !wk_phase_is_scalar(nodes[node->step.operands[1]].phase))
+        return;
+    node->op = WK_OP_at_least;
+    node->operand_count = 2;
+}
+
 static int add_pointwise(translator *t, const wk_instruction *instruction) {
     wk_op op = instruction->op;
     wk_tile_step step = {WK_STEP_POINTWISE, .size = size_of(held_as(instruction->dtype))};
@@ -186,6 +199,7 @@ static int add_pointwise(translator *t, const wk_instruction *instruction) {
         node.step.kind = WK_STEP_CHAIN;
         node.cost = costly || op == WK_OP_div ? 2 * PLAIN_COST : CHAIN_COST;
         join_bound_tests(t, &node);
+        drop_infinite_bound(t, &node);
     }
     return add(t, node);
 }

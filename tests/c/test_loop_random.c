@@ -102,7 +102,8 @@ static void *new_array(wk_dtype dtype, const wk_map *map) {
 
 static int random_source(wk_dtype dtype) {
     if (one_in(5)) {
-        scalar value = fit(dtype, wk_dtype_is_float(dtype) ? real(random_real()) : integer(random_integer()));
+        double number = one_in(6) ? INFINITY : random_real(); /* a clamp to infinity has its own link */
+        scalar value = fit(dtype, wk_dtype_is_float(dtype) ? real(number) : integer(random_integer()));
         return add_instruction(&builder,
                                (wk_instruction){WK_OP_constant, dtype, {0}, WK_NO_ACCESS, value.integer});
     }

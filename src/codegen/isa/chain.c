@@ -13,7 +13,6 @@
 
 WK_INLINE vec apply(wk_op op, vec x, vec y, vec z) {
     switch ((int)op) {
-
     case WK_OP_neg: return -x;
     case WK_OP_abs: return vec_abs(x);
     case WK_OP_not: return (vec)(~(ivec)x);
@@ -32,6 +31,8 @@ WK_INLINE vec apply(wk_op op, vec x, vec y, vec z) {
     case WK_OP_lt: return (vec)(x < y);
     case WK_OP_le: return (vec)(x <= y);
     case WK_OP_mul_add: return x * y + z;
+    case WK_OP_mul_sub: return x * y - z;
+    case WK_OP_at_least: return vec_greater(y, x);
     case WK_OP_outside: return (vec)((x <= y) | (z <= x));
     case WK_OP_within: return (vec)((y <= x) & (x <= z));
     case WK_OP_fma: return vec_fma(x, y, z);
@@ -125,6 +126,7 @@ WK_INLINE void dispatch(vec carry[WIDTH], const wk_link *link, block at) {
         BINARY(le, 0);
         BINARY(le, 1);
         WITH_A_TILE(mul_add, 0);
+        TERNARY(mul_sub, 0);
         FORM(outside, 3, 0, 3);
         FORM(within, 3, 0, 3);
         TERNARY(fma, 0);
@@ -159,6 +161,7 @@ WK_INLINE const wk_link *run_until_store(vec carry[WIDTH], const wk_link *link, 
         SHORTCUT(if, mul, 1)
         SHORTCUT(if, add, 1)
         SHORTCUT(if, sub, 1)
+        SHORTCUT(if, at_least, 1)
         SHORTCUT(if, clamp, 2)
         if (link != first) continue;
         dispatch(carry, link, at);
