@@ -7,6 +7,7 @@ typedef struct wk_memo_entry {
     struct wk_memo_entry *next_in_bucket, *newer, *older;
     void *item;
     uint64_t hash;
+    size_t bytes;
     int count;
     int64_t words[];
 } entry;
@@ -72,6 +73,7 @@ static void forget(wk_memo *memo, entry *forgotten) {
     *link = forgotten->next_in_bucket;
     leave_order(memo, forgotten);
     memo->count--;
+    memo->bytes -= forgotten->bytes;
     memo->drop(forgotten->item);
     wk_free(forgotten);
 }
@@ -84,23 +86,26 @@ void *wk_memo_find(wk_memo *memo, const wk_key *key) {
     return found->item;
 }
 
-bool wk_memo_store(wk_memo *memo, const wk_key *key, void *item) {
+bool wk_memo_store(wk_memo *memo, const wk_key *key, void *item, size_t item_bytes) {
     size_t bytes = sizeof(int64_t) * (size_t)key->count;
     entry *added = key->incomplete ? NULL : wk_alloc(sizeof(entry) + bytes);
     if (!added) {
         memo->drop(item);
         return false;
     }
-    *added = (entry){.item = item, .hash = wk_key_hash(key), .count = key->count};
+    *added =
+        (entry){.item = item, .hash = wk_key_hash(key), .bytes = bytes + item_bytes, .count = key->count};
     memcpy(added->words, key->words, bytes);
 
     entry *replaced = find_entry(memo, key, added->hash);
-    if (replaced || memo->count == memo->limit) forget(memo, replaced ? replaced : memo->oldest);
+    if (replaced) forget(memo, replaced);
+    while (memo->count == memo->limit || memo->bytes > memo->byte_limit) forget(memo, memo->oldest);
     entry **bucket = &memo->buckets[added->hash % WK_MEMO_BUCKETS];
     added->next_in_bucket = *bucket;
     *bucket = added;
     make_newest(memo, added);
     memo->count++;
+    memo->bytes += added->bytes;
     return true;
 }
 

@@ -3,6 +3,7 @@
 #define WK_TRACE_MEMO_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define WK_KEY_INLINE_WORDS 128
@@ -30,18 +31,20 @@ static inline void wk_key_add(wk_key *key, int64_t word) {
 
 #define WK_MEMO_BUCKETS 4096
 
-/* Zero but for `limit` and `drop` is an empty table. The caller keeps other threads out. */
+/* Zero but for the limits and `drop` is an empty table. The caller keeps other threads out. */
 typedef struct {
     int limit;
+    size_t byte_limit; /* on the keys and items beside the newest */
     void (*drop)(void *item);
     int count;
+    size_t bytes;
     struct wk_memo_entry *newest, *oldest, *buckets[WK_MEMO_BUCKETS];
 } wk_memo;
 
 /* NULL if there is none. The item stays the table's. */
 void *wk_memo_find(wk_memo *memo, const wk_key *key);
 /* Takes the item, in place of any under that key. False, with the item dropped, when out of memory. */
-bool wk_memo_store(wk_memo *memo, const wk_key *key, void *item);
+bool wk_memo_store(wk_memo *memo, const wk_key *key, void *item, size_t item_bytes);
 void wk_memo_clear(wk_memo *memo);
 
 #endif

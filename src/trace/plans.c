@@ -14,7 +14,7 @@ static void free_plan(void *item) {
     wk_free(plan);
 }
 
-static wk_memo plans = {.limit = PLAN_LIMIT, .drop = free_plan};
+static wk_memo plans = {.limit = PLAN_LIMIT, .byte_limit = WK_PROGRAM_CACHE_BYTES, .drop = free_plan};
 
 typedef struct {
     const wk_batch *batch;
@@ -161,7 +161,7 @@ wk_status wk_plan_get(wk_batch *batch, int threads, const wk_plan **result, wk_e
         free_plan(plan);
         return status;
     }
-    if (!plan || !wk_memo_store(&plans, &batch->key, plan))
+    if (!plan || !wk_memo_store(&plans, &batch->key, plan, wk_program_bytes(plan->program)))
         return wk_fail(error, WK_NO_MEMORY, "out of memory while caching a program");
     *result = plan;
     return WK_OK;

@@ -2,6 +2,7 @@
  */
 #include "check.h"
 #include "runtime/pool.h"
+#include "trace/memo.h"
 #include "trace/trace.h"
 #include <pthread.h>
 
@@ -162,6 +163,24 @@ static void *count_up(void *fragment) {
     return NULL;
 }
 
+static void count_drop(void *drops) { ++*(int *)drops; }
+
+static void test_a_memo_forgets_its_oldest_items_when_they_are_large(void) {
+    static wk_memo memo = {.limit = 100, .byte_limit = 2500, .drop = count_drop};
+    int drops = 0;
+    wk_key key;
+    wk_key_start(&key);
+    for (int i = 0; i < 5; i++) {
+        wk_key_add(&key, i);
+        CHECK(wk_memo_store(&memo, &key, &drops, 1000), "no memory");
+    }
+    CHECK(drops == 2, "%d items were dropped", drops);
+    for (; key.count > 0; key.count--)
+        CHECK(!wk_memo_find(&memo, &key) == (key.count <= 2), "item %d has the wrong fate", key.count);
+    wk_memo_clear(&memo);
+    CHECK(memo.bytes == 0, "%zu bytes are left", memo.bytes);
+}
+
 static void test_threads_without_barriers(void) {
     wk_fragment *fragment = adding(&whole_shape, false);
     pthread_t threads[3];
@@ -177,6 +196,7 @@ int main(void) {
     test_random_writes(true);
     test_overlap_is_never_missed();
     test_a_failed_check_rolls_back_and_spreads();
+    test_a_memo_forgets_its_oldest_items_when_they_are_large();
     test_threads_without_barriers();
     CHECK(wk_trace_pending_count() == 0 && wk_pool_bytes_in_use() == 0, "something outlived its storage");
     return 0;

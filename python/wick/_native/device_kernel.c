@@ -16,7 +16,7 @@ typedef struct {
 static void drop_recipe(void *recipe) { Py_DECREF((PyObject *)recipe); }
 
 /* An item is a Recipe, or None for a call that cannot be lowered. The GIL guards the table. */
-static wk_memo recipes = {.limit = RECIPE_LIMIT, .drop = drop_recipe};
+static wk_memo recipes = {.limit = RECIPE_LIMIT, .byte_limit = SIZE_MAX, .drop = drop_recipe};
 
 static void complete_key(wk_arguments *arguments, int signature_length, const char *pattern) {
     wk_key *key = &arguments->signature;
@@ -50,7 +50,7 @@ static PyObject *remember(const kernel *self, wk_arguments *arguments, int signa
     int known = PySequence_Contains(self->patterns, pattern);
     if (known < 0 || (!known && PyList_Append(self->patterns, pattern) < 0)) return NULL;
     complete_key(arguments, signature_length, PyBytes_AsString(pattern));
-    wk_memo_store(&recipes, &arguments->signature, Py_NewRef(recipe));
+    wk_memo_store(&recipes, &arguments->signature, Py_NewRef(recipe), 0);
     return Py_NewRef(recipe);
 }
 
