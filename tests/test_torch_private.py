@@ -38,6 +38,18 @@ def test_call_composite_runs_an_ops_definition():
     assert private.call_composite(torch.ops.aten.square.default, torch.tensor(3)) == 9
 
 
+def test_call_with_derivative_records_the_op_for_autograd():
+    x = torch.tensor(3.0, requires_grad=True)
+    private.call_with_derivative(torch.ops.aten.mul.Tensor, x, x).backward()
+    assert x.grad == 6
+
+
+def test_is_in_forward_mode_only_inside_a_dual_level():
+    with torch.autograd.forward_ad.dual_level():
+        assert private.is_in_forward_mode()
+    assert not private.is_in_forward_mode()
+
+
 def test_hide_from_dynamo_skips_a_function_and_perhaps_its_callees(fresh_dynamo):
     def callee(x):
         return x + torch.compiler.is_compiling()

@@ -43,6 +43,15 @@ def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def call_with_derivative(op: OpOverload, *args: Any) -> Any:
+    """Runs PyTorch's autograd kernel for the op, and so the device's, even where another is registered."""
+    return op._op_dk(torch._C.DispatchKey.Autograd, *args)
+
+
+def is_in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def hide_from_dynamo(function: Callable[..., Any], callees_too: bool) -> None:
     """Dynamo leaves the function's frames alone. Unlike `torch.compiler.disable`, this imports nothing."""
     frames: Any = torch._C._dynamo.eval_frame

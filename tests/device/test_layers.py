@@ -44,6 +44,33 @@ def test_recurrent_layers(device, kind, options):
     assert_layer_agrees(device, kind(3, 4, **options), torch.randn(5, 2, 3, dtype=options.get("dtype")))
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_can_be_traced_and_take_complex_numbers(device, kind):
+    layer, x = kind(3, 4), torch.randn(2, 2, 3)
+    expected, x = layer(x)[0], x.to(device)
+    assert_same(torch.export.export(layer.to(device), (x,)).module()(x)[0], expected)
+    layer, x = kind(3, 4, dtype=torch.complex64), torch.randn(2, 2, 3, dtype=torch.complex64)
+    expected = layer(x)[0]
+    assert_same(layer.to(device)(x.to(device))[0], expected)
+
+
+def test_a_gru_in_forward_mode_and_in_inference_mode(device):
+    layer, x = nn.GRU(3, 4), torch.randn(2, 2, 3)
+    expected = torch.func.jvp(lambda t: layer(t)[0], (x,), (x,))
+    layer, x = layer.to(device), x.to(device)
+    assert_same(torch.func.jvp(lambda t: layer(t)[0], (x,), (x,))[1], expected[1])
+    with torch.inference_mode():
+        assert_same(layer(x)[0], expected[0])
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_recurrent_cells_compile_on_the_device(device, fresh_dynamo, kind):
+    cell, x = kind(3, 4, bias=False), torch.randn(2, 3)
+    expected = cell(x)[0]
+    assert_same(torch.compile(cell.to(device), backend="wick", fullgraph=True)(x.to(device))[0], expected)
+
+
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_lstm_with_projections(device):
     assert_layer_agrees(device, nn.LSTM(3, 4, proj_size=2), torch.randn(5, 2, 3))

@@ -13,7 +13,7 @@ from torch.library import Library
 
 from wick import _native, _ops
 from wick import _torch_private as private
-from wick._device import attention, fallback, recipes, recurrent, storages, transfers
+from wick._device import attention, cells, fallback, recipes, recurrent, storages, transfers
 from wick._device.identity import check_index, is_device
 from wick._ops.registry import aten, rule_names
 
@@ -49,7 +49,7 @@ def install(library: Library, everything: Library) -> None:
         **recurrent.KERNELS,
     }
     hooks: tuple[Callable[..., Any], ...] = (recipes.lower_call, _run, _run_any)
-    for function in (*hooks, *in_python.values(), *differentiable.values()):
+    for function in (*hooks, *in_python.values(), *differentiable.values(), *cells.KERNELS.values()):
         private.hide_from_dynamo(function, callees_too=True)
 
     kernels = {
@@ -64,7 +64,7 @@ def install(library: Library, everything: Library) -> None:
             kernels[name] = _native.Kernel(name, recipes.lower_call, _run, name in _SEE_NEGATION)
     for name, kernel in kernels.items():
         library.impl(name, kernel, "PrivateUse1")
-    for name, kernel in differentiable.items():
+    for name, kernel in (differentiable | cells.KERNELS).items():
         library.impl(name, kernel, "AutogradPrivateUse1")
     everything.fallback(_run_any, "PrivateUse1")
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wick._device import cells
 from wick._ops.registry import aten
 from wick._torch_private import call_composite
 
@@ -21,13 +22,13 @@ Step = Callable[[Tensor, State, Tensor, Tensor | None], State]
 
 
 def _lstm_step(projected: Tensor, state: State, weight: Tensor, _: Tensor | None) -> State:
-    results: State = aten("_thnn_fused_lstm_cell")(projected, state[0].mm(weight), state[1])
+    results: State = cells.lstm(projected, state[0].mm(weight), state[1])
     return results[:2]
 
 
 def _gru_step(projected: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> State:
     recalled = state[0].mm(weight) if bias is None else bias.addmm(state[0], weight)
-    results: State = aten("_thnn_fused_gru_cell")(projected, recalled, state[0])
+    results: State = cells.gru(projected, recalled, state[0])
     return results[:1]
 
 
