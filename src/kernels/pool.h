@@ -15,7 +15,8 @@ typedef struct {
 
 void wk_max_pool(const wk_pool *pool, const float *input, float *output, const wk_workspace *workspace);
 /* h * W + w of each window's maximum. */
-void wk_max_pool_index(const wk_pool *pool, const float *input, int32_t *index, const wk_workspace *workspace);
+void wk_max_pool_index(const wk_pool *pool, const float *input, int32_t *index,
+                       const wk_workspace *workspace);
 /* An index outside its window adds to nothing. */
 void wk_max_pool_grad(const wk_pool *pool, const float *output_grad, const int32_t *index, float *input_grad,
                       const wk_workspace *workspace);
