@@ -78,6 +78,7 @@ def _recorded_ops() -> Iterator[str]:
     yield from on_cpu - differentiable
     yield from _DEVICE_ONLY
     yield "_convolution"
+    yield "_grouped_mm"  # its definition slices by data, which would compile at every call
     yield from (name for name in composite | differentiable if name.startswith(_CPU_ONLY_COMPOSITES))
 
     families = {name.removeprefix("aten::").partition(".")[0].rstrip("_") for name in rule_names()}
