@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -44,6 +45,16 @@ void wk_os_prefer_huge_pages(void *block, size_t bytes) {
 }
 
 void wk_os_unmap(void *pages, size_t bytes) { munmap(pages, bytes); }
+
+void *wk_os_map_code(const void *code, size_t bytes) {
+    char *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) return NULL;
+    memcpy(pages, code, bytes);
+    __builtin___clear_cache(pages, pages + bytes);
+    if (mprotect(pages, bytes, PROT_READ | PROT_EXEC) == 0) return pages;
+    munmap(pages, bytes);
+    return NULL;
+}
 
 bool wk_os_start_thread(void *(*main)(void *), void *argument) {
     sigset_t all, before;

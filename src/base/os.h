@@ -17,6 +17,9 @@ void *wk_os_map(size_t bytes);
 void wk_os_prefer_huge_pages(void *block, size_t bytes);
 void wk_os_unmap(void *pages, size_t bytes);
 
+/* An executable copy of machine code, in pages that are never writable and executable at once; or NULL. */
+void *wk_os_map_code(const void *code, size_t bytes);
+
 /* Starts a detached thread that takes no signals. */
 bool wk_os_start_thread(void *(*main)(void *), void *argument);
 void wk_os_yield(void);
@@ -26,7 +29,14 @@ void wk_os_wake_all(atomic_uint *word);
 
 /* The library's locks on global state. They are held briefly, taken in this order, and are free after a fork.
  */
-typedef enum { WK_LOCK_PROGRAMS, WK_LOCK_PACKS, WK_LOCK_POOL, WK_LOCK_TEAMS, WK_LOCK_COUNT } wk_lock;
+typedef enum {
+    WK_LOCK_PROGRAMS,
+    WK_LOCK_PACKS,
+    WK_LOCK_POOL,
+    WK_LOCK_TEAMS,
+    WK_LOCK_CODE,
+    WK_LOCK_COUNT
+} wk_lock;
 void wk_os_lock(wk_lock lock);
 void wk_os_unlock(wk_lock lock);
 

@@ -202,7 +202,7 @@ static void emit_link(assigner *a, int id) {
     if (state->continues)
         link[-1].flags &= ~(unsigned)WK_LINK_ENDS;
     else
-        a->steps[a->step_count++] = (wk_tile_step){WK_STEP_CHAIN, .links = link};
+        a->steps[a->step_count++] = (wk_tile_step){WK_STEP_CHAIN, .links = link, .native = NULL};
 
     *link =
         (wk_link){.flags = WK_LINK_ENDS | (state->stored ? WK_LINK_STORES : 0), .destination = state->place};

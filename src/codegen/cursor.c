@@ -91,12 +91,18 @@ static void fold(const wk_cursor *c, const wk_tile_step *step) {
     }
 }
 
+static void run_chain(wk_isa isa, const wk_tile_step *step, char *const *places, int64_t count) {
+    int64_t done = step->native ? count / WK_JIT_BLOCK * WK_JIT_BLOCK : 0;
+    if (done) step->native(places, done);
+    if (done < count) wk_chains(isa)->run(step->links, places, done, count);
+}
+
 static void run_step(wk_cursor *c, const wk_tile_step *step, wk_tile tile, bool scalar) {
     const wk_tiled_loop *loop = c->loop;
     char *const *places = c->places;
     wk_tile_pitch dense = dense_pitch(tile), source = step->scalars ? no_pitch : dense;
     switch (step->kind) {
-    case WK_STEP_CHAIN: wk_chains(loop->isa)->run(step->links, places, wk_tile_count(tile)); break;
+    case WK_STEP_CHAIN: run_chain(loop->isa, step, places, wk_tile_count(tile)); break;
     case WK_STEP_POINTWISE: {
         const void *operands[3] = {places[step->operands[0]], places[step->operands[1]],
                                    places[step->operands[2]]};

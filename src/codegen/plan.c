@@ -55,6 +55,18 @@ static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling) {
     plan_body(plan, tiling);
 }
 
+/* A short chain waits for memory anyway, and a small loop would not repay a page of code. */
+static void compile_chains(wk_tiled_loop *plan, const wk_loop *loop) {
+    enum { FEWEST_LINKS = 3, FEWEST_ELEMENTS = 4096 };
+    if (plan->isa != WK_AVX2 || wk_shape_count(&loop->shape) < FEWEST_ELEMENTS) return;
+    for (int i = plan->code.phase_starts[WK_PHASE_TILE]; i < plan->code.phase_starts[WK_PHASE_TILE + 1];
+         i++) {
+        wk_tile_step *step = &plan->code.steps[i];
+        if (step->kind == WK_STEP_CHAIN && wk_chain_length(step->links) >= FEWEST_LINKS)
+            step->native = wk_jit_avx2(step->links);
+    }
+}
+
 /* For each access, the bytes that a stride of 1 stands for. An iota counts in its own units. */
 static const int *unit_sizes(const wk_loop *loop, wk_arena *arena) {
     int *sizes = WK_NEW(arena, int, loop->access_count);
@@ -155,6 +167,7 @@ const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, wk_aren
     *space = wk_space_of(loop, arena);
     wk_tiling tiling = {.loop = loop, .space = space, .isa = target.isa, .arena = arena};
     plan_tile(plan, &tiling);
+    compile_chains(plan, loop);
     plan_grid(plan, &tiling);
     plan_folds(plan, space->reduced);
     plan_tasks(plan, wk_shape_count(&loop->shape), target.threads);

@@ -98,6 +98,12 @@ enum {
     WK_LINK_ENDS = 8,   /* the chain's last link, which also stores */
 };
 
+static inline int wk_chain_length(const wk_link *links) {
+    int count = 1;
+    while (!(links[count - 1].flags & WK_LINK_ENDS)) count++;
+    return count;
+}
+
 /* `carried` is the operand that the carry stands for; where the first two commute, it is not the second.
  * Bit i of `scalars` is set if operands[i] is a scalar. */
 #define WK_LINK_CODE(op, carried, scalars) ((op) * 12 + (carried) * 4 + (scalars))
@@ -112,7 +118,8 @@ enum {
 #define WK_OP_at_least ((wk_op)(WK_OP_COUNT + 4)) /* clamp(x, y, infinity), for a scalar y */
 
 typedef struct {
-    void (*run)(const wk_link *links, char *const *places, int64_t count);
+    /* Runs the elements from `start`, a multiple of WK_GRANULE, to `count`. */
+    void (*run)(const wk_link *links, char *const *places, int64_t start, int64_t count);
     int block; /* counts that are multiples of this run fastest */
 } wk_chain_runner;
 WK_DECLARE_PER_ISA(wk_chain_runner, wk_chains)

@@ -5,6 +5,7 @@
 #ifndef WK_CODEGEN_TILED_H
 #define WK_CODEGEN_TILED_H
 
+#include "codegen/jit.h"
 #include "codegen/space.h"
 
 #define WK_NONE (-1)
@@ -40,7 +41,10 @@ typedef struct {
     union {
         wk_pointwise *pointwise;
         wk_move *move;
-        const wk_link *links;
+        struct {
+            const wk_link *links;
+            wk_native_chain *native; /* or NULL */
+        };
         uint64_t immediate; /* a constant's bits, or an iota's first element */
         int reductions[2];  /* one, or a sum and a dot */
         struct {
@@ -89,7 +93,7 @@ typedef struct {
 
 /* Places are numbered accesses first, then constants, then slots. */
 typedef struct {
-    const wk_tile_step *steps;
+    wk_tile_step *steps;
     int phase_starts[WK_PHASE_COUNT + 1];
     int binding_count, constant_count, slot_count;
     const wk_binding *bindings;
