@@ -15,6 +15,7 @@ from bench.measure import measure
 from bench.process import ROOT
 from bench.report import as_json, as_markdown
 from bench.runners import RUNNERS
+from bench.suites import SUITES, Section, run_suite
 from bench.workloads import WORKLOADS
 
 
@@ -36,7 +37,8 @@ def positive(text: str) -> int:
 def parse(command_line: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    for short, long, names in (("-w", "--workloads", WORKLOADS), ("-r", "--runners", RUNNERS)):
+    choices = (("-w", "--workloads", [*WORKLOADS, *SUITES]), ("-r", "--runners", list(RUNNERS)))
+    for short, long, names in choices:
         explanation = f"names or glob patterns, with commas between: {', '.join(names)}"
         add(short, long, type=partial(matching, names), default="*", help=explanation)
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="default: %(default)s")
@@ -62,17 +64,19 @@ def main(command_line: Sequence[str] | None = None) -> int:
     progress.say("Measuring the machine's limits")
     machine = describe_machine(arguments.peak.resolve(), options.threads)
     results: list[Result] = []
+    sections: list[Section] = []
     for number, name in enumerate(arguments.workloads, 1):
-        workload = WORKLOADS[name]
-        progress.say(f"[{number}/{len(arguments.workloads)}] {workload.title}")
-        if runners := [runner for runner in workload.runners if runner in arguments.runners]:
-            results += measure(workload, runners, options)
+        progress.say(f"[{number}/{len(arguments.workloads)}] {name}")
+        if name in SUITES:
+            sections.append(run_suite(name, options))
+        elif runners := [runner for runner in WORKLOADS[name].runners if runner in arguments.runners]:
+            results += measure(WORKLOADS[name], runners, options)
         # Written each time, so that an interrupted run keeps what it has measured.
-        (directory / "results.md").write_text(as_markdown(results, machine, options))
-        (directory / "results.json").write_text(as_json(results, machine, options))
-    print(as_markdown(results, machine, options))
+        (directory / "results.md").write_text(as_markdown(results, sections, machine, options))
+        (directory / "results.json").write_text(as_json(results, sections, machine, options))
+    print(as_markdown(results, sections, machine, options))
     progress.say(f"Wrote results.md and results.json in {directory}")
-    return int(any(result.failure for result in results))
+    return int(any(result.failure for result in results) or any(section.failure for section in sections))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ from itertools import groupby
 
 from bench.entry import Options, Result
 from bench.machine import Machine
-from bench.targets import verdicts
+from bench.suites import Section
+from bench.targets import Verdict, verdicts
 from bench.workloads import WORKLOADS
 
 
@@ -79,10 +80,20 @@ def machine_section(machine: Machine, options: Options) -> Iterable[str]:
     )
 
 
-def as_markdown(results: Sequence[Result], machine: Machine, options: Options) -> str:
+def all_verdicts(results: Sequence[Result], sections: Sequence[Section], machine: Machine) -> list[Verdict]:
+    return [*verdicts(results, machine), *(verdict for section in sections for verdict in section.verdicts)]
+
+
+def as_markdown(
+    results: Sequence[Result], sections: Sequence[Section], machine: Machine, options: Options
+) -> str:
     blocks = list(machine_section(machine, options))
     for name, group in groupby(results, key=lambda result: result.workload):
         blocks += workload_section(name, list(group), machine)
+    for section in sections:
+        blocks += [f"### {section.title}", *section.blocks]
+        if section.failure:
+            blocks.append(f"**Failed:** {section.failure}")
     rows = [
         [
             v.workload,
@@ -91,14 +102,16 @@ def as_markdown(results: Sequence[Result], machine: Machine, options: Options) -
             f"{v.relation} {v.bound:g}",
             "met" if v.met else "**missed**",
         ]
-        for v in verdicts(results, machine)
+        for v in all_verdicts(results, sections, machine)
     ]
     if rows:
         blocks += ["### Targets", table(["Workload", "Quantity", "Measured", "Target", "Verdict"], rows)]
     return "\n\n".join(blocks) + "\n"
 
 
-def as_json(results: Sequence[Result], machine: Machine, options: Options) -> str:
+def as_json(
+    results: Sequence[Result], sections: Sequence[Section], machine: Machine, options: Options
+) -> str:
     def summary(result: Result) -> dict[str, object]:
         statistics = {"median": result.median, "spread": result.spread} if result.samples else {}
         return {**asdict(result), **statistics, "samples": len(result.samples)}
@@ -108,6 +121,6 @@ def as_json(results: Sequence[Result], machine: Machine, options: Options) -> st
         "rounds": options.rounds,
         "warm": options.warm,
         "results": [summary(result) for result in results],
-        "targets": [asdict(verdict) for verdict in verdicts(results, machine)],
+        "targets": [asdict(verdict) for verdict in all_verdicts(results, sections, machine)],
     }
     return json.dumps(run, indent=1) + "\n"

@@ -63,8 +63,8 @@ def test_the_search_combines_settings_and_remembers_the_best(tmp_path, monkeypat
 
 def test_a_workload_is_measured_checked_and_reported(tmp_path):
     results = measure(WORKLOADS["record-op"], ["wick-device"], options(tmp_path))
-    (result,) = json.loads(as_json(results, MACHINE, options(tmp_path)))["results"]
+    (result,) = json.loads(as_json(results, [], MACHINE, options(tmp_path)))["results"]
     assert result["failure"] == ""
     assert result["median"] > 0
     assert result["metrics"]["ops_per_step"] >= 100
-    assert "wick-device: µs an op" in as_markdown(results, MACHINE, options(tmp_path))
+    assert "wick-device: µs an op" in as_markdown(results, [], MACHINE, options(tmp_path))
