@@ -26,10 +26,10 @@ def duration(seconds: float) -> str:
 
 
 def share_of_peak(result: Result, machine: Machine) -> str:
-    if result.flops:
-        return f"{result.flops / result.median / machine.flops_per_second:.0%} of FMA"
     if moved := WORKLOADS[result.workload].bytes_moved:
         return f"{moved / result.median / machine.bytes_per_second:.0%} of bandwidth"
+    if result.flops:
+        return f"{result.flops / result.median / machine.flops_per_second:.0%} of FMA"
     return ""
 
 

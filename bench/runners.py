@@ -106,8 +106,8 @@ class Runner:
 
 APPLIES_TO = {
     "layout": (Kind.INFERENCE, Kind.TRAINING),
-    "allocator": (Kind.INFERENCE, Kind.TRAINING, Kind.KERNEL),
-    "wrapper": (Kind.INFERENCE, Kind.TRAINING, Kind.KERNEL),
+    "allocator": tuple(kind for kind in Kind if kind is not Kind.RECORDING),
+    "wrapper": tuple(kind for kind in Kind if kind is not Kind.RECORDING),
     "optimizer": (Kind.TRAINING,),
 }
 

@@ -71,6 +71,24 @@ def judge_inference(judge: Judge) -> None:
         judge.metric(runner, "fallbacks", "fallbacks", 0)
 
 
+def judge_sequence(judge: Judge) -> None:
+    for runner, peers in (
+        ("wick", DEFAULT_PEERS),
+        ("wick-frozen", FROZEN_PEERS),
+        ("wick-device", FROZEN_PEERS),
+    ):
+        judge.speed_up(runner, peers, 1.1)
+        judge.metric(runner, "fallbacks", "fallbacks", 0)
+
+
+def judge_decoding(judge: Judge, machine: Machine) -> None:
+    for runner in filter(judge.ran, ("wick", "wick-frozen", "wick-device")):
+        judge.speed_up(runner, ["eager"], 1.5)
+        streamed = WORKLOADS[judge.workload].bytes_moved / judge.results[runner].median
+        judge.at_least(0.8, f"{runner}: share of the bandwidth", streamed / machine.bytes_per_second)
+        judge.metric(runner, "fallbacks", "fallbacks", 0)
+
+
 def judge_start(judge: Judge) -> None:
     for runner in ("wick", "wick-frozen"):
         judge.metric(runner, "compile_seconds", "Wick's own compile time, s", 0.3)
@@ -115,6 +133,10 @@ def verdicts(results: Sequence[Result], machine: Machine) -> Iterator[Verdict]:
         judge = Judge(name, results)
         if WORKLOADS[name].kind is Kind.INFERENCE:
             judge_inference(judge)
+        if WORKLOADS[name].kind is Kind.SEQUENCE:
+            judge_sequence(judge)
+        if WORKLOADS[name].kind is Kind.DECODING:
+            judge_decoding(judge, machine)
         if name == "resnet18":
             judge_start(judge)
         if name == "train-resnet18":

@@ -8,6 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from bench import language
+
 Built = tuple[nn.Module, tuple[Tensor, ...]]
 
 CHAIN_LENGTH = 1 << 20
@@ -17,6 +19,8 @@ RECORDED_OPS = 100
 class Kind(Enum):
     INFERENCE = "one forward pass"
     TRAINING = "forward, backward and SGD with momentum"
+    SEQUENCE = "one forward pass over all tokens"
+    DECODING = "one new token after 128, in a static cache of 256"
     KERNEL = "one call"
     RECORDING = "one op, without the barrier that runs it"
 
@@ -28,7 +32,7 @@ class Workload:
     kind: Kind
     build: Callable[[], Built]
     runners: tuple[str, ...]
-    # The least traffic that a call needs, for a workload that has no multiply-adds to count.
+    # The least traffic that a call needs, for a workload that memory limits.
     bytes_moved: int = 0
 
 
@@ -101,6 +105,8 @@ class Views(nn.Module):
 
 ALL = ("eager", "inductor", "inductor-frozen", "onnxruntime", "lazy", "wick", "wick-frozen", "wick-device")
 TRAINERS = ("eager", "inductor", "wick", "wick-device")
+READERS = tuple(runner for runner in ALL if runner != "lazy")
+DECODERS = ("eager", "wick", "wick-frozen", "wick-device")
 MULTIPLIERS = ("eager", "onnxruntime", "wick", "wick-frozen")
 DEVICES = ("eager", "lazy", "wick-device")
 
@@ -124,6 +130,34 @@ WORKLOADS = {
                 TRAINERS,
             )
             for name in ("resnet18", "mobilenet_v2")
+        ),
+        *(
+            Workload(
+                name,
+                f"{title}, 1×128 tokens",
+                Kind.SEQUENCE,
+                partial(language.whole_sequence, model, generates),
+                READERS,
+            )
+            for name, title, model, generates in (
+                ("bert", "BERT-base", language.BERT, False),
+                ("gpt2", "GPT-2", language.GPT2, True),
+            )
+        ),
+        *(
+            Workload(
+                f"decode-{name}",
+                f"Decoding with {title}",
+                Kind.DECODING,
+                partial(language.next_token, model),
+                DECODERS,
+                bytes_moved=4 * weights,
+            )
+            # GPT-2's count leaves out the table of positions, of which a step reads one row.
+            for name, title, model, weights in (
+                ("gpt2", "GPT-2", language.GPT2, 123_653_376),
+                ("smollm", "SmolLM2-135M", language.SMOLLM, 134_515_008),
+            )
         ),
         *(
             Workload(
