@@ -53,7 +53,7 @@ class NextToken(nn.Module):
         self.model = model
         self.cache: Any = StaticCache(model.config, max_cache_len=2 * prompt.shape[1])
         with torch.no_grad():
-            model(prompt, past_key_values=self.cache, logits_to_keep=1)
+            model(prompt, cache=self.cache, logits_to_keep=1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Takes the cache along in `.to()`."""
@@ -65,7 +65,7 @@ class NextToken(nn.Module):
         return self
 
     def forward(self, token: Tensor) -> Tensor:
-        logits: Tensor = self.model(token, past_key_values=self.cache).logits
+        logits: Tensor = self.model(token, cache=self.cache).logits
         for layer in self.cache.layers:
             layer.cumulative_length.sub_(1)
         return logits
