@@ -56,19 +56,31 @@ static bool reserve(wk_graph *graph, void *field, size_t item_size, int count, i
     return true;
 }
 
-static wk_id append(wk_graph *graph, wk_node node) {
-    int64_t *attributes = allocate(graph, sizeof(int64_t) * (size_t)node.attribute_count);
-    bool is_input = node.op == WK_OP_input;
-    if (!attributes ||
-        !reserve(graph, (void *)&graph->nodes, sizeof node, graph->node_count, &graph->node_capacity) ||
+/* The copy points to the node's own attributes. */
+static wk_id append_sharing(wk_graph *graph, const wk_node *node, const wk_id *renamed) {
+    bool is_input = node->op == WK_OP_input;
+    if (!reserve(graph, (void *)&graph->nodes, sizeof *node, graph->node_count, &graph->node_capacity) ||
         (is_input &&
          !reserve(graph, (void *)&graph->inputs, sizeof(wk_id), graph->input_count, &graph->input_capacity)))
         return WK_NO_VALUE;
-    for (int i = 0; i < node.attribute_count; i++) attributes[i] = node.attributes[i];
-    node.attributes = attributes;
     if (is_input) graph->inputs[graph->input_count++] = graph->node_count;
-    graph->nodes[graph->node_count] = node;
+    wk_node *copy = &graph->nodes[graph->node_count];
+    *copy = *node;
+    for (int i = 0; renamed && i < node->operand_count; i++) copy->operands[i] = renamed[node->operands[i]];
     return graph->node_count++;
+}
+
+wk_id wk_graph_import(wk_graph *graph, const wk_node *node, const wk_id *renamed) {
+    int64_t *attributes = allocate(graph, sizeof(int64_t) * (size_t)node->attribute_count);
+    wk_id id = attributes ? append_sharing(graph, node, renamed) : WK_NO_VALUE;
+    if (id == WK_NO_VALUE) return id;
+    for (int i = 0; i < node->attribute_count; i++) attributes[i] = node->attributes[i];
+    graph->nodes[id].attributes = attributes;
+    return id;
+}
+
+wk_id wk_graph_import_from(wk_graph *graph, const wk_graph *from, wk_id id, const wk_id *renamed) {
+    return (from->arena == graph->arena ? append_sharing : wk_graph_import)(graph, &from->nodes[id], renamed);
 }
 
 wk_id wk_graph_add(wk_graph *graph, wk_op op, int operand_count, const wk_id *operands, int attribute_count,
@@ -83,7 +95,8 @@ wk_id wk_graph_add(wk_graph *graph, wk_op op, int operand_count, const wk_id *op
                     .attributes = attributes,
                     .origin = graph->node_count};
     for (int i = 0; i < operand_count && i < WK_MAX_OPERANDS; i++) node.operands[i] = operands[i];
-    return wk_infer(graph, &node, &graph->error) == WK_OK ? append(graph, node) : failed(graph);
+    return wk_infer(graph, &node, &graph->error) == WK_OK ? wk_graph_import(graph, &node, NULL)
+                                                          : failed(graph);
 }
 
 /* Adds a node with the attributes [first, sizes..., strides...]. */
@@ -122,21 +135,31 @@ wk_id wk_graph_add_constant(wk_graph *graph, wk_dtype dtype, const wk_shape *sha
     return wk_graph_add(graph, WK_OP_constant, 0, NULL, 2 + shape->rank, attributes);
 }
 
+static bool claim_input(wk_graph *graph, int input) {
+    if (input >= graph->written_count) {
+        int count = 2 * graph->input_count;
+        bool *grown = allocate(graph, (size_t)count);
+        if (!grown) return false;
+        if (graph->written_count) memcpy(grown, graph->is_written, (size_t)graph->written_count);
+        graph->is_written = grown;
+        graph->written_count = count;
+    }
+    bool is_free = !graph->is_written[input];
+    if (!is_free) wk_fail(&graph->error, WK_BAD_ARGUMENT, "output: input %d is already written", input);
+    graph->is_written[input] = true;
+    return is_free;
+}
+
 wk_status wk_graph_add_output(wk_graph *graph, const wk_graph_output *output) {
     if (wk_check_output(graph, output, &graph->error) != WK_OK ||
         !reserve(graph, (void *)&graph->outputs, sizeof *output, graph->output_count,
-                 &graph->output_capacity)) {
+                 &graph->output_capacity) ||
+        (output->placement == WK_INTO_INPUT && !claim_input(graph, output->input))) {
         failed(graph);
         return graph->error.status;
     }
     graph->outputs[graph->output_count++] = *output;
     return WK_OK;
-}
-
-wk_id wk_graph_import(wk_graph *graph, const wk_node *node, const wk_id *renamed) {
-    wk_node copy = *node;
-    for (int i = 0; renamed && i < node->operand_count; i++) copy.operands[i] = renamed[node->operands[i]];
-    return append(graph, copy);
 }
 
 static wk_status check_argument(wk_graph *graph, wk_id argument, const wk_node *parameter) {
@@ -172,6 +195,7 @@ wk_status wk_graph_inline(wk_graph *graph, const wk_graph *fragment, const wk_id
 
 int wk_epilogue_operand(const wk_node *node, unsigned part) {
     unsigned earlier = node->epilogue & (part - 1);
+    if (!earlier) return wk_ops[node->op].operand_count;
     unsigned pairs = earlier & (WK_WITH_SCALE_SHIFT | WK_WITH_CLAMP);
     return wk_ops[node->op].operand_count + __builtin_popcount(earlier) + __builtin_popcount(pairs);
 }

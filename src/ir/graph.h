@@ -62,6 +62,8 @@ struct wk_graph {
     wk_node *nodes;
     wk_id *inputs;
     wk_graph_output *outputs;
+    bool *is_written; /* by input, up to `written_count`: an output goes into it */
+    int written_count;
     int node_count, input_count, output_count;
     int node_capacity, input_capacity, output_capacity;
     wk_error error; /* the last failure of a call below; a failed call leaves the graph as it was */
@@ -86,6 +88,8 @@ wk_status wk_graph_inline(wk_graph *graph, const wk_graph *fragment, const wk_id
 
 /* Appends a copy of another graph's node, unchecked; `renamed`, if set, gives its operands' names here. */
 wk_id wk_graph_import(wk_graph *graph, const wk_node *node, const wk_id *renamed);
+/* The same for node `id` of `from`. Graphs of one arena share the attributes. */
+wk_id wk_graph_import_from(wk_graph *graph, const wk_graph *from, wk_id id, const wk_id *renamed);
 
 /* Where the operands of one part of the node's epilogue start, or would. */
 int wk_epilogue_operand(const wk_node *node, unsigned part);

@@ -263,9 +263,6 @@ wk_status wk_check_output(const wk_graph *graph, const wk_graph_output *output, 
     if (output->placement != WK_INTO_INPUT) return WK_OK;
     if (output->input < 0 || output->input >= graph->input_count)
         return wk_fail(error, WK_BAD_ARGUMENT, "output: there is no input %d", output->input);
-    for (int i = 0; i < graph->output_count && &graph->outputs[i] != output; i++)
-        if (graph->outputs[i].placement == WK_INTO_INPUT && graph->outputs[i].input == output->input)
-            return wk_fail(error, WK_BAD_ARGUMENT, "output: input %d is already written", output->input);
     const wk_node *input = &graph->nodes[graph->inputs[output->input]];
     wk_map layout = wk_node_map(input);
     WK_TRY(check_layout(&input->shape, &layout, error));

@@ -20,8 +20,8 @@ typedef enum {
 
 extern const char *const wk_pass_names[WK_PASS_COUNT];
 
-/* Drops the nodes that no output needs; inputs stay. */
-wk_graph *wk_drop_dead(const wk_graph *graph, wk_arena *arena);
+/* Drops the nodes that no output needs; inputs stay. Unlike the others, it works in place. */
+wk_graph *wk_drop_dead(wk_graph *graph, wk_arena *arena);
 /* Replaces work on empty values, and reductions over nothing, so that no later stage meets them. */
 wk_graph *wk_remove_degenerate(const wk_graph *graph, wk_arena *arena);
 /* Folds constants, composes views, drops identities and shares equal nodes. */
@@ -31,7 +31,7 @@ wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena);
 /* Moves element-wise ops into the GEMM or convolution before them. */
 wk_graph *wk_attach_epilogues(const wk_graph *graph, wk_arena *arena);
 /* Moves every `require` to the front, so that inputs can be overwritten once nothing can fail. */
-wk_graph *wk_hoist_checks(const wk_graph *graph, wk_arena *arena);
+const wk_graph *wk_hoist_checks(const wk_graph *graph, wk_arena *arena);
 
 /* Splits off what depends only on the frozen inputs. Both parts take all the inputs, and `rest` then takes
  * the outputs of `prelude`, which are row-major. The two are empty graphs that have no escape. */

@@ -3,13 +3,15 @@
  * Steps give the lower part of an array to the first thread and the upper part to the last, and writing a
  * line that another core holds is slow. So a buffer prefers to share its middle with an earlier one: the
  * memory below that point then stays with the same cores. Where this would cost much memory, each takes the
- * lowest place. */
+ * lowest place.
+ *
+ * That takes quadratic time, so a long program is planned by plan_sweep.c instead. */
 #include "base/memory.h"
-#include "passes/schedule.h"
+#include "passes/plan_sweep.h"
 #include <stdlib.h>
 #include <string.h>
 
-enum { SMALLEST_CENTRED = 32 << 10, MOST_CENTRES = 16, FREE_EXTRA_BYTES = 1 << 20 };
+enum { SMALLEST_CENTRED = 32 << 10, MOST_CENTRES = 16, FREE_EXTRA_BYTES = 1 << 20, MOST_BUFFERS = 2048 };
 
 typedef struct {
     wk_buffer *placed; /* by rising offset */
@@ -69,9 +71,14 @@ size_t wk_plan_memory(wk_buffer **buffers, int count, bool reuses, wk_arena *are
         for (int i = 0; i < count; i++) buffers[i]->offset = i ? end_of(buffers[i - 1]) : 0;
         return count ? end_of(buffers[count - 1]) : 0;
     }
+    if (count > MOST_BUFFERS) return wk_plan_by_sweep(buffers, count, arena);
     qsort((void *)buffers, (size_t)count, sizeof *buffers, compare_sizes);
-    size_t tightest = place_all(buffers, count, false, arena),
-           centred = place_all(buffers, count, true, arena);
-    return centred <= tightest + tightest / 32 + FREE_EXTRA_BYTES ? centred
-                                                                  : place_all(buffers, count, false, arena);
+    size_t tightest = place_all(buffers, count, false, arena);
+    if (count == 0 || buffers[0]->bytes < SMALLEST_CENTRED) return tightest;
+    size_t *lowest = WK_NEW(arena, size_t, count);
+    for (int i = 0; i < count; i++) lowest[i] = buffers[i]->offset;
+    size_t centred = place_all(buffers, count, true, arena);
+    if (centred <= tightest + tightest / 32 + FREE_EXTRA_BYTES) return centred;
+    for (int i = 0; i < count; i++) buffers[i]->offset = lowest[i];
+    return tightest;
 }

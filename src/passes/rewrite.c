@@ -8,7 +8,7 @@ wk_rewrite wk_rewrite_start(const wk_graph *from, wk_arena *arena) {
 }
 
 wk_id wk_rewrite_keep(wk_rewrite *rewrite, wk_id id) {
-    rewrite->renamed[id] = wk_graph_import(rewrite->to, &rewrite->from->nodes[id], rewrite->renamed);
+    rewrite->renamed[id] = wk_graph_import_from(rewrite->to, rewrite->from, id, rewrite->renamed);
     return rewrite->renamed[id];
 }
 

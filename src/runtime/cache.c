@@ -1,117 +1,66 @@
 /* The program cache: graphs that are the same, node for node, share one program. */
 #include "base/error.h"
-#include "base/memory.h"
-#include "base/numbers.h"
+#include "base/memo.h"
 #include "base/os.h"
 #include "runtime/compile.h"
-#include <string.h>
 
-enum { CAPACITY = 512 };
+static void drop_program(void *program) { wk_program_free(program); }
 
-/* A graph and its settings, spelled out as words. */
-typedef struct {
-    int64_t *words; /* NULL while only counting */
-    size_t count;
-    uint64_t hash;
-} key;
+static wk_memo programs = {.byte_limit = WK_PROGRAM_CACHE_BYTES, .drop = drop_program};
 
-typedef struct {
-    key key;
-    wk_program *program;
-    uint64_t last_use;
-    size_t bytes;
-} entry;
-
-static entry entries[CAPACITY];
-static uint64_t use_count;
-static size_t total_bytes;
-
-static void put(key *self, int64_t word) {
-    if (self->words) self->words[self->count] = word;
-    self->count++;
-    self->hash = wk_hash(self->hash, (uint64_t)word);
-}
-
-static key spell(const wk_graph *graph, const wk_settings *settings, int64_t *words) {
-    key self = {.words = words};
-    put(&self, settings->target.isa);
-    put(&self, settings->target.threads);
-    put(&self, settings->disabled_passes);
-    put(&self, graph->node_count);
-    for (wk_id id = 0; id < graph->node_count; id++) {
-        const wk_node *node = &graph->nodes[id];
-        put(&self, (int64_t)node->op << 32 | node->attribute_count);
-        for (int i = 0; i < node->operand_count; i++) put(&self, node->operands[i]);
-        for (int i = 0; i < node->attribute_count; i++) put(&self, node->attributes[i]);
+static void spell(wk_key *key, const wk_graph *graph, const wk_settings *settings) {
+    wk_key_add(key, settings->target.isa);
+    wk_key_add(key, settings->target.threads);
+    wk_key_add(key, settings->disabled_passes);
+    wk_key_add(key, graph->node_count);
+    for (const wk_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
+        wk_key_add(key, (int64_t)node->op << 32 | node->attribute_count);
+        for (int i = 0; i < node->operand_count; i++) wk_key_add(key, node->operands[i]);
+        wk_key_append(key, node->attributes, node->attribute_count);
     }
     for (int i = 0; i < graph->output_count; i++) {
         const wk_graph_output *output = &graph->outputs[i];
-        put(&self, (int64_t)output->placement << 32 | output->value);
-        if (output->placement == WK_INTO_INPUT) put(&self, output->input);
-        for (int d = 0; output->placement == WK_GIVEN_LAYOUT && d < graph->nodes[output->value].shape.rank;
-             d++)
-            put(&self, output->layout.strides[d]);
+        wk_key_add(key, (int64_t)output->placement << 32 | output->value);
+        if (output->placement == WK_INTO_INPUT) wk_key_add(key, output->input);
+        if (output->placement == WK_GIVEN_LAYOUT)
+            wk_key_append(key, output->layout.strides, graph->nodes[output->value].shape.rank);
     }
-    return self;
 }
 
-static wk_program *find(const key *wanted) {
-    wk_program *program = NULL;
+static wk_program *find(const wk_key *key) {
     wk_os_lock(WK_LOCK_PROGRAMS);
-    for (entry *at = entries; !program && at < entries + CAPACITY; at++) {
-        if (at->key.hash != wanted->hash || at->key.count != wanted->count ||
-            memcmp(at->key.words, wanted->words, wanted->count * sizeof(int64_t)) != 0)
-            continue;
-        at->last_use = ++use_count;
-        program = at->program;
-        wk_program_retain(program);
-    }
+    wk_program *program = wk_memo_find(&programs, key);
+    if (program) wk_program_retain(program);
     wk_os_unlock(WK_LOCK_PROGRAMS);
     return program;
 }
 
-static void replace(entry *slot, entry with) {
-    wk_free(slot->key.words);
-    wk_program_free(slot->program);
-    total_bytes += with.bytes - slot->bytes;
-    *slot = with;
-}
-
-/* An empty slot is older than any program. */
-static entry *oldest(bool may_be_empty) {
-    entry *found = NULL;
-    for (entry *at = entries; at < entries + CAPACITY; at++)
-        if ((may_be_empty || at->program) && (!found || at->last_use < found->last_use)) found = at;
-    return found;
-}
-
-static void insert(key owned, wk_program *program) {
-    wk_program_retain(program);
+static wk_status compile_and_keep(const wk_key *key, const wk_graph *graph, const wk_settings *settings,
+                                  wk_program **program, wk_error *error) {
+    WK_TRY(wk_program_compile(graph, settings, program, error));
+    wk_program_retain(*program);
     wk_os_lock(WK_LOCK_PROGRAMS);
-    while (total_bytes > WK_PROGRAM_CACHE_BYTES) replace(oldest(false), (entry){0});
-    size_t bytes = wk_program_bytes(program) + owned.count * sizeof *owned.words;
-    replace(oldest(true), (entry){owned, program, ++use_count, bytes});
+    bool is_kept = wk_memo_store(&programs, key, *program, wk_program_bytes(*program));
     wk_os_unlock(WK_LOCK_PROGRAMS);
+    if (is_kept) return WK_OK;
+    wk_program_free(*program);
+    *program = NULL;
+    return wk_fail(error, WK_NO_MEMORY, "out of memory while caching a program");
 }
 
 wk_status wk_program_get(const wk_graph *graph, const wk_settings *settings, wk_program **program,
                          wk_error *error) {
-    *program = NULL;
-    int64_t *words = wk_alloc(spell(graph, settings, NULL).count * sizeof *words);
-    if (!words) return wk_fail(error, WK_NO_MEMORY, "out of memory while compiling");
-    key wanted = spell(graph, settings, words);
-    *program = find(&wanted);
-    bool is_new = !*program;
-    wk_status status = is_new ? wk_program_compile(graph, settings, program, error) : WK_OK;
-    if (is_new && status == WK_OK)
-        insert(wanted, *program);
-    else
-        wk_free(words);
+    wk_key key;
+    wk_key_start(&key);
+    spell(&key, graph, settings);
+    *program = find(&key);
+    wk_status status = *program ? WK_OK : compile_and_keep(&key, graph, settings, program, error);
+    wk_key_free(&key);
     return status;
 }
 
 void wk_program_cache_clear(void) {
     wk_os_lock(WK_LOCK_PROGRAMS);
-    for (int i = 0; i < CAPACITY; i++) replace(&entries[i], (entry){0});
+    wk_memo_clear(&programs);
     wk_os_unlock(WK_LOCK_PROGRAMS);
 }

@@ -8,13 +8,15 @@
 #include "runtime/debug.h"
 #include "runtime/step.h"
 
-static const wk_graph *checked(const char *stage, const wk_graph *graph, wk_arena *arena) {
+static void verify(const wk_graph *graph, wk_arena *arena) {
     wk_error error;
+    if (wk_verify(graph, &error) == WK_OK) return;
+    error.status = WK_INTERNAL;
+    wk_arena_escape(arena, &error);
+}
+
+static const wk_graph *shown(const char *stage, const wk_graph *graph) {
     wk_debug_graph(stage, graph);
-    if (wk_verify(graph, &error) != WK_OK) {
-        error.status = WK_INTERNAL;
-        wk_arena_escape(arena, &error);
-    }
     return graph;
 }
 
@@ -23,12 +25,13 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
     bool on[WK_PASS_COUNT];
     for (int pass = 0; pass < WK_PASS_COUNT; pass++) on[pass] = !(settings->disabled_passes >> pass & 1);
 
-    graph = checked("lowering", wk_drop_dead(wk_remove_degenerate(graph, arena), arena), arena);
-    if (on[WK_PASS_SIMPLIFY]) graph = checked("simplify", wk_simplify(graph, arena), arena);
-    if (on[WK_PASS_RECOMPUTE]) graph = checked("recompute", wk_recompute(graph, arena), arena);
-    if (on[WK_PASS_EPILOGUE]) graph = checked("epilogue", wk_attach_epilogues(graph, arena), arena);
+    graph = shown("lowering", wk_drop_dead(wk_remove_degenerate(graph, arena), arena));
+    if (on[WK_PASS_SIMPLIFY]) graph = shown("simplify", wk_simplify(graph, arena));
+    if (on[WK_PASS_RECOMPUTE]) graph = shown("recompute", wk_recompute(graph, arena));
+    if (on[WK_PASS_EPILOGUE]) graph = shown("epilogue", wk_attach_epilogues(graph, arena));
     wk_choose_layouts(schedule, wk_hoist_checks(graph, arena), on[WK_PASS_LAYOUT], arena);
-    checked("layout", schedule->graph, arena);
+    /* Nodes carry their types along, so one look at the last graph finds a fault of any pass. */
+    verify(shown("layout", schedule->graph), arena);
     wk_build_tasks(schedule, wk_fuse(schedule, on[WK_PASS_FUSE], arena), arena);
     wk_assign_buffers(schedule, on[WK_PASS_IN_PLACE], arena);
     if (on[WK_PASS_BANDS]) wk_form_bands(schedule, settings->target.threads, arena);

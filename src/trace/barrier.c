@@ -120,10 +120,11 @@ static wk_status blame(wk_batch *batch, const wk_plan *plan, const wk_fault *fau
     return WK_BAD_VALUE;
 }
 
-static wk_status run_batch(wk_batch *batch, int64_t *first_failed, wk_trace_error *error) {
-    const wk_plan *plan;
+/* Compiles the batch if `plan` is NULL. */
+static wk_status run_whole(wk_batch *batch, const wk_plan *plan, int64_t *first_failed,
+                           wk_trace_error *error) {
     wk_fault fault;
-    wk_status status = wk_plan_get(batch, wk_trace_pause_host(), &plan, &error->error);
+    wk_status status = plan ? WK_OK : wk_plan_make(batch, wk_trace_pause_host(), &plan, &error->error);
     if (status == WK_OK) {
         status = execute(batch, plan, &fault, error);
         if (status == WK_BAD_VALUE) return blame(batch, plan, &fault, first_failed, error);
@@ -132,6 +133,32 @@ static wk_status run_batch(wk_batch *batch, int64_t *first_failed, wk_trace_erro
         wk_records_retire(batch->records, batch->record_count);
     } else {
         abandon_checks(batch);
+    }
+    return status;
+}
+
+static wk_status run_piece(const goal *wanted, wk_record *const *records, int count, int64_t *first_failed,
+                           wk_trace_error *error) {
+    wk_batch piece;
+    ask_for_flat_layouts(wanted, true);
+    wk_status status = wk_batch_of(&piece, records, count) ? WK_OK : wk_trace_no_memory(error);
+    ask_for_flat_layouts(wanted, false);
+    if (status == WK_OK)
+        status = run_whole(&piece, wk_plan_find(&piece, wk_trace_pause_host()), first_failed, error);
+    wk_batch_free(&piece);
+    return status;
+}
+
+static wk_status run_batch(const goal *wanted, wk_batch *batch, int64_t *first_failed,
+                           wk_trace_error *error) {
+    const wk_plan *plan = wk_plan_find(batch, wk_trace_pause_host());
+    wk_repeat layers;
+    if (plan || !wk_find_layers(batch, &layers)) return run_whole(batch, plan, first_failed, error);
+    wk_status status = WK_OK;
+    for (int done = 0, end = layers.start; status == WK_OK && done < batch->record_count;
+         done = end, end += layers.period) {
+        if (end > layers.end) end = batch->record_count;
+        if (end > done) status = run_piece(wanted, batch->records + done, end - done, first_failed, error);
     }
     return status;
 }
@@ -146,7 +173,8 @@ static wk_status reach(const goal *wanted, wk_trace_error *error) {
         ask_for_flat_layouts(wanted, true);
         status = wk_batch_gather(&batch) ? WK_OK : wk_trace_no_memory(error);
         ask_for_flat_layouts(wanted, false);
-        if (status == WK_OK && batch.record_count > 0) status = run_batch(&batch, &first_failed, error);
+        if (status == WK_OK && batch.record_count > 0)
+            status = run_batch(wanted, &batch, &first_failed, error);
         wk_batch_free(&batch);
     } while (status == WK_BAD_VALUE);
     if (first_failed == INT64_MAX) return status;

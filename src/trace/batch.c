@@ -85,36 +85,48 @@ static void add_outputs(wk_batch *batch, const wk_record *record, int first_numb
     }
 }
 
-static bool make_room(wk_batch *batch, int records, int operands, int outputs) {
-    batch->records = WK_NEW(&batch->arena, wk_record *, records);
-    batch->offsets = WK_NEW(&batch->arena, int64_t, records);
+static void start(wk_batch *batch) {
+    memset(batch, 0, sizeof *batch);
+    wk_key_start(&batch->key);
+}
+
+static bool fill(wk_batch *batch, wk_record *const *records, int count) {
+    int operands = 0, outputs = 0;
+    for (int r = 0; r < count; r++) {
+        operands += records[r]->operand_count;
+        outputs += records[r]->output_count;
+    }
+    batch->offsets = WK_NEW(&batch->arena, int64_t, count);
     batch->inputs = WK_NEW(&batch->arena, wk_value *, operands);
     batch->outputs = WK_NEW(&batch->arena, wk_batch_output, outputs);
-    return batch->records && batch->offsets && batch->inputs && batch->outputs;
+    if (!batch->records || !batch->offsets || !batch->inputs || !batch->outputs) return false;
+
+    wk_the_trace.sweep++;
+    wk_key_add(&batch->key, count);
+    for (int r = 0; r < count; r++) add_record(batch, records[r]);
+    for (int r = 0, number = 0; r < count; number += records[r++]->output_count)
+        add_outputs(batch, records[r], number);
+    return true;
+}
+
+bool wk_batch_of(wk_batch *batch, wk_record *const *records, int count) {
+    start(batch);
+    batch->records = WK_NEW(&batch->arena, wk_record *, count);
+    return fill(batch, records, count);
 }
 
 bool wk_batch_gather(wk_batch *batch) {
-    memset(batch, 0, sizeof *batch);
-    wk_key_start(&batch->key);
-    int records = 0, operands = 0, outputs = 0;
-    for (const wk_record *record = wk_the_trace.first; record; record = record->later) {
-        if (!record->needed) continue;
-        records++;
-        operands += record->operand_count;
-        outputs += record->output_count;
-    }
-    if (records == 0) return true;
-    bool has_room = make_room(batch, records, operands, outputs);
-
-    wk_the_trace.sweep++;
-    wk_key_add(&batch->key, records);
+    start(batch);
+    int count = 0;
+    for (const wk_record *record = wk_the_trace.first; record; record = record->later)
+        count += record->needed;
+    if (count == 0) return true;
+    wk_record **next = batch->records = WK_NEW(&batch->arena, wk_record *, count);
     for (wk_record *record = wk_the_trace.first; record; record = record->later) {
-        if (record->needed && has_room) add_record(batch, record);
+        if (record->needed && next) *next++ = record;
         record->needed = false;
     }
-    for (int r = 0, number = 0; r < batch->record_count; number += batch->records[r++]->output_count)
-        add_outputs(batch, batch->records[r], number);
-    return has_room;
+    return next && fill(batch, batch->records, count);
 }
 
 void wk_batch_free(wk_batch *batch) {

@@ -2,9 +2,9 @@
 #ifndef WK_TRACE_BATCH_H
 #define WK_TRACE_BATCH_H
 
+#include "base/memo.h"
 #include "runtime/program.h"
-#include "trace/memo.h"
-#include "trace/state.h"
+#include "trace/repeats.h"
 
 typedef struct {
     wk_value *value; /* NULL if it is computed only for its record's checks */
@@ -27,6 +27,8 @@ typedef struct {
 
 /* Gathers the records that are marked as needed, and clears their marks. Free the batch even on failure. */
 bool wk_batch_gather(wk_batch *batch);
+/* The same for some records, in order, that need no others. */
+bool wk_batch_of(wk_batch *batch, wk_record *const *records, int count);
 void wk_batch_free(wk_batch *batch);
 /* Adds what a record computes, less its operands and offset. */
 void wk_key_add_record(wk_key *key, const wk_record *record);
@@ -39,7 +41,13 @@ typedef struct {
     wk_id *node_ends; /* for each record, the end of its nodes in the program's graph */
 } wk_plan;
 
-/* The plan is the cache's, and lasts until the next call. */
-wk_status wk_plan_get(wk_batch *batch, int threads, const wk_plan **result, wk_error *error);
+/* The cache's plan for the batch, or NULL. It lasts until the next call of either function. */
+const wk_plan *wk_plan_find(wk_batch *batch, int threads);
+/* Compiles the plan that wk_plan_find has just missed, and caches it. */
+wk_status wk_plan_make(wk_batch *batch, int threads, const wk_plan **result, wk_error *error);
+
+/* Whether a batch that has no plan is better run in pieces. They end at `start`, and a period later each
+ * time up to `end`; the last one takes the rest. */
+bool wk_find_layers(wk_batch *batch, wk_repeat *layers);
 
 #endif

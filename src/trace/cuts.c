@@ -5,7 +5,7 @@
 #include "base/counters.h"
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "trace/batch.h"
+#include "trace/repeats.h"
 
 enum {
     /* When to look for a period. That is more than one pass through most models, which stays one program. */
@@ -39,47 +39,6 @@ static bool holds_too_much(void) {
     return held > HELD_BYTES_LIMIT;
 }
 
-typedef struct {
-    uint64_t hash;
-    int64_t serial;
-    int border; /* scratch for find_repeat */
-} item;
-
-static void list_items(item *items) {
-    wk_key key;
-    wk_key_start(&key);
-    for (const wk_record *record = wk_the_trace.first; record; record = record->later, items++) {
-        key.count = 0;
-        wk_key_add_record(&key, record);
-        *items = (item){.hash = wk_key_hash(&key), .serial = record->serial};
-    }
-    wk_key_free(&key);
-}
-
-typedef struct {
-    int start, end, period;
-} repeat;
-
-/* The longest stretch that repeats at least twice and reaches the last quarter of the items; that quarter
- * may still hold work that is about to be dropped. Knuth, Morris and Pratt's table, built backwards from
- * there, gives the period of each candidate. A period of 0 means that no long stretch repeats. */
-static repeat find_repeat(item *items, int count) {
-    int window = count - count / 4;
-    item *last = &items[window - 1];
-    repeat found = {.end = window};
-    for (int i = 1, border = 0; i < window; i++) {
-        while (border > 0 && last[-i].hash != last[-border].hash) border = last[1 - border].border;
-        if (last[-i].hash == last[-border].hash) border++;
-        last[-i].border = border;
-        int length = i + 1;
-        if (2 * border >= length && 2 * length >= window)
-            found = (repeat){window - length, window, length - border};
-    }
-    while (found.period && found.end < count && items[found.end].hash == items[found.end - found.period].hash)
-        found.end++;
-    return found;
-}
-
 static wk_status cut_after(int64_t serial, wk_trace_error *error) {
     wk_count(WK_COUNTER_automatic_barriers, 1);
     return wk_run_until(serial, error);
@@ -87,7 +46,7 @@ static wk_status cut_after(int64_t serial, wk_trace_error *error) {
 
 /* Runs what precedes the stretch, then its periods but for the last, whose end may not be recorded yet. What
  * is left starts with a period, so the next cuts fall at the same place in the loop. */
-static wk_status cut_periods(const item *items, repeat found, bool *has_cut, wk_trace_error *error) {
+static wk_status cut_periods(const wk_item *items, wk_repeat found, bool *has_cut, wk_trace_error *error) {
     if (found.period == 0) return WK_OK;
     int length = (int)wk_round_up(FEWEST_RECORDS_IN_A_PROGRAM, found.period);
     *has_cut = found.start + length < found.end;
@@ -103,11 +62,13 @@ wk_status wk_cut_if_due(wk_trace_error *error) {
     bool too_heavy = holds_too_much();
     if (!too_heavy && count < record_limit) return WK_OK;
 
-    item *items = wk_alloc(sizeof(item) * (size_t)count);
+    wk_item *items = wk_alloc(sizeof(wk_item) * (size_t)count);
     if (!items) return wk_trace_no_memory(error);
-    list_items(items);
+    wk_item *next = items;
+    for (const wk_record *record = wk_the_trace.first; record; record = record->later)
+        *next++ = wk_item_of(record);
     bool has_cut = false;
-    wk_status status = cut_periods(items, find_repeat(items, count), &has_cut, error);
+    wk_status status = cut_periods(items, wk_find_repeat(items, count), &has_cut, error);
     wk_free(items);
     if (!has_cut && (too_heavy || count >= MOST_RECORDS)) {
         status = cut_after(INT64_MAX, error);

@@ -2,11 +2,11 @@
  *
  * The offsets of views and updates are compiled in, which lets them fuse, until one is seen to change. From
  * then on it is an input, so a slice that moves at every step costs one more compile and no others. */
+#include "base/counters.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "base/os.h"
 #include "trace/batch.h"
-
-#define PLAN_LIMIT 512
 
 static void free_plan(void *item) {
     wk_plan *plan = item;
@@ -14,7 +14,7 @@ static void free_plan(void *item) {
     wk_free(plan);
 }
 
-static wk_memo plans = {.limit = PLAN_LIMIT, .byte_limit = WK_PROGRAM_CACHE_BYTES, .drop = free_plan};
+static wk_memo plans = {.byte_limit = WK_PROGRAM_CACHE_BYTES, .drop = free_plan};
 
 typedef struct {
     const wk_batch *batch;
@@ -105,7 +105,10 @@ static wk_status compile(wk_batch *batch, int threads, wk_plan *plan, wk_error *
     wk_id *ids = WK_NEW(&batch->arena, wk_id, batch->input_count + batch->value_count + most_operands);
     if (!graph || !ids) return wk_fail(error, WK_NO_MEMORY, "out of memory while building a graph");
     wk_id *values = ids + batch->input_count;
-    if (!build_graph(&(builder){batch, graph, values, values + batch->value_count}, plan)) {
+    int64_t start = wk_os_nanoseconds();
+    bool is_built = build_graph(&(builder){batch, graph, values, values + batch->value_count}, plan);
+    wk_count(WK_COUNTER_compile_ns, wk_os_nanoseconds() - start);
+    if (!is_built) {
         *error = graph->error;
         return error->status;
     }
@@ -146,16 +149,18 @@ void wk_trace_forget_programs(void) {
     wk_trace_leave();
 }
 
-wk_status wk_plan_get(wk_batch *batch, int threads, const wk_plan **result, wk_error *error) {
+const wk_plan *wk_plan_find(wk_batch *batch, int threads) {
     static unsigned epoch;
     if (epoch != wk_settings_epoch()) wk_memo_clear(&plans);
     epoch = wk_settings_epoch();
 
     wk_key_add(&batch->key, threads);
-    const wk_plan *known = *result = wk_memo_find(&plans, &batch->key);
-    if (known && serves(known, batch)) return WK_OK;
+    const wk_plan *known = wk_memo_find(&plans, &batch->key);
+    return known && serves(known, batch) ? known : NULL;
+}
 
-    wk_plan *plan = new_plan(batch, known);
+wk_status wk_plan_make(wk_batch *batch, int threads, const wk_plan **result, wk_error *error) {
+    wk_plan *plan = new_plan(batch, wk_memo_find(&plans, &batch->key));
     wk_status status = plan ? compile(batch, threads, plan, error) : WK_OK;
     if (status != WK_OK) {
         free_plan(plan);

@@ -33,6 +33,10 @@ wk_fragment *wk_fragment_new(const wk_graph *graph) {
     return NULL;
 }
 
+size_t wk_fragment_bytes(const wk_fragment *fragment) {
+    return sizeof *fragment + wk_arena_bytes(&fragment->arena);
+}
+
 void wk_fragment_release(wk_fragment *fragment) {
     if (!fragment || atomic_fetch_sub(&fragment->references, 1) > 1) return;
     wk_arena_free(&fragment->arena);

@@ -47,6 +47,7 @@ typedef struct wk_fragment wk_fragment;
 
 /* A copy of `graph` that records can share; NULL when out of memory. */
 wk_fragment *wk_fragment_new(const wk_graph *graph);
+size_t wk_fragment_bytes(const wk_fragment *fragment);
 void wk_fragment_release(wk_fragment *fragment);
 
 typedef enum { WK_FROM_WINDOW, WK_FROM_SCALAR, WK_FROM_SEED, WK_FROM_OFFSET } wk_operand_kind;

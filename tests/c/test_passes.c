@@ -200,6 +200,29 @@ static void plan_three_buffers(wk_arena *arena, void *text) {
     wk_text_add(text, "%zu %zu %zu of %zu", early.offset, middle.offset, late.offset, total);
 }
 
+static void plan_many_buffers(wk_arena *arena, void *text) {
+    enum { COUNT = 5000 };
+    wk_buffer *buffers = WK_NEW(arena, wk_buffer, COUNT), **list = WK_NEW(arena, wk_buffer *, COUNT);
+    for (int i = 0; i < COUNT; i++) {
+        int life = (int)random_between(0, i % 50 ? 8 : 2000);
+        buffers[i] =
+            (wk_buffer){.first = i / 2, .last = i / 2 + life, .bytes = 1 + (size_t)random_between(0, 100000)};
+        list[i] = &buffers[i];
+    }
+    size_t total = wk_plan_memory(list, COUNT, true, arena), most_alive = 0;
+    for (const wk_buffer *a = buffers; a < buffers + COUNT; a++) {
+        size_t alive = a->bytes;
+        CHECK(a->offset % WK_ALIGNMENT == 0 && a->offset + a->bytes <= total, "a buffer is misplaced");
+        for (const wk_buffer *b = buffers; b < a; b++) {
+            if (b->last < a->first) continue;
+            alive += b->bytes;
+            CHECK(a->offset >= b->offset + b->bytes || b->offset >= a->offset + a->bytes, "buffers overlap");
+        }
+        if (alive > most_alive) most_alive = alive;
+    }
+    wk_text_add(text, total <= most_alive + most_alive / 2 ? "tight" : "loose");
+}
+
 int main(void) {
     graph = wk_graph_new();
     test_equal_nodes_are_shared_and_identities_dropped();
@@ -217,6 +240,7 @@ int main(void) {
     test_a_cheap_value_is_computed_again_after_a_kernel();
     test_frozen_work_is_split_off();
     expect(plan_three_buffers, "0 640 0 of 768");
+    expect(plan_many_buffers, "tight");
     wk_graph_free(graph);
     return 0;
 }

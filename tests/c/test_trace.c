@@ -1,8 +1,8 @@
 /* The trace against plain arrays: aliasing, automatic barriers, failed checks, failed allocations, threads.
  */
+#include "base/memo.h"
 #include "check.h"
 #include "runtime/pool.h"
-#include "trace/memo.h"
 #include "trace/trace.h"
 #include <pthread.h>
 
@@ -166,7 +166,7 @@ static void *count_up(void *fragment) {
 static void count_drop(void *drops) { ++*(int *)drops; }
 
 static void test_a_memo_forgets_its_oldest_items_when_they_are_large(void) {
-    static wk_memo memo = {.limit = 100, .byte_limit = 2500, .drop = count_drop};
+    static wk_memo memo = {.byte_limit = 2500, .drop = count_drop};
     int drops = 0;
     wk_key key;
     wk_key_start(&key);

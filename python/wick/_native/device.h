@@ -2,8 +2,8 @@
 #ifndef WK_NATIVE_DEVICE_H
 #define WK_NATIVE_DEVICE_H
 
+#include "base/memo.h"
 #include "dlpack.h"
-#include "trace/memo.h"
 #include "trace/trace.h"
 
 /* device.c */
@@ -69,6 +69,7 @@ typedef struct wk_recipe wk_recipe;
 int wk_py_add_recipe(PyObject *module);
 /* NULL with an exception for any other object. */
 const wk_recipe *wk_py_recipe(PyObject *object);
+size_t wk_recipe_bytes(const wk_recipe *recipe);
 /* Whether the numbers are within the recipe's limits. */
 bool wk_recipe_serves(const wk_recipe *recipe, const wk_arguments *arguments);
 /* Whether a written tensor overlaps itself or another argument, so that the order of writes would matter. */

@@ -5,7 +5,7 @@
  * that it has met, one byte for each leaf, and a key holds the values that its pattern doesn't mark. */
 #include "device.h"
 
-#define RECIPE_LIMIT 8192
+#define RECIPE_CACHE_BYTES ((size_t)32 << 20)
 
 typedef struct {
     PyObject_HEAD PyObject *op, *lower, *run;
@@ -16,7 +16,7 @@ typedef struct {
 static void drop_recipe(void *recipe) { Py_DECREF((PyObject *)recipe); }
 
 /* An item is a Recipe, or None for a call that cannot be lowered. The GIL guards the table. */
-static wk_memo recipes = {.limit = RECIPE_LIMIT, .byte_limit = SIZE_MAX, .drop = drop_recipe};
+static wk_memo recipes = {.byte_limit = RECIPE_CACHE_BYTES, .drop = drop_recipe};
 
 static void complete_key(wk_arguments *arguments, int signature_length, const char *pattern) {
     wk_key *key = &arguments->signature;
@@ -50,7 +50,8 @@ static PyObject *remember(const kernel *self, wk_arguments *arguments, int signa
     int known = PySequence_Contains(self->patterns, pattern);
     if (known < 0 || (!known && PyList_Append(self->patterns, pattern) < 0)) return NULL;
     complete_key(arguments, signature_length, PyBytes_AsString(pattern));
-    wk_memo_store(&recipes, &arguments->signature, Py_NewRef(recipe), 0);
+    size_t bytes = recipe == Py_None ? 0 : wk_recipe_bytes(wk_py_recipe(recipe));
+    wk_memo_store(&recipes, &arguments->signature, Py_NewRef(recipe), bytes);
     return Py_NewRef(recipe);
 }
 

@@ -40,6 +40,11 @@ const wk_recipe *wk_py_recipe(PyObject *object) {
     return NULL;
 }
 
+size_t wk_recipe_bytes(const wk_recipe *recipe) {
+    return sizeof *recipe + sizeof(input) * (size_t)recipe->input_count +
+           sizeof(target) * (size_t)recipe->target_count + wk_fragment_bytes(recipe->fragment);
+}
+
 static double real_of(const wk_leaf *leaf) {
     return leaf->kind == WK_LEAF_REAL ? leaf->real : (double)leaf->integer;
 }

@@ -135,6 +135,10 @@ static PyObject *split(PyObject *self, PyObject *flags) {
     return parts;
 }
 
+static PyObject *bytes(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromSize_t(wk_arena_bytes(graph_of(self)->arena));
+}
+
 static PyObject *text(PyObject *self, PyObject *Py_UNUSED(args)) {
     wk_text printed = {0};
     wk_print_graph(&printed, graph_of(self));
@@ -152,6 +156,7 @@ int wk_py_add_graph(PyObject *module) {
         {"output", (PyCFunction)(void (*)(void))output, METH_VARARGS | METH_KEYWORDS, NULL},
         {"inline", inline_fragment, METH_VARARGS, NULL},
         {"split", split, METH_O, NULL},
+        {"bytes", bytes, METH_NOARGS, NULL},
         {"text", text, METH_NOARGS, NULL},
         {0},
     };

@@ -1,6 +1,6 @@
-/* A bounded table from exact keys to items, which forgets the item that was used longest ago. */
-#ifndef WK_TRACE_MEMO_H
-#define WK_TRACE_MEMO_H
+/* A table from exact keys to items, bounded in bytes, which forgets the item that was used longest ago. */
+#ifndef WK_BASE_MEMO_H
+#define WK_BASE_MEMO_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -31,12 +31,10 @@ static inline void wk_key_add(wk_key *key, int64_t word) {
 
 #define WK_MEMO_BUCKETS 4096
 
-/* Zero but for the limits and `drop` is an empty table. The caller keeps other threads out. */
+/* Zero but for the limit and `drop` is an empty table. The caller keeps other threads out. */
 typedef struct {
-    int limit;
     size_t byte_limit; /* on the keys and items beside the newest */
     void (*drop)(void *item);
-    int count;
     size_t bytes;
     struct wk_memo_entry *newest, *oldest, *buckets[WK_MEMO_BUCKETS];
 } wk_memo;

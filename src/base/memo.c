@@ -1,4 +1,4 @@
-#include "trace/memo.h"
+#include "base/memo.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 #include <string.h>
@@ -72,7 +72,6 @@ static void forget(wk_memo *memo, entry *forgotten) {
     while (*link != forgotten) link = &(*link)->next_in_bucket;
     *link = forgotten->next_in_bucket;
     leave_order(memo, forgotten);
-    memo->count--;
     memo->bytes -= forgotten->bytes;
     memo->drop(forgotten->item);
     wk_free(forgotten);
@@ -93,18 +92,19 @@ bool wk_memo_store(wk_memo *memo, const wk_key *key, void *item, size_t item_byt
         memo->drop(item);
         return false;
     }
-    *added =
-        (entry){.item = item, .hash = wk_key_hash(key), .bytes = bytes + item_bytes, .count = key->count};
+    *added = (entry){.item = item,
+                     .hash = wk_key_hash(key),
+                     .bytes = sizeof(entry) + bytes + item_bytes,
+                     .count = key->count};
     memcpy(added->words, key->words, bytes);
 
     entry *replaced = find_entry(memo, key, added->hash);
     if (replaced) forget(memo, replaced);
-    while (memo->count == memo->limit || memo->bytes > memo->byte_limit) forget(memo, memo->oldest);
+    while (memo->bytes > memo->byte_limit) forget(memo, memo->oldest);
     entry **bucket = &memo->buckets[added->hash % WK_MEMO_BUCKETS];
     added->next_in_bucket = *bucket;
     *bucket = added;
     make_newest(memo, added);
-    memo->count++;
     memo->bytes += added->bytes;
     return true;
 }

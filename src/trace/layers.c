@@ -1,0 +1,108 @@
+/* Running a model layer by layer, where its sizes keep changing.
+ *
+ * Its layers then all have one key, so a new size compiles one layer, and the work before and after them.
+ * The price is that nothing fuses across layers, so a model whose sizes stay as they are runs whole. */
+#include "base/numbers.h"
+#include "trace/batch.h"
+#include "trace/repeats.h"
+
+enum {
+    FEWEST_LAYERS = 4,
+    FEWEST_RECORDS_IN_A_LAYER = 16,
+    /* A cut that more values cross, as in a training step, would cost the memory plan too much. */
+    MOST_CROSSING_VALUES = 4,
+    /* A warm-up and then the real sizes are not yet a habit. */
+    SIZES_RUN_WHOLE = 2,
+    REMEMBERED_MODELS = 256,
+};
+
+typedef struct {
+    uint64_t wiring, sizes[SIZES_RUN_WHOLE];
+    int size_count;
+} model;
+
+/* Notes the batch, and says whether others with its wiring and other sizes came before. */
+static bool keeps_changing(const wk_batch *batch) {
+    static model models[REMEMBERED_MODELS];
+    uint64_t wiring = 0, sizes = 0;
+    for (int r = 0; r < batch->record_count; r++) {
+        const wk_record *record = batch->records[r];
+        wiring = wk_hash(wiring + 1, record->kind);
+        for (int i = 0; i < record->operand_count; i++) {
+            wiring = wk_hash(wiring, (uint64_t)record->operands[i]->number);
+            sizes = wk_hash(sizes, (uint64_t)wk_shape_count(&record->operands[i]->shape));
+        }
+    }
+    model *known = &models[wiring % REMEMBERED_MODELS];
+    if (known->wiring != wiring) *known = (model){.wiring = wiring};
+    for (int i = 0; i < known->size_count; i++)
+        if (known->sizes[i] == sizes) return false;
+    if (known->size_count == SIZES_RUN_WHOLE) return true;
+    known->sizes[known->size_count++] = sizes;
+    return false;
+}
+
+/* The values that a cut would have to put in memory. */
+typedef struct {
+    int count;
+    double bytes;
+} crossing;
+
+/* For each record, how what crosses a cut before it differs from what crosses the cut one earlier. Only the
+ * values that the layers make count: those from before them cross every cut. */
+static crossing *list_changes(wk_batch *batch, int first_layer) {
+    crossing *changes = WK_NEW(&batch->arena, crossing, batch->record_count + 1);
+    bool *is_used = WK_NEW(&batch->arena, bool, batch->value_count);
+    if (!changes || !is_used) return NULL;
+    for (int r = batch->record_count; r-- > first_layer;) {
+        const wk_record *record = batch->records[r];
+        for (int i = 0; i < record->operand_count + record->output_count; i++) {
+            const wk_value *value = record->operands[i]; /* the outputs follow */
+            bool is_output = i >= record->operand_count;
+            if (!value || !value->record || value->record->serial < batch->records[first_layer]->serial ||
+                is_used[value->number] != is_output)
+                continue;
+            is_used[value->number] = true;
+            int sign = is_output ? 1 : -1;
+            changes[r + 1].count += sign;
+            changes[r + 1].bytes +=
+                sign * (double)wk_shape_count(&value->shape) * wk_dtype_size(value->dtype);
+        }
+    }
+    return changes;
+}
+
+/* The record of the second period before which a cut is cheapest, or 0 if none is cheap. */
+static int cheapest_cut(wk_batch *batch, wk_repeat layers) {
+    const crossing *changes = list_changes(batch, layers.start);
+    crossing now = {0}, least = {0};
+    int best = 0;
+    for (int r = layers.start; changes && r < layers.start + 2 * layers.period; r++) {
+        now = (crossing){now.count + changes[r].count, now.bytes + changes[r].bytes};
+        if (r < layers.start + layers.period || now.count > MOST_CROSSING_VALUES) continue;
+        if (!best || now.bytes < least.bytes) best = r, least = now;
+    }
+    return best;
+}
+
+static wk_repeat find_period(wk_batch *batch) {
+    wk_item *items = WK_NEW(&batch->arena, wk_item, batch->record_count);
+    if (!items) return (wk_repeat){0};
+    for (int r = 0; r < batch->record_count; r++) {
+        items[r] = wk_item_of(batch->records[r]);
+        /* Layers that differ in an offset would share a program that gathers where a view would do. */
+        items[r].hash = wk_hash(items[r].hash, (uint64_t)batch->records[r]->map.offset);
+    }
+    return wk_find_repeat(items, batch->record_count);
+}
+
+bool wk_find_layers(wk_batch *batch, wk_repeat *layers) {
+    if (batch->record_count < FEWEST_LAYERS * FEWEST_RECORDS_IN_A_LAYER || !keeps_changing(batch))
+        return false;
+    *layers = find_period(batch);
+    if (layers->period == 0) return false;
+    int length = (int)wk_round_up(FEWEST_RECORDS_IN_A_LAYER, layers->period);
+    int cut = layers->end - layers->start >= FEWEST_LAYERS * length ? cheapest_cut(batch, *layers) : 0;
+    *layers = (wk_repeat){cut - layers->period, layers->end, length};
+    return cut > 0;
+}
