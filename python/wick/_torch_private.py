@@ -7,7 +7,7 @@ program that uses only the device should not pay.
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -132,25 +132,26 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
 RAW_STORAGE_METHODS = ("_byteswap", "_share_fd_cpu_", "_share_filename_cpu_")
 
 
-@contextmanager
-def plain_dispatch() -> Iterator[None]:
+def plain_dispatch() -> AbstractContextManager[None]:
     """Ops run as in a fresh thread: any dispatch, autocast, transform or mode under way is set aside."""
-    with _dispatch_state(uses_python=False):
-        yield
+    return _dispatch_state(uses_python=False)
 
 
-@contextmanager
-def _dispatch_state(uses_python: bool) -> Iterator[None]:
+@functools.cache
+def _dispatch_keys(uses_python: bool) -> tuple[Any, Any]:
     key, key_set = torch._C.DispatchKey, torch._C.DispatchKeySet
     included = key_set(key.BackendSelect) | key_set(key.ADInplaceOrView)
     excluded = key_set(key.AutocastCPU) | key_set(key.PythonDispatcher)
     if uses_python:
-        included |= key_set(key.Python)
-    else:
-        excluded |= key_set(key.Python) | key_set(key.PythonTLSSnapshot)
+        return included | key_set(key.Python), excluded
+    return included, excluded | key_set(key.Python) | key_set(key.PythonTLSSnapshot)
+
+
+@contextmanager
+def _dispatch_state(uses_python: bool) -> Iterator[None]:
     with (
         torch.inference_mode(False),
-        torch._C._ForceDispatchKeyGuard(included, excluded),
+        torch._C._ForceDispatchKeyGuard(*_dispatch_keys(uses_python)),
         torch._C.DisableTorchFunction(),
     ):
         yield

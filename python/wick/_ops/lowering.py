@@ -2,9 +2,7 @@
 
 import functools
 import inspect
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +10,13 @@ import torch
 from wick._ops import ir
 from wick._ops.dtypes import dtype_code
 from wick._ops.lowered import Argument, Fresh, Input, Lowered, Result, TensorMeta
+from wick._ops.memo import Memo, key_of
 from wick._ops.probes import Arguments, full_size, is_sequence, leaves, map_tree, restride, unfilled
 from wick._ops.registry import Rule, base_name, functional_form, is_in_place, parameters, rule_for
 from wick._ops.values import Fragment, Number, Unsupported, Value, need
 from wick._torch_private import OpOverload, plain_dispatch
 
-_MEMO_SIZE = 4096
-_memo: OrderedDict[Hashable, Lowered | None] = OrderedDict()
-_memo_lock = threading.Lock()
+_memo: Memo[Lowered | None] = Memo(32 << 20, lambda lowered: lowered.fragment.bytes() if lowered else 0)
 
 # Where the front end puts a tensor and draws its random numbers is no concern of the lowering's.
 _IGNORED = frozenset({"device", "pin_memory", "generator"})
@@ -39,35 +36,18 @@ def lower(
     `known` may hold the result, with a `TensorMeta` for each tensor; the result then has those strides.
     """
     try:
-        named = tuple((name, _key(value)) for name, value in kwargs.items())
-        key = (op, _key(args), named, _key(known), variable_scalars, torch.get_default_dtype())
+        named = tuple((name, key_of(value)) for name, value in kwargs.items())
+        key = (op, key_of(args), named, key_of(known), variable_scalars, torch.get_default_dtype())
     except Unsupported:
         return None
-    with _memo_lock:
-        if key in _memo:
-            _memo.move_to_end(key)
-            return _memo[key]
-    try:
-        lowered = lower_or_explain(op, args, kwargs, variable_scalars, known)
-    except Unsupported:
-        lowered = None
-    with _memo_lock:
-        _memo[key] = lowered
-        if len(_memo) > _MEMO_SIZE:
-            _memo.popitem(last=False)
-    return lowered
 
+    def attempt() -> Lowered | None:
+        try:
+            return lower_or_explain(op, args, kwargs, variable_scalars, known)
+        except Unsupported:
+            return None
 
-def _key(argument: Any) -> Hashable:
-    """Unlike the argument itself, tells 1 from 1.0 and True, and 0.0 from -0.0, and takes NaN for itself."""
-    if argument is None or isinstance(argument, TensorMeta | str | torch.dtype):
-        return argument
-    if isinstance(argument, int | float | torch.memory_format | torch.layout):
-        return type(argument).__name__, repr(argument)
-    if is_sequence(argument):
-        return tuple(map(_key, argument))
-    need(isinstance(argument, torch.device | torch.Generator), "arguments of the usual types")
-    return None
+    return _memo.get(key, attempt)
 
 
 def lower_or_explain(
@@ -97,9 +77,9 @@ def _bind(
 ) -> tuple[dict[str, Any], dict[int, Number]]:
     """All of the op's arguments by name, as rules see them, and the variable numbers by leaf."""
     fragment = Fragment.current()
-    types = {p.name: p.type for p in parameters(op)}
-    given = {**dict(zip(types, args, strict=False)), **kwargs}
-    need(len(given) == len(args) + len(kwargs) and given.keys() <= types.keys(), "the schema's arguments")
+    data = _data_parameters(op)
+    given = {**dict(zip(data, args, strict=False)), **kwargs}
+    need(len(given) == len(args) + len(kwargs) and given.keys() <= data.keys(), "the schema's arguments")
     numbers: dict[int, Number] = {}
     leaf = -1
 
@@ -108,7 +88,7 @@ def _bind(
         leaf += 1
         if isinstance(item, TensorMeta):
             return Value.argument(leaf, item)
-        if not (isinstance(item, int | float) and _holds_data(types[name])):
+        if not (data[name] and isinstance(item, (int, float))):
             return None if name in _IGNORED else item
         if not (is_given and fragment.variable_scalars):
             return Number(item)
@@ -122,11 +102,16 @@ def _bind(
         if p.type == "List[int]" and isinstance(bound[p.name], int):
             bound[p.name] = [bound[p.name]]
     need(bound.get("layout") in (None, torch.strided), "a strided layout")
-    return {name: bound[name] for name in types}, numbers
+    return {name: bound[name] for name in data}, numbers
 
 
-def _holds_data(type_name: str) -> bool:
-    return "number" in type_name or "Tensor" in type_name or type_name in ("float", "Optional[float]")
+@functools.cache
+def _data_parameters(op: OpOverload) -> dict[str, bool]:
+    """For each parameter, whether a number that it gets is data, as opposed to a size or an option."""
+    return {
+        p.name: "number" in p.type or "Tensor" in p.type or p.type in ("float", "Optional[float]")
+        for p in parameters(op)
+    }
 
 
 def _apply(op: OpOverload, rule: Rule, arguments: Arguments, known: Any) -> Any:

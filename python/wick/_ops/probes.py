@@ -3,9 +3,11 @@
 A probe runs the real CPU kernel on dummies. Unlike fake tensors, that makes all of eager's checks and imports
 nothing. To make it cheap, most ops get miniatures: sizes 0 and 1 stay, and the others become 2, 3, 4... in
 order. Equal sizes stay equal, so the miniature broadcasts, or fails to, as the call does, and its results are
-laid out alike. The true shapes come from the rule.
+laid out alike. The true shapes come from the rule. Calls that differ in a length mostly have the same
+miniature, so eager's answers are remembered.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 
 from wick._ops.lowered import Argument, Fresh, TensorMeta
+from wick._ops.memo import Memo, key_of
 from wick._ops.values import Number, Shape, Unsupported, Value, row_major
 from wick._torch_private import OpOverload
 
@@ -21,15 +24,20 @@ Arguments = Mapping[str, Any]
 # Gives the op's result, with a TensorMeta for each tensor.
 Probe = Callable[[OpOverload, Arguments], Any]
 
+_answers: Memo[Any] = Memo(4 << 20)
+
 
 def is_sequence(tree: object) -> bool:
-    return isinstance(tree, list | tuple) and not isinstance(tree, TensorMeta | Fresh | Argument)
+    return isinstance(tree, (list, tuple)) and not isinstance(tree, (TensorMeta, Fresh, Argument))
 
 
 def leaves(tree: Any) -> Iterator[Any]:
     if is_sequence(tree):
         for branch in tree:
-            yield from leaves(branch)
+            if is_sequence(branch):
+                yield from leaves(branch)
+            else:
+                yield branch
     else:
         yield tree
 
@@ -47,6 +55,7 @@ def meta_of(result: Any) -> Any:
     return result
 
 
+@functools.lru_cache(maxsize=256)
 def restride(like: TensorMeta, shape: Shape) -> Shape:
     """Strides for `shape` with the order, ties, zeros and gaps that those of `like` have."""
     if like.shape == shape:
@@ -73,19 +82,26 @@ def _dummy(meta: TensorMeta, integer: int | None) -> torch.Tensor:
 
 
 def _run(op: OpOverload, arguments: Arguments, resize: Callable[[Shape], Shape], integer: int | None) -> Any:
-    def realise(leaf: Any) -> Any:
+    def describe(leaf: Any) -> Any:
         if isinstance(leaf, Value):
             shape = resize(leaf.shape)
-            return _dummy(TensorMeta(leaf.dtype, shape, restride(leaf.meta, shape)), integer)
+            return TensorMeta(leaf.dtype, shape, restride(leaf.meta, shape))
         return leaf.example if isinstance(leaf, Number) else leaf
 
-    try:
-        real = {name: map_tree(realise, argument) for name, argument in arguments.items()}
-        if "generator" in real:
-            real["generator"] = torch.Generator()
-        return map_tree(meta_of, op(**real))
-    except Exception as error:
-        raise Unsupported(f"eager refuses it: {error}") from error
+    def realise(leaf: Any) -> Any:
+        return _dummy(leaf, integer) if isinstance(leaf, TensorMeta) else leaf
+
+    def ask() -> Any:
+        try:
+            real = dict(zip(arguments, map_tree(realise, described), strict=True))
+            if "generator" in real:
+                real["generator"] = torch.Generator()
+            return map_tree(meta_of, op(**real))
+        except Exception as error:
+            raise Unsupported(f"eager refuses it: {error}") from error
+
+    described = map_tree(describe, list(arguments.values()))
+    return _answers.get((op, key_of(described), integer, torch.get_default_dtype()), ask)
 
 
 def miniature(*sizes: str, keeps: Sequence[int] = (), integer: int = 0, **overrides: Any) -> Probe:
@@ -104,7 +120,7 @@ def miniature(*sizes: str, keeps: Sequence[int] = (), integer: int = 0, **overri
         small = dict(zip(large, (size for size in itertools.count(2) if size not in kept), strict=False))
 
         def resize(shape: Shape) -> Shape:
-            return tuple(small.get(size, size) for size in shape)
+            return tuple(map(small.get, shape, shape))
 
         changed = {name: resize(arguments[name]) for name in named}
         changed |= {name: value for name, value in overrides.items() if name in arguments}
