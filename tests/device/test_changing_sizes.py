@@ -70,3 +70,12 @@ def test_a_training_step_stays_one_program():
         wick.metrics.reset()
         wick.sync()
         assert wick.metrics.counters()["executions"] == 1
+
+
+def test_the_last_column_of_a_growing_row_keeps_eagers_strides():
+    for length in range(2, 7):
+        row = torch.arange(length)[None]
+        last, moved = row[:, -1:], row.to(wick.device())[:, -1:]
+        for function in (torch.clone, torch.neg, torch.empty_like, lambda x: x + 1):
+            assert function(moved).stride() == function(last).stride()
+        assert torch.equal((moved + 1).cpu(), last + 1)

@@ -1,5 +1,6 @@
 """Turning lowered calls into the recipes that C replays."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -41,7 +42,19 @@ def lower_call(
         if lowered is None or not all(is_device(flat[leaf].device) for leaf, _ in lowered.writes):
             return None, bytes(len(flat))
         recipe = _recipe_of(lowered, allow_equal=torch.Tag.pointwise in op.tags or name == "copy_")
-        return recipe, bytes(leaf in lowered.variable_leaves for leaf in range(len(flat)))
+        return recipe, _pattern(lowered, flat)
+
+
+def _pattern(lowered: Lowered, flat: Sequence[Any]) -> bytes:
+    """Marks the numbers that are data, and the strides of leading size-1 dimensions that no result has."""
+    fresh = [result.meta.strides for result in leaves(lowered.result) if isinstance(result, Fresh)]
+    largest = max(itertools.chain((1,), *fresh))
+    return bytes(
+        item.shape[:1] == (1,) and item.stride(0) > largest
+        if isinstance(item, torch.Tensor)
+        else leaf in lowered.variable_leaves
+        for leaf, item in enumerate(flat)
+    )
 
 
 def _lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowered | None:

@@ -41,6 +41,9 @@ typedef struct {
         double real;
     };
     wk_window window;
+    /* A tensor's first dimension has size 1 and a stride beyond all else, which the signature leaves out. The
+     * last token of a growing sequence has another such stride at every step. */
+    bool has_loose_stride;
 } wk_leaf;
 
 /* A call's arguments, flattened as wick._ops.lowered.Input describes. It points into itself. */

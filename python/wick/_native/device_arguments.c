@@ -40,6 +40,13 @@ static bool is_constant(PyObject *object) {
     return false;
 }
 
+static bool has_loose_stride(const wk_tensor *tensor) {
+    if (tensor->rank == 0 || tensor->sizes[0] != 1 || tensor->strides[0] <= 1) return false;
+    for (int d = 1; d < tensor->rank; d++)
+        if (tensor->strides[0] <= tensor->strides[d] * wk_max(tensor->sizes[d], 1)) return false;
+    return true;
+}
+
 static int read_tensor(wk_leaf *leaf, wk_key *signature) {
     wk_tensor tensor;
     wk_window *window = &leaf->window;
@@ -57,9 +64,10 @@ static int read_tensor(wk_leaf *leaf, wk_key *signature) {
         return 0;
     }
     wk_key_add(signature, leaf->kind == WK_LEAF_TENSOR ? TENSOR : CPU_SCALAR);
-    wk_key_add(signature, window->dtype << 8 | (unsigned)tensor.rank);
+    unsigned loose = leaf->has_loose_stride = has_loose_stride(&tensor);
+    wk_key_add(signature, loose << 16 | window->dtype << 8 | (unsigned)tensor.rank);
     wk_key_append(signature, tensor.sizes, tensor.rank);
-    wk_key_append(signature, tensor.strides, tensor.rank);
+    wk_key_append(signature, tensor.strides + loose, tensor.rank - (int)loose);
     return 1;
 }
 
@@ -69,6 +77,7 @@ static int read_leaf(wk_arguments *arguments, PyObject *object) {
     leaf->object = object;
     leaf->kind = WK_LEAF_CONSTANT;
     leaf->integer = 0;
+    leaf->has_loose_stride = false;
     if (wk_is_tensor(object)) return read_tensor(leaf, signature);
     if (PyLong_Check(object)) {
         int overflow;

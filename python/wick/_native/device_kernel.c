@@ -1,8 +1,9 @@
 /* _native.Kernel: what PyTorch's dispatcher calls for one op. Once a signature has been lowered, recording it
  * again runs no Python.
  *
- * Which of a call's numbers are mere data is known only after lowering. So each kernel remembers the patterns
- * that it has met, one byte for each leaf, and a key holds the values that its pattern doesn't mark. */
+ * Which of a call's numbers are mere data, and which loose strides don't matter, is known only after
+ * lowering. So each kernel remembers the patterns that it has met, one byte for each leaf, and a key holds
+ * the values that its pattern doesn't mark. */
 #include "device.h"
 
 #define RECIPE_CACHE_BYTES ((size_t)32 << 20)
@@ -22,9 +23,10 @@ static void complete_key(wk_arguments *arguments, int signature_length, const ch
     wk_key *key = &arguments->signature;
     key->count = signature_length;
     for (int i = 0; i < arguments->count; i++) {
-        if (!wk_leaf_is_number(&arguments->leaves[i])) continue;
+        const wk_leaf *leaf = &arguments->leaves[i];
+        if (!wk_leaf_is_number(leaf) && !leaf->has_loose_stride) continue;
         wk_key_add(key, pattern[i]);
-        if (!pattern[i]) wk_key_add(key, arguments->leaves[i].integer);
+        if (!pattern[i]) wk_key_add(key, leaf->has_loose_stride ? leaf->window.strides[0] : leaf->integer);
     }
 }
 
