@@ -20,7 +20,8 @@ class WorkerError(Exception):
 
 
 class Worker:
-    def __init__(self, variant: Variant, threads: int, cache: Path, log: Path) -> None:
+    def __init__(self, variant: Variant, threads: int, cache: Path, log: Path, session: str = "") -> None:
+        """`session` names the class that answers, as "module:Class", if that is not bench.worker's."""
         cache.mkdir(parents=True, exist_ok=True)
         environment = {
             **os.environ,
@@ -33,7 +34,7 @@ class Worker:
         self.connection, theirs = multiprocessing.Pipe()
         with theirs, log.open("w") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "bench.worker", str(theirs.fileno())],
+                [sys.executable, "-m", "bench.worker", str(theirs.fileno()), session],
                 cwd=ROOT,
                 env=environment,
                 stdin=subprocess.DEVNULL,

@@ -1,6 +1,7 @@
 """The process that holds one runner with one workload, and answers the parent's requests."""
 
 import importlib
+import pkgutil
 import sys
 import time
 import traceback
@@ -96,8 +97,7 @@ class Session:
         return importlib.import_module("wick.metrics").counters() if "wick" in sys.modules else {}
 
 
-def serve(connection: Connection) -> None:
-    session = Session()
+def serve(connection: Connection, session: object) -> None:
     while True:
         try:
             request, arguments = connection.recv()
@@ -111,4 +111,4 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])), pkgutil.resolve_name(sys.argv[2])() if sys.argv[2] else Session())

@@ -1,0 +1,23 @@
+"""A fresh process for a suite's own requests."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from bench.entry import Options
+from bench.process import Worker
+from bench.runners import Variant
+
+
+@contextmanager
+def worker(session: type, name: str, options: Options, variant: Variant | None = None) -> Iterator[Worker]:
+    """A process with cold caches, in which an instance of `session` answers. `name` is its log's."""
+    log = options.directory / "logs" / name
+    log.parent.mkdir(parents=True, exist_ok=True)
+    answering = f"{session.__module__}:{session.__name__}"
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
+        closing(Worker(variant or {}, options.threads, Path(cache), log, answering)) as process,
+    ):
+        yield process
