@@ -25,7 +25,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
 COMPILE := $(BIN)/cmake --build
 WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheels
 
-.PHONY: help demo test lint format sanitize cross avx512 fuzz bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint format sanitize cross avx512 fuzz opinfo bench wheel build clean configure cross-compiler
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  %-9s %s\n", $$1, $$2 }' Makefile
@@ -68,6 +68,9 @@ avx512: $(VENV)/.installed ## Run the C tests with AVX-512 emulated on AVX2
 
 fuzz: build ## Run the slow sweeps
 	$(PYTEST) -m slow $(ARGS)
+
+opinfo: build ## Check PyTorch's operator samples on both front ends; ARGS=--help lists the options
+	@PYTHONPATH=tests OMP_WAIT_POLICY=passive $(BIN)/python -m opinfo $(ARGS)
 
 bench: build ## Time Wick beside its peers; ARGS=--help lists the options
 	-@scripts/system-packages libtcmalloc-minimal4 libjemalloc2

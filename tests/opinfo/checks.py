@@ -1,0 +1,192 @@
+"""Judging one entry, in one dtype, on one front end."""
+
+import itertools
+import time
+import warnings
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch.testing._comparison import default_tolerances
+
+from opinfo import exceptions, front_ends
+
+_CALLS_IN_A_GRAPH = 24
+_FAILURES_KEPT = 4
+
+
+class Mismatch(Exception):
+    def __init__(self, aspect, detail):
+        super().__init__(f"{aspect}: {detail}")
+        self.aspect = aspect  # error, shape, strides, aliasing, values or gradients
+
+
+def _dense(x):
+    return x.to_dense() if x.layout != torch.strided else x.resolve_conj().resolve_neg()
+
+
+def _wide(x):
+    return _dense(x).to(torch.complex128 if x.is_complex() else torch.float64)
+
+
+class _Comparison:
+    """Of one call's outcome with eager's. `excuses` collects the exceptions that it took."""
+
+    def __init__(self, entry, call, expected, dtype):
+        self._entry, self._call, self._expected, self._dtype = entry, call, expected, dtype
+        self._exact = None
+        self.excuses = set()
+
+    def check(self, actual, compares_values):
+        expected = self._expected
+        if expected.error or actual.error:
+            return self._errors(actual.error, expected.error)
+        self._all("results", "values", actual, compares_values)
+        self._all("inputs", "values", actual, compares_values)
+        if expected.gradient_error or actual.gradient_error:
+            self._errors(actual.gradient_error, expected.gradient_error)
+        else:
+            self._all("gradients", "gradients", actual, compares_values)
+        if actual.aliases != expected.aliases:
+            raise Mismatch("aliasing", f"results show inputs {actual.aliases}, not {expected.aliases}")
+        for y, ours, eagers in zip(expected.results, actual.strides, expected.strides, strict=True):
+            if (
+                ours
+                and y.numel()
+                and any(a != b for a, b, n in zip(ours, eagers, y.shape, strict=True) if n > 1)
+            ):
+                raise Mismatch("strides", f"{ours}, not {eagers}")
+        return None
+
+    def _errors(self, ours, eagers):
+        # Dynamo has an exception of its own for what fake tensors refuse.
+        while_tracing = isinstance(ours, TorchDynamoException) and not isinstance(ours, BackendCompilerFailed)
+        if not (eagers and (isinstance(ours, type(eagers)) or while_tracing)):
+            raise Mismatch("error", f"{ours!r:.300}, where eager has {eagers!r:.200}")
+
+    def _all(self, part, aspect, actual, compares_values):
+        ours, eagers = getattr(actual, part), getattr(self._expected, part)
+        if len(ours) != len(eagers):
+            raise Mismatch("shape", f"{len(ours)} {part}, not {len(eagers)}")
+        for position, (x, y) in enumerate(zip(ours, eagers, strict=True)):
+            if part == "gradients" and (x is None) != (y is None):  # no gradient stands for zeros
+                x, y = (torch.zeros_like(y), y) if x is None else (x, torch.zeros_like(x))
+            if isinstance(x, float | complex) and type(x) is type(y):
+                x, y = torch.tensor(x), torch.tensor(y)
+            if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)):
+                if type(x) is not type(y) or x != y:
+                    raise Mismatch(aspect, f"{part}[{position}] is {x!r:.80}, not {y!r:.80}")
+            elif (x.dtype, x.shape, x.layout) != (y.dtype, y.shape, y.layout):
+                raise Mismatch("shape", f"{part}[{position}] is {x.dtype} {x.shape}, not {y.dtype} {y.shape}")
+            elif compares_values:
+                self._values(part, position, aspect, _dense(x), _dense(y))
+
+    def _values(self, part, position, aspect, x, y):
+        if y.dtype != torch.complex32 and torch.equal(x, y):
+            return
+        if y.is_floating_point() or y.is_complex():
+            rtol, atol = map(max, default_tolerances(y), self._entry.tolerance(self._dtype))
+            x, y = _wide(x), _wide(y)
+            is_close = torch.isclose(x, y, rtol, atol, equal_nan=True)
+            if is_close.all() or self._is_rounding(part, position, x, y, is_close, (rtol, atol)):
+                return
+        else:
+            is_close = x == y
+        first = tuple((~is_close).nonzero()[0].tolist())
+        count = f"{(~is_close).sum()} of {y.numel()}"
+        raise Mismatch(
+            aspect, f"{part}[{position}]: {count}, at {first} {x[first].item()}, not {y[first].item()}"
+        )
+
+    def _is_rounding(self, part, position, x, y, is_close, tolerance):
+        """Asks eager again in float64: a difference may be eager's own error."""
+        self._exact = self._exact or front_ends.eager(self._call, widen=True)
+        values = getattr(self._exact, part)
+        if position >= len(values) or values[position] is None or self._expected.is_random:
+            return False
+        exact = _wide(values[position])
+        if exact.shape != x.shape:
+            return False
+        is_close = is_close | torch.isclose(x, exact, *tolerance, equal_nan=True)
+        if is_close.all():
+            self.excuses.add(exceptions.NEARER)
+            return True
+        eagers_error = (y - exact).abs().nan_to_num(0, 0, 0).max()
+        if (is_close | ((x - exact).abs() <= 2 * eagers_error)).all():
+            self.excuses.add(exceptions.AS_NEAR)
+            return True
+        return False
+
+
+def _batches(calls, dtype):
+    """Calls with eager's outcomes, in groups that may share a graph."""
+    refused_kinds, groups = set(), {}
+    for call in calls:
+        expected = front_ends.eager(call)
+        is_variant = call.kind in ("in-place", "out")
+        if expected.error and is_variant:
+            if call.kind in refused_kinds:
+                continue  # most are refused for one reason, such as the result's dtype
+            refused_kinds.add(call.kind)
+        if expected.error:
+            call = replace(call, kind="error")
+        if expected.error or expected.gradient_error or expected.is_random:
+            yield [(call, expected)]
+        elif len(group := groups.setdefault(is_variant, [])) + 1 < _CALLS_IN_A_GRAPH:
+            group.append((call, expected))
+        else:
+            yield [*groups.pop(is_variant), (call, expected)]
+    yield from groups.values()
+
+
+def _judge(entry, dtype, front_end, call, expected, actual):
+    """The exceptions that the call needs. Raises Mismatch if none covers it."""
+    comparison = _Comparison(entry, call, expected, dtype)
+    has_own_values = expected.is_random and front_end == "device"
+    try:
+        comparison.check(actual, compares_values=not has_own_values)
+    except Mismatch as mismatch:
+        if known := exceptions.find(entry.name, dtype, front_end, mismatch):
+            return {known}
+        if front_end == "compile" and _is_lost_in_tracing(comparison, call, mismatch):
+            return {exceptions.TRACING}
+        raise
+    return comparison.excuses | ({exceptions.PHILOX} if has_own_values else set())
+
+
+def _is_lost_in_tracing(comparison, call, mismatch):
+    """Whether PyTorch's own kernels differ in the same way after Dynamo and AOTAutograd."""
+    try:
+        comparison.check(front_ends.compiled([call], backend="aot_eager")[0], compares_values=True)
+    except Mismatch as theirs:
+        return theirs.aspect == mismatch.aspect
+    return False
+
+
+def check(entry, dtype, front_end, limits, seed):
+    """A record of what ran, what fell back, which exceptions applied, and what failed."""
+    start = time.process_time()
+    counts, excuses, failures = Counter(), Counter(), []
+    fallbacks = {"samples": set(), "gradients": set(), "variants": set()}
+    with warnings.catch_warnings(action="ignore"):
+        for batch in _batches(entry.calls(dtype, limits, seed), dtype):
+            outcomes = front_ends.FRONT_ENDS[front_end]([call for call, _ in batch])
+            for (call, expected), actual in zip(batch, outcomes, strict=True):
+                counts.update([call.kind, *["gradient"] * bool(expected.gradients)])
+                if call.kind != "error":
+                    part = "variants" if call.kind in ("in-place", "out") else "samples"
+                    fallbacks[part] |= actual.fallbacks | ({"refused"} if actual.error else set())
+                    fallbacks["gradients"] |= actual.gradient_fallbacks
+                try:
+                    excuses.update(_judge(entry, dtype, front_end, call, expected, actual))
+                except Mismatch as mismatch:
+                    failures.append(f"{call}: {mismatch}")
+    return {
+        "calls": dict(counts),
+        "fallbacks": {part: sorted(names) for part, names in fallbacks.items()},
+        "exceptions": dict(excuses),
+        "failed": len(failures),
+        "failures": list(itertools.islice(failures, _FAILURES_KEPT)),
+        "seconds": round(time.process_time() - start, 2),
+    }
