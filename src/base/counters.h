@@ -11,6 +11,9 @@
     X(weight_packs)       /* weights packed for keeps */                                                     \
     X(recorded_ops)       /* ops recorded on the device */                                                   \
     X(automatic_barriers) /* traces that the device cut by itself */                                         \
+    X(collectives)        /* collectives run; a bucket is one */                                             \
+    X(collective_bytes)   /* what those sent from the first local device */                                  \
+    X(unpartitioned_ops)  /* ops compiled that have no sharding rule, so their operands are gathered */      \
     X(compile_ns)                                                                                            \
     X(execute_ns)
 

@@ -35,6 +35,7 @@ typedef enum {
     WK_LOCK_POOL,
     WK_LOCK_TEAMS,
     WK_LOCK_CODE,
+    WK_LOCK_SHARDINGS,
     WK_LOCK_COUNT
 } wk_lock;
 void wk_os_lock(wk_lock lock);

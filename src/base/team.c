@@ -121,6 +121,53 @@ void wk_parallel(wk_team *team, int64_t count, void (*task)(void *context, int64
     }
 }
 
+typedef struct {
+    wk_team team;
+    atomic_bool has_leader;
+} group;
+
+typedef struct {
+    group *groups;
+    int threads_each;
+    void (*body)(wk_team *team, void *context, int group);
+    void *context;
+} grouping;
+
+size_t wk_groups_bytes(int groups, int threads_each) {
+    return threads_each > 1 ? sizeof(group) * (size_t)groups : 0;
+}
+
+static void work_alone(void *context, int64_t index, int worker) {
+    const grouping *self = context;
+    (void)worker;
+    self->body(NULL, self->context, (int)index);
+}
+
+/* The first to reach a group leads it, so no thread waits for one that may never come. */
+static void work_in_group(void *context, int64_t index, int worker) {
+    const grouping *self = context;
+    int number = (int)index / self->threads_each;
+    group *own = &self->groups[number];
+    (void)worker;
+    if (atomic_exchange(&own->has_leader, true)) {
+        serve(&own->team);
+        return;
+    }
+    self->body(&own->team, self->context, number);
+    own->team.dismissed = true;
+    announce(&own->team);
+}
+
+void wk_parallel_groups(wk_team *team, int groups, int threads_each, void *memory,
+                        void (*body)(wk_team *team, void *context, int group), void *context) {
+    grouping self = {memory, threads_each, body, context};
+    for (int i = 0; threads_each > 1 && i < groups; i++) {
+        set_up(&self.groups[i].team, threads_each);
+        atomic_init(&self.groups[i].has_leader, false);
+    }
+    wk_parallel(team, (int64_t)groups * threads_each, threads_each > 1 ? work_in_group : work_alone, &self);
+}
+
 /* A team borrowed from OpenMP, for the length of one parallel region. */
 typedef struct {
     wk_team team;

@@ -22,6 +22,14 @@ void wk_with_team(int threads, void (*body)(wk_team *team, void *context), void 
 void wk_parallel(wk_team *team, int64_t count, void (*task)(void *context, int64_t index, int worker),
                  void *context);
 
+/* The memory that wk_parallel_groups needs, aligned to 64 bytes. */
+size_t wk_groups_bytes(int groups, int threads_each);
+/* Runs body(its own team, context, group) for each group, and returns when all are done. Workers
+ * g * threads_each and up make the team of group g. With one thread each, groups may outnumber the workers.
+ */
+void wk_parallel_groups(wk_team *team, int groups, int threads_each, void *memory,
+                        void (*body)(wk_team *team, void *context, int group), void *context);
+
 /* Temporary memory that a step asks for when it is planned, in bytes. */
 typedef struct {
     size_t shared, per_worker;

@@ -221,6 +221,9 @@ static wk_status infer_by_class(const wk_typing *typing) {
     switch (typing->node->op) {
     case WK_OP_gather: return infer_read(typing);
     case WK_OP_scatter: return infer_write(typing);
+    case WK_OP_shard:
+        typing->node->shape = typing->operands[0]->shape;
+        return wk_expect_attributes(typing, 1);
     case WK_OP_matmul: return infer_matmul(typing);
     case WK_OP_conv:
     case WK_OP_conv_input_grad:

@@ -22,6 +22,8 @@ extern const char *const wk_pass_names[WK_PASS_COUNT];
 
 /* Drops the nodes that no output needs; inputs stay. Unlike the others, it works in place. */
 wk_graph *wk_drop_dead(wk_graph *graph, wk_arena *arena);
+/* Turns each `shard` into a copy, in place: one device has nothing to split. */
+wk_graph *wk_ignore_shardings(wk_graph *graph);
 /* Replaces work on empty values, and reductions over nothing, so that no later stage meets them. */
 wk_graph *wk_remove_degenerate(const wk_graph *graph, wk_arena *arena);
 /* Folds constants, composes views, drops identities and shares equal nodes. */

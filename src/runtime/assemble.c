@@ -162,7 +162,7 @@ static void place_everything(assembler *self, bool reuses_memory) {
 }
 
 static wk_port describe(const wk_node *node, wk_map layout, int input) {
-    return (wk_port){node->dtype, node->shape, layout, wk_layout_bytes(node, &layout), input};
+    return (wk_port){node->dtype, node->shape, layout, wk_layout_bytes(node, &layout), input, 0};
 }
 
 static wk_signature signature_of(const wk_schedule *schedule, wk_arena *arena) {

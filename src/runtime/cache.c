@@ -1,4 +1,5 @@
 /* The program cache: graphs that are the same, node for node, share one program. */
+#include "base/counters.h"
 #include "base/error.h"
 #include "base/memo.h"
 #include "base/os.h"
@@ -48,14 +49,26 @@ static wk_status compile_and_keep(const wk_key *key, const wk_graph *graph, cons
     return wk_fail(error, WK_NO_MEMORY, "out of memory while caching a program");
 }
 
-wk_status wk_program_get(const wk_graph *graph, const wk_settings *settings, wk_program **program,
-                         wk_error *error) {
+wk_status wk_program_find_or_compile(const wk_graph *graph, const wk_settings *settings, wk_program **program,
+                                     bool *is_new, wk_error *error) {
     wk_key key;
     wk_key_start(&key);
     spell(&key, graph, settings);
     *program = find(&key);
-    wk_status status = *program ? WK_OK : compile_and_keep(&key, graph, settings, program, error);
+    *is_new = !*program;
+    wk_status status = *is_new ? compile_and_keep(&key, graph, settings, program, error) : WK_OK;
     wk_key_free(&key);
+    return status;
+}
+
+wk_status wk_program_get(const wk_graph *graph, const wk_settings *settings, wk_program **program,
+                         wk_error *error) {
+    int64_t start = wk_os_nanoseconds();
+    bool is_new;
+    wk_status status = wk_program_find_or_compile(graph, settings, program, &is_new, error);
+    if (!is_new) return status;
+    wk_count(WK_COUNTER_compiles, status == WK_OK);
+    wk_count(WK_COUNTER_compile_ns, wk_os_nanoseconds() - start);
     return status;
 }
 

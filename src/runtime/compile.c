@@ -1,8 +1,6 @@
 #include "runtime/compile.h"
-#include "base/counters.h"
 #include "base/error.h"
 #include "base/memory.h"
-#include "base/os.h"
 #include "ir/infer.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
@@ -25,7 +23,7 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
     bool on[WK_PASS_COUNT];
     for (int pass = 0; pass < WK_PASS_COUNT; pass++) on[pass] = !(settings->disabled_passes >> pass & 1);
 
-    graph = shown("lowering", wk_drop_dead(wk_remove_degenerate(graph, arena), arena));
+    graph = shown("lowering", wk_drop_dead(wk_ignore_shardings(wk_remove_degenerate(graph, arena)), arena));
     if (on[WK_PASS_SIMPLIFY]) graph = shown("simplify", wk_simplify(graph, arena));
     if (on[WK_PASS_RECOMPUTE]) graph = shown("recompute", wk_recompute(graph, arena));
     if (on[WK_PASS_EPILOGUE]) graph = shown("epilogue", wk_attach_epilogues(graph, arena));
@@ -57,7 +55,6 @@ static void compile(wk_arena *arena, void *context) {
 
 wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings, wk_program **program,
                              wk_error *error) {
-    int64_t start = wk_os_nanoseconds();
     request wanted = {graph, settings, wk_alloc(sizeof(wk_program))};
     if (!wanted.program) return wk_fail(error, WK_NO_MEMORY, "out of memory while compiling");
     atomic_init(&wanted.program->references, 1);
@@ -67,8 +64,6 @@ wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings,
     wk_arena_free(&arena);
     if (status != WK_OK) wk_program_free(wanted.program);
     *program = status == WK_OK ? wanted.program : NULL;
-    wk_count(WK_COUNTER_compiles, status == WK_OK);
-    wk_count(WK_COUNTER_compile_ns, wk_os_nanoseconds() - start);
     return status;
 }
 
@@ -80,6 +75,7 @@ void wk_program_retain(wk_program *program) { program->references++; }
 
 void wk_program_free(wk_program *program) {
     if (!program || --program->references > 0) return;
+    if (program->free_pieces) program->free_pieces(program);
     wk_arena_free(&program->arena);
     wk_free(program);
 }

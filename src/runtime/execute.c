@@ -7,26 +7,14 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-typedef struct {
-    const wk_program *program;
-    const wk_argument *inputs;
-    void *const *outputs;
-    char *arena;
-    void **addresses;
-    int64_t *nanoseconds; /* by step, if times are asked for */
-    uint64_t number;
-    wk_fault fault;
-    bool failed;
-} run;
-
-static void *address_of(const run *self, wk_place place) {
+static void *address_of(const wk_run_state *self, wk_place place) {
     char *base = place.region == WK_IN_ARENA   ? self->arena
                  : place.region == WK_IN_INPUT ? self->inputs[place.port].data
                                                : self->outputs[place.port];
     return base + place.offset;
 }
 
-static const float *packed_weight(const run *self, const wk_step *step, const wk_call *call) {
+static const float *packed_weight(const wk_run_state *self, const wk_step *step, const wk_call *call) {
     wk_pack_cache *cache = step->pack ? self->inputs[step->places[1].port].packs : NULL;
     if (!cache) return NULL;
     struct wk_pack *unfilled;
@@ -39,66 +27,93 @@ static const float *packed_weight(const run *self, const wk_step *step, const wk
     return packed;
 }
 
-static void find_scratch(const run *self, const wk_step *step, wk_workspace *workspace) {
+static void find_scratch(const wk_program *program, const wk_run_state *self, const wk_step *step,
+                         wk_workspace *workspace) {
     const wk_scratch *scratch = &step->needs.scratch;
     workspace->shared = self->arena + step->shared_offset;
-    workspace->workers = step->has_own_workers ? workspace->shared + scratch->shared
-                                               : self->arena + self->program->temporary_bytes;
-    workspace->worker_stride = step->has_own_workers ? scratch->per_worker : self->program->worker_bytes;
+    workspace->workers =
+        step->has_own_workers ? workspace->shared + scratch->shared : self->arena + program->temporary_bytes;
+    workspace->worker_stride = step->has_own_workers ? scratch->per_worker : program->worker_bytes;
 }
 
-static void run_steps(wk_team *team, void *context) {
-    run *self = context;
-    const wk_program *program = self->program;
-    wk_call call = {.addresses = self->addresses,
-                    .workspace = {.target = program->target, .team = team},
-                    .fault = &self->fault};
-    for (int i = 0; i < program->step_count && !self->failed; i++) {
-        const wk_step *step = &program->steps[i];
-        int64_t start = self->nanoseconds ? wk_os_nanoseconds() : 0;
-        for (int j = 0; j < step->place_count; j++) self->addresses[j] = address_of(self, step->places[j]);
-        find_scratch(self, step, &call.workspace);
-        call.packed = packed_weight(self, step, &call);
-        self->failed = !step->run(step, &call);
-        if (self->nanoseconds) self->nanoseconds[i] = wk_os_nanoseconds() - start;
-    }
-}
-
-static void print_times(const run *self) {
-    const wk_program *program = self->program;
+static void print_times(const wk_program *program, const int64_t *nanoseconds) {
     (void)fprintf(stderr, "wick: ran %d steps with %zu bytes of temporaries\n", program->step_count,
                   program->temporary_bytes);
     for (int i = 0; i < program->step_count; i++)
-        (void)fprintf(stderr, "%10.1f us  %s\n", (double)self->nanoseconds[i] / 1e3, program->steps[i].label);
+        (void)fprintf(stderr, "%10.1f us  %s\n", (double)nanoseconds[i] / 1e3, program->steps[i].label);
+}
+
+static bool is_timed(const wk_program *program) { return program->step_count && program->steps[0].label; }
+
+/* A step's addresses follow the scratch, and then each step's time if times are asked for. */
+static size_t scratch_end(const wk_program *program) {
+    return program->temporary_bytes + program->worker_bytes * (size_t)program->target.threads;
+}
+
+size_t wk_run_bytes(const wk_program *program) {
+    return scratch_end(program) + sizeof(void *) * (size_t)program->most_places +
+           (is_timed(program) ? sizeof(int64_t) * (size_t)program->step_count : 0);
+}
+
+uint64_t wk_next_run(void) {
+    static _Atomic uint64_t runs;
+    return ++runs;
+}
+
+bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team) {
+    void **addresses = (void **)(run->arena + scratch_end(program));
+    int64_t *nanoseconds = is_timed(program) ? (int64_t *)(addresses + program->most_places) : NULL;
+    wk_call call = {
+        .addresses = addresses, .workspace = {.target = program->target, .team = team}, .fault = &run->fault};
+    for (int i = 0; i < program->step_count; i++) {
+        const wk_step *step = &program->steps[i];
+        int64_t start = nanoseconds ? wk_os_nanoseconds() : 0;
+        for (int j = 0; j < step->place_count; j++) addresses[j] = address_of(run, step->places[j]);
+        find_scratch(program, run, step, &call.workspace);
+        call.packed = packed_weight(run, step, &call);
+        if (!step->run(step, &call)) return false;
+        if (nanoseconds) nanoseconds[i] = wk_os_nanoseconds() - start;
+    }
+    if (nanoseconds) print_times(program, nanoseconds);
+    return true;
+}
+
+typedef struct {
+    const wk_program *program;
+    wk_run_state run;
+    bool succeeded;
+} job;
+
+static void run_job(wk_team *team, void *context) {
+    job *self = context;
+    self->succeeded = wk_run_steps(self->program, &self->run, team);
+}
+
+static wk_status run_alone(wk_program *program, const wk_argument *inputs, void *const *outputs,
+                           wk_fault *fault, wk_error *error) {
+    size_t bytes = wk_run_bytes(program);
+    char *arena = wk_pool_take(bytes);
+    if (!arena)
+        return wk_fail(error, WK_NO_MEMORY, "out of memory: a program needs %zu bytes of temporaries", bytes);
+    job self = {
+        program, {.inputs = inputs, .outputs = outputs, .arena = arena, .number = wk_next_run()}, false};
+    wk_with_team(program->is_parallel ? program->target.threads : 1, run_job, &self);
+    wk_pool_give(arena, bytes);
+    *fault = self.run.fault;
+    return self.succeeded ? WK_OK : WK_BAD_VALUE;
 }
 
 wk_status wk_program_execute(wk_program *program, const wk_argument *inputs, void *const *outputs,
                              wk_fault *fault, wk_error *error) {
-    static _Atomic uint64_t runs;
     int64_t start = wk_os_nanoseconds();
-    bool is_timed = program->step_count && program->steps[0].label;
-    size_t scratch_end = program->temporary_bytes + program->worker_bytes * (size_t)program->target.threads;
-    size_t addresses_end = scratch_end + sizeof(void *) * (size_t)program->most_places;
-    size_t bytes = addresses_end + (is_timed ? sizeof(int64_t) * (size_t)program->step_count : 0);
-    char *arena = wk_pool_take(bytes);
-    if (!arena)
-        return wk_fail(error, WK_NO_MEMORY, "out of memory: a program needs %zu bytes of temporaries", bytes);
-    run self = {.program = program,
-                .inputs = inputs,
-                .outputs = outputs,
-                .arena = arena,
-                .addresses = (void **)(arena + scratch_end),
-                .nanoseconds = is_timed ? (int64_t *)(arena + addresses_end) : NULL,
-                .number = ++runs};
-    wk_with_team(program->is_parallel ? program->target.threads : 1, run_steps, &self);
-    wk_count(WK_COUNTER_executions, 1);
+    wk_fault found = {0};
+    wk_status status =
+        (program->run_pieces ? program->run_pieces : run_alone)(program, inputs, outputs, &found, error);
+    wk_count(WK_COUNTER_executions, status != WK_NO_MEMORY);
     wk_count(WK_COUNTER_execute_ns, wk_os_nanoseconds() - start);
-    if (is_timed && !self.failed) print_times(&self);
-    wk_pool_give(arena, bytes);
-    if (!self.failed) return WK_OK;
-    if (fault) *fault = self.fault;
-    if (self.fault.tag < 0)
-        return wk_fail(error, WK_BAD_VALUE, "an index is out of bounds at %%%d", self.fault.node);
-    return wk_fail(error, WK_BAD_VALUE, "the check at %%%d refused the value %" PRId64, self.fault.node,
-                   self.fault.value);
+    if (status != WK_BAD_VALUE) return status;
+    if (fault) *fault = found;
+    if (found.tag < 0) return wk_fail(error, WK_BAD_VALUE, "an index is out of bounds at %%%d", found.node);
+    return wk_fail(error, WK_BAD_VALUE, "the check at %%%d refused the value %" PRId64, found.node,
+                   found.value);
 }

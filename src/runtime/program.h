@@ -33,9 +33,10 @@ size_t wk_program_bytes(const wk_program *program);
 typedef struct {
     wk_dtype dtype;
     wk_shape shape;
-    wk_map layout; /* its offset is 0 */
-    size_t bytes;  /* from the first element to the end of the last */
-    int input;     /* for an output that is written over an input: that input's number; else -1 */
+    wk_map layout;    /* its offset is 0 */
+    size_t bytes;     /* from the first element to the end of the last */
+    int input;        /* for an output that is written over an input: that input's number; else -1 */
+    int32_t sharding; /* a wk_sharding; 0 unless the program is partitioned */
 } wk_port;
 
 typedef struct {

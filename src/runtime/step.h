@@ -67,7 +67,25 @@ struct wk_program {
     wk_step *steps;
     /* The arena of a run: the temporaries, and then each worker's scratch. */
     size_t temporary_bytes, worker_bytes;
+    /* A program that is made of others has these two in place of steps. */
+    wk_status (*run_pieces)(wk_program *program, const wk_argument *inputs, void *const *outputs,
+                            wk_fault *fault, wk_error *error);
+    void (*free_pieces)(wk_program *program);
 };
+
+/* A run whose memory and threads the caller has found. */
+typedef struct {
+    const wk_argument *inputs;
+    void *const *outputs;
+    char *arena;     /* of wk_run_bytes */
+    uint64_t number; /* from wk_next_run; the pieces of one run share it */
+    wk_fault fault;
+} wk_run_state;
+
+size_t wk_run_bytes(const wk_program *program);
+uint64_t wk_next_run(void);
+/* False, with the fault filled, if a step met a bad value. `team` has at most the program's threads. */
+bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team);
 
 /* Fills in how a kernel task runs and what it needs; not its places. */
 void wk_prepare_kernel(wk_step *step, const wk_schedule *schedule, const wk_task *task, wk_target target);
