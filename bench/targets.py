@@ -96,6 +96,12 @@ def judge_start(judge: Judge) -> None:
         judge.at_most(0.5, "wick-device: first result, s", judge.results["wick-device"].first_call)
 
 
+def judge_cold_start(judge: Judge) -> None:
+    if judge.ran("wick-device", "inductor"):
+        ours, theirs = (judge.results[runner].first_call for runner in ("wick-device", "inductor"))
+        judge.at_least(20, "wick-device: how much sooner its first result is than Inductor's", theirs / ours)
+
+
 def judge_training(judge: Judge) -> None:
     for runner in ("wick", "wick-device"):
         judge.speed_up(runner, DEFAULT_PEERS, 1.3)
@@ -137,6 +143,8 @@ def verdicts(results: Sequence[Result], machine: Machine) -> Iterator[Verdict]:
             judge_sequence(judge)
         if WORKLOADS[name].kind is Kind.DECODING:
             judge_decoding(judge, machine)
+        if name in ("resnet18", "bert"):
+            judge_cold_start(judge)
         if name == "resnet18":
             judge_start(judge)
         if name == "train-resnet18":
