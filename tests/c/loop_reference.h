@@ -92,6 +92,8 @@ static inline int64_t reference_power(int64_t base, int64_t exponent) {
     return (int64_t)(root * root * (uint64_t)(exponent % 2 ? base : 1));
 }
 
+static inline uint64_t reference_gcd(uint64_t a, uint64_t b) { return b ? reference_gcd(b, a % b) : a; }
+
 static inline int64_t reference_integer(wk_op op, int bits, int64_t x, int64_t y, int64_t z) {
     uint64_t a = (uint64_t)x, b = (uint64_t)y;
     switch (op) {
@@ -106,6 +108,7 @@ static inline int64_t reference_integer(wk_op op, int bits, int64_t x, int64_t y
     case WK_OP_div: return y == 0 ? 0 : y == -1 ? (int64_t)-a : x / y;
     case WK_OP_rem: return y == 0 || y == -1 ? 0 : x % y;
     case WK_OP_pow: return reference_power(x, y);
+    case WK_OP_gcd: return (int64_t)reference_gcd(x < 0 ? -a : a, y < 0 ? -b : b);
     case WK_OP_maximum:
     case WK_OP_amax: return wk_max(x, y);
     case WK_OP_minimum:

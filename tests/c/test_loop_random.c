@@ -128,6 +128,7 @@ static int random_value(wk_dtype dtype) {
 
 /* Inexact functions have their own test. */
 static bool is_exact(wk_op op, wk_dtype dtype) {
+    if (op == WK_OP_copysign) return false; /* it shows the sign of a NaN, which is unspecified */
     if (op == WK_OP_sqrt || op == WK_OP_rem || !wk_dtype_is_float(dtype)) return true;
     return !(wk_ops[op].flags & (WK_COSTLY | WK_ACTIVATION));
 }

@@ -25,6 +25,20 @@ static uint64_t integer_power(int64_t base, int64_t exponent) {
     return result;
 }
 
+/* Stein's algorithm, which needs no division. */
+static uint64_t common_divisor(int64_t x, int64_t y) {
+    uint64_t a = x < 0 ? -(uint64_t)x : (uint64_t)x, b = y < 0 ? -(uint64_t)y : (uint64_t)y;
+    if (a == 0 || b == 0) return a | b;
+    int twos = __builtin_ctzll(a | b);
+    for (a >>= __builtin_ctzll(a); b;) {
+        b >>= __builtin_ctzll(b);
+        uint64_t smaller = a < b ? a : b;
+        b = a < b ? b - a : a - b;
+        a = smaller;
+    }
+    return a << twos;
+}
+
 /* Arithmetic is done in the unsigned type, which wraps. */
 #define INTEGER(type, Unsigned, bits)                                                                        \
     ORDERING(type)                                                                                           \
@@ -36,6 +50,7 @@ static uint64_t integer_power(int64_t base, int64_t exponent) {
     SLOW_2(div, type, y == 0 ? 0 : y == -1 ? -(Unsigned)x : (Unsigned)(x / y))                               \
     SLOW_2(rem, type, y == 0 || y == -1 ? 0 : x % y)                                                         \
     SLOW_2(pow, type, integer_power(x, y))                                                                   \
+    SLOW_2(gcd, type, common_divisor(x, y))                                                                  \
     BINARY(maximum, type, x > y ? x : y)                                                                     \
     BINARY(minimum, type, x < y ? x : y)                                                                     \
     BINARY(shl, type, (Unsigned)y < (bits) ? (Unsigned)x << (Unsigned)y : 0)                                 \
@@ -53,6 +68,20 @@ SELECT(i16)
 SELECT(i64)
 
 SLOW_2(rem, f32, fmodf(x, y))
+
+static int exponent_of(double x) {
+    int exponent;
+    return isfinite(frexp(x, &exponent)) ? exponent : 0;
+}
+
+#define DIGITS(type, suffix)                                                                                 \
+    BINARY(copysign, type, copysign##suffix(x, y))                                                           \
+    SLOW_2(nextafter, type, nextafter##suffix(x, y))                                                         \
+    SLOW_1(mantissa, type, frexp(x, &(int){0}))                                                              \
+    SLOW_1(exponent, type, exponent_of(x))
+
+DIGITS(f32, f)
+DIGITS(f64, )
 
 static double hardswish(double x) {
     double shifted = x + 3;
@@ -98,6 +127,7 @@ BINARY(minimum, f64, (x < y) | (isnan(x) != 0) ? x : y)
 #define INTEGERS(op) [WK_OP_##op] = {[WK_I32] = op##_i32, [WK_I64] = op##_i64}
 #define BITS(op) [WK_OP_##op] = {[WK_I64] = op##_i64}
 #define FLOATS(op) [WK_OP_##op] = {[WK_F64] = op##_f64}
+#define BOTH_FLOATS(op) [WK_OP_##op] = {[WK_F32] = op##_f32, [WK_F64] = op##_f64}
 
 const wk_arithmetic_table WK_PER_ISA(wk_arithmetic) = {{
     NUMBERS(neg),
@@ -116,6 +146,11 @@ const wk_arithmetic_table WK_PER_ISA(wk_arithmetic) = {{
     NUMBERS(clamp),
     INTEGERS(shl),
     INTEGERS(shr),
+    INTEGERS(gcd),
+    BOTH_FLOATS(copysign),
+    BOTH_FLOATS(nextafter),
+    BOTH_FLOATS(mantissa),
+    BOTH_FLOATS(exponent),
     BITS(not),
     BITS(and),
     BITS(or),
