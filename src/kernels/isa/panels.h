@@ -30,6 +30,11 @@ static inline int64_t slice_channels(const wk_product *product) {
     return wk_round_up(wk_ceil_div(product->channels, wk_ceil_div(product->channels, most)), WK_LINE_FLOATS);
 }
 
+/* The same for a GEMM. */
+static inline int64_t matrix_slice(int64_t channels) {
+    return slice_channels(&(wk_product){.channels = channels, .y.taps = 1, .x.taps = 1});
+}
+
 /* Groups that share a weight share its packed form too. */
 static inline int64_t packed_groups(const wk_product *product) {
     return product->weight.group == 0 ? 1 : product->groups;
