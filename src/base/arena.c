@@ -10,6 +10,12 @@ struct wk_chunk {
     _Alignas(GRAIN) char data[];
 };
 
+struct wk_cleanup {
+    struct wk_cleanup *previous;
+    void (*release)(void *);
+    void *item;
+};
+
 static bool add_chunk(wk_arena *arena, size_t at_least) {
     size_t bytes = arena->chunks ? 2 * arena->chunks->bytes : FIRST_CHUNK;
     if (bytes > LARGEST_CHUNK) bytes = LARGEST_CHUNK;
@@ -54,6 +60,13 @@ _Noreturn void wk_arena_escape(wk_arena *arena, const wk_error *error) {
     longjmp(*arena->escape, (int)error->status);
 }
 
+void **wk_arena_own(wk_arena *arena, void (*release)(void *)) {
+    struct wk_cleanup *cleanup = WK_NEW(arena, struct wk_cleanup, 1);
+    *cleanup = (struct wk_cleanup){arena->cleanups, release, NULL};
+    arena->cleanups = cleanup;
+    return &cleanup->item;
+}
+
 size_t wk_arena_bytes(const wk_arena *arena) {
     size_t bytes = 0;
     for (const struct wk_chunk *chunk = arena->chunks; chunk; chunk = chunk->previous) bytes += chunk->bytes;
@@ -62,6 +75,8 @@ size_t wk_arena_bytes(const wk_arena *arena) {
 
 void wk_arena_free(wk_arena *arena) {
     struct wk_chunk *chunk = arena->chunks;
+    for (const struct wk_cleanup *cleanup = arena->cleanups; cleanup; cleanup = cleanup->previous)
+        if (cleanup->item) cleanup->release(cleanup->item);
     *arena = (wk_arena){0};
     while (chunk) {
         struct wk_chunk *previous = chunk->previous;

@@ -9,6 +9,7 @@
 /* All zero is an empty arena. */
 typedef struct {
     struct wk_chunk *chunks;
+    struct wk_cleanup *cleanups;
     char *next, *end;
     /* If set, a failed allocation jumps here instead of returning NULL. The compiler
      * sets it: all that a pass owns is in the arena, so passes need no checks. */
@@ -22,6 +23,9 @@ void *wk_arena_alloc(wk_arena *arena, size_t bytes);
 wk_status wk_arena_try(wk_arena *arena, void (*body)(wk_arena *, void *), void *context, wk_error *error);
 /* Takes the escape, which must be set, with this error. */
 _Noreturn void wk_arena_escape(wk_arena *arena, const wk_error *error);
+/* A place for something that the arena is to own: when the arena is freed, `release` gets what the place then
+ * holds, unless that is NULL. The escape must be set. */
+void **wk_arena_own(wk_arena *arena, void (*release)(void *));
 size_t wk_arena_bytes(const wk_arena *arena);
 void wk_arena_free(wk_arena *arena);
 

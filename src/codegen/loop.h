@@ -6,6 +6,7 @@
 #include "base/shape.h"
 #include "base/team.h"
 #include "ir/ops.h"
+#include "kernels/epilogue.h"
 
 #define WK_NO_ACCESS (-1)
 
@@ -64,7 +65,6 @@ bool wk_loop_run(const wk_tiled_loop *loop, void *const *addresses, const wk_wor
                  wk_loop_fault *fault);
 
 /* An op with the ACTIVATION flag, in place on float32, with the bits that a loop gives. */
-typedef void wk_activation(float *values, int64_t count);
-wk_activation *wk_loop_activation(wk_op op, wk_isa isa);
+const wk_activation *wk_loop_activation(wk_op op, wk_isa isa);
 
 #endif

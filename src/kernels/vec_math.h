@@ -1,5 +1,6 @@
 /* Float32 functions on vectors. docs/numerics.md states their errors, which hold with and without a fused
- * multiply-add. A lane's result depends on that lane alone.
+ * multiply-add. A lane's result depends on that lane alone. jit/functions.c repeats most of them step by
+ * step.
  *
  * The polynomials are weighted minimax fits, lowest power first; each coefficient was rounded to float32
  * before the higher ones were fitted again. */
@@ -7,18 +8,10 @@
 #define WK_KERNELS_VEC_MATH_H
 
 #include "base/numbers.h"
+#include "kernels/math_constants.h"
 #include "kernels/vec_wide.h"
 #include <math.h>
 #include <stdbool.h>
-
-#define SIGN_BIT 0x80000000u
-/* Adding this rounds a number below 2^22 to an integer, which then stands in the sum's low bits. */
-#define ROUNDER 0x1.8p23f
-#define LOG2_E 1.44269504f
-#define LN2 0.6931471805599453
-/* ln 2 in two parts; the first is short enough for its product with an exponent to be exact. */
-#define LN2_HIGH 0x1.62e4p-1f
-#define LN2_LOW 1.42860677e-06f
 
 WK_INLINE vec vec_abs(vec x) { return (vec)((uvec)x & ~SIGN_BIT); }
 WK_INLINE vec vec_keep(ivec mask, vec x) { return (vec)(mask & (ivec)x); }
@@ -75,8 +68,7 @@ WK_INLINE vec reduce_by_ln2(vec x, vec *shifted) {
 
 /* exp(r) - 1 for |r| <= ln 2 / 2. */
 WK_INLINE vec expm1_near_zero(vec r) {
-    static const float terms[] = {0.49999997f, 0.166665465f, 0.0416674353f, 0.00836625881f, 0.00138706458f};
-    return vec_fma(polynomial(r, terms, WK_COUNT_OF(terms)), r * r, r);
+    return vec_fma(polynomial(r, expm1_terms, WK_COUNT_OF(expm1_terms)), r * r, r);
 }
 
 /* 2^(n + bias), where n is in the low bits; the result must be a normal number. */
@@ -126,49 +118,40 @@ WK_INLINE vec vec_silu(vec x) { return x / logistic_divisor(x); }
 
 /* (1 + tanh u) / 2 is the sigmoid of 2u, and 2u = 2 sqrt(2 / pi) (x + 0.044715 x^3). */
 WK_INLINE vec vec_gelu_tanh(vec x) {
-    return x / logistic_divisor(x * vec_fma(x * x, vec_splat(0.0713548163f), vec_splat(1.59576912f)));
+    return x / logistic_divisor(x * vec_fma(x * x, vec_splat(GELU_CUBIC), vec_splat(GELU_LINEAR)));
 }
 
 WK_INLINE vec vec_hardswish(vec x) { return x * vec_between(x + 3, 0, 6) / 6; }
 
 /* x times the normal distribution function, whose tail beyond |x| is exp(polynomial) / 2. */
 WK_INLINE vec vec_gelu(vec x) {
-    static const float terms[] = {1.28073427e-08f,  -0.797885418f,    -0.318300486f,    -0.0363740884f,
-                                  0.00485849986f,   -4.45926562e-05f, -0.000165334233f, 4.15849681e-05f,
-                                  -4.84646944e-06f, 2.31626345e-07f};
     vec magnitude = vec_abs(x),
-        exponent = polynomial(vec_lesser(vec_splat(6), magnitude), terms, WK_COUNT_OF(terms));
+        exponent = polynomial(vec_lesser(vec_splat(6), magnitude), gelu_terms, WK_COUNT_OF(gelu_terms));
     vec tail = vec_keep(magnitude < 6, exp_in_range(exponent) * 0.5f);
     return x * vec_select(x > 0, 1 - tail, tail);
 }
 
 /* Below 1, x + x * polynomial(x^2); from there, 1 - exp(polynomial(x - 1)), which rounds to 1 from 4 on. */
 WK_INLINE vec vec_erf(vec x) {
-    static const float near[] = {0.128379166f,   -0.376126289f,    0.112836182f,   -0.026855126f,
-                                 0.00519073382f, -0.000803076138f, 7.92036808e-05f};
-    static const float far[] = {-1.84960556f,   -2.63896298f,    -0.843168676f,  -0.0412792973f,
-                                0.00948454533f, -0.00150614721f, 9.69771718e-05f};
     vec magnitude = vec_lesser(vec_splat(4), vec_abs(x));
-    vec small = vec_fma(polynomial(magnitude * magnitude, near, WK_COUNT_OF(near)), magnitude, magnitude);
-    vec large = 1 - exp_in_range(polynomial(magnitude - 1, far, WK_COUNT_OF(far)));
+    vec small = vec_fma(polynomial(magnitude * magnitude, erf_near_terms, WK_COUNT_OF(erf_near_terms)),
+                        magnitude, magnitude);
+    vec large = 1 - exp_in_range(polynomial(magnitude - 1, erf_far_terms, WK_COUNT_OF(erf_far_terms)));
     return vec_with_sign(vec_select(magnitude < 1, small, large), x);
 }
 
 /* A positive x = 2^exponent (1 + f) with sqrt(1/2) <= 1 + f < sqrt(2). Returns f. */
 WK_INLINE vec split_exponent(vec x, vec *exponent) {
-    const uint32_t root_of_half = 0x3f3504f3, fraction = 0x007fffff;
     ivec subnormal = x < 0x1p-126f;
-    uvec bits = (uvec)vec_select(subnormal, x * 0x1p23f, x) - root_of_half;
+    uvec bits = (uvec)vec_select(subnormal, x * 0x1p23f, x) - ROOT_OF_HALF_BITS;
     *exponent = __builtin_convertvector(((ivec)bits >> 23) - (subnormal & 23), vec);
-    return (vec)((bits & fraction) + root_of_half) - 1;
+    return (vec)((bits & FRACTION_BITS) + ROOT_OF_HALF_BITS) - 1;
 }
 
 /* log(x) + correction, where the correction is far smaller than the result. */
 WK_INLINE vec corrected_log(vec x, vec correction) {
-    static const float terms[] = {-0.5f,        0.333333313f,  -0.250008225f, 0.200012505f,  -0.166233167f,
-                                  0.142012626f, -0.131601483f, 0.12764892f,   -0.0763854906f};
     vec exponent, f = split_exponent(x, &exponent);
-    vec small = vec_fma(polynomial(f, terms, WK_COUNT_OF(terms)), f * f,
+    vec small = vec_fma(polynomial(f, log_terms, WK_COUNT_OF(log_terms)), f * f,
                         vec_fma(exponent, vec_splat(LN2_LOW), correction));
     vec result = vec_select(x < INFINITY, vec_fma(exponent, vec_splat(LN2_HIGH), f + small), x);
     return vec_select(x == 0, vec_splat(-INFINITY), (vec)((ivec)result | (x < 0)));

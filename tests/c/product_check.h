@@ -20,18 +20,21 @@ typedef struct {
     char name[200];
 } product_case;
 
-static inline void halve(float *values, int64_t count) {
-    for (int64_t i = 0; i < count; i++) values[i] *= 0.5f;
+static inline void halve(const wk_activation *self, float *values, int64_t rows, int64_t columns,
+                         int64_t pitch) {
+    (void)self;
+    for (int64_t i = 0; i < rows * columns; i++) values[i / columns * pitch + i % columns] *= 0.5f;
 }
 
 static inline wk_epilogue random_epilogue(int64_t count, int64_t channels) {
+    static const wk_activation halving = {halve};
     wk_epilogue epilogue = {
         .clamps = random_between(0, 2) == 0, .low = -1, .high = random_between(0, 1) ? 2 : INFINITY};
     if (random_between(0, 1)) epilogue.bias = random_floats(channels);
     if (random_between(0, 1))
         epilogue.scale = random_floats(channels), epilogue.shift = random_floats(channels);
     if (random_between(0, 1)) epilogue.residual = random_floats(count);
-    if (random_between(0, 2) == 0) epilogue.activation = halve;
+    if (random_between(0, 2) == 0) epilogue.activation = &halving;
     return epilogue;
 }
 

@@ -111,7 +111,7 @@ static void check_activation(wk_op op, wk_isa isa) {
     for (int count = 1; count < 70; count++) {
         float *values = malloc(sizeof(float) * (size_t)count);
         memcpy(values, first + count, sizeof(float) * (size_t)count);
-        wk_loop_activation(op, isa)(values, count);
+        wk_activate(&(wk_epilogue){.activation = wk_loop_activation(op, isa)}, values, 1, count, 0);
         for (int i = 0; i < count; i++)
             CHECK(same_scalar(WK_F32, real(values[i]), real(results[count + i])), "%s of %a", wk_ops[op].name,
                   first[count + i]);

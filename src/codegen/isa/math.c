@@ -12,7 +12,11 @@
 
 #define ACTIVATION(name)                                                                                     \
     UNARY(name)                                                                                              \
-    static void activate_##name(float *values, int64_t count) { map_in_place(map_##name, values, count); }
+    static void activate_##name(const wk_activation *self, float *values, int64_t rows, int64_t columns,     \
+                                int64_t pitch) {                                                             \
+        (void)self;                                                                                          \
+        for (int64_t row = 0; row < rows; row++) map_in_place(map_##name, values + row * pitch, columns);    \
+    }
 
 /* Exactly `count` values, with no padding after them. */
 WK_INLINE void map_in_place(wk_pointwise *map, float *values, int64_t count) {
@@ -51,7 +55,7 @@ static void map_pow(void *result, const void *const operands[3], unsigned scalar
 }
 
 #define MAP(name) [WK_OP_##name] = map_##name
-#define IN_PLACE(name) [WK_OP_##name] = activate_##name
+#define IN_PLACE(name) [WK_OP_##name] = {activate_##name}
 
 const wk_math_table WK_PER_ISA(wk_math) = {
     .of = {MAP(floor), MAP(ceil), MAP(trunc), MAP(round), MAP(exp), MAP(expm1), MAP(log), MAP(log1p),

@@ -39,7 +39,7 @@ static void visit_tiles(tile at, const float *images, int64_t first, int64_t end
     const wk_depthwise *plan = at.plan;
     const wk_axis *vertical = &plan->vertical;
     const int64_t source_height = plan->transposed ? vertical->out_size : vertical->in_size;
-    void (*const activation)(float *, int64_t) = at.sums ? NULL : at.operands->epilogue.activation;
+    const bool activates = !at.sums && at.operands->epilogue.activation;
     at.source_width = plan->transposed ? plan->horizontal.out_size : plan->horizontal.in_size;
     at.source_lines = source_lines(plan);
     for (int64_t batch_row = first / plan->row_tiles; first < end; batch_row++) {
@@ -53,9 +53,10 @@ static void visit_tiles(tile at, const float *images, int64_t first, int64_t end
             at.end = (int)wk_min(TILE, plan->width - at.column);
             if (at.source_lines) aim_ahead(&at);
             visit(&at);
-            if (activation)
-                activation(at.operands->result + (at.element + at.first * plan->channels),
-                           (at.end - at.first) * plan->channels);
+            if (activates)
+                wk_activate(&at.operands->epilogue,
+                            at.operands->result + (at.element + at.first * plan->channels), 1,
+                            (at.end - at.first) * plan->channels, 0);
         }
     }
 }

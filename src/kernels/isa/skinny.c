@@ -186,11 +186,8 @@ static void run_task(void *context, int64_t index, int worker) {
                 wk_deliver_row(&job, sums + row * wk_max(STRIP, call->width), row * product->result.pixel, 0);
         }
     }
-    if (!call->operands->epilogue.activation) return;
-    for (int64_t row = 0; row < call->rows; row++)
-        call->operands->epilogue.activation(call->operands->result + group * product->result.group +
-                                                row * product->result.pixel + first,
-                                            end - first);
+    wk_activate(&call->operands->epilogue, call->operands->result + group * product->result.group + first,
+                call->rows, end - first, product->result.pixel);
 }
 
 static wk_scratch skinny_scratch(const wk_product *product, int threads) {

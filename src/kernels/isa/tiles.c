@@ -113,11 +113,11 @@ static bool activates(const tile_job *job) { return job->epilogue && job->epilog
 
 static void activate(const tile_job *job, int64_t first, const int64_t *offsets, int rows) {
     float *result = job->result + job->first + first;
-    if (offsets[rows - 1] - offsets[0] == (rows - 1) * job->columns) {
-        job->epilogue->activation(result + offsets[0], rows * job->columns);
-        return;
+    for (int row = 0, run; row < rows; row += run) {
+        int64_t pitch = row + 1 < rows ? offsets[row + 1] - offsets[row] : 0;
+        for (run = 1; row + run < rows && offsets[row + run] == offsets[row] + run * pitch;) run++;
+        wk_activate(job->epilogue, result + offsets[row], run, job->columns, pitch);
     }
-    for (int r = 0; r < rows; r++) job->epilogue->activation(result + offsets[r], job->columns);
 }
 
 void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count) {

@@ -225,7 +225,7 @@ void wk_activate_patches(const winograd_problem *problem, const patch_batch *bat
             run = 1;
             if (places[i] < 0) continue;
             while (i + run < 16 && places[i + run] == places[i] + run * columns) run++;
-            operands->epilogue.activation(operands->result + places[i] + column, run * columns);
+            wk_activate(&operands->epilogue, operands->result + places[i] + column, 1, run * columns, 0);
         }
     }
 }
