@@ -1,26 +1,7 @@
 """The lowering rules, one module for each family of ops. Importing a module registers its rules."""
 
-from wick._ops.rules import (  # noqa: F401
-    activations,
-    arithmetic,
-    attention,
-    batch_norm,
-    convolution,
-    decomposed,
-    factories,
-    foreach,
-    indexing,
-    layer_norm,
-    losses,
-    matmul,
-    movement,
-    optimizers,
-    pooling,
-    recurrent,
-    reductions,
-    sampling,
-    transformer,
-    unary,
-    upsampling,
-    views,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -18,9 +18,9 @@ from wick._torch_private import OpOverload, decomposition_of, intercepted, place
 
 _DECOMPOSED = """
     _chunk_cat _euclidean_dist addr affine_grid_generator block_diag channel_shuffle
-    col2im diag_embed dist hardshrink heaviside im2col linalg_cross logaddexp2 logit logit_backward nansum
-    pixel_shuffle pixel_unshuffle renorm rot90 sinc soft_margin_loss soft_margin_loss_backward softshrink
-    special_entr trace
+    col2im diag_embed dist hardshrink heaviside im2col linalg_cross logaddexp2 logit logit_backward mvlgamma
+    nansum pixel_shuffle pixel_unshuffle renorm rot90 sinc soft_margin_loss soft_margin_loss_backward
+    softshrink special_entr trace
 """
 
 

@@ -62,6 +62,7 @@ def zero(x: Value) -> Value:
 
 
 @lowers("clone", "_to_copy", "lift_fresh_copy", "lift_fresh", "prims::convert_element_type")
+@lowers("_conj_physical", "conj_physical")
 def clone(x: Value) -> Value:
     return x
 
@@ -86,16 +87,47 @@ def arange_to(end: Number, *, eager: TensorMeta) -> Value:
     return arange(Number(0), end, eager=eager)
 
 
-@lowers("linspace", probe=full_size)
-def linspace(start: Number, end: Number, steps: int, *, result: torch.dtype) -> Value:
-    need(result in (torch.float32, torch.float64), "a full-precision dtype")
-    first, last, position = start.checked(result), end.checked(result), ir.iota(steps)
-    if steps == 1:
+def _spaced(name: str) -> list[str]:
+    return [name, *(f"{name}.{ends}" for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"))]
+
+
+def _end(end: Value | Number, dtype: torch.dtype) -> Value:
+    if isinstance(end, Number):
+        return end.checked(dtype)
+    need(torch.promote_types(end.dtype, dtype) == dtype, "an end that cannot overflow")
+    return end.to(dtype)
+
+
+def _from_both_ends(first: Value, last: Value, step: Value, count: int) -> Value:
+    position = ir.iota(count)
+    rising = ir.fma(position.to(step.dtype), step, first.to(step.dtype))
+    falling = ir.fma((position - (count - 1)).to(step.dtype), step, last.to(step.dtype))
+    return ir.select(position < count // 2, rising, falling)
+
+
+def evenly_spaced(first: Value, last: Value, count: int) -> Value:
+    if count == 1:
         return ir.reshape(first, (1,))
-    step = (last - first) / (steps - 1)
-    rising = ir.fma(position.to(result), step, first)
-    falling = ir.fma((position - (steps - 1)).to(result), step, last)
-    return ir.select(position < steps // 2, rising, falling)
+    return _from_both_ends(first, last, (last - first) / (count - 1), count)
+
+
+@lowers(*_spaced("linspace"), probe=full_size)
+def linspace(start: Value | Number, end: Value | Number, steps: int, *, result: torch.dtype) -> Value:
+    # In the others, eager rounds or truncates in ways that depend on its vector width and its compiler.
+    need(result in (torch.float32, torch.float64), "a full-precision dtype")
+    return evenly_spaced(_end(start, result), _end(end, result), steps)
+
+
+@lowers(*_spaced("logspace"), probe=full_size)
+def logspace(
+    start: Value | Number, end: Value | Number, steps: int, base: Number, *, result: torch.dtype
+) -> Value:
+    need(result in (torch.float32, torch.float64), "a full-precision dtype")
+    if steps == 1:
+        return ir.reshape(ir.power(base.to(torch.float64), start.to(torch.float64)), (1,))
+    first, last = _end(start, result), _end(end, result)
+    step = (last - first).to(torch.float64) / (steps - 1)
+    return ir.power(base.to(torch.float64), _from_both_ends(first, last, step, steps))
 
 
 @lowers("eye", "eye.m", probe=full_size)

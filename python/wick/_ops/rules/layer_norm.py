@@ -14,7 +14,7 @@ _ROWS = miniature("normalized_shape")
 
 def _standardised(x: Value, dims: Sequence[int], eps: Number) -> Results:
     """Also the mean and the inverse standard deviation. Two passes over a row, which stays in the cache."""
-    need(x.count, "elements")
+    need(ir.extent(x, dims), "rows with elements")
     mean = ir.mean(x, dims)
     centred = x - mean
     inverse_std = 1 / ir.sqrt(ir.dot(centred, centred, dims) / ir.extent(x, dims) + eps)
@@ -31,7 +31,7 @@ def _gradients(
     grad: Value, x: Value, mean: Value, inverse_std: Value, weight: Value | None, row: Sequence[int]
 ) -> tuple[Value, Value]:
     """The input's gradient, and the standardised input, from which the weight's follows."""
-    need(x.count, "elements")
+    need(ir.extent(x, row), "rows with elements")
     row_shape = [1 if dim in row else size for dim, size in enumerate(x.shape)]
     mean, inverse_std = (ir.reshape(each.to(x.dtype), row_shape) for each in (mean, inverse_std))
     standard = (x - mean) * inverse_std

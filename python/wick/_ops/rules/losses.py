@@ -16,13 +16,13 @@ def _summed(x: Value) -> Value:
     return ir.reshape(ir.total(x, range(x.rank)), ())
 
 
-def _reduced(losses: Value, reduction: int) -> Value:
+def reduced(losses: Value, reduction: int) -> Value:
     if reduction == _NONE:
         return losses
     return ir.reshape(ir.mean(losses, range(losses.rank)), ()) if reduction == _MEAN else _summed(losses)
 
 
-def _share(grad: Value, x: Value, reduction: int) -> Value:
+def share(grad: Value, x: Value, reduction: int) -> Value:
     """The gradient of each element's loss."""
     return grad * (1 / x.count) if reduction == _MEAN and x.count else grad
 
@@ -89,14 +89,14 @@ def _distance(name: str, loss: Formula, slope: Formula, least: float = 0) -> Non
     @lowers(name)
     def forward(x: Value, target: Value, reduction: int, *numbers: Number, result: torch.dtype) -> Value:
         error = ir.promote(x, result) - ir.promote(target, result)
-        return _reduced(loss(error, *parameters(error, numbers)), reduction)
+        return reduced(loss(error, *parameters(error, numbers)), reduction)
 
     @lowers(f"{name}_backward")
     def backward(
         grad: Value, x: Value, target: Value, reduction: int, *numbers: Number, result: torch.dtype
     ) -> Value:
         error = ir.promote(x, result) - ir.promote(target, result)
-        return slope(error, *parameters(error, numbers)) * _share(ir.promote(grad, result), x, reduction)
+        return slope(error, *parameters(error, numbers)) * share(ir.promote(grad, result), x, reduction)
 
 
 _distance("mse_loss", lambda error: error * error, lambda error: 2 * error)
@@ -132,7 +132,7 @@ def binary_cross_entropy(x: Value, target: Value, weight: Value | None, reductio
         _probability(ir.reshape(target.widened(), x.shape), "target"),
     )
     losses = (target - 1) * ir.maximum(ir.log1p(-x), -100) - target * ir.maximum(ir.log(x), -100)
-    return _reduced(_weighted(losses, weight), reduction)
+    return reduced(_weighted(losses, weight), reduction)
 
 
 @lowers("binary_cross_entropy_backward")
@@ -142,7 +142,7 @@ def binary_cross_entropy_backward(
     x, target = x.widened(), ir.reshape(target.widened(), x.shape)
     smallest = constant(1e-12, torch.float32).to(x.dtype)
     slope = (x - target) / ir.maximum((1 - x) * x, smallest)
-    return _weighted(slope * _share(grad.widened(), x, reduction), weight)
+    return _weighted(slope * share(grad.widened(), x, reduction), weight)
 
 
 @lowers("binary_cross_entropy_with_logits")
@@ -154,4 +154,4 @@ def binary_cross_entropy_with_logits(
     log_sigmoid = ir.minimum(x, 0) - ir.log1p(ir.exp(-abs(x)))
     if positive_weight is not None:
         log_sigmoid = log_sigmoid * ((positive_weight.to(x.dtype) - 1) * target + 1)
-    return _reduced(_weighted((1 - target) * x - log_sigmoid, weight), reduction)
+    return reduced(_weighted((1 - target) * x - log_sigmoid, weight), reduction)

@@ -28,7 +28,7 @@ def _words(shape: Shape) -> Value:
     return node("philox", seed, counter)
 
 
-def _long_words(shape: Shape) -> Value:
+def long_words(shape: Shape) -> Value:
     return (_words(shape).to(torch.int64) << 32) | (_words(shape).to(torch.int64) & (2**32 - 1))
 
 
@@ -36,19 +36,19 @@ def _unit(shape: Shape, dtype: torch.dtype) -> Value:
     """Uniform in [0, 1), and exact in `dtype`, so that rounding never gives 1."""
     need(dtype.is_floating_point, "a floating-point dtype")
     bits = _SIGNIFICANT_BITS[dtype]
-    integers = (_long_words(shape) if bits > 31 else _words(shape)) & ((1 << bits) - 1)
+    integers = (long_words(shape) if bits > 31 else _words(shape)) & ((1 << bits) - 1)
     return integers.to(compute_dtype(dtype)) * math.ldexp(1, -bits)
 
 
-def _open_unit(shape: Shape, dtype: torch.dtype) -> Value:
+def open_unit(shape: Shape, dtype: torch.dtype) -> Value:
     """Uniform in (0, 1), with all the bits of the dtype to compute in."""
     dtype = compute_dtype(dtype)
     return ir.maximum(_unit(shape, dtype), 2.0 ** -(_SIGNIFICANT_BITS[dtype] + 1))
 
 
-def _gaussian(shape: Shape, dtype: torch.dtype) -> Value:
+def gaussian(shape: Shape, dtype: torch.dtype) -> Value:
     """By the Box-Muller transform."""
-    radius = ir.sqrt(-2 * ir.log(_open_unit(shape, dtype)))
+    radius = ir.sqrt(-2 * ir.log(open_unit(shape, dtype)))
     return radius * ir.cos(_unit(shape, compute_dtype(dtype)) * (2 * math.pi))
 
 
@@ -56,11 +56,11 @@ def _integers(shape: Shape, low: int, high: int) -> Value:
     span = high - low
     need(span <= 2**48 or span & (span - 1) == 0, "a range for which 63 bits leave no bias")
     need(span <= 2**63, "a range that fits int64")
-    bits = _long_words(shape)
+    bits = long_words(shape)
     return (bits & (span - 1) if span & (span - 1) == 0 else ir.fmod(bits & (2**63 - 1), span)) + low
 
 
-def _with_generator(overload: str) -> Probe:
+def with_generator(overload: str) -> Probe:
     """Probes the overload that takes a generator instead, so that the global one is not touched."""
     probe = miniature("size")
 
@@ -81,22 +81,22 @@ def _both(name: str) -> tuple[str, ...]:
     return name, f"{name}.generator", f"{name}_like", f"{name}_like.generator"
 
 
-@lowers(*_both("rand"), probe=_with_generator("generator"))
+@lowers(*_both("rand"), probe=with_generator("generator"))
 def rand(source: Value | list[int], *, result: torch.dtype) -> Value:
     return _unit(_shape(source), result)
 
 
-@lowers(*_both("randn"), probe=_with_generator("generator"))
+@lowers(*_both("randn"), probe=with_generator("generator"))
 def randn(source: Value | list[int], *, result: torch.dtype) -> Value:
-    return _gaussian(_shape(source), result)
+    return gaussian(_shape(source), result)
 
 
-@lowers("randint", "randint.generator", probe=_with_generator("generator"))
+@lowers("randint", "randint.generator", probe=with_generator("generator"))
 def randint(high: int, size: list[int]) -> Value:
     return _integers(tuple(size), 0, high)
 
 
-@lowers("randint.low", "randint.low_generator", probe=_with_generator("low_generator"))
+@lowers("randint.low", "randint.low_generator", probe=with_generator("low_generator"))
 def randint_between(low: int, high: int, size: list[int]) -> Value:
     return _integers(tuple(size), low, high)
 
@@ -129,7 +129,7 @@ def uniform(x: Value, low: Number, high: Number) -> Value:
 
 
 def _normal(shape: Shape, mean: Value | Number, std: Value | Number, dtype: torch.dtype) -> Value:
-    noise = _gaussian(shape, dtype)
+    noise = gaussian(shape, dtype)
     if isinstance(std, Number):
         std = std.within(0, math.inf).to(noise.dtype)
     else:
@@ -166,7 +166,7 @@ def _by_inversion(name: str, quantile: Callable[..., Value]) -> None:
     def rule(x: Value, *parameters: Number | None) -> Value:
         numbers = [each for each in parameters if each is not None]
         numbers[-1].within(_LEAST, math.nextafter(1, 0) if name == "geometric" else _MOST)
-        unit = _open_unit(x.shape, x.dtype if x.is_float else torch.float64)
+        unit = open_unit(x.shape, x.dtype if x.is_float else torch.float64)
         return quantile(unit, *(unit.peer(number) for number in numbers))
 
 
@@ -207,3 +207,35 @@ def dropout(x: Value, p: Number, train: bool | None) -> tuple[Value, Value]:
 @lowers("native_dropout_backward")
 def dropout_backward(grad: Value, mask: Value, scale: Number, *, result: torch.dtype) -> Value:
     return ir.promote(grad, result) * ir.promote(mask, result) * scale
+
+
+def _leaky(x: Value, low: Number, high: Number) -> Value:
+    return x.peer((low.fixed() + high.fixed()) / 2)
+
+
+@lowers("rrelu_with_noise_functional")
+def rrelu_functional(
+    x: Value, noise: Value, low: Number, high: Number, training: bool
+) -> tuple[Value, Value]:
+    need(noise.shape == x.shape, "noise for each element")
+    x = x.widened()
+    if not training:
+        return ir.select(x > 0, x, x * _leaky(x, low, high)), noise
+    slopes = ir.select(x <= 0, uniform(noise, low, high).to(x.dtype), 1)
+    return x * slopes, slopes
+
+
+@lowers("rrelu_with_noise", "rrelu_with_noise_")
+def rrelu(x: Value, noise: Value, low: Number, high: Number, training: bool) -> Value:
+    result, slopes = rrelu_functional(x, noise, low, high, training)
+    if training:
+        ir.write(noise, slopes)
+    return result
+
+
+@lowers("rrelu_with_noise_backward")
+def rrelu_backward(grad: Value, x: Value, noise: Value, low: Number, high: Number, training: bool) -> Value:
+    grad = grad.widened()
+    if training:
+        return grad * noise.to(grad.dtype)
+    return ir.select(x.widened() > 0, grad, grad * _leaky(grad, low, high))

@@ -92,9 +92,15 @@ def reshape(x: Value, *, eager: Any) -> Value:
     return ir.reshape(x, eager.shape)
 
 
+@lowers("narrow_copy", probe=full_size)
+def narrow_copy(x: Value, dim: int, start: int, length: int) -> Value:
+    return ir.narrow(x, dim, start + x.shape[dim] if start < 0 else start, length)
+
+
 @lowers("unfold_backward", probe=full_size)
 def unfold_backward(grad: Value, shape: list[int], dim: int, size: int, step: int) -> Value:
-    need(shape, "dimensions")
+    if not shape:
+        return ir.reshape(ir.total(grad.widened(), range(grad.rank)), ())
     dim %= len(shape)
     strides = row_major(shape)
     # Windows may overlap, so their starts are a scatter's indices.

@@ -1,0 +1,129 @@
+"""Ops that count their way through a tensor: histograms, filling under a mask, repeating by counts."""
+
+import math
+
+import torch
+
+from wick._ops import ir
+from wick._ops.nesting import call
+from wick._ops.probes import full_size, miniature
+from wick._ops.registry import aten, lowers
+from wick._ops.rules.factories import evenly_spaced
+from wick._ops.values import Number, Value, constant, need
+
+
+def _flat(x: Value) -> Value:
+    return ir.reshape(x, (x.count,))
+
+
+def _running_total(x: Value) -> Value:
+    total: Value = call(aten("cumsum"), _flat(x), 0, dtype=torch.int64)
+    return total
+
+
+def _places_in_source(mask: Value, count: int) -> Value:
+    """For each true element, how many come before it."""
+    taken = ir.reshape(_running_total(mask), mask.shape)
+    message = f"the mask asks for element {{}} of a source that has {count}"
+    return ir.require(taken, taken <= count, RuntimeError, message) - 1
+
+
+@lowers("masked_scatter")
+def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    need(source.count, "elements in the source")
+    mask = ir.expand(mask, ir.broadcast_shape(x.shape, mask.shape))
+    places = ir.maximum(_places_in_source(mask, source.count), 0)
+    return ir.select(mask, ir.gather(source, places, mask.shape, [0] * mask.rank), x)
+
+
+@lowers("masked_scatter_backward", probe=miniature("sizes"))
+def masked_scatter_backward(grad: Value, mask: Value, shape: list[int]) -> Value:
+    count, mask = math.prod(shape), ir.expand(mask, grad.shape)
+    places = ir.select(mask, _places_in_source(mask, count), count)
+    spread = ir.scatter(ir.zeros(grad.dtype, (count + 1,)), grad, places, [0] * grad.rank, accumulate=False)
+    return ir.reshape(ir.narrow(spread, 0, 0, count), shape)
+
+
+@lowers("repeat_interleave.Tensor", probe=None)
+def repeated_positions(repeats: Value, length: int | None) -> Value:
+    need(length and length > 0 and repeats.rank == 1 and repeats.count, "an `output_size`, and elements")
+    need(repeats.dtype in (torch.int32, torch.int64), "integer counts")
+    assert length is not None
+    ends = _running_total(ir.require(repeats, repeats >= 0, RuntimeError, "repeats can not be negative: {}"))
+    is_valid = (ir.iota(ends.count) < ends.count - 1) | ends.eq(length)
+    ends = ir.require(
+        ends, is_valid, RuntimeError, f"output_size is {length}, but the repeats add up to {{}}"
+    )
+    # Each run that has ended by a position moves it on by one.
+    steps = ir.put_slices(
+        ir.zeros(torch.int32, (length + 1,)), 0, ir.clamp(ends, 0, length), constant(1, torch.int32), True
+    )
+    return _running_total(ir.narrow(steps, 0, 0, length)).to(repeats.dtype)
+
+
+def _outer_edges(x: Value, low: float, high: float, from_data: bool) -> tuple[Value, Value]:
+    if from_data and x.count:
+        first, last = (ir.reshape(ir.reduce(op, x, [0]), ()).to(torch.float64) for op in ("amin", "amax"))
+        first, last = (
+            ir.require(edge, abs(edge) < math.inf, RuntimeError, "a range that ends at {} is not finite")
+            for edge in (first, last)
+        )
+        return first, last
+    return constant(low, torch.float64), constant(high, torch.float64)
+
+
+def _widened_range(first: Value, last: Value, margin: float, dtype: torch.dtype) -> tuple[Value, Value]:
+    """A range of one point gets a margin on both sides."""
+    is_point = first.eq(last)
+    return ir.select(is_point, first - margin, first).to(dtype), ir.select(is_point, last + margin, last).to(
+        dtype
+    )
+
+
+def _counts(bin_of: Value, is_inside: Value, bins: int, weights: Value) -> Value:
+    """The last edge belongs to the last bin."""
+    places = ir.select(is_inside, ir.clamp(bin_of, 0, bins - 1), bins)
+    return ir.narrow(
+        ir.put_slices(ir.zeros(weights.dtype, (bins + 1,)), 0, places, weights, True), 0, 0, bins
+    )
+
+
+def _elements(x: Value) -> Value:
+    need(x.dtype in (torch.float32, torch.float64), "a full-precision dtype")
+    return _flat(x)
+
+
+@lowers("histc")
+def histc(x: Value, bins: int, low: Number, high: Number) -> Value:
+    x, bounds = _elements(x), (low.fixed(), high.fixed())
+    first, last = _widened_range(*_outer_edges(x, *bounds, from_data=bounds[0] == bounds[1]), 1, x.dtype)
+    bin_of = ((x - first) * bins / (last - first)).to(torch.int64)
+    return _counts(bin_of, (x >= first) & (x <= last), bins, constant(1, torch.int64))
+
+
+def _histogram(x: Value, edges: Value, weight: Value | None, is_density: bool) -> tuple[Value, Value]:
+    bins = edges.count - 1
+    first, last = ir.narrow(edges, 0, 0, 1), ir.narrow(edges, 0, bins, 1)
+    bin_of = call(aten("searchsorted.Tensor"), edges, x, right=True) - 1
+    weights = constant(1, torch.int64) if weight is None else _flat(weight)
+    counts = _counts(bin_of, (x >= first) & (x <= last), bins, weights).to(x.dtype)
+    if is_density:
+        counts = (
+            counts / ir.total(counts, [0]) / (ir.narrow(edges, 0, 1, bins) - ir.narrow(edges, 0, 0, bins))
+        )
+    return counts, edges
+
+
+@lowers("histogram.bins_tensor", probe=full_size)
+def histogram(x: Value, edges: Value, weight: Value | None, is_density: bool) -> tuple[Value, Value]:
+    return _histogram(_elements(x), edges, weight, is_density)
+
+
+@lowers("histogram.bin_ct", probe=full_size)
+def even_histogram(
+    x: Value, bins: int, bounds: list[float] | None, weight: Value | None, is_density: bool
+) -> tuple[Value, Value]:
+    x = _elements(x)
+    low, high = bounds or (0, 1)
+    first, last = _widened_range(*_outer_edges(x, low, high, from_data=bounds is None), 0.5, x.dtype)
+    return _histogram(x, evenly_spaced(first, last, bins + 1), weight, is_density)

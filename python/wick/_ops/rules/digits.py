@@ -1,0 +1,66 @@
+"""Functions of a number's sign, exponent and digits."""
+
+import math
+
+import torch
+
+from wick._ops import ir
+from wick._ops.registry import lowers
+from wick._ops.values import Number, Value, constant, need, node
+
+
+@lowers("copysign.Tensor", "copysign.Scalar")
+def copysign(size: Value, sign: Value | Number, *, result: torch.dtype) -> Value:
+    return node("copysign", ir.promote(size, result), ir.promote(sign, result))
+
+
+@lowers("signbit")
+def signbit(x: Value) -> Value:
+    x = x.widened()
+    return (node("copysign", x.peer(1), x) if x.is_float else x) < 0
+
+
+@lowers("angle")
+def angle(x: Value, *, result: torch.dtype) -> Value:
+    x = ir.promote(x, result)
+    return ir.select(ir.is_nan(x), x, ir.select(x < 0, x.peer(math.pi), 0))
+
+
+@lowers("nextafter")
+def nextafter(x: Value, towards: Value, *, result: torch.dtype) -> Value:
+    need(result.itemsize >= 4, "full precision")
+    return node("nextafter", x.to(result), towards.to(result))
+
+
+@lowers("frexp.Tensor")
+def frexp(x: Value) -> tuple[Value, Value]:
+    return node("mantissa", x.widened()), node("exponent", x.widened())
+
+
+@lowers("ldexp.Tensor")
+def ldexp(x: Value, exponent: Value, *, result: torch.dtype) -> Value:
+    if exponent.is_float:
+        need(x.dtype == exponent.dtype, "one dtype")
+        return x.widened() * ir.promote(ir.power(x.widened().peer(2), exponent.widened()), result)
+    need(x.is_float and result != torch.float64, "a wider dtype, in which the power is exact")
+    limited = ir.clamp(exponent.to(torch.float64), -400, 400)
+    return x.to(torch.float64) * ir.power(limited.peer(2), limited)
+
+
+@lowers("round.decimals")
+def round_to_decimals(x: Value, decimals: int) -> Value:
+    need(x.is_float and abs(decimals) < 38, "floats, and a power of ten that float32 holds")
+    x = x.widened()
+    scale = constant(10.0 ** abs(decimals), x.dtype)
+    return node("round", x / scale) * scale if decimals < 0 else node("round", x * scale) / scale
+
+
+@lowers("gcd")
+def gcd(x: Value, y: Value, *, result: torch.dtype) -> Value:
+    return node("gcd", ir.promote(x, result), ir.promote(y, result))
+
+
+@lowers("lcm")
+def lcm(x: Value, y: Value, *, result: torch.dtype) -> Value:
+    x, y = ir.promote(x, result), ir.promote(y, result)
+    return abs(x / node("gcd", x, y) * y)
