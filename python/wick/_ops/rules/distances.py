@@ -29,7 +29,9 @@ def cdist(x: Value, y: Value, order: Number) -> Value:
 @lowers("_cdist_backward")
 def cdist_backward(grad: Value, x: Value, y: Value, order: Number, distances: Value) -> Value:
     p, differences = order.fixed(), _differences(x, y)
-    if p == 0 or differences.count == 0:
+    if differences.count == 0:
+        return ir.zeros(x.dtype, x.shape)
+    if p == 0:
         return ir.zeros(x.dtype, (*differences.shape[:-2], x.shape[-1]))
     grad, distances = (ir.unsqueeze(each.widened(), -1) for each in (grad, distances))
     if p == 1:

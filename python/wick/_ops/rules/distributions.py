@@ -41,10 +41,14 @@ def multinomial(weights: Value, count: int, replaces: bool) -> Value:
         points = open_unit((*weights.shape[:-1], count), torch.float64) * total
         chosen: Value = call(aten("searchsorted.Tensor"), ends, points)
         return chosen
-    # Of exponential clocks with these rates, the first to ring. Many categories need the finer float64.
-    speeds = weights / -ir.log1p(-open_unit(weights.shape, torch.float64).to(weights.dtype) * (1 - 2.0**-24))
-    chosen = call(aten("argmax"), speeds, -1, True) if count == 1 else call(aten("topk"), speeds, count)[1]
-    return chosen
+    # Of exponential clocks with these rates, the first to ring. Among many, the winner's draw is near zero,
+    # where float32's 24 random bits would be too coarse.
+    draws = ir.minimum(open_unit(weights.shape, torch.float64).to(weights.dtype), 1 - 2.0**-24)
+    speeds = weights / -ir.log1p(-draws)
+    first: Value = (
+        call(aten("argmax"), speeds, -1, True) if count == 1 else call(aten("topk"), speeds, count)[1]
+    )
+    return first
 
 
 def _permutation(op: OpOverload, arguments: Arguments) -> TensorMeta:
