@@ -205,6 +205,14 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any]:
 HigherOrderOperator = torch._ops.HigherOrderOperator
 
 
+def specialize_shapes_and_floats() -> None:
+    """Has Dynamo trace again for each new size or float, unless it is told `dynamic=True`."""
+    from torch._dynamo import config
+
+    config.automatic_dynamic_shapes = False
+    config.specialize_float = True
+
+
 def is_zero_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value._is_zerotensor()
 

@@ -16,10 +16,9 @@ static void need(const wk_value *value) {
 }
 
 /* Operands precede their users, so one backward sweep is enough. */
-static void mark_needed(const goal *wanted) {
-    for (int i = 0; i < wanted->storage_count; i++) need(wanted->storages[i]->value);
+void wk_mark_needed(int64_t serial) {
     for (wk_record *record = wk_the_trace.last; record; record = record->earlier) {
-        if (record->serial <= wanted->until) record->needed = true;
+        if (record->serial <= serial) record->needed = true;
         for (int i = 0; record->needed && i < record->operand_count; i++) need(record->operands[i]);
     }
 }
@@ -124,12 +123,14 @@ static wk_status blame(wk_batch *batch, const wk_plan *plan, const wk_fault *fau
 static wk_status run_whole(wk_batch *batch, const wk_plan *plan, int64_t *first_failed,
                            wk_trace_error *error) {
     wk_fault fault;
+    wk_effort before = wk_effort_so_far();
     wk_status status = plan ? WK_OK : wk_plan_make(batch, wk_trace_pause_host(), &plan, &error->error);
     if (status == WK_OK) {
         status = execute(batch, plan, &fault, error);
         if (status == WK_BAD_VALUE) return blame(batch, plan, &fault, first_failed, error);
     }
     if (status == WK_OK) {
+        wk_report_run(batch, &before);
         wk_records_retire(batch->records, batch->record_count);
     } else {
         abandon_checks(batch);
@@ -169,7 +170,8 @@ static wk_status reach(const goal *wanted, wk_trace_error *error) {
     wk_status status;
     do {
         wk_batch batch;
-        mark_needed(wanted);
+        for (int i = 0; i < wanted->storage_count; i++) need(wanted->storages[i]->value);
+        wk_mark_needed(wanted->until);
         ask_for_flat_layouts(wanted, true);
         status = wk_batch_gather(&batch) ? WK_OK : wk_trace_no_memory(error);
         ask_for_flat_layouts(wanted, false);

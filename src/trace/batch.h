@@ -41,6 +41,10 @@ typedef struct {
     wk_id *node_ends; /* for each record, the end of its nodes in the program's graph */
 } wk_plan;
 
+/* Adds the batch's inputs and records to an empty graph, with the plan's variable offsets, and sets the
+ * plan's `node_ends`. Returns each value's node by its number, or NULL on failure. */
+const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_plan *plan);
+
 /* The cache's plan for the batch, or NULL. It lasts until the next call of either function. */
 const wk_plan *wk_plan_find(wk_batch *batch, int threads);
 /* Compiles the plan that wk_plan_find has just missed, and caches it. */
@@ -49,5 +53,14 @@ wk_status wk_plan_make(wk_batch *batch, int threads, const wk_plan **result, wk_
 /* Whether a batch that has no plan is better run in pieces. They end at `start`, and a period later each
  * time up to `end`; the last one takes the rest. */
 bool wk_find_layers(wk_batch *batch, wk_repeat *layers);
+
+/* Readings of the process's counters. */
+typedef struct {
+    int64_t compiles, compile_ns, execute_ns;
+} wk_effort;
+
+wk_effort wk_effort_so_far(void);
+/* Tells the watcher, if there is one, that the batch has run, and at what effort since `before`. */
+void wk_report_run(const wk_batch *batch, const wk_effort *before);
 
 #endif

@@ -78,35 +78,42 @@ static bool add_records(const builder *build, wk_plan *plan) {
     return true;
 }
 
-static bool build_graph(const builder *build, wk_plan *plan) {
-    const wk_batch *batch = build->batch;
-    for (int i = 0; i < batch->input_count; i++) {
-        const wk_value *input = batch->inputs[i];
-        build->values[~i] =
-            wk_graph_add_input(build->graph, input->dtype, &input->shape, input->layout.strides);
-    }
-    if (build->graph->error.status != WK_OK || !add_records(build, plan)) return false;
-    for (int i = 0; i < batch->output_count; i++) {
-        const wk_batch_output *output = &batch->outputs[i];
-        wk_graph_output added = {.value = build->values[output->number],
-                                 .placement = output->placement,
-                                 .input = output->input,
-                                 .layout = output->layout ? *output->layout : (wk_map){0}};
-        if (wk_graph_add_output(build->graph, &added) != WK_OK) return false;
-    }
-    return true;
-}
-
-static wk_status compile(wk_batch *batch, int threads, wk_plan *plan, wk_error *error) {
+const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_plan *plan) {
     int64_t most_operands = 0;
     for (int r = 0; r < batch->record_count; r++)
         most_operands = wk_max(most_operands, batch->records[r]->operand_count);
-    wk_graph *graph = wk_graph_in(&batch->arena);
     wk_id *ids = WK_NEW(&batch->arena, wk_id, batch->input_count + batch->value_count + most_operands);
-    if (!graph || !ids) return wk_fail(error, WK_NO_MEMORY, "out of memory while building a graph");
+    if (!ids) {
+        wk_fail(&graph->error, WK_NO_MEMORY, "out of memory while building a graph");
+        return NULL;
+    }
     wk_id *values = ids + batch->input_count;
+    for (int i = 0; i < batch->input_count; i++) {
+        const wk_value *input = batch->inputs[i];
+        values[~i] = wk_graph_add_input(graph, input->dtype, &input->shape, input->layout.strides);
+    }
+    builder build = {batch, graph, values, values + batch->value_count};
+    return graph->error.status == WK_OK && add_records(&build, plan) ? values : NULL;
+}
+
+static bool build_graph(wk_batch *batch, wk_graph *graph, wk_plan *plan) {
+    const wk_id *values = wk_batch_add_nodes(batch, graph, plan);
+    for (int i = 0; values && i < batch->output_count; i++) {
+        const wk_batch_output *output = &batch->outputs[i];
+        wk_graph_output added = {.value = values[output->number],
+                                 .placement = output->placement,
+                                 .input = output->input,
+                                 .layout = output->layout ? *output->layout : (wk_map){0}};
+        if (wk_graph_add_output(graph, &added) != WK_OK) return false;
+    }
+    return values != NULL;
+}
+
+static wk_status compile(wk_batch *batch, int threads, wk_plan *plan, wk_error *error) {
+    wk_graph *graph = wk_graph_in(&batch->arena);
+    if (!graph) return wk_fail(error, WK_NO_MEMORY, "out of memory while building a graph");
     int64_t start = wk_os_nanoseconds();
-    bool is_built = build_graph(&(builder){batch, graph, values, values + batch->value_count}, plan);
+    bool is_built = build_graph(batch, graph, plan);
     wk_count(WK_COUNTER_compile_ns, wk_os_nanoseconds() - start);
     if (!is_built) {
         *error = graph->error;

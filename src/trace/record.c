@@ -1,6 +1,7 @@
 /* Recording one call of a fragment. */
 #include "base/counters.h"
 #include "base/memory.h"
+#include "trace/inspect.h"
 #include "trace/state.h"
 
 static bool copy_graph(wk_fragment *fragment, const wk_graph *source) {
@@ -68,6 +69,7 @@ static wk_status read_operand(const wk_call *call, int index, wk_value **value, 
     number->scalar = operand->kind == WK_FROM_SEED     ? wk_the_trace.generator.seed
                      : operand->kind == WK_FROM_OFFSET ? wk_the_trace.generator.offset
                                                        : operand->scalar;
+    if (operand->kind == WK_FROM_SEED) number->holder = WK_HELD_BY_GENERATOR;
     number->memory = (wk_memory){.data = &number->scalar, .bytes = (size_t)wk_dtype_size(node->dtype)};
     return WK_OK;
 }

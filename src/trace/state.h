@@ -21,6 +21,7 @@ struct wk_fragment {
     atomic_int references;
     int64_t serial; /* never reused, so it can stand for the graph in a key */
     bool may_fail;
+    const char *name; /* may be NULL */
     wk_arena arena;
     wk_graph *graph;
 };
@@ -37,7 +38,8 @@ typedef struct {
  * when only one storage can see them. */
 typedef struct wk_value {
     int references;
-    int holders; /* how many of the references are storages' */
+    int holders;    /* how many of the references are storages' */
+    int64_t holder; /* as in wk_captured_input */
     wk_dtype dtype;
     wk_shape shape;
 
@@ -159,6 +161,8 @@ wk_status wk_storage_retype(wk_storage *storage, const wk_window *window, wk_tra
 
 /* barrier.c */
 
+/* Marks as needed the records up to that serial, and all that marked records depend on. */
+void wk_mark_needed(int64_t serial);
 /* Runs what the storages depend on; as wk_trace_compute. */
 wk_status wk_run_storages(wk_storage *const *storages, int count, bool flat, wk_trace_error *error);
 /* Runs the pending records up to the one with that serial. */

@@ -1,5 +1,6 @@
 /* The table of storages, which turns an address into one. */
 #include "base/memory.h"
+#include "trace/inspect.h"
 #include "trace/state.h"
 #include <inttypes.h>
 
@@ -84,6 +85,7 @@ wk_storage *wk_storage_next(uint32_t *index) {
 void wk_storage_set(wk_storage *storage, wk_value *value, const wk_map *placement) {
     wk_value *old = storage->value;
     if (value) wk_value_retain(value)->holders++;
+    if (value && value->holder == WK_HELD_BY_NONE) value->holder = storage->serial;
     if (old) old->holders--;
     storage->value = value;
     storage->placement = *placement;

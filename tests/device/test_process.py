@@ -110,7 +110,7 @@ def test_the_name_is_a_parameter():
     script = """
         import torch, wick
         device = wick._device.register("other")
-        assert wick.device() == device
+        assert wick._device.register() == device
         print(torch.ones(2).to("other") + 1)
     """
     assert run_script(script) == "tensor([2., 2.], device='other:0')\n"

@@ -18,7 +18,7 @@ __all__ = ["compiled", "device", "is_device", "materialize", "register", "sync"]
 
 def device() -> torch.device:
     """The lazy device. The first call registers it with PyTorch, under the name "wick"."""
-    return register()
+    return register("wick")
 
 
 def sync() -> None:

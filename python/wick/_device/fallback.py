@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from wick import _native, _stats
-from wick._device import generator, transfers
+from wick._device import generator, ledger, transfers
 from wick._device.identity import current, is_device
 from wick._ops.probes import leaves, map_tree
 from wick._torch_private import OpOverload, schema_of, storage_use_count, takes_numbers_for_tensors
@@ -25,14 +25,16 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     arguments = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
     written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
     written += _UNDECLARED_WRITES.get(schema_of(op).name, ())
+    device = _device_of(arguments)
     if op.namespace == "aten":
-        _check_devices(arguments, written)
+        _check_devices(arguments, written, device)
 
     if not takes_numbers_for_tensors(op):
         arguments |= _rewrapped_numbers(op, arguments)
 
-    loans = _Loans(_device_tensors(arguments, list(arguments)), _device_tensors(arguments, written))
+    loans = _Loans(_device_tensors(arguments, list(arguments)), _device_tensors(arguments, written), device)
     _stats.count_fallback(op.name())
+    ledger.count_fallback(op.name())
     try:
         result = _call(op, loans, arguments)
     except RuntimeError as error:
@@ -63,6 +65,17 @@ def _device_tensors(arguments: Mapping[str, Any], names: Sequence[str]) -> list[
     return [leaf for leaf in found if isinstance(leaf, torch.Tensor) and is_device(leaf.device)]
 
 
+def _device_of(arguments: Mapping[str, Any]) -> torch.device:
+    """Where the results go."""
+    for leaf in leaves([*arguments.values()]):
+        device = leaf.device if isinstance(leaf, torch.Tensor) else leaf
+        if isinstance(device, torch.device) and is_device(device):
+            return torch.device(device.type, device.index or 0)
+    first = current()
+    assert first is not None
+    return first
+
+
 def _rewrapped_numbers(op: OpOverload, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """PyTorch unwraps a tensor that it made from a number. These promote as that one would have."""
     wrapped = {}
@@ -75,15 +88,15 @@ def _rewrapped_numbers(op: OpOverload, arguments: Mapping[str, Any]) -> dict[str
     return wrapped
 
 
-def _check_devices(arguments: Mapping[str, Any], written: Sequence[str]) -> None:
+def _check_devices(arguments: Mapping[str, Any], written: Sequence[str], device: torch.device) -> None:
     for name, value in arguments.items():
         for leaf in leaves(value):
-            if not isinstance(leaf, torch.Tensor) or is_device(leaf.device) or name in _CPU_ARGUMENTS:
+            if not isinstance(leaf, torch.Tensor) or leaf.device == device or name in _CPU_ARGUMENTS:
                 continue
             if not leaf.is_cpu or leaf.dim() > 0 or name in written:
                 raise RuntimeError(
                     "Expected all tensors to be on the same device, "
-                    f"but found at least two devices, {current()} and {leaf.device}!"
+                    f"but found at least two devices, {device} and {leaf.device}!"
                 )
 
 
@@ -94,8 +107,11 @@ def _geometry(tensor: torch.Tensor) -> tuple[int, Sequence[int], Sequence[int]]:
 class _Loans:
     """CPU tensors that stand for the device tensors of one call. They alias one another as those do."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], written: Sequence[torch.Tensor], device: torch.device
+    ) -> None:
         _native.device_compute(tuple(tensors), True)
+        self._device = device
         self._written = written
         self._lent: dict[int, torch.UntypedStorage] = {}  # by the device's address
         self._owners: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # the device's for the CPU's
@@ -147,14 +163,14 @@ class _Loans:
         if not (isinstance(result, torch.Tensor) and result.is_cpu):
             return result
         if result.layout != torch.strided or result.is_quantized or result.is_nested or result.numel() == 0:
-            return transfers.upload(result)
+            return transfers.upload(result, self._device)
         storage = result.untyped_storage()
         if storage not in self._owners:
             # Memory that the op's author still holds could change later, so it is copied.
             is_ours = storage.resizable() and storage_use_count(storage) == 2
             is_whole = result.storage_offset() == 0 and result.nbytes == storage.nbytes()
             whole = result if is_whole else torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-            adopted = _native.device_upload(whole, is_ours)
+            adopted = _native.device_upload(whole, is_ours, self._device.index)
             self._owners[storage] = adopted.untyped_storage()
             if is_whole and not (result.is_conj() or result.is_neg()):
                 return adopted

@@ -13,8 +13,8 @@ from torch.library import Library
 
 from wick import _native, _ops
 from wick import _torch_private as private
-from wick._device import attention, cells, fallback, recipes, recurrent, storages, transfers
-from wick._device.identity import check_index, is_device
+from wick._device import attention, cells, fallback, ledger, recipes, recurrent, storages, transfers
+from wick._device.identity import index_of, is_device
 from wick._ops.registry import aten, rule_names
 
 Args = Sequence[Any]
@@ -61,11 +61,12 @@ def install(library: Library, everything: Library) -> None:
     }
     for name in _recorded_ops():
         if name not in kernels:
-            kernels[name] = _native.Kernel(name, recipes.lower_call, _run, name in _SEE_NEGATION)
-    for name, kernel in kernels.items():
-        library.impl(name, kernel, "PrivateUse1")
-    for name, kernel in (differentiable | cells.KERNELS).items():
-        library.impl(name, kernel, "AutogradPrivateUse1")
+            kernel = _native.Kernel(name, recipes.lower_call, _run, name in _SEE_NEGATION)
+            kernels[name] = ledger.KERNELS[name] = kernel
+    for name, function in kernels.items():
+        library.impl(name, function, "PrivateUse1")
+    for name, function in (differentiable | cells.KERNELS).items():
+        library.impl(name, function, "AutogradPrivateUse1")
     everything.fallback(_run_any, "PrivateUse1")
 
 
@@ -99,8 +100,8 @@ def _run(name: str, args: Args, kwargs: Kwargs) -> Any:
     target = kwargs.get("device")
     stays = target is None or is_device(target)
     if target is not None and stays:
-        check_index(target)
-    if name == "_to_copy" and not (stays and is_device(args[0].device)):
+        index_of(target)
+    if name == "_to_copy" and not (stays and _is_on(args[0], target)):
         return transfers.move(*args, **kwargs)
 
     op = aten(name)
@@ -113,17 +114,21 @@ def _run(name: str, args: Args, kwargs: Kwargs) -> Any:
     return fallback.run(op, args, kwargs)
 
 
+def _is_on(tensor: torch.Tensor, target: torch.device | None) -> bool:
+    return is_device(tensor.device) and (target is None or index_of(target) == tensor.device.index)
+
+
 def _copy(op: private.OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
     destination, source = args[:2]
     if not isinstance(source, torch.Tensor):  # PyTorch unwraps a tensor that it made from a number
         source = torch.tensor(source, dtype=destination.dtype, device="cpu")
-    crosses = is_device(destination.device) != is_device(source.device)
+    crosses = destination.device != source.device
     return transfers.copy_across(destination, source) if crosses else None
 
 
 def _empty(op: private.OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     like = op(*args, **{**kwargs, "device": torch.device("meta")})
-    return transfers.empty(like.dtype, like.shape, like.stride())
+    return transfers.empty(like.dtype, like.shape, like.stride(), kwargs["device"])
 
 
 def _index(op: private.OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -133,7 +138,8 @@ def _index(op: private.OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if not (is_device(tensor.device) and any(elsewhere)):
         return None
     moved = [
-        transfers.upload(index) if moves else index for index, moves in zip(indices, elsewhere, strict=True)
+        transfers.upload(index, tensor.device) if moves else index
+        for index, moves in zip(indices, elsewhere, strict=True)
     ]
     return op(tensor, moved, *rest, **kwargs)
 
@@ -169,6 +175,7 @@ _SPECIAL_CASES: dict[str, Callable[[private.OpOverload, Args, Kwargs], Any]] = {
 
 
 def _item(tensor: torch.Tensor) -> Any:
+    ledger.count_fallback("aten::_local_scalar_dense")  # where users of those interfaces look for reads
     return transfers.readable(tensor).item()
 
 

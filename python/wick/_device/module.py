@@ -5,6 +5,7 @@ import contextlib
 import torch
 
 from wick import _native
+from wick._device import identity
 
 _Device = torch.device | str | int | None
 
@@ -20,7 +21,7 @@ def is_initialized() -> bool:
 
 
 def device_count() -> int:
-    return 1
+    return identity.index_count()
 
 
 def current_device() -> int:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from wick import _native, _ops, _stats
-from wick._device.identity import is_device
+from wick._device.identity import exists, is_device
 from wick._ops import Argument, Fresh, Lowered, Result, TensorMeta
 from wick._ops.probes import leaves, map_tree, meta_of
 from wick._ops.registry import aten
 from wick._torch_private import OpOverload
 
 
-def _recipe_of(lowered: Lowered, allow_equal: bool) -> _native.Recipe:
+def _recipe_of(lowered: Lowered, allow_equal: bool, index: int, name: str) -> _native.Recipe:
     targets: list[tuple[int, int, tuple[int, ...]]] = []
 
     def form(result: Result) -> Any:
@@ -28,7 +28,9 @@ def _recipe_of(lowered: Lowered, allow_equal: bool) -> _native.Recipe:
     result = form(lowered.result)
     targets += [(output, leaf, ()) for leaf, output in lowered.writes]
     inputs = [(source.leaf, source.limits) for source in lowered.inputs]
-    return _native.Recipe(lowered.fragment, inputs, targets, result, lowered.random_count, allow_equal)
+    return _native.Recipe(
+        lowered.fragment, inputs, targets, result, lowered.random_count, allow_equal, index, name
+    )
 
 
 def lower_call(
@@ -38,11 +40,24 @@ def lower_call(
     op = aten(name)
     flat = list(leaves([*args, *kwargs.values()]))
     with _stats.compiling():
-        lowered = _lower(op, args, kwargs)
-        if lowered is None or not all(is_device(flat[leaf].device) for leaf, _ in lowered.writes):
+        index = _index_of_result(flat, kwargs.get("device"))
+        lowered = None if index is None else _lower(op, args, kwargs)
+        if (
+            index is None
+            or lowered is None
+            or not all(is_device(flat[leaf].device) for leaf, _ in lowered.writes)
+        ):
             return None, bytes(len(flat))
-        recipe = _recipe_of(lowered, allow_equal=torch.Tag.pointwise in op.tags or name == "copy_")
-        return recipe, _pattern(lowered, flat)
+        allow_equal = torch.Tag.pointwise in op.tags or name == "copy_"
+        return _recipe_of(lowered, allow_equal, index, f"aten::{name}"), _pattern(lowered, flat)
+
+
+def _index_of_result(flat: Sequence[Any], target: torch.device | None) -> int | None:
+    """None if the call mixes devices, or names one that isn't there."""
+    indices = {leaf.device.index for leaf in flat if isinstance(leaf, torch.Tensor) and not leaf.is_cpu}
+    if target is not None:
+        return (target.index or 0) if exists(target) and len(indices) <= 1 else None
+    return indices.pop() if len(indices) == 1 else None if indices else 0
 
 
 def _pattern(lowered: Lowered, flat: Sequence[Any]) -> bytes:
@@ -58,16 +73,13 @@ def _pattern(lowered: Lowered, flat: Sequence[Any]) -> bytes:
 
 
 def _lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowered | None:
-    device = kwargs.get("device")
-    if device is not None and not (is_device(device) and device.index in (None, 0)):
-        return None
     named: dict[str, TensorMeta] = {name: map_tree(meta_of, value) for name, value in kwargs.items()}
     return _ops.lower(op, map_tree(meta_of, args), named, variable_scalars=True)
 
 
-def compiled(lowered: Lowered) -> Callable[..., Any]:
+def compiled(lowered: Lowered, index: int = 0) -> Callable[..., Any]:
     """A function that runs what its arguments have pending, and then the fragment as a program of its own."""
-    recipe = _recipe_of(lowered, allow_equal=True)
+    recipe = _recipe_of(lowered, True, index, "wick::compiled")
     written = [leaf for leaf, _ in lowered.writes]
 
     def run(*arguments: Any) -> Any:

@@ -19,6 +19,13 @@ from wick._device import (
     transfers,
 )
 
+_ORIGINS = {
+    "wick": "wick.device() chose it; use that alone, or in place of it the other interface.",
+    "lazy": 'wick.lazy chose it; use torch.device("lazy").',
+    "xla": "Importing torch_xla chose it; use torch_xla.device(). Transformers and Accelerate import torch_xla "
+    "wherever it is installed, unless USE_TORCH_XLA=0 is set.",
+}
+
 _lock = threading.Lock()
 _libraries: list[torch.library.Library] = []  # kernels last as long as their library
 _registered: torch.device | None = None
@@ -32,7 +39,10 @@ def register(name: str | None = None) -> torch.device:
             with private.plain_dispatch():
                 _registered = _register(name or "wick")
     if name not in (None, _registered.type):
-        raise RuntimeError(f"the device is already registered as {_registered.type!r}")
+        raise RuntimeError(
+            f"the device is already registered as {_registered.type!r}, so it cannot be {name!r} too: "
+            f"a process has room for one name. {_ORIGINS.get(_registered.type, '')}"
+        )
     return _registered
 
 

@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import reduce_storage
 from wick import _native
 from wick import _torch_private as private
 from wick._device import transfers
-from wick._device.identity import check_index, current, is_device
+from wick._device.identity import current, is_device
 
 aten = torch.ops.aten
 
@@ -24,10 +24,10 @@ _resize_geometry = private.cpu_kernel(aten.resize_.default)
 _set_geometry = private.cpu_kernel(aten.set_.source_Storage_storage_offset)
 
 
-def _new_storage(size: int) -> UntypedStorage:
+def _new_storage(size: int, device: torch.device) -> UntypedStorage:
     if size < 0:
         raise RuntimeError(f"a storage cannot have the negative size {size}")
-    return transfers.empty(torch.uint8, (size,), (1,)).untyped_storage()
+    return transfers.empty(torch.uint8, (size,), (1,), device).untyped_storage()
 
 
 def _bytes_of(storage: UntypedStorage) -> Tensor:
@@ -36,11 +36,11 @@ def _bytes_of(storage: UntypedStorage) -> Tensor:
 
 def _resize_storage(storage: UntypedStorage, size: int) -> UntypedStorage:
     """Every tensor on the storage follows it, as in eager PyTorch."""
-    resized = _new_storage(size)
+    resized = _new_storage(size, storage.device)
     if kept := min(size, storage.nbytes()):
         old = _native.device_lend(storage.data_ptr(), False)
         _native.device_lend(resized.data_ptr(), True)[:kept] = old[:kept]
-    private.swap_storages(storage, _new_storage(0))
+    private.swap_storages(storage, _new_storage(0, storage.device))
     private.swap_storages(storage, resized)
     return storage
 
@@ -64,7 +64,7 @@ def _set(
     tensor: Tensor, storage: UntypedStorage, offset: int, size: Sequence[int], stride: Sequence[int] = ()
 ) -> Tensor:
     storage = private.untyped(storage)
-    if not (is_device(tensor.device) and is_device(storage.device)):
+    if tensor.device != storage.device:
         raise RuntimeError(
             f'Attempted to set the storage of a tensor on device "{tensor.device}" '
             f'to a storage on different device "{storage.device}"'
@@ -84,7 +84,7 @@ def _set_to_tensor(tensor: Tensor, source: Tensor) -> Tensor:
 
 
 def _set_to_nothing(tensor: Tensor) -> Tensor:
-    return _set_to_storage(tensor, _new_storage(0))
+    return _set_to_storage(tensor, _new_storage(0, tensor.device))
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
@@ -96,12 +96,12 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _upload(storage: UntypedStorage) -> UntypedStorage:
-    return transfers.upload(_bytes_of(storage)).untyped_storage()
+def _upload(storage: UntypedStorage, device: torch.device) -> UntypedStorage:
+    return transfers.upload(_bytes_of(storage), device).untyped_storage()
 
 
 def _clone(storage: UntypedStorage) -> UntypedStorage:
-    copy = _new_storage(storage.nbytes())
+    copy = _new_storage(storage.nbytes(), storage.device)
     _native.device_copy_storage(copy.data_ptr(), storage.data_ptr())
     return copy
 
@@ -113,8 +113,7 @@ def _refuse(storage: UntypedStorage, *_: object) -> None:
 def unpickle(contents: Tensor, dtype: torch.dtype | None, device_type: str) -> Any:
     from wick._device.registration import register  # which imports this module
 
-    register(device_type)
-    uploaded = transfers.upload(contents).untyped_storage()
+    uploaded = transfers.upload(contents, register(device_type)).untyped_storage()
     return uploaded if dtype is None else private.typed(uploaded, dtype)
 
 
@@ -138,9 +137,9 @@ def _construct(cls: type, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device")
     if device is None or not is_device(torch.device(device)):
         return super(UntypedStorage, cls).__new__(cls, *args, **kwargs)  # type: ignore[misc]
-    check_index(torch.device(device))
-    on_cpu = UntypedStorage(*args, **{**kwargs, "device": "cpu"})
-    return _new_storage(on_cpu.nbytes()) if args and isinstance(args[0], int) else _upload(on_cpu)
+    on_cpu, device = UntypedStorage(*args, **{**kwargs, "device": "cpu"}), torch.device(device)
+    is_blank = args and isinstance(args[0], int)
+    return _new_storage(on_cpu.nbytes(), device) if is_blank else _upload(on_cpu, device)
 
 
 def _saved_location(storage: UntypedStorage) -> str | None:
@@ -152,14 +151,13 @@ def _restore(storage: UntypedStorage, location: str) -> UntypedStorage | None:
     device = current()
     if device is None or location.partition(":")[0] != device.type:
         return None
-    check_index(torch.device(location))
-    return _upload(storage)
+    return _upload(storage, torch.device(location))
 
 
 def install() -> None:
     methods: dict[str, Callable[..., Any]] = {
         "clone": _clone,
-        "new": lambda storage: _new_storage(0),
+        "new": lambda storage: _new_storage(0, storage.device),
         "resize_": _resize_storage,
         "__reduce__": _reduce,
         **dict.fromkeys(private.RAW_STORAGE_METHODS, _refuse),

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from wick import _native
-from wick._device.identity import is_device
+from wick._device import ledger
+from wick._device.identity import index_of, is_device
 from wick._ops import dtype_code
 from wick._torch_private import cpu_kernel, negated_view
 
@@ -19,17 +20,21 @@ def _sample(dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu")
 
 
-def empty(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+def empty(
+    dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], device: torch.device
+) -> torch.Tensor:
     try:
-        return _native.device_empty(_sample(dtype), shape, strides)
+        return _native.device_empty(_sample(dtype), shape, strides, index_of(device))
     except BufferError:
         raise TypeError(f"the device has no tensors of {dtype}") from None
 
 
 def placed_like(like: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     """A tensor on `storage`, of either side, with the dtype, geometry and lazy signs of `like`."""
-    on_device = is_device(storage.device)
-    tensor = empty(like.dtype, (0,), (1,)) if on_device else torch.empty(0, dtype=like.dtype, device="cpu")
+    if is_device(storage.device):
+        tensor = empty(like.dtype, (0,), (1,), storage.device)
+    else:
+        tensor = torch.empty(0, dtype=like.dtype, device="cpu")
     _set_storage(tensor, storage, like.storage_offset(), like.shape, like.stride())
     return _with_signs(tensor, like)
 
@@ -48,6 +53,11 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     """For a device tensor, a CPU tensor with its values and any strides, which must not be written to."""
     if not is_device(tensor.device) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return tensor
+    return _read(tensor)
+
+
+@ledger.transfer("TransferFromDeviceTime", "InboundData")
+def _read(tensor: torch.Tensor) -> torch.Tensor:
     if (peeked := _native.device_peek(tensor)) is not None:
         return _with_signs(peeked, tensor)
     if tensor.numel() == 0:
@@ -55,25 +65,29 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     return placed_like(tensor, lend(tensor.untyped_storage(), writable=False))
 
 
+@ledger.transfer("TransferToDeviceTime", "OutboundData")
 def upload(
-    source: torch.Tensor, dtype: torch.dtype | None = None, memory_format: torch.memory_format | None = None
+    source: torch.Tensor,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    memory_format: torch.memory_format | None = None,
 ) -> torch.Tensor:
     """A snapshot of another device's tensor."""
     if source.layout != torch.strided or source.is_quantized or source.is_nested:
         raise NotImplementedError("the device holds no sparse, quantized or nested tensors")
     as_it_is = dtype in (None, source.dtype) and memory_format in (None, torch.preserve_format)
     if as_it_is and source.is_cpu and source.is_contiguous() and not (source.is_conj() or source.is_neg()):
-        return _native.device_upload(source, False)
+        return _native.device_upload(source, False, index_of(device))
     memory_format = memory_format or torch.preserve_format
     converted = source.to("cpu", dtype or source.dtype, copy=True, memory_format=memory_format)
-    return _native.device_upload(converted, True)
+    return _native.device_upload(converted, True, index_of(device))
 
 
 def move(source: torch.Tensor, **options: Any) -> torch.Tensor:
     """`_to_copy` to or from the device. There is nothing to overlap with, so every copy blocks."""
     dtype, memory_format = options.get("dtype"), options.get("memory_format") or torch.preserve_format
     if is_device(options["device"]):
-        return upload(source, dtype, memory_format)
+        return upload(source, options["device"], dtype, memory_format)
     if options["device"].type == "meta":
         return torch.empty_like(source, dtype=dtype, device="meta", memory_format=memory_format)
     values = readable(source)
@@ -88,6 +102,6 @@ def copy_across(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor
     if not is_device(destination.device):
         return destination.copy_(readable(source))
     if dtype_code(destination.dtype) is not None or destination.numel() == 0:
-        return destination.copy_(upload(source, destination.dtype))
+        return destination.copy_(upload(source, destination.device, destination.dtype))
     placed_like(destination, lend(destination.untyped_storage(), writable=True)).copy_(source)
     return destination

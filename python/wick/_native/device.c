@@ -76,14 +76,14 @@ static uint64_t extent_of(const wk_tensor *tensor) {
 static void release_storage(void *storage) { wk_storage_release(storage); }
 
 /* A device tensor on a new storage, with the dtype and geometry of `like`. */
-static PyObject *new_tensor(const wk_tensor *like, wk_address *address) {
+static PyObject *new_tensor(const wk_tensor *like, int device_index, wk_address *address) {
     wk_trace_error error;
     wk_storage *storage;
     if (wk_storage_new(extent_of(like), &storage, address, &error) != WK_OK) return wk_device_raise(&error);
     wk_tensor tensor = *like;
     tensor.data = (void *)*address; // NOLINT(performance-no-int-to-ptr): never dereferenced
     tensor.device_type = WK_DEVICE_EXTENSION;
-    tensor.device_index = 0;
+    tensor.device_index = device_index;
     return wk_tensor_wrap(&tensor, release_storage, storage);
 }
 
@@ -92,22 +92,24 @@ static wk_tensor cpu_tensor(void *data, const wk_window *like, const int64_t *st
         data, WK_DEVICE_CPU, 0, like->shape.rank, wk_dtype_element(like->dtype), like->shape.sizes, strides};
 }
 
-PyObject *wk_device_tensor_new(wk_window *window) {
+PyObject *wk_device_tensor_new(wk_window *window, int device_index) {
     wk_tensor like = cpu_tensor(NULL, window, window->strides);
-    return new_tensor(&like, &window->address);
+    return new_tensor(&like, device_index, &window->address);
 }
 
 static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *sample, *size_list, *stride_list;
     wk_tensor like;
+    int device_index;
     int64_t sizes[MOST_DIMENSIONS], strides[MOST_DIMENSIONS] = {0};
-    if (!PyArg_ParseTuple(args, "OOO", &sample, &size_list, &stride_list) || !wk_tensor_read(sample, &like))
+    if (!PyArg_ParseTuple(args, "OOOi", &sample, &size_list, &stride_list, &device_index) ||
+        !wk_tensor_read(sample, &like))
         return NULL;
     like.rank = wk_py_read_ints(size_list, sizes, MOST_DIMENSIONS);
     if (like.rank < 0 || wk_py_read_ints(stride_list, strides, MOST_DIMENSIONS) < 0) return NULL;
     like.sizes = sizes;
     like.strides = strides;
-    return new_tensor(&like, &(wk_address){0});
+    return new_tensor(&like, device_index, &(wk_address){0});
 }
 
 static void release_object(void *object) {
@@ -119,9 +121,11 @@ static void release_object(void *object) {
 
 static PyObject *upload(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *source;
-    int take_over;
+    int take_over, device_index;
     wk_tensor tensor;
-    if (!PyArg_ParseTuple(args, "Op", &source, &take_over) || !wk_tensor_read(source, &tensor)) return NULL;
+    if (!PyArg_ParseTuple(args, "Opi", &source, &take_over, &device_index) ||
+        !wk_tensor_read(source, &tensor))
+        return NULL;
     if (tensor.device_type != WK_DEVICE_CPU) return PyErr_Format(PyExc_TypeError, "expected a CPU tensor");
 
     /* What the IR cannot describe is moved as plain bytes. */
@@ -133,7 +137,7 @@ static PyObject *upload(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!described || !wk_map_is_dense(&window.shape, &map))
         window = (wk_window){.dtype = WK_U8, .shape = {1, {bytes}}, .strides = {1}};
 
-    PyObject *result = new_tensor(&tensor, &window.address);
+    PyObject *result = new_tensor(&tensor, device_index, &window.address);
     if (!result || bytes == 0) return result;
     wk_trace_error error;
     if (wk_trace_fill(&window, tensor.data, take_over ? release_object : NULL,
@@ -249,5 +253,5 @@ static PyMethodDef functions[] = {
 
 int wk_py_add_device(PyObject *module) {
     if (PyModule_AddFunctions(module, functions) < 0 || wk_py_add_recipe(module) < 0) return -1;
-    return wk_py_add_kernel(module);
+    return wk_py_add_kernel(module) < 0 ? -1 : wk_py_add_inspection(module);
 }

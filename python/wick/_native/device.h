@@ -21,7 +21,7 @@ PyObject *wk_device_raise(const wk_trace_error *error);
 /* False for a dtype or rank that the IR lacks. */
 bool wk_tensor_window(const wk_tensor *tensor, wk_window *window);
 /* A tensor on a new storage, laid out as `window`, whose address this sets. */
-PyObject *wk_device_tensor_new(wk_window *window);
+PyObject *wk_device_tensor_new(wk_window *window, int device_index);
 
 /* device_arguments.c */
 
@@ -83,5 +83,9 @@ PyObject *wk_recipe_record(const wk_recipe *recipe, const wk_arguments *argument
 /* device_kernel.c */
 
 int wk_py_add_kernel(PyObject *module);
+
+/* device_inspect.c */
+
+int wk_py_add_inspection(PyObject *module);
 
 #endif

@@ -12,7 +12,12 @@ typedef struct {
     PyObject_HEAD PyObject *op, *lower, *run;
     PyObject *patterns; /* a list of bytes */
     int sees_negation;  /* PyTorch passes tensors with the negative bit to this op */
+    bool falls_back;    /* even where it could record */
+    int64_t recordings, lowerings;
 } kernel;
+
+/* Called after each recording, unless NULL. */
+static PyObject *after_recording;
 
 static void drop_recipe(void *recipe) { Py_DECREF((PyObject *)recipe); }
 
@@ -64,7 +69,7 @@ static PyObject *call_python(PyObject *function, PyObject *op, PyObject *args, P
     return result;
 }
 
-static PyObject *recipe_for(const kernel *self, wk_arguments *arguments, PyObject *args, PyObject *kwargs) {
+static PyObject *recipe_for(kernel *self, wk_arguments *arguments, PyObject *args, PyObject *kwargs) {
     PyObject *default_dtype = PyObject_CallNoArgs(wk_device.get_default_dtype);
     if (!default_dtype) return NULL;
     wk_key_add(&arguments->signature, (int64_t)default_dtype); /* dtypes and kernels live for ever */
@@ -77,6 +82,7 @@ static PyObject *recipe_for(const kernel *self, wk_arguments *arguments, PyObjec
     PyObject *answer = call_python(self->lower, self->op, args, kwargs);
     recipe = answer ? remember(self, arguments, signature_length, answer) : NULL;
     Py_XDECREF(answer);
+    self->lowerings += recipe && recipe != Py_None;
     return recipe;
 }
 
@@ -96,16 +102,28 @@ static int none_negated(const wk_arguments *arguments) {
     return 1;
 }
 
+static PyObject *record(kernel *self, const wk_recipe *recipe, const wk_arguments *arguments) {
+    PyObject *result = wk_recipe_record(recipe, arguments);
+    self->recordings += result != NULL;
+    if (!result || !after_recording) return result;
+    PyObject *hook = Py_NewRef(after_recording), *outcome = PyObject_CallNoArgs(hook);
+    if (!outcome) Py_CLEAR(result);
+    Py_XDECREF(outcome);
+    Py_DECREF(hook);
+    return result;
+}
+
 static PyObject *call_kernel(PyObject *object, PyObject *args, PyObject *kwargs) {
-    const kernel *self = (kernel *)object;
+    kernel *self = (kernel *)object;
     wk_arguments arguments;
     int outcome = wk_arguments_read(&arguments, args, kwargs);
+    if (outcome == 1 && self->falls_back) outcome = 0;
     if (outcome == 1 && self->sees_negation) outcome = none_negated(&arguments);
     PyObject *recipe = outcome == 1 ? recipe_for(self, &arguments, args, kwargs) : NULL;
 
     PyObject *result = NULL;
     if (recipe && recipe != Py_None && !wk_recipe_overlaps(wk_py_recipe(recipe), &arguments)) {
-        result = wk_recipe_record(wk_py_recipe(recipe), &arguments);
+        result = record(self, wk_py_recipe(recipe), &arguments);
     } else if (recipe || outcome == 0) {
         result = call_python(self->run, self->op, args, kwargs);
     }
@@ -128,8 +146,39 @@ static PyObject *new_kernel(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     return Py_NewRef((PyObject *)self);
 }
 
+static PyObject *take_counts(PyObject *object, PyObject *Py_UNUSED(args)) {
+    kernel *self = (kernel *)object;
+    const int64_t counts[] = {self->recordings, self->lowerings};
+    self->recordings = self->lowerings = 0;
+    return wk_py_int_tuple(counts, 2);
+}
+
+static PyObject *force_fallback(PyObject *self, PyObject *flag) {
+    ((kernel *)self)->falls_back = flag == Py_True;
+    Py_RETURN_NONE;
+}
+
+static PyObject *after_each_op(PyObject *Py_UNUSED(module), PyObject *hook) {
+    PyObject *earlier = after_recording;
+    after_recording = hook == Py_None ? NULL : Py_NewRef(hook);
+    Py_XDECREF(earlier);
+    Py_RETURN_NONE;
+}
+
+static PyObject *forget_recipes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    wk_memo_clear(&recipes);
+    Py_RETURN_NONE;
+}
+
 int wk_py_add_kernel(PyObject *module) {
-    PyType_Slot slots[] = {{Py_tp_new, new_kernel}, {Py_tp_call, call_kernel}, {0}};
+    static PyMethodDef methods[] = {{"take_counts", take_counts, METH_NOARGS, NULL},
+                                    {"force_fallback", force_fallback, METH_O, NULL},
+                                    {0}};
+    static PyMethodDef functions[] = {{"device_after_each_op", after_each_op, METH_O, NULL},
+                                      {"device_forget_recipes", forget_recipes, METH_NOARGS, NULL},
+                                      {0}};
+    if (PyModule_AddFunctions(module, functions) < 0) return -1;
+    PyType_Slot slots[] = {{Py_tp_new, new_kernel}, {Py_tp_call, call_kernel}, {Py_tp_methods, methods}, {0}};
     PyType_Spec spec = {"wick._native.Kernel", sizeof(kernel), 0, Py_TPFLAGS_DEFAULT, slots};
     PyObject *type = PyType_FromSpec(&spec);
     int outcome = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;

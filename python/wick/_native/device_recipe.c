@@ -2,6 +2,7 @@
 #include "device.h"
 
 #include "base/numbers.h"
+#include "trace/inspect.h"
 #include <string.h>
 
 /* As in wick._ops.lowered. */
@@ -25,7 +26,8 @@ struct wk_recipe {
     input *inputs;
     target *targets;
     int input_count, target_count;
-    int leaf_count; /* one more than the highest leaf that it uses */
+    int leaf_count;   /* one more than the highest leaf that it uses */
+    int device_index; /* of new tensors */
     long long random_count;
     int allow_equal; /* an argument may be the very tensor that is written to */
     /* None, a target's number, ~leaf, or a tuple or list of these. */
@@ -161,10 +163,11 @@ typedef struct {
     wk_window window;
 } fresh;
 
-static bool prepare_write(const target *place, const wk_arguments *arguments, fresh *made, wk_write *write) {
+static bool prepare_write(const target *place, const wk_arguments *arguments, int device_index, fresh *made,
+                          wk_write *write) {
     if (place->leaf < 0) {
         made->window = place->window;
-        made->tensor = wk_device_tensor_new(&made->window);
+        made->tensor = wk_device_tensor_new(&made->window, device_index);
         *write = (wk_write){place->output, &made->window};
         return made->tensor != NULL;
     }
@@ -197,7 +200,8 @@ static PyObject *record(const wk_recipe *recipe, const wk_arguments *arguments, 
     for (int i = 0; i < recipe->input_count; i++)
         if (!read_operand(&recipe->inputs[i], arguments, &operands[i])) return NULL;
     for (int i = 0; i < recipe->target_count; i++)
-        if (!prepare_write(&recipe->targets[i], arguments, &made[i], &writes[i])) return NULL;
+        if (!prepare_write(&recipe->targets[i], arguments, recipe->device_index, &made[i], &writes[i]))
+            return NULL;
     wk_call call = {recipe->fragment, operands, writes, recipe->target_count,
                     arguments->generator ? 0 : recipe->random_count};
     wk_trace_error error;
@@ -250,8 +254,9 @@ static bool parse_target(PyObject *item, const wk_graph *graph, target *parsed) 
 
 static bool parse_recipe(wk_recipe *recipe, PyObject *args) {
     PyObject *fragment, *inputs, *targets, *result;
-    if (!PyArg_ParseTuple(args, "OO!O!OLp", &fragment, &PyList_Type, &inputs, &PyList_Type, &targets, &result,
-                          &recipe->random_count, &recipe->allow_equal))
+    const char *name;
+    if (!PyArg_ParseTuple(args, "OO!O!OLpis", &fragment, &PyList_Type, &inputs, &PyList_Type, &targets,
+                          &result, &recipe->random_count, &recipe->allow_equal, &recipe->device_index, &name))
         return false;
     const wk_graph *graph = wk_py_graph(fragment);
     if (!graph) return false;
@@ -261,7 +266,9 @@ static bool parse_recipe(wk_recipe *recipe, PyObject *args) {
     recipe->inputs = PyMem_Calloc((size_t)recipe->input_count, sizeof(input));
     recipe->targets = PyMem_Calloc((size_t)recipe->target_count, sizeof(target));
     recipe->fragment = wk_fragment_new(graph);
-    if (!recipe->inputs || !recipe->targets || !recipe->fragment) return PyErr_NoMemory();
+    if (!recipe->inputs || !recipe->targets || !recipe->fragment ||
+        !wk_fragment_set_name(recipe->fragment, name))
+        return PyErr_NoMemory();
 
     for (int i = 0; i < recipe->input_count; i++) {
         PyObject *item = PyList_GetItem(inputs, i);

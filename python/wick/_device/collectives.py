@@ -1,0 +1,74 @@
+"""`torch.distributed` on device tensors: each collective runs on the group's CPU backend, in the device's memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.library import Library
+
+from wick import _native
+from wick import _torch_private as private
+from wick._device import transfers
+from wick._device.identity import is_device
+from wick._ops.probes import leaves, map_tree
+
+# These must return before the other side calls its own.
+_POINT_TO_POINT = frozenset({"send", "recv_", "recv_any_source_"})
+
+
+def install(library: Library) -> None:
+    for name, op in private.collective_ops().items():
+        kernel = _kernel(op, waits=name not in _POINT_TO_POINT)
+        private.hide_from_dynamo(kernel, callees_too=True)
+        # PyTorch has kernels under the device's own key, which look for a backend that handles its memory.
+        library.impl(name, kernel, "PrivateUse1", allow_override=True)
+
+
+def borrow(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """CPU tensors on the same memory. Writes through them must be done before the device's are next used."""
+    _native.device_compute(tuple(tensors), True)
+    lent: dict[int, torch.UntypedStorage] = {}
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_device(tensor.device):
+            return tensor
+        if tensor.numel() == 0:
+            return torch.empty_like(tensor, device="cpu")
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in lent:
+            lent[storage.data_ptr()] = transfers.lend(storage, writable=True)
+        return transfers.placed_like(tensor, lent[storage.data_ptr()])
+
+    return [stand_in(tensor) for tensor in tensors]
+
+
+def _kernel(op: private.OpOverload, waits: bool) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        tensors = [leaf for leaf in leaves(args) if isinstance(leaf, torch.Tensor)]
+        stand_ins = iter(borrow(tensors))
+        result = op(*map_tree(lambda leaf: next(stand_ins) if isinstance(leaf, torch.Tensor) else leaf, args))
+        if result is None or not waits:
+            return result
+        # The first argument holds the results, and an op returns it, its work or both.
+        has_outputs = isinstance(result, tuple)
+        work = _on_device(result[1] if has_outputs else result, args[0])
+        return (args[0], work) if has_outputs else work
+
+    return run
+
+
+def _on_device(boxed_work: Any, outputs: Any) -> Any:
+    """A work whose future has the device's tensors.
+
+    Such a work reports a failure only through that future, so it is left running only for
+    DistributedDataParallel's reducer, which reads it, and goes on with the backward pass meanwhile.
+    """
+    work = private.unboxed_work(boxed_work)
+    value = [leaf for leaf in leaves([outputs]) if isinstance(leaf, torch.Tensor)]
+    if work is not None and private.is_called_by_autograd(depth=2):
+        return private.boxed_work_of(work.get_future().then(lambda done: (done.value(), value)[1]))
+    if work is not None:
+        work.wait()
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result(value)
+    return private.boxed_work_of(future)

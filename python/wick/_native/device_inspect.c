@@ -1,0 +1,133 @@
+/* The functions through which Python watches the device's programs and captures its pending work. */
+#include "device.h"
+
+#include "trace/inspect.h"
+#include <string.h>
+
+static PyObject *listener;
+
+/* A barrier that fails may already have set its exception. */
+static void tell_listener(const wk_program_report *report) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *result =
+        PyObject_CallFunction(listener, "KiiiNLL", (unsigned long long)report->key, report->record_count,
+                              report->input_count, report->output_count, PyBool_FromLong(report->compiled),
+                              (long long)report->compile_ns, (long long)report->execute_ns);
+    /* A barrier cannot pass the listener's exception on, but Ctrl-C must not be lost. */
+    if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+        PyErr_Clear();
+        PyErr_SetInterrupt();
+    } else if (!result) {
+        PyErr_WriteUnraisable(listener);
+    }
+    Py_XDECREF(result);
+    PyErr_Restore(type, value, traceback);
+}
+
+static PyObject *watch(PyObject *Py_UNUSED(module), PyObject *function) {
+    listener = Py_NewRef(function); /* an earlier one may be running, so it is kept */
+    wk_trace_watch(tell_listener);
+    Py_RETURN_NONE;
+}
+
+static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *address) {
+    wk_address start = PyLong_AsUnsignedLongLong(address);
+    if (PyErr_Occurred()) return NULL;
+    wk_trace_error error;
+    int64_t serial;
+    bool is_pending;
+    if (wk_trace_describe(start, &serial, &is_pending, &error) != WK_OK) return wk_device_raise(&error);
+    return Py_BuildValue("LN", (long long)serial, PyBool_FromLong(is_pending));
+}
+
+static PyObject *id_list(const wk_id *ids, int count) {
+    PyObject *list = PyList_New(count);
+    for (int i = 0; list && i < count; i++) {
+        PyObject *id = PyLong_FromLong(ids[i]);
+        if (!id || PyList_SetItem(list, i, id) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *input_entry(const wk_capture *capture, const wk_graph *graph, int index) {
+    const wk_node *node = &graph->nodes[graph->inputs[index]];
+    wk_window window = {.dtype = node->dtype, .shape = node->shape};
+    memcpy(window.strides, wk_map_row_major(&node->shape).strides, sizeof window.strides);
+    PyObject *tensor = wk_device_tensor_new(&window, 0);
+    wk_trace_error error;
+    if (tensor && wk_capture_read(&capture->inputs[index], &window, &error) != WK_OK) {
+        Py_DECREF(tensor);
+        return wk_device_raise(&error);
+    }
+    return Py_BuildValue("iLN", graph->inputs[index], (long long)capture->inputs[index].holder, tensor);
+}
+
+static PyObject *record_entry(const wk_capture *capture, const wk_graph *Py_UNUSED(graph), int index) {
+    const wk_captured_record *record = &capture->records[index];
+    return Py_BuildValue("sNN", record->name, id_list(record->ids, record->operand_count),
+                         id_list(record->ids + record->operand_count, record->output_count));
+}
+
+static PyObject *output_entry(const wk_capture *Py_UNUSED(capture), const wk_graph *graph, int index) {
+    return PyLong_FromLong(graph->outputs[index].value);
+}
+
+static PyObject *list_entries(const wk_capture *capture, const wk_graph *graph, int count,
+                              PyObject *(*entry)(const wk_capture *, const wk_graph *, int)) {
+    PyObject *list = PyErr_Occurred() ? NULL : PyList_New(count);
+    for (int i = 0; list && i < count; i++) {
+        PyObject *item = entry(capture, graph, i);
+        if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *capture_windows(wk_graph *graph, const wk_window *windows, int count) {
+    wk_capture capture;
+    wk_trace_error error;
+    PyObject *result =
+        wk_trace_capture(windows, count, graph, &capture, &error) != WK_OK
+            ? wk_device_raise(&error)
+            : Py_BuildValue("NNN", list_entries(&capture, graph, capture.input_count, input_entry),
+                            list_entries(&capture, graph, capture.record_count, record_entry),
+                            list_entries(&capture, graph, graph->output_count, output_entry));
+    wk_capture_free(&capture);
+    return result;
+}
+
+static bool read_window(PyObject *object, wk_window *window) {
+    wk_tensor tensor;
+    if (!wk_tensor_read(object, &tensor)) return false;
+    if (tensor.device_type == WK_DEVICE_EXTENSION && wk_tensor_window(&tensor, window)) return true;
+    PyErr_SetString(PyExc_TypeError,
+                    "expected a tensor on the device, of a type and rank that Wick compiles");
+    return false;
+}
+
+static PyObject *capture(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *target, *tensors = NULL;
+    if (!PyArg_ParseTuple(args, "O|O!", &target, &PyTuple_Type, &tensors)) return NULL;
+    wk_graph *graph = wk_py_graph(target);
+    if (!graph) return NULL;
+    if (graph->node_count > 0) return PyErr_Format(PyExc_ValueError, "expected an empty graph");
+    if (!tensors) return capture_windows(graph, NULL, 0);
+
+    int count = (int)PyTuple_Size(tensors), read = 0;
+    wk_window *windows = PyMem_Calloc((size_t)count, sizeof(wk_window));
+    if (!windows) return PyErr_NoMemory();
+    while (read < count && read_window(PyTuple_GetItem(tensors, read), &windows[read])) read++;
+    PyObject *result = read == count ? capture_windows(graph, windows, count) : NULL;
+    PyMem_Free(windows);
+    return result;
+}
+
+int wk_py_add_inspection(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"device_watch", watch, METH_O, NULL},
+        {"device_describe", describe, METH_O, NULL},
+        {"device_capture", capture, METH_VARARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}
