@@ -1,0 +1,82 @@
+"""Compiles an FX graph once, with Wick's `torch.compile` backend, for calls that trace nothing."""
+
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torch_xla import _analysis
+from wick import _compile, _device, _native
+from wick._compile import bare
+from wick._device import capture, ledger
+
+
+@torch.compiler.disable
+def extract_compiled_graph(xla_model: GraphModule, xla_args: Sequence[Any]) -> Callable[..., Any]:
+    """A function that does what the module does, which may be AOTAutograd's or `fx.symbolic_trace`'s."""
+    if not bare.is_functional(xla_model):
+        compiled: Callable[..., Any] = torch.compile(xla_model, backend=backend, dynamic=False)
+        return compiled
+    return _metered(bare.compile_functional(xla_model), xla_args)
+
+
+def backend(model: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    return _metered(_compile.backend(model, example_inputs), example_inputs)
+
+
+def _metered(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
+    ledger.count("DynamoExtractCompiledGraph")
+    tensors = {index: value for index, value in enumerate(examples) if isinstance(value, torch.Tensor)}
+    for index, tensor in tensors.items():
+        if tensor.is_cpu:
+            warnings.warn(
+                f"Found tensor with shape {tensor.shape} on cpu, as input {index} of a compiled graph. "
+                "It stays there, where Wick compiles too.",
+                stacklevel=1,
+            )
+    run = _on_cpu(function) if tensors and all(tensor.is_cpu for tensor in tensors.values()) else function
+
+    def call(*arguments: Any) -> Any:
+        start = time.perf_counter_ns()
+        if _native.device_pending() and any(map(capture.is_pending, arguments)):
+            ledger.count("DynamoSyncInputExecuteTime")
+            with _analysis.caused_by(_analysis.DYNAMO_INPUTS):
+                _device.materialize(arguments)
+        ready = time.perf_counter_ns()
+        ledger.sample("RunCachedGraphInputData", ready - start)
+        results = run(*arguments)
+        ledger.sample("RunCachedGraphOutputData", time.perf_counter_ns() - ready)
+        return results
+
+    hidden: Callable[..., Any] = torch.compiler.disable(call)
+    return hidden
+
+
+def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Programs on CPU tensors pass no barrier, so the ledger learns of them from Wick's totals."""
+
+    def run(*arguments: Any) -> Any:
+        before, on_device = _native.counters(), list[ledger.Program]()
+        ledger.listeners.append(on_device.append)
+        try:
+            return function(*arguments)
+        finally:
+            ledger.listeners.remove(on_device.append)
+            if not on_device:
+                _sample_since(before)
+
+    return run
+
+
+def _sample_since(before: dict[str, int]) -> None:
+    now = _native.counters()
+    for metric, events, timer in (
+        ("CompileTime", "compiles", "compile_ns"),
+        ("ExecuteTime", "executions", "execute_ns"),
+    ):
+        count = now[events] - before[events]
+        for _ in range(count):
+            ledger.sample(metric, (now[timer] - before[timer]) / count)

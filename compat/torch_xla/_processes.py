@@ -1,0 +1,100 @@
+"""Starting one process for each replica, and how those find one another."""
+
+import os
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from torch_xla import runtime
+from torch_xla.utils.utils import getenv_as
+
+# Set in the processes that `spawn` starts: the file through which they meet.
+_STORE_VARIABLE = "_WICK_XLA_STORE"
+
+_store: dist.Store | None = None
+
+
+def launch(
+    fn: Callable[..., object],
+    args: Sequence[Any] = (),
+    start_method: str = "spawn",
+    debug_single_process: bool = False,
+) -> None:
+    """Runs `fn(index, *args)` once for each device: in a process of its own if there are several."""
+    spawn(fn, args, nprocs=1 if debug_single_process else None, start_method=start_method)
+
+
+def spawn(
+    fn: Callable[..., object],
+    args: Sequence[Any] = (),
+    nprocs: int | None = None,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+) -> Any:
+    """As `launch`, on `nprocs` devices. Without `join` it returns a `torch.multiprocessing.ProcessContext`."""
+    if nprocs is not None and nprocs < 1:
+        raise ValueError(f"nprocs must be None, for all devices, or at least 1, not {nprocs}")
+    count = nprocs or runtime.addressable_device_count()
+    if runtime.process_count() > 1 or (count == 1 and join):  # a launcher has started the processes
+        fn(runtime.local_ordinal(), *args)
+        return None
+    folder = tempfile.mkdtemp(prefix="torch_xla-")
+    threads = max(1, torch.get_num_threads() // count)
+    context: Any = torch.multiprocessing.start_processes(
+        _run_replica,
+        (count, threads, os.path.join(folder, "store"), fn, tuple(args)),
+        nprocs=count,
+        join=False,
+        daemon=daemon,
+        start_method=start_method,
+    )
+    clean_up = weakref.finalize(sys.modules[__name__], shutil.rmtree, folder, ignore_errors=True)  # at exit
+    if not join:
+        return context
+    try:
+        while not context.join():
+            pass
+    finally:
+        clean_up()
+    return None
+
+
+def _run_replica(
+    index: int, count: int, threads: int, store: str, fn: Callable[..., object], args: tuple[Any, ...]
+) -> None:
+    global _store
+    _store = None
+    os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(index)))
+    os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)))
+    os.environ[_STORE_VARIABLE] = store
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(threads)
+    fn(index, *args)
+
+
+def timeout() -> timedelta:
+    """How long a replica waits for the others."""
+    return timedelta(seconds=getenv_as("WICK_TIMEOUT", float, 1800.0))
+
+
+def store(timeout: timedelta) -> dist.Store:
+    """The key-value store that all processes of the job share."""
+    global _store
+    if _store is None:
+        if runtime.process_count() == 1:
+            _store = dist.HashStore()
+        elif _STORE_VARIABLE in os.environ:
+            _store = dist.FileStore(os.environ[_STORE_VARIABLE], -1)
+        else:
+            _store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+        _store.set_timeout(timeout)
+    return _store

@@ -1,0 +1,45 @@
+"""What importing `torch_xla` does to the process."""
+
+import contextlib
+import importlib.metadata
+import sys
+
+import torch
+
+from torch_xla import _missing
+from wick import _device
+from wick import _torch_private as private
+from wick._device import identity, ledger
+
+
+class DeviceTakenError(ImportError, RuntimeError):
+    """An ImportError too, so that libraries which merely look for `torch_xla` go on without it."""
+
+
+def prepare() -> None:
+    _refuse_the_original()
+    try:
+        _device.register("xla")
+    except RuntimeError as error:
+        raise DeviceTakenError(f"cannot import torch_xla: {error}") from None
+    _missing.install(sys.modules["torch_xla"])
+
+    from torch_xla import _analysis, _random, runtime  # through the finder that was just installed
+    from torch_xla.utils.utils import check_env_flag
+
+    identity.count_indices_with(runtime.addressable_device_count)
+    ledger.start("xla")
+    ledger.set_eager(check_env_flag("XLA_USE_EAGER_DEBUG_MODE"))
+    _analysis.start()
+    _random.take_over_seeding()
+    private.specialize_shapes_and_floats()
+    torch.Tensor.is_xla = property(lambda tensor: tensor.device.type == "xla")  # type: ignore[assignment]
+
+
+def _refuse_the_original() -> None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        version = importlib.metadata.version("torch_xla")
+        raise ImportError(
+            f"PyTorch/XLA {version} and Wick's torch_xla layer are both installed, and both own the package "
+            "torch_xla. Run `pip uninstall torch-xla torch-wick-xla`, and install again the one that you want."
+        )

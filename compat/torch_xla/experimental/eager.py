@@ -1,0 +1,24 @@
+"""Eager mode, in which each op runs as a program of its own when it is called, outside `torch_xla.compile`."""
+
+import contextlib
+from collections.abc import Iterator
+
+from wick._device import ledger
+
+
+def eager_mode(enable: bool) -> None:
+    ledger.set_eager(enable)
+
+
+def is_eager_mode() -> bool:
+    return ledger.is_eager()
+
+
+@contextlib.contextmanager
+def eager_mode_context(enable: bool) -> Iterator[bool]:
+    before = is_eager_mode()
+    eager_mode(enable)
+    try:
+        yield before
+    finally:
+        eager_mode(before)
