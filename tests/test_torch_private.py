@@ -228,3 +228,16 @@ def test_the_joint_graph_is_tagged_with_its_halves_and_checkpoints():
         "forward"
     ]
     assert (seen["tangents"], seen["writes"]) == (1, ["copy_"])
+
+
+def test_symbols_in_gives_the_variables_of_sizes():
+    found = []
+
+    def backend(module, _):
+        examples = [private.dynamo_example(node) for node in module.graph.nodes]
+        x, *_, y = (example for example in examples if isinstance(example, torch.Tensor))
+        found.extend(private.symbols_in(sizes) for sizes in (x.shape, y.shape, [3]))
+        return module
+
+    torch.compile(lambda x: x.repeat(2, 1).view(-1), backend=backend, dynamic=True)(torch.ones(5, 7))
+    assert found[0] == found[1] and len(found[0]) == 2 and not found[2]

@@ -1,5 +1,6 @@
 """The C extension. Ops and dtypes are numbered by their place in OPS and DTYPES."""
 
+import builtins
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -96,6 +97,9 @@ class Graph:
         Both take all the inputs; the rest then takes the first part's outputs, which are row-major.
         """
     def bytes(self) -> int: ...
+    def formulas(self) -> list[tuple[builtins.bytes, list[int]]]:
+        """For each output, how it is computed and from which inputs. Equal bytes mean equal arithmetic."""
+    def keep_outputs(self, flags: builtins.bytes, /) -> None: ...
     def text(self) -> str: ...
 
 def counters() -> dict[str, int]: ...
@@ -106,7 +110,18 @@ def clear_program_cache() -> None: ...
 def fail_allocation_after(count: int, /) -> bool: ...
 def pool_bytes_in_use() -> int: ...
 
-# The compiled call (signature.c, pack_cache.c, executable.c)
+# A new shape under torch.compile (specialize.c)
+
+def specialize(
+    graph: Graph, arguments: tuple[Any, ...], template: tuple[Any, ...], /
+) -> tuple[tuple[Any, ...], tuple[tuple[float, ...] | None, ...], list[Any], int]:
+    """Adds the template's nodes to an empty graph.
+
+    Gives its outputs, each a number or (id, dtype, shape, strides); the arguments' limits; the sources of the
+    graph's further inputs; and how far it moves the generator's offset.
+    """
+
+# The compiled call (signature.c, pack_cache.c, executable.c, variants.c, plan.c)
 
 def overlap(arguments: tuple[Any, ...], written: tuple[bool, ...], /) -> bool:
     """Whether the range of memory that a written tensor spans meets another tensor's."""
@@ -136,7 +151,10 @@ class PackCache:
     def serves(self, tensor: torch.Tensor, /) -> bool: ...
 
 class Executable:
-    """Runs a graph, with one input for each argument. An output without an allocator comes from the pool."""
+    """Runs a graph, with one input for each argument. An output without an allocator comes from the pool.
+
+    `binding` is [the last inputs' tensors, a PackCache or None for every input]; emptied, it matches no call.
+    """
 
     def __init__(
         self,
@@ -144,9 +162,45 @@ class Executable:
         graph: Graph,
         allocators: tuple[Callable[[], torch.Tensor] | None, ...],
         describe_fault: Callable[[int, float], Exception],
+        numbers: tuple[Any, ...] = (),
+        binding: list[Any] | None = None,
         /,
     ) -> None: ...
-    def __call__(
-        self, arguments: tuple[Any, ...], packs: tuple[PackCache | None, ...] | None = None, /
-    ) -> tuple[torch.Tensor, ...] | None:
-        """The outputs that go into no input; None, having done nothing, if an argument does not match."""
+    def matches(self, first_arguments: tuple[Any, ...], /) -> bool: ...
+    def compile(self) -> int:
+        """Does now what the first call would. Gives the bytes that the executable then holds."""
+    def __call__(self, arguments: tuple[Any, ...], /) -> tuple[Any, ...] | None:
+        """The outputs that go into no input, then `numbers`; None, having done nothing, on a mismatch."""
+
+class Variants:
+    """A step of a plan. For arguments that none of its variants takes, `specialize` gives one more.
+
+    A variant is called as an Executable is. With it come its size in bytes, and a byte for each argument that
+    says whether it serves only that number's value, or that very tensor.
+    """
+
+    def __init__(
+        self, specialize: Callable[[tuple[Any, ...]], tuple[Any, bytes, int]], result_count: int, /
+    ) -> None: ...
+
+def variant_bytes() -> int: ...
+def limit_variants(byte_limit: int, /) -> int:
+    """For tests: empties the table of variants and sets its bound. Gives the bound from before."""
+
+class Plan:
+    """A step is a function or a Variants, with the slots that it reads; ~i stands for constant i.
+
+    The inputs fill the first slots, and each step's results the next.
+    """
+
+    def __init__(
+        self,
+        input_count: int,
+        constants: tuple[Any, ...],
+        steps: tuple[tuple[Variants | Callable[..., Any], tuple[int, ...]], ...],
+        outputs: tuple[int, ...],
+        /,
+    ) -> None: ...
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]: ...
+    def consume(self, inputs: list[Any], /) -> list[Any]:
+        """Empties the list, so that each input can die after its last use."""

@@ -6,7 +6,7 @@ program that uses only the device should not pay.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import ModuleType
@@ -221,6 +221,12 @@ def symbol_hint(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> int | 
     """The value in the traced call, if there was one. Asking adds no guard."""
     hint = number.node.hint
     return hint if isinstance(hint, int | float) else None
+
+
+def symbols_in(numbers: Iterable[object]) -> set[object]:
+    """The variables on which the symbolic integers among these depend."""
+    expressions = {number.node.expr for number in numbers if isinstance(number, torch.SymInt)}
+    return {symbol for expression in expressions for symbol in expression.free_symbols}
 
 
 def dynamo_example(node: Node) -> object:

@@ -7,7 +7,6 @@ from torch.testing import assert_close
 
 import wick
 from compile_checks import check, compiled, counter, double
-from wick._compile import segment
 
 
 def test_each_size_gets_a_program_from_one_trace():
@@ -33,8 +32,14 @@ def test_strides_that_change():
         assert_close(steady(x), function(x))
 
 
-def test_the_programs_of_one_graph_are_bounded(monkeypatch):
-    monkeypatch.setattr(segment, "VARIANT_LIMIT", 2)
+@pytest.fixture
+def limit_variants():
+    before = wick._native.limit_variants(1 << 30)
+    yield wick._native.limit_variants
+    wick._native.limit_variants(before)
+
+
+def test_the_programs_that_were_used_longest_ago_go_first(limit_variants):
     steady = compiled(lambda x: x + 1, dynamic=True)
 
     def compiles_for(size):
@@ -43,6 +48,8 @@ def test_the_programs_of_one_graph_are_bounded(monkeypatch):
         assert steady(torch.zeros(size)).sum() == size
         return counter("compiles")
 
+    compiles_for(9)
+    limit_variants(wick._native.variant_bytes() * 3 // 2)  # room for one beside the newest
     assert [compiles_for(size) for size in (2, 3, 2, 4, 2, 3)] == [1, 1, 0, 1, 0, 1]
 
 

@@ -1,7 +1,7 @@
 """The `torch.compile` backend.
 
 Dynamo's graph goes through AOTAutograd, which gives functional graphs of aten ops: one for inference, or two
-that `partition` has split for training. Each becomes a `plan.Plan`: `roles` says which nodes Wick compiles,
+that `partition` has split for training. Each becomes a `plan`: `roles` says which nodes Wick compiles,
 `schedule` groups them, and every group is a `segment.Segment`, built into a program when shapes are known.
 """
 
@@ -46,8 +46,7 @@ def backend(
     if not all(map(_is_ordinary, nodes.tensors_in(examples))):
         return compiled
     if compiler.whole and _needs_no_prologue(module, examples, compiler.whole[1]):
-        run = compiler.whole[0]
-        return lambda *arguments: run(list(arguments))
+        return compiler.whole[0]
     return _guard_against_overlap(compiled, module, examples, compiler.mutated_inputs)
 
 

@@ -1,29 +1,23 @@
-"""Turns FX nodes into one graph of the IR, for given shapes."""
+"""Turns one FX node into a fragment of the IR, for given shapes."""
 
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from wick import _native, _ops
 from wick._compile import draws, moving, nodes, strided
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
 
-aten = torch.ops.aten
-
 _INPUT, _CONSTANT, _CAST, _ADD, _MUL = map(_native.OPS.index, ("input", "constant", "cast", "add", "mul"))
+
+_COUNTER = TensorMeta(torch.int64, (), ())
 
 # What eager raises for a call that it refuses.
 _EAGER_ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
-
-_MEASURES: dict[Any, Callable[..., int]] = {
-    aten.sym_size.int: lambda meta, axis: int(meta.shape[axis]),
-    aten.sym_stride.int: lambda meta, axis: int(meta.strides[axis]),
-    aten.sym_numel.default: lambda meta: torch.Size(meta.shape).numel(),
-}
 
 
 class RefusedError(Exception):
@@ -58,58 +52,93 @@ class Number:
         return None if self.fixed else self.bounds or ()
 
 
-def is_arithmetic(node: Node) -> bool:
-    """Whether the node makes a number out of numbers and shapes."""
-    return nodes.is_number(node) and (
-        node.target in _MEASURES or all(map(nodes.is_number, node.all_input_nodes))
+class Settings(NamedTuple):
+    on_cpu: bool
+    fused_random: bool
+
+
+class Fragment(NamedTuple):
+    """Its graph's inputs are the node's operands, less the numbers that are known, and then the `extras`."""
+
+    graph: _native.Graph
+    limits: tuple[tuple[float, ...] | None, ...]  # for each of the former
+    # A draw; SEED or OFFSET, which all fragments share; or None, for the count of random values made before.
+    extras: tuple[draws.Draw | int | None, ...]
+    # Eager's strides for each of the node's results, which are the graph's outputs; or None for no tensor.
+    results: tuple[tuple[int, ...] | None, ...]
+    random_count: int
+
+
+def operands_of(node: Node) -> list[Node]:
+    operands = node.all_input_nodes
+    if node.target in strided.READS and (base := nodes.owner(operands[0])) not in operands:
+        return [*operands, base]
+    return operands
+
+
+def kind_of(node: Node) -> Hashable:
+    """Equal for nodes that have the same fragment whenever their operands are alike."""
+    if node.target in strided.OPS or moving.window(node):
+        return node
+    # No argument of an op is a slice, and unlike a number's value its text tells 1 from 1.0.
+    places = {operand: slice(index) for index, operand in enumerate(node.all_input_nodes)}
+    return node.target, repr((map_arg((node.args, node.kwargs), places.__getitem__), _known(node)))
+
+
+def fragment(node: Node, settings: Settings, *operands: tuple[Any, ...]) -> Fragment:
+    """An operand is (dtype's code, shape, eager's strides), or (number, whether it is an input).
+
+    The result of a write is its target's new value.
+    """
+    builder = _Builder(settings)
+    for source, operand in zip(operands_of(node), operands, strict=True):
+        builder.declare(source, operand)
+    try:
+        results = list(_flatten(builder.evaluate(node), nodes.example(node)))
+    except _EAGER_ERRORS as error:
+        raise RefusedError(node) from error
+    for result in filter(None, results):
+        builder.graph.output(result.id)
+    inputs = [value for value in builder.values.values() if isinstance(value, Value | Number)]
+    return Fragment(
+        builder.graph,
+        tuple(value.limits if isinstance(value, Number) else () for value in inputs),
+        tuple(builder.extras),
+        tuple(result and result.meta.strides for result in results),
+        builder.random_count,
     )
 
 
-class Builder:
-    """The graph's inputs are those declared, then on a CPU the `draws`, or else the generator's state."""
+def _flatten(result: Any, example: Any) -> Iterator[Value | None]:
+    if isinstance(example, list | tuple):
+        for pair in zip(result, example, strict=True):
+            yield from _flatten(*pair)
+    else:
+        yield result
 
-    def __init__(self, on_cpu: bool, fused_random: bool) -> None:
+
+class _Builder:
+    def __init__(self, settings: Settings) -> None:
         self.graph = _native.Graph()
         self.values: dict[Node, Any] = {}
-        self.inputs: list[Input] = []
-        self.draws: list[draws.Draw] = []
-        self.written: set[Node] = set()
+        self.extras: list[draws.Draw | int | None] = []
         self.random_count = 0
-        self._on_cpu = on_cpu
-        self._draws_ahead = on_cpu and not fused_random
-        self._generator: tuple[int, int] | None = None
-        self._views: set[Node] = set()
+        self._on_cpu = settings.on_cpu
+        self._draws_ahead = settings.on_cpu and not settings.fused_random
 
-    def declare_tensor(self, node: Node, meta: TensorMeta, strides_in_memory: Sequence[int]) -> None:
-        self.values[node] = Value(
-            self._input(len(self.inputs), meta._replace(strides=tuple(strides_in_memory))), meta
-        )
+    def declare(self, node: Node, operand: tuple[Any, ...]) -> None:
+        match operand:
+            case dtype, shape, strides:
+                meta = TensorMeta(_ops.TORCH_DTYPES[dtype], shape, strides)
+                self.values[node] = Value(self._input(meta), meta)
+            case number, True:
+                self.values[node] = Number(self._input(TensorMeta(_dtype_of(number), (), ())), number)
+            case number, False:
+                self.values[node] = number
 
-    def declare_number(self, node: Node, value: bool | int | float) -> None:
-        self.values[node] = Number(self._input(len(self.inputs), TensorMeta(_dtype_of(value), (), ())), value)
-
-    def add(self, node: Node) -> None:
-        """A view is not read until it is used, since a write may come between."""
-        if nodes.is_view(node):
-            self._views.add(node)
-        else:
-            self.get(node)
-
-    def get(self, node: Node) -> Any:
-        if node not in self.values:
-            try:
-                self.values[node] = self._evaluate(node)
-            except _EAGER_ERRORS as error:
-                raise RefusedError(node) from error
-        return self.values[node]
-
-    def _evaluate(self, node: Node) -> Any:
+    def evaluate(self, node: Node) -> Any:
         args = tuple(map(self._resolve, node.args))
         kwargs = {name: self._resolve(value) for name, value in node.kwargs.items()}
-        if nodes.is_item(node):
-            return args[0][args[1]]
-        if is_arithmetic(node):
-            return _MEASURES.get(node.target, nodes.op_of(node))(*_fix(args))
         if node.target in strided.OPS:
             return self._strided(node, args, kwargs)
         if self._draws_ahead and draws.can_draw_ahead(node):
@@ -118,7 +147,7 @@ class Builder:
 
     def _resolve(self, argument: Any) -> Any:
         if isinstance(argument, Node):
-            return self.get(argument)
+            return self.values[argument]
         return [*map(self._resolve, argument)] if isinstance(argument, list | tuple) else argument
 
     def _lower(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -140,20 +169,22 @@ class Builder:
         for index, number in numbers.items():
             number.fixed |= index not in lowered.variable_leaves
         outputs = self._inline(lowered, leaves)
-        for _, output in lowered.writes:
-            self._write(nodes.first_input(node), outputs[output])
+        if nodes.is_write(node):
+            new = [Value(outputs[output], args[0].meta) for _, output in lowered.writes]
+            return new[0] if new else args[0]
         return _result(lowered.result, outputs, leaves)
 
     def _inline(self, lowered: Lowered, leaves: list[Any]) -> tuple[int, ...]:
         operands = [self._operand(source, leaves) for source in lowered.inputs]
-        self.random_count += lowered.random_count
+        self.random_count = lowered.random_count
         return self.graph.inline(lowered.fragment, operands)
 
     def _operand(self, source: Input, leaves: list[Any]) -> int:
         if source.leaf == SEED:
-            return self._generator_state()[0]
+            return self._extra(SEED, _COUNTER)
         if source.leaf == OFFSET:
-            return self.graph.add(_ADD, [self._generator_state()[1], self._constant(self.random_count)], [])
+            made = self._extra(None, _COUNTER)
+            return made if self._on_cpu else self.graph.add(_ADD, [self._extra(OFFSET, _COUNTER), made], [])
         leaf = leaves[source.leaf]
         if isinstance(leaf, Value):
             return leaf.id
@@ -161,12 +192,6 @@ class Builder:
             leaf.restrict(*source.limits)
         number = leaf.id if isinstance(leaf, Number) else self._constant(leaf)
         return self.graph.add(_CAST, [number], [_ops.TORCH_DTYPES.index(source.dtype)])
-
-    def _write(self, target: Node, value: int) -> None:
-        self.values[target] = replace(self.values[target], id=value)
-        self.written.add(target)
-        for view in [view for view in self._views if nodes.owner(view) is target]:
-            self.values.pop(view, None)
 
     def _strided(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
         viewed = nodes.first_input(node)
@@ -179,7 +204,7 @@ class Builder:
             offset = 0 if viewed is base else nodes.example(viewed).storage_offset()
         if not isinstance(offset, int):
             raise RefusedError(node)
-        whole = self.get(base)
+        whole = self.values[base]
         if not reads:
             return Value(
                 strided.write(self.graph, whole.id, whole.meta, args[1].id, strides, offset), whole.meta
@@ -191,34 +216,26 @@ class Builder:
 
     def _at_moving_position(self, node: Node) -> Value | None:
         window = moving.window(node)
-        position = window and self.get(window.position)
+        position = window and self.values[window.position]
         if not (window and isinstance(position, Number) and 0 <= position.value <= window.last_position):
             return None
         position.restrict(0, window.last_position)
         offset = self.graph.add(_MUL, [position.id, self._constant(window.pitch)], [])
-        whole = self.get(nodes.first_input(node)).id
+        whole = self.values[nodes.first_input(node)].id
         if window.source:
-            result = window.write(self.graph, whole, self.get(window.source).id, offset)
+            result = window.write(self.graph, whole, self.values[window.source].id, offset)
         else:
             result = window.read(self.graph, whole, offset)
         return Value(result, nodes.meta_of(nodes.example(node)))
 
     def _draw(self, draw: draws.Draw) -> Value:
-        self.draws.append(draw)
-        return Value(self._input(len(self.inputs), draw.meta), draw.meta)
+        return Value(self._extra(draw, draw.meta), draw.meta)
 
-    def _generator_state(self) -> tuple[int, int]:
-        if self._generator is None and self._on_cpu:
-            self._generator = self._draw(draws.PHILOX_SEED).id, self._constant(0)
-        elif self._generator is None:
-            self._generator = (
-                self._input(SEED, draws.PHILOX_SEED.meta),
-                self._input(OFFSET, draws.PHILOX_SEED.meta),
-            )
-        return self._generator
+    def _extra(self, source: draws.Draw | int | None, meta: TensorMeta) -> int:
+        self.extras.append(source)
+        return self._input(meta)
 
-    def _input(self, leaf: int, meta: TensorMeta) -> int:
-        self.inputs.append(Input(leaf, meta.dtype))
+    def _input(self, meta: TensorMeta) -> int:
         return self.graph.add(_INPUT, [], [_ops.TORCH_DTYPES.index(meta.dtype), *meta.shape, *meta.strides])
 
     def _constant(self, value: bool | int | float) -> int:

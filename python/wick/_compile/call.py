@@ -15,13 +15,19 @@ class Call:
     limits: tuple[tuple[float, ...] | None, ...]
     written: Collection[int] = ()
     allocators: tuple[Callable[[], torch.Tensor] | None, ...] = ()
+    numbers: tuple[Any, ...] = ()  # the results that follow the tensors
 
     def signature(self, examples: tuple[Any, ...]) -> _native.Signature:
         limits = self.limits + (None,) * (len(examples) - len(self.limits))
         return _native.Signature(examples, limits, flags(self.written, len(examples)))
 
-    def executable(self, graph: _native.Graph, examples: tuple[Any, ...]) -> _native.Executable:
-        return _native.Executable(self.signature(examples), graph, self.allocators, _ops.describe_fault)
+    def executable(
+        self, graph: _native.Graph, examples: tuple[Any, ...], binding: list[Any] | None = None
+    ) -> _native.Executable:
+        signature = self.signature(examples)
+        return _native.Executable(
+            signature, graph, self.allocators, _ops.describe_fault, self.numbers, binding
+        )
 
 
 def flags(indices: Collection[int], count: int) -> tuple[bool, ...]:

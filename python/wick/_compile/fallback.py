@@ -1,11 +1,13 @@
 """The nodes that PyTorch runs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from wick import _stats
 from wick import _torch_private as private
 from wick._compile import nodes
 
@@ -29,10 +31,16 @@ def function(node: Node) -> Callable[..., Any]:
     if node.target is aten._local_scalar_dense.default:
         return torch.Tensor.item  # how a changing Python float arrives; several times cheaper than the op
     target: Callable[..., Any] = nodes.op_of(node)
-    return target
+    name = _counted_name(node)
+    return partial(_counted, name, target) if name else target
 
 
-def counted_name(node: Node) -> str | None:
+def _counted(name: str, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _stats.count_fallback(name)
+    return target(*args, **kwargs)
+
+
+def _counted_name(node: Node) -> str | None:
     """The name under which the node counts as a fallback, if it does. The device counts its own."""
     if isinstance(node.target, private.HigherOrderOperator):
         wrapped = [argument for argument in node.args if isinstance(argument, private.OpOverload)]
@@ -45,7 +53,8 @@ def counted_name(node: Node) -> str | None:
     return str(node.target.name())
 
 
-def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+def with_eager_strides(node: Node, tensor: torch.Tensor) -> torch.Tensor:
+    strides = nodes.eager_strides(node, tensor.shape)
     if tensor.stride() == strides:
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

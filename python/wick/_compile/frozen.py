@@ -6,17 +6,12 @@ belongs to the weights: a program finds it by their identity, and it dies with t
 
 import weakref
 from collections.abc import Callable, Hashable, MutableMapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from wick import _native, _ops, _stats
-from wick import _torch_private as private
+from wick import _native
 from wick._compile.call import Call, flags
-
-# About how many bytes of a folded tensor its key holds.
-_SAMPLE_BYTES = 61
 
 
 class _Weight:
@@ -33,6 +28,7 @@ class _Folded:
 
 
 _weights: MutableMapping[Hashable, _Weight] = weakref.WeakValueDictionary()
+# By formula and weights. Programs for different shapes mostly fold the same values.
 _folded: MutableMapping[Hashable, _Folded] = weakref.WeakValueDictionary()
 
 
@@ -44,92 +40,84 @@ def _shared_weight(tensor: torch.Tensor) -> _Weight:
     return known
 
 
-def _shared_result(tensor: torch.Tensor) -> _Folded:
-    """Programs for different shapes mostly fold the same values, which are then kept and packed once."""
-    content = _bytes(tensor)
-    key = tensor.dtype, tensor.shape, bytes(content[:: len(content) // _SAMPLE_BYTES + 1].tolist())
-    known = _folded.get(key)
-    if known is None or not torch.equal(_bytes(known.tensor), content):
-        known = _folded[key] = _Folded(tensor)
-    return known
+class _Binding(list[Any]):
+    """As `_native.Executable` takes it."""
+
+    def __init__(self, packs: list[_native.PackCache | None], folded: list[_Folded]) -> None:
+        super().__init__([tuple(each.tensor for each in folded), (*packs, *(each.cache for each in folded))])
+        self._folded = folded
+
+    def release(self) -> None:
+        self.clear()
+        self._folded = []
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+class _Model:
+    """One set of a segment's weights. When it dies, the programs that are bound to it let go of them."""
+
+    def __init__(self, tensors: dict[int, torch.Tensor], on_death: Callable[[object], None]) -> None:
+        self.weights = {index: _shared_weight(tensor) for index, tensor in tensors.items()}
+        # What the first program folded. It outlasts that program, so that no other computes it again.
+        self.folded: list[_Folded] | None = None
+        self.bindings: MutableMapping[int, _Binding] = weakref.WeakValueDictionary()
+        self._watchers = [weakref.ref(tensor, on_death) for tensor in tensors.values()]
+        weakref.finalize(self, _release, self.bindings)
+
+    def is_unchanged(self, arguments: tuple[Any, ...]) -> bool:
+        return all(weight.cache.serves(arguments[index]) for index, weight in self.weights.items())
 
 
-@dataclass(frozen=True, eq=False)
-class _Binding:
-    """What a program has computed from one set of weights."""
-
-    weights: list["weakref.ref[torch.Tensor]"]
-    constants: list[_Weight | _Folded]
-    folded: tuple[torch.Tensor, ...]
-    packs: tuple[_native.PackCache | None, ...]
+def _release(bindings: MutableMapping[int, _Binding]) -> None:
+    for binding in list(bindings.values()):
+        binding.release()
 
 
-class FrozenProgram:
-    def __init__(
-        self, call: Call, graph: _native.Graph, examples: tuple[Any, ...], frozen: list[int]
-    ) -> None:
-        self._call = call
-        self._frozen = frozen
-        self._signature = call.signature(examples)
-        fold, self._rest_graph = graph.split(flags(frozen, len(examples)))
-        self._fold = _native.Executable(self._signature, fold, (), _ops.describe_fault)
-        self._rest: _native.Executable | None = None
-        self._bindings: list[_Binding] = []  # replaced, never changed
+class Freezer:
+    """For a segment whose inputs at `indices` are frozen."""
 
-    def __call__(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        for binding in self._bindings:
-            results = self._run(binding, arguments)
-            if results is not None:
-                return results
-        if not self._signature.matches(arguments):
-            return None
-        with _stats.compiling(), private.plain_dispatch():
-            binding = self._bind(arguments)
-        return self._run(binding, arguments)
+    def __init__(self, indices: list[int]) -> None:
+        self.indices = indices
+        self._models: dict[tuple[int, ...], _Model] = {}
 
-    def _run(self, binding: _Binding, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        assert self._rest is not None
-        return self._rest(arguments + binding.folded, binding.packs)
+    def executable(
+        self, call: Call, graph: _native.Graph, examples: tuple[Any, ...]
+    ) -> tuple[_native.Executable, int]:
+        """One for these very weights, and the bytes of the folded values that only it keeps alive."""
+        model = self._model(examples)
+        prelude, rest = graph.split(flags(self.indices, len(examples)))
+        folded, own_bytes = _fold(call, prelude, examples, model)
+        if model.folded is None:
+            model.folded, own_bytes = folded, 0
+        packs = [model.weights[i].cache if i in model.weights else None for i in range(len(examples))]
+        binding = _Binding(packs, folded)
+        model.bindings[id(binding)] = binding
+        return call.executable(rest, examples + binding[0], binding), own_bytes
 
-    def _bind(self, arguments: tuple[Any, ...]) -> _Binding:
-        tensors = [arguments[index] for index in self._frozen]
-        self._keep(lambda old: any(a() is not b for a, b in zip(old.weights, tensors, strict=True)))
-        weights = dict(zip(self._frozen, map(_shared_weight, tensors), strict=True))
-        results = [_shared_result(tensor) for tensor in self._compute_folded(arguments)]
-        packs = [weights[index].cache if index in weights else None for index in range(len(arguments))]
-        binding = _Binding(
-            weights=[weakref.ref(tensor, _forgetter(self)) for tensor in tensors],
-            constants=[*weights.values(), *results],
-            folded=tuple(result.tensor for result in results),
-            packs=(*packs, *(result.cache for result in results)),
-        )
-        self._bindings = [binding, *self._bindings]
-        return binding
+    def _model(self, arguments: tuple[Any, ...]) -> _Model:
+        key = tuple(id(arguments[index]) for index in self.indices)
+        model = self._models.get(key)
+        if model is None or not model.is_unchanged(arguments):
+            freezer = weakref.ref(self)
 
-    def _compute_folded(self, arguments: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
-        folded = self._fold(arguments)
-        assert folded is not None
-        if self._rest is None:
-            self._rest = self._call.executable(self._rest_graph, arguments + folded)
-        return folded
+            def forget(_: object) -> None:
+                if alive := freezer():
+                    alive._models.pop(key, None)
 
-    def _keep(self, condition: Callable[[_Binding], bool]) -> None:
-        self._bindings = list(filter(condition, self._bindings))
-
-    def forget_dead_weights(self) -> None:
-        self._keep(lambda binding: all(weight() is not None for weight in binding.weights))
+            model = self._models[key] = _Model({index: arguments[index] for index in self.indices}, forget)
+        return model
 
 
-def _forgetter(program: FrozenProgram) -> Callable[[object], None]:
-    """A callback for a weight's death that does not keep the program alive."""
-    method = weakref.WeakMethod(program.forget_dead_weights)
-
-    def forget(_: object) -> None:
-        if alive := method():
-            alive()
-
-    return forget
+def _fold(
+    call: Call, prelude: _native.Graph, arguments: tuple[Any, ...], model: _Model
+) -> tuple[list[_Folded], int]:
+    """The prelude's outputs, and the bytes of those that had to be computed."""
+    keys = [(formula, *map(model.weights.get, inputs)) for formula, inputs in prelude.formulas()]
+    found = [_folded.get(key) for key in keys]
+    prelude.keep_outputs(bytes(each is None for each in found))
+    computed = Call(call.limits).executable(prelude, arguments)(arguments)
+    assert computed is not None
+    fresh = iter(computed)
+    folded = [
+        each or _folded.setdefault(key, _Folded(next(fresh))) for key, each in zip(keys, found, strict=True)
+    ]
+    return folded, sum(tensor.nbytes for tensor in computed)

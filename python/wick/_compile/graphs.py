@@ -5,13 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
-from wick import _stats
+from wick import _native, _stats
 from wick import _torch_private as private
-from wick._compile import nodes, writes
+from wick._compile import nodes, plan, writes
 from wick._compile.options import Options
-from wick._compile.plan import Plan
 from wick._compile.region import Region
 
 Boxed = Callable[[list[Any]], list[Any]]
@@ -22,24 +21,23 @@ class Compiler:
         self._options = options
         self.mutated_inputs: Sequence[bool] = ()
         # An inference graph whose outputs need no more work, with the number of its inputs.
-        self.whole: tuple[Boxed, int] | None = None
+        self.whole: tuple[_native.Plan, int] | None = None
 
     def inference(self, module: GraphModule, _: object) -> Boxed:
         trace = self._finish_trace()
-        inputs = _placeholders(module)
-        state = [inputs[index] for index in trace.state_inputs] if self._options.freeze else []
-        run = self._compile(module, frozen=[node for node in state if not nodes.is_mutated(node)])
-        self.whole = None if trace.has_epilogue else (run, len(inputs))
-        return run
+        planned = inference_plan(module.graph, _constants(module), trace.state_inputs, self._options)
+        if not trace.has_epilogue and _is_on_cpu(module.graph):
+            self.whole = planned, len(_placeholders(module.graph))
+        return _boxed(module.graph, planned)
 
     def forward(self, module: GraphModule, _: object) -> Boxed:
         visible = self._finish_trace().visible_output_count
-        outputs = _outputs(module)
+        outputs = _outputs(module.graph)
         saved = {node for node in outputs[visible:] if isinstance(node, Node) and node.op != "placeholder"}
         return self._compile(module, any_layout=saved - set(outputs[:visible]))
 
     def backward(self, module: GraphModule, _: object) -> Boxed:
-        inputs = _placeholders(module)
+        inputs = _placeholders(module.graph)
         gradients = [
             index for index, node in enumerate(inputs) if private.is_tangent(node) and nodes.is_tensor(node)
         ]
@@ -59,61 +57,77 @@ class Compiler:
         self.mutated_inputs = trace.mutated_inputs
         return trace
 
-    def _compile(
-        self, module: GraphModule, any_layout: Collection[Node] = (), frozen: Collection[Node] = ()
-    ) -> Boxed:
-        with _stats.compiling(), private.plain_dispatch():
-            writes.hoist(module.graph)
-            attributes = [node for node in module.graph.nodes if node.op == "get_attr"]
-            constants = [operator.attrgetter(str(node.target))(module) for node in attributes]
-            for node, constant in zip(attributes, constants, strict=True):
-                node.meta.setdefault("val", constant)
-            region = Region(
-                inputs=_placeholders(module) + attributes,
-                nodes=[node for node in module.graph.nodes if node.op == "call_function"],
-                outputs=[output if isinstance(output, Node) else None for output in _outputs(module)],
-                any_layout=frozenset(
-                    node
-                    for node in any_layout
-                    if nodes.is_tensor(node) and nodes.fills_storage(nodes.example(node))
-                ),
-                frozen=frozenset(filter(nodes.is_tensor, frozen)),
-                options=self._options,
-            )
-            return private.boxed(_runner(module, region, constants))
+    def _compile(self, module: GraphModule, any_layout: Collection[Node]) -> Boxed:
+        return _boxed(module.graph, _plan(module.graph, _constants(module), self._options, any_layout))
 
 
-def _placeholders(module: GraphModule) -> list[Node]:
-    return list(module.graph.find_nodes(op="placeholder"))
+def inference_plan(
+    graph: Graph, constants: dict[Node, Any], state_inputs: Sequence[int], options: Options
+) -> _native.Plan:
+    """`constants` has each get_attr node's value, and `state_inputs` numbers the parameters and buffers."""
+    inputs = _placeholders(graph)
+    state = [inputs[index] for index in state_inputs] if options.freeze else []
+    return _plan(graph, constants, options, frozen=[node for node in state if not nodes.is_mutated(node)])
 
 
-def _outputs(module: GraphModule) -> list[Any]:
-    outputs = module.graph.output_node().args[0]
+def _plan(
+    graph: Graph,
+    constants: dict[Node, Any],
+    options: Options,
+    any_layout: Collection[Node] = (),
+    frozen: Collection[Node] = (),
+) -> _native.Plan:
+    with _stats.compiling(), private.plain_dispatch():
+        writes.hoist(graph)
+        for node, constant in constants.items():
+            node.meta.setdefault("val", constant)
+        region = Region(
+            inputs=[*_placeholders(graph), *constants],
+            nodes=[node for node in graph.nodes if node.op == "call_function"],
+            outputs=_outputs(graph),
+            any_layout=frozenset(
+                node
+                for node in any_layout
+                if nodes.is_tensor(node) and nodes.fills_storage(nodes.example(node))
+            ),
+            frozen=frozenset(filter(nodes.is_tensor, frozen)),
+            options=options,
+        )
+        return plan.make(region, constants)
+
+
+def _placeholders(graph: Graph) -> list[Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def _constants(module: GraphModule) -> dict[Node, Any]:
+    return {
+        node: operator.attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")
+    }
+
+
+def _outputs(graph: Graph) -> list[Any]:
+    outputs = graph.output_node().args[0]
     assert isinstance(outputs, list | tuple)
     return list(outputs)
 
 
-def _runner(module: GraphModule, region: Region, constants: list[Any]) -> Boxed:
-    plan = Plan(region)
-    literals = {
-        index: value for index, value in enumerate(_outputs(module)) if not isinstance(value, Node | None)
-    }
-    on_device = any(nodes.device_of(node).type != "cpu" for node in (*region.inputs, *region.nodes))
-    mutated = (
-        [index for index, node in enumerate(region.inputs) if nodes.is_mutated(node)] if on_device else []
-    )
+def _is_on_cpu(graph: Graph) -> bool:
+    return all(nodes.device_of(node).type == "cpu" for node in graph.nodes)
+
+
+def _boxed(graph: Graph, planned: _native.Plan) -> Boxed:
+    if _is_on_cpu(graph):
+        return private.boxed(planned.consume)
+    mutated = [index for index, node in enumerate(_placeholders(graph)) if nodes.is_mutated(node)]
 
     def run(arguments: list[Any]) -> list[Any]:
-        arguments += constants
         written = [arguments[index] for index in mutated]
-        results = plan.run(arguments)
-        for index, value in literals.items():
-            results[index] = value
-        if on_device:
-            _leave_nothing_pending(nodes.tensors_in(results + written))
+        results = planned.consume(arguments)
+        _leave_nothing_pending(nodes.tensors_in(results + written))
         return results
 
-    return run if constants or literals or on_device else plan.run
+    return private.boxed(run)
 
 
 def _leave_nothing_pending(tensors: list[torch.Tensor]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from wick import _native, _ops
 from wick import _torch_private as private
@@ -60,6 +60,26 @@ def op_of(node: Node) -> Any:
 
 def first_input(node: Node) -> Node:
     return node.all_input_nodes[0]
+
+
+def takes_flat_arguments(node: Node) -> bool:
+    """Whether each argument is positional, and is a node or holds none."""
+    others = [argument for argument in node.args if not isinstance(argument, Node)]
+    nested: list[Node] = []
+    map_arg(others, nested.append)
+    return not (nested or node.kwargs)
+
+
+def as_function(node: Node, target: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `target` with the node's arguments, given the values of its `all_input_nodes`."""
+    places = {source: index for index, source in enumerate(node.all_input_nodes)}
+    arguments = node.args, node.kwargs
+
+    def call(*values: Any) -> Any:
+        args, kwargs = map_arg(arguments, lambda source: values[places[source]])
+        return target(*args, **kwargs)
+
+    return call
 
 
 def is_view(node: Node) -> bool:

@@ -1,80 +1,65 @@
-"""Runs a region as a list of steps: programs, and the PyTorch calls between them."""
+"""Makes a region into a list of steps: programs, and the PyTorch calls between them."""
 
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
-from wick import _stats
+from wick import _native
 from wick._compile import fallback, nodes, roles, schedule
 from wick._compile.region import Region
 from wick._compile.roles import Role
 from wick._compile.segment import Segment
 
-# A step reads and fills numbered slots, one for each node that needs a real value.
-Step = Callable[[list[Any]], None]
 
-
-class Plan:
-    """Takes the inputs' values as a list, which it empties, so that each can die after its last use."""
-
-    def __init__(self, region: Region, refused: Collection[Node] = ()) -> None:
-        planner = _Planner(region, frozenset(refused))
-        self._results = _picker([planner.real_slot(output) for output in region.outputs])
-        self._steps = planner.steps_with_dead_slots()
-        self._empty_slots = [None] * (planner.slot_count - len(region.inputs))
-
-    def run(self, inputs: list[Any]) -> list[Any]:
-        slots = inputs + self._empty_slots
-        inputs.clear()
-        for step, dead in self._steps:
-            step(slots)
-            for slot in dead:
-                slots[slot] = None
-        return list(self._results(slots))
-
-
-def _picker(indices: Sequence[int]) -> Callable[[list[Any]], tuple[Any, ...]]:
-    if len(indices) > 1:
-        return operator.itemgetter(*indices)
-    return (lambda slots: (slots[indices[0]],)) if indices else lambda slots: ()
+def make(
+    region: Region, constants: Mapping[Node, Any], refused: frozenset[Node] = frozenset()
+) -> _native.Plan:
+    """The plan takes the region's inputs, less the `constants`."""
+    planner = _Planner(region, constants, refused)
+    outputs = tuple(map(planner.real_slot, region.outputs))
+    input_count = len(region.inputs) - len(constants)
+    return _native.Plan(input_count, tuple(planner.constants), tuple(planner.steps), outputs)
 
 
 class _Planner:
-    def __init__(self, region: Region, refused: frozenset[Node]) -> None:
+    """Steps read and fill numbered slots, one for each node that needs a real value."""
+
+    def __init__(self, region: Region, constants: Mapping[Node, Any], refused: frozenset[Node]) -> None:
+        self.constants: list[Any] = []
+        self.steps: list[tuple[_native.Variants | Callable[..., Any], tuple[int, ...]]] = []
         self._region = region
         self._refused = refused
         self._roles = roles.assign(region, refused)
-        self._slots: dict[Node | None, int] = {node: slot for slot, node in enumerate(region.inputs)}
-        self._slots[None] = len(region.inputs)
-        self._steps: list[tuple[Step, list[int]]] = []
+        self._place = {node: index for index, node in enumerate(region.nodes)}
+        self._slot_count = 0
+        self._slots = {
+            node: self._constant(constants[node]) if node in constants else self._new_slot()
+            for node in region.inputs
+        }
         self._any_layout = self._find_any_layout()
         self._restored: set[Node] = set()
         self._emit_stages(schedule.stages(region.nodes, self._roles))
 
-    @property
-    def slot_count(self) -> int:
-        return len(self._slots)
-
-    def real_slot(self, node: Node | None) -> int:
+    def real_slot(self, value: Any) -> int:
         """The slot of a value that leaves the programs, after the steps that make it as eager would."""
-        if node not in self._slots:
-            assert node is not None
-            self._emit_call(node)
-        return self._slots[node]
+        if not isinstance(value, Node):
+            return self._constant(value)
+        if value not in self._slots:
+            self._emit_call(value)
+        return self._slots[value]
 
-    def steps_with_dead_slots(self) -> list[tuple[Step, list[int]]]:
-        last_use = {slot: index for index, (_, touched) in enumerate(self._steps) for slot in touched}
-        kept = {self._slots[output] for output in self._region.outputs}
-        dead: list[list[int]] = [[] for _ in self._steps]
-        for slot, index in last_use.items():
-            if slot not in kept and index < len(self._steps) - 1:
-                dead[index].append(slot)
-        return [(step, slots) for (step, _), slots in zip(self._steps, dead, strict=True)]
+    def _constant(self, value: Any) -> int:
+        self.constants.append(value)
+        return -len(self.constants)
+
+    def _new_slot(self) -> int:
+        self._slot_count += 1
+        return self._slot_count - 1
 
     def _find_any_layout(self) -> frozenset[Node]:
         """The tensors that only programs read, and the inputs that arrive in any layout."""
@@ -85,7 +70,7 @@ class _Planner:
         seen.update(
             output
             for output in region.outputs
-            if output and (output not in region.any_layout or role[output] is Role.FLOATING)
+            if isinstance(output, Node) and (output not in region.any_layout or role[output] is Role.FLOATING)
         )
         hidden = {node for node in region.nodes if role[node] is Role.COMPILED and nodes.is_tensor(node)}
         hidden -= {roles.base(node, role) for node in seen}
@@ -103,7 +88,7 @@ class _Planner:
             for source in schedule.sources(node, self._roles)
             if group_of.get(source) != group_of[node]
         }
-        for output in filter(None, self._region.outputs):
+        for output in (output for output in self._region.outputs if isinstance(output, Node)):
             floating = self._roles[output] is Role.FLOATING
             exported.update(schedule.sources(output, self._roles) if floating else [output])
         for (stage, device), members in sorted(groups.items()):
@@ -116,17 +101,11 @@ class _Planner:
     def _emit_segment(self, members: list[Node], exported: set[Node], device: torch.device) -> None:
         region = self._segment_region(members, exported)
         refused = self._refused
-        segment = Segment(region, device, lambda node: Plan(region, refused | {node}).run)
-        reads = [self._slots[node] for node in region.inputs]
-        start = self.slot_count
+        segment = Segment(region, device, lambda node: make(region, {}, refused | {node}))
+        reads = tuple(self._slots[node] for node in region.inputs)
+        self.steps.append((_native.Variants(segment.specialize, len(region.outputs)), reads))
         for output in region.outputs:
-            self._slots[output] = self.slot_count
-        stop, arguments = self.slot_count, _picker(reads)
-
-        def step(slots: list[Any]) -> None:
-            slots[start:stop] = segment.run(arguments(slots))
-
-        self._steps.append((step, [*reads, *range(start, stop)]))
+            self._slots[output] = self._new_slot()
 
     def _segment_region(self, members: list[Node], exported: set[Node]) -> Region:
         inside = set(members)
@@ -143,32 +122,27 @@ class _Planner:
         return replace(
             self._region,
             inputs=inputs,
-            nodes=[node for node in self._region.nodes if node in inside],
+            nodes=sorted(inside, key=self._place.__getitem__),
             outputs=[*sorted((node for node in members if node in exported), key=nodes.is_number)],
             any_layout=self._any_layout,
         )
 
     def _emit_call(self, node: Node) -> None:
-        reads = {source: self._eager_slot(source) for source in node.all_input_nodes}
-        slot = self._slots[node] = self.slot_count
-        function, name = fallback.function(node), fallback.counted_name(node)
-        arguments = node.args, node.kwargs
+        function = fallback.function(node)
+        if nodes.takes_flat_arguments(node):
+            reads = tuple(map(self._eager_slot, node.args))
+        else:
+            function, reads = (
+                nodes.as_function(node, function),
+                tuple(map(self._eager_slot, node.all_input_nodes)),
+            )
+        self.steps.append((function, reads))
+        self._slots[node] = self._new_slot()
 
-        def step(slots: list[Any]) -> None:
-            args, kwargs = map_arg(arguments, lambda source: slots[reads[source]])
-            if name:
-                _stats.count_fallback(name)
-            slots[slot] = function(*args, **kwargs)
-
-        self._steps.append((step, [*reads.values(), slot]))
-
-    def _eager_slot(self, node: Node) -> int:
-        slot = self.real_slot(node)
-        if node in self._any_layout and node not in self._restored:
-            self._restored.add(node)
-
-            def step(slots: list[Any]) -> None:
-                slots[slot] = fallback.with_strides(slots[slot], nodes.eager_strides(node, slots[slot].shape))
-
-            self._steps.append((step, [slot]))
+    def _eager_slot(self, value: Any) -> int:
+        slot = self.real_slot(value)
+        if isinstance(value, Node) and value in self._any_layout and value not in self._restored:
+            self._restored.add(value)
+            self.steps.append((partial(fallback.with_eager_strides, value), (slot,)))
+            slot = self._slots[value] = self._new_slot()
         return slot

@@ -1,6 +1,7 @@
 """A piece of an FX graph, with what is known about its edges."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Node
 
@@ -11,7 +12,7 @@ from wick._compile.options import Options
 class Region:
     inputs: list[Node]
     nodes: list[Node]  # each after those that it uses
-    outputs: list[Node | None]
+    outputs: list[Any]  # nodes, or constants such as None
     # The inputs and outputs that may lie in memory as the compiler likes, since no user code sees them.
     any_layout: frozenset[Node]
     # The inputs that are promised to keep their values.

@@ -1,21 +1,25 @@
 """Decides who runs each node: a program, or PyTorch between two programs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from enum import Enum, auto
+from typing import Any
 
+import torch
 from torch.fx import Node
 
 from wick import _ops
-from wick._compile import draws, nodes, strided
-from wick._compile.builder import Builder, RefusedError, is_arithmetic
+from wick import _torch_private as private
+from wick._compile import builder, draws, nodes, strided
 from wick._compile.region import Region
+from wick._compile.template import is_arithmetic
 
 
 class Role(Enum):
     INPUT = auto()
     COMPILED = auto()
     # A view, with no place of its own. Each program that uses it reads it from its base; where a real
-    # tensor is needed, PyTorch makes the view, so it aliases and has strides as in eager.
+    # tensor is needed, PyTorch makes the view, so it aliases and has strides as in eager. Arithmetic on
+    # sizes floats too: a program is made for its sizes, so it does that once, while it is built.
     FLOATING = auto()
     PYTHON = auto()
 
@@ -23,11 +27,15 @@ class Role(Enum):
 def assign(region: Region, refused: Collection[Node]) -> dict[Node, Role]:
     roles = dict.fromkeys(region.inputs, Role.INPUT)
     addresses_storage = any(node.target in strided.OPS for node in region.nodes)
+    lowers, sizes = _Trials(region), _size_inputs(region)
     for node in region.nodes:
         if node in refused or (addresses_storage and _keeps_foreign_storage(node)):
             roles[node] = Role.PYTHON
+        elif is_arithmetic(node) and node.all_input_nodes and sizes.issuperset(node.all_input_nodes):
+            roles[node] = Role.FLOATING
+            sizes.add(node)
         else:
-            roles[node] = _role(node, roles, region)
+            roles[node] = _role(node, roles, lowers)
     return roles
 
 
@@ -35,7 +43,17 @@ def base(node: Node, roles: dict[Node, Role]) -> Node:
     return nodes.strip(node, lambda view: roles[view] is Role.FLOATING)
 
 
-def _role(node: Node, roles: dict[Node, Role], region: Region) -> Role:
+def _size_inputs(region: Region) -> set[Node]:
+    """The inputs that are numbers on which some tensor's shape depends."""
+    numbers = [node for node in region.inputs if isinstance(nodes.example(node), torch.SymInt)]
+    if not numbers:
+        return set()
+    tensors = nodes.tensors_in([nodes.example(node) for node in (*region.inputs, *region.nodes)])
+    symbols = private.symbols_in(size for tensor in tensors for size in tensor.shape)
+    return {node for node in numbers if private.symbols_in([nodes.example(node)]) <= symbols}
+
+
+def _role(node: Node, roles: dict[Node, Role], lowers: "_Trials") -> Role:
     if nodes.is_item(node):
         parent = roles[nodes.first_input(node)]
         return Role.PYTHON if parent is Role.INPUT else parent
@@ -45,7 +63,7 @@ def _role(node: Node, roles: dict[Node, Role], region: Region) -> Role:
         return Role.COMPILED if Role.COMPILED in sources and node.users else Role.PYTHON
     if node.target in strided.READS and not _storage_is_compiled(nodes.first_input(node), roles):
         return Role.PYTHON
-    if not (_is_candidate(node) and _lowers(node, region)):
+    if not (_is_candidate(node) and lowers(node)):
         return Role.PYTHON
     return Role.FLOATING if nodes.is_view(node) else Role.COMPILED
 
@@ -81,22 +99,31 @@ def _is_cpu_scalar(node: Node) -> bool:
     return nodes.device_of(node).type == "cpu" and nodes.example(nodes.owner(node)).dim() == 0
 
 
-def _lowers(node: Node, region: Region) -> bool:
-    """Tries the node alone, at the traced shapes. Should other shapes be refused, the segment is cut then."""
-    builder = Builder(nodes.device_of(node).type == "cpu", region.options.fused_random)
-    sources = node.all_input_nodes
-    if node.target in strided.READS:
-        sources = [*sources, nodes.owner(sources[0])]
-    try:
-        for source in sources:
-            if nodes.is_tensor(source):
-                meta = nodes.meta_of(nodes.example(source))
-                builder.declare_tensor(source, meta, meta.strides)
-            else:
-                builder.declare_number(source, nodes.hint(nodes.example(source)))
-        builder.get(node)
-    except nodes.NoHintError:
-        return True
-    except RefusedError:
-        return False
-    return True
+class _Trials:
+    """Tries a node alone, at the traced shapes. Should other shapes be refused, the segment is cut then."""
+
+    def __init__(self, region: Region) -> None:
+        self._fused_random = region.options.fused_random
+        self._answers: dict[Hashable, bool] = {}
+
+    def __call__(self, node: Node) -> bool:
+        settings = builder.Settings(nodes.device_of(node).type == "cpu", self._fused_random)
+        try:
+            operands = [_as_traced(nodes.example(source)) for source in builder.operands_of(node)]
+        except nodes.NoHintError:
+            return True
+        key = builder.kind_of(node), settings, repr(operands)
+        if key not in self._answers:
+            try:
+                builder.fragment(node, settings, *operands)
+                self._answers[key] = True
+            except builder.RefusedError:
+                self._answers[key] = False
+        return self._answers[key]
+
+
+def _as_traced(example: Any) -> tuple[Any, ...]:
+    if not isinstance(example, torch.Tensor):
+        return nodes.hint(example), True
+    dtype, shape, strides = nodes.meta_of(example)
+    return _ops.dtype_code(dtype), shape, strides

@@ -1,22 +1,31 @@
-/* _native.Executable: the steady call of torch.compile, from CPU tensors to CPU tensors. */
-#include "signature.h"
+/* _native.Executable: one program, called from CPU tensors to CPU tensors. */
+#include "call.h"
 
 #include "base/memory.h"
 #include "base/os.h"
 #include "base/team.h"
 #include "runtime/pool.h"
+#include "signature.h"
+
+/* About what the Python objects that allocate one output take. */
+#define ALLOCATOR_BYTES 512
 
 typedef struct {
     PyObject ob_base;
     PyObject *signature, *graph;
     PyObject *allocators;     /* for each of the first outputs: what makes its tensor, or None for the pool */
     PyObject *describe_fault; /* (tag, value) -> the exception */
-    int input_count, result_count;
+    PyObject *numbers;        /* the results that follow the tensors */
+    /* NULL, or a list: the last inputs' tensors and every input's pack cache. Emptied, it matches no call. */
+    PyObject *binding;
+    int input_count, tensor_count;
+    void *spare;         /* the signature's room, the arguments, and the outputs' addresses */
     wk_program *program; /* compiled for the two below */
     int threads;
     unsigned epoch;
 } executable;
 
+static PyTypeObject *executable_type;
 static PyObject *get_num_threads;
 
 static int current_threads(void) {
@@ -97,16 +106,15 @@ static PyObject *allocated_tensor(PyObject *allocator, const wk_port *port, void
     return NULL;
 }
 
-static PyObject *make_outputs(const executable *self, const wk_signature *ports, void **data) {
-    PyObject *results = PyTuple_New(self->result_count);
-    for (int i = 0; results && i < self->result_count; i++) {
+static bool make_outputs(const executable *self, const wk_signature *ports, void **data, PyObject **results) {
+    for (int i = 0; i < self->tensor_count; i++) {
         PyObject *allocator =
             i < PyTuple_Size(self->allocators) ? PyTuple_GetItem(self->allocators, i) : Py_None;
-        PyObject *tensor = allocator == Py_None ? pooled_tensor(&ports->outputs[i], &data[i])
-                                                : allocated_tensor(allocator, &ports->outputs[i], &data[i]);
-        if (!tensor || PyTuple_SetItem(results, i, tensor) < 0) Py_CLEAR(results);
+        results[i] = allocator == Py_None ? pooled_tensor(&ports->outputs[i], &data[i])
+                                          : allocated_tensor(allocator, &ports->outputs[i], &data[i]);
+        if (!results[i]) return false;
     }
-    return results;
+    return true;
 }
 
 /* Running */
@@ -126,46 +134,97 @@ static void raise_failure(const executable *self, const wk_error *error, const w
     Py_XDECREF(exception);
 }
 
-static PyObject *run(executable *self, const wk_argument *inputs, void **outputs) {
-    if (wk_py_graph(self->graph)->output_count == 0) return PyTuple_New(0);
+static bool run(executable *self, const wk_argument *inputs, void **outputs, PyObject **results) {
+    if (wk_py_graph(self->graph)->output_count == 0) return true;
     wk_program *program = current_program(self);
-    if (!program) return NULL;
-    PyObject *results = make_outputs(self, wk_program_signature(program), outputs);
-    if (results) {
+    if (!program) return false;
+    bool has_run = make_outputs(self, wk_program_signature(program), outputs, results);
+    if (has_run) {
         wk_fault fault;
         wk_error error;
         PyThreadState *thread = PyEval_SaveThread();
-        wk_status status = wk_program_execute(program, inputs, outputs, &fault, &error);
+        has_run = wk_program_execute(program, inputs, outputs, &fault, &error) == WK_OK;
         PyEval_RestoreThread(thread);
-        if (status != WK_OK) {
-            Py_CLEAR(results);
-            raise_failure(self, &error, &fault);
-        }
+        if (!has_run) raise_failure(self, &error, &fault);
     }
+    for (int i = 0; !has_run && i < self->tensor_count; i++) Py_CLEAR(results[i]);
     wk_program_free(program);
+    return has_run;
+}
+
+static size_t room_bytes(const executable *self) {
+    size_t pointers = (size_t)self->input_count + (size_t)wk_py_graph(self->graph)->output_count;
+    return wk_signature_room(self->signature) + pointers * sizeof(void *);
+}
+
+static int bind_and_run(executable *self, PyObject *const *given, int count, PyObject *bound, PyObject *packs,
+                        PyObject **results) {
+    if (count + (bound ? PyTuple_Size(bound) : 0) != self->input_count)
+        return PyErr_Format(PyExc_TypeError, "expected %d arguments", self->input_count), -1;
+    wk_argument *room = wk_room_take(&self->spare, room_bytes(self));
+    if (!room) return -1;
+    PyObject **arguments = (PyObject **)((char *)room + wk_signature_room(self->signature));
+    for (int i = 0; i < self->input_count; i++)
+        arguments[i] = i < count ? given[i] : PyTuple_GetItem(bound, i - count);
+    int outcome = wk_signature_bind(self->signature, arguments, self->input_count, packs, room);
+    if (outcome == 1 && !run(self, room, (void **)(arguments + self->input_count), results)) outcome = -1;
+    wk_room_give(&self->spare, room);
+    return outcome;
+}
+
+int wk_executable_run(PyObject *object, PyObject *const *arguments, int count, PyObject **results) {
+    executable *self = (executable *)object;
+    if (self->binding && PyList_Size(self->binding) != 2) return 0;
+    /* Another thread may empty the binding while the program runs. */
+    PyObject *bound = self->binding ? Py_NewRef(PyList_GetItem(self->binding, 0)) : NULL;
+    PyObject *packs = self->binding ? Py_NewRef(PyList_GetItem(self->binding, 1)) : NULL;
+    int outcome = bind_and_run(self, arguments, count, bound, packs, results);
+    Py_XDECREF(bound);
+    Py_XDECREF(packs);
+    for (Py_ssize_t i = 0; outcome == 1 && i < PyTuple_Size(self->numbers); i++)
+        results[self->tensor_count + i] = Py_NewRef(PyTuple_GetItem(self->numbers, i));
+    return outcome;
+}
+
+int wk_executable_result_count(PyObject *object) {
+    const executable *self = (const executable *)object;
+    return Py_TYPE(object) == executable_type ? self->tensor_count + (int)PyTuple_Size(self->numbers) : -1;
+}
+
+static PyObject *executable_call(PyObject *self, PyObject *call, PyObject *Py_UNUSED(keywords)) {
+    PyObject *arguments;
+    if (!PyArg_ParseTuple(call, "O!", &PyTuple_Type, &arguments)) return NULL;
+    int count = (int)PyTuple_Size(arguments), result_count = wk_executable_result_count(self);
+    PyObject **items = wk_py_items(arguments, result_count);
+    int outcome = items ? wk_executable_run(self, items, count, items + count) : -1;
+    PyObject *results = outcome == 0 ? Py_NewRef(Py_None) : NULL;
+    if (outcome == 1) results = wk_py_tuple(items + count, result_count);
+    for (int i = 0; outcome == 1 && i < result_count; i++) Py_DECREF(items[count + i]);
+    PyMem_Free((void *)items);
     return results;
 }
 
-static PyObject *executable_call(PyObject *object, PyObject *call, PyObject *Py_UNUSED(keywords)) {
+static PyObject *executable_matches(PyObject *object, PyObject *arguments) {
+    const executable *self = (const executable *)object;
+    if (self->binding && PyList_Size(self->binding) != 2) Py_RETURN_FALSE;
+    PyObject *packs = self->binding ? Py_NewRef(PyList_GetItem(self->binding, 1)) : NULL;
+    PyObject *answer = wk_signature_matches(self->signature, arguments, packs);
+    Py_XDECREF(packs);
+    return answer;
+}
+
+static PyObject *executable_compile(PyObject *object, PyObject *Py_UNUSED(args)) {
     executable *self = (executable *)object;
-    PyObject *arguments, *packs = Py_None;
-    if (!PyArg_UnpackTuple(call, "Executable", 1, 2, &arguments, &packs)) return NULL;
-    if (!PyTuple_Check(arguments) || PyTuple_Size(arguments) != self->input_count)
-        return PyErr_Format(PyExc_TypeError, "expected a tuple of %d arguments", self->input_count);
-    size_t input_count = (size_t)self->input_count,
-           output_count = (size_t)wk_py_graph(self->graph)->output_count;
-    wk_argument *inputs = PyMem_Calloc(1, input_count * (sizeof(wk_argument) + sizeof(wk_number)) +
-                                              output_count * sizeof(void *));
-    if (!inputs) return PyErr_NoMemory();
-    wk_number *numbers = (wk_number *)(inputs + input_count);
-    int bound = wk_signature_bind(self->signature, arguments, packs, inputs, numbers);
-    PyObject *results = NULL;
-    if (bound == 1)
-        results = run(self, inputs, (void **)(numbers + input_count));
-    else if (bound == 0)
-        results = Py_NewRef(Py_None);
-    PyMem_Free(inputs);
-    return results;
+    const wk_graph *graph = wk_py_graph(self->graph);
+    size_t bytes = wk_arena_bytes(graph->arena) + wk_signature_bytes(self->signature) + room_bytes(self) +
+                   ALLOCATOR_BYTES * (size_t)(1 + self->tensor_count);
+    if (graph->output_count) {
+        wk_program *program = current_program(self);
+        if (!program) return NULL;
+        bytes += wk_program_bytes(program);
+        wk_program_free(program);
+    }
+    return PyLong_FromSize_t(bytes);
 }
 
 /* How many outputs are returned, or -1 with an exception. They come first, and the rest go into inputs. */
@@ -180,10 +239,12 @@ static int count_results(const wk_graph *graph, int input_count) {
 }
 
 static PyObject *executable_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
-    PyObject *signature, *graph, *allocators, *describe_fault;
-    if (!PyArg_ParseTuple(arguments, "OOO!O", &signature, &graph, &PyTuple_Type, &allocators,
-                          &describe_fault))
+    PyObject *signature, *graph, *allocators, *describe_fault, *numbers = NULL, *binding = Py_None;
+    if (!PyArg_ParseTuple(arguments, "OOO!O|O!O", &signature, &graph, &PyTuple_Type, &allocators,
+                          &describe_fault, &PyTuple_Type, &numbers, &binding))
         return NULL;
+    if (binding != Py_None && !PyList_Check(binding))
+        return PyErr_Format(PyExc_TypeError, "a binding is a list");
     int input_count = wk_signature_count(signature);
     int result_count =
         input_count >= 0 && wk_py_graph(graph) ? count_results(wk_py_graph(graph), input_count) : -1;
@@ -195,7 +256,10 @@ static PyObject *executable_new(PyTypeObject *type, PyObject *arguments, PyObjec
     self->allocators = Py_NewRef(allocators);
     self->describe_fault = Py_NewRef(describe_fault);
     self->input_count = input_count;
-    self->result_count = result_count;
+    self->tensor_count = result_count;
+    self->binding = binding == Py_None ? NULL : Py_NewRef(binding);
+    self->numbers = numbers ? Py_NewRef(numbers) : PyTuple_New(0);
+    if (!self->numbers) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -206,17 +270,22 @@ static void executable_dealloc(PyObject *object) {
     Py_DECREF(self->graph);
     Py_DECREF(self->allocators);
     Py_DECREF(self->describe_fault);
+    Py_XDECREF(self->numbers);
+    Py_XDECREF(self->binding);
+    PyMem_Free(self->spare);
     wk_py_free_instance(object);
 }
 
 int wk_py_add_executable(PyObject *module) {
+    static PyMethodDef methods[] = {{"compile", executable_compile, METH_NOARGS, NULL},
+                                    {"matches", executable_matches, METH_O, NULL},
+                                    {0}};
     static PyType_Slot slots[] = {{Py_tp_new, executable_new},
                                   {Py_tp_dealloc, executable_dealloc},
                                   {Py_tp_call, executable_call},
+                                  {Py_tp_methods, methods},
                                   {0, NULL}};
     static PyType_Spec spec = {"wick._native.Executable", sizeof(executable), 0, Py_TPFLAGS_DEFAULT, slots};
-    PyObject *type = PyType_FromSpec(&spec);
-    int status = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
-    Py_XDECREF(type);
-    return status;
+    executable_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return executable_type ? PyModule_AddType(module, executable_type) : -1;
 }

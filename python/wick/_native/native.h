@@ -30,5 +30,8 @@ int wk_py_add_graph(PyObject *module);
 int wk_py_add_signature(PyObject *module);
 int wk_py_add_pack_cache(PyObject *module);
 int wk_py_add_executable(PyObject *module);
+int wk_py_add_variants(PyObject *module);
+int wk_py_add_plan(PyObject *module);
+int wk_py_add_specialize(PyObject *module);
 
 #endif

@@ -1,6 +1,7 @@
 /* _native.Signature and _native.overlap. */
 #include "signature.h"
 
+#include "call.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -68,17 +69,15 @@ static bool spans_conflict(span *spans, size_t count) {
     return false;
 }
 
-static int inputs_conflict(const signature *self, const wk_argument *inputs, Py_ssize_t count) {
-    span *spans = PyMem_Calloc((size_t)count, sizeof *spans);
-    if (!spans) return PyErr_NoMemory(), -1;
-    for (Py_ssize_t i = 0; i < count; i++) {
+static bool inputs_conflict(const signature *self, const wk_argument *inputs, int count, span *spans) {
+    size_t span_count = 0;
+    for (int i = 0; i < count; i++) {
         const parameter *expected = &self->parameters[i];
         uintptr_t start = (uintptr_t)inputs[i].data;
-        if (expected->kind == TENSOR) spans[i] = (span){start, start + expected->bytes, expected->written};
+        if (expected->kind == TENSOR)
+            spans[span_count++] = (span){start, start + expected->bytes, expected->written};
     }
-    bool conflict = spans_conflict(spans, (size_t)count);
-    PyMem_Free(spans);
-    return conflict;
+    return spans_conflict(spans, span_count);
 }
 
 static bool read_spans(PyObject *arguments, PyObject *written, span *spans) {
@@ -109,8 +108,7 @@ static PyObject *overlap(PyObject *Py_UNUSED(module), PyObject *pair) {
 
 /* Matching */
 
-/* False for an object that is no bool, int or float, or for an int that needs more than 64 bits. */
-static bool read_number(PyObject *object, wk_number *number) {
+bool wk_number_read(PyObject *object, wk_number *number) {
     int overflow = 0;
     number->integer = 0;
     if (PyBool_Check(object))
@@ -125,7 +123,7 @@ static bool read_number(PyObject *object, wk_number *number) {
 }
 
 static bool number_matches(const parameter *expected, PyObject *object, wk_number *number) {
-    if (Py_TYPE(object) != expected->type || !read_number(object, number)) return false;
+    if (Py_TYPE(object) != expected->type || !wk_number_read(object, number)) return false;
     /* Bits are compared, so that NaN matches itself and -0.0 does not match 0.0. */
     if (expected->kind == FIXED_NUMBER) return number->integer == expected->value.integer;
     if (expected->kind == ANY_NUMBER) return true;
@@ -154,16 +152,26 @@ static int bind_tensor(const parameter *expected, PyObject *object, PyObject *ca
     return cache == Py_None ? 1 : wk_pack_cache_for(cache, object, tensor.data, &input->packs);
 }
 
-int wk_signature_bind(PyObject *object, PyObject *arguments, PyObject *packs, wk_argument *inputs,
-                      wk_number *numbers) {
+size_t wk_signature_bytes(PyObject *object) {
+    return (size_t)((const signature *)object)->count * (sizeof(parameter) + sizeof(int64_t[2][WK_MAX_RANK]));
+}
+
+size_t wk_signature_room(PyObject *object) {
+    return (size_t)((const signature *)object)->count *
+           (sizeof(wk_argument) + sizeof(wk_number) + sizeof(span));
+}
+
+int wk_signature_bind(PyObject *object, PyObject *const *arguments, int count, PyObject *packs,
+                      wk_argument *room) {
     const signature *self = (const signature *)object;
-    Py_ssize_t count = PyTuple_Size(arguments);
+    wk_argument *inputs = room;
+    wk_number *numbers = (wk_number *)(inputs + self->count);
     if (count > self->count) return 0;
-    for (Py_ssize_t i = 0; i < count; i++) {
+    for (int i = 0; i < count; i++) {
         const parameter *expected = &self->parameters[i];
-        PyObject *argument = PyTuple_GetItem(arguments, i);
+        PyObject *argument = arguments[i];
         if (expected->kind == TENSOR) {
-            PyObject *cache = packs == Py_None ? Py_None : PyTuple_GetItem(packs, i);
+            PyObject *cache = packs ? PyTuple_GetItem(packs, i) : Py_None;
             int bound = cache ? bind_tensor(expected, argument, cache, &inputs[i]) : -1;
             if (bound != 1) return bound;
         } else {
@@ -171,8 +179,7 @@ int wk_signature_bind(PyObject *object, PyObject *arguments, PyObject *packs, wk
             inputs[i] = (wk_argument){.data = &numbers[i]};
         }
     }
-    int conflict = self->writes ? inputs_conflict(self, inputs, count) : 0;
-    return conflict < 0 ? -1 : !conflict;
+    return !self->writes || !inputs_conflict(self, inputs, count, (span *)(numbers + self->count));
 }
 
 int wk_signature_count(PyObject *object) {
@@ -181,14 +188,18 @@ int wk_signature_count(PyObject *object) {
     return -1;
 }
 
-static PyObject *signature_matches(PyObject *self, PyObject *arguments) {
-    Py_ssize_t count = PyTuple_Size(arguments);
-    if (count < 0) return NULL;
-    wk_argument *inputs = PyMem_Malloc((size_t)count * (sizeof(wk_argument) + sizeof(wk_number)));
-    if (!inputs) return PyErr_NoMemory();
-    int bound = wk_signature_bind(self, arguments, Py_None, inputs, (wk_number *)(inputs + count));
-    PyMem_Free(inputs);
+PyObject *wk_signature_matches(PyObject *self, PyObject *arguments, PyObject *packs) {
+    PyObject **items = wk_py_items(arguments, 0);
+    wk_argument *room = items ? PyMem_Malloc(wk_signature_room(self)) : NULL;
+    if (items && !room) PyErr_NoMemory();
+    int bound = room ? wk_signature_bind(self, items, (int)PyTuple_Size(arguments), packs, room) : -1;
+    PyMem_Free((void *)items);
+    PyMem_Free(room);
     return bound < 0 ? NULL : PyBool_FromLong(bound);
+}
+
+static PyObject *signature_matches(PyObject *self, PyObject *arguments) {
+    return wk_signature_matches(self, arguments, NULL);
 }
 
 /* Construction */
@@ -216,7 +227,7 @@ static bool describe_tensor(PyObject *example, parameter *result, int64_t **free
 }
 
 static bool describe_number(PyObject *example, PyObject *limits, parameter *result) {
-    if (!read_number(example, &result->value)) {
+    if (!wk_number_read(example, &result->value)) {
         PyErr_Format(PyExc_TypeError, "wick: expected a tensor or a number of 64 bits, not %R", example);
         return false;
     }

@@ -11,14 +11,24 @@ typedef union {
     double real;
 } wk_number;
 
+/* False for an object that is no bool, int or float, or for an int that needs more than 64 bits. */
+bool wk_number_read(PyObject *object, wk_number *number);
+
 /* How many arguments a _native.Signature describes; -1 with an exception for any other object. */
 int wk_signature_count(PyObject *object);
 
-/* Checks against a Signature the tuple `arguments`, which may stop short of its end, and `packs`, which is
- * None or a tuple with a PackCache or None for each argument. Returns 1 if they match, and then has filled
- * `inputs`, pointing into `numbers` where needed; 0 if they don't; -1 with an exception. */
-int wk_signature_bind(PyObject *object, PyObject *arguments, PyObject *packs, wk_argument *inputs,
-                      wk_number *numbers);
+/* The memory that a Signature holds, and the memory that binding to it needs. */
+size_t wk_signature_bytes(PyObject *object);
+size_t wk_signature_room(PyObject *object);
+
+/* Checks against a Signature the arguments, which may stop short of its end, and `packs`, which is NULL or a
+ * tuple with a PackCache or None for each argument. Returns 1 if they match, and then `room` starts with
+ * their inputs; 0 if they don't; -1 with an exception. */
+int wk_signature_bind(PyObject *object, PyObject *const *arguments, int count, PyObject *packs,
+                      wk_argument *room);
+
+/* The same check for a tuple of arguments, as a bool; NULL with an exception. */
+PyObject *wk_signature_matches(PyObject *self, PyObject *arguments, PyObject *packs);
 
 /* Returns 1 and the cache inside a _native.PackCache if `object`, whose memory is at `data`, is still the
  * tensor that it was made for; else 0, or -1 with an exception. */
