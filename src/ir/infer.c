@@ -1,5 +1,6 @@
 #include "ir/infer.h"
 #include "base/numbers.h"
+#include "ir/attention.h"
 #include "ir/typing.h"
 #include <inttypes.h>
 
@@ -245,6 +246,10 @@ wk_status wk_infer(const wk_graph *graph, wk_node *node, wk_error *error) {
         typing.operands[i] = &graph->nodes[node->operands[i]];
     }
     node->shape = (wk_shape){0};
+    if (wk_is_attention(node->op)) {
+        WK_TRY(wk_infer_attention(&typing));
+        return check_size(&typing);
+    }
     if (node->operand_count) WK_TRY(unify_dtypes(&typing));
     WK_TRY(infer_by_class(&typing));
     return check_size(&typing);

@@ -14,6 +14,7 @@ typedef struct {
 } wk_typing;
 
 wk_status wk_expect_attributes(const wk_typing *typing, int count);
+wk_status wk_infer_attention(const wk_typing *typing);
 wk_status wk_infer_conv(const wk_typing *typing);
 wk_status wk_infer_pool(const wk_typing *typing);
 

@@ -64,7 +64,7 @@ static void forward_pack(const wk_conv *conv, const float *weight, float *packed
 static void forward_run(const wk_conv *conv, const wk_kernel_operands *operands,
                         const wk_workspace *workspace) {
     wk_product product = conv_product(conv, true);
-    wk_products(workspace->target.isa)->run(&product, operands, workspace);
+    wk_products(workspace->target.isa)->run(1, &product, operands, workspace);
 }
 
 static wk_kernel_needs backward_needs(const wk_conv *conv, wk_target target) {
@@ -81,7 +81,7 @@ static void backward_pack(const wk_conv *conv, const float *weight, float *packe
 static void backward_run(const wk_conv *conv, const wk_kernel_operands *operands,
                          const wk_workspace *workspace) {
     wk_product product = conv_product(conv, false);
-    wk_products(workspace->target.isa)->run(&product, operands, workspace);
+    wk_products(workspace->target.isa)->run(1, &product, operands, workspace);
 }
 
 const wk_conv_kernel wk_conv_forward = {forward_needs, forward_pack, forward_run};

@@ -29,6 +29,12 @@ void wk_gemm_pack(const wk_gemm *gemm, const float *b, float *packed, const wk_w
 }
 
 void wk_gemm_run(const wk_gemm *gemm, const wk_kernel_operands *operands, const wk_workspace *workspace) {
-    wk_product product = gemm_product(gemm);
-    wk_products(workspace->target.isa)->run(&product, operands, workspace);
+    wk_gemm_run_together(1, gemm, operands, workspace);
+}
+
+void wk_gemm_run_together(int count, const wk_gemm *gemms, const wk_kernel_operands *operands,
+                          const wk_workspace *workspace) {
+    wk_product products[WK_MOST_PRODUCTS];
+    for (int i = 0; i < count; i++) products[i] = gemm_product(&gemms[i]);
+    wk_products(workspace->target.isa)->run(count, products, operands, workspace);
 }

@@ -9,6 +9,9 @@
 #include "base/team.h"
 #include "kernels/epilogue.h"
 
+/* How many products one call can take. */
+enum { WK_MOST_PRODUCTS = 4 };
+
 typedef struct {
     wk_scratch scratch;  /* enough for packing and for running, with or without a packed weight */
     size_t packed_bytes; /* 0 if packing ahead gains nothing */

@@ -39,7 +39,9 @@ typedef struct {
 typedef struct {
     wk_kernel_needs (*needs)(const wk_product *product, int threads);
     void (*pack)(const wk_product *product, const float *weight, float *packed, wk_team *team);
-    void (*run)(const wk_product *product, const wk_kernel_operands *operands, const wk_workspace *workspace);
+    /* More than one only if they are GEMMs. */
+    void (*run)(int count, const wk_product *products, const wk_kernel_operands *operands,
+                const wk_workspace *workspace);
 } wk_product_kernel;
 
 WK_DECLARE_PER_ISA(wk_product_kernel, wk_products)

@@ -96,15 +96,13 @@ static int64_t choose_block(const wk_schedule *schedule, const wk_band *band, in
     return full_loops > 1 && block * longest >= SMALLEST_BLOCK ? block : 0;
 }
 
-/* The loops now run together, so whatever one of them needs must last through all. */
-static void adopt(wk_schedule *schedule, const wk_band *band) {
-    for (wk_task *task = &schedule->tasks[band->first]; task <= &schedule->tasks[band->last]; task++) {
-        task->band = band;
+void wk_run_together(wk_schedule *schedule, int first, int last) {
+    for (const wk_task *task = &schedule->tasks[first]; task <= &schedule->tasks[last]; task++) {
         for (int i = 0; i < task->reference_count; i++) {
             if (task->references[i].value == WK_NO_VALUE) continue;
             wk_buffer *buffer = schedule->buffers[task->references[i].value];
-            buffer->first = (int)wk_min(buffer->first, band->first);
-            buffer->last = (int)wk_max(buffer->last, band->last);
+            buffer->first = (int)wk_min(buffer->first, first);
+            buffer->last = (int)wk_max(buffer->last, last);
         }
     }
 }
@@ -122,7 +120,8 @@ void wk_form_bands(wk_schedule *schedule, int threads, wk_arena *arena) {
         if (!band.block_rows) continue;
         wk_band *kept = WK_NEW(arena, wk_band, 1);
         *kept = band;
-        adopt(schedule, kept);
+        for (int member = band.first; member <= band.last; member++) schedule->tasks[member].band = kept;
+        wk_run_together(schedule, band.first, band.last);
     }
 }
 

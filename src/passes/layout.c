@@ -1,5 +1,6 @@
 /* Convolutions and poolings work in channels-last, and element-wise ops follow their operands, so a network
  * changes layout only at its ends. A copy is an element-wise op: after a loop, it costs nothing. */
+#include "ir/attention.h"
 #include "kernels/conv.h"
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
@@ -24,7 +25,7 @@ static bool is_image_operand(const wk_node *node, int i) {
     case WK_OP_conv_input_grad:
         return i == 0 ||
                (node->epilogue & WK_WITH_RESIDUAL && i == wk_epilogue_operand(node, WK_WITH_RESIDUAL));
-    default: return wk_node_class(node) == WK_KERNEL;
+    default: return wk_node_class(node) == WK_KERNEL && !wk_is_attention(node->op);
     }
 }
 
@@ -134,18 +135,27 @@ static bool stays_planar(const chooser *self, const wk_node *node, int i) {
            has_strides(self, node->operands[i], wk_map_row_major(image));
 }
 
+static wk_map with_dense_rows(const wk_shape *shape, wk_map layout) {
+    int last = shape->rank - 1;
+    return shape->sizes[last] == 1 || layout.strides[last] == 1 ? layout : wk_map_row_major(shape);
+}
+
 static wk_map prepare_kernel(chooser *self, wk_node *node, wk_id old) {
     for (int i = wk_has_base(node); i < node->operand_count; i++) {
         wk_id *operand = &node->operands[i];
         bool is_bound = node->epilogue & WK_WITH_CLAMP && i >= wk_epilogue_operand(node, WK_WITH_CLAMP);
         bool must_be_dense = i >= wk_ops[node->op].operand_count || (node->op == WK_OP_gather && i == 0);
-        if (is_bound && node_of(self, wk_root(self->rewrite.to, *operand))->op == WK_OP_constant) continue;
+        bool is_unread = wk_is_attention(node->op) && !wk_attention_reads(node, i);
+        if ((is_bound || is_unread) &&
+            node_of(self, wk_root(self->rewrite.to, *operand))->op == WK_OP_constant)
+            continue;
         if (is_image_operand(node, i) && !stays_planar(self, node, i))
             *operand = in_layout(self, *operand, wk_map_channels_last(&node_of(self, *operand)->shape));
         else if (must_be_dense || !is_in_memory(self, *operand))
             *operand = in_row_major(self, *operand);
     }
     if (node->op == WK_OP_scatter) return prepare_base(self, node, old);
+    if (wk_is_attention(node->op)) return with_dense_rows(&node->shape, wished_or_row_major(self, old));
     if (node->op == WK_OP_conv_weight_grad) return wished_or_row_major(self, old);
     return is_image_operand(node, 0) ? wk_map_channels_last(&node->shape) : wk_map_row_major(&node->shape);
 }
@@ -185,6 +195,28 @@ static void wish(chooser *self, wk_id old, wk_map layout) {
     self->has_wish[old] = true;
 }
 
+static bool is_attention_result(const wk_graph *graph, wk_id id) {
+    const wk_node *node = &graph->nodes[id];
+    return wk_is_attention(node->op == WK_OP_cast ? graph->nodes[node->operands[0]].op : node->op);
+}
+
+/* Attention's heads are joined by a permutation and a reshape, which is free if the permuted value is
+ * row-major. */
+static void wish_for_permutation(chooser *self, const wk_node *view) {
+    const wk_shape *shape = &self->rewrite.from->nodes[view->operands[0]].shape;
+    wk_map map = wk_node_map(view), own = wk_map_row_major(shape), permuted = wk_map_row_major(&view->shape),
+           layout = {0};
+    for (int d = 0; d < shape->rank; d++) {
+        for (int e = 0; e < view->shape.rank; e++) {
+            int64_t steps = map.strides[e] > 0 ? own.strides[d] / map.strides[e] : 0;
+            if (steps * map.strides[e] == own.strides[d] && steps * shape->sizes[d] <= view->shape.sizes[e])
+                layout.strides[d] = steps * permuted.strides[e];
+        }
+        if (shape->sizes[d] > 1 && !layout.strides[d]) return;
+    }
+    wish(self, view->operands[0], layout);
+}
+
 /* Passes the layouts that outputs and kernels need back through element-wise ops and updates. */
 static void gather_wishes(chooser *self) {
     const wk_graph *graph = self->rewrite.from;
@@ -193,6 +225,8 @@ static void gather_wishes(chooser *self) {
         if (output->placement != WK_ANY_LAYOUT) wish(self, output->value, required_layout(graph, output));
     for (wk_id id = graph->node_count; id-- > 0;) {
         const wk_node *node = &graph->nodes[id];
+        if (node->op == WK_OP_view && is_attention_result(graph, node->operands[0]))
+            wish_for_permutation(self, node);
         bool passes_on =
             self->has_wish[id] && (wk_node_class(node) == WK_POINTWISE || node->op == WK_OP_update);
         for (int i = 0; i < node->operand_count; i++) {

@@ -8,10 +8,12 @@
 /* The optimisations that can be switched off. */
 typedef enum {
     WK_PASS_SIMPLIFY,
+    WK_PASS_ATTENTION,
     WK_PASS_RECOMPUTE,
     WK_PASS_EPILOGUE,
     WK_PASS_LAYOUT,
     WK_PASS_FUSE,
+    WK_PASS_BUNDLES,
     WK_PASS_IN_PLACE,
     WK_PASS_BANDS,
     WK_PASS_PLAN,
@@ -28,6 +30,8 @@ wk_graph *wk_ignore_shardings(wk_graph *graph);
 wk_graph *wk_remove_degenerate(const wk_graph *graph, wk_arena *arena);
 /* Folds constants, composes views, drops identities and shares equal nodes. */
 wk_graph *wk_simplify(const wk_graph *graph, wk_arena *arena);
+/* Makes one op of matmul, softmax and matmul, and lets grouped queries share their keys. */
+const wk_graph *wk_find_attention(const wk_graph *graph, wk_arena *arena);
 /* Computes a cheap value again where keeping it for a distant use would cost memory. */
 wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena);
 /* Moves element-wise ops into the GEMM or convolution before them. */

@@ -19,6 +19,8 @@ typedef struct {
     int64_t rows, block_rows;
 } wk_band;
 
+enum { WK_LARGEST_BUNDLE = 4 };
+
 /* One fused loop, or one kernel. */
 typedef struct {
     wk_id node; /* the kernel, or the loop's last node */
@@ -30,6 +32,7 @@ typedef struct {
     wk_reference *references;
     bool copies_base;    /* an update or scatter that is not in place: the base's memory is copied first */
     const wk_band *band; /* or NULL */
+    int companions;      /* how many of the kernels that follow run in one call with this one */
 } wk_task;
 
 typedef enum { WK_IN_ARENA, WK_IN_INPUT, WK_IN_OUTPUT } wk_region;
@@ -74,8 +77,15 @@ const wk_membership *wk_fuse(const wk_schedule *schedule, bool fuses, wk_arena *
 /* Writes each group as a task. */
 void wk_build_tasks(wk_schedule *schedule, const wk_membership *members, wk_arena *arena);
 
+/* Gives kernels the siblings that they can run with. */
+void wk_gather_bundles(wk_schedule *schedule);
+/* Once buffers are known, keeps those bundles that they allow. */
+void wk_seal_bundles(wk_schedule *schedule);
+
 /* Decides where each value lives; if `in_place`, over a value that has just died. */
 void wk_assign_buffers(wk_schedule *schedule, bool in_place, wk_arena *arena);
+/* For tasks that run as one: whatever one of them needs must last through all. */
+void wk_run_together(wk_schedule *schedule, int first, int last);
 /* Joins loops around a reduction along rows into bands. */
 void wk_form_bands(wk_schedule *schedule, int threads, wk_arena *arena);
 /* The task's loop on the first block of its band, and for each access the bytes to the next block. */

@@ -28,7 +28,6 @@ static wk_step *add_step(assembler *self, int t, int place_count) {
     self->scratch[index] = (wk_buffer){.first = t, .last = t};
     program->steps[index].place_count = place_count;
     program->steps[index].places = WK_NEW(&program->arena, wk_place, place_count);
-    program->most_places = (int)wk_max(program->most_places, place_count);
     return &program->steps[index];
 }
 
@@ -105,7 +104,8 @@ static void add_task(assembler *self, int t) {
     step->node = *node;
     step->node.attributes = NULL;
     if (node->op == WK_OP_require) step->tag = node->attributes[0];
-    if (self->labels) step->label = label(self, task, task);
+    step->companions = task->companions;
+    if (self->labels) step->label = label(self, task, task + task->companions);
     if (task->is_loop)
         wk_prepare_loop(step, &task->loop, self->program->target, &self->program->arena);
     else
@@ -139,12 +139,27 @@ static size_t planned_scratch(wk_program *program, wk_step *step) {
     return scratch->shared;
 }
 
+/* A bundle's first step provides for all. */
+static void pool_needs(wk_program *program, wk_step *step) {
+    wk_scratch *scratch = &step->needs.scratch;
+    int places = step->place_count;
+    for (wk_step *other = step + 1; other <= step + step->companions; other++) {
+        if (other->needs.scratch.shared > scratch->shared) scratch->shared = other->needs.scratch.shared;
+        if (other->needs.scratch.per_worker > scratch->per_worker)
+            scratch->per_worker = other->needs.scratch.per_worker;
+        other->needs.scratch = (wk_scratch){0};
+        places += other->place_count;
+    }
+    program->most_places = (int)wk_max(program->most_places, places);
+}
+
 static void place_everything(assembler *self, bool reuses_memory) {
     wk_program *program = self->program;
     int count = self->schedule->temporary_count;
     wk_buffer **buffers = WK_NEW(self->arena, wk_buffer *, count + program->step_count);
     memcpy((void *)buffers, (void *)self->schedule->temporaries, sizeof *buffers * (size_t)count);
     for (int i = 0; i < program->step_count; i++) {
+        pool_needs(program, &program->steps[i]);
         self->scratch[i].bytes = planned_scratch(program, &program->steps[i]);
         if (self->scratch[i].bytes) buffers[count++] = &self->scratch[i];
     }

@@ -33,9 +33,16 @@ static wk_kernel_operands operands_of(const wk_step *step, const wk_call *call) 
                                 call->addresses[node->operand_count], epilogue};
 }
 
+_Static_assert((int)WK_LARGEST_BUNDLE <= (int)WK_MOST_PRODUCTS, "a bundle is one call");
+
 static bool run_gemm(const wk_step *step, const wk_call *call) {
-    wk_kernel_operands operands = operands_of(step, call);
-    wk_gemm_run(&step->gemm, &operands, &call->workspace);
+    wk_gemm gemms[WK_LARGEST_BUNDLE];
+    wk_kernel_operands operands[WK_LARGEST_BUNDLE];
+    for (int i = 0; i <= step->companions; i++) {
+        gemms[i] = step[i].gemm;
+        operands[i] = operands_of(&step[i], &call[i]);
+    }
+    wk_gemm_run_together(1 + step->companions, gemms, operands, &call->workspace);
     return true;
 }
 
@@ -190,6 +197,11 @@ void wk_prepare_kernel(wk_step *step, const wk_schedule *schedule, const wk_task
         all.shapes[i] = i < node->operand_count ? &graph->nodes[node->operands[i]].shape : &node->shape;
     switch (node->op) {
     case WK_OP_matmul: prepare_gemm(step, &all, target); break;
+    case WK_OP_attention:
+    case WK_OP_attention_totals:
+    case WK_OP_attention_query_grad:
+    case WK_OP_attention_key_grad:
+    case WK_OP_attention_value_grad: wk_prepare_attention(step, graph, task, target); break;
     case WK_OP_conv:
     case WK_OP_conv_input_grad:
     case WK_OP_conv_weight_grad: prepare_conv(step, &all, target); break;

@@ -25,13 +25,16 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
 
     graph = shown("lowering", wk_drop_dead(wk_ignore_shardings(wk_remove_degenerate(graph, arena)), arena));
     if (on[WK_PASS_SIMPLIFY]) graph = shown("simplify", wk_simplify(graph, arena));
+    if (on[WK_PASS_ATTENTION]) graph = shown("attention", wk_find_attention(graph, arena));
     if (on[WK_PASS_RECOMPUTE]) graph = shown("recompute", wk_recompute(graph, arena));
     if (on[WK_PASS_EPILOGUE]) graph = shown("epilogue", wk_attach_epilogues(graph, arena));
     wk_choose_layouts(schedule, wk_hoist_checks(graph, arena), on[WK_PASS_LAYOUT], arena);
     /* Nodes carry their types along, so one look at the last graph finds a fault of any pass. */
     verify(shown("layout", schedule->graph), arena);
     wk_build_tasks(schedule, wk_fuse(schedule, on[WK_PASS_FUSE], arena), arena);
+    if (on[WK_PASS_BUNDLES]) wk_gather_bundles(schedule);
     wk_assign_buffers(schedule, on[WK_PASS_IN_PLACE], arena);
+    wk_seal_bundles(schedule);
     if (on[WK_PASS_BANDS]) wk_form_bands(schedule, settings->target.threads, arena);
 }
 

@@ -39,7 +39,7 @@ static void find_scratch(const wk_program *program, const wk_run_state *self, co
 static void print_times(const wk_program *program, const int64_t *nanoseconds) {
     (void)fprintf(stderr, "wick: ran %d steps with %zu bytes of temporaries\n", program->step_count,
                   program->temporary_bytes);
-    for (int i = 0; i < program->step_count; i++)
+    for (int i = 0; i < program->step_count; i += 1 + program->steps[i].companions)
         (void)fprintf(stderr, "%10.1f us  %s\n", (double)nanoseconds[i] / 1e3, program->steps[i].label);
 }
 
@@ -63,15 +63,20 @@ uint64_t wk_next_run(void) {
 bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team) {
     void **addresses = (void **)(run->arena + scratch_end(program));
     int64_t *nanoseconds = is_timed(program) ? (int64_t *)(addresses + program->most_places) : NULL;
-    wk_call call = {
-        .addresses = addresses, .workspace = {.target = program->target, .team = team}, .fault = &run->fault};
-    for (int i = 0; i < program->step_count; i++) {
+    wk_call calls[WK_LARGEST_BUNDLE];
+    for (int i = 0; i < program->step_count; i += 1 + program->steps[i].companions) {
         const wk_step *step = &program->steps[i];
         int64_t start = nanoseconds ? wk_os_nanoseconds() : 0;
-        for (int j = 0; j < step->place_count; j++) addresses[j] = address_of(run, step->places[j]);
-        find_scratch(program, run, step, &call.workspace);
-        call.packed = packed_weight(run, step, &call);
-        if (!step->run(step, &call)) return false;
+        wk_workspace workspace = {.target = program->target, .team = team};
+        find_scratch(program, run, step, &workspace);
+        void **next = addresses;
+        for (int member = 0; member <= step->companions; member++) {
+            calls[member] = (wk_call){.addresses = next, .workspace = workspace, .fault = &run->fault};
+            for (int j = 0; j < step[member].place_count; j++)
+                *next++ = address_of(run, step[member].places[j]);
+            calls[member].packed = packed_weight(run, &step[member], &calls[member]);
+        }
+        if (!step->run(step, calls)) return false;
         if (nanoseconds) nanoseconds[i] = wk_os_nanoseconds() - start;
     }
     if (nanoseconds) print_times(program, nanoseconds);

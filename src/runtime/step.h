@@ -3,6 +3,7 @@
 #define WK_RUNTIME_STEP_H
 
 #include "codegen/loop.h"
+#include "kernels/attention.h"
 #include "kernels/conv.h"
 #include "kernels/gemm.h"
 #include "kernels/indexing.h"
@@ -37,6 +38,8 @@ struct wk_step {
     wk_kernel_needs needs;
     size_t shared_offset; /* of its shared scratch, in the arena */
     bool has_own_workers; /* the workers' scratch follows that, not the temporaries */
+    /* So many steps after this one run in its call, on its scratch. Their calls follow its own. */
+    int companions;
     int place_count;
     wk_place *places;
     wk_node node;      /* a kernel's, or a loop's last, without attributes */
@@ -49,6 +52,10 @@ struct wk_step {
         struct {
             wk_conv conv;
             const wk_conv_kernel *conv_kernel;
+        };
+        struct {
+            wk_attention attention;
+            int64_t attention_strides[3]; /* of its result */
         };
         wk_pool pool;
         wk_indexing indexing;
@@ -89,6 +96,7 @@ bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team);
 
 /* Fills in how a kernel task runs and what it needs; not its places. */
 void wk_prepare_kernel(wk_step *step, const wk_schedule *schedule, const wk_task *task, wk_target target);
+void wk_prepare_attention(wk_step *step, const wk_graph *graph, const wk_task *task, wk_target target);
 /* The same for a loop, whose plan goes into `arena`. */
 void wk_prepare_loop(wk_step *step, const wk_loop *loop, wk_target target, wk_arena *arena);
 

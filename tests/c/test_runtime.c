@@ -180,7 +180,7 @@ static void test_unknown_settings_are_named(void) {
           error.message);
     CHECK(wk_settings_override("portable", " simplify, epilogue,", &error) == WK_OK, "%s", error.message);
     CHECK(wk_settings_current(1, &settings, &error) == WK_OK, "%s", error.message);
-    CHECK(settings.target.isa == WK_PORTABLE && settings.disabled_passes == 5, "%u",
+    CHECK(settings.target.isa == WK_PORTABLE && settings.disabled_passes == 9, "%u",
           settings.disabled_passes);
     wk_settings_override(NULL, NULL, NULL);
 }

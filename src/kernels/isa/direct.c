@@ -15,8 +15,13 @@ typedef struct {
     const wk_kernel_operands *operands;
     const wk_workspace *workspace;
     direct_plan plan;
-    bool started[WK_MAX_THREADS];
 } direct_call;
+
+typedef struct {
+    direct_call calls[WK_MOST_PRODUCTS];
+    int64_t ends[WK_MOST_PRODUCTS];
+    uint8_t latest[WK_MAX_THREADS]; /* by worker: the call of its last task, plus one */
+} direct_calls;
 
 typedef struct {
     range groups, cells, columns;
@@ -77,7 +82,9 @@ static void multiply_rows(const direct_call *call, const direct_task *task, cons
 }
 
 static void run_task(void *context, int64_t index, int worker) {
-    direct_call *call = context;
+    direct_calls *all = context;
+    int which = find_product(all->ends, &index);
+    const direct_call *call = &all->calls[which];
     const wk_product *product = call->product;
     direct_task task = task_at(call, index);
     int64_t cells = task.cells.end - task.cells.first;
@@ -89,8 +96,8 @@ static void run_task(void *context, int64_t index, int worker) {
                                task.cells.first, cells, scratch);
 
     wk_kernel_operands operands = *call->operands;
-    bool first_task = !call->started[worker];
-    if (first_task) call->started[worker] = true;
+    bool first_task = all->latest[worker] != which + 1;
+    if (first_task) all->latest[worker] = (uint8_t)(which + 1);
     if (call->plan.packs_first && !operands.packed) {
         if (first_task) wk_pack_weight(product, BY_TAP, operands.second, buffer, NULL);
         operands.packed = buffer;
@@ -112,12 +119,18 @@ static void run_task(void *context, int64_t index, int worker) {
     }
 }
 
-static void run_direct(const wk_product *product, const wk_kernel_operands *operands,
+static void run_direct(int count, const wk_product *products, const wk_kernel_operands *operands,
                        const wk_workspace *workspace) {
-    direct_call call = {product, operands, workspace,
-                        .plan = wk_plan_direct(product, workspace->target.threads)};
-    if (call.plan.zero_floats) memset(workspace->shared, 0, sizeof(float) * (size_t)call.plan.zero_floats);
-    wk_parallel(workspace->team, task_count(&call.plan), run_task, &call);
+    direct_calls all;
+    memset(all.latest, 0, sizeof all.latest);
+    int64_t tasks = 0;
+    for (int i = 0; i < count; i++) {
+        direct_plan plan = wk_plan_direct(&products[i], workspace->target.threads);
+        all.calls[i] = (direct_call){&products[i], &operands[i], workspace, plan};
+        all.ends[i] = tasks += task_count(&plan);
+        if (plan.zero_floats) memset(workspace->shared, 0, sizeof(float) * (size_t)plan.zero_floats);
+    }
+    wk_parallel(workspace->team, tasks, run_task, &all);
 }
 
 const product_method wk_direct_method = {NULL, BY_TAP, direct_scratch, run_direct};

@@ -8,8 +8,18 @@ typedef struct {
     bool (*suits)(const wk_product *product);
     row_order order; /* of the packed weight */
     wk_scratch (*scratch)(const wk_product *product, int threads);
-    void (*run)(const wk_product *product, const wk_kernel_operands *operands, const wk_workspace *workspace);
+    void (*run)(int count, const wk_product *products, const wk_kernel_operands *operands,
+                const wk_workspace *workspace);
 } product_method;
+
+/* The tasks of several products are numbered on from one to the next, up to `ends`. Returns whose this one
+ * is, and makes its index the one within that product. */
+static inline int find_product(const int64_t *ends, int64_t *index) {
+    int which = 0;
+    while (*index >= ends[which]) which++;
+    if (which) *index -= ends[which - 1];
+    return which;
+}
 
 #define wk_direct_method WK_PER_ISA(wk_direct_method)
 #define wk_skinny_method WK_PER_ISA(wk_skinny_method)

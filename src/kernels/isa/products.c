@@ -28,9 +28,13 @@ static void pack_product(const wk_product *product, const float *weight, float *
     wk_pack_weight(product, choose_method(product)->order, weight, packed, team);
 }
 
-static void run_product(const wk_product *product, const wk_kernel_operands *operands,
-                        const wk_workspace *workspace) {
-    choose_method(product)->run(product, operands, workspace);
+static void run_products(int count, const wk_product *products, const wk_kernel_operands *operands,
+                         const wk_workspace *workspace) {
+    for (int first = 0, alike; first < count; first += alike) {
+        const product_method *method = choose_method(&products[first]);
+        for (alike = 1; first + alike < count && choose_method(&products[first + alike]) == method;) alike++;
+        method->run(alike, products + first, operands + first, workspace);
+    }
 }
 
-const wk_product_kernel WK_PER_ISA(wk_products) = {product_needs, pack_product, run_product};
+const wk_product_kernel WK_PER_ISA(wk_products) = {product_needs, pack_product, run_products};

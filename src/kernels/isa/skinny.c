@@ -123,6 +123,11 @@ typedef struct {
     int64_t width; /* of a block */
 } skinny_call;
 
+typedef struct {
+    skinny_call calls[WK_MOST_PRODUCTS];
+    int64_t ends[WK_MOST_PRODUCTS];
+} skinny_calls;
+
 /* Whatever doesn't fill a strip, or a line of one, is copied into a padded strip first. */
 static void add_block(const skinny_call *call, const weight_block *block, const float *interleaved,
                       float *sums) {
@@ -169,7 +174,8 @@ static const float *interleave(const skinny_call *call, int64_t group, float *to
 }
 
 static void run_task(void *context, int64_t index, int worker) {
-    const skinny_call *call = context;
+    const skinny_calls *all = context;
+    const skinny_call *call = &all->calls[find_product(all->ends, &index)];
     const wk_product *product = call->product;
     float *sums = wk_worker_scratch(call->workspace, worker);
     int64_t group = index / call->parts, first = index % call->parts * call->task_columns;
@@ -197,8 +203,8 @@ static wk_scratch skinny_scratch(const wk_product *product, int threads) {
                         sizeof(float) * (size_t)(SUM_FLOATS + STRIP * slice_channels(product) + interleaved)};
 }
 
-static void run_skinny(const wk_product *product, const wk_kernel_operands *operands,
-                       const wk_workspace *workspace) {
+static skinny_call plan_call(const wk_product *product, const wk_kernel_operands *operands,
+                             const wk_workspace *workspace) {
     skinny_call call = {product, operands, workspace, row_count(product), .slice = slice_channels(product)};
     int64_t threads = workspace->target.threads, strips = wk_ceil_div(product->columns, STRIP);
     int64_t parts = wk_ceil_div(is_transposed(product) ? 4 * threads : threads, product->groups);
@@ -212,7 +218,19 @@ static void run_skinny(const wk_product *product, const wk_kernel_operands *oper
         call.width = call.rows == 1 && floats <= CACHED_FLOATS ? STRIP : NARROW_STRIP;
     else
         call.width = call.task_columns;
-    wk_parallel(floats < TASK_FLOATS ? NULL : workspace->team, product->groups * call.parts, run_task, &call);
+    return call;
+}
+
+static void run_skinny(int count, const wk_product *products, const wk_kernel_operands *operands,
+                       const wk_workspace *workspace) {
+    skinny_calls all;
+    int64_t tasks = 0, floats = 0;
+    for (int i = 0; i < count; i++) {
+        all.calls[i] = plan_call(&products[i], &operands[i], workspace);
+        all.ends[i] = tasks += products[i].groups * all.calls[i].parts;
+        floats += products[i].groups * products[i].columns * products[i].channels;
+    }
+    wk_parallel(floats < TASK_FLOATS ? NULL : workspace->team, tasks, run_task, &all);
 }
 
 const product_method wk_skinny_method = {skinny_suits, BY_TAP, skinny_scratch, run_skinny};

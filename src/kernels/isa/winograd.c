@@ -200,8 +200,9 @@ static void panel_task(void *context, int64_t index, int worker) {
     wk_activate_patches(problem, &batch, column, wk_min(TILE_COLUMNS, product->columns - column));
 }
 
-static void run_winograd(const wk_product *product, const wk_kernel_operands *operands,
+static void run_winograd(int count, const wk_product *product, const wk_kernel_operands *operands,
                          const wk_workspace *workspace) {
+    (void)count; /* only GEMMs come together */
     winograd_call call = make_plan(product, workspace->target.threads);
     call.workspace = workspace;
     call.problem.operands = operands;

@@ -1,6 +1,9 @@
-"""Scaled dot-product attention and its gradient, as matrix products and a softmax."""
+"""Scaled dot-product attention and its gradient: the tiled primitives, or in float64 their definition."""
 
 import math
+from dataclasses import dataclass
+
+import torch
 
 from wick._ops import ir
 from wick._ops.probes import miniature
@@ -8,34 +11,73 @@ from wick._ops.registry import lowers
 from wick._ops.rules.matmul import matmul
 from wick._ops.rules.movement import above_diagonal
 from wick._ops.rules.reductions import masked_softmax
-from wick._ops.values import Number, Value, need
+from wick._ops.values import Number, Value, constant, need, node
 
-# All scores exist at once. Beyond this many, PyTorch's tiled kernel saves more memory than fusion saves time.
+# Where all scores exist at once, PyTorch's tiled kernel takes over beyond this many.
 MOST_SCORES = 1 << 26
+# A weight survives dropout if 24 random bits make a number below this many times its chance.
+KEEPS_ALL = 1 << 24
+_CAUSAL, _MASKED = 1, 2
 
 # Query heads may be a multiple of key heads.
 _HEADS = miniature(keeps=(-3,))
 
 
-def _stacked(x: Value, key: Value) -> Value:
-    """One matrix for each head of the key. The query heads that share it lie one under the other."""
-    matrices = key.shape[0] * key.shape[1]
-    return ir.reshape(x.widened(), (matrices, x.count // (matrices * x.shape[-1]), x.shape[-1]))
+@dataclass(frozen=True)
+class _Attention:
+    query: Value
+    key: Value
+    value: Value
+    is_causal: bool
+    mask: Value | None
+    given_scale: Number | None
+    seeds: Value | None = None
+    kept: int = KEEPS_ALL
 
+    def __post_init__(self) -> None:
+        query, key = self.query, self.key
+        need(query.count and key.count and key.shape[:3] == self.value.shape[:3], "a value for each key")
+        need(query.shape[0] == key.shape[0] and query.shape[1] % key.shape[1] == 0, "matching heads")
 
-def _scores(query: Value, key: Value, is_causal: bool, mask: Value | None, scale: Number) -> Value:
-    """As [batch, head, query, key]."""
-    shape = (*query.shape[:3], key.shape[2])
-    need(query.count and key.count and math.prod(shape) <= MOST_SCORES, "scores that fit in memory")
-    need(query.shape[0] == key.shape[0] and query.shape[1] % key.shape[1] == 0, "matching heads")
-    scores = ir.reshape(matmul(_stacked(query, key), ir.transpose(_stacked(key, key))), shape) * scale
-    if mask is not None:
-        scores = scores + ir.expand(mask.to(scores.dtype), shape)
-    return ir.select(above_diagonal(*shape[2:]) <= 0, scores, -math.inf) if is_causal else scores
+    @property
+    def scale(self) -> Number:
+        return self.given_scale or Number(1 / math.sqrt(self.query.shape[-1]))
 
+    def _operands(self) -> list[Value]:
+        ones = (1, 1, 1, 1)
+        mask = constant(0, torch.float32, ones) if self.mask is None else self.mask.to(torch.float32)
+        seeds = constant(0, torch.int64, ones) if self.seeds is None else self.seeds
+        mask = ir.reshape(mask, (*ones[mask.rank :], *mask.shape))
+        return [self.query, self.key, self.value, mask, self.scale.to(torch.float32), seeds]
 
-def _scale(query: Value, scale: Number | None) -> Number:
-    return scale or Number(1 / math.sqrt(max(query.shape[-1], 1)))
+    def _tiled(self, names: tuple[str, ...], *more: Value) -> tuple[Value, ...]:
+        """Ops that share their operands run as one."""
+        flags = _CAUSAL * self.is_causal | _MASKED * (self.mask is not None)
+        operands = [*self._operands(), *more]
+        return tuple(node(name, *operands, attributes=(flags, 0, self.kept)) for name in names)
+
+    def forward(self) -> tuple[Value, ...]:
+        return self._tiled(("attention", "attention_totals"))
+
+    def backward(self, grad: Value, output: Value, totals: Value) -> tuple[Value, ...]:
+        grad = grad.widened()
+        rows = ir.concatenate([totals, ir.dot(grad, output.widened(), [-1])], -1)
+        return self._tiled(("attention_query_grad", "attention_key_grad", "attention_value_grad"), grad, rows)
+
+    def stacked(self, x: Value) -> Value:
+        """One matrix for each head of the key. The query heads that share it lie one under the other."""
+        matrices = math.prod(self.key.shape[:2])
+        return ir.reshape(x, (matrices, x.count // (matrices * x.shape[-1]), x.shape[-1]))
+
+    def scores(self) -> Value:
+        """All of them, as [batch, head, query, key]."""
+        shape = (*self.query.shape[:3], self.key.shape[2])
+        need(math.prod(shape) <= MOST_SCORES, "scores that fit in memory")
+        products = matmul(self.stacked(self.query), ir.transpose(self.stacked(self.key)))
+        scores = ir.reshape(products, shape) * self.scale
+        if self.mask is not None:
+            scores = scores + ir.expand(self.mask.to(scores.dtype), shape)
+        return ir.select(above_diagonal(*shape[2:]) <= 0, scores, -math.inf) if self.is_causal else scores
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu", probe=_HEADS)
@@ -48,11 +90,14 @@ def attention(
     mask: Value | None,
     scale: Number | None,
 ) -> tuple[Value, Value]:
-    need(value.shape == key.shape, "a value for each key")
-    weights, log_total = masked_softmax(_scores(query, key, is_causal, mask, _scale(query, scale)), -1)
-    return ir.reshape(matmul(_stacked(weights, key), _stacked(value, key)), query.shape), ir.drop(
-        log_total, [3]
-    )
+    call = _Attention(query, key, value, is_causal, mask, scale)
+    if query.dtype == torch.float64:
+        weights, log_total = masked_softmax(call.scores(), -1)
+        output = ir.reshape(matmul(call.stacked(weights), call.stacked(value)), query.shape)
+    else:
+        output, totals = call.forward()
+        log_total = ir.narrow(totals, -1, 0, 1) + ir.log(ir.narrow(totals, -1, 1, 1))
+    return output, ir.drop(log_total, [3])
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward", probe=_HEADS)
@@ -68,14 +113,15 @@ def attention_backward(
     mask: Value | None,
     scale: Number | None,
 ) -> tuple[Value, ...]:
-    scale = _scale(query, scale)
-    scores = _scores(query, key, is_causal, mask, scale)
-    weights = _stacked(ir.exp(scores - ir.unsqueeze(log_total, -1)), key)
-    grad = _stacked(grad, key)
-    for_weights = matmul(grad, ir.transpose(_stacked(value, key)))
-    for_scores = weights * (for_weights - ir.dot(grad, _stacked(output, key), [-1])) * scale
+    call, log_total = _Attention(query, key, value, is_causal, mask, scale), ir.unsqueeze(log_total, -1)
+    if query.dtype != torch.float64:
+        totals = ir.concatenate([log_total, constant(1, log_total.dtype, log_total.shape)], -1)
+        return call.backward(grad, output, totals)
+    weights, grad = call.stacked(ir.exp(call.scores() - log_total)), call.stacked(grad)
+    for_weights = matmul(grad, ir.transpose(call.stacked(value)))
+    for_scores = weights * (for_weights - ir.dot(grad, call.stacked(output), [-1])) * call.scale
     return (
-        ir.reshape(matmul(for_scores, _stacked(key, key)), query.shape),
-        ir.reshape(matmul(ir.transpose(for_scores), _stacked(query, key)), key.shape),
+        ir.reshape(matmul(for_scores, call.stacked(key)), query.shape),
+        ir.reshape(matmul(ir.transpose(for_scores), call.stacked(query)), key.shape),
         ir.reshape(matmul(ir.transpose(weights), grad), value.shape),
     )

@@ -39,7 +39,9 @@ def multi_head_attention(
     mask_type: int | None,
 ) -> tuple[Value, Value]:
     batch, length, _ = query.shape
-    need(query.count and batch * heads * length * length <= MOST_SCORES, "scores that fit in memory")
+    # The compiler makes tiled attention of what follows, unless the weights are a result.
+    is_tiled = not returns_weights and query.dtype != torch.float64
+    need(query.count and (is_tiled or batch * heads * length**2 <= MOST_SCORES), "scores that fit in memory")
 
     def projected(x: Value, part: int) -> Value:
         weight, bias = (ir.narrow(each, 0, part * width, width) for each in (in_weight, in_bias))
