@@ -4,6 +4,8 @@ VENV ?= .venv
 JOBS ?= $(shell nproc)
 # Passed on to the target's program: make test ARGS="-k softmax"
 ARGS ?=
+# PyTorch's and PyTorch/XLA's own tests, which are no part of this repository.
+CONFORMANCE ?= ../shared/conformance
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -25,10 +27,10 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
 COMPILE := $(BIN)/cmake --build
 WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheels
 
-.PHONY: help demo test lint format sanitize cross avx512 fuzz opinfo bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint format sanitize cross avx512 fuzz conformance opinfo bench wheel build clean configure cross-compiler
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
 
 demo: build ## Classify a photo with a pretrained ResNet-18, beside eager PyTorch
 	@$(BIN)/python examples/classify.py $(ARGS)
@@ -68,6 +70,16 @@ avx512: $(VENV)/.installed ## Run the C tests with AVX-512 emulated on AVX2
 
 fuzz: build ## Run the slow sweeps
 	$(PYTEST) -m slow $(ARGS)
+
+# The torch_xla layer stays out of .venv, where its presence would change what Transformers does.
+conformance: build ## Run the torch_xla and torch._lazy suites in CONFORMANCE; ARGS names some
+ifeq ($(wildcard $(CONFORMANCE)/run),)
+	@echo "Nothing to do: $(CONFORMANCE) holds no conformance suites."
+else
+	rm -rf build/compat
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target build/compat ./compat
+	PYTHONPATH=$(CURDIR)/build/compat $(CONFORMANCE)/run $(ARGS)
+endif
 
 opinfo: build ## Check PyTorch's operator samples on both front ends; ARGS=--help lists the options
 	@PYTHONPATH=tests OMP_WAIT_POLICY=passive $(BIN)/python -m opinfo $(ARGS)

@@ -24,6 +24,8 @@ class Recipe:
         result: Any,
         random_count: int,
         allow_equal: bool,
+        device_index: int,
+        name: str,
         /,
     ) -> None: ...
     def __call__(self, *leaves: Any) -> Any: ...
@@ -44,6 +46,9 @@ class Kernel:
         /,
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def take_counts(self) -> tuple[int, int]:
+        """How many calls it has recorded, and how many it has lowered, since it was last asked."""
+    def force_fallback(self, forced: bool, /) -> None: ...
 
 def device_start(
     get_num_threads: Callable[[], int],
@@ -54,10 +59,12 @@ def device_start(
     constant_types: tuple[type, ...],
     /,
 ) -> None: ...
-def device_empty(sample: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], /) -> torch.Tensor:
+def device_empty(
+    sample: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], index: int, /
+) -> torch.Tensor:
     """A device tensor with the dtype of `sample`."""
 
-def device_upload(source: torch.Tensor, take_over: bool, /) -> torch.Tensor:
+def device_upload(source: torch.Tensor, take_over: bool, index: int, /) -> torch.Tensor:
     """A device tensor laid out as the CPU tensor `source`, on its memory or on a copy."""
 
 def device_lend(address: int, writable: bool, /) -> torch.Tensor:
@@ -74,6 +81,21 @@ def device_advance_generator(count: int, /) -> tuple[int, int]:
     """Gives the seed and the offset from before."""
 
 def device_set_generator(seed: int, offset: int, /) -> None: ...
+def device_forget_recipes() -> None: ...
+def device_after_each_op(hook: Callable[[], object] | None, /) -> None: ...
+def device_watch(listener: Callable[..., object], /) -> None:
+    """After each program of a barrier, it gets the fields of wk_program_report."""
+
+def device_describe(address: int, /) -> tuple[int, bool]:
+    """A storage's serial, and whether its value is pending."""
+
+def device_capture(
+    graph: Graph, tensors: tuple[torch.Tensor, ...] = ..., /
+) -> tuple[list[tuple[int, int, torch.Tensor]], list[tuple[str, list[int], list[int]]], list[int]]:
+    """Builds what the tensors have pending, or all that is, in an empty graph.
+
+    Returns the inputs as (node, holder, value), the records as (name, operands, outputs), and the outputs.
+    """
 
 # The graph IR (graph.c, module.c)
 
@@ -109,6 +131,7 @@ def override_settings(isa: str | None, disabled_passes: str | None, /) -> None: 
 def clear_program_cache() -> None: ...
 def fail_allocation_after(count: int, /) -> bool: ...
 def pool_bytes_in_use() -> int: ...
+def pool_most_bytes_in_use() -> int: ...
 
 # A new shape under torch.compile (specialize.c)
 

@@ -20,7 +20,7 @@ typedef struct extent {
 } extent;
 
 static extent *free_extents; /* by rising address */
-static _Atomic size_t in_use;
+static _Atomic size_t in_use, most_in_use;
 static size_t peak, recent_peak;
 static int64_t next_review;
 
@@ -86,16 +86,21 @@ static void review(void) {
     next_review = now + REVIEW_NANOSECONDS;
 }
 
+static void count_taken(size_t bytes) {
+    size_t now = in_use += bytes;
+    if (now > most_in_use) most_in_use = now;
+}
+
 void *wk_pool_take(size_t bytes) {
     if (bytes < SMALLEST_POOLED) {
         void *block = wk_alloc_aligned(bytes);
-        if (block) in_use += bytes;
+        if (block) count_taken(bytes);
         return block;
     }
     if (wk_allocation_should_fail() || bytes > SIZE_MAX / 2) return NULL;
     wk_os_lock(WK_LOCK_POOL);
     void *block = take_pages(whole_pages(bytes));
-    if (block) in_use += bytes;
+    if (block) count_taken(bytes);
     if (in_use > peak) peak = in_use;
     if (in_use > recent_peak) recent_peak = in_use;
     wk_os_unlock(WK_LOCK_POOL);
@@ -122,3 +127,5 @@ void wk_pool_trim(void) {
 }
 
 size_t wk_pool_bytes_in_use(void) { return in_use; }
+
+size_t wk_pool_most_bytes_in_use(void) { return most_in_use; }

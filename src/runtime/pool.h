@@ -13,5 +13,7 @@ void wk_pool_give(void *block, size_t bytes);
 void wk_pool_trim(void);
 /* Bytes taken and not given back. */
 size_t wk_pool_bytes_in_use(void);
+/* The most that this has been in the process. Of takes that coincide, one may be missed. */
+size_t wk_pool_most_bytes_in_use(void);
 
 #endif

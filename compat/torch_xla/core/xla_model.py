@@ -95,7 +95,7 @@ def get_memory_info(device: Device | None = None) -> dict[str, int]:
     """What Wick holds in this process, now and at most, and the machine's memory."""
     used, peak = _native.pool_bytes_in_use(), _native.pool_most_bytes_in_use()
     limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return {"bytes_used": used, "bytes_limit": limit, "peak_bytes_used": max(used, peak)}
+    return {"bytes_used": used, "bytes_limit": limit, "peak_bytes_used": peak}
 
 
 # Steps

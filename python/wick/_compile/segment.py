@@ -117,7 +117,10 @@ class _Specializer:
             writes=tuple((leaf, count + index) for index, leaf in enumerate(self._writes)),
             random_count=self._random_count,
         )
-        signature, call = Call(self._limits).signature(self._arguments), _device.compiled(lowered)
+        signature = Call(self._limits).signature(self._arguments)
+        call = _device.compiled(lowered, self._segment.device.index or 0)
+        for node in filter(nodes.is_builtin, self._segment.region.nodes):
+            _device.count_recorded(nodes.op_of(node).name())
 
         def variant(arguments: Arguments) -> tuple[Any, ...] | None:
             return (*call(*arguments), *numbers) if signature.matches(arguments) else None

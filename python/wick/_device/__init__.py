@@ -10,10 +10,11 @@ import torch
 
 from wick import _native
 from wick._device.identity import is_device
+from wick._device.ledger import count_recorded
 from wick._device.recipes import compiled
 from wick._device.registration import register
 
-__all__ = ["compiled", "device", "is_device", "materialize", "register", "sync"]
+__all__ = ["compiled", "count_recorded", "device", "is_device", "materialize", "register", "sync"]
 
 
 def device() -> torch.device:

@@ -49,6 +49,7 @@ listeners: list[Callable[[Program], None]] = []
 _lock = threading.RLock()
 _counters: Counter[str] = Counter()
 _fallbacks: Counter[str] = Counter()
+_lowerings: Counter[str] = Counter()
 _metrics: dict[str, Metric] = {}
 _prefix = ""  # of the counters of recorded ops; empty before `start`
 _is_eager = _counts_reuse = False
@@ -147,6 +148,8 @@ def _collect_from_kernels() -> None:
         recordings, lowerings = kernel.take_counts()
         if recordings:
             count_recorded(name, recordings)
+        if lowerings:
+            _lowerings[name] += lowerings
         if _counts_reuse and recordings > lowerings:
             words = name.replace(".", "_").split("_")
             node = "".join(word[:1].upper() + word[1:] for word in words)
@@ -158,6 +161,20 @@ def set_counts_reuse(enabled: bool) -> None:
     global _counts_reuse
     _collect_from_kernels()
     _counts_reuse = enabled
+
+
+def lowerings() -> dict[str, int]:
+    """For each op, how many of its signatures were lowered and remembered."""
+    with _lock:
+        _collect_from_kernels()
+        return dict(sorted(_lowerings.items()))
+
+
+def forget_lowerings() -> None:
+    with _lock:
+        _collect_from_kernels()
+        _lowerings.clear()
+    _native.device_forget_recipes()
 
 
 def fallbacks() -> Counter[str]:

@@ -92,6 +92,10 @@ static PyObject *pool_bytes_in_use(PyObject *Py_UNUSED(module), PyObject *Py_UNU
     return PyLong_FromSize_t(wk_pool_bytes_in_use());
 }
 
+static PyObject *pool_most_bytes_in_use(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromSize_t(wk_pool_most_bytes_in_use());
+}
+
 static int add_names(PyObject *module, const char *name, const char *const *names, int count) {
     PyObject *tuple = string_tuple(names, count);
     int status = PyModule_AddObjectRef(module, name, tuple);
@@ -119,6 +123,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"clear_program_cache", clear_program_cache, METH_NOARGS, NULL},
         {"fail_allocation_after", fail_allocation_after, METH_VARARGS, NULL},
         {"pool_bytes_in_use", pool_bytes_in_use, METH_NOARGS, NULL},
+        {"pool_most_bytes_in_use", pool_most_bytes_in_use, METH_NOARGS, NULL},
         {0},
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wick._native", .m_size = -1,
