@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from wick import _native, _ops, _stats
 from wick import _torch_private as private
-from wick._compile import draws, template
+from wick._compile import draws, nodes, template
 from wick._compile.builder import RefusedError
 from wick._compile.call import Call, flags
 from wick._compile.frozen import Freezer
