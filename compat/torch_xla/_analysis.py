@@ -108,17 +108,12 @@ def _analysis(kind: str, program: ledger.Program) -> str:
     return "\n" + "".join(f"{kind} Analysis: {line}\n" for line in lines)
 
 
-def _own_file(variable: str) -> str | None:
-    path = os.environ.get(variable)
-    return f"{path}.{runtime.process_index()}" if path and runtime.process_count() > 1 else path
-
-
 def save_pending() -> None:
-    if path := _own_file("XLA_SAVE_TENSORS_FILE"):
-        capture.append_pending(path)
+    if path := os.environ.get("XLA_SAVE_TENSORS_FILE"):
+        capture.append_pending(f"{path}.{runtime.process_index()}")
 
 
 def save_metrics() -> None:
-    if path := _own_file("XLA_METRICS_FILE"):
-        with open(path, "a") as file:
+    if path := os.environ.get("XLA_METRICS_FILE"):
+        with open(f"{path}.{runtime.process_index()}" if runtime.process_count() > 1 else path, "a") as file:
             file.write(f"[MetricsData; step={ledger.counters().get('MarkStep', 0)}]\n{ledger.report()}\n")

@@ -16,25 +16,16 @@ from torch import Tensor
 from torch_xla import _analysis, _processes, runtime
 from wick._device import collectives
 
-REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = (
-    "sum",
-    "mul",
-    "and",
-    "or",
-    "min",
-    "max",
-)
-
 Groups = Sequence[Sequence[int]] | None
 Tensors = Tensor | Sequence[Tensor]
 
-_REDUCTIONS = {
-    REDUCE_SUM: dist.ReduceOp.SUM,
-    REDUCE_MUL: dist.ReduceOp.PRODUCT,
-    REDUCE_AND: dist.ReduceOp.BAND,
-    REDUCE_OR: dist.ReduceOp.BOR,
-    REDUCE_MIN: dist.ReduceOp.MIN,
-    REDUCE_MAX: dist.ReduceOp.MAX,
+REDUCTIONS = {
+    "sum": dist.ReduceOp.SUM,
+    "mul": dist.ReduceOp.PRODUCT,
+    "and": dist.ReduceOp.BAND,
+    "or": dist.ReduceOp.BOR,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
 }
 
 
@@ -89,7 +80,7 @@ def _all_reduce(value: Tensor, reduce_type: str, members: list[int]) -> Tensor:
     result = _fresh(value)
     if len(members) > 1:
         with _on_cpu(result) as flat:
-            _backend(*members).allreduce(flat, _REDUCTIONS[reduce_type]).wait()
+            _backend(*members).allreduce(flat, REDUCTIONS[reduce_type]).wait()
     return result
 
 
@@ -141,7 +132,7 @@ def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _all_reduce_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    if ctx.arguments[0] != REDUCE_SUM:
+    if ctx.arguments[0] != "sum":
         raise RuntimeError(
             f"only a sum has a gradient; for {ctx.arguments[0]!r}, use torch_xla.core.functions"
         )
@@ -171,11 +162,11 @@ _permute.register_autograd(
 
 
 def _reduce(reduce_type: str, value: Tensor, members: list[int]) -> Tensor:
-    if reduce_type not in _REDUCTIONS:
-        raise ValueError(f"unknown reduction {reduce_type!r}; there are {', '.join(_REDUCTIONS)}")
+    if reduce_type not in REDUCTIONS:
+        raise ValueError(f"unknown reduction {reduce_type!r}; there are {', '.join(REDUCTIONS)}")
     if value.dtype == torch.bool:
-        any_will_do = reduce_type in (REDUCE_SUM, REDUCE_OR, REDUCE_MAX)
-        return _reduce(REDUCE_MAX if any_will_do else REDUCE_MIN, value.to(torch.uint8), members).bool()
+        any_will_do = reduce_type in ("sum", "or", "max")
+        return _reduce("max" if any_will_do else "min", value.to(torch.uint8), members).bool()
     result: Tensor = _all_reduce(value, reduce_type, members)
     return result
 

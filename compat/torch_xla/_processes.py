@@ -1,10 +1,9 @@
 """Starting one process for each replica, and how those find one another."""
 
+import atexit
 import os
 import shutil
-import sys
 import tempfile
-import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -40,13 +39,25 @@ def spawn(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> Any:
-    """As `launch`, on `nprocs` devices. Without `join` it returns a `torch.multiprocessing.ProcessContext`."""
+    """As `launch`, on `nprocs` devices. Without `join` it returns PyTorch's `ProcessContext`."""
     if nprocs is not None and nprocs < 1:
         raise ValueError(f"nprocs must be None, for all devices, or at least 1, not {nprocs}")
     count = nprocs or runtime.addressable_device_count()
     if runtime.process_count() > 1 or (count == 1 and join):  # a launcher has started the processes
         fn(runtime.local_ordinal(), *args)
         return None
+    return start_replicas(fn, args, count, join, daemon, start_method)
+
+
+def start_replicas(
+    fn: Callable[..., object],
+    args: Sequence[Any],
+    count: int,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+) -> Any:
+    """If one of the processes fails, the others are ended, and its error is raised here."""
     folder = tempfile.mkdtemp(prefix="torch_xla-")
     threads = max(1, torch.get_num_threads() // count)
     context: Any = torch.multiprocessing.start_processes(
@@ -57,14 +68,14 @@ def spawn(
         daemon=daemon,
         start_method=start_method,
     )
-    clean_up = weakref.finalize(sys.modules[__name__], shutil.rmtree, folder, ignore_errors=True)  # at exit
     if not join:
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
         return context
     try:
         while not context.join():
             pass
     finally:
-        clean_up()
+        shutil.rmtree(folder, ignore_errors=True)
     return None
 
 

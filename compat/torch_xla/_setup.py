@@ -41,5 +41,5 @@ def _refuse_the_original() -> None:
         version = importlib.metadata.version("torch_xla")
         raise ImportError(
             f"PyTorch/XLA {version} and Wick's torch_xla layer are both installed, and both own the package "
-            "torch_xla. Run `pip uninstall torch-xla torch-wick-xla`, and install again the one that you want."
+            "torch_xla. Run `pip uninstall torch-xla torch-wick-xla`, then install the one that you want."
         )

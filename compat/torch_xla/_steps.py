@@ -40,7 +40,7 @@ def add_step_closure(
 
 
 class _Background:
-    """Runs closures in order on a thread of its own. The next one to be submitted raises an earlier's error."""
+    """Runs closures in order, on a thread of its own. `submit` raises an earlier closure's error."""
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "step closures")

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from torch_xla import _analysis
+from torch_xla._dynamo import config
 from wick import _compile, _device, _native
 from wick._compile import bare
 from wick._device import capture, ledger
@@ -42,6 +43,11 @@ def _metered(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[
     def call(*arguments: Any) -> Any:
         start = time.perf_counter_ns()
         if _native.device_pending() and any(map(capture.is_pending, arguments)):
+            if config.skip_input_data_check:
+                raise RuntimeError(
+                    "with skip_input_data_check, input data to dynamo graph can not be a pending ir: "
+                    "call torch_xla.sync() first"
+                )
             ledger.count("DynamoSyncInputExecuteTime")
             with _analysis.caused_by(_analysis.DYNAMO_INPUTS):
                 _device.materialize(arguments)

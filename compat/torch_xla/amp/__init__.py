@@ -21,7 +21,7 @@ class autocast(torch.autocast):
 
 
 class GradScaler(torch.amp.GradScaler):
-    """`torch.amp.GradScaler` for the device. It skips a step that overflowed, whatever `use_zero_grad` says."""
+    """PyTorch's, for the device. It skips a step that overflowed, whatever `use_zero_grad` says."""
 
     def __init__(self, *args: Any, use_zero_grad: bool = False, **kwargs: Any) -> None:
         super().__init__("xla", *args, **kwargs)

@@ -9,30 +9,30 @@ from typing import Any, TextIO
 
 import torch
 
-from torch_xla import _collectives, _devices, _moving, runtime
-from torch_xla._collectives import (
-    REDUCE_SUM,
-    Groups,
-    all_reduce,
-    collective_broadcast,
-)
-from torch_xla._steps import sync as mark_step
+from torch_xla import _collectives, _devices, _moving, _random, _steps, runtime
+from torch_xla._collectives import Groups
 from torch_xla.utils.utils import getenv_as
 from wick import _device, _native
 
-__all__ = [
-    *("REDUCE_AND", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_MUL", "REDUCE_OR", "REDUCE_SUM"),
-    *(
-        "all_gather",
-        "all_reduce",
-        "all_to_all",
-        "collective_broadcast",
-        "collective_permute",
-        "reduce_scatter",
-    ),
-    *("_maybe_convert_to_cpu", "add_step_closure", "get_local_ordinal", "is_xla_tensor", "mark_step"),
-    *("fork_rng", "get_rng_state", "set_rng_state"),
-]
+REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = _collectives.REDUCTIONS
+
+all_gather = _collectives.all_gather
+all_reduce = _collectives.all_reduce
+all_to_all = _collectives.all_to_all
+collective_broadcast = _collectives.collective_broadcast
+collective_permute = _collectives.collective_permute
+reduce_scatter = _collectives.reduce_scatter
+
+add_step_closure = _steps.add_step_closure
+mark_step = _steps.sync
+
+fork_rng = _random.fork_rng
+get_rng_state = _random.get_rng_state
+set_rng_state = _random.manual_seed
+
+get_local_ordinal = runtime.local_ordinal
+is_xla_tensor = _moving.is_xla_tensor
+_maybe_convert_to_cpu = _moving.to_cpu
 
 Device = torch.device | str
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from wick._device import ledger
-from wick._device.ledger import clear_counters, clear_metrics
 
-__all__ = ["clear_counters", "clear_metrics"]
+clear_counters = ledger.clear_counters
+clear_metrics = ledger.clear_metrics
 
 _SHORT_COUNTERS = ("CachedCompile", "UncachedCompile", "MarkStep", "DynamoExtractCompiledGraph")
 _SHORT_METRICS = ("CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime")

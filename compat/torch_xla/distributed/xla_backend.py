@@ -1,4 +1,4 @@
-"""The `xla` backend of `torch.distributed`, which is Gloo, and the `xla://` way to find the other processes."""
+"""The `xla` backend of `torch.distributed`, which is Gloo, and the `xla://` rendezvous."""
 
 from collections.abc import Iterator
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""Eager mode, in which each op runs as a program of its own when it is called, outside `torch_xla.compile`."""
+"""Eager mode: outside `torch_xla.compile`, each op runs when it is called, as a program of its own."""
 
 import contextlib
 from collections.abc import Iterator

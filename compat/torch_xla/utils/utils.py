@@ -120,7 +120,7 @@ def for_each_instance(value: Any, select_fn: Callable[[Any], bool], fn: Callable
 
 
 def for_each_instance_rewrite(value: Any, select_fn: Callable[[Any], bool], fn: Callable[[Any], Any]) -> Any:
-    """`value` with `fn` of each selected item in it. Only the containers and objects that change are copied."""
+    """`value` with `fn` of each selected item in it. Only the containers that change are copied."""
     seen: dict[int, tuple[Any, Any]] = {}  # holds the originals too, so that their ids stay theirs
 
     def rewrite(item: Any) -> Any:

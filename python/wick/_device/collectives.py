@@ -1,4 +1,4 @@
-"""`torch.distributed` on device tensors: each collective runs on the group's CPU backend, in the device's memory."""
+"""`torch.distributed` on device tensors: the group's CPU backend works on the device's own memory."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

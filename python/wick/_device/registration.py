@@ -22,8 +22,8 @@ from wick._device import (
 _ORIGINS = {
     "wick": "wick.device() chose it; use that alone, or in place of it the other interface.",
     "lazy": 'wick.lazy chose it; use torch.device("lazy").',
-    "xla": "Importing torch_xla chose it; use torch_xla.device(). Transformers and Accelerate import torch_xla "
-    "wherever it is installed, unless USE_TORCH_XLA=0 is set.",
+    "xla": "Importing torch_xla chose it; use torch_xla.device(). Transformers and Accelerate import "
+    "torch_xla wherever it is installed, unless USE_TORCH_XLA=0 is set.",
 }
 
 _lock = threading.Lock()

@@ -1,0 +1,66 @@
+"""The progress lines and TensorBoard summaries that scripts grown from PyTorch/XLA's examples write."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from torch_xla import runtime
+from wick._device import ledger
+
+
+def now(format: str = "%H:%M:%S") -> str:
+    return time.strftime(format)
+
+
+def get_summary_writer(logdir: str | None) -> Any:
+    if not logdir:
+        return None
+    from torch.utils.tensorboard import SummaryWriter  # which needs the tensorboard package
+
+    return SummaryWriter(logdir)
+
+
+def close_summary_writer(summary_writer: Any) -> None:
+    if summary_writer is not None:
+        summary_writer.close()
+
+
+def write_to_summary(
+    summary_writer: Any,
+    global_step: int | None = None,
+    dict_to_write: Mapping[str, Any] | None = None,
+    write_xla_metrics: bool = False,
+) -> None:
+    scalars = dict(dict_to_write or {})
+    if write_xla_metrics:
+        scalars |= {f"{name}__Value": count for name, count in ledger.counters().items()}
+        scalars |= {f"{name}__TotalSamples": metric.count for name, metric in ledger.metrics().items()}
+    for name, value in scalars.items() if summary_writer is not None else ():
+        summary_writer.add_scalar(name, value, global_step)
+
+
+def _print_line(kind: str, device: object, **fields: object) -> None:
+    given = (f"{name}={value}" for name, value in fields.items() if value is not None)
+    print("|", kind, f"Device={device}/{runtime.global_ordinal()}", *given, f"Time={now()}", flush=True)
+
+
+def print_training_update(
+    device: object,
+    step: int,
+    loss: float,
+    rate: float,
+    global_rate: float,
+    epoch: int | None = None,
+    summary_writer: Any = None,
+) -> None:
+    figures = {"Loss": f"{loss:.5f}", "Rate": f"{rate:.2f}", "GlobalRate": f"{global_rate:.2f}"}
+    _print_line("Training", device, Epoch=epoch, Step=step, **figures)
+    write_to_summary(summary_writer, None, {"examples/sec": rate, "average_examples/sec": global_rate})
+
+
+def print_test_update(
+    device: object, accuracy: float | None, epoch: int | None = None, step: int | None = None
+) -> None:
+    _print_line(
+        "Test", device, Step=step, Epoch=epoch, Accuracy=None if accuracy is None else f"{accuracy:.2f}"
+    )
