@@ -34,3 +34,9 @@ def run_on_device(function, *arguments):
 def run(request):
     """`run(function, *cpu_arguments)` gives the function's results on the CPU, through each front end."""
     return run_compiled if request.param == "compile" else run_on_device
+
+
+@pytest.fixture
+def on_device():
+    """As `run`, for sweeps of a lowering that both front ends share: the device alone is much quicker."""
+    return run_on_device

@@ -59,7 +59,7 @@ static void time_rows(const wk_workspace *workspace, const arrays *data, int64_t
            wk_gather(&rows, data->large, data->index, data->small, workspace));
     REPORT(title, "scatter", 2 * count * width,
            wk_scatter(&rows, data->large, data->index, data->small, workspace));
-    rows.accumulates = true;
+    rows.combination = WK_ADD_TO;
     REPORT(title, "scatter and add", 3 * count * width,
            wk_scatter(&rows, data->large, data->index, data->small, workspace));
 }

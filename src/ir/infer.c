@@ -100,6 +100,11 @@ static int fixed_operand(wk_op op, wk_dtype *dtype) {
     case WK_OP_gather:
     case WK_OP_philox: *dtype = WK_I64; return 1;
     case WK_OP_scatter: *dtype = WK_I64; return 2;
+    case WK_OP_bag_sum: /* and its offsets */
+    case WK_OP_resample:
+    case WK_OP_spread:
+    case WK_OP_window_max:
+    case WK_OP_window_argmax:
     case WK_OP_max_pool_grad: *dtype = WK_I32; return 1;
     default: return -1;
     }
@@ -112,7 +117,7 @@ static wk_status unify_dtypes(const wk_typing *typing) {
     int fixed = fixed_operand(node->op, &fixed_dtype);
     node->dtype = node->op == WK_OP_philox ? WK_I64 : typing->operands[fixed == 0]->dtype;
     for (int i = 0; i < node->operand_count; i++) {
-        wk_dtype expected = i == fixed ? fixed_dtype : node->dtype;
+        wk_dtype expected = i == fixed || (node->op == WK_OP_bag_sum && i == 2) ? fixed_dtype : node->dtype;
         if (typing->operands[i]->dtype != expected)
             return wk_fail(typing->error, WK_BAD_DTYPE, "%s: operand %d is %s, not %s", typing->name, i,
                            wk_dtype_name(typing->operands[i]->dtype), wk_dtype_name(expected));
@@ -148,7 +153,10 @@ static wk_status infer_write(const wk_typing *typing) {
     WK_TRY(wk_expect_attributes(typing, source->rank + (node->op == WK_OP_scatter ? 2 : 1)));
     WK_TRY(check_map(typing, source, node->op == WK_OP_update ? &node->shape : NULL));
     if (node->op == WK_OP_update) return WK_OK;
-    if (node->attributes[0] && !(wk_ops[WK_OP_eq].dtypes >> node->dtype & 1))
+    int64_t combination = node->attributes[0];
+    if (combination < 0 || combination > 4)
+        return wk_fail(typing->error, WK_BAD_ARGUMENT, "scatter: %" PRId64 " is no combination", combination);
+    if (combination && !(wk_ops[combination == 1 ? WK_OP_eq : WK_OP_mul].dtypes >> node->dtype & 1))
         return wk_fail(typing->error, WK_BAD_DTYPE, "scatter: cannot accumulate %s",
                        wk_dtype_name(node->dtype));
     return check_index(typing, typing->operands[2], source);
@@ -219,12 +227,16 @@ static wk_status infer_by_class(const wk_typing *typing) {
     case WK_REDUCTION: return infer_reduction(typing);
     case WK_KERNEL: break;
     }
+    if (wk_ops[typing->node->op].flags & WK_ALONG) return wk_infer_along(typing);
     switch (typing->node->op) {
+    case WK_OP_search: return wk_infer_search(typing);
+    case WK_OP_bag_sum: return wk_infer_bags(typing);
     case WK_OP_gather: return infer_read(typing);
     case WK_OP_scatter: return infer_write(typing);
     case WK_OP_shard:
         typing->node->shape = typing->operands[0]->shape;
         return wk_expect_attributes(typing, 1);
+    case WK_OP_wide_matmul:
     case WK_OP_matmul: return infer_matmul(typing);
     case WK_OP_conv:
     case WK_OP_conv_input_grad:

@@ -9,6 +9,8 @@
 #define INTEGER (BIT(WK_I32) | BIT(WK_I64))
 #define BITS (INTEGER | BIT(WK_BOOL))
 #define NUMBER (INTEGER | FLOAT)
+#define WIDE (INTEGER | BIT(WK_F64))
+#define SAMPLED (BIT(WK_I64) | FLOAT)
 #define COMPUTE (BITS | FLOAT)
 
 enum {
@@ -18,6 +20,8 @@ enum {
     ACTIVATION = WK_ACTIVATION,
     CHECKS = WK_CHECKS,
     TAKES_EPILOGUE = WK_TAKES_EPILOGUE,
+    PLAIN = WK_PLAIN,
+    ALONG = WK_ALONG,
 };
 
 const wk_op_info wk_ops[WK_OP_COUNT] = {

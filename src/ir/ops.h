@@ -18,6 +18,8 @@ enum {
     WK_ACTIVATION = 8, /* may end an epilogue */
     WK_CHECKS = 16,    /* may fail the run */
     WK_TAKES_EPILOGUE = 32,
+    WK_PLAIN = 64,  /* a kernel with no packed weight, no epilogue and no wish for channels-last */
+    WK_ALONG = 128, /* a kernel that treats each line along one axis alone */
 };
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* What infer.c shares with the rules for windowed ops in infer_windows.c. */
+/* What infer.c shares with the rules in the other infer_ files. */
 #ifndef WK_IR_TYPING_H
 #define WK_IR_TYPING_H
 
@@ -17,5 +17,8 @@ wk_status wk_expect_attributes(const wk_typing *typing, int count);
 wk_status wk_infer_attention(const wk_typing *typing);
 wk_status wk_infer_conv(const wk_typing *typing);
 wk_status wk_infer_pool(const wk_typing *typing);
+wk_status wk_infer_along(const wk_typing *typing);
+wk_status wk_infer_search(const wk_typing *typing);
+wk_status wk_infer_bags(const wk_typing *typing);
 
 #endif

@@ -5,6 +5,9 @@
 #include "base/shape.h"
 #include "base/team.h"
 
+/* What a scatter does to the entry that is in place. The extremes keep NaN. */
+typedef enum { WK_REPLACE, WK_ADD_TO, WK_MULTIPLY_BY, WK_KEEP_LARGER, WK_KEEP_SMALLER } wk_combination;
+
 /* Element i of `shape`, which is not empty, pairs values[i . value_strides] with
  * table[table_map(i) + index[i . index_strides]]. */
 typedef struct {
@@ -13,15 +16,14 @@ typedef struct {
     wk_map table_map;
     int64_t value_strides[WK_MAX_RANK], index_strides[WK_MAX_RANK];
     int64_t table_count;
-    bool accumulates; /* scatter adds instead of writing */
+    wk_combination combination;
 } wk_indexing;
 
-/* Whether every position lies in the table. Costs time in proportion to the indices, not the elements. */
-bool wk_indexing_in_bounds(const wk_indexing *indexing, const int64_t *index);
-/* Both need positions that are in bounds. Scatter's result is that of going in row-major order. */
-void wk_gather(const wk_indexing *indexing, const void *table, const int64_t *index, void *values,
+/* Both are false if a position lies outside the table; a scatter has then written nothing. Its result is that
+ * of going in row-major order. */
+bool wk_gather(const wk_indexing *indexing, const void *table, const int64_t *index, void *values,
                const wk_workspace *workspace);
-void wk_scatter(const wk_indexing *indexing, void *table, const int64_t *index, const void *values,
+bool wk_scatter(const wk_indexing *indexing, void *table, const int64_t *index, const void *values,
                 const wk_workspace *workspace);
 
 #endif

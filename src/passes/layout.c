@@ -17,6 +17,7 @@ typedef struct {
 static const wk_node *node_of(const chooser *self, wk_id id) { return &self->rewrite.to->nodes[id]; }
 
 static bool is_image_operand(const wk_node *node, int i) {
+    if (wk_ops[node->op].flags & WK_PLAIN) return false;
     switch (node->op) {
     case WK_OP_matmul:
     case WK_OP_gather:
@@ -140,7 +141,27 @@ static wk_map with_dense_rows(const wk_shape *shape, wk_map layout) {
     return shape->sizes[last] == 1 || layout.strides[last] == 1 ? layout : wk_map_row_major(shape);
 }
 
+/* Lines may lie in any dense order, which the result keeps; but groups of taps need the batch outermost. */
+static bool keeps_order(const chooser *self, const wk_node *node) {
+    const wk_shape *shape = &node_of(self, node->operands[0])->shape;
+    const wk_map *layout = &self->layouts[node->operands[0]];
+    if (!(wk_ops[node->op].flags & WK_ALONG) || !is_in_memory(self, node->operands[0])) return false;
+    bool has_groups = node->operand_count > 1 && node_of(self, node->operands[1])->shape.sizes[0] > 1;
+    return wk_map_is_dense(shape, layout) && shape->sizes[node->attributes[0]] > 1 &&
+           (!has_groups || layout->strides[0] * shape->sizes[0] == wk_shape_count(shape));
+}
+
+static wk_map prepare_plain_kernel(chooser *self, wk_node *node) {
+    bool keeps = keeps_order(self, node);
+    for (int i = keeps; i < node->operand_count; i++)
+        if (node->op != WK_OP_wide_matmul || !is_in_memory(self, node->operands[i]))
+            node->operands[i] = in_row_major(self, node->operands[i]);
+    return keeps ? wk_map_dense_like(&node->shape, &self->layouts[node->operands[0]])
+                 : wk_map_row_major(&node->shape);
+}
+
 static wk_map prepare_kernel(chooser *self, wk_node *node, wk_id old) {
+    if (wk_ops[node->op].flags & WK_PLAIN) return prepare_plain_kernel(self, node);
     for (int i = wk_has_base(node); i < node->operand_count; i++) {
         wk_id *operand = &node->operands[i];
         bool is_bound = node->epilogue & WK_WITH_CLAMP && i >= wk_epilogue_operand(node, WK_WITH_CLAMP);

@@ -76,15 +76,11 @@ static bool run_pool(const wk_step *step, const wk_call *call) {
 static bool run_indexing(const wk_step *step, const wk_call *call) {
     void *const *at = call->addresses;
     const int64_t *index = at[step->node.operand_count - 1];
-    if (!wk_indexing_in_bounds(&step->indexing, index)) {
-        *call->fault = (wk_fault){step->node.origin, -1, 0};
-        return false;
-    }
-    if (step->node.op == WK_OP_gather)
-        wk_gather(&step->indexing, at[0], index, at[2], &call->workspace);
-    else
-        wk_scatter(&step->indexing, at[3], index, at[1], &call->workspace);
-    return true;
+    bool is_in_bounds = step->node.op == WK_OP_gather
+                            ? wk_gather(&step->indexing, at[0], index, at[2], &call->workspace)
+                            : wk_scatter(&step->indexing, at[3], index, at[1], &call->workspace);
+    if (!is_in_bounds) *call->fault = (wk_fault){step->node.origin, -1, 0};
+    return is_in_bounds;
 }
 
 /* A kernel's operands and then its result. */
@@ -170,7 +166,7 @@ static void prepare_indexing(wk_step *step, const arrays *all) {
                               .shape = *all->shapes[values],
                               .table_map = wk_node_map(node),
                               .table_count = wk_shape_count(all->shapes[0]),
-                              .accumulates = node->op == WK_OP_scatter && node->attributes[0]};
+                              .combination = node->op == WK_OP_scatter ? node->attributes[0] : WK_REPLACE};
     for (int d = 0; d < indexing->shape.rank; d++) {
         int own = d - (indexing->shape.rank - all->shapes[index]->rank);
         indexing->value_strides[d] = all->references[values].map.strides[d];
@@ -192,6 +188,10 @@ static uint64_t pack_key(const wk_step *step, const arrays *all, wk_target targe
 void wk_prepare_kernel(wk_step *step, const wk_schedule *schedule, const wk_task *task, wk_target target) {
     const wk_graph *graph = schedule->graph;
     const wk_node *node = &graph->nodes[task->node];
+    if (wk_ops[node->op].flags & WK_PLAIN) {
+        wk_prepare_plain_kernel(step, graph, task);
+        return;
+    }
     arrays all = {.node = node, .references = task->references};
     for (int i = 0; i <= WK_MAX_OPERANDS; i++)
         all.shapes[i] = i < node->operand_count ? &graph->nodes[node->operands[i]].shape : &node->shape;

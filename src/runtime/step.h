@@ -7,7 +7,11 @@
 #include "kernels/conv.h"
 #include "kernels/gemm.h"
 #include "kernels/indexing.h"
+#include "kernels/order.h"
 #include "kernels/pool.h"
+#include "kernels/resample.h"
+#include "kernels/scan.h"
+#include "kernels/wide_gemm.h"
 #include "passes/schedule.h"
 #include "runtime/program.h"
 #include <stdatomic.h>
@@ -59,6 +63,13 @@ struct wk_step {
         };
         wk_pool pool;
         wk_indexing indexing;
+        struct {
+            wk_along along;
+            wk_order order;
+            bool searches_right;
+        };
+        wk_resampling resampling;
+        wk_wide_gemm wide_gemm;
     };
     float bounds[2]; /* of an epilogue's clamp, where they are constants */
     bool is_constant_bound[2];
@@ -97,6 +108,8 @@ bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team);
 /* Fills in how a kernel task runs and what it needs; not its places. */
 void wk_prepare_kernel(wk_step *step, const wk_schedule *schedule, const wk_task *task, wk_target target);
 void wk_prepare_attention(wk_step *step, const wk_graph *graph, const wk_task *task, wk_target target);
+/* The part of that for ops that are WK_PLAIN. */
+void wk_prepare_plain_kernel(wk_step *step, const wk_graph *graph, const wk_task *task);
 /* The same for a loop, whose plan goes into `arena`. */
 void wk_prepare_loop(wk_step *step, const wk_loop *loop, wk_target target, wk_arena *arena);
 

@@ -43,12 +43,21 @@ static char *copy_of(const char *bytes, int64_t count) {
     return memcpy(copy, bytes, (size_t)count);
 }
 
-static void add_element(wk_dtype dtype, void *sum, const void *value) {
-    if (dtype == WK_BOOL) *(bool *)sum = *(bool *)sum || *(const bool *)value;
-    if (dtype == WK_I32) *(uint32_t *)sum += *(const uint32_t *)value;
-    if (dtype == WK_I64) *(uint64_t *)sum += *(const uint64_t *)value;
-    if (dtype == WK_F32) *(float *)sum += *(const float *)value;
-    if (dtype == WK_F64) *(double *)sum += *(const double *)value;
+#define COMBINE(Type, Wrapping)                                                                              \
+    do {                                                                                                     \
+        if (combination == WK_ADD_TO) *(Wrapping *)entry += *(const Wrapping *)value;                        \
+        if (combination == WK_MULTIPLY_BY) *(Wrapping *)entry *= *(const Wrapping *)value;                   \
+        if ((combination == WK_KEEP_LARGER && *(const Type *)value > *(Type *)entry) ||                      \
+            (combination == WK_KEEP_SMALLER && *(const Type *)value < *(Type *)entry))                       \
+            *(Type *)entry = *(const Type *)value;                                                           \
+    } while (0)
+
+static void combine(wk_combination combination, wk_dtype dtype, void *entry, const void *value) {
+    if (dtype == WK_BOOL) *(bool *)entry = *(bool *)entry || *(const bool *)value;
+    if (dtype == WK_I32) COMBINE(int32_t, uint32_t);
+    if (dtype == WK_I64) COMBINE(int64_t, uint64_t);
+    if (dtype == WK_F32) COMBINE(float, float);
+    if (dtype == WK_F64) COMBINE(double, double);
 }
 
 static void check_transfers(const wk_workspace *workspace, void *context) {
@@ -57,14 +66,16 @@ static void check_transfers(const wk_workspace *workspace, void *context) {
     int64_t size = wk_dtype_size(indexing->dtype), table_bytes = indexing->table_count * size;
     char *gathered = copy_of(test->values, test->count * size);
     char *scattered = copy_of(test->table, table_bytes), *expected = copy_of(test->table, table_bytes);
-    wk_gather(indexing, test->table, test->index, gathered, workspace);
-    wk_scatter(indexing, scattered, test->index, test->values, workspace);
+    CHECK(wk_gather(indexing, test->table, test->index, gathered, workspace) &&
+              wk_scatter(indexing, scattered, test->index, test->values, workspace),
+          "valid positions are refused");
     for (int64_t element = 0; element < test->count; element++) {
         place at = place_of(test, element);
         CHECK(memcmp(gathered + at.value * size, test->table + at.position * size, (size_t)size) == 0,
               "gathered element %ld", (long)element);
-        if (indexing->accumulates)
-            add_element(indexing->dtype, expected + at.position * size, test->values + at.value * size);
+        if (indexing->combination != WK_REPLACE)
+            combine(indexing->combination, indexing->dtype, expected + at.position * size,
+                    test->values + at.value * size);
         else
             memcpy(expected + at.position * size, test->values + at.value * size, (size_t)size);
     }
@@ -75,19 +86,30 @@ static void check_transfers(const wk_workspace *workspace, void *context) {
     free(expected);
 }
 
+static bool refuses(const wk_indexing *indexing, const problem *test) {
+    const wk_workspace workspace = {.target = {WK_PORTABLE, 1}};
+    int64_t size = wk_dtype_size(indexing->dtype), table_bytes = test->indexing.table_count * size;
+    char *values = copy_of(test->values, test->count * size), *table = copy_of(test->table, table_bytes);
+    bool refused = !wk_gather(indexing, table, test->index, values, &workspace) &&
+                   !wk_scatter(indexing, table, test->index, test->values, &workspace);
+    CHECK(memcmp(table, test->table, (size_t)table_bytes) == 0, "a scatter that fails has written");
+    free(values);
+    free(table);
+    return refused;
+}
+
 /* The table is exactly as large as the positions need. */
 static void check_bounds(problem *test) {
     wk_indexing *indexing = &test->indexing;
-    CHECK(wk_indexing_in_bounds(indexing, test->index), "valid positions are refused");
     wk_indexing shorter = *indexing, shifted = *indexing;
     shorter.table_count--;
     shifted.table_map.offset--;
-    CHECK(!wk_indexing_in_bounds(&shorter, test->index), "a position past the end is accepted");
-    CHECK(!wk_indexing_in_bounds(&shifted, test->index), "position -1 is accepted");
+    CHECK(refuses(&shorter, test), "a position past the end is accepted");
+    CHECK(refuses(&shifted, test), "position -1 is accepted");
     int64_t *entry = &test->index[random_between(0, test->index_count - 1)], valid = *entry;
     for (int i = 0; i < 2; i++) {
         *entry = i ? INT64_MAX : INT64_MIN;
-        CHECK(!wk_indexing_in_bounds(indexing, test->index), "an index that overflows is accepted");
+        CHECK(refuses(indexing, test), "an index that overflows is accepted");
     }
     *entry = valid;
 }
@@ -105,9 +127,10 @@ static void fit_table(problem *test) {
 /* With `rows`, the index is constant along the last dimension and both arrays are dense along it. */
 static void check_indexing(wk_shape shape, bool rows, int threads) {
     wk_dtype dtype = random_between(0, 2) ? (wk_dtype)random_between(0, WK_DTYPE_COUNT - 1) : WK_F32;
-    bool can_add = dtype == WK_BOOL || (wk_dtype_size(dtype) >= 4);
-    problem test = {
-        {.dtype = dtype, .shape = shape, .accumulates = can_add && random_between(0, 1)}, 1, 1, 0, 0, 0};
+    wk_combination last = dtype == WK_BOOL            ? WK_ADD_TO
+                          : wk_dtype_size(dtype) >= 4 ? WK_KEEP_SMALLER
+                                                      : WK_REPLACE;
+    problem test = {{.dtype = dtype, .shape = shape, .combination = random_between(0, last)}, 1, 1, 0, 0, 0};
     bool column_major = !rows && random_between(0, 2) == 0;
     for (int i = 0; i < shape.rank; i++) {
         int d = column_major ? i : shape.rank - 1 - i;
@@ -133,11 +156,6 @@ static void check_indexing(wk_shape shape, bool rows, int threads) {
     free(test.values);
 }
 
-static void check_map_that_overflows(void) {
-    wk_indexing indexing = {WK_F32, {1, {5}}, {0, {INT64_C(1) << 62}}, {1}, {0}, 10, false};
-    CHECK(!wk_indexing_in_bounds(&indexing, (int64_t[]){0}), "4 * 2^62 wraps to 0");
-}
-
 int main(void) {
     for (int i = 0; i < 600; i++) {
         wk_shape shape = {.rank = (int)random_between(0, 4)};
@@ -146,6 +164,5 @@ int main(void) {
     }
     for (int i = 0; i < 20; i++)
         check_indexing((wk_shape){3, {3, random_between(60, 120), random_between(60, 120)}}, i % 4, 3);
-    check_map_that_overflows();
     return 0;
 }

@@ -5,6 +5,7 @@ Dimensions may be negative, and a value without dimensions accepts 0 and -1, as 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
 import torch
 
@@ -191,12 +192,21 @@ def gather(x: Value, shift: Value, shape: Sequence[int], strides: Sequence[int])
     return node("gather", x, shift, attributes=(0, *shape, *strides))
 
 
-def scatter(base: Value, source: Value, shift: Value, strides: Sequence[int], accumulate: bool) -> Value:
+# How a scatter combines an element with the one in place: False replaces it, and True adds.
+Combination = bool | Literal["prod", "amax", "amin"]
+_COMBINATIONS = (False, True, "prod", "amax", "amin")
+
+
+def scatter(
+    base: Value, source: Value, shift: Value, strides: Sequence[int], accumulate: Combination
+) -> Value:
     if source.count == 0:
         return base
     dtype = compute_dtype(base.dtype) if accumulate else base.dtype
     operands = (base.to(dtype), source.to(dtype), shift)
-    return node("scatter", *operands, attributes=(int(accumulate), 0, *strides)).to(base.dtype)
+    return node("scatter", *operands, attributes=(_COMBINATIONS.index(accumulate), 0, *strides)).to(
+        base.dtype
+    )
 
 
 def _slices(x: Value, dim: int, index: Value) -> tuple[Value, Shape, Shape]:
@@ -210,7 +220,7 @@ def take_slices(x: Value, dim: int, index: Value) -> Value:
     return gather(x, *_slices(x, axis(x, dim), index))
 
 
-def put_slices(base: Value, dim: int, index: Value, source: Value, accumulate: bool) -> Value:
+def put_slices(base: Value, dim: int, index: Value, source: Value, accumulate: Combination) -> Value:
     shift, shape, strides = _slices(base, axis(base, dim), index)
     return scatter(base, expand(source, shape), shift, strides, accumulate)
 

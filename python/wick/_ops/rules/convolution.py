@@ -1,72 +1,62 @@
-"""Convolution in one and two dimensions, plain and transposed, and its gradients.
+"""Convolution in one to three dimensions, plain and transposed, and its gradients.
 
 These rules make eager's checks themselves: a probe would start oneDNN, and miniatures do not keep the
 arithmetic between channels and groups.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from wick._ops import ir
-from wick._ops.registry import lowers
-from wick._ops.values import Shape, Value, need, node, row_major
+from wick._ops.probes import full_size
+from wick._ops.registry import aten, lowers
+from wick._ops.rules.convolution_forms import Geometry, convolve, input_gradient, weight_gradient
+from wick._ops.values import Shape, Value, need, row_major
 
 
-class Geometry(NamedTuple):
-    """Pairs are height, then width. A one-dimensional convolution has height 1."""
-
-    stride: Shape
-    padding: Shape
-    dilation: Shape
-    output_padding: Shape
-    transposed: bool
-    groups: int
-
-    def apply(self, op: str, x: Value, y: Value, size: Sequence[int] = ()) -> Value:
-        attributes = (*self.stride, *self.padding, *self.dilation, self.groups, *size)
-        return node(op, x, y, attributes=attributes)
-
-
-def _geometry(x: Value, lists: Sequence[Sequence[int]], transposed: bool, groups: int) -> Geometry:
-    need(x.rank in (3, 4) and all(len(each) in (1, x.rank - 2) for each in lists), "one or two dimensions")
-    stride, padding, dilation, output_padding = (
-        (each[0] if x.rank == 4 else neutral, each[-1])
+def _geometry(x: Value, lists: Sequence[Sequence[int]], groups: int) -> tuple[Geometry, Shape]:
+    """And the output padding. A one-dimensional convolution has height 1."""
+    rank = x.rank - 2
+    need(1 <= rank <= 3 and all(len(each) in (1, rank) for each in lists), "one to three dimensions")
+    stride, padding, dilation, extra = (
+        (neutral, each[0]) if rank == 1 else tuple(each) * (rank // len(each))
         for each, neutral in zip(lists, (1, 0, 1, 0), strict=True)
     )
-    need(min(*stride, *dilation, groups) > 0 and min(*padding, *output_padding) >= 0, "a valid geometry")
-    return Geometry(stride, padding, dilation, output_padding, transposed, groups)
+    need(min(*stride, *dilation, groups) > 0 and min(*padding, *extra) >= 0, "a valid geometry")
+    return Geometry(stride, padding, dilation, groups), extra
 
 
 def _as_image(x: Value) -> Value:
-    return (x if x.rank == 4 else ir.unsqueeze(x, 2)).widened()
+    return (x if x.rank > 3 else ir.unsqueeze(x, 2)).widened()
 
 
-def _output_shape(x: Value, weight: Value, geometry: Geometry) -> Shape:
-    """Of a convolution of images, which this checks."""
-    groups = geometry.groups
-    inputs, outputs = weight.shape[1] * groups, weight.shape[0]
-    if geometry.transposed:
+def _output_shape(x: Value, weight: Value, geometry: Geometry, transposed: bool, extra: Shape) -> Shape:
+    """Of a convolution of images or volumes, which this checks."""
+    inputs, outputs = weight.shape[1] * geometry.groups, weight.shape[0]
+    sizes = geometry.result_size(x.shape[2:], weight.shape[2:])
+    if transposed:
         inputs, outputs = outputs, inputs
-    need(weight.shape[0] % groups == 0 and x.shape[1] == inputs, "matching channels")
-    sizes = []
-    for size, kernel, stride, padding, dilation, extra in zip(
-        x.shape[2:], weight.shape[2:], *geometry[:4], strict=True
-    ):
-        reach = dilation * (kernel - 1) + 1
-        if geometry.transposed:
-            need(extra < stride, "less output padding than stride")
-            sizes.append((size - 1) * stride - 2 * padding + reach + extra)
-        else:
-            sizes.append((size + 2 * padding - reach) // stride + 1)
+        axes = list(zip(x.shape[2:], weight.shape[2:], *geometry[:3], extra, strict=True))
+        need(all(more < max(stride, gap) for _, _, stride, _, gap, more in axes), "less output padding")
+        sizes = tuple(
+            (size - 1) * stride - 2 * padding + gap * (taps - 1) + 1 + more
+            for size, taps, stride, padding, gap, more in axes
+        )
+    need(weight.shape[0] % geometry.groups == 0 and x.shape[1] == inputs, "matching channels")
     need(min(sizes) > 0, "a kernel that fits")
     return (x.shape[0], outputs, *sizes)
 
 
+def _extended(x: Value, size: Shape) -> Value:
+    """With zeros up to that size: output padding of a stride or more makes room for windows that x lacks."""
+    shape = (*x.shape[:2], *size)
+    return x if shape == x.shape else ir.update(ir.zeros(x.dtype, shape), x, row_major(shape))
+
+
 def _check_operands(x: Value, weight: Value) -> None:
-    need(x.dtype == weight.dtype and x.is_float and x.dtype != torch.float64, "single or half precision")
-    need(x.rank == weight.rank and x.count and weight.count, "operands of one rank, with elements")
+    need(x.dtype == weight.dtype and (x.is_float or x.dtype == torch.int64), "floats or int64")
+    need(x.rank == weight.rank and weight.count and 0 not in x.shape[1:], "one rank, and elements")
 
 
 def _looks_channels_last(shape: Shape, strides: Shape) -> bool:
@@ -74,14 +64,14 @@ def _looks_channels_last(shape: Shape, strides: Shape) -> bool:
     least = strides[1]
     if least == 0:
         return False
-    for dim in (1, 3, 2, 0):
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
         if strides[dim] < least or (dim == 0 and least == strides[1]):
             return False
         least = strides[dim] * shape[dim]
     return True
 
 
-def _is_channels_last(x: Value, weight: Value) -> bool:
+def _suggests_channels_last(x: Value, weight: Value) -> bool:
     layouts = [(each.shape, each.meta.strides) for each in (x, weight)]
     if x.rank == 3:
         # Eager makes the input contiguous, unless only strides of size 1 are off, and unsqueezes both.
@@ -94,13 +84,24 @@ def _is_channels_last(x: Value, weight: Value) -> bool:
     return any(_looks_channels_last(*layout) for layout in layouts)
 
 
+def _is_channels_last(x: Value, weight: Value, geometry: Geometry, transposed: bool, extra: Shape) -> bool:
+    if not _suggests_channels_last(x, weight) or not x.count:
+        return False
+    if x.rank < 5 and x.is_float and x.dtype != torch.float64:
+        return True
+    # Here the layout depends on which of its kernels eager takes.
+    lists = {name: each[2 - x.rank :] for name, each in zip(Geometry._fields[:3], geometry[:3], strict=True)}
+    rest = {"transposed": transposed, "output_padding": extra[2 - x.rank :], "groups": geometry.groups}
+    result = full_size(aten("convolution"), {"input": x, "weight": weight, "bias": None, **lists, **rest})
+    return bool(result.strides[1] == 1 and result.strides[-1] == result.shape[1])
+
+
 def _finished(image: Value, like: Value, channels_last: bool) -> Value:
     """The image with the dtype and rank of `like`, and eager's strides."""
-    _, channels, height, width = image.shape
-    interleaved = (height * width * channels, 1, width * channels, channels)
-    strides = interleaved if channels_last else row_major(image.shape)
-    value = (image if like.rank == 4 else ir.drop(image, [2])).to(like.dtype)
-    value.strides = strides if like.rank == 4 else ir.replaced(strides, 2)
+    batch, *pixel, channel = row_major((image.shape[0], *image.shape[2:], image.shape[1]))
+    strides = (batch, channel, *pixel) if channels_last else row_major(image.shape)
+    value = (image if like.rank > 3 else ir.drop(image, [2])).to(like.dtype)
+    value.strides = strides if like.rank > 3 else ir.replaced(strides, 2)
     return value
 
 
@@ -117,17 +118,20 @@ def convolution(
     groups: int,
 ) -> Value:
     _check_operands(x, weight)
-    geometry = _geometry(x, (stride, padding, dilation, output_padding), transposed, groups)
+    geometry, extra = _geometry(x, (stride, padding, dilation, output_padding), groups)
     image, kernel = _as_image(x), _as_image(weight)
-    shape = _output_shape(image, kernel, geometry)
-    if transposed:
-        y = geometry.apply("conv_input_grad", image, kernel, shape[2:])
+    shape = _output_shape(image, kernel, geometry, transposed, extra)
+    if not x.count:
+        y = ir.zeros(image.dtype, shape)
+    elif transposed:
+        image = _extended(image, geometry.result_size(shape[2:], kernel.shape[2:]))
+        y = input_gradient(image, kernel, shape[2:], geometry)
     else:
-        y = geometry.apply("conv", image, kernel)
+        y = convolve(image, kernel, geometry)
     if bias is not None:
         need(bias.shape == (shape[1],) and bias.dtype == x.dtype, "one bias for each channel")
-        y = y + ir.along(bias.widened(), 1, 4)
-    return _finished(y, x, _is_channels_last(x, weight))
+        y = y + ir.along(bias.widened(), 1, y.rank)
+    return _finished(y, x, _is_channels_last(x, weight, geometry, transposed, extra))
 
 
 @lowers("convolution_backward", probe=None)
@@ -146,17 +150,21 @@ def convolution_backward(
 ) -> tuple[Value | None, ...]:
     _check_operands(x, weight)
     _check_operands(grad, weight)
-    geometry = _geometry(x, (stride, padding, dilation, output_padding), transposed, groups)
+    geometry, extra = _geometry(x, (stride, padding, dilation, output_padding), groups)
     grad, image, kernel = _as_image(grad), _as_image(x), _as_image(weight)
-    need(grad.shape == _output_shape(image, kernel, geometry), "a gradient shaped like the output")
+    need(grad.shape == _output_shape(image, kernel, geometry, transposed, extra), "the output's shape")
     # The weight's gradient comes first: it is the last use of x, whose memory the input's can then have.
-    if transposed:
-        for_weight = geometry.apply("conv_weight_grad", image, grad, kernel.shape[2:])
-        for_input = geometry.apply("conv", grad, kernel)
+    if not x.count:
+        for_weight, for_input = ir.zeros(kernel.dtype, kernel.shape), ir.zeros(image.dtype, image.shape)
+    elif transposed:
+        extended = _extended(image, geometry.result_size(grad.shape[2:], kernel.shape[2:]))
+        for_weight = weight_gradient(extended, grad, kernel.shape[2:], geometry)
+        for_input = ir.view(convolve(grad, kernel, geometry), image.shape, row_major(extended.shape))
     else:
-        for_weight = geometry.apply("conv_weight_grad", grad, image, kernel.shape[2:])
-        for_input = geometry.apply("conv_input_grad", grad, kernel, image.shape[2:])
-    for_bias = ir.drop(ir.total(grad, [0, 2, 3]), [0, 2, 3]).to(x.dtype)
-    channels_last = _is_channels_last(x, weight)
+        for_weight = weight_gradient(grad, image, kernel.shape[2:], geometry)
+        for_input = input_gradient(grad, kernel, image.shape[2:], geometry)
+    others = [0, *range(2, grad.rank)]
+    for_bias = ir.drop(ir.total(grad, others), others).to(x.dtype)
+    channels_last = _is_channels_last(x, weight, geometry, transposed, extra)
     grads = (_finished(for_input, x, channels_last), _finished(for_weight, x, channels_last), for_bias)
     return tuple(each if is_wanted else None for each, is_wanted in zip(grads, wanted, strict=True))

@@ -1,15 +1,19 @@
 """Reading and writing at indices that are data. Every index passes a `require` before it is used."""
 
 import functools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from wick._ops import ir
-from wick._ops.probes import full_size, miniature
+from wick._ops.probes import Arguments, full_size, miniature
 from wick._ops.registry import lowers
+from wick._ops.rules.scans import scan
 from wick._ops.values import Number, Shape, Value, constant, need, row_major
+from wick._torch_private import OpOverload
 
 Indices = Sequence[Value | None]
 
@@ -53,16 +57,39 @@ def index(x: Value, indices: Indices) -> Value:
     return ir.gather(x, *_advanced(x, indices))
 
 
+def _spread_over_hits(mask: Value, rows: Value) -> Value:
+    """One of the rows for each element of the mask: the next one where it is true."""
+    hits, count = ir.reshape(mask, (mask.count,)).to(torch.int64), rows.shape[0]
+    total = ir.total(hits, [0])
+    message = f"shape mismatch: a value with {count} rows cannot be broadcast to {{}} indexed rows"
+    last = ir.require(total, total.eq(count), RuntimeError, message) - 1
+    positions = ir.clamp(scan("cumsum", hits, 0) - 1, 0, last)
+    return ir.take_slices(rows, 0, ir.reshape(positions, mask.shape))
+
+
 def _put_under_mask(x: Value, dim: int, mask: Value, value: Value, accumulate: bool) -> Value:
-    """Without counting the mask, only a value that is the same for every hit can be placed."""
     trailing = x.rank - dim - mask.rank
-    need(mask.dtype == torch.bool and (value.count == 1 or value.rank <= trailing), "one value for all hits")
+    need(mask.dtype == torch.bool and x.count and value.count, "a bool mask, and elements")
+    if value.count > 1 and value.rank > trailing:
+        need(value.rank == trailing + 1, "values that are the same along the dimensions before the mask")
+        value = _spread_over_hits(mask, value) if value.shape[0] > 1 else ir.drop(value, [0])
     value = ir.reshape(value, ()) if value.count == 1 else value
     new = (x.widened() + value.widened()).to(x.dtype) if accumulate else value
     return ir.select(ir.reshape(mask, (*mask.shape, *[1] * trailing)), new, x)
 
 
-@lowers("index_put", "_unsafe_index_put", "_index_put_impl")
+def _probe_put(op: OpOverload, arguments: Arguments) -> Any:
+    """A dummy mask has no hits, so it gets one row of values, which broadcasts."""
+    given = [(dim, each) for dim, each in enumerate(arguments["indices"]) if each is not None]
+    values = arguments["values"]
+    if len(given) == 1 and _is_mask(given[0][1]) and values.count:
+        dim, mask = given[0]
+        if values.rank == arguments["self"].rank - dim - mask.rank + 1:
+            arguments = {**arguments, "values": Value(None, values.dtype, (1, *values.shape[1:]))}
+    return miniature()(op, arguments)
+
+
+@lowers("index_put", "_unsafe_index_put", "_index_put_impl", probe=_probe_put)
 def index_put(x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
     given = [(dim, each) for dim, each in enumerate(indices) if each is not None]
     values = values.to(x.dtype)
@@ -85,7 +112,7 @@ def index_select(x: Value, dim: int, index: Value) -> Value:
     return taken if x.rank else ir.reshape(taken, ())
 
 
-def _put_slices(x: Value, dim: int, index: Value, source: Value, accumulate: bool) -> Value:
+def _put_slices(x: Value, dim: int, index: Value, source: Value, accumulate: ir.Combination) -> Value:
     return ir.reshape(ir.put_slices(ir.at_least_1d(x), dim, index, source, accumulate), x.shape)
 
 
@@ -126,7 +153,7 @@ def gather(x: Value, dim: int, index: Value) -> Value:
     return ir.reshape(ir.gather(x, shift, shift.shape, strides), index.shape)
 
 
-def _scatter(x: Value, dim: int, index: Value, source: Value | Number, accumulate: bool) -> Value:
+def _scatter(x: Value, dim: int, index: Value, source: Value | Number, accumulate: ir.Combination) -> Value:
     if index.count == 0:
         return x
     shift, strides = _elementwise_positions(x, dim, index)
@@ -146,18 +173,59 @@ def scatter_add(x: Value, dim: int, index: Value, source: Value) -> Value:
     return _scatter(x, dim, index, source, accumulate=True)
 
 
+_REDUCTIONS: dict[str, ir.Combination] = {
+    "sum": True, "add": True, "mean": True, "prod": "prod", "multiply": "prod", "amax": "amax", "amin": "amin"
+}  # fmt: skip
+
+
+def _identity(combination: ir.Combination, dtype: torch.dtype) -> float:
+    if combination in (True, "prod"):
+        return int(combination == "prod")
+    if dtype.is_floating_point:
+        return -math.inf if combination == "amax" else math.inf
+    return torch.iinfo(dtype).min if combination == "amax" else torch.iinfo(dtype).max
+
+
+def _reduced(
+    put: Callable[[Value, Value | Number, ir.Combination], Value],
+    x: Value,
+    source: Value | Number,
+    how: str,
+    includes_self: bool,
+) -> Value:
+    """`put` scatters a source, or one number for each of its elements, into a base."""
+    need(how in _REDUCTIONS and (how != "mean" or x.dtype != torch.bool), "a known reduction")
+    combination, base = _REDUCTIONS[how], x.widened()
+    source = source.widened() if isinstance(source, Value) else source
+    if not includes_self:
+        base = put(base, Number(_identity(combination, base.dtype)), False)
+    total = put(base, source, combination)
+    if how != "mean":
+        return total
+    counts = ir.maximum(put(constant(includes_self, base.dtype, x.shape), Number(1), True), 1)
+    if x.is_float:
+        return total / counts
+    total = total.to(x.dtype).widened()
+    return total / counts - (ir.fmod(total, counts) < 0).to(total.dtype)
+
+
 @lowers("scatter_reduce.two", "scatter.reduce", "scatter.value_reduce")
 def scatter_reduce(
     x: Value, dim: int, index: Value, source: Value | Number, how: str, includes_self: bool = True
 ) -> Value:
-    need(how in ("sum", "add", "mean") and (how != "mean" or x.is_float), "a sum or a mean")
-    base = x if includes_self else _scatter(x, dim, index, Number(0), accumulate=False)
-    total = _scatter(base, dim, index, source, accumulate=True)
-    if how != "mean":
-        return total
-    total = total.widened()
-    counts = _scatter(constant(includes_self, total.dtype, x.shape), dim, index, Number(1), accumulate=True)
-    return total / ir.maximum(counts, 1)
+    if isinstance(source, Number):
+        source = ir.expand(source.checked(x.dtype), index.shape)
+    return _reduced(lambda base, *rest: _scatter(base, dim, index, *rest), x, source, how, includes_self)
+
+
+@lowers("index_reduce")
+def index_reduce(x: Value, dim: int, index: Value, source: Value, how: str, includes_self: bool) -> Value:
+    index = _slice_index(x, dim, index, IndexError)
+
+    def put(base: Value, values: Value | Number, combination: ir.Combination) -> Value:
+        return _put_slices(base, dim, index, base.peer(values), combination)
+
+    return _reduced(put, x, source, how, includes_self)
 
 
 @lowers("take")

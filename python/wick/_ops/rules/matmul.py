@@ -6,9 +6,6 @@ from wick._ops import ir
 from wick._ops.registry import lowers
 from wick._ops.values import Number, Value, need, node
 
-# The matmul primitive is float32. Other dtypes go through a reduction, up to this many multiplications.
-_LARGEST_REDUCED_PRODUCT = 1 << 18
-
 
 def matmul(a: Value, b: Value) -> Value:
     """Of two matrices or two batches of them, in the dtype to compute in."""
@@ -17,8 +14,7 @@ def matmul(a: Value, b: Value) -> Value:
         return ir.zeros(a.dtype, (*a.shape[:-1], b.shape[-1]))
     if a.dtype == torch.float32:
         return node("matmul", a, b)
-    need(a.count * b.shape[-1] <= _LARGEST_REDUCED_PRODUCT, "float32, or small matrices")
-    return ir.drop(ir.dot(ir.unsqueeze(a, -1), ir.unsqueeze(b, -3), [-2]), [-2])
+    return node("wide_matmul", a, b)
 
 
 def _scaled(x: Value, factor: Number) -> Value:

@@ -1,153 +1,232 @@
-"""Maximum and average pooling in two dimensions, fixed and adaptive, and their gradients."""
+"""Maximum and average pooling, fixed, adaptive and fractional; their gradients, and unpooling.
 
+Fixed windows over float32 images have primitives of their own. All others are pooled one dimension at a time.
+"""
+
+import functools
+import math
+import operator
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from wick._ops import ir
 from wick._ops.lowered import TensorMeta
-from wick._ops.probes import miniature
+from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
-from wick._ops.values import Shape, Value, need, node
+from wick._ops.rules import windows
+from wick._ops.rules.sorting import take_along
+from wick._ops.values import Shape, Value, constant, need, node, row_major
 
-# The probe's results have their true height and width.
-_IMAGES = miniature(keeps=(-2, -1))
+
+class Fixed(NamedTuple):
+    """The windows along one dimension."""
+
+    size: int
+    count: int
+    kernel: int
+    stride: int
+    padding: int = 0
+    dilation: int = 1
+
+    def taps(self) -> Value:
+        return ir.iota(self.count) * self.stride - self.padding + ir.iota(self.kernel, 1) * self.dilation
+
+    def lengths(self, counts_padding: bool) -> Value:
+        start, margin = ir.iota(self.count) * self.stride - self.padding, self.padding * counts_padding
+        return ir.minimum(start + self.kernel, self.size + margin) - ir.maximum(start, -margin)
 
 
-def _pool(op: str, operands: Sequence[Value], attributes: Sequence[int]) -> Value:
-    """Applies a pooling primitive to images that may lack a batch dimension."""
-    x = operands[0]
-    need(x.is_float and x.dtype != torch.float64 and x.count, "single or half precision, and elements")
+class Adaptive(NamedTuple):
+    """Windows that divide a dimension as evenly as they can, and overlap where they must."""
+
+    size: int
+    count: int
+
+    def _bounds(self) -> tuple[Value, Value]:
+        part = ir.iota(self.count)
+        return part * self.size / self.count, ((part + 1) * self.size + (self.count - 1)) / self.count
+
+    def taps(self) -> Value:
+        start, end = self._bounds()
+        longest = (self.size + 2 * self.count - math.gcd(self.size, self.count) - 1) // self.count
+        positions = start + ir.iota(longest, 1)
+        return ir.select(positions < end, positions, -1)
+
+    def lengths(self, counts_padding: bool) -> Value:
+        start, end = self._bounds()
+        return end - start
+
+
+Axes = Sequence[Fixed | Adaptive]
+
+
+def _fixed(rank: int, large: Shape, small: Shape, *lists: Sequence[int]) -> Axes:
+    """From the kernel, stride, padding and dilation, each of which may be one number for all dimensions."""
+    kernel, stride, *rest = lists
+    full = [list(each) * (rank // len(each)) for each in (kernel, stride or kernel, *rest)]
+    return [Fixed(*each) for each in zip(large[-rank:], small[-rank:], *full, strict=True)]
+
+
+def _adaptive(rank: int, large: Shape, small: Shape) -> Axes:
+    need(0 not in (*large[-rank:], *small[-rank:]), "pixels")
+    return [
+        Adaptive(size, count) if size % count else Fixed(size, count, size // count, size // count)
+        for size, count in zip(large[-rank:], small[-rank:], strict=True)
+    ]
+
+
+def _has_primitive(x: Value, axes: Axes) -> bool:
+    is_single = x.is_float and x.dtype != torch.float64
+    return is_single and len(axes) == 2 and all(isinstance(axis, Fixed) for axis in axes)
+
+
+def _primitive(op: str, operands: Sequence[Value], axes: Axes, *options: int) -> Value:
+    """On images that may lack a batch dimension."""
+    sizes, counts, *geometry = zip(*axes, strict=True)
+    window = [each for pair in (*geometry, sizes if op.endswith("_grad") else counts) for each in pair]
     images = [(each if each.rank == 4 else ir.unsqueeze(each, 0)).widened() for each in operands]
-    pooled = node(op, *images, attributes=attributes)
-    return pooled if x.rank == 4 else ir.drop(pooled, [0])
+    pooled = node(op, *images, attributes=(*window, *options))
+    return pooled if operands[0].rank == 4 else ir.drop(pooled, [0])
 
 
-def _window(lists: Sequence[Sequence[int]], result_shape: Shape) -> list[int]:
-    """From the kernel, stride, padding and dilation, each of which may be one number for both dimensions."""
-    kernel, stride, padding, dilation = lists
-    pairs = (kernel, stride or kernel, padding, dilation, result_shape[-2:])
-    return [each[end] for each in pairs for end in (0, -1)]
+def largest_in_windows(x: Value, taps: Sequence[Value]) -> tuple[Value, Value]:
+    """The maxima and their flat positions, given a table of taps for each of the last dimensions."""
+    index, pitch = None, 1
+    for dim, table in reversed(list(enumerate(taps, x.rank - len(taps)))):
+        size = x.shape[dim]
+        x, position = windows.largest(x, dim, table)
+        position = ir.maximum(position, 0).to(torch.int64)
+        index = position if index is None else position * pitch + take_along(index, dim, position)
+        pitch *= size
+    assert index is not None
+    return x, index
 
 
-@lowers("max_pool2d_with_indices", probe=_IMAGES)
-def max_pool(
-    x: Value,
-    kernel: list[int],
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    *,
-    eager: tuple[TensorMeta, TensorMeta],
-) -> tuple[Value, Value]:
-    window = _window((kernel, stride, padding, dilation), eager[0].shape)
-    return _pool("max_pool", [x], window), _pool("max_pool_index", [x], window)
+def _maxima(x: Value, axes: Axes) -> tuple[Value, Value]:
+    if _has_primitive(x, axes):
+        return _primitive("max_pool", [x], axes), _primitive("max_pool_index", [x], axes)
+    taps, peaks = [axis.taps() for axis in axes], x
+    # The values alone are cheaper from the outermost dimension in, as the innermost then has less to do.
+    for dim, table in enumerate(taps, x.rank - len(axes)):
+        peaks = windows.largest(peaks, dim, table)[0]
+    return peaks, largest_in_windows(x, taps)[1]
 
 
-@lowers("max_pool2d_with_indices_backward", probe=_IMAGES)
-def max_pool_backward(
-    grad: Value,
-    x: Value,
-    kernel: list[int],
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    ceil_mode: bool,
-    index: Value,
+def _put_in_planes(values: Value, index: Value, size: Sequence[int], accumulate: bool) -> Value:
+    """Planes of zeros of that size, with the values at their flat positions."""
+    planes, pixels = values.shape[: -len(size)], math.prod(size)
+    message = f"Found an invalid max index: {{}} (output volumes are of size {'x'.join(map(str, size))})"
+    index = ir.require(index, (index >= 0) & (index < pixels), RuntimeError, message)
+    strides = (*row_major((*planes, pixels))[:-1], *[0] * len(size))
+    return ir.scatter(ir.zeros(values.dtype, (*planes, *size)), values, index, strides, accumulate)
+
+
+def _maxima_backward(grad: Value, x: Value, index: Value, axes: Axes) -> Value:
+    if _has_primitive(x, axes):
+        return _primitive("max_pool_grad", [grad, index.to(torch.int32)], axes)
+    return _put_in_planes(grad, index, x.shape[-len(axes) :], accumulate=True)
+
+
+def _divisors(axes: Axes, dtype: torch.dtype, counts_padding: bool, divisor: int | None) -> Value:
+    if divisor:
+        return constant(divisor, dtype)
+    lengths = (ir.along(axis.lengths(counts_padding), dim, len(axes)) for dim, axis in enumerate(axes))
+    product: Value = functools.reduce(operator.mul, (each.to(dtype) for each in lengths))
+    return product
+
+
+def _means(x: Value, axes: Axes, counts_padding: bool = False, divisor: int | None = None) -> Value:
+    if _has_primitive(x, axes):
+        return _primitive("avg_pool", [x], axes, int(counts_padding), divisor or 0)
+    for dim, axis in enumerate(axes, x.rank - len(axes)):
+        x = windows.resample(x, dim, axis.taps(), constant(1, torch.float32))
+    return x / _divisors(axes, x.dtype, counts_padding, divisor)
+
+
+def _means_backward(
+    grad: Value, axes: Axes, counts_padding: bool = False, divisor: int | None = None
 ) -> Value:
-    window = _window((kernel, stride, padding, dilation), x.shape)
-    return _pool("max_pool_grad", [grad, index.to(torch.int32)], window)
-
-
-@lowers("avg_pool2d", probe=_IMAGES)
-def avg_pool(
-    x: Value,
-    kernel: list[int],
-    stride: list[int],
-    padding: list[int],
-    ceil_mode: bool,
-    counts_padding: bool,
-    divisor: int | None,
-    *,
-    eager: TensorMeta,
-) -> Value:
-    window = _window((kernel, stride, padding, [1]), eager.shape)
-    return _pool("avg_pool", [x], (*window, int(counts_padding), divisor or 0))
-
-
-@lowers("avg_pool2d_backward", probe=_IMAGES)
-def avg_pool_backward(
-    grad: Value,
-    x: Value,
-    kernel: list[int],
-    stride: list[int],
-    padding: list[int],
-    ceil_mode: bool,
-    counts_padding: bool,
-    divisor: int | None,
-) -> Value:
-    window = _window((kernel, stride, padding, [1]), x.shape)
-    return _pool("avg_pool_grad", [grad], (*window, int(counts_padding), divisor or 0))
-
-
-def _even_kernel(large: Shape, small: Sequence[int]) -> list[int] | None:
-    """The fixed window that an adaptive pooling amounts to, if its sizes divide."""
-    need(0 not in small, "elements")
-    pairs = list(zip(large[-2:], small[-2:], strict=True))
-    return None if any(size % parts for size, parts in pairs) else [size // parts for size, parts in pairs]
-
-
-def _adaptive_windows(size: int, parts: int, trailing: int) -> tuple[Value, Value, Value]:
-    """Along one dimension: each window's positions, padded to one length; which are real; and how many."""
-    part = ir.iota(parts, 1)
-    start, end = part * size / parts, ((part + 1) * size + (parts - 1)) / parts
-    positions = start + ir.iota(min(size // parts + 2, size))
-    ones = (1,) * trailing
-    is_real = ir.reshape(positions < end, (*positions.shape, *ones))
-    return ir.minimum(positions, size - 1), is_real, ir.reshape(end - start, (parts, 1, *ones))
-
-
-@lowers("_adaptive_avg_pool2d", probe=_IMAGES)
-def adaptive_avg_pool(x: Value, size: list[int]) -> Value:
-    kernel = _even_kernel(x.shape, size)
-    if kernel is not None and x.dtype != torch.float64:
-        return _pool("avg_pool", [x], (*_window((kernel, kernel, [0], [1]), tuple(size)), 0, 0))
-    x = x.widened()
-    for trailing, parts in ((1, size[0]), (0, size[-1])):
-        dim = x.rank - 1 - trailing
-        positions, is_real, length = _adaptive_windows(x.shape[dim], parts, trailing)
-        windows = ir.select(is_real, ir.take_slices(x, dim, positions), 0)
-        x = ir.drop(ir.total(windows, [dim + 1]) / length.to(x.dtype), [dim + 1])
-    return x
-
-
-@lowers("_adaptive_avg_pool2d_backward", probe=_IMAGES)
-def adaptive_avg_pool_backward(grad: Value, x: Value) -> Value:
-    kernel = _even_kernel(x.shape, grad.shape)
-    if kernel is not None and x.dtype != torch.float64:
-        return _pool("avg_pool_grad", [grad], (*_window((kernel, kernel, [0], [1]), x.shape), 0, 0))
+    if _has_primitive(grad, axes):
+        return _primitive("avg_pool_grad", [grad], axes, int(counts_padding), divisor or 0)
     grad = grad.widened()
-    for trailing in (0, 1):
-        dim = x.rank - 1 - trailing
-        positions, is_real, length = _adaptive_windows(x.shape[dim], grad.shape[dim], trailing)
-        shares = ir.select(is_real, ir.unsqueeze(grad, dim + 1) / length.to(grad.dtype), 0)
-        grad = ir.spread_slices(shares, dim, positions, x.shape[dim])
+    grad = grad / _divisors(axes, grad.dtype, counts_padding, divisor)
+    for dim, axis in reversed(list(enumerate(axes, grad.rank - len(axes)))):
+        grad = windows.spread(grad, dim, axis.taps(), constant(1, torch.float32), axis.size)
     return grad
 
 
-def _even_window(x: Value, small: Sequence[int], result_shape: Shape) -> list[int]:
-    kernel = _even_kernel(x.shape, small)
-    need(kernel is not None, "sizes that divide")
-    assert kernel is not None
-    return _window((kernel, kernel, [0], [1]), result_shape)
+def _fractional_taps(samples: Value, size: int, count: int, kernel: int) -> Value:
+    """Each plane's windows start at pseudo-random steps, but the last one ends with the plane."""
+    step, samples = (
+        constant(size - kernel, samples.dtype) / max(count - 1, 1),
+        ir.reshape(samples, (samples.count, 1, 1)),
+    )
+    window = ir.iota(count)
+    start = ((window.to(samples.dtype) + samples) * step).to(torch.int64) - (samples * step).to(torch.int64)
+    return ir.select(window < count - 1, start, size - kernel) + ir.iota(kernel, 1)
 
 
-@lowers("adaptive_max_pool2d", probe=_IMAGES)
-def adaptive_max_pool(x: Value, size: list[int]) -> tuple[Value, Value]:
-    window = _even_window(x, size, tuple(size))
-    return _pool("max_pool", [x], window), _pool("max_pool_index", [x], window)
+def _register_fractional(rank: int) -> None:
+    @lowers(f"fractional_max_pool{rank}d", probe=full_size)
+    def forward(x: Value, kernel: list[int], counts: list[int], samples: Value) -> list[Value]:
+        planes, sizes = x.shape[:-rank], x.shape[-rank:]
+        need(samples.dtype == x.dtype and samples.count == math.prod(planes) * rank, "samples for each plane")
+        need(x.dtype.itemsize >= 4, "no rounding of the windows to half precision")
+        taps = [
+            # Images have the width's sample first, and volumes the depth's.
+            _fractional_taps(ir.narrow(samples, -1, 1 - dim if rank == 2 else dim, 1), *each)
+            for dim, each in enumerate(zip(sizes, counts, kernel, strict=True))
+        ]
+        pooled = largest_in_windows(ir.reshape(x, (math.prod(planes), *sizes)), taps)
+        return [ir.reshape(each, (*planes, *counts)) for each in pooled]
+
+    @lowers(f"fractional_max_pool{rank}d_backward", probe=miniature(keeps=range(-rank, 0)))
+    def backward(grad: Value, x: Value, kernel: list[int], counts: list[int], index: Value) -> Value:
+        return _put_in_planes(grad, index, x.shape[-rank:], accumulate=True)
 
 
-@lowers("adaptive_max_pool2d_backward", probe=_IMAGES)
-def adaptive_max_pool_backward(grad: Value, x: Value, index: Value) -> Value:
-    return _pool("max_pool_grad", [grad, index.to(torch.int32)], _even_window(x, grad.shape, x.shape))
+def _register(rank: int) -> None:
+    probe = miniature(keeps=range(-rank, 0))  # so that its results have their true sizes
+
+    @lowers(f"max_pool{rank}d_with_indices", probe=probe)
+    def max_pool(x: Value, *options: Any, eager: Sequence[TensorMeta]) -> tuple[Value, Value]:
+        return _maxima(x, _fixed(rank, x.shape, eager[0].shape, *options[:4]))
+
+    @lowers(f"max_pool{rank}d_with_indices_backward", probe=probe)
+    def max_pool_backward(grad: Value, x: Value, *options: Any) -> Value:
+        return _maxima_backward(grad, x, options[-1], _fixed(rank, x.shape, grad.shape, *options[:4]))
+
+    @lowers(f"avg_pool{rank}d", probe=probe)
+    def avg_pool(x: Value, *options: Any, eager: TensorMeta) -> Value:
+        return _means(x, _fixed(rank, x.shape, eager.shape, *options[:3]), *options[-2:])
+
+    @lowers(f"avg_pool{rank}d_backward", probe=probe)
+    def avg_pool_backward(grad: Value, x: Value, *options: Any) -> Value:
+        return _means_backward(grad, _fixed(rank, x.shape, grad.shape, *options[:3]), *options[-2:])
+
+    @lowers(f"adaptive_max_pool{rank}d", probe=probe)
+    def adaptive_max_pool(x: Value, *, eager: Sequence[TensorMeta]) -> tuple[Value, Value]:
+        return _maxima(x, _adaptive(rank, x.shape, eager[0].shape))
+
+    @lowers(f"adaptive_max_pool{rank}d_backward", probe=probe)
+    def adaptive_max_pool_backward(grad: Value, x: Value, index: Value) -> Value:
+        return _maxima_backward(grad, x, index, _adaptive(rank, x.shape, grad.shape))
+
+    @lowers(f"_adaptive_avg_pool{rank}d", probe=probe)
+    def adaptive_avg_pool(x: Value, *, eager: TensorMeta) -> Value:
+        return _means(x, _adaptive(rank, x.shape, eager.shape))
+
+    @lowers(f"_adaptive_avg_pool{rank}d_backward", probe=probe)
+    def adaptive_avg_pool_backward(grad: Value, x: Value) -> Value:
+        return _means_backward(grad, _adaptive(rank, x.shape, grad.shape))
+
+    @lowers(f"max_unpool{rank}d", probe=probe)
+    def max_unpool(x: Value, index: Value, size: list[int]) -> Value:
+        return _put_in_planes(x, index, size, accumulate=False)
+
+
+for _rank in (2, 3):
+    _register(_rank)
+    _register_fractional(_rank)

@@ -1,4 +1,4 @@
-"""Sums, extremes, moments, norms, softmax and scans."""
+"""Sums, extremes, moments, norms and softmax."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,15 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from wick._ops import ir
-from wick._ops.dtypes import accumulator_dtype
 from wick._ops.probes import miniature
 from wick._ops.registry import lowers
 from wick._ops.values import Number, Value, constant, need
 
 Dims = Sequence[int] | int | None
 
-# A scan makes log2(length) passes, which beyond this many elements cost more than a fallback does.
-_LARGEST_SCAN = 1 << 16
 # `isin` compares every pair. With more candidates, PyTorch's sort does less work.
 _MOST_CANDIDATES = 64
 
@@ -224,19 +221,3 @@ def softmax_backward(grad: Value, y: Value, dim: int) -> Value:
 def log_softmax_backward(grad: Value, y: Value, dim: int) -> Value:
     grad = grad.widened()
     return grad - ir.exp(y.widened()) * ir.total(grad, [dim])
-
-
-def _scan(name: str, combine: Callable[[Value, Value], Value], identity: int) -> None:
-    @lowers(name)
-    def rule(x: Value, dim: int, *, result: torch.dtype) -> Value:
-        need(x.count <= _LARGEST_SCAN, "a small tensor")
-        x, dim, reach = x.to(result).to(accumulator_dtype(result)), ir.axis(x, dim), 1
-        while x.rank and reach < x.shape[dim]:
-            earlier = ir.narrow(x, dim, 0, x.shape[dim] - reach)
-            x = combine(x, ir.place(constant(identity, x.dtype, x.shape), earlier, dim, reach))
-            reach *= 2
-        return x
-
-
-_scan("cumsum", Value.__add__, identity=0)
-_scan("cumprod", Value.__mul__, identity=1)

@@ -1,0 +1,175 @@
+"""A convolution and its two gradients, over images or volumes of any dtype that the IR computes in.
+
+Float32 images have primitives. Other dtypes multiply a matrix of windows, and a volume is a sum of image
+convolutions, one for each of the kernel's layers.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from wick._ops import ir
+from wick._ops.rules.matmul import matmul
+from wick._ops.values import Shape, Value, constant, node, row_major
+
+
+class Geometry(NamedTuple):
+    """With one entry for each of two or three dimensions."""
+
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: int
+
+    def primitive(self, op: str, x: Value, y: Value, size: Sequence[int] = ()) -> Value:
+        return node(op, x, y, attributes=(*self.stride, *self.padding, *self.dilation, self.groups, *size))
+
+    def of_layers(self) -> "Geometry":
+        return Geometry(self.stride[1:], self.padding[1:], self.dilation[1:], self.groups)
+
+    def result_size(self, size: Shape, kernel: Shape) -> Shape:
+        return tuple(
+            (length + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
+            for length, taps, stride, padding, dilation in zip(size, kernel, *self[:3], strict=True)
+        )
+
+
+def _with_margins(shape: Shape, margins: Shape) -> tuple[Shape, Shape, int]:
+    """The padded shape, its strides, and where the original starts in it."""
+    padded = tuple(size + 2 * margin for size, margin in zip(shape, margins, strict=True))
+    return padded, row_major(padded), sum(map(operator.mul, margins, row_major(padded)))
+
+
+def _padded(x: Value, margins: Shape) -> Value:
+    shape, strides, offset = _with_margins(x.shape, margins)
+    return ir.update(ir.zeros(x.dtype, shape), x, strides, offset) if any(margins) else x
+
+
+# Images, as products of matrices with one column for each window
+
+
+def _window_map(padded: Shape, kernel: Shape, result: Shape, geometry: Geometry) -> tuple[Shape, Shape]:
+    """The shape and strides of [channels, kernel..., batch, result...] in the padded images."""
+    image, channel, *pixel = row_major(padded)
+    taps, steps = (map(operator.mul, pixel, each) for each in (geometry.dilation, geometry.stride))
+    return (padded[1], *kernel, padded[0], *result), (channel, *taps, image, *steps)
+
+
+def _by_group(x: Value, groups: int, columns: int) -> Value:
+    return ir.reshape(x, (groups, x.count // (groups * columns), columns))
+
+
+def _window_matrix(x: Value, kernel: Shape, geometry: Geometry) -> Value:
+    padded, result = _padded(x, (0, 0, *geometry.padding)), geometry.result_size(x.shape[2:], kernel)
+    windows = ir.view(padded, *_window_map(padded.shape, kernel, result, geometry))
+    return _by_group(windows, geometry.groups, x.shape[0] * math.prod(result))
+
+
+def _pixel_matrix(y: Value, groups: int) -> Value:
+    return _by_group(ir.permute(y, (1, 0, 2, 3)), groups, y.count // y.shape[1])
+
+
+def _weight_matrix(weight: Value, groups: int) -> Value:
+    return _by_group(weight, groups, weight.count // weight.shape[0])
+
+
+# Volumes, as batches of channels-last layers
+
+
+def _layers(volume: Value) -> Value:
+    """[batch, depth, height, width, channels]"""
+    return ir.permute(volume, (0, 2, 3, 4, 1))
+
+
+def _as_images(layers: Value) -> Value:
+    batch, depth, *rest = layers.shape
+    return ir.permute(ir.reshape(layers, (batch * depth, *rest)), (0, 3, 1, 2))
+
+
+def _as_layers(images: Value, batch: int) -> Value:
+    count, channels, *size = images.shape
+    return ir.reshape(ir.permute(images, (0, 2, 3, 1)), (batch, count // batch, *size, channels))
+
+
+def _as_volume(layers: Value) -> Value:
+    return ir.permute(layers, (0, 4, 1, 2, 3))
+
+
+def _met_by(padded: Shape, tap: int, depth: int, geometry: Geometry) -> tuple[Shape, Shape, int]:
+    """The shape, strides and offset of the padded layers that one layer of the kernel meets."""
+    strides = row_major(padded)
+    stepped = ir.replaced(strides, 1, strides[1] * geometry.stride[0])
+    return ir.replaced(padded, 1, depth), stepped, tap * geometry.dilation[0] * strides[1]
+
+
+def _images_by_tap(volume: Value, kernel: Shape, geometry: Geometry) -> list[Value]:
+    padded = _padded(_layers(volume), (0, geometry.padding[0], 0, 0, 0))
+    depth = geometry.result_size(volume.shape[2:], kernel)[0]
+    return [
+        _as_images(ir.view(padded, *_met_by(padded.shape, tap, depth, geometry))) for tap in range(kernel[0])
+    ]
+
+
+def _kernel_layer(weight: Value, tap: int) -> Value:
+    return ir.drop(ir.narrow(weight, 2, tap, 1), [2])
+
+
+def convolve(x: Value, weight: Value, geometry: Geometry) -> Value:
+    kernel = weight.shape[2:]
+    if x.rank == 5:
+        terms = (
+            convolve(images, _kernel_layer(weight, tap), geometry.of_layers())
+            for tap, images in enumerate(_images_by_tap(x, kernel, geometry))
+        )
+        return _as_volume(_as_layers(functools.reduce(operator.add, terms), x.shape[0]))
+    if x.dtype == torch.float32:
+        return geometry.primitive("conv", x, weight)
+    product = matmul(_weight_matrix(weight, geometry.groups), _window_matrix(x, kernel, geometry))
+    shape = (weight.shape[0], x.shape[0], *geometry.result_size(x.shape[2:], kernel))
+    return ir.permute(ir.reshape(product, shape), (1, 0, 2, 3))
+
+
+def input_gradient(grad: Value, weight: Value, size: Shape, geometry: Geometry) -> Value:
+    """Also the transposed convolution."""
+    batch, channels, kernel = grad.shape[0], weight.shape[1] * geometry.groups, weight.shape[2:]
+    if grad.rank == 5:
+        shape = (batch, *size, channels)
+        padded = _with_margins(shape, (0, geometry.padding[0], 0, 0, 0))[0]
+        total, images = ir.zeros(grad.dtype, padded), _as_images(_layers(grad))
+        for tap in range(kernel[0]):
+            met, strides, offset = _met_by(padded, tap, grad.shape[2], geometry)
+            term = input_gradient(images, _kernel_layer(weight, tap), size[1:], geometry.of_layers())
+            total = ir.update(
+                total, ir.view(total, met, strides, offset) + _as_layers(term, batch), strides, offset
+            )
+        return _as_volume(ir.narrow(total, 1, geometry.padding[0], size[0]))
+    if grad.dtype == torch.float32:
+        return geometry.primitive("conv_input_grad", grad, weight, size)
+    shape = (batch, channels, *size)
+    padded, pitches, start = _with_margins(shape, (0, 0, *geometry.padding))
+    windows, strides = _window_map(padded, kernel, grad.shape[2:], geometry)
+    product = matmul(
+        ir.transpose(_weight_matrix(weight, geometry.groups)), _pixel_matrix(grad, geometry.groups)
+    )
+    base, shift = ir.zeros(grad.dtype, padded), constant(0, torch.int64)
+    return ir.view(
+        ir.scatter(base, ir.reshape(product, windows), shift, strides, True), shape, pitches, start
+    )
+
+
+def weight_gradient(grad: Value, x: Value, kernel: Shape, geometry: Geometry) -> Value:
+    if x.rank == 5:
+        grads = _as_images(_layers(grad))
+        layers = [
+            ir.unsqueeze(weight_gradient(grads, images, kernel[1:], geometry.of_layers()), 2)
+            for images in _images_by_tap(x, kernel, geometry)
+        ]
+        return ir.concatenate(layers, 2)
+    if x.dtype == torch.float32:
+        return geometry.primitive("conv_weight_grad", grad, x, kernel)
+    product = matmul(_pixel_matrix(grad, geometry.groups), ir.transpose(_window_matrix(x, kernel, geometry)))
+    return ir.reshape(product, (grad.shape[1], x.shape[1] // geometry.groups, *kernel))

@@ -1,0 +1,32 @@
+"""Running sums, products and extremes."""
+
+import torch
+
+from wick._ops import ir
+from wick._ops.registry import lowers
+from wick._ops.values import Value, node
+
+
+def scan(op: str, x: Value, dim: int) -> Value:
+    """One of the IR's scans, such as "cumsum", in the dtype to compute in."""
+    return ir.reshape(node(op, ir.at_least_1d(x.widened()), attributes=(ir.axis(x, dim),)), x.shape)
+
+
+def _register_total(name: str, op: str) -> None:
+    @lowers(name)
+    def rule(x: Value, dim: int, *, result: torch.dtype) -> Value:
+        return scan(op, x.to(result), dim)
+
+
+def _register_extreme(name: str) -> None:
+    @lowers(f"cum{name}")
+    def rule(x: Value, dim: int) -> tuple[Value, Value]:
+        return scan(f"cum{name}", x, dim), scan(f"cumarg{name}", x, dim)
+
+
+_register_total("cumsum", "cumsum")
+_register_total("cumprod", "cumprod")
+_register_total("logcumsumexp", "cumlogsumexp")
+_register_total("_logcumsumexp", "cumlogsumexp")
+_register_extreme("max")
+_register_extreme("min")

@@ -1,0 +1,80 @@
+"""Reductions at indices, writes under a mask, and embedding bags."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from agreement import agree, agree_exactly, randn
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is in beta|reduce argument)")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.int8], ids=str)
+def test_reductions_at_repeated_indices(on_device, dtype):
+    def reduced(x, index, source):
+        ways = [(how, own) for how in ("prod", "mean", "amax", "amin") for own in (False, True)]
+        return [
+            (
+                x.scatter_reduce(1, index, source, how, include_self=own),
+                x.index_reduce(0, index[0, :6], source[:, :9], how, include_self=own),
+                x.scatter(0, index[:, :9], 3, reduce="multiply"),
+            )
+            for how, own in ways
+        ]
+
+    x, source = (randn(6, 9) * 4).to(dtype), (randn(6, 11) * 4).to(dtype)
+    if dtype.is_floating_point:
+        x[0, 0], source[1, 2], source[2, 3] = math.nan, math.nan, -math.inf
+    agree(on_device, [reduced], x, torch.randint(5, (6, 11)), source)
+
+
+def test_gradients_of_reductions(run):
+    cases = [lambda x, i, y: [x.scatter_reduce(0, i, y, how, include_self=False) for how in ("amax", "mean")]]
+    agree(run, cases, randn(4, 5).requires_grad_(), torch.randint(3, (7, 5)), randn(7, 5).requires_grad_())
+
+
+def test_large_scatters_keep_their_order(on_device):
+    cases = [lambda x, index: [torch.zeros_like(x).scatter_add(dim, index, x) for dim in (0, 1)]]
+    agree_exactly(on_device, cases, randn(200, 300), torch.randint(200, (200, 300)))
+
+
+@pytest.mark.parametrize("bad", [-1, 4])
+def test_an_index_out_of_range_is_named(run, bad):
+    with pytest.raises(RuntimeError, match=f"index {bad} is out of bounds"):
+        run(lambda x, i: x.scatter_reduce(0, i, x, "amax"), torch.ones(4), torch.tensor([0, bad]))
+
+
+def test_a_row_for_each_hit_of_a_mask(on_device):
+    mask = torch.tensor([[False, True, True], [False, False, True]])
+    cases = [lambda x, m, y: (x.index_put((m,), y), x.index_put((m,), y[:, :1], accumulate=True))]
+    agree_exactly(on_device, cases, randn(2, 3, 4), mask, randn(3, 4))
+    with pytest.raises(RuntimeError, match="shape mismatch"):
+        on_device(lambda x, m, y: x.index_put((m,), y), randn(2, 3, 4), mask, randn(2, 4))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag(run, mode):
+    cases = [
+        lambda table, i, offsets, _: F.embedding_bag(i, table, offsets, mode=mode),
+        lambda table, i, offsets, _: F.embedding_bag(i, table, offsets, mode=mode, include_last_offset=True),
+        lambda table, i, _, w: F.embedding_bag(
+            i.view(3, 3).int(),
+            table,
+            mode=mode,
+            padding_idx=1,
+            per_sample_weights=w if mode == "sum" else None,
+        ),
+    ]
+    index, offsets = torch.tensor([1, 1, 1, 4, 0, 4, 1, 5, 2]), torch.tensor([0, 2, 2, 7, 9])
+    agree(run, cases, randn(7, 75).requires_grad_(), index, offsets, randn(3, 3).requires_grad_())
+
+
+@pytest.mark.parametrize(
+    ("index", "offsets", "message"),
+    [([0, 3], [0], "3 is not in the valid range"), ([0, 1], [1], "start at 0"), ([0, 1], [0, 3], "length 2")],
+)
+def test_bad_bags_are_refused(on_device, index, offsets, message):
+    with pytest.raises(RuntimeError, match=message):
+        on_device(F.embedding_bag, torch.tensor(index), torch.ones(3, 2), torch.tensor(offsets))
