@@ -37,7 +37,9 @@ class Draw:
 
     def __call__(self) -> torch.Tensor:
         _stats.count("random_draws")
-        return self.sample()
+        drawn = self.sample()
+        # For a tensor with gaps, the meta kernel and the real one disagree on the strides.
+        return drawn if drawn.stride() == self.meta.strides else empty(self.meta).copy_(drawn)
 
 
 def can_draw_ahead(node: Node) -> bool:
@@ -76,8 +78,10 @@ PHILOX_SEED = Draw(TensorMeta(torch.int64, (), ()), lambda: torch.randint(2**63 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     """Eager's dropout on a CPU, bit for bit, with the mask as a draw of its own."""
-    if train is False or p == 1 or x.device.type != "cpu" or not x.is_floating_point():
+    if train is False or x.device.type != "cpu" or not x.is_floating_point():
         return NotImplemented
+    if p == 1:
+        return x * 0, torch.zeros_like(x, dtype=torch.bool)
     mask = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
     scale = torch.ones((), dtype=x.dtype, device=x.device) / (1 - p)
     return x * (mask * scale), mask

@@ -38,10 +38,9 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     try:
         result = _call(op, loans, arguments)
     except RuntimeError as error:
-        outs = _device_tensors(arguments, [p.name for p in parameters if p.is_out])
-        if not outs or "not resizable" not in str(error):
+        if not written or "not resizable" not in str(error):
             raise
-        loans.stand_in_for(outs)
+        loans.make_resizable()
         result = _call(op, loans, arguments)
     loans.follow_resizes()
     result = map_tree(
@@ -135,10 +134,11 @@ class _Loans:
             return torch.device("cpu")
         return self._stand_ins.get(id(leaf), leaf)
 
-    def stand_in_for(self, outs: Sequence[torch.Tensor]) -> None:
-        """Lent memory cannot grow, so `out=` tensors that are too small get memory of PyTorch's."""
-        for tensor in outs:
-            self._stand_ins[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    def make_resizable(self) -> None:
+        """Lent memory cannot grow, so what the op writes to is replaced by copies in PyTorch's."""
+        for address in {tensor.untyped_storage().data_ptr() for tensor in self._written} & self._lent.keys():
+            self._lent[address] = self._lent[address].clone()
+        self._stand_ins = {id(tensor): self._borrow(tensor, writable=False) for tensor in self._tensors}
 
     def follow_resizes(self) -> None:
         for tensor in self._written:

@@ -40,12 +40,14 @@ _SEE_NEGATION = frozenset({"copy_", "clone", "_to_copy"})
 def install(library: Library, everything: Library) -> None:
     in_python: dict[str, Callable[..., Any]] = {
         "_local_scalar_dense": _item,
+        "equal": _equal,
         "record_stream": _ignore_stream,
         **storages.KERNELS,
     }
     differentiable: dict[str, Callable[..., Any]] = {
         "_has_compatible_shallow_copy_type": _can_swap,
         "scaled_dot_product_attention": attention.attention,
+        "tensor_split.tensor_indices_or_sections": _split_by_tensor,
         **recurrent.KERNELS,
     }
     hooks: tuple[Callable[..., Any], ...] = (recipes.lower_call, _run, _run_any)
@@ -77,6 +79,7 @@ def _recorded_ops() -> Iterator[str]:
     composite |= private.aten_ops_with_kernel("CompositeExplicitAutogradNonFunctional")
     differentiable = private.aten_ops_with_kernel("CompositeImplicitAutograd")
     yield from on_cpu - differentiable
+    yield from (name for name in on_cpu & differentiable if _ops.has_rule(aten(name)))
     yield from _DEVICE_ONLY
     yield "_convolution"
     yield "_grouped_mm"  # its definition slices by data, which would compile at every call
@@ -111,6 +114,8 @@ def _run(name: str, args: Args, kwargs: Kwargs) -> Any:
             return result
     if not stays or "empty" in name or name.startswith("_foreach_"):
         return private.cpu_kernel(op)(*args, **kwargs)  # a composite, which calls other ops
+    if recipes.size_empty_outs(op, args, kwargs):
+        return op(*args, **kwargs)
     return fallback.run(op, args, kwargs)
 
 
@@ -177,6 +182,18 @@ _SPECIAL_CASES: dict[str, Callable[[private.OpOverload, Args, Kwargs], Any]] = {
 def _item(tensor: torch.Tensor) -> Any:
     ledger.count_fallback("aten::_local_scalar_dense")  # where users of those interfaces look for reads
     return transfers.readable(tensor).item()
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> Any:
+    if first.device != second.device or _ops.dtype_code(first.dtype) is None:
+        return fallback.run(aten("equal"), (first, second), {})
+    return first.shape == second.shape and transfers.readable((first == second).all()).item()
+
+
+def _split_by_tensor(tensor: torch.Tensor, points: torch.Tensor, dim: int = 0) -> Any:
+    """PyTorch reads the points from a CPU tensor, and from no other."""
+    op = aten("tensor_split.tensor_indices_or_sections")
+    return private.call_composite(op, tensor, points.cpu(), dim)
 
 
 def _ignore_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:

@@ -10,8 +10,11 @@ from wick import _native, _ops, _stats
 from wick._device.identity import exists, is_device
 from wick._ops import Argument, Fresh, Lowered, Result, TensorMeta
 from wick._ops.probes import leaves, map_tree, meta_of
-from wick._ops.registry import aten
+from wick._ops.registry import aten, functional_form, parameters
 from wick._torch_private import OpOverload
+
+# Like the element-wise ops, these may have a tensor that they read as their target.
+_MAY_WRITE_AN_OPERAND = frozenset({"copy_", "addmm.out", "addmv.out", "addbmm.out", "baddbmm.out"})
 
 
 def _recipe_of(lowered: Lowered, allow_equal: bool, index: int, name: str) -> _native.Recipe:
@@ -48,7 +51,7 @@ def lower_call(
             or not all(is_device(flat[leaf].device) for leaf, _ in lowered.writes)
         ):
             return None, bytes(len(flat))
-        allow_equal = torch.Tag.pointwise in op.tags or name == "copy_"
+        allow_equal = torch.Tag.pointwise in op.tags or name in _MAY_WRITE_AN_OPERAND
         return _recipe_of(lowered, allow_equal, index, f"aten::{name}"), _pattern(lowered, flat)
 
 
@@ -75,6 +78,29 @@ def _pattern(lowered: Lowered, flat: Sequence[Any]) -> bytes:
 def _lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowered | None:
     named: dict[str, TensorMeta] = {name: map_tree(meta_of, value) for name, value in kwargs.items()}
     return _ops.lower(op, map_tree(meta_of, args), named, variable_scalars=True)
+
+
+def size_empty_outs(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Gives `out=` tensors without elements the results' sizes, so that the call can be recorded.
+
+    That is how many of PyTorch's composite ops get their results. Says whether any size has changed.
+    """
+    outs = [kwargs.get(p.name) for p in parameters(op) if p.is_out]
+    tensors = [out for out in outs if isinstance(out, torch.Tensor) and is_device(out.device)]
+    functional = functional_form(op) if outs and len(tensors) == len(outs) else None
+    if functional is None or any(out.numel() for out in tensors):
+        return False
+    given = {"dtype": tensors[0].dtype, **kwargs}
+    options = {p.name: given[p.name] for p in parameters(functional) if p.is_keyword and p.name in given}
+    with _stats.compiling():
+        lowered = _lower(functional, args, options)
+    metas = [result.meta for result in leaves(lowered and lowered.result) if isinstance(result, Fresh)]
+    if len(metas) != len(tensors):
+        return False
+    misfits = [(out, meta) for out, meta in zip(tensors, metas, strict=True) if out.shape != meta.shape]
+    for out, meta in misfits:
+        out.resize_(meta.shape).as_strided_(meta.shape, meta.strides)
+    return bool(misfits)
 
 
 def compiled(lowered: Lowered, index: int = 0) -> Callable[..., Any]:

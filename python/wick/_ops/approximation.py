@@ -1,4 +1,4 @@
-"""Polynomials that stand for smooth functions. Their coefficients are computed, to the precision asked for."""
+"""Polynomials that stand for smooth functions. Their coefficients are computed, to a dtype's precision."""
 
 import functools
 import itertools

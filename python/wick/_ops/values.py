@@ -284,6 +284,12 @@ class Number:
             self.within(info.min, info.max)
         return self.to(dtype)
 
+    def wrapped(self, dtype: torch.dtype) -> Value:
+        """As `checked`, for the ops in which a small negative integer becomes a large uint8."""
+        if dtype == torch.uint8 and isinstance(self._number, int) and -255 <= self._number < 0:
+            return self.within(-255, -1).to(dtype)
+        return self.checked(dtype)
+
     def limits(self) -> tuple[float, float] | None:
         return self._limits
 

@@ -29,7 +29,7 @@ def _plus_multiple(x: Value, y: Value, alpha: Number, dtype: torch.dtype, subtra
         return x - y if subtracts else x + y
     if subtracts and not dtype.is_floating_point:
         alpha.fixed()  # eager checks the negated number, whose range is another
-    factor = alpha.checked(dtype).to(x.dtype)
+    factor = alpha.wrapped(dtype).to(x.dtype)
     return ir.fma(y, -factor if subtracts else factor, x)
 
 

@@ -17,6 +17,7 @@ from wick._ops.values import Number, Unsupported, Value, need
 from wick._torch_private import OpOverload, decomposition_of, intercepted, placeholder_tensor
 
 _DECOMPOSED = """
+    _unsafe_masked_index _unsafe_masked_index_put_accumulate
     _chunk_cat _euclidean_dist addr affine_grid_generator block_diag channel_shuffle
     col2im diag_embed dist hardshrink heaviside im2col linalg_cross logaddexp2 logit logit_backward mvlgamma
     nansum pixel_shuffle pixel_unshuffle renorm rot90 sinc soft_margin_loss soft_margin_loss_backward

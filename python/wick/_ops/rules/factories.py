@@ -30,6 +30,11 @@ _uniform("zeros", 0)
 _uniform("ones", 1)
 
 
+@lowers("_efficientzerotensor", probe=SIZED)
+def known_zeros(size: list[int], *, result: torch.dtype) -> Value:
+    return ir.zeros(result, size)
+
+
 @lowers("empty.memory_format", "empty_strided", "empty_permuted", "empty_like", probe=unfilled)
 @lowers("new_empty", "new_empty_strided", probe=unfilled)
 def empty(*, eager: TensorMeta) -> Value:
@@ -38,7 +43,7 @@ def empty(*, eager: TensorMeta) -> Value:
 
 @lowers("full", probe=SIZED)
 def full(size: list[int], value: Number, *, result: torch.dtype) -> Value:
-    return ir.expand(value.checked(result), size)
+    return ir.expand(value.wrapped(result), size)
 
 
 @lowers("new_full", probe=SIZED)
@@ -48,12 +53,12 @@ def new_full(x: Value, size: list[int], value: Number, *, result: torch.dtype) -
 
 @lowers("full_like", "fill.Scalar", "fill.Tensor")
 def full_like(x: Value, value: Value | Number, *, result: torch.dtype) -> Value:
-    return ir.expand(value.checked(result) if isinstance(value, Number) else value.to(result), x.shape)
+    return ir.expand(value.wrapped(result) if isinstance(value, Number) else value.to(result), x.shape)
 
 
 @lowers("scalar_tensor")
 def scalar_tensor(value: Number, *, result: torch.dtype) -> Value:
-    return value.checked(result)
+    return value.wrapped(result)
 
 
 @lowers("zero")
