@@ -1,6 +1,6 @@
 """Judging one entry, in one dtype, on one front end."""
 
-import itertools
+import math
 import time
 import warnings
 from collections import Counter
@@ -14,12 +14,14 @@ from opinfo import exceptions, front_ends
 
 _CALLS_IN_A_GRAPH = 24
 _FAILURES_KEPT = 4
+_VARIANTS = ("special", "in-place", "out")
 
 
 class Mismatch(Exception):
-    def __init__(self, aspect, detail):
+    def __init__(self, aspect, detail, size=math.inf):
         super().__init__(f"{aspect}: {detail}")
         self.aspect = aspect  # error, shape, strides, aliasing, values or gradients
+        self.size = size  # the largest difference, over eager's largest element or 1
 
 
 def _dense(x):
@@ -94,10 +96,11 @@ class _Comparison:
         else:
             is_close = x == y
         first = tuple((~is_close).nonzero()[0].tolist())
-        count = f"{(~is_close).sum()} of {y.numel()}"
-        raise Mismatch(
-            aspect, f"{part}[{position}]: {count}, at {first} {x[first].item()}, not {y[first].item()}"
+        where = f"{(~is_close).sum()} of {y.numel()} in {part}[{position}], at {first}"
+        size = (_wide(x) - _wide(y))[~is_close].abs().max() / _wide(y).abs().nan_to_num(0, 0, 0).max().clamp(
+            1
         )
+        raise Mismatch(aspect, f"{where} {x[first].item()}, not {y[first].item()}", size.item())
 
     def _is_rounding(self, part, position, x, y, is_close, tolerance):
         """Asks eager again in float64: a difference may be eager's own error."""
@@ -124,7 +127,7 @@ def _batches(calls, dtype):
     refused_kinds, groups = set(), {}
     for call in calls:
         expected = front_ends.eager(call)
-        is_variant = call.kind in ("in-place", "out")
+        is_variant = call.kind in _VARIANTS
         if expected.error and is_variant:
             if call.kind in refused_kinds:
                 continue  # most are refused for one reason, such as the result's dtype
@@ -143,22 +146,22 @@ def _batches(calls, dtype):
 def _judge(entry, dtype, front_end, call, expected, actual):
     """The exceptions that the call needs. Raises Mismatch if none covers it."""
     comparison = _Comparison(entry, call, expected, dtype)
-    has_own_values = expected.is_random and front_end == "device"
+    no_values = exceptions.why_no_values(entry.name, front_end, expected.is_random)
     try:
-        comparison.check(actual, compares_values=not has_own_values)
+        comparison.check(actual, compares_values=not no_values)
     except Mismatch as mismatch:
-        if known := exceptions.find(entry.name, dtype, front_end, mismatch):
+        if known := exceptions.find(entry.name, dtype, front_end, call.kind, mismatch):
             return {known}
-        if front_end == "compile" and _is_lost_in_tracing(comparison, call, mismatch):
+        if front_end == "compile" and _is_lost_in_tracing(comparison, call, mismatch, not no_values):
             return {exceptions.TRACING}
         raise
-    return comparison.excuses | ({exceptions.PHILOX} if has_own_values else set())
+    return comparison.excuses | ({no_values} - {None})
 
 
-def _is_lost_in_tracing(comparison, call, mismatch):
+def _is_lost_in_tracing(comparison, call, mismatch, compares_values):
     """Whether PyTorch's own kernels differ in the same way after Dynamo and AOTAutograd."""
     try:
-        comparison.check(front_ends.compiled([call], backend="aot_eager")[0], compares_values=True)
+        comparison.check(front_ends.compiled([call], backend="aot_eager")[0], compares_values)
     except Mismatch as theirs:
         return theirs.aspect == mismatch.aspect
     return False
@@ -175,7 +178,7 @@ def check(entry, dtype, front_end, limits, seed):
             for (call, expected), actual in zip(batch, outcomes, strict=True):
                 counts.update([call.kind, *["gradient"] * bool(expected.gradients)])
                 if call.kind != "error":
-                    part = "variants" if call.kind in ("in-place", "out") else "samples"
+                    part = "variants" if call.kind in _VARIANTS else "samples"
                     fallbacks[part] |= actual.fallbacks | ({"refused"} if actual.error else set())
                     fallbacks["gradients"] |= actual.gradient_fallbacks
                 try:
@@ -187,6 +190,6 @@ def check(entry, dtype, front_end, limits, seed):
         "fallbacks": {part: sorted(names) for part, names in fallbacks.items()},
         "exceptions": dict(excuses),
         "failed": len(failures),
-        "failures": list(itertools.islice(failures, _FAILURES_KEPT)),
+        "failures": failures[:_FAILURES_KEPT],
         "seconds": round(time.process_time() - start, 2),
     }

@@ -1,5 +1,6 @@
 """The entries of `op_db` and `module_db`, as calls to make."""
 
+import math
 import random
 import re
 from collections.abc import Callable
@@ -26,10 +27,14 @@ FAMILIES = {
     "complex": r"complex|polar|view_as_complex|view_as_real|imag|cdouble|cfloat|chalf",
 }
 
+# Entries that get no infinities or NaNs. Eager's kernels make positions from these values without a check, or
+# a sample shows memory outside its tensor.
+_FINITE_ONLY = re.compile("grid_sample|fractional_max_pool|as_strided")
+
 
 @dataclass(frozen=True)
 class Call:
-    kind: str  # sample, noncontiguous, in-place, out or error
+    kind: str  # sample, noncontiguous, special, in-place, out or error
     number: int
     function: Callable
     args: tuple
@@ -72,6 +77,20 @@ def _spread_out(call):
     return replace(call, kind="noncontiguous", args=args, kwargs=kwargs)
 
 
+def _with_special_values(call):
+    """Without gradients: which of those become NaN depends on how a formula is written."""
+
+    def spoil(x):
+        x = x.detach()
+        if not (x.is_floating_point() and x.layout == torch.strided):
+            return x
+        special = torch.tensor([0, -0.0, 1, -1, math.inf, -math.inf, math.nan], dtype=x.dtype)
+        return torch.where(torch.rand(x.shape) < 0.2, special[torch.randint(len(special), x.shape)], x)
+
+    args, kwargs = tree_map_only(torch.Tensor, spoil, (call.args, call.kwargs))
+    return replace(call, kind="special", args=args, kwargs=kwargs)
+
+
 class Entry:
     def __init__(self, name, info):
         self.name, self.info = name, info
@@ -86,7 +105,7 @@ class Entry:
         varied = _some(samples, limits.variants, chooser)
         # Error inputs have dtypes of their own, so they run once.
         errors = _some(list(self._errors()), limits.samples, chooser) if dtype == self._main_dtype() else []
-        return [*samples, *map(_spread_out, varied), *self._variants(varied), *errors]
+        return [*samples, *map(_spread_out, varied), *self._variants(varied, dtype), *errors]
 
     def supports(self, dtype):
         return dtype in self.info.supported_dtypes("cpu")
@@ -121,8 +140,10 @@ class Operator(Entry):
             args = (sample.input, *sample.args)
             yield Call("sample", number, info.op, args, sample.kwargs, sample.output_process_fn_grad)
 
-    def _variants(self, samples):
+    def _variants(self, samples, dtype):
         for sample in samples:
+            if dtype.is_floating_point and not self.family and not _FINITE_ONLY.search(self.name):
+                yield _with_special_values(sample)
             args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (sample.args, sample.kwargs))
             if self.info.inplace_variant is not None:
                 yield Call("in-place", sample.number, self.info.inplace_variant, args, kwargs)
@@ -174,7 +195,7 @@ class Module(Entry):
             module(*forward.args, **forward.kwargs)
         return Call(kind, number, _forward, (module, *forward.args), forward.kwargs)
 
-    def _variants(self, samples):
+    def _variants(self, samples, dtype):
         return ()
 
     def _errors(self):

@@ -3,50 +3,59 @@
 import re
 from typing import NamedTuple
 
-# These apply to any entry, and `checks` establishes each for the very call.
-NEARER, AS_NEAR, TRACING, PHILOX = "nearer", "as near", "tracing", "Philox"
+# These may apply to any entry, and `checks` establishes each for the very call.
+NEARER, AS_NEAR, TRACING = "nearer", "as near", "tracing"
 REASONS = {
-    NEARER: "Within the tolerance of eager's float64 result, where eager's own is not",
-    AS_NEAR: "Both round by more than the tolerance; Wick's error against float64 is at most twice eager's largest",
-    TRACING: "The `aot_eager` backend differs in the same way, so the graph is already unlike eager",
-    PHILOX: "The device has its own generator, so only shapes, dtypes, strides and errors are compared",
+    NEARER: "Eager is the one that rounds: Wick is within the tolerance of eager's float64 result",
+    AS_NEAR: "Both round by more than the tolerance: against float64, Wick's error is at most twice "
+    "eager's largest",
+    TRACING: "The `aot_eager` backend differs in the same way, so Dynamo or AOTAutograd is the cause",
+    "Philox": "The device has its own generator, so values are not compared",
+    "uninitialised": "The contents are unspecified, so values are not compared",
 }
+
+
+def why_no_values(entry, front_end, is_random):
+    if re.fullmatch(r"(new_)?empty(_like|_strided|_permuted)?|resize_(as_)?", entry):
+        return "uninitialised"
+    return "Philox" if is_random and front_end == "device" else None
 
 
 class Known(NamedTuple):
     name: str
-    entries: str  # a pattern
-    mismatch: str  # a pattern for how the message starts
     reason: str
-    front_end: str | None = None
+    # Patterns: for whole names, for how the mismatch's message starts, and for the rest of the call.
+    entries: str
+    mismatch: str
     dtypes: str = ".*"
+    front_ends: str = ".*"
+    kinds: str = ".*"
+    # A bound on the largest difference, over eager's largest element or 1.
+    within: float | None = None
 
 
 KNOWN = (
     Known(
-        "uninitialised",
-        r"(new_)?empty(_like|_strided|_permuted)?|resize_(as_)?",
-        "values",
-        "The contents are unspecified",
-    ),
-    Known(
         "sparse",
+        "The device has no sparse tensors, and says so",
         r"sparse\..*|to_sparse",
         "error: NotImplementedError",
-        "The device has no sparse tensors, and says so",
-        front_end="device",
+        front_ends="device",
     ),
 )
-REASONS |= {known.name: known.reason for known in KNOWN}
+REASONS |= {
+    known.name: known.reason + (f"; at most {known.within:g} of the largest element" if known.within else "")
+    for known in KNOWN
+}
 
 
-def find(entry, dtype, front_end, mismatch):
+def find(entry, dtype, front_end, kind, mismatch):
     for known in KNOWN:
+        patterns = (known.entries, known.dtypes, known.front_ends, known.kinds)
         if (
-            re.fullmatch(known.entries, entry)
+            all(map(re.fullmatch, patterns, (entry, str(dtype).removeprefix("torch."), front_end, kind)))
             and re.match(known.mismatch, str(mismatch))
-            and re.fullmatch(known.dtypes, str(dtype).removeprefix("torch."))
-            and known.front_end in (None, front_end)
+            and (known.within is None or mismatch.size <= known.within)
         ):
             return known.name
     return None

@@ -44,8 +44,6 @@ class _Run:
         self._device, self._widen = device, widen
         self._storages, self._inputs = {}, []
         self.args, self.kwargs = tree_map(self._copy, (call.args, call.kwargs))
-        if call.kwargs.get("device") in ("cpu", torch.device("cpu")):
-            self.kwargs["device"] = device
 
     def _copy(self, item):
         if isinstance(item, torch.nn.Module):
@@ -54,6 +52,8 @@ class _Run:
         elif isinstance(item, torch.Tensor):
             self._inputs.append(self._copy_tensor(item.detach()).requires_grad_(item.requires_grad))
             return self._inputs[-1]
+        elif isinstance(item, str | torch.device) and str(item) == "cpu":
+            return self._device
         elif isinstance(item, torch.dtype) and self._widen:
             return _widest(item)
         return item

@@ -78,7 +78,7 @@ def _what_ran(records):
         for front_end in FRONT_ENDS:
             if chosen := _of(records, ENTRIES.values(), dtype, front_end):
                 calls = sum((Counter(record["calls"]) for record in chosen), Counter())
-                others = calls["noncontiguous"] + calls["in-place"] + calls["out"]
+                others = calls["noncontiguous"] + calls["special"] + calls["in-place"] + calls["out"]
                 limits = [min(r["limits"][i] or float("inf") for r in chosen) for i in range(2)]
                 per_entry = ", ".join("all" if limit == float("inf") else str(limit) for limit in limits)
                 counts = [calls["sample"], others, calls["gradient"], calls["error"]]

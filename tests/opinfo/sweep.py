@@ -1,5 +1,6 @@
 """Running jobs in forked workers, with a journal from which an interrupted sweep goes on."""
 
+import gc
 import hashlib
 import json
 import multiprocessing
@@ -61,6 +62,7 @@ def _failure(message):
 def _serve(connection, function):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # tracing makes many objects, and few that are garbage
     while job := connection.recv():
         signal.alarm(_SECONDS_FOR_A_JOB)
         try:
