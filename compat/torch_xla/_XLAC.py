@@ -4,14 +4,20 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_xla import _devices, _moving, _random
+from torch_xla import _devices, _moving, _random, runtime
 from torch_xla.debug import metrics
+from torch_xla.distributed import spmd
+from torch_xla.distributed.spmd import _placement, xla_sharded_tensor
+from torch_xla.distributed.spmd.mesh import OpSharding
 from wick import _device
 from wick._device import capture, ledger
 
 _get_executed_fallback_ops = metrics.executed_fallback_ops
 _get_use_eager_mode = ledger.is_eager
+_get_xla_sharding_spec = _placement.spec_text
+_get_xla_sharding_type = xla_sharded_tensor.type_of
 _set_use_eager_mode = ledger.set_eager
+_xla_clear_sharding = spmd.clear_sharding
 _xla_counter_names = metrics.counter_names
 _xla_counter_value = metrics.counter_value
 _xla_get_devices = _xla_real_devices = _devices.real_devices
@@ -72,11 +78,35 @@ def _get_xla_tensor_debug_info(tensor: torch.Tensor) -> str:
         f"TensorID: {capture.tensor_id(tensor)}",
         f"Device: {_devices.real_devices()[tensor.device.index]}",
         f"XLA Shape: {shape}",
-        "ShardingSpec: None",
+        f"ShardingSpec: {_get_xla_sharding_spec(tensor) or None}",
         f"IR: {'pending' if is_pending else None}",
-        "XLAData: None" if is_pending else f"XLAData: \n  Data Shape: {shape}",
+        "XLAData: None" if is_pending else f"XLAData: \n{_describe_data(tensor, shape)}",
     ]
     return "XLATensor {\n" + "".join(f"{line}\n" for line in lines) + "}\n"
+
+
+def _describe_data(tensor: torch.Tensor, shape: str) -> str:
+    sharding = _placement.known_sharding(tensor)
+    if sharding is None:
+        return f"  Data Shape: {shape}"
+    facts = "Data Device: SPMD:0", f"Data Shape: {shape}", f"OpSharding: {sharding}"
+    return "\n  ".join(
+        ["XLAShardedData:", *facts, f"NumShards: {runtime.addressable_runtime_device_count()}"]
+    )
+
+
+def _global_tensor_from_cpu_shards(
+    shards: Sequence[torch.Tensor], sharding: OpSharding, global_shape: Sequence[int] | None = None
+) -> torch.Tensor:
+    return _placement.from_shards(shards, sharding.mesh, sharding.partition_spec, global_shape)
+
+
+def _xla_mark_sharding(tensor: torch.Tensor, sharding: OpSharding) -> None:
+    spmd.mark_sharding(tensor, sharding.mesh, sharding.partition_spec)
+
+
+def _xla_get_auto_sharding() -> bool:
+    return False
 
 
 def _get_xla_tensors_text(tensors: Sequence[torch.Tensor]) -> str:

@@ -3,7 +3,17 @@
 Importing it changes nothing in PyTorch. `torch.compile(backend="wick")` needs no import at all.
 """
 
+import importlib
+from types import ModuleType
+
 from wick import metrics
 from wick._device import device, sync
 
 __all__ = ["device", "metrics", "sync"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`wick.spmd` defines ops in PyTorch, so it is imported only when it is asked for."""
+    if name == "spmd":
+        return importlib.import_module("wick.spmd")
+    raise AttributeError(f"module 'wick' has no attribute {name!r}")

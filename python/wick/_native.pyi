@@ -227,3 +227,25 @@ class Plan:
     def __call__(self, *inputs: Any) -> tuple[Any, ...]: ...
     def consume(self, inputs: list[Any], /) -> list[Any]:
         """Empties the list, so that each input can die after its last use."""
+
+# Sharding (spmd.c, spmd_peers.c). A sharding is a number of src/spmd's, and a tensor is the device's.
+
+def spmd_requested_devices() -> int: ...
+def spmd_configure(count: int, rank: int, peers: object, /) -> None:
+    """With `peers`, this process runs only the device `rank`; with None, all of them."""
+
+def spmd_sharding(
+    device_ids: tuple[int, ...], shape: tuple[int, ...], axes: tuple[tuple[int, ...], ...], /
+) -> int: ...
+def spmd_tiling(sharding: int, /) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The tiles along each dimension, and the devices by tile."""
+
+def spmd_mark(tensor: torch.Tensor, sharding: int, /) -> None: ...
+def spmd_unmark(tensor: torch.Tensor, /) -> None: ...
+def spmd_state(tensor: torch.Tensor, /) -> tuple[str, int]:
+    """A state of src/trace/marks.h, and the sharding."""
+
+def spmd_lend_shard(tensor: torch.Tensor, device: int, writable: bool, /) -> tuple[int, torch.Tensor] | None:
+    """The sharding, and a CPU tensor on the device's shard; None for a view of another geometry."""
+
+def spmd_take_last_program() -> tuple[tuple[Any, ...], str] | None: ...

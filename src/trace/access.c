@@ -50,8 +50,7 @@ static wk_status set_in_address_order(wk_storage *storage, wk_value *value, wk_t
     return WK_OK;
 }
 
-/* Makes sure that the storage has a sound value of the window's dtype. */
-static wk_status prepare(wk_storage *storage, const wk_window *window, wk_trace_error *error) {
+wk_status wk_storage_prepare(wk_storage *storage, const wk_window *window, wk_trace_error *error) {
     if (!storage->value) {
         wk_shape flat = {1, {wk_ceil_div(storage->bytes, wk_dtype_size(window->dtype))}};
         return set_in_address_order(storage, wk_record_zeros(window->dtype, &flat), error);
@@ -60,11 +59,15 @@ static wk_status prepare(wk_storage *storage, const wk_window *window, wk_trace_
     return wk_value_check(storage->value, error);
 }
 
-static wk_value *read_prepared(const wk_window *window, const wk_storage *storage) {
+bool wk_window_is_value(const wk_window *window, const wk_storage *storage) {
+    wk_map map = wk_window_map(window);
+    return window->dtype == storage->value->dtype && wk_shape_equal(&window->shape, &storage->value->shape) &&
+           wk_map_equal(&window->shape, &map, &storage->placement);
+}
+
+wk_value *wk_storage_read(const wk_storage *storage, const wk_window *window) {
+    if (wk_window_is_value(window, storage)) return wk_value_retain(storage->value);
     wk_map map = wk_window_map(window), located;
-    if (wk_shape_equal(&window->shape, &storage->value->shape) &&
-        wk_map_equal(&window->shape, &map, &storage->placement))
-        return wk_value_retain(storage->value);
     if (wk_window_locate(window, storage, &located))
         return wk_record_view(storage->value, &window->shape, &located);
     wk_value *ordered = record_address_order(storage);
@@ -78,15 +81,16 @@ wk_status wk_window_read(const wk_window *window, wk_value **value, wk_trace_err
         *value = wk_record_zeros(window->dtype, &window->shape);
     } else {
         wk_storage *storage = wk_storage_under(window, error);
-        wk_status status = storage ? prepare(storage, window, error) : WK_BAD_ARGUMENT;
+        wk_status status = storage ? wk_storage_prepare(storage, window, error) : WK_BAD_ARGUMENT;
+        if (status == WK_OK && storage->marks) status = wk_marks_enforce(storage, error);
         if (status != WK_OK) return status;
-        *value = read_prepared(window, storage);
+        *value = wk_storage_read(storage, window);
+        if (storage->marks) *value = wk_marks_apply(storage, window, *value);
     }
     return *value ? WK_OK : wk_trace_no_memory(error);
 }
 
-/* Sets the storage's value, and notes if that is an in-place update of the one before. */
-static void succeed(wk_storage *storage, wk_value *value, const wk_map *placement) {
+void wk_storage_succeed(wk_storage *storage, wk_value *value, const wk_map *placement) {
     wk_value *old = storage->value;
     const wk_record *record = value->record;
     if (old && record && value->holders == 0 && !value->previous && old->dtype == value->dtype &&
@@ -101,7 +105,7 @@ static void succeed(wk_storage *storage, wk_value *value, const wk_map *placemen
 
 static wk_status write_part(const wk_window *window, wk_storage *storage, wk_value *value,
                             wk_trace_error *error) {
-    wk_status status = prepare(storage, window, error);
+    wk_status status = wk_storage_prepare(storage, window, error);
     if (status != WK_OK) return status;
     wk_map map;
     if (!wk_window_locate(window, storage, &map) || !wk_map_is_injective(&window->shape, &map)) {
@@ -111,7 +115,7 @@ static wk_status write_part(const wk_window *window, wk_storage *storage, wk_val
     }
     wk_value *updated = wk_record_update(storage->value, value, &map);
     if (!updated) return wk_trace_no_memory(error);
-    succeed(storage, updated, &storage->placement);
+    wk_storage_succeed(storage, updated, &storage->placement);
     wk_value_release(updated);
     return WK_OK;
 }
@@ -122,10 +126,11 @@ wk_status wk_window_write(const wk_window *window, wk_value *value, wk_trace_err
     if (!storage) return WK_BAD_ARGUMENT;
     wk_map map = wk_window_map(window);
     if (wk_window_covers(window, storage)) {
-        succeed(storage, value, &map);
-        return WK_OK;
-    }
-    if (!wk_map_is_injective(&window->shape, &map))
+        wk_storage_succeed(storage, value, &map);
+    } else if (wk_map_is_injective(&window->shape, &map)) {
+        WK_TRY(write_part(window, storage, value, error));
+    } else {
         return wk_fail(&error->error, WK_BAD_ARGUMENT, "elements of the written-to tensor share memory");
-    return write_part(window, storage, value, error);
+    }
+    return storage->marks ? wk_marks_enforce(storage, error) : WK_OK;
 }

@@ -1,6 +1,7 @@
 /* Barriers: choosing the records to run, running them as one program, and handing out the results. */
 #include "base/memory.h"
 #include "runtime/pool.h"
+#include "spmd/process.h"
 #include "trace/batch.h"
 
 /* What a barrier is to run: what `storages` depend on, and the records up to the serial `until`. */
@@ -58,6 +59,8 @@ static void hand_out(const wk_batch *batch, const wk_signature *signature, void 
         const wk_port *port = &signature->outputs[i];
         wk_value *value = batch->outputs[i].value;
         if (!value) continue;
+        value->sharding = port->sharding;
+        value->is_result = value->is_placed = true;
         if (port->input >= 0) {
             wk_value *overwritten = batch->inputs[port->input];
             value->memory = overwritten->memory;
@@ -75,9 +78,10 @@ static wk_status execute(wk_batch *batch, const wk_plan *plan, wk_fault *fault, 
     wk_argument *arguments = list_arguments(batch, plan);
     void **blocks = WK_NEW(&batch->arena, void *, batch->output_count);
     if (!arguments || !blocks) return wk_trace_no_memory(error);
-    wk_status status = take_blocks(signature, blocks)
-                           ? wk_program_execute(plan->program, arguments, blocks, fault, &error->error)
-                           : wk_trace_no_memory(error);
+    uint64_t sample = wk_process_shares(plan->program) ? wk_batch_sample(batch) : 0;
+    wk_status status = take_blocks(signature, blocks) ? wk_process_execute(plan->program, sample, arguments,
+                                                                           blocks, fault, &error->error)
+                                                      : wk_trace_no_memory(error);
     if (status == WK_OK) hand_out(batch, signature, blocks);
     for (int i = 0; i < batch->output_count; i++)
         if (blocks[i]) wk_pool_give(blocks[i], signature->outputs[i].bytes);
@@ -183,10 +187,11 @@ static wk_status reach(const goal *wanted, wk_trace_error *error) {
     return wk_fail(&error->error, WK_BAD_VALUE, "a call met an invalid value");
 }
 
-/* Records a copy of a ready value that lies in another order than its storage. */
+/* Records a copy of a ready value that is split, or lies in another order than its storage. */
 static bool record_flat_copy(wk_storage *storage) {
     wk_value *value = storage->value;
-    if (!value || value->record || wk_map_equal(&value->shape, &value->layout, &storage->placement))
+    if (!value || value->record) return true;
+    if (value->sharding == WK_REPLICATED && wk_map_equal(&value->shape, &value->layout, &storage->placement))
         return true;
     wk_map identity = wk_map_row_major(&value->shape);
     wk_value *copy = wk_record_view(value, &value->shape, &identity);
@@ -234,6 +239,7 @@ wk_status wk_trace_compute(const wk_address *addresses, int count, bool flat, wk
     for (int i = 0; i < count; i++) {
         storages[i] = wk_storage_at(addresses[i], error);
         if (!storages[i]) status = WK_BAD_ARGUMENT;
+        if (storages[i] && wk_storage_may_be_split(storages[i])) flat = false; /* a loan gathers a copy */
     }
     if (status == WK_OK) status = wk_run_storages(storages, count, flat, error);
     wk_trace_leave();

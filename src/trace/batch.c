@@ -19,6 +19,7 @@ void wk_key_add_record(wk_key *key, const wk_record *record) {
     }
     const wk_value *mapped = record->kind == WK_RECORD_UPDATE ? record->operands[1] : record->outputs[0];
     wk_key_add(key, mapped->dtype);
+    wk_key_add(key, record->sharding);
     add_shape(key, &mapped->shape);
     add_strides(key, &mapped->shape, &record->map);
 }
@@ -40,6 +41,7 @@ static void add_operand(wk_batch *batch, wk_value *value) {
     wk_key_add(&batch->key, value->number);
     if (!is_new) return;
     wk_key_add(&batch->key, value->dtype);
+    wk_key_add(&batch->key, value->sharding);
     add_shape(&batch->key, &value->shape);
     add_strides(&batch->key, &value->shape, &value->layout);
 }
@@ -57,12 +59,20 @@ static void add_record(wk_batch *batch, wk_record *record) {
     }
 }
 
-/* An updated value keeps its origin's layout even in new memory, so that the next step has the same key. */
+static wk_sharding wanted_sharding(const wk_value *value) {
+    if (value->wanted_layout) return WK_REPLICATED;
+    if (value->record->kind == WK_RECORD_SHARD) return value->record->sharding;
+    return value->origin ? value->origin->sharding : WK_ANY_SHARDING;
+}
+
+/* An updated value keeps its origin's layout and sharding even in new memory, so that the next step has the
+ * same key. */
 static void place(wk_batch_output *output) {
     wk_value *value = output->value, *origin = value->origin;
     const wk_map *layout = value->wanted_layout ? value->wanted_layout : origin ? &origin->layout : NULL;
+    output->sharding = wanted_sharding(value);
     if (origin && origin->uses == origin->references && origin->memory.data != &origin->scalar &&
-        wk_map_equal(&value->shape, layout, &origin->layout)) {
+        origin->sharding == output->sharding && wk_map_equal(&value->shape, layout, &origin->layout)) {
         output->placement = WK_INTO_INPUT;
         output->input = ~origin->number;
         origin->uses = 0; /* so that no other output claims it */
@@ -78,9 +88,11 @@ static void add_outputs(wk_batch *batch, const wk_record *record, int first_numb
         wk_value *value = record->outputs[i];
         if (record->live_outputs > 0 && (!value || value->uses == value->references)) continue;
         wk_batch_output *output = &batch->outputs[batch->output_count++];
-        *output = (wk_batch_output){.value = value, .number = first_number + i};
+        *output = (wk_batch_output){.value = value, .number = first_number + i, .sharding = WK_ANY_SHARDING};
         if (value) place(output);
-        wk_key_append(&batch->key, (const int64_t[]){output->number, output->placement, output->input}, 3);
+        wk_key_append(&batch->key,
+                      (const int64_t[]){output->number, output->placement, output->input, output->sharding},
+                      4);
         if (output->layout) add_strides(&batch->key, &value->shape, output->layout);
     }
 }

@@ -12,6 +12,7 @@ typedef struct {
     wk_placement placement;
     int input;            /* for WK_INTO_INPUT */
     const wk_map *layout; /* for WK_GIVEN_LAYOUT */
+    wk_sharding sharding;
 } wk_batch_output;
 
 /* The outputs of the records are numbered from 0, dead ones too. Input i has the number ~i. */
@@ -30,6 +31,8 @@ bool wk_batch_gather(wk_batch *batch);
 /* The same for some records, in order, that need no others. */
 bool wk_batch_of(wk_batch *batch, wk_record *const *records, int count);
 void wk_batch_free(wk_batch *batch);
+/* A hash of some elements of the inputs that every process must have been given alike. */
+uint64_t wk_batch_sample(const wk_batch *batch);
 /* Adds what a record computes, less its operands and offset. */
 void wk_key_add_record(wk_key *key, const wk_record *record);
 

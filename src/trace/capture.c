@@ -26,10 +26,12 @@ wk_status wk_trace_describe(wk_address address, int64_t *serial, bool *is_pendin
 }
 
 static const char *name_of(const wk_record *record) {
-    if (record->kind == WK_RECORD_FRAGMENT) return record->fragment->name ? record->fragment->name : "";
-    return record->kind == WK_RECORD_ZEROS  ? "wick::zeros"
-           : record->kind == WK_RECORD_VIEW ? "wick::view"
-                                            : "wick::update";
+    static const char *const names[] = {[WK_RECORD_FRAGMENT] = "",
+                                        [WK_RECORD_ZEROS] = "wick::zeros",
+                                        [WK_RECORD_VIEW] = "wick::view",
+                                        [WK_RECORD_UPDATE] = "wick::update",
+                                        [WK_RECORD_SHARD] = "wick::shard"};
+    return record->fragment && record->fragment->name ? record->fragment->name : names[record->kind];
 }
 
 static bool list_records(wk_capture *capture, const wk_batch *batch, const wk_id *values) {

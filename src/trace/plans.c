@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/os.h"
+#include "spmd/process.h"
 #include "trace/batch.h"
 
 static void free_plan(void *item) {
@@ -65,6 +66,8 @@ static bool add_records(const builder *build, wk_plan *plan) {
             wk_graph_inline(build->graph, record->fragment->graph, build->operands, outputs);
         } else if (record->kind == WK_RECORD_ZEROS) {
             *outputs = add_zeros(build->graph, record->outputs[0]);
+        } else if (record->kind == WK_RECORD_SHARD) {
+            *outputs = wk_graph_add_shard(build->graph, build->operands[0], record->sharding);
         } else {
             const int64_t no_strides[1] = {0};
             wk_id shift = *variable++ ? wk_graph_add_input(build->graph, WK_I64, &(wk_shape){0}, no_strides)
@@ -119,9 +122,14 @@ static wk_status compile(wk_batch *batch, int threads, wk_plan *plan, wk_error *
         *error = graph->error;
         return error->status;
     }
+    wk_sharding *inputs = WK_NEW(&batch->arena, wk_sharding, graph->input_count + batch->output_count);
+    if (!inputs) return wk_fail(error, WK_NO_MEMORY, "out of memory while building a graph");
+    wk_sharding *outputs = inputs + graph->input_count;
+    for (int i = 0; i < batch->input_count; i++) inputs[i] = batch->inputs[i]->sharding;
+    for (int i = 0; i < batch->output_count; i++) outputs[i] = batch->outputs[i].sharding;
     wk_settings settings;
-    wk_status status = wk_settings_current(threads, &settings, error);
-    return status == WK_OK ? wk_program_get(graph, &settings, &plan->program, error) : status;
+    WK_TRY(wk_settings_current(threads, &settings, error));
+    return wk_process_compile(graph, inputs, outputs, &settings, &plan->program, error);
 }
 
 static bool is_variable(const wk_plan *plan, const wk_batch *batch, int offset) {

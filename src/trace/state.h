@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "runtime/packs.h"
+#include "spmd/sharding.h"
 #include "trace/trace.h"
 #include <stdatomic.h>
 
@@ -27,6 +28,7 @@ struct wk_fragment {
 };
 
 typedef struct wk_record wk_record;
+typedef struct wk_mark wk_mark;
 
 typedef struct {
     void *data;
@@ -55,7 +57,11 @@ typedef struct wk_value {
     wk_failure failure;
 
     wk_memory memory;
-    wk_map layout; /* dense */
+    wk_map layout;        /* dense; of a split value, it only orders the shards' dimensions */
+    wk_sharding sharding; /* of the memory */
+    bool is_result;       /* of a program */
+    bool is_placed;       /* by a program or a mark, if only as one whole */
+    int writable_loans;   /* how many of the references are those of shards lent for writing */
     wk_pack_cache packs;
     int64_t scalar; /* the memory of a value that was recorded as a number */
 
@@ -70,6 +76,7 @@ typedef enum {
     WK_RECORD_ZEROS,
     WK_RECORD_VIEW,   /* (value), by `map` */
     WK_RECORD_UPDATE, /* (base, source), by `map` */
+    WK_RECORD_SHARD,  /* (value), by `sharding` */
 } wk_record_kind;
 
 struct wk_record {
@@ -78,6 +85,7 @@ struct wk_record {
     wk_record_kind kind;
     wk_fragment *fragment;
     wk_map map;
+    wk_sharding sharding;
     bool needed; /* by the barrier in progress */
     int operand_count, output_count, live_outputs;
     wk_value **outputs; /* NULL where nothing refers to one any more */
@@ -91,6 +99,7 @@ struct wk_storage {
     int64_t bytes;
     wk_value *value;  /* covers the storage; NULL until it is first used */
     wk_map placement; /* dense, from the value's elements to the storage's */
+    wk_mark *marks;
 };
 
 typedef struct {
@@ -131,6 +140,7 @@ bool wk_record_fragment(wk_fragment *fragment, wk_value *const *operands, wk_val
 wk_value *wk_record_zeros(wk_dtype dtype, const wk_shape *shape);
 wk_value *wk_record_view(wk_value *value, const wk_shape *shape, const wk_map *map);
 wk_value *wk_record_update(wk_value *base, wk_value *source, const wk_map *map);
+wk_value *wk_record_shard(wk_value *value, wk_sharding sharding);
 /* Takes records that have run or failed off the list. */
 void wk_records_retire(wk_record *const *records, int count);
 
@@ -149,13 +159,44 @@ void wk_storage_set(wk_storage *storage, wk_value *value, const wk_map *placemen
 
 wk_status wk_window_read(const wk_window *window, wk_value **value, wk_trace_error *error);
 wk_status wk_window_write(const wk_window *window, wk_value *value, wk_trace_error *error);
+/* Makes sure that the storage has a sound value of the window's dtype. */
+wk_status wk_storage_prepare(wk_storage *storage, const wk_window *window, wk_trace_error *error);
+/* Reads a prepared storage, whatever its marks say. */
+wk_value *wk_storage_read(const wk_storage *storage, const wk_window *window);
+/* Sets the storage's value, and notes if that is an in-place update of the one before. */
+void wk_storage_succeed(wk_storage *storage, wk_value *value, const wk_map *placement);
+/* Whether the window shows the storage's value just as that is. */
+bool wk_window_is_value(const wk_window *window, const wk_storage *storage);
 /* Whether each of the storage's elements is exactly one of the window's. */
 bool wk_window_covers(const wk_window *window, const wk_storage *storage);
 /* From the elements of a window to the row-major positions in its storage's value, if one map does that. */
 bool wk_window_locate(const wk_window *window, const wk_storage *storage, wk_map *map);
 
+/* marks.c */
+
+/* Splits the storage's value as a mark that covers it says, unless it is split so. */
+wk_status wk_marks_enforce(wk_storage *storage, wk_trace_error *error);
+/* Takes what was read through the window, which may be NULL, and gives it as a mark of that window says. */
+wk_value *wk_marks_apply(const wk_storage *storage, const wk_window *window, wk_value *value);
+/* Gives a copy of a storage the mark that covers the source, unless it has one. False when out of memory. */
+bool wk_marks_inherit(wk_storage *storage, const wk_storage *source);
+void wk_marks_drop(wk_storage *storage);
+
+static inline bool wk_storage_may_be_split(const wk_storage *storage) {
+    return storage->marks || (storage->value && storage->value->sharding != WK_REPLICATED);
+}
+
+/* shards.c */
+
+/* A copy of a ready, whole value. */
+wk_value *wk_value_split(const wk_value *whole, wk_sharding sharding);
+
 /* transfer.c */
 
+/* Copies of this size are worth letting the host's other threads run. */
+#define WK_LONG_COPY_BYTES (1 << 20)
+
+wk_status wk_loan_start(wk_value *value, bool is_writable_shard, wk_loan **loan, wk_trace_error *error);
 /* Gives the storage a ready value with the same bytes and the window's dtype, which nothing else sees. */
 wk_status wk_storage_retype(wk_storage *storage, const wk_window *window, wk_trace_error *error);
 

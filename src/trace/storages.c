@@ -25,6 +25,7 @@ static bool add_slots(void) {
 static void end_storage(wk_chore *chore) {
     wk_storage *storage = (wk_storage *)chore;
     wk_storage_set(storage, NULL, &storage->placement);
+    wk_marks_drop(storage);
     slots[storage->slot] = (slot){NULL, first_free};
     first_free = storage->slot;
     wk_free(storage);

@@ -5,9 +5,6 @@
 #include "trace/state.h"
 #include <string.h>
 
-/* Copies of this size are worth letting the host's other threads run. */
-#define LONG_COPY_BYTES (1 << 20)
-
 /* A ready value in new memory, which starts with `bytes` bytes of `data` and goes on with zeros. */
 static wk_value *new_copy(wk_dtype dtype, const wk_shape *shape, const wk_map *layout, const void *data,
                           size_t bytes) {
@@ -18,7 +15,7 @@ static wk_value *new_copy(wk_dtype dtype, const wk_shape *shape, const wk_map *l
         wk_value_release(value);
         return NULL;
     }
-    if (memory.bytes >= LONG_COPY_BYTES) wk_trace_pause_host();
+    if (memory.bytes >= WK_LONG_COPY_BYTES) wk_trace_pause_host();
     if (bytes > 0) memcpy(memory.data, data, bytes);
     memset((char *)memory.data + bytes, 0, memory.bytes - bytes);
     wk_value_give_memory(value, memory, layout);
@@ -63,6 +60,7 @@ wk_status wk_trace_copy_storage(wk_address destination, wk_address source, wk_tr
     wk_status status = to && from ? WK_OK : WK_BAD_ARGUMENT;
     if (status == WK_OK && to->bytes != from->bytes)
         status = wk_fail(&error->error, WK_BAD_ARGUMENT, "the storages differ in size");
+    if (status == WK_OK && !wk_marks_inherit(to, from)) status = wk_trace_no_memory(error);
     if (status == WK_OK) wk_storage_set(to, from->value, &from->placement);
     wk_trace_leave();
     return status;
@@ -71,19 +69,23 @@ wk_status wk_trace_copy_storage(wk_address destination, wk_address source, wk_tr
 struct wk_loan {
     wk_chore ending;
     wk_value *value;
+    bool is_writable_shard;
 };
 
 static void end_loan(wk_chore *chore) {
-    wk_value_release(((wk_loan *)chore)->value);
-    wk_free(chore);
+    wk_loan *loan = (wk_loan *)chore;
+    loan->value->writable_loans -= loan->is_writable_shard;
+    wk_value_release(loan->value);
+    wk_free(loan);
 }
 
 void wk_loan_end(wk_loan *loan) { wk_chore_run_inside(&loan->ending); }
 
-static wk_status start_loan(wk_value *value, wk_loan **loan, wk_trace_error *error) {
+wk_status wk_loan_start(wk_value *value, bool is_writable_shard, wk_loan **loan, wk_trace_error *error) {
     *loan = wk_alloc(sizeof **loan);
     if (!*loan) return wk_trace_no_memory(error);
-    **loan = (wk_loan){{.run = end_loan}, wk_value_retain(value)};
+    **loan = (wk_loan){{.run = end_loan}, wk_value_retain(value), is_writable_shard};
+    value->writable_loans += is_writable_shard;
     return WK_OK;
 }
 
@@ -95,16 +97,30 @@ static wk_status make_lendable(wk_storage *storage, bool writable, wk_trace_erro
     return make_private(storage, value->dtype, &value->shape, &value->layout, error);
 }
 
+/* Computes the storage. If its value is split, `spare` takes its place, so that only a copy is gathered. */
+static wk_status leave_split(wk_storage **storage, wk_storage *spare, wk_trace_error *error) {
+    WK_TRY(wk_run_storages(storage, 1, false, error));
+    if (!(*storage)->value || (*storage)->value->sharding == WK_REPLICATED) return WK_OK;
+    spare->bytes = (*storage)->bytes;
+    wk_storage_set(spare, (*storage)->value, &(*storage)->placement);
+    *storage = spare;
+    return WK_OK;
+}
+
 wk_status wk_trace_lend(wk_address address, bool writable, wk_loan **loan, void **data, uint64_t *bytes,
                         wk_trace_error *error) {
     wk_trace_enter();
-    wk_storage *storage = wk_storage_at(address, error);
-    wk_status status = storage ? make_lendable(storage, writable, error) : WK_BAD_ARGUMENT;
+    wk_storage *storage = wk_storage_at(address, error), spare = {0};
+    wk_status status = storage ? WK_OK : WK_BAD_ARGUMENT;
+    if (storage && !writable && wk_storage_may_be_split(storage))
+        status = leave_split(&storage, &spare, error);
+    if (status == WK_OK) status = make_lendable(storage, writable, error);
     if (status == WK_OK) {
         *data = storage->value->memory.data;
         *bytes = (uint64_t)storage->bytes;
-        status = start_loan(storage->value, loan, error);
+        status = wk_loan_start(storage->value, false, loan, error);
     }
+    wk_storage_set(&spare, NULL, &spare.placement);
     wk_trace_leave();
     return status;
 }
@@ -113,7 +129,8 @@ wk_status wk_trace_lend(wk_address address, bool writable, wk_loan **loan, void 
 static bool find_in_memory(const wk_window *window, const wk_storage *storage, wk_map *layout) {
     const wk_value *value = storage->value;
     wk_map located;
-    if (!value || value->dtype != window->dtype || !wk_window_locate(window, storage, &located) ||
+    if (!value || value->dtype != window->dtype || value->sharding != WK_REPLICATED ||
+        !wk_window_locate(window, storage, &located) ||
         !wk_map_compose(&window->shape, &located, &value->shape, &value->layout, layout))
         return false;
     for (int d = 0; d < window->shape.rank; d++)
@@ -124,8 +141,8 @@ static bool find_in_memory(const wk_window *window, const wk_storage *storage, w
 wk_status wk_trace_peek(const wk_window *window, wk_loan **loan, void **data, wk_map *layout,
                         wk_trace_error *error) {
     wk_trace_enter();
-    wk_storage *storage = wk_storage_under(window, error);
-    wk_status status = storage ? wk_run_storages(&storage, 1, false, error) : WK_BAD_ARGUMENT;
+    wk_storage *storage = wk_storage_under(window, error), spare = {0};
+    wk_status status = storage ? leave_split(&storage, &spare, error) : WK_BAD_ARGUMENT;
     if (status == WK_OK && !find_in_memory(window, storage, layout)) {
         status = make_lendable(storage, false, error);
         *layout = wk_window_map(window);
@@ -133,8 +150,9 @@ wk_status wk_trace_peek(const wk_window *window, wk_loan **loan, void **data, wk
     if (status == WK_OK) {
         *data = (char *)storage->value->memory.data + layout->offset * wk_dtype_size(window->dtype);
         layout->offset = 0;
-        status = start_loan(storage->value, loan, error);
+        status = wk_loan_start(storage->value, false, loan, error);
     }
+    wk_storage_set(&spare, NULL, &spare.placement);
     wk_trace_leave();
     return status;
 }

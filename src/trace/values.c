@@ -150,3 +150,9 @@ wk_value *wk_record_view(wk_value *value, const wk_shape *shape, const wk_map *m
 wk_value *wk_record_update(wk_value *base, wk_value *source, const wk_map *map) {
     return record_one(WK_RECORD_UPDATE, (wk_value *[]){base, source}, 2, base->dtype, &base->shape, map);
 }
+
+wk_value *wk_record_shard(wk_value *value, wk_sharding sharding) {
+    wk_value *output = record_one(WK_RECORD_SHARD, &value, 1, value->dtype, &value->shape, &(wk_map){0});
+    if (output) output->record->sharding = sharding;
+    return output;
+}

@@ -36,6 +36,24 @@ def synchronize(device: _Device = None) -> None:
     _native.device_sync()
 
 
+class Stream(torch.cpu.Stream):
+    """The device has one, and nothing is ever under way on it: a barrier returns when its work is done."""
+
+    def synchronize(self) -> None:
+        pass
+
+
+_STREAM = Stream()
+
+
+def current_stream(device: _Device = None) -> Stream:
+    return _STREAM
+
+
+def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]
 

@@ -6,6 +6,9 @@
  * the values that its pattern doesn't mark. */
 #include "device.h"
 
+#include "trace/marks.h"
+#include <string.h>
+
 #define RECIPE_CACHE_BYTES ((size_t)32 << 20)
 
 typedef struct {
@@ -13,6 +16,7 @@ typedef struct {
     PyObject *patterns; /* a list of bytes */
     int sees_negation;  /* PyTorch passes tensors with the negative bit to this op */
     bool falls_back;    /* even where it could record */
+    bool imitates;      /* its result is like its first argument, in sharding too */
     int64_t recordings, lowerings;
 } kernel;
 
@@ -102,8 +106,19 @@ static int none_negated(const wk_arguments *arguments) {
     return 1;
 }
 
+/* False with an exception. */
+static bool shard_like(PyObject *result, const wk_leaf *model) {
+    wk_tensor tensor;
+    wk_window window;
+    wk_trace_error error;
+    if (!wk_tensor_read(result, &tensor)) return false;
+    if (model->kind != WK_LEAF_TENSOR || !tensor.data || !wk_tensor_window(&tensor, &window)) return true;
+    return wk_trace_shard_like(&window, &model->window, &error) == WK_OK || wk_device_raise(&error);
+}
+
 static PyObject *record(kernel *self, const wk_recipe *recipe, const wk_arguments *arguments) {
     PyObject *result = wk_recipe_record(recipe, arguments);
+    if (result && self->imitates && !shard_like(result, &arguments->leaves[0])) Py_CLEAR(result);
     self->recordings += result != NULL;
     if (!result || !after_recording) return result;
     PyObject *hook = Py_NewRef(after_recording), *outcome = PyObject_CallNoArgs(hook);
@@ -136,12 +151,15 @@ static PyObject *call_kernel(PyObject *object, PyObject *args, PyObject *kwargs)
 static PyObject *new_kernel(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     kernel *self = (kernel *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    if (PyArg_ParseTuple(args, "OOOp", &self->op, &self->lower, &self->run, &self->sees_negation))
+    if (PyArg_ParseTuple(args, "UOOp", &self->op, &self->lower, &self->run, &self->sees_negation))
         self->patterns = PyList_New(0);
     if (!self->patterns) {
         Py_DECREF(self);
         return NULL;
     }
+    const char *name = PyUnicode_AsUTF8AndSize(self->op, NULL);
+    if (!name) return NULL;
+    self->imitates = strstr(name, "_like") && !strstr(name, "out");
     Py_INCREF(args);
     return Py_NewRef((PyObject *)self);
 }

@@ -6,6 +6,7 @@
 #include "base/team.h"
 #include "runtime/pool.h"
 #include "signature.h"
+#include "spmd/process.h"
 
 /* About what the Python objects that allocate one output take. */
 #define ALLOCATOR_BYTES 512
@@ -51,7 +52,7 @@ static wk_program *current_program(executable *self) {
         wk_program *program;
         wk_error error;
         if (wk_settings_current(threads, &settings, &error) != WK_OK ||
-            wk_program_get(wk_py_graph(self->graph), &settings, &program, &error) != WK_OK)
+            wk_process_compile(wk_py_graph(self->graph), NULL, NULL, &settings, &program, &error) != WK_OK)
             return wk_py_raise(&error), NULL;
         if (self->program) wk_program_free(self->program);
         self->program = program;
@@ -143,7 +144,7 @@ static bool run(executable *self, const wk_argument *inputs, void **outputs, PyO
         wk_fault fault;
         wk_error error;
         PyThreadState *thread = PyEval_SaveThread();
-        has_run = wk_program_execute(program, inputs, outputs, &fault, &error) == WK_OK;
+        has_run = wk_process_execute(program, 0, inputs, outputs, &fault, &error) == WK_OK;
         PyEval_RestoreThread(thread);
         if (!has_run) raise_failure(self, &error, &fault);
     }

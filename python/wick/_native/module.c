@@ -130,7 +130,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
         add_tables,           wk_py_add_device,   wk_py_add_graph, wk_py_add_signature,  wk_py_add_pack_cache,
-        wk_py_add_executable, wk_py_add_variants, wk_py_add_plan,  wk_py_add_specialize,
+        wk_py_add_executable, wk_py_add_variants, wk_py_add_plan,  wk_py_add_specialize, wk_py_add_spmd,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
