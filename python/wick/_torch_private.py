@@ -6,6 +6,7 @@ program that uses only the device should not pay.
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -213,6 +214,21 @@ def specialize_shapes_and_floats() -> None:
     config.specialize_float = True
 
 
+def plain_kernel(op: HigherOrderOperator) -> Callable[..., Any]:
+    """What the op does on ordinary tensors, with no gradient or mode. Its bodies may be any callables."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    kernel = op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch._C._len_torch_dispatch_stack():
+            return kernel(*args, **kwargs)
+        with _disable_current_modes():  # such as the one with which AOTAutograd watches a first call
+            return kernel(*args, **kwargs)
+
+    return call
+
+
 def is_zero_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value._is_zerotensor()
 
@@ -227,6 +243,78 @@ def symbols_in(numbers: Iterable[object]) -> set[object]:
     """The variables on which the symbolic integers among these depend."""
     expressions = {number.node.expr for number in numbers if isinstance(number, torch.SymInt)}
     return {symbol for expression in expressions for symbol in expression.free_symbols}
+
+
+def expression_of(number: Any) -> Any:
+    """An int where the number is a known integer; else its formula, which can be hashed and compared."""
+    if not isinstance(number, torch.SymInt):
+        return number
+    expression = number.node.expr
+    return int(expression) if expression.is_Integer else expression
+
+
+_INTEGER_FUNCTIONS = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+
+
+def take_apart(expression: Any) -> tuple[Callable[[Any, Any], Any], list[Any]] | None:
+    """A function of two integers and the parts that it folds into the formula, if there is one."""
+    parts = [int(part) if part.is_Integer else part for part in expression.args]
+    name = type(expression).__name__
+    if name in ("Pow", "PowByNatural") and isinstance(parts[1], int) and parts[1] > 1:
+        return operator.mul, parts[:1] * parts[1]
+    return (_INTEGER_FUNCTIONS[name], parts) if name in _INTEGER_FUNCTIONS else None
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether it is a fake of a plain tensor, not of a subclass."""
+    return type(tensor) is torch._subclasses.FakeTensor
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def is_transforming() -> bool:
+    """Whether forward-mode differentiation or one of torch.func's transforms is under way."""
+    return is_in_forward_mode() or torch._C._are_functorch_transforms_active()
+
+
+@contextmanager
+def faking(example: Any) -> Iterator[None]:
+    """Ops make fake tensors like that one, as they do while Dynamo traces, and record no gradient."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with torch.inference_mode(False), torch.no_grad(), example.fake_mode, enable_python_dispatcher():
+        yield
+
+
+class _Watcher(_Interceptor):
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(op, args, kwargs or {})
+
+
+@contextmanager
+def watched(handler: Callable[..., Any]) -> Iterator[None]:
+    """As `intercepted`, but the modes under way stay, and serve the ops that `handler` calls."""
+    torch._C._push_on_torch_dispatch_stack(_Watcher(handler))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def is_state(placeholder: Node) -> bool:
+    """Whether that input of Dynamo's graph is a parameter or a buffer."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
 def dynamo_example(node: Node) -> object:
@@ -257,18 +345,22 @@ def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers
             flat_module, flat_inputs, keep_inference_input_mutations=True, **compilers
         )
 
-    with patch.object(graph_compile, "tensorify_python_scalars", _drop_guarded_floats):
+    with patch.object(graph_compile, "tensorify_python_scalars", drop_guarded_floats):
         if any(isinstance(example, list | tuple | dict) for example in example_inputs):
             return flatten_graph_inputs(module, example_inputs, compile_flat)  # compiled autograd's graphs
         return compile_flat(module, example_inputs)
 
 
-def _drop_guarded_floats(_module: GraphModule, shape_env: Any, _fake_mode: object) -> None:
+def drop_guarded_floats(*_: object) -> None:
     """Has Dynamo trace again, without the floats that turned out to be guarded to one value as inputs."""
     from torch._dynamo.exc import TensorifyScalarRestartAnalysis
     from torch._dynamo.symbolic_convert import TensorifyState
     from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+    context: Any = torch._guards.TracingContext.try_get()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    if not shape_env:
+        return
     guarded = [
         str(symbol)
         for symbol, value in shape_env.replacements.items()

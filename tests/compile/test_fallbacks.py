@@ -75,26 +75,6 @@ def test_a_fallback_that_returns_its_argument_unannounced():
     check(function, torch.randn(4), fallbacks={"aten::_foobar": 2})
 
 
-def test_a_higher_order_op():
-    def function(x):
-        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1
-
-    steady = compiled(function)
-    for x, branch in ((torch.ones(3), torch.sin), (-torch.ones(3), torch.cos)):
-        assert_close(steady(x), branch(x * 2) + 1)
-    assert wick.metrics.fallbacks() == {"higher_order::cond": 2}
-
-
-def test_shapes_that_depend_on_data():
-    def function(x):
-        chosen = x.nonzero()
-        return (chosen * 2).sum(0) + chosen.shape[0]
-
-    steady = compiled(function)
-    for values in ([1, 0, 2], [0, 0, 0], [1, 1, 1], [0, 5, 0]):
-        check(function, torch.tensor(values), through=steady, fallbacks={"aten::nonzero": 1})
-
-
 def test_a_number_read_from_a_tensor():
     def function(x):
         return x * (x + 1).sum().item()

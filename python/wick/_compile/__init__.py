@@ -1,8 +1,9 @@
 """The `torch.compile` backend.
 
-Dynamo's graph goes through AOTAutograd, which gives functional graphs of aten ops: one for inference, or two
-that `partition` has split for training. Each becomes a `plan`: `roles` says which nodes Wick compiles,
-`schedule` groups them, and every group is a `segment.Segment`, built into a program when shapes are known.
+Dynamo's graph is made into functional graphs of aten ops: by `direct` where that is simple, else by
+AOTAutograd, which gives one for inference, or two that `partition` has split for training. Each becomes a
+`plan`: `roles` says which nodes Wick compiles, `schedule` groups them, and every group is a `segment`, whose
+`template` C builds into a program when shapes are known.
 """
 
 import warnings
@@ -15,8 +16,8 @@ from torch.fx import GraphModule
 
 from wick import _native, _stats
 from wick import _torch_private as private
-from wick._compile import draws, graphs, nodes, partition
-from wick._compile.options import parse
+from wick._compile import direct, draws, graphs, nodes, partition
+from wick._compile.options import Options, parse
 
 __all__ = ["backend"]
 
@@ -32,7 +33,18 @@ def backend(
     if foreign := _foreign_device_type(module):
         _warn_once(foreign)
         return partial(_run_eagerly, module, f"graph on {foreign}")
-    compiler = graphs.Compiler(parsed)
+    private.drop_guarded_floats()
+    with _stats.compiling():
+        traced = direct.trace(module)
+    if traced:
+        return graphs.inference_plan(*traced, parsed)
+    return _through_autograd(module, example_inputs, parsed)
+
+
+def _through_autograd(
+    module: GraphModule, example_inputs: Sequence[Any], options: Options
+) -> Callable[..., Any]:
+    compiler = graphs.Compiler(options)
     compiled = private.aot_autograd(
         module,
         example_inputs,

@@ -27,10 +27,25 @@ _BOOKKEEPING = (
 )
 
 
+# Their kernels only choose among their bodies and call them, and those are compiled.
+_CONTROL_FLOW = ("cond", "while_loop", "invoke_subgraph")
+# These also collect the results of their bodies, with PyTorch's ops.
+_COLLECTING = ("map_impl", "scan", "while_loop_stack_output")
+
+
+def is_control_flow(node: Node) -> bool:
+    return (
+        isinstance(node.target, private.HigherOrderOperator)
+        and node.target.name() in _CONTROL_FLOW + _COLLECTING
+    )
+
+
 def function(node: Node) -> Callable[..., Any]:
     if node.target is aten._local_scalar_dense.default:
         return torch.Tensor.item  # how a changing Python float arrives; several times cheaper than the op
     target: Callable[..., Any] = nodes.op_of(node)
+    if is_control_flow(node):
+        target = private.plain_kernel(nodes.op_of(node))
     name = _counted_name(node)
     return partial(_counted, name, target) if name else target
 
@@ -43,6 +58,8 @@ def _counted(name: str, target: Callable[..., Any], /, *args: Any, **kwargs: Any
 def _counted_name(node: Node) -> str | None:
     """The name under which the node counts as a fallback, if it does. The device counts its own."""
     if isinstance(node.target, private.HigherOrderOperator):
+        if node.target.name() in _CONTROL_FLOW:
+            return None
         wrapped = [argument for argument in node.args if isinstance(argument, private.OpOverload)]
         return str(wrapped[0].name()) if wrapped else f"higher_order::{node.target.name()}"
     if not isinstance(node.target, private.OpOverload) or node.target.namespace == "profiler":

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from wick import _native, _stats
 from wick import _torch_private as private
-from wick._compile import nodes, plan, writes
+from wick._compile import counts, fallback, nodes, plan, writes
 from wick._compile.options import Options
 from wick._compile.region import Region
 
@@ -77,6 +77,9 @@ def _plan(
     any_layout: Collection[Node] = (),
     frozen: Collection[Node] = (),
 ) -> _native.Plan:
+    with _stats.compiling():
+        counts.make_explicit(graph)
+        constants = {node: _compile_if_body(node, constant, options) for node, constant in constants.items()}
     with _stats.compiling(), private.plain_dispatch():
         writes.hoist(graph)
         for node, constant in constants.items():
@@ -96,6 +99,15 @@ def _plan(
         return plan.make(region, constants)
 
 
+def _compile_if_body(node: Node, constant: Any, options: Options) -> Any:
+    """A branch of `torch.cond` or the body of a loop gets a plan of its own."""
+    if not (isinstance(constant, GraphModule) and all(map(fallback.is_control_flow, node.users))):
+        return constant
+    planned = _plan(constant.graph, _constants(constant), options)
+    is_single = not isinstance(constant.graph.output_node().args[0], list | tuple)  # as a loop's condition is
+    return (lambda *arguments: planned(*arguments)[0]) if is_single else planned
+
+
 def _placeholders(graph: Graph) -> list[Node]:
     return list(graph.find_nodes(op="placeholder"))
 
@@ -108,8 +120,7 @@ def _constants(module: GraphModule) -> dict[Node, Any]:
 
 def _outputs(graph: Graph) -> list[Any]:
     outputs = graph.output_node().args[0]
-    assert isinstance(outputs, list | tuple)
-    return list(outputs)
+    return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 
 
 def _is_on_cpu(graph: Graph) -> bool:

@@ -143,6 +143,15 @@ def hint(number: Any) -> Any:
     return value
 
 
+def has_hint(number: Any) -> bool:
+    return isinstance(number, bool | int | float) or private.symbol_hint(number) is not None
+
+
+def is_same_number(first: Any, second: Any) -> bool:
+    """Whether two integers are equal in every call. Asking adds no guard."""
+    return bool(private.expression_of(first) == private.expression_of(second))
+
+
 def meta_of(tensor: torch.Tensor) -> TensorMeta:
     return TensorMeta(tensor.dtype, tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride())))
 
@@ -160,10 +169,7 @@ def byte_count(node: Node) -> int:
 
 
 def _size_or_guess(size: int | torch.SymInt) -> int:
-    try:
-        return int(hint(size))
-    except NoHintError:
-        return _GUESSED_SIZE
+    return int(hint(size)) if has_hint(size) else _GUESSED_SIZE
 
 
 def dense_strides(shape: Sequence[int], order: Iterable[int]) -> tuple[int, ...]:
@@ -204,6 +210,15 @@ def eager_strides(node: Node, shape: Sequence[int]) -> tuple[int, ...]:
     if is_static(tensor):
         return tuple(tensor.stride())
     return dense_strides(shape, axis_order(meta_of(tensor)))
+
+
+def emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """Adds a call to the graph of `like`, whose metadata it takes, with an example of its own."""
+    node = like.graph.call_function(op, args, kwargs)
+    with example(like).fake_mode:
+        value = op(*map_arg(args, example), **kwargs)
+    node.meta = {**like.meta, "val": value}
+    return node
 
 
 def readers(node: Node) -> list[Node]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 
 from wick import _stats
 from wick import _torch_private as private
@@ -72,14 +72,6 @@ def _item(node: Node, index: int) -> Node | None:
     )
 
 
-def _emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
-    node = like.graph.call_function(op, args, kwargs)
-    with nodes.example(like).fake_mode:
-        value = op(*map_arg(args, nodes.example), **kwargs)
-    node.meta = {**like.meta, "val": value}
-    return node
-
-
 def _correct_statistics(norm: Node) -> None:
     """Under autocast, fake tensors give the saved statistics the activations' dtype; eager, the weights'."""
     vectors = [argument for argument in norm.args[1:5] if isinstance(argument, Node)]
@@ -105,18 +97,22 @@ def _separate_normalization(norm: Node) -> None:
     while nodes.is_item(last.next):
         last = last.next
     with norm.graph.inserting_before(last.next):
-        scale = _emit(output, aten.mul.Tensor, inverse_deviation, weight) if weight else inverse_deviation
-        product = _emit(output, aten.mul.Tensor, mean, scale)
+        scale = (
+            nodes.emit(output, aten.mul.Tensor, inverse_deviation, weight) if weight else inverse_deviation
+        )
+        product = nodes.emit(output, aten.mul.Tensor, mean, scale)
         shift = (
-            _emit(output, aten.sub.Tensor, bias, product)
+            nodes.emit(output, aten.sub.Tensor, bias, product)
             if bias
-            else _emit(output, aten.neg.default, product)
+            else nodes.emit(output, aten.neg.default, product)
         )
         per_channel = [-1] + [1] * (result.dim() - 2)
-        scale, shift = (_emit(output, aten.view.default, vector, per_channel) for vector in (scale, shift))
-        normalized = _emit(output, aten.addcmul.default, shift, x, scale)
+        scale, shift = (
+            nodes.emit(output, aten.view.default, vector, per_channel) for vector in (scale, shift)
+        )
+        normalized = nodes.emit(output, aten.addcmul.default, shift, x, scale)
         if nodes.example(normalized).dtype != result.dtype:
-            normalized = _emit(output, aten._to_copy.default, normalized, dtype=result.dtype)
+            normalized = nodes.emit(output, aten._to_copy.default, normalized, dtype=result.dtype)
     # Later views depend on the strides, which the two forms may choose differently for an unusual input.
     if nodes.meta_of(nodes.example(normalized)) == nodes.meta_of(result):
         output.replace_all_uses_with(normalized)
@@ -133,8 +129,8 @@ def _narrow_indices(pool: Node) -> None:
         user for user in indices.users if user.target is aten.max_pool2d_with_indices_backward.default
     ]
     with pool.graph.inserting_before(indices.next):
-        narrow = _emit(indices, aten._to_copy.default, indices, dtype=torch.int32)
-        wide = _emit(indices, aten._to_copy.default, narrow, dtype=torch.int64)
+        narrow = nodes.emit(indices, aten._to_copy.default, indices, dtype=torch.int32)
+        wide = nodes.emit(indices, aten._to_copy.default, narrow, dtype=torch.int64)
     wide.meta["wick_recompute"] = True
     for gradient in gradients:
         gradient.replace_input_with(indices, wide)

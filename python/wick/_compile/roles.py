@@ -79,7 +79,7 @@ def _storage_is_compiled(node: Node, roles: dict[Node, Role]) -> bool:
 
 def _is_candidate(node: Node) -> bool:
     results = nodes.tensors_in(nodes.example(node))
-    if not (results and nodes.is_builtin(node)) or nodes.shape_depends_on_data(node):
+    if not (results and nodes.is_builtin(node)):
         return False
     if not (_ops.has_rule(nodes.op_of(node)) or node.target in strided.OPS or draws.can_draw_ahead(node)):
         return False

@@ -1,0 +1,145 @@
+"""Ops whose result's size depends on data: nonzero, masks and repeats.
+
+Each becomes a count, which one program computes and hands to Python, and the op's form that is told its size,
+which the next program is specialised for.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from wick._compile import nodes
+
+aten = torch.ops.aten
+
+
+def make_explicit(graph: Graph) -> None:
+    rewriter = _Rewriter()
+    rewrites = {
+        aten.nonzero.default: rewriter.nonzero,
+        aten.masked_select.default: rewriter.masked_select,
+        aten.index.Tensor: rewriter.index,
+        aten.index_put.default: rewriter.index_put,
+        aten.repeat_interleave.Tensor: rewriter.repeat_interleave,
+    }
+    for node in [node for node in graph.nodes if node.op == "call_function" and node.target in rewrites]:
+        if all(map(nodes.is_plain, nodes.tensors_in([*map(nodes.example, (node, *node.all_input_nodes))]))):
+            with graph.inserting_before(node):
+                rewrites[node.target](node, *node.args)
+
+
+def _emit(like: Node, op: Any, args: tuple[Any, ...], example: Any, **kwargs: Any) -> Node:
+    node = like.graph.call_function(op, args, kwargs)
+    node.meta["val"] = example
+    return node
+
+
+def _new(like: Node, shape: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    example: torch.Tensor = nodes.example(like)
+    with nodes.example(like).fake_mode:
+        return example.new_empty(shape, dtype=dtype)
+
+
+def _unknown_size(node: Node) -> torch.SymInt | None:
+    """The first of the result's sizes that depends on data."""
+    return next((size for size in nodes.example(node).shape if not nodes.has_hint(size)), None)
+
+
+def _is_mask(index: Node | None) -> bool:
+    return index is not None and nodes.example(index).dtype == torch.bool and nodes.example(index).dim() > 0
+
+
+def _become(node: Node, op: Any, *args: Any, **kwargs: Any) -> None:
+    node.target, node.args, node.kwargs = op, args, kwargs
+
+
+def _read_size_from(count: Node, node: Node) -> None:
+    """Checks of the node's size can then be made before the program that computes it."""
+    for user in [user for user in node.users if user.target is aten.sym_size.int]:
+        if nodes.is_same_number(nodes.example(user), nodes.example(count)):
+            user.replace_all_uses_with(count)
+            node.graph.erase_node(user)
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self._hits: dict[Node, tuple[Node, Node]] = {}
+
+    def _count_and_hits(self, x: Node, size: torch.SymInt) -> tuple[Node, Node]:
+        """How many elements are not zero, and a row of indices for each. `size` is the count's example."""
+        if x not in self._hits:
+            total = _emit(x, aten.count_nonzero.default, (x,), _new(x, ()))
+            count = _emit(x, aten._local_scalar_dense.default, (total,), size)
+            rows = _new(x, (size, nodes.example(x).dim()))
+            self._hits[x] = count, _emit(x, aten.nonzero_static.default, (x,), rows, size=count)
+        return self._hits[x]
+
+    def _without_masks(self, indices: list[Node | None], size: torch.SymInt) -> list[Node | None]:
+        expanded: list[Node | None] = []
+        for index in indices:
+            if index is None or not _is_mask(index):
+                expanded.append(index)
+                continue
+            hits, column = self._count_and_hits(index, size)[1], _new(index, (size,))
+            expanded += [
+                _emit(hits, aten.select.int, (hits, 1, i), column) for i in range(nodes.example(index).dim())
+            ]
+        return expanded
+
+    def nonzero(self, node: Node, x: Node) -> None:
+        size, rank = _unknown_size(node), nodes.example(x).dim()
+        if size is not None and rank:
+            count, hits = self._count_and_hits(x, size)
+            # Eager lays it out by columns.
+            room = _emit(
+                x, aten.new_empty_strided.default, (hits, [count, rank], [1, count]), nodes.example(node)
+            )
+            _become(node, aten.copy.default, room, hits)
+            _read_size_from(count, node)
+
+    def index(self, node: Node, x: Node, indices: list[Node | None]) -> None:
+        size, given = _unknown_size(node), [index for index in indices if index is not None]
+        if size is not None and any(map(_is_mask, given)):
+            _become(node, aten.index.Tensor, x, self._without_masks(indices, size))
+
+    def index_put(self, node: Node, x: Node, indices: list[Node | None], values: Node, *rest: Any) -> None:
+        """One value for all hits needs no count."""
+        size = _unknown_size(values)
+        if size is not None and any(map(_is_mask, indices)):
+            _become(node, node.target, x, self._without_masks(indices, size), values, *rest, **node.kwargs)
+
+    def masked_select(self, node: Node, x: Node, mask: Node) -> None:
+        size = _unknown_size(node)
+        if size is None or nodes.example(mask).dtype != torch.bool:
+            return
+        shapes = nodes.example(x).shape, nodes.example(mask).shape
+        if len(shapes[0]) != len(shapes[1]) or not all(map(nodes.is_same_number, *shapes)):
+            if not all(map(nodes.has_hint, (*shapes[0], *shapes[1]))):
+                return
+            anywhere = nodes.emit(x, aten.ones_like.default, x, dtype=torch.bool)
+            x, mask = (
+                nodes.emit(x, aten.where.self, mask, x, x),
+                nodes.emit(x, aten.logical_and.default, mask, anywhere),
+            )
+        _become(node, aten.index.Tensor, _flat(x), self._without_masks([_flat(mask)], size))
+
+    def repeat_interleave(self, node: Node, repeats: Node) -> None:
+        size = _unknown_size(node)
+        if size is not None and node.kwargs.get("output_size") is None:
+            total = _emit(repeats, aten.sum.default, (repeats,), _new(repeats, ()))
+            count = _emit(repeats, aten._local_scalar_dense.default, (total,), size)
+            _become(node, node.target, repeats, output_size=count)
+            _read_size_from(count, node)
+
+
+def _flat(x: Node) -> Node:
+    example = nodes.example(x)
+    dense = _emit(
+        x,
+        aten.clone.default,
+        (x,),
+        _new(x, example.shape, example.dtype),
+        memory_format=torch.contiguous_format,
+    )
+    return _emit(x, aten.view.default, (dense, [-1]), _new(x, (example.numel(),), example.dtype))
