@@ -66,7 +66,9 @@ static bool is_small(const wk_graph *graph, const wk_node *node) {
     int64_t elements = wk_has_base(node) ? 0 : wk_shape_count(&node->shape);
     for (int i = wk_has_base(node) || node->op == WK_OP_gather; i < node->operand_count; i++)
         elements += wk_shape_count(&graph->nodes[node->operands[i]].shape);
-    return elements < 8192;
+    if (node->op != WK_OP_matmul) return elements < 8192;
+    const wk_shape *left = &graph->nodes[node->operands[0]].shape;
+    return elements < 32768 && wk_shape_count(&node->shape) * left->sizes[left->rank - 1] <= 1 << 18;
 }
 
 static void find_places(const wk_schedule *schedule, const wk_task *task, pending_place *places) {

@@ -1,6 +1,7 @@
 /* Running a program. All memory that a run needs is taken before its first step; packing is optional. */
 #include "base/counters.h"
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/os.h"
 #include "runtime/pool.h"
 #include "runtime/step.h"
@@ -94,16 +95,24 @@ static void run_job(wk_team *team, void *context) {
     self->succeeded = wk_run_steps(self->program, &self->run, team);
 }
 
+/* A small program allocates nothing. The sanitizer, though, should know the bounds of every arena. */
+#ifdef __SANITIZE_ADDRESS__
+enum { MOST_ON_STACK = 0 };
+#else
+enum { MOST_ON_STACK = 32 << 10 };
+#endif
+
 static wk_status run_alone(wk_program *program, const wk_argument *inputs, void *const *outputs,
                            wk_fault *fault, wk_error *error) {
     size_t bytes = wk_run_bytes(program);
-    char *arena = wk_pool_take(bytes);
+    _Alignas(WK_ALIGNMENT) char small[MOST_ON_STACK + 1];
+    char *arena = bytes < sizeof small ? small : wk_pool_take(bytes);
     if (!arena)
         return wk_fail(error, WK_NO_MEMORY, "out of memory: a program needs %zu bytes of temporaries", bytes);
     job self = {
         program, {.inputs = inputs, .outputs = outputs, .arena = arena, .number = wk_next_run()}, false};
     wk_with_team(program->is_parallel ? program->target.threads : 1, run_job, &self);
-    wk_pool_give(arena, bytes);
+    if (arena != small) wk_pool_give(arena, bytes);
     *fault = self.run.fault;
     return self.succeeded ? WK_OK : WK_BAD_VALUE;
 }

@@ -2,7 +2,7 @@
 #include "base/counters.h"
 #include "check.h"
 #include "runtime/pool.h"
-#include "runtime/program.h"
+#include "runtime/step.h"
 
 enum { SIDE = 96, COUNT = SIDE * SIDE };
 
@@ -204,6 +204,21 @@ static void test_live_blocks_never_overlap(void) {
     CHECK(wk_pool_bytes_in_use() == 0, "bytes are still counted");
 }
 
+static void test_a_small_program_stays_on_the_calling_thread(void) {
+    for (int64_t width = 128; width <= 1024; width *= 8) {
+        wk_graph *graph = wk_graph_new();
+        wk_id product =
+            wk_apply(graph, "matmul", 2, (wk_id[]){matrix(graph, 2, width), matrix(graph, width, width)});
+        wk_output(graph, wk_reduce(graph, "sum", wk_apply(graph, "tanh", 1, &product), 1));
+        wk_program *program;
+        wk_error error;
+        CHECK(wk_compile(graph, 4, &program, &error) == WK_OK, "%s", error.message);
+        CHECK(program->is_parallel == (width > 128), "a width of %d has the wrong team", (int)width);
+        wk_program_free(program);
+        wk_graph_free(graph);
+    }
+}
+
 int main(void) {
     test_bad_graphs_are_named();
     test_every_allocation_can_fail();
@@ -213,6 +228,7 @@ int main(void) {
     test_a_failed_check_changes_no_input();
     test_unknown_settings_are_named();
     test_live_blocks_never_overlap();
+    test_a_small_program_stays_on_the_calling_thread();
     wk_program_cache_clear();
     return 0;
 }
