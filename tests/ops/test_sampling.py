@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import scipy.stats
 import torch
 import torch.nn.functional as F
 
@@ -47,11 +48,36 @@ def test_continuous_distributions(sample, distribution, dtype):
         (lambda x: x.geometric_(0.5).clamp(max=3), [0, 0.5, 0.25, 0.25]),
         (lambda x: F.dropout(x + 1.5, 0.25), [0.25, 0, 0.75]),
         (lambda x: torch.native_dropout(x + 1, 1.0, True)[0], [1]),
+        (lambda x: (x[:, None] + x.new_tensor([1, 0, 3])).multinomial(1)[:, 0], [0.25, 0, 0.75]),
+        (lambda x: (x[:, None] + x.new_tensor([1, 0, 3])).multinomial(2)[:, 1], [0.75, 0, 0.25]),
+        (lambda x: x.new_tensor([0, 2, 0, 3, 0]).multinomial(COUNT, replacement=True), [0, 0.4, 0, 0.6]),
+        (lambda x: F.rrelu(x - 2, 0.125, 0.625, training=True) * -1, [0.25, 0.75]),
     ],
 )
 def test_discrete_distributions(sample, shares):
     observed = drawn(sample).round().long().bincount() / COUNT
     torch.testing.assert_close(observed, torch.tensor(shares).float(), rtol=0, atol=2.5 / math.sqrt(COUNT))
+
+
+@pytest.mark.parametrize("shape", [0.2, 1.0, 3.5, 1e4])
+def test_the_gamma_family(shape):
+    gammas = drawn(lambda x: torch.distributions.Gamma(x + shape, x + 2).sample())
+    betas = drawn(lambda x: torch.distributions.Beta(x + shape, x + 2).sample())
+    for x, exact in ((gammas, scipy.stats.gamma(shape, scale=0.5)), (betas, scipy.stats.beta(shape, 2))):
+        assert scipy.stats.kstest(x, exact.cdf).statistic < 2.5 / math.sqrt(COUNT)
+
+
+def test_permutations():
+    first, second = (torch.randperm(1000, device=wick.device()).cpu() for _ in range(2))
+    assert first.sort().values.tolist() == list(range(1000))
+    assert torch.stack([first, second, torch.arange(1000)]).float().corrcoef().triu(1).abs().max() < 0.16
+    assert wick.metrics.fallbacks() == {}
+
+
+@pytest.mark.parametrize("weights", [[1, -1], [1, math.nan], [1, math.inf], [0, 0]])
+def test_weights_that_are_no_distribution_raise(weights):
+    with pytest.raises(RuntimeError, match="multinomial: .*probabilit"):
+        torch.tensor(weights, dtype=torch.float32).to(wick.device()).multinomial(1).cpu()
 
 
 def test_half_precision_never_rounds_up_to_the_bound():

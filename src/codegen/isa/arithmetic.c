@@ -1,5 +1,6 @@
 /* The ops that are in neither a chain nor the float32 math: integers, float64, and selects of other sizes. */
 #include "codegen/isa/elementwise.h"
+#include "kernels/transcendental.h"
 #include <math.h>
 
 #define UNARY(op, type, expression) WK_UNARY(op##_##type, type, type, expression)
@@ -83,6 +84,15 @@ static int exponent_of(double x) {
 DIGITS(f32, f)
 DIGITS(f64, )
 
+#define TRANSCENDENTAL(type)                                                                                 \
+    SLOW_2(zeta, type, wk_zeta(x, y))                                                                        \
+    SLOW_2(igamma, type, wk_lower_gamma(x, y))                                                               \
+    SLOW_2(igammac, type, wk_upper_gamma(x, y))                                                              \
+    WK_SLOW(orthogonal_##type, type, 3, wk_orthogonal_polynomial(x, y, z))
+
+TRANSCENDENTAL(f32)
+TRANSCENDENTAL(f64)
+
 static double hardswish(double x) {
     double shifted = x + 3;
     return x * (shifted < 0 ? 0 : shifted > 6 ? 6 : shifted) / 6;
@@ -151,6 +161,10 @@ const wk_arithmetic_table WK_PER_ISA(wk_arithmetic) = {{
     BOTH_FLOATS(nextafter),
     BOTH_FLOATS(mantissa),
     BOTH_FLOATS(exponent),
+    BOTH_FLOATS(zeta),
+    BOTH_FLOATS(igamma),
+    BOTH_FLOATS(igammac),
+    BOTH_FLOATS(orthogonal),
     BITS(not),
     BITS(and),
     BITS(or),

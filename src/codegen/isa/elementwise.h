@@ -39,14 +39,16 @@ typedef double f64 __attribute__((may_alias));
         }                                                                                                    \
     }
 
-/* `expression` of x and y, too slow to spend on padding or on each copy of a scalar. */
+/* `expression` of x, y and z, too slow to spend on padding or on each copy of a scalar. */
 #define WK_SLOW(name, Type, operand_count, expression)                                                       \
     static void name(void *result, const void *const operands[3], unsigned scalars, int64_t count) {         \
-        const Type *first = operands[0], *second = operands[(operand_count) - 1];                            \
+        const Type *first = operands[0], *second = operands[(operand_count) > 1];                            \
+        const Type *third = operands[(operand_count) - 1];                                                   \
         int64_t distinct = scalars == (1u << (operand_count)) - 1 ? 1 : count;                               \
         for (int64_t i = 0; i < distinct; i++) {                                                             \
             Type x = first[i & wk_index_mask(scalars, 0)], y = second[i & wk_index_mask(scalars, 1)];        \
-            (void)y;                                                                                         \
+            Type z = third[i & wk_index_mask(scalars, (operand_count) - 1)];                                 \
+            (void)y, (void)z;                                                                                \
             ((Type *)result)[i] = (Type)(expression);                                                        \
         }                                                                                                    \
         for (int64_t i = distinct; i < count; i++) ((Type *)result)[i] = *(Type *)result;                    \

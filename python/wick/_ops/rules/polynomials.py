@@ -1,51 +1,33 @@
-"""Orthogonal polynomials of one degree, by their recurrences. A tensor of degrees is left to PyTorch."""
+"""Orthogonal polynomials. Each element may have a degree of its own."""
 
-from collections.abc import Callable
+import math
 
 import torch
 
 from wick._ops import ir
 from wick._ops.registry import lowers
-from wick._ops.values import Number, Value, constant, need
+from wick._ops.values import Number, Value, node
 
-# The polynomial of degree k + 1, from x, k, and those of degrees k and k - 1.
-Step = Callable[[Value, int, Value, Value], Value]
-
-# The recurrence is unrolled. Beyond this degree, eager also has special cases for overflow.
-_HIGHEST_DEGREE = 32
-
-
-def _family(name: str, linear: Callable[[Value], Value], step: Step, shifted: bool = False) -> None:
-    @lowers(f"special_{name}.n_scalar")
-    def rule(x: Value, degree: Number, *, result: torch.dtype) -> Value:
-        need(abs(degree.fixed()) <= _HIGHEST_DEGREE, "a low degree")
-        last = int(degree.fixed())
-        if last <= 0:
-            return constant(last == 0, result, x.shape)
-        # In float32, the rounding errors would grow with the square of the degree.
-        x = ir.promote(x, result).to(torch.float64)
-        x = 2 * x - 1 if shifted else x
-        previous, present = x.peer(1), linear(x)
-        for k in range(1, last):
-            previous, present = present, step(x, k, present, previous)
-        return present
+# In the order of wk_polynomial_family.
+_FAMILIES = (
+    *(f"chebyshev_polynomial_{kind}" for kind in "tuvw"),
+    *("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p"),
+)
+# Beyond these degrees, eager takes every Hermite polynomial to overflow.
+_LAST_HERMITE = {torch.float32: 128, torch.float64: 512}
 
 
-def _chebyshev(x: Value, k: int, present: Value, previous: Value) -> Value:
-    return 2 * x * present - previous
+def _register(name: str, family: int) -> None:
+    @lowers(*(f"special_{name}{overload}" for overload in ("", ".x_scalar", ".n_scalar")))
+    def rule(x: Value | Number, degree: Value | Number, *, result: torch.dtype) -> Value:
+        x, degree = ir.promote(x, result), ir.promote(degree, result)
+        y = node("orthogonal", 2 * x - 1 if "shifted" in name else x, degree, x.peer(family))
+        if "hermite" in name:
+            return ir.select((degree >= _LAST_HERMITE[x.dtype] + 1) & (degree < 2.0**63), math.nan, y)
+        return y
 
 
-_CHEBYSHEV_KINDS: dict[str, Callable[[Value], Value]] = {
-    "t": lambda x: x,
-    "u": lambda x: 2 * x,
-    "v": lambda x: 2 * x - 1,
-    "w": lambda x: 2 * x + 1,
-}
-for _kind, _linear in _CHEBYSHEV_KINDS.items():
-    _family(f"chebyshev_polynomial_{_kind}", _linear, _chebyshev)
-    _family(f"shifted_chebyshev_polynomial_{_kind}", _linear, _chebyshev, shifted=True)
-
-_family("hermite_polynomial_h", lambda x: 2 * x, lambda x, k, p, q: 2 * x * p - 2 * k * q)
-_family("hermite_polynomial_he", lambda x: x, lambda x, k, p, q: x * p - k * q)
-_family("laguerre_polynomial_l", lambda x: 1 - x, lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1))
-_family("legendre_polynomial_p", lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1))
+for _family, _name in enumerate(_FAMILIES):
+    _register(_name, _family)
+    if "chebyshev" in _name:
+        _register(f"shifted_{_name}", _family)

@@ -1,4 +1,4 @@
-"""The normal distribution's tails, polygamma functions, and `hypot`."""
+"""The normal distribution's tails, the gamma and zeta families, and `hypot`."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from wick._ops.approximation import fitted, polynomial
 from wick._ops.nesting import call
 from wick._ops.registry import aten, lowers
 from wick._ops.rules.unary import elementwise
-from wick._ops.values import Value, need
+from wick._ops.values import Number, Value, need, node
 
 _HIGHEST_DERIVATIVE = 32
 
@@ -27,6 +27,17 @@ def hypot(x: Value, y: Value, *, result: torch.dtype) -> Value:
         ratio = ir.select(larger.eq(0), 0, ir.minimum(x, y) / larger)
         length = larger * ir.sqrt(1 + ratio * ratio)
     return ir.select(x.eq(math.inf) | y.eq(math.inf), math.inf, length)
+
+
+def _primitive(op: str, *names: str) -> None:
+    @lowers(*names)
+    def rule(x: Value | Number, y: Value | Number, *, result: torch.dtype) -> Value:
+        return node(op, ir.promote(x, result), ir.promote(y, result))
+
+
+_primitive("zeta", "special_zeta", "special_zeta.self_scalar", "special_zeta.other_scalar")
+_primitive("igamma", "igamma")
+_primitive("igammac", "igammac")
 
 
 def _flattened_erfcx(share: torch.Tensor) -> torch.Tensor:
