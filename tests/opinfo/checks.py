@@ -1,6 +1,5 @@
 """Judging one entry, in one dtype, on one front end."""
 
-import math
 import time
 import warnings
 from collections import Counter
@@ -18,10 +17,11 @@ _VARIANTS = ("special", "in-place", "out")
 
 
 class Mismatch(Exception):
-    def __init__(self, aspect, detail, size=math.inf):
+    def __init__(self, aspect, detail, size=None, is_finite=True):
         super().__init__(f"{aspect}: {detail}")
         self.aspect = aspect  # error, shape, strides, aliasing, values or gradients
-        self.size = size  # the largest difference, over eager's largest element or 1
+        self.size = size  # the largest difference between finite values, over eager's largest or 1
+        self.is_finite = is_finite  # whether all the values that differ are
 
 
 def _dense(x):
@@ -97,10 +97,10 @@ class _Comparison:
             is_close = x == y
         first = tuple((~is_close).nonzero()[0].tolist())
         where = f"{(~is_close).sum()} of {y.numel()} in {part}[{position}], at {first}"
-        size = (_wide(x) - _wide(y))[~is_close].abs().max() / _wide(y).abs().nan_to_num(0, 0, 0).max().clamp(
-            1
-        )
-        raise Mismatch(aspect, f"{where} {x[first].item()}, not {y[first].item()}", size.item())
+        detail = f"{where} {x[first].item()}, not {y[first].item()}"
+        differences, scale = (_wide(x) - _wide(y))[~is_close].abs(), _wide(y).abs().nan_to_num(0, 0).max()
+        size = differences.nan_to_num(0, 0).max() / scale.clamp(min=1)
+        raise Mismatch(aspect, detail, size.item(), bool(differences.isfinite().all()))
 
     def _is_rounding(self, part, position, x, y, is_close, tolerance):
         """Asks eager again in float64: a difference may be eager's own error."""

@@ -30,8 +30,10 @@ class Known(NamedTuple):
     dtypes: str = ".*"
     front_ends: str = ".*"
     kinds: str = ".*"
-    # A bound on the largest difference, over eager's largest element or 1.
-    within: float | None = None
+    # For values: a bound on differences, over eager's largest element or 1; and whether infinities and NaNs
+    # may stand elsewhere.
+    within: float = 0
+    moves_nans: bool = False
 
 
 KNOWN = (
@@ -55,7 +57,8 @@ def find(entry, dtype, front_end, kind, mismatch):
         if (
             all(map(re.fullmatch, patterns, (entry, str(dtype).removeprefix("torch."), front_end, kind)))
             and re.match(known.mismatch, str(mismatch))
-            and (known.within is None or mismatch.size <= known.within)
+            and (mismatch.size is None or mismatch.size <= known.within)
+            and (mismatch.is_finite or known.moves_nans)
         ):
             return known.name
     return None
