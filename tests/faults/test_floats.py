@@ -131,6 +131,13 @@ def test_long_sums_stay_accurate(run, count, dtype):
     assert wick.metrics.fallbacks() == {}
 
 
+def test_a_row_of_one_element_has_no_gradient_through_layer_norm(run):
+    """Eager leaves rounding noise, magnified by 1 / sqrt(eps)."""
+    x = (randn(9, 1) * 9).requires_grad_()
+    run(lambda x, weight: F.layer_norm(x, [1], weight), x, torch.tensor([1.7])).backward(randn(9, 1))
+    assert x.grad.count_nonzero() == 0
+
+
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
 def test_a_value_that_is_not_finite_spoils_its_own_group_alone(run, value):
     cases = [

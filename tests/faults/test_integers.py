@@ -69,6 +69,10 @@ def test_shifts_by_too_much(run):
     )
 
 
+def test_shifts_in_place(run):
+    agree_exactly(run, [lambda x: x.__ilshift__(3), lambda x: x.__irshift__(x % 9)], extremes(torch.int8))
+
+
 def test_flags_stay_zero_or_one(run):
     cases = [lambda x, y: [z.int() for z in (x + y, x * y, ~x, x.maximum(y), x.int().mul(2).bool(), x > y)]]
     agree_exactly(run, cases, torch.tensor([False, True]), torch.tensor([[False], [True]]))

@@ -137,6 +137,18 @@ def test_same_padding_with_dilation(run):
     )
 
 
+def test_batch_norm_of_a_strided_input_into_out(on_device):
+    """Eager scrambles the elements here, so its functional op is the judge."""
+
+    def into_out(x):
+        out = x.new_empty(x.shape), x.new_empty(3), x.new_empty(3)
+        return torch.native_batch_norm(x.mT, None, None, None, None, True, 0.1, 1e-5, out=out)
+
+    x = randn(2, 3, 4, 4)
+    expected = torch.native_batch_norm(x.mT, None, None, None, None, True, 0.1, 1e-5)
+    torch.testing.assert_close(tuple(on_device(into_out, x)), expected)
+
+
 HUGE = 2**31 + 64
 
 

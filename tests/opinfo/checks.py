@@ -53,12 +53,10 @@ class _Comparison:
         if actual.aliases != expected.aliases:
             raise Mismatch("aliasing", f"results show inputs {actual.aliases}, not {expected.aliases}")
         for y, ours, eagers in zip(expected.results, actual.strides, expected.strides, strict=True):
-            if (
-                ours
-                and y.numel()
-                and any(a != b for a, b, n in zip(ours, eagers, y.shape, strict=True) if n > 1)
-            ):
-                raise Mismatch("strides", f"{ours}, not {eagers}")
+            if ours != eagers and y.numel():
+                if any(a != b and size > 1 for a, b, size in zip(ours, eagers, y.shape, strict=True)):
+                    raise Mismatch("strides", f"{ours}, not {eagers}")
+                self.excuses.add(exceptions.IDLE_STRIDES)
         return None
 
     def _errors(self, ours, eagers):

@@ -1,15 +1,17 @@
 """Where a result may differ from eager's by more than OpInfo's tolerance, and why."""
 
+import math
 import re
 from typing import NamedTuple
 
 # These may apply to any entry, and `checks` establishes each for the very call.
-NEARER, AS_NEAR, TRACING = "nearer", "as near", "tracing"
+NEARER, AS_NEAR, TRACING, IDLE_STRIDES = "nearer", "as near", "tracing", "idle strides"
 REASONS = {
     NEARER: "Eager is the one that rounds: Wick is within the tolerance of eager's float64 result",
     AS_NEAR: "Both round by more than the tolerance: against float64, Wick's error is at most twice "
     "eager's largest",
     TRACING: "The `aot_eager` backend differs in the same way, so Dynamo or AOTAutograd is the cause",
+    IDLE_STRIDES: "A dimension of size 1 has another stride, which moves no element",
     "Philox": "The device has its own generator, so values are not compared",
     "uninitialised": "The contents are unspecified, so values are not compared",
 }
@@ -44,9 +46,44 @@ KNOWN = (
         "error: NotImplementedError",
         front_ends="device",
     ),
+    Known(
+        "mean of infinities",
+        "With an infinite input, Wick's mean is infinite, and eager's running update makes it NaN",
+        r"(var|std)_mean.*|native_(group|layer|batch)_norm|_native_batch_norm_legit|_batch_norm_with_update",
+        "values",
+        kinds="special",
+        moves_nans=True,
+    ),
+    Known(
+        "order of infinities",
+        "With infinite or NaN operands, the order of operations, and whether a zero is multiplied or skipped, "
+        "decide which results are NaN",
+        r"nn\.functional\.(conv.*|bilinear|(group|batch|instance)_norm)|_upsample_.*_aa|.*scaled_dot_product.*",
+        "values",
+        kinds="special",
+        moves_nans=True,
+    ),
+    Known(
+        "mode of NaNs",
+        "Eager sorts NaNs with a comparison that does not order them, so its mode is arbitrary",
+        "mode",
+        "values",
+        kinds="special",
+        within=math.inf,
+        moves_nans=True,
+    ),
+    Known(
+        "cancellation",
+        "The samples make large terms cancel, which magnifies another order of summation",
+        r"cov|linalg\.householder_product|.*flash_attention_for_cpu",
+        "values|gradients",
+        dtypes="float32",
+        within=1e-4,
+    ),
 )
 REASONS |= {
-    known.name: known.reason + (f"; at most {known.within:g} of the largest element" if known.within else "")
+    known.name: known.reason
+    + (f"; at most {known.within:g} of the largest element" if 0 < known.within < 1 else "")
     for known in KNOWN
 }
 

@@ -139,9 +139,10 @@ def page(records):
 
 ## Totals
 
-An entry is native if none of its samples falls back, contiguous or not. Gradients count among the entries that
-have them. Every form adds the in-place and `out=` variants. "Limits" are the most samples taken of one entry,
-and of how many of those the other forms ran.
+An entry is native if none of its samples falls back, contiguous or not. Gradients count among the entries
+that have them. "Every form" adds special values, and the in-place and `out=` variants. "Limits" are the most
+samples taken of one entry, and of how many of those the other forms ran. The five `jiterator` entries are
+left out, as they run only on CUDA.
 
 {summary(records)}
 

@@ -69,6 +69,18 @@ def test_ops_that_go_through_decompositions(run):
     agree(run, cases, randn(2, 4, 4, 6), rtol=1e-5, atol=1e-5)
 
 
+def test_window_functions(run):
+    windows = [
+        getattr(torch, f"{name}_window") for name in ("hann", "hamming", "blackman", "bartlett", "kaiser")
+    ]
+    cases = [
+        lambda x: [f(*options, device=x.device) for f in windows for options in ((9,), (8, False), (1,))],
+        lambda x: torch.hamming_window(7, True, 0.6, 0.4, device=x.device),
+        lambda x: torch.kaiser_window(7, False, 3, dtype=torch.float64, device=x.device),
+    ]
+    agree(run, cases, torch.zeros(()))
+
+
 def test_reading_at_indices(run):
     cases = [
         lambda x, i: (x[i], x[:, i - 3], x[i, :, i], x[:, i[:, None], i], x.take(i - 2)),

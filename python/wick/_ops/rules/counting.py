@@ -1,14 +1,16 @@
-"""Ops that count their way through a tensor: histograms, filling under a mask, repeating by counts."""
+"""Ops that count their way through a tensor: histograms, filling under a mask, lists of positions."""
 
 import math
 
 import torch
 
 from wick._ops import ir
-from wick._ops.nesting import call
+from wick._ops.lowered import TensorMeta
 from wick._ops.probes import full_size, miniature
-from wick._ops.registry import aten, lowers
+from wick._ops.registry import lowers
 from wick._ops.rules.factories import evenly_spaced
+from wick._ops.rules.scans import scan
+from wick._ops.rules.sorting import search
 from wick._ops.values import Number, Value, constant, need
 
 
@@ -17,8 +19,7 @@ def _flat(x: Value) -> Value:
 
 
 def _running_total(x: Value) -> Value:
-    total: Value = call(aten("cumsum"), _flat(x), 0, dtype=torch.int64)
-    return total
+    return scan("cumsum", _flat(x).to(torch.int64), 0)
 
 
 def _places_in_source(mask: Value, count: int) -> Value:
@@ -44,6 +45,13 @@ def masked_scatter_backward(grad: Value, mask: Value, shape: list[int]) -> Value
     return ir.reshape(ir.narrow(spread, 0, 0, count), shape)
 
 
+def _run_numbers(ends: Value, length: int) -> Value:
+    """For each position, how many runs have ended before it."""
+    zeros, one = ir.zeros(torch.int32, (length + 1,)), constant(1, torch.int32)
+    steps = ir.put_slices(zeros, 0, ir.clamp(ends, 0, length), one, accumulate=True)
+    return _running_total(ir.narrow(steps, 0, 0, length))
+
+
 @lowers("repeat_interleave.Tensor", probe=None)
 def repeated_positions(repeats: Value, length: int | None) -> Value:
     need(length and length > 0 and repeats.rank == 1 and repeats.count, "an `output_size`, and elements")
@@ -54,11 +62,24 @@ def repeated_positions(repeats: Value, length: int | None) -> Value:
     ends = ir.require(
         ends, is_valid, RuntimeError, f"output_size is {length}, but the repeats add up to {{}}"
     )
-    # Each run that has ended by a position moves it on by one.
-    steps = ir.put_slices(
-        ir.zeros(torch.int32, (length + 1,)), 0, ir.clamp(ends, 0, length), constant(1, torch.int32), True
-    )
-    return _running_total(ir.narrow(steps, 0, 0, length)).to(repeats.dtype)
+    return _run_numbers(ends, length).to(repeats.dtype)
+
+
+def _triangle_indices(name: str, is_upper: bool) -> None:
+    @lowers(name, probe=full_size)
+    def rule(rows: int, columns: int, offset: int, *, eager: TensorMeta) -> Value:
+        count, offset = eager.shape[1], min(max(offset, -rows), columns)
+        if count == 0:
+            return ir.zeros(eager.dtype, eager.shape)
+        edge = ir.clamp(ir.iota(rows) + (offset if is_upper else offset + 1), 0, columns)
+        ends = _running_total(columns - edge if is_upper else edge)
+        row = _run_numbers(ends, count)
+        column = ir.iota(count) + ir.take_slices((columns if is_upper else edge) - ends, 0, row)
+        return ir.concatenate([ir.unsqueeze(row, 0), ir.unsqueeze(column, 0)], 0)
+
+
+_triangle_indices("tril_indices", is_upper=False)
+_triangle_indices("triu_indices", is_upper=True)
 
 
 def _outer_edges(x: Value, low: float, high: float, from_data: bool) -> tuple[Value, Value]:
@@ -104,7 +125,7 @@ def histc(x: Value, bins: int, low: Number, high: Number) -> Value:
 def _histogram(x: Value, edges: Value, weight: Value | None, is_density: bool) -> tuple[Value, Value]:
     bins = edges.count - 1
     first, last = ir.narrow(edges, 0, 0, 1), ir.narrow(edges, 0, bins, 1)
-    bin_of = call(aten("searchsorted.Tensor"), edges, x, right=True) - 1
+    bin_of = search(edges, x, right=True) - 1
     weights = constant(1, torch.int64) if weight is None else _flat(weight)
     counts = _counts(bin_of, (x >= first) & (x <= last), bins, weights).to(x.dtype)
     if is_density:

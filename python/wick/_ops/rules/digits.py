@@ -5,7 +5,8 @@ import math
 import torch
 
 from wick._ops import ir
-from wick._ops.registry import lowers
+from wick._ops.nesting import call
+from wick._ops.registry import aten, lowers
 from wick._ops.values import Number, Value, constant, need, node
 
 
@@ -64,3 +65,14 @@ def gcd(x: Value, y: Value, *, result: torch.dtype) -> Value:
 def lcm(x: Value, y: Value, *, result: torch.dtype) -> Value:
     x, y = ir.promote(x, result), ir.promote(y, result)
     return abs(x / node("gcd", x, y) * y)
+
+
+def _shift_in_place(name: str, shift: str) -> None:
+    @lowers(f"{name}.Tensor", f"{name}.Scalar", probe=None)
+    def rule(x: Value, count: Value | Number) -> Value:
+        call(aten(f"{shift}.Tensor" if isinstance(count, Value) else f"{shift}.Tensor_Scalar"), x, count)
+        return x
+
+
+_shift_in_place("__ilshift__", "bitwise_left_shift_")
+_shift_in_place("__irshift__", "bitwise_right_shift_")

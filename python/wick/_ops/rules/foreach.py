@@ -10,8 +10,8 @@ from wick._ops.registry import aten, lowers, parameters
 from wick._ops.values import Number, Value, need
 
 _UNARY = (
-    "abs ceil cos cosh erf exp expm1 floor frac log log10 log1p log2 neg reciprocal round rsqrt sigmoid sign "
-    "sin sinh sqrt tan tanh trunc"
+    "abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 neg "
+    "reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"
 )
 
 
