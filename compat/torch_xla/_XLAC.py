@@ -120,7 +120,7 @@ def _get_xla_tensors_dot(tensors: Sequence[torch.Tensor]) -> str:
 def _get_tensors_xla_device_data_node(
     tensors: Sequence[torch.Tensor],
 ) -> tuple[list[int], list[torch.Tensor]]:
-    """The ids and the values of the inputs of what the tensors have pending, as `_run_cached_graph` takes them."""
+    """The ids and values of the inputs of the tensors' pending work, as `_run_cached_graph` takes them."""
     sources = capture.Capture(tensors).sources
     return [source.holder for source in sources], [source.tensor for source in sources]
 

@@ -9,6 +9,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -51,6 +52,20 @@ def call_with_derivative(op: OpOverload, *args: Any) -> Any:
 
 def is_in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def default_group_timeout() -> timedelta | None:
+    """What `init_process_group` was given, if its backend for the CPU has a timeout."""
+    group: Any = torch.distributed.group.WORLD
+    try:
+        timeout: timedelta = group._get_backend(torch.device("cpu")).options._timeout
+    except (RuntimeError, AttributeError):
+        return None
+    return timeout
 
 
 def hide_from_dynamo(function: Callable[..., Any], callees_too: bool) -> None:

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from wick import _native, _stats
 from wick import _torch_private as private
-from wick._compile import counts, fallback, nodes, plan, writes
+from wick._compile import counts, fallback, nodes, plan, shardings, writes
 from wick._compile.options import Options
 from wick._compile.region import Region
 
@@ -78,6 +78,7 @@ def _plan(
     frozen: Collection[Node] = (),
 ) -> _native.Plan:
     with _stats.compiling():
+        shardings.apply(graph)
         counts.make_explicit(graph)
         constants = {node: _compile_if_body(node, constant, options) for node, constant in constants.items()}
     with _stats.compiling(), private.plain_dispatch():
@@ -144,4 +145,4 @@ def _boxed(graph: Graph, planned: _native.Plan) -> Boxed:
 def _leave_nothing_pending(tensors: list[torch.Tensor]) -> None:
     from wick import _device
 
-    _device.materialize([tensor for tensor in tensors if _device.is_device(tensor.device)])
+    _device.bound_compiled_call([tensor for tensor in tensors if _device.is_device(tensor.device)])

@@ -50,7 +50,10 @@ def is_item(node: Node) -> bool:
 
 
 def is_builtin(node: Node) -> bool:
-    return isinstance(node.target, private.OpOverload) and node.target.namespace in ("aten", "prims")
+    op = node.target
+    return isinstance(op, private.OpOverload) and (
+        op.namespace in ("aten", "prims") or op.name() == "wick::shard"
+    )
 
 
 def op_of(node: Node) -> Any:

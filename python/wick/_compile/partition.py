@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from wick import _stats
 from wick import _torch_private as private
-from wick._compile import nodes
+from wick._compile import nodes, shardings
 
 aten = torch.ops.aten
 
@@ -46,6 +46,7 @@ _SMALLER = 16
 
 def partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
     with _stats.compiling():
+        shardings.apply(joint.graph)
         _rewrite(joint.graph, keywords.get("static_lifetime_input_indices") or ())
     return private.default_partition(joint, inputs, **keywords)
 

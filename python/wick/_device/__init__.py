@@ -11,10 +11,20 @@ import torch
 from wick import _native
 from wick._device.identity import is_device
 from wick._device.ledger import count_recorded
-from wick._device.recipes import compiled
+from wick._device.recipes import bound_compiled_call, compiled, join_backward_passes
 from wick._device.registration import register
 
-__all__ = ["compiled", "count_recorded", "device", "is_device", "materialize", "register", "sync"]
+__all__ = [
+    "bound_compiled_call",
+    "compiled",
+    "count_recorded",
+    "device",
+    "is_device",
+    "join_backward_passes",
+    "materialize",
+    "register",
+    "sync",
+]
 
 
 def device() -> torch.device:

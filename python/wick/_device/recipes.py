@@ -1,7 +1,7 @@
 """Turning lowered calls into the recipes that C replays."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ from wick._device.identity import exists, is_device
 from wick._ops import Argument, Fresh, Lowered, Result, TensorMeta
 from wick._ops.probes import leaves, map_tree, meta_of
 from wick._ops.registry import aten, functional_form, parameters
-from wick._torch_private import OpOverload
+from wick._torch_private import OpOverload, is_in_backward
+
+_joins_backward_passes = False
 
 # Like the element-wise ops, these may have a tensor that they read as their target.
 _MAY_WRITE_AN_OPERAND = frozenset({"copy_", "addmm.out", "addmv.out", "addbmm.out", "baddbmm.out"})
@@ -103,15 +105,28 @@ def size_empty_outs(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
     return bool(misfits)
 
 
+def join_backward_passes(joins: bool) -> None:
+    """Where there are several devices, a compiled backward pass stays pending. The marks of the weights'
+    gradients, which autograd applies after it, then belong to its program, so that none is ever whole."""
+    global _joins_backward_passes
+    _joins_backward_passes = joins
+
+
+def bound_compiled_call(objects: Iterable[object]) -> None:
+    """The barrier before and after a compiled call, on its arguments or its results."""
+    if not (_joins_backward_passes and is_in_backward()):
+        _native.device_compute(tuple(objects), False)
+
+
 def compiled(lowered: Lowered, index: int = 0) -> Callable[..., Any]:
     """A function that runs what its arguments have pending, and then the fragment as a program of its own."""
     recipe = _recipe_of(lowered, True, index, "wick::compiled")
     written = [leaf for leaf, _ in lowered.writes]
 
     def run(*arguments: Any) -> Any:
-        _native.device_compute(arguments, False)
+        bound_compiled_call(arguments)
         result = recipe(*arguments)
-        _native.device_compute((*leaves(result), *(arguments[leaf] for leaf in written)), False)
+        bound_compiled_call((*leaves(result), *(arguments[leaf] for leaf in written)))
         return result
 
     return run

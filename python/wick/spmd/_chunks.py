@@ -14,16 +14,13 @@ from wick.spmd import _shards
 from wick.spmd._sharding import Shard
 
 
-class _OnlyIfSplit:
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self._method = method
-
-    def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
-        if tensor is None:
-            return self
+def _only_if_split(method: Callable[..., Any]) -> property:
+    def bind(tensor: torch.Tensor) -> Callable[..., Any]:
         if not (_shards.can_be_split(tensor) and _shards.settle(tensor)):
             raise AttributeError("only a sharded tensor has this method")
-        return functools.partial(self._method, tensor)
+        return functools.partial(method, tensor)
+
+    return property(bind)
 
 
 def _offsets(shard: Shard) -> torch.Size:
@@ -75,4 +72,4 @@ def install() -> None:
         "__get_tensor_shard__": _shard_at,
     }
     for name, method in methods.items():
-        setattr(torch.Tensor, name, _OnlyIfSplit(method))
+        setattr(torch.Tensor, name, _only_if_split(method))

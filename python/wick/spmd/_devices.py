@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from wick import _native
+from wick import _device, _native
 from wick import _torch_private as private
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -75,6 +75,7 @@ def configure(count: int, rank: int = 0, peers: Any = None) -> _Setup:
     global _setup
     _native.spmd_take_last_program()
     _native.spmd_configure(count, rank, peers)
+    _device.join_backward_passes(count > 1)
     _setup = _Setup(count, rank, peers)
     return _setup
 
