@@ -9,11 +9,13 @@
     X(compiles)           /* programs compiled; a cache hit is none */                                       \
     X(executions)         /* programs run */                                                                 \
     X(weight_packs)       /* weights packed for keeps */                                                     \
+    X(jit_routines)       /* pieces of machine code generated; a shared one counts once */                   \
     X(recorded_ops)       /* ops recorded on the device */                                                   \
     X(automatic_barriers) /* traces that the device cut by itself */                                         \
     X(collectives)        /* collectives run; a bucket is one */                                             \
     X(collective_bytes)   /* what those sent from the first local device */                                  \
     X(unpartitioned_ops)  /* ops compiled that have no sharding rule, so their operands are gathered */      \
+    X(jit_ns)             /* a part of compile_ns */                                                         \
     X(compile_ns)                                                                                            \
     X(execute_ns)
 

@@ -1,4 +1,5 @@
-/* From nodes to steps: joins cheap ops into chains, and keeps each value in as few places as it can. */
+/* From nodes to steps: joins native nodes into routines and other cheap ops into chains, and keeps each value
+ * in as few places as it can. */
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "codegen/tiled.h"
@@ -7,23 +8,27 @@
 #define LARGEST_ELEMENT 8
 /* The most steps that a load moves ahead; each load that moves holds a slot for longer. */
 #define LONGEST_HOIST 8
+/* The same past native nodes, where a second routine would cost more than the slot. */
+#define LONGEST_NATIVE_HOIST 64
 
 typedef struct {
-    bool live;      /* an effect depends on it */
-    bool silent;    /* it needs no step: a constant, or an access that is bound as a place */
-    bool stored;    /* it needs a place; otherwise it lives in a chain's carry alone */
-    bool pinned;    /* its place is never reused */
-    bool continues; /* it extends the chain of the step before */
-    int carried;    /* the operand that the carry already holds, or WK_NONE */
-    int last_use;   /* the last node that reads it */
-    int place;
-    int next_free; /* the node whose slot follows this one's in a free list */
+    bool live;        /* an effect depends on it */
+    bool interpreted; /* a step other than a routine reads it */
+    bool silent;      /* it needs no step: a constant, or an access that is used where it lies */
+    bool stored;      /* it needs a place; otherwise it lives in registers alone */
+    bool pinned;      /* its place is never reused */
+    bool continues;   /* it extends the chain of the step before */
+    int carried;      /* the operand that the carry already holds, or WK_NONE */
+    int last_use;     /* the last node that reads it */
+    int routine;      /* where in the order its routine starts, or WK_NONE */
+    int next_free;    /* the node whose slot follows this one's in a free list */
 } node_state;
 
 typedef struct {
     const wk_tiling *tiling;
     const wk_tile_body *body;
     node_state *states;
+    int *places;             /* for each node */
     int *order, order_count; /* the nodes that take a step, by phase */
     int first_free[LARGEST_ELEMENT + 1];
     wk_tile_code code;
@@ -38,11 +43,12 @@ static void find_live_nodes(assigner *a) {
     for (int id = a->body->node_count; id-- > 0;) {
         const wk_tile_node *node = &a->body->nodes[id];
         node_state *state = &a->states[id];
-        state->place = state->carried = WK_NONE;
+        a->places[id] = state->carried = state->routine = WK_NONE;
         state->live |= !wk_node_has_value(node);
         for (int i = 0; state->live && i < node->operand_count; i++) {
             node_state *operand = &a->states[node->step.operands[i]];
             operand->live = true;
+            operand->interpreted |= !node->is_native;
             operand->last_use = (int)wk_max(operand->last_use, id);
         }
     }
@@ -58,14 +64,14 @@ static void bind(assigner *a, int value, int access, bool written) {
     int size = a->body->nodes[value].step.size;
     a->bindings[a->code.binding_count++] =
         (wk_binding){access, size, written, reserve(a, wk_tile_count(a->tiling->tile), size)};
-    a->states[value].place = access;
+    a->places[value] = access;
     a->states[value].stored = a->states[value].pinned = true;
 }
 
 /* Whether a store's value can be computed right into the array. */
 static bool can_write_early(const assigner *a, const wk_tile_step *store) {
     int value = store->operands[0], old = a->tiling->loop->accesses[store->access].overwrites;
-    if (a->body->nodes[value].phase != WK_PHASE_TILE || a->states[value].place != WK_NONE) return false;
+    if (a->body->nodes[value].phase != WK_PHASE_TILE || a->places[value] != WK_NONE) return false;
     if (old == WK_NO_ACCESS || a->body->loads[old] == WK_NONE) return true;
     /* Without operands it may move ahead of the old values' last reader. */
     return a->body->nodes[value].operand_count && a->states[a->body->loads[old]].last_use <= value;
@@ -76,9 +82,14 @@ static void bind_dense_accesses(assigner *a) {
         const wk_tile_step *step = &a->body->nodes[id].step;
         bool writes = step->kind == WK_STEP_STORE;
         if (!a->states[id].live || !(writes || step->kind == WK_STEP_LOAD)) continue;
+        int value = writes ? step->operands[0] : id;
+        if (a->body->nodes[value].is_native && (writes || !a->states[id].interpreted)) {
+            a->states[id].silent = !writes;
+            continue;
+        }
         if (!wk_space_is_dense(a->tiling->space, step->access, a->tiling->tile)) continue;
         if (writes && !can_write_early(a, step)) continue;
-        bind(a, writes ? step->operands[0] : id, step->access, writes);
+        bind(a, value, step->access, writes);
         a->states[id].silent = true;
     }
 }
@@ -94,21 +105,28 @@ static void place_constants(assigner *a) {
         wk_moves(a->tiling->isa)
             ->of_size[node->step.size](granule, (wk_pitch){0, 1}, &node->step.immediate, (wk_pitch){0, 0},
                                        (wk_extent){1, WK_GRANULE});
-        state->place = a->tiling->loop->access_count + a->code.constant_count;
+        a->places[id] = a->tiling->loop->access_count + a->code.constant_count;
         state->silent = true;
         constants[a->code.constant_count++] = granule;
     }
     a->code.constants = constants;
 }
 
-/* Appends a step. One without operands goes ahead of the chain before it, so that the chain can go on. */
+/* A load is a step only for the interpreter's sake. */
+static bool is_in_routine(const wk_tile_node *node) {
+    return node->is_native && node->step.kind != WK_STEP_LOAD;
+}
+
+/* Appends a step. One without operands goes ahead of the chain or routine before it, which can then go on. */
 static void append_in_order(assigner *a, int id) {
     const wk_tile_node *nodes = a->body->nodes;
-    int position = a->order_count++,
-        limit = nodes[id].operand_count ? position : (int)wk_max(0, position - LONGEST_HOIST);
-    for (; position > limit; position--) {
+    int position = a->order_count++;
+    for (int moved = 0; position > 0 && !nodes[id].operand_count; position--, moved++) {
         const wk_tile_node *previous = &nodes[a->order[position - 1]];
-        if (previous->step.kind != WK_STEP_CHAIN || previous->phase != nodes[id].phase) break;
+        int limit = is_in_routine(previous)                ? LONGEST_NATIVE_HOIST
+                    : previous->step.kind == WK_STEP_CHAIN ? LONGEST_HOIST
+                                                           : 0;
+        if (moved >= limit || previous->phase != nodes[id].phase) break;
         a->order[position] = a->order[position - 1];
     }
     a->order[position] = id;
@@ -130,16 +148,25 @@ static bool is_square(const wk_tile_node *node) {
            node->step.operands[0] == node->step.operands[1];
 }
 
-/* Decides which operands come from the carry, and so which values need a place and until when. */
+static bool is_link(const wk_tile_node *node) { return node->step.kind == WK_STEP_CHAIN && !node->is_native; }
+
+/* Decides which operands come from registers, and so which values need a place and until when. */
 static void find_chains(assigner *a) {
     for (int position = 0; position < a->order_count; position++) {
         int id = a->order[position], previous = position ? a->order[position - 1] : WK_NONE;
         const wk_tile_node *nodes = a->body->nodes, *node = &nodes[id];
         node_state *state = &a->states[id];
-        state->continues = previous != WK_NONE && node->step.kind == WK_STEP_CHAIN &&
-                           nodes[previous].step.kind == WK_STEP_CHAIN && nodes[previous].phase == node->phase;
+        state->continues = previous != WK_NONE && is_link(node) && is_link(&nodes[previous]) &&
+                           nodes[previous].phase == node->phase;
+        if (is_in_routine(node))
+            state->routine = previous != WK_NONE && is_in_routine(&nodes[previous])
+                                 ? a->states[previous].routine
+                                 : position;
         for (int i = 0; i < node->operand_count; i++) {
             int value = node->step.operands[i];
+            if (is_in_routine(node) && nodes[value].is_native &&
+                (!is_in_routine(&nodes[value]) || a->states[value].routine == state->routine))
+                continue;
             if (state->continues && value == previous && (state->carried == WK_NONE || is_square(node))) {
                 state->carried = i;
                 continue;
@@ -167,16 +194,16 @@ static void release_operands(assigner *a, int id) {
 static void take_slot(assigner *a, int id) {
     const wk_tile_node *node = &a->body->nodes[id];
     node_state *state = &a->states[id];
-    if (!state->stored || state->place != WK_NONE) return;
+    if (!state->stored || a->places[id] != WK_NONE) return;
     int *first_free = &a->first_free[node->step.size];
     if (*first_free != WK_NONE) {
-        state->place = a->states[*first_free].place;
+        a->places[id] = a->places[*first_free];
         *first_free = a->states[*first_free].next_free;
         return;
     }
     bool scalar = wk_phase_is_scalar(node->phase);
     a->code.footprint += scalar ? 0 : node->step.size;
-    state->place = a->tiling->loop->access_count + a->code.constant_count + a->code.slot_count;
+    a->places[id] = a->tiling->loop->access_count + a->code.constant_count + a->code.slot_count;
     a->slots[a->code.slot_count++] = reserve(a, scalar ? 1 : wk_tile_count(a->tiling->tile), node->step.size);
 }
 
@@ -202,15 +229,15 @@ static void emit_link(assigner *a, int id) {
     if (state->continues)
         link[-1].flags &= ~(unsigned)WK_LINK_ENDS;
     else
-        a->steps[a->step_count++] = (wk_tile_step){WK_STEP_CHAIN, .links = link, .native = NULL};
+        a->steps[a->step_count++] = (wk_tile_step){WK_STEP_CHAIN, .links = link};
 
     *link =
-        (wk_link){.flags = WK_LINK_ENDS | (state->stored ? WK_LINK_STORES : 0), .destination = state->place};
+        (wk_link){.flags = WK_LINK_ENDS | (state->stored ? WK_LINK_STORES : 0), .destination = a->places[id]};
     int carried = state->carried;
     if (carried == WK_NONE) {
         carried = node->operand_count > 1 && (node->step.scalars & 3) == 1;
         link->flags |= node->step.scalars >> carried & 1 ? WK_LINK_SPLATS : WK_LINK_LOADS;
-        link->source = a->states[node->step.operands[carried]].place;
+        link->source = a->places[node->step.operands[carried]];
     }
     bool commutes = node->op == WK_OP_fma || (node->op < WK_OP_COUNT && wk_ops[node->op].flags & WK_COMMUTES);
     link->code = WK_LINK_CODE(node->op,
@@ -221,7 +248,7 @@ static void emit_link(assigner *a, int id) {
     for (int i = 0, count = 0; i < node->operand_count && !is_square(node); i++) {
         if (i == carried) continue;
         link->code += (int)(node->step.scalars >> i & 1) << count;
-        link->operands[count++] = a->states[node->step.operands[i]].place;
+        link->operands[count++] = a->places[node->step.operands[i]];
     }
     if (state->carried != WK_NONE) join_mul_add(a);
 }
@@ -229,11 +256,20 @@ static void emit_link(assigner *a, int id) {
 static void emit_step(assigner *a, int id) {
     const wk_tile_node *node = &a->body->nodes[id];
     wk_tile_step step = node->step;
-    step.result = a->states[id].place;
+    step.result = a->places[id];
     for (int i = 0; i < 3; i++)
-        step.operands[i] = i < node->operand_count ? a->states[step.operands[i]].place : step.operands[0];
+        step.operands[i] = i < node->operand_count ? a->places[step.operands[i]] : step.operands[0];
     a->code.checks |= step.kind == WK_STEP_REQUIRE;
     a->steps[a->step_count++] = step;
+}
+
+/* Waits for the routine's last node, since all must have their places. */
+static void emit_routine(assigner *a, int position) {
+    int start = a->states[a->order[position]].routine;
+    if (position + 1 < a->order_count && a->states[a->order[position + 1]].routine == start) return;
+    a->steps[a->step_count++] = (wk_tile_step){
+        WK_STEP_ROUTINE, .routine = wk_tile_write_routine(a->tiling, a->body, a->places, a->order + start,
+                                                          position + 1 - start)};
 }
 
 static void emit(assigner *a) {
@@ -242,7 +278,9 @@ static void emit(assigner *a) {
         const wk_tile_node *node = &a->body->nodes[id];
         release_operands(a, id);
         take_slot(a, id);
-        if (node->step.kind == WK_STEP_CHAIN)
+        if (is_in_routine(node))
+            emit_routine(a, position);
+        else if (is_link(node))
             emit_link(a, id);
         else
             emit_step(a, id);
@@ -256,6 +294,7 @@ wk_tile_code wk_tile_assign(const wk_tiling *tiling, const wk_tile_body *body) {
     int count = body->node_count;
     assigner a = {.tiling = tiling, .body = body};
     a.states = WK_NEW(arena, node_state, count);
+    a.places = WK_NEW(arena, int, count);
     a.order = WK_NEW(arena, int, count);
     a.code.bindings = a.bindings = WK_NEW(arena, wk_binding, tiling->loop->access_count);
     for (int size = 0; size <= LARGEST_ELEMENT; size++) a.first_free[size] = WK_NONE;

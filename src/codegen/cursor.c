@@ -91,10 +91,48 @@ static void fold(const wk_cursor *c, const wk_tile_step *step) {
     }
 }
 
-static void run_chain(wk_isa isa, const wk_tile_step *step, char *const *places, int64_t count) {
-    int64_t done = step->native ? count / WK_JIT_BLOCK * WK_JIT_BLOCK : 0;
-    if (done) step->native(places, done);
-    if (done < count) wk_chains(isa)->run(step->links, places, done, count);
+static void gather(const wk_cursor *c, const wk_tile_step *step, int64_t count) {
+    const char *table = c->addresses[step->access], *positions = c->places[step->operands[0]];
+    uint32_t position, last;
+    memcpy(&last, c->places[step->operands[1]], sizeof last);
+    for (int64_t i = 0; i < count; i++) {
+        memcpy(&position, positions + i * (int64_t)sizeof position, sizeof position);
+        const char *element = table + (size_t)(position < last ? position : last) * (size_t)step->size;
+        if (step->size == sizeof(float))
+            memcpy(c->places[step->result] + i * step->size, element, sizeof(float));
+        else
+            memcpy(c->places[step->result] + i * step->size, element, (size_t)step->size);
+    }
+}
+
+static wk_routine_port find_port(const wk_cursor *c, const wk_tile_port *port, int64_t layer) {
+    const wk_tiled_loop *loop = c->loop;
+    wk_tile_pitch pitch = dense_pitch(c->tile);
+    char *address;
+    if (port->kind == WK_PORT_ACCESS) {
+        address = address_of(c, port->index);
+        pitch = loop->pitches[port->index];
+    } else if (port->kind == WK_PORT_TOTALS) {
+        address = totals_of(loop, c->totals, port->index);
+        pitch = dense_pitch(wk_tile_reduce(c->tile, loop->folded));
+        if (loop->folded & WK_ROWS) pitch.row = 0;
+        if (loop->folded & WK_LAYERS) pitch.layer = 0;
+    } else {
+        address = c->places[port->index];
+    }
+    if (port->is_fixed) pitch = no_pitch;
+    return (wk_routine_port){address + layer * pitch.layer * port->size, pitch.row * port->size};
+}
+
+static void run_routine(const wk_cursor *c, const wk_tile_routine *routine) {
+    wk_frame frame;
+    for (int64_t layer = 0; layer < (routine->by_rows ? c->tile.layers : 1); layer++) {
+        frame.rows = routine->by_rows ? c->tile.rows : 1;
+        frame.columns = routine->by_rows ? c->tile.columns : wk_tile_count(c->tile);
+        for (int i = 0; i < routine->source.port_count; i++)
+            frame.ports[i] = find_port(c, &routine->ports[i], layer);
+        wk_routine_run(routine->code, &frame);
+    }
 }
 
 static void run_step(wk_cursor *c, const wk_tile_step *step, wk_tile tile, bool scalar) {
@@ -102,7 +140,9 @@ static void run_step(wk_cursor *c, const wk_tile_step *step, wk_tile tile, bool 
     char *const *places = c->places;
     wk_tile_pitch dense = dense_pitch(tile), source = step->scalars ? no_pitch : dense;
     switch (step->kind) {
-    case WK_STEP_CHAIN: run_chain(loop->isa, step, places, wk_tile_count(tile)); break;
+    case WK_STEP_ROUTINE: run_routine(c, step->routine); break;
+    case WK_STEP_CHAIN: wk_chains(loop->isa)->run(step->links, places, wk_tile_count(tile)); break;
+    case WK_STEP_GATHER: gather(c, step, wk_tile_count(tile)); break;
     case WK_STEP_POINTWISE: {
         const void *operands[3] = {places[step->operands[0]], places[step->operands[1]],
                                    places[step->operands[2]]};

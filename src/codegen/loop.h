@@ -25,6 +25,8 @@ typedef struct {
  *   input      loads `access`;
  *   constant   `immediate`, encoded as in the graph IR;
  *   iota       immediate + i . strides of `access`, whose address is not used;
+ *   gather     element `operand 0`, an i32, of the table at `access`, whose strides are 0. Any position
+ *              outside 0 to `immediate` reads that last one;
  *   update     stores operand 0 to `access`, and has no value;
  *   a reduction   stores its result to `access`, and has no value;
  *   element-wise  as in ops.def. */
@@ -53,8 +55,8 @@ typedef struct {
 
 typedef struct wk_tiled_loop wk_tiled_loop;
 
-/* Plans the loop for the tile interpreter. The plan lives in `arena`, whose escape is set, and keeps no
- * pointer into `loop`. */
+/* Plans the loop, and finds or generates its machine code. The plan lives in `arena`, whose escape is set,
+ * and keeps no pointer into `loop`. */
 const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, wk_arena *arena);
 wk_scratch wk_loop_scratch(const wk_tiled_loop *loop);
 /* Whether a run would use more than the calling thread. */

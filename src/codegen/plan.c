@@ -14,6 +14,9 @@
 /* Arrays pass through the cache, and push slots out; only the latest few need to stay. */
 #define STREAM_BYTES 12
 
+/* A smaller loop would not repay a page of code. */
+#define SMALLEST_NATIVE_LOOP 128
+
 /* A task repays its hand-over from this much work, in the units of a node's cost. */
 #define TASK_COST 150000
 #define TASKS_PER_THREAD 4
@@ -34,37 +37,57 @@ static int64_t bytes_per_element(const wk_tile_code *code) {
     return wk_max(1, code->footprint + wk_min(streams, STREAM_BYTES));
 }
 
-static void plan_body(wk_tiled_loop *plan, wk_tiling *tiling) {
-    wk_tile_body body = wk_tile_translate(tiling);
-    plan->code = wk_tile_assign(tiling, &body);
+/* A fold sees a tile as a matrix, so the rows must go with the columns or with the layers. */
+static void plan_folds(wk_tiled_loop *plan, unsigned reduced) {
+    plan->reduced = reduced & (WK_COLUMNS | WK_ROWS);
+    if (reduced & (plan->tile.layers > 1 ? WK_LAYERS : WK_ROWS)) plan->reduced |= WK_LAYERS;
+    plan->folded = plan->reduced == (WK_COLUMNS | WK_LAYERS) ? WK_LAYERS : plan->reduced;
+}
+
+static void plan_body(wk_tiled_loop *plan, wk_tiling *tiling, bool natively) {
     plan->tile = tiling->tile;
+    plan_folds(plan, tiling->space->reduced);
+    tiling->folded = plan->folded;
+    wk_tile_body body = wk_tile_translate(tiling);
+    if (natively) wk_tile_choose_native(tiling, &body);
+    plan->code = wk_tile_assign(tiling, &body);
     plan->reductions = body.reductions;
     plan->reduction_count = body.reduction_count;
 }
 
 /* How many slots the body needs depends a little on the tile, so a first plan sizes the second. */
-static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling) {
+static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling, bool natively) {
     int block = wk_chains(tiling->isa)->block;
-    tiling->tile = wk_space_tile(tiling->space, LARGEST_TILE, block);
-    plan_body(plan, tiling);
+    tiling->tile = wk_space_tile(tiling->space, LARGEST_TILE, block, natively);
+    plan_body(plan, tiling, natively);
     int64_t fitting = wk_max(SMALLEST_TILE, CACHE_BYTES / bytes_per_element(&plan->code));
     if ((tiling->space->reduced & (WK_ROWS | WK_COLUMNS)) == WK_ROWS)
         fitting = wk_max(fitting, FEWEST_SUMMED_ROWS * tiling->space->sizes[0]);
     if (fitting >= wk_min(LARGEST_TILE, wk_tile_count(plan->tile))) return;
-    tiling->tile = wk_space_tile(tiling->space, fitting, block);
-    plan_body(plan, tiling);
+    tiling->tile = wk_space_tile(tiling->space, fitting, block, natively);
+    plan_body(plan, tiling, natively);
 }
 
-/* A short chain waits for memory anyway, and a small loop would not repay a page of code. */
-static void compile_chains(wk_tiled_loop *plan, const wk_loop *loop) {
-    enum { FEWEST_LINKS = 3, FEWEST_ELEMENTS = 4096 };
-    if (plan->isa != WK_AVX2 || wk_shape_count(&loop->shape) < FEWEST_ELEMENTS) return;
-    for (int i = plan->code.phase_starts[WK_PHASE_TILE]; i < plan->code.phase_starts[WK_PHASE_TILE + 1];
-         i++) {
-        wk_tile_step *step = &plan->code.steps[i];
-        if (step->kind == WK_STEP_CHAIN && wk_chain_length(step->links) >= FEWEST_LINKS)
-            step->native = wk_jit_avx2(step->links);
+static bool find_code(const wk_tile_code *code, wk_arena *arena) {
+    for (const wk_tile_step *step = code->steps; step < code->steps + code->phase_starts[WK_PHASE_COUNT];
+         step++) {
+        if (step->kind != WK_STEP_ROUTINE) continue;
+        step->routine->code = wk_routine_get(&step->routine->source, arena);
+        if (!step->routine->code) return false;
     }
+    return true;
+}
+
+/* The tile decides the order of a sum, so it is the same whether or not the routines then get code. */
+static void plan_steps(wk_tiled_loop *plan, wk_tiling *tiling) {
+    bool natively =
+        wk_jit_exists(tiling->isa) && wk_shape_count(&tiling->loop->shape) >= SMALLEST_NATIVE_LOOP;
+    plan_tile(plan, tiling, natively);
+    if (!natively || find_code(&plan->code, tiling->arena)) return;
+    if (tiling->space->reduced)
+        plan_body(plan, tiling, false);
+    else
+        plan_tile(plan, tiling, false);
 }
 
 /* For each access, the bytes that a stride of 1 stands for. An iota counts in its own units. */
@@ -117,13 +140,6 @@ static void plan_grid(wk_tiled_loop *plan, const wk_tiling *tiling) {
     plan->pitches = pitches;
 }
 
-/* A fold sees a tile as a matrix, so the rows must go with the columns or with the layers. */
-static void plan_folds(wk_tiled_loop *plan, unsigned reduced) {
-    plan->reduced = reduced & (WK_COLUMNS | WK_ROWS);
-    if (reduced & (plan->tile.layers > 1 ? WK_LAYERS : WK_ROWS)) plan->reduced |= WK_LAYERS;
-    plan->folded = plan->reduced == (WK_COLUMNS | WK_LAYERS) ? WK_LAYERS : plan->reduced;
-}
-
 static int64_t totals_per_group(const wk_tiled_loop *plan) {
     return wk_tile_count(wk_tile_reduce(plan->tile, plan->folded));
 }
@@ -166,10 +182,8 @@ const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, wk_aren
     wk_space *space = WK_NEW(arena, wk_space, 1);
     *space = wk_space_of(loop, arena);
     wk_tiling tiling = {.loop = loop, .space = space, .isa = target.isa, .arena = arena};
-    plan_tile(plan, &tiling);
-    compile_chains(plan, loop);
+    plan_steps(plan, &tiling);
     plan_grid(plan, &tiling);
-    plan_folds(plan, space->reduced);
     plan_tasks(plan, wk_shape_count(&loop->shape), target.threads);
     plan_scratch(plan);
     return plan;

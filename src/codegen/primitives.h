@@ -14,6 +14,8 @@
 /* Follows the dtypes in the table of casts, where WK_BOOL means bytes in memory. */
 #define WK_MASK WK_DTYPE_COUNT
 
+static inline int wk_type_size(int type) { return type == WK_MASK ? 4 : wk_dtype_size((wk_dtype)type); }
+
 /* Bit i of `scalars` is set if operand i is a scalar. If all are, so is the result, and `count` is one
  * granule. */
 typedef void wk_pointwise(void *result, const void *const operands[3], unsigned scalars, int64_t count);
@@ -98,12 +100,6 @@ enum {
     WK_LINK_ENDS = 8,   /* the chain's last link, which also stores */
 };
 
-static inline int wk_chain_length(const wk_link *links) {
-    int count = 1;
-    while (!(links[count - 1].flags & WK_LINK_ENDS)) count++;
-    return count;
-}
-
 /* `carried` is the operand that the carry stands for; where the first two commute, it is not the second.
  * Bit i of `scalars` is set if operands[i] is a scalar. */
 #define WK_LINK_CODE(op, carried, scalars) ((op) * 12 + (carried) * 4 + (scalars))
@@ -118,8 +114,7 @@ static inline int wk_chain_length(const wk_link *links) {
 #define WK_OP_at_least ((wk_op)(WK_OP_COUNT + 4)) /* clamp(x, y, infinity), for a scalar y */
 
 typedef struct {
-    /* Runs the elements from `start`, a multiple of WK_GRANULE, to `count`. */
-    void (*run)(const wk_link *links, char *const *places, int64_t start, int64_t count);
+    void (*run)(const wk_link *links, char *const *places, int64_t count);
     int block; /* counts that are multiples of this run fastest */
 } wk_chain_runner;
 WK_DECLARE_PER_ISA(wk_chain_runner, wk_chains)

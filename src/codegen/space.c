@@ -175,12 +175,12 @@ static wk_tile transposing_tile(int64_t rows, int64_t columns, int64_t target) {
     return (wk_tile){1, even_piece(rows, target / columns, LINE), columns};
 }
 
-wk_tile wk_space_tile(const wk_space *space, int64_t target, int64_t block) {
+wk_tile wk_space_tile(const wk_space *space, int64_t target, int64_t block, bool in_place) {
     int64_t columns = space->sizes[0], rows = space->sizes[1];
     if (rows > 1 && FEWEST_LAYERS * rows * columns <= target && allows_layers(space))
         return (wk_tile){runs_in_tile(space->sizes[2], rows * columns, target, block), rows, columns};
     if (space->transposes) return transposing_tile(rows, columns, target);
-    if (2 * columns > target || space->single_rows)
+    if (2 * columns > target || (space->single_rows && !in_place))
         return (wk_tile){1, 1, even_piece(columns, target, block)};
     return (wk_tile){1, runs_in_tile(rows, columns, target, block), columns};
 }

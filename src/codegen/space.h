@@ -26,8 +26,9 @@ typedef struct {
 } wk_space;
 
 wk_space wk_space_of(const wk_loop *loop, wk_arena *arena);
-/* A tile of about `target` elements, and if possible a multiple of `block`. */
-wk_tile wk_space_tile(const wk_space *space, int64_t target, int64_t block);
+/* A tile of about `target` elements, and if possible a multiple of `block`. Code that reads arrays `in_place`
+ * has no need of single rows. */
+wk_tile wk_space_tile(const wk_space *space, int64_t target, int64_t block, bool in_place);
 /* The mask of the dimensions along which the access moves. */
 unsigned wk_space_varies(const wk_space *space, int access);
 /* Whether the access's part of every tile is one dense row-major run. */

@@ -5,8 +5,8 @@
 #ifndef WK_CODEGEN_TILED_H
 #define WK_CODEGEN_TILED_H
 
-#include "codegen/jit.h"
 #include "codegen/space.h"
+#include "jit/routine.h"
 
 #define WK_NONE (-1)
 
@@ -25,12 +25,28 @@ typedef enum {
     WK_STEP_COPY, /* from a scalar or a tile to a tile */
     WK_STEP_IOTA,
     WK_STEP_POINTWISE,
+    WK_STEP_GATHER,
     WK_STEP_CHAIN,
+    WK_STEP_ROUTINE,
     WK_STEP_STORE, /* this and the rest have no value */
     WK_STEP_REQUIRE,
     WK_STEP_REDUCE,
     WK_STEP_SUM_AND_DOT,
 } wk_step_kind;
+
+/* Where one of a routine's ports lies. */
+typedef struct {
+    enum { WK_PORT_PLACE, WK_PORT_ACCESS, WK_PORT_TOTALS } kind;
+    int index, size;
+    bool is_fixed;
+} wk_tile_port;
+
+typedef struct {
+    wk_routine_source source;
+    const wk_tile_port *ports;
+    bool by_rows; /* or else it takes a tile as one row */
+    const wk_routine *code;
+} wk_tile_routine;
 
 typedef struct {
     wk_step_kind kind;
@@ -41,10 +57,8 @@ typedef struct {
     union {
         wk_pointwise *pointwise;
         wk_move *move;
-        struct {
-            const wk_link *links;
-            wk_native_chain *native; /* or NULL */
-        };
+        const wk_link *links;
+        wk_tile_routine *routine;
         uint64_t immediate; /* a constant's bits, or an iota's first element */
         int reductions[2];  /* one, or a sum and a dot */
         struct {
@@ -57,12 +71,14 @@ typedef struct {
 /* One value or effect of the body. A chain's node is a single op; assignment joins them. */
 typedef struct {
     wk_tile_step step;
-    wk_op op; /* of a chain's node or a reduction's */
+    wk_op op; /* of an element-wise node or a reduction */
     int operand_count;
 
     int cost;        /* for each element, in about sixteenths of a cycle */
     unsigned varies; /* the mask of the dimensions that the result depends on */
     wk_phase phase;
+    int type, result_type; /* of `op`'s last operand, and of its value */
+    bool is_native;        /* a routine runs it; for a load, routines read the array */
 } wk_tile_node;
 
 typedef struct {
@@ -80,7 +96,8 @@ typedef struct {
     int node_count, reduction_count;
     wk_tile_node *nodes;
     wk_tile_reduction *reductions;
-    int *loads; /* for each access: the node that loads it, or WK_NONE */
+    int *loads;   /* for each access: the node that loads it, or WK_NONE */
+    bool by_rows; /* how its routines take a tile */
 } wk_tile_body;
 
 /* An access whose array serves as a place; the place has the access's number. A tile that ends inside a
@@ -144,12 +161,17 @@ typedef struct {
     const wk_loop *loop;
     const wk_space *space;
     wk_tile tile;
+    unsigned folded;
     wk_isa isa;
     wk_arena *arena;
 } wk_tiling;
 
 wk_tile_body wk_tile_translate(const wk_tiling *tiling);
-/* Orders the nodes, joins chains and gives each value a place. */
+void wk_tile_choose_native(const wk_tiling *tiling, wk_tile_body *body);
+/* The routine, without its code, for these nodes. `places` has each node's, or WK_NONE. */
+wk_tile_routine *wk_tile_write_routine(const wk_tiling *tiling, const wk_tile_body *body, const int *places,
+                                       const int *ids, int count);
+/* Orders the nodes, joins chains and routines, and gives each value a place. */
 wk_tile_code wk_tile_assign(const wk_tiling *tiling, const wk_tile_body *body);
 
 static inline bool wk_phase_is_scalar(wk_phase phase) { return phase <= WK_PHASE_SCALAR; }

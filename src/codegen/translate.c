@@ -12,7 +12,6 @@ typedef struct {
     int *values; /* for each instruction, its node */
 } translator;
 
-static int size_of(int type) { return type == WK_MASK ? 4 : wk_dtype_size((wk_dtype)type); }
 static int held_as(wk_dtype dtype) { return dtype == WK_BOOL ? WK_MASK : (int)dtype; }
 static wk_move *move_of(const translator *t, int size) { return wk_moves(t->tiling->isa)->of_size[size]; }
 
@@ -50,9 +49,9 @@ static int as_tile(translator *t, int value) {
 
 static int add_direct_cast(translator *t, int value, int from, int to) {
     if (from == to) return value;
-    wk_tile_step step = {WK_STEP_POINTWISE, .operands = {value}, .size = size_of(to)};
+    wk_tile_step step = {WK_STEP_POINTWISE, .operands = {value}, .size = wk_type_size(to)};
     step.pointwise = wk_casts(t->tiling->isa)->of[from][to];
-    return add(t, (wk_tile_node){step, .operand_count = 1, PLAIN_COST});
+    return add(t, (wk_tile_node){step, WK_OP_cast, 1, PLAIN_COST, .type = from, .result_type = to});
 }
 
 /* The type that a cast to or from `type` goes through, as in PyTorch. */
@@ -85,7 +84,7 @@ static uint64_t element_bits(int type, int64_t immediate) {
 static int add_constant(translator *t, const wk_instruction *instruction) {
     int type = held_as(instruction->dtype);
     int source = wk_dtype_is_float(instruction->dtype) ? widened(type) : type;
-    wk_tile_step step = {WK_STEP_CONSTANT, .size = size_of(source),
+    wk_tile_step step = {WK_STEP_CONSTANT, .size = wk_type_size(source),
                          .immediate = element_bits(source, instruction->immediate)};
     return add_direct_cast(t, add(t, (wk_tile_node){.step = step}), source, type);
 }
@@ -136,7 +135,7 @@ static bool is_chained(wk_op op, int type) {
     case WK_OP_and:
     case WK_OP_or:
     case WK_OP_xor:
-    case WK_OP_select: return size_of(type) == 4;
+    case WK_OP_select: return wk_type_size(type) == 4;
     default: return type == WK_F32;
     }
 }
@@ -178,10 +177,12 @@ static void drop_infinite_bound(const translator *t, wk_tile_node *node) {
 
 static int add_pointwise(translator *t, const wk_instruction *instruction) {
     wk_op op = instruction->op;
-    wk_tile_step step = {WK_STEP_POINTWISE, .size = size_of(held_as(instruction->dtype))};
+    wk_tile_step step = {WK_STEP_POINTWISE, .size = wk_type_size(held_as(instruction->dtype))};
     wk_tile_node node = {step, op, .operand_count = wk_ops[op].operand_count};
     int last = instruction->operands[node.operand_count - 1];
     int type = held_as(t->tiling->loop->instructions[last].dtype);
+    node.type = type;
+    node.result_type = held_as(instruction->dtype);
     bool reversed = type == WK_MASK && (op == WK_OP_lt || op == WK_OP_le); /* true is -1 */
     for (int i = 0; i < node.operand_count; i++)
         node.step.operands[i ^ reversed] = t->values[instruction->operands[i]];
@@ -202,6 +203,14 @@ static int add_pointwise(translator *t, const wk_instruction *instruction) {
         drop_infinite_bound(t, &node);
     }
     return add(t, node);
+}
+
+static int add_gather(translator *t, const wk_instruction *gather) {
+    int last = add_constant(t, &(wk_instruction){.dtype = WK_I32, .immediate = gather->immediate});
+    wk_tile_step step = {WK_STEP_GATHER, .operands = {t->values[gather->operands[0]], last},
+                         .access = gather->access, .size = wk_dtype_size(gather->dtype)};
+    int raw = add(t, (wk_tile_node){step, .operand_count = 2, .cost = MATH_COST});
+    return add_direct_cast(t, raw, gather->dtype, held_as(gather->dtype));
 }
 
 static int add_require(translator *t, int index) {
@@ -277,6 +286,7 @@ static void add_reduction(translator *t, const wk_instruction *instruction) {
     wk_tile_node node = {step, instruction->op, wk_ops[instruction->op].operand_count, .cost = PLAIN_COST};
     for (int i = 0; i < node.operand_count; i++)
         node.step.operands[i] = as_tile(t, t->values[instruction->operands[i]]);
+    node.type = node.result_type = t->tiling->loop->instructions[instruction->operands[0]].dtype;
     t->body.reductions[t->body.reduction_count++] = describe_reduction(t, instruction);
     int added = add(t, node);
     for (int earlier = added; earlier-- > 0;) {
@@ -306,6 +316,7 @@ static int translate(translator *t, int index) {
         if (!overwrites(loop, instruction)) add_store(t, instruction->access, value);
         return value;
     }
+    case WK_OP_gather: return add_gather(t, instruction);
     case WK_OP_copy: return t->values[first];
     case WK_OP_cast:
         return add_cast(t, t->values[first], held_as(loop->instructions[first].dtype),

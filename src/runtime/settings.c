@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/team.h"
+#include "jit/routine.h"
 #include "passes/passes.h"
 #include "runtime/program.h"
 #include <stdatomic.h>
@@ -41,6 +42,7 @@ wk_status wk_settings_current(int threads, wk_settings *settings, wk_error *erro
     *settings =
         (wk_settings){{(wk_isa)isa, (int)wk_min(wk_max(threads, 1), WK_MAX_THREADS)}, (unsigned)passes};
     if (isa == NOT_OVERRIDDEN) WK_TRY(wk_isa_choose(NULL, &settings->target.isa, error));
+    WK_TRY(wk_jit_check_setting(error));
     if (passes != NOT_OVERRIDDEN) return WK_OK;
     const char *list = getenv("WICK_DISABLE_PASSES");
     return parse_passes(list ? list : "", &settings->disabled_passes, error);

@@ -19,6 +19,8 @@
         }                                                                                                    \
     } while (0)
 
+#include "guard_pages.h"
+
 #define FOR_EACH_ISA(isa)                                                                                    \
     for (wk_isa isa = 0; (isa) < WK_ISA_COUNT; (isa)++)                                                      \
         if (wk_isa_supported(isa))
@@ -33,7 +35,8 @@ static inline int64_t random_between(int64_t low, int64_t high) {
     return low + (int64_t)(random_word() % (uint64_t)(high - low + 1));
 }
 
-/* Exactly `count` floats in [-1, 1), so that a sanitizer sees any access past them. Release with free. */
+/* Exactly `count` floats in [-1, 1), so that a guard page or a sanitizer sees any access past them. Release
+ * with free. */
 static inline float *random_floats(int64_t count) {
     float *values = malloc(sizeof(float) * (size_t)count);
     CHECK(values, "out of memory");
@@ -57,14 +60,15 @@ static inline void enter_workspace(wk_team *team, void *context) {
 static inline void with_workspace(wk_target target, wk_scratch scratch,
                                   void (*body)(const wk_workspace *, void *), void *context) {
     size_t stride = (size_t)wk_round_up((int64_t)scratch.per_worker, WK_ALIGNMENT);
-    char *shared = wk_alloc_aligned(scratch.shared), *workers = wk_alloc_aligned(stride * target.threads);
+    char *shared = aligned_alloc(WK_ALIGNMENT, (size_t)wk_round_up((int64_t)scratch.shared, WK_ALIGNMENT)),
+         *workers = aligned_alloc(WK_ALIGNMENT, stride * target.threads);
     CHECK(shared && workers, "out of memory");
     memset(shared, 0xff, scratch.shared);
     memset(workers, 0xff, stride * target.threads);
     workspace_call call = {{target, NULL, shared, workers, stride}, body, context};
     wk_with_team(target.threads, enter_workspace, &call);
-    wk_free(shared);
-    wk_free(workers);
+    free(shared);
+    free(workers);
 }
 
 #endif

@@ -197,8 +197,8 @@ WK_INLINE int64_t run_blocks(const wk_link *links, char *const *places, int64_t 
     return start;
 }
 
-static void run_chain(const wk_link *links, char *const *places, int64_t start, int64_t count) {
-    start = run_blocks(links, places, start, count, WIDTH);
+static void run_chain(const wk_link *links, char *const *places, int64_t count) {
+    int64_t start = run_blocks(links, places, 0, count, WIDTH);
     if (NARROW * LANES > WK_GRANULE) start = run_blocks(links, places, start, count, NARROW);
     run_blocks(links, places, start, count, WK_GRANULE / LANES);
 }

@@ -1,8 +1,10 @@
-/* Folds tiles into totals, in an order that depends on the tile's shape alone. */
+/* Folds tiles into totals, in an order that depends on the tile's shape alone. The JIT keeps the same order
+ * for float32: a row goes lane by lane, and then the upper half of the lanes folds into the lower until one
+ * is left. */
 #include "codegen/primitives.h"
 #include "kernels/vec_math.h"
 
-/* Independent vectors of totals, to hide the latency of adding to one. */
+/* Vectors of column totals in a strip, to hide the latency of adding to one. */
 #define WAYS 4
 /* Floats in a cache line. */
 #define LINE 16
@@ -27,30 +29,34 @@ WK_INLINE lane_totals add_terms(lane_totals totals, summation s, int64_t at) {
     return totals;
 }
 
-/* Adds elements start, start + step, ... below `end` to the totals at `index`. */
-WK_INLINE void add_scalars(summation s, int64_t index, lane_totals lanes, int64_t start, int64_t end,
-                           int64_t step) {
-    double sum = dvec_total(lanes.sum), dot = dvec_total(lanes.dot);
-    for (int64_t at = start; at < end; at += step) {
-        sum += s.first[at];
-        if (s.has_dot) dot += (double)s.first[at] * s.second[at];
-    }
-    if (s.has_sum) s.sums[index] += sum;
-    if (s.has_dot) s.dots[index] += dot;
+/* The lane that this one folds into. */
+WK_INLINE int partner_of(int lane) { return lane - (1 << (31 - __builtin_clz((unsigned)lane))); }
+
+WK_INLINE double total_of(dvec lanes) {
+    double parts[WIDE_LANES];
+    memcpy(parts, &lanes, sizeof parts);
+    WK_UNROLL for (int i = WIDE_LANES - 1; i > 0; i--) parts[partner_of(i)] += parts[i];
+    return parts[0];
 }
 
 WK_INLINE void sum_rows(summation s, wk_extent extent) {
     for (int64_t row = 0; row < extent.rows; row++) {
         int64_t at = row * extent.columns, end = at + extent.columns;
-        lane_totals ways[WAYS];
-        WK_UNROLL for (int i = 0; i < WAYS; i++) ways[i] = (lane_totals){{0}, {0}};
-        for (; at + WAYS * WIDE_LANES <= end; at += WAYS * WIDE_LANES) {
-            WK_UNROLL for (int i = 0; i < WAYS; i++) ways[i] = add_terms(ways[i], s, at + i * WIDE_LANES);
+        lane_totals low = {{0}, {0}}, high = low;
+        for (; at + LANES <= end; at += LANES) {
+            low = add_terms(low, s, at);
+            high = add_terms(high, s, at + WIDE_LANES);
         }
-        lane_totals lanes = {(ways[0].sum + ways[1].sum) + (ways[2].sum + ways[3].sum),
-                             (ways[0].dot + ways[1].dot) + (ways[2].dot + ways[3].dot)};
-        for (; at + WIDE_LANES <= end; at += WIDE_LANES) lanes = add_terms(lanes, s, at);
-        add_scalars(s, row, lanes, at, end, 1);
+        if (at < end) {
+            vec first = vec_load_first(s.first + at, (int)(end - at)),
+                second = s.has_dot && !s.squares ? vec_load_first(s.second + at, (int)(end - at)) : first;
+            low = (lane_totals){low.sum + dvec_low(first),
+                                dvec_fma(dvec_low(first), dvec_low(second), low.dot)};
+            high = (lane_totals){high.sum + dvec_high(first),
+                                 dvec_fma(dvec_high(first), dvec_high(second), high.dot)};
+        }
+        if (s.has_sum) s.sums[row] += total_of(low.sum + high.sum);
+        if (s.has_dot) s.dots[row] += total_of(low.dot + high.dot);
     }
 }
 
@@ -87,8 +93,15 @@ WK_INLINE int64_t sum_strips(summation s, wk_extent extent, int64_t column, int 
 WK_INLINE void sum_columns(summation s, wk_extent extent) {
     int64_t column = sum_strips(s, extent, 0, WAYS);
     column = sum_strips(s, extent, column, 2);
-    for (column = sum_strips(s, extent, column, 1); column < extent.columns; column++)
-        add_scalars(s, column, (lane_totals){{0}, {0}}, column, extent.rows * extent.columns, extent.columns);
+    for (column = sum_strips(s, extent, column, 1); column < extent.columns; column++) {
+        double sum = s.has_sum ? s.sums[column] : 0, dot = s.has_dot ? s.dots[column] : 0;
+        for (int64_t at = column; at < extent.rows * extent.columns; at += extent.columns) {
+            sum += s.first[at];
+            if (s.has_dot) dot += (double)s.first[at] * s.second[at];
+        }
+        if (s.has_sum) s.sums[column] = sum;
+        if (s.has_dot) s.dots[column] = dot;
+    }
 }
 
 /* A square widens each element once. */
@@ -117,37 +130,31 @@ WK_INLINE float scalar_extreme(float total, float value, bool highest) {
     return (highest ? value > total : value < total) || isnan(value) ? value : total;
 }
 
-/* The extreme of at least LANES values. Seeing one twice does no harm, so the last vectors overlap. NaNs are
- * tracked apart, which keeps the comparisons free of branches and of one another. */
+/* NaNs are tracked apart, which keeps the comparisons free of branches. */
 WK_INLINE float extreme_of_run(const float *values, int64_t count, bool highest) {
-    vec ways[WAYS];
+    const vec identity = vec_splat(highest ? -INFINITY : INFINITY);
+    vec lanes = identity, numbers;
+    WK_UNROLL for (int i = 0; i < LANES; i++) numbers[i] = (float)i;
     ivec nans = {0};
-    WK_UNROLL for (int i = 0; i < WAYS; i++) ways[i] = vec_load(values);
-    for (int64_t start = 0; start < count; start += WAYS * LANES) {
-        WK_UNROLL for (int i = 0; i < WAYS; i++) {
-            vec next = vec_load(values + wk_min(start + i * LANES, count - LANES));
-            nans |= vec_is_nan(next);
-            ways[i] = highest ? vec_greater(next, ways[i]) : vec_lesser(next, ways[i]);
-        }
+    for (; count > 0; count -= LANES, values += LANES) {
+        vec next = count >= LANES
+                       ? vec_load(values)
+                       : vec_select(numbers < (float)count, vec_load_first(values, (int)count), identity);
+        nans |= vec_is_nan(next);
+        lanes = highest ? vec_greater(next, lanes) : vec_lesser(next, lanes);
     }
-    WK_UNROLL for (int i = 1; i < WAYS; i++) ways[0] =
-        highest ? vec_greater(ways[i], ways[0]) : vec_lesser(ways[i], ways[0]);
-    float result = ways[0][0];
-    WK_UNROLL for (int i = 1; i < LANES; i++) result =
-        (highest ? ways[0][i] > result : ways[0][i] < result) ? ways[0][i] : result;
-    return vec_any(nans) ? NAN : result;
+    float parts[LANES];
+    memcpy(parts, &lanes, sizeof parts);
+    WK_UNROLL for (int i = LANES - 1; i > 0; i--) {
+        float *kept = &parts[partner_of(i)];
+        *kept = (highest ? parts[i] > *kept : parts[i] < *kept) ? parts[i] : *kept;
+    }
+    return vec_any(nans) ? NAN : parts[0];
 }
 
 WK_INLINE void extreme_rows(float *totals, const float *values, wk_extent extent, bool highest) {
-    for (int64_t row = 0; row < extent.rows; row++, values += extent.columns) {
-        if (extent.columns >= LANES) {
-            totals[row] =
-                scalar_extreme(totals[row], extreme_of_run(values, extent.columns, highest), highest);
-            continue;
-        }
-        for (int64_t i = 0; i < extent.columns; i++)
-            totals[row] = scalar_extreme(totals[row], values[i], highest);
-    }
+    for (int64_t row = 0; row < extent.rows; row++, values += extent.columns)
+        totals[row] = scalar_extreme(totals[row], extreme_of_run(values, extent.columns, highest), highest);
 }
 
 WK_INLINE void extreme_columns(float *totals, const float *values, wk_extent extent, bool highest) {

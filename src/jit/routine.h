@@ -1,0 +1,77 @@
+/* Machine code for element-wise ops, stores and reductions over rows of elements. The tile interpreter
+ * defines its bits. Sizes, strides, addresses and constants all come with a run, so loops that differ in
+ * those alone share their code. */
+#ifndef WK_JIT_ROUTINE_H
+#define WK_JIT_ROUTINE_H
+
+#include "base/arena.h"
+#include "base/cpu.h"
+
+#define WK_MOST_PORTS 128
+/* Each keeps up to two vector registers to itself. */
+#define WK_MOST_ROW_TOTALS 4
+#define WK_FRAME_BYTES (16 << 10)
+
+/* What moves an array's element. */
+typedef enum {
+    WK_BY_COLUMN, /* a row is contiguous */
+    WK_BY_ROW,    /* one element for each row */
+    WK_FIXED,
+} wk_motion;
+
+/* SSA, with the ops and types of codegen/primitives.h. A port is an array, and belongs to one statement:
+ *   input         loads it;
+ *   gather        reads 32-bit elements of it, at operand 0 or operand 1, whichever is lower as unsigned;
+ *   update        stores operand 0 to it;
+ *   a reduction   folds into its totals.
+ * Each element passes the statements in order, so a store may lie over a load that has no later use. */
+typedef struct {
+    int16_t op;
+    int16_t type, result; /* of the last operand, and of the value; for a load or store, any of that size */
+    int16_t port, motion;
+    int16_t operands[3]; /* earlier statements; 0 beyond the op's own */
+} wk_statement;
+
+typedef struct {
+    wk_isa isa;
+    bool has_long_rows; /* worth taking many vectors at a time */
+    int statement_count, port_count;
+    const wk_statement *statements;
+} wk_routine_source;
+
+typedef struct {
+    char *address;
+    int64_t pitch; /* in bytes, from row to row */
+} wk_routine_port;
+
+/* What a run works in. The caller sets the sizes, which are positive, and the ports; the run spoils them. */
+typedef struct {
+    int64_t rows, columns;
+    int64_t tail;          /* the elements after a row's last whole vector, */
+    uint16_t tail_bits[2]; /* and their masks */
+    _Alignas(64) int32_t tail_lanes[16];
+    wk_routine_port ports[WK_MOST_PORTS];
+    _Alignas(64) char vectors[WK_FRAME_BYTES];
+} wk_frame;
+
+typedef struct wk_routine wk_routine;
+
+/* Fails if WICK_JIT has a value that means nothing. */
+wk_status wk_jit_check_setting(wk_error *error);
+/* Whether the instruction set has an encoder. */
+bool wk_jit_exists(wk_isa isa);
+/* Looks at the op and the types. */
+bool wk_jit_has(const wk_statement *statement);
+
+/* The code, which lasts as long as `owner`, whose escape is set. NULL under WICK_JIT=0, if the routine is too
+ * large for a frame, or if there is no executable memory for it. */
+const wk_routine *wk_routine_get(const wk_routine_source *source, wk_arena *owner);
+void wk_routine_run(const wk_routine *routine, wk_frame *frame);
+
+/* The memory of all routines. The store forgets the oldest ones beyond a quarter of the limit; those that an
+ * arena owns stay, and at the limit no more are made. */
+#define WK_CODE_LIMIT ((size_t)64 << 20)
+size_t wk_code_bytes(void);
+void wk_code_store_clear(void);
+
+#endif
