@@ -7,11 +7,11 @@ program that uses only the device should not pay.
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -463,3 +463,51 @@ def default_partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple
     from torch._functorch.partitioners import default_partition
 
     return default_partition(joint, inputs, **keywords)
+
+
+# torch.distributed
+
+
+def collective_ops() -> dict[str, OpOverload]:
+    """The ops through which a process group reaches its backend; none where PyTorch has no such groups."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
+    short = [name.removeprefix("c10d::") for name in names if name.startswith("c10d::")]
+    return {name: getattr(torch.ops.c10d, name).default for name in short}
+
+
+def unboxed_work(work: torch.ScriptObject) -> Any:
+    """The `Work` that one of those ops returned, or None."""
+    return torch.distributed.Work.unbox(work)
+
+
+def boxed_work_of(future: torch.futures.Future[Any]) -> Any:
+    """What one of those ops can return. Only the future reports a failure; the work's `wait` does not."""
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+
+
+def is_backward_entry(frame: FrameType | None) -> bool:
+    """Whether it is the frame that calls autograd's engine, so that its callees were called from C++."""
+    return frame is not None and frame.f_code.co_name == "_engine_run_backward"
+
+
+# torch._lazy and torch_xla
+
+
+def replace_lazy_bindings(
+    functions: Mapping[str, Callable[..., Any]], wrap_extract: Callable[[Any], Callable[..., Any]]
+) -> None:
+    """Puts these in place of the C++ functions behind `torch._lazy`, and wraps its `extract_compiled_graph`."""
+    from torch._lazy import extract_compiled_graph as extracting
+
+    for module in (torch._C._lazy, torch._C._lazy_ts_backend):
+        vars(module).update({name: function for name, function in functions.items() if hasattr(module, name)})
+    extracting.extract_compiled_graph = wrap_extract(extracting.extract_compiled_graph)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often PyTorch has seen the tensor written to."""
+    return tensor._version
+
+
+tree_leaves = torch.utils._pytree.tree_leaves
+tree_map = torch.utils._pytree.tree_map

@@ -9,7 +9,7 @@ import torch
 def fori_loop(
     lower: torch.Tensor, upper: torch.Tensor, body_fun: Callable[..., Any], *input_value: Any
 ) -> Any:
-    """Applies `body_fun` to the values `upper - lower` times. Returns the count that is left, then the values."""
+    """Applies `body_fun` `upper - lower` times. Returns the count that is left, then the values."""
     count = upper - lower
     if count < 0:
         raise ValueError(f"`upper` must not be below `lower`, but {int(upper)} is below {int(lower)}")

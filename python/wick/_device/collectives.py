@@ -1,5 +1,7 @@
 """`torch.distributed` on device tensors: the group's CPU backend works on the device's own memory."""
 
+import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,13 +53,14 @@ def _kernel(op: private.OpOverload, waits: bool) -> Callable[..., Any]:
             return result
         # The first argument holds the results, and an op returns it, its work or both.
         has_outputs = isinstance(result, tuple)
-        work = _on_device(result[1] if has_outputs else result, args[0])
+        is_for_reducer = private.is_backward_entry(sys._getframe().f_back)
+        work = _on_device(result[1] if has_outputs else result, args[0], is_for_reducer)
         return (args[0], work) if has_outputs else work
 
     return run
 
 
-def _on_device(boxed_work: Any, outputs: Any) -> Any:
+def _on_device(boxed_work: Any, outputs: Any, is_for_reducer: bool) -> Any:
     """A work whose future has the device's tensors.
 
     Such a work reports a failure only through that future, so it is left running only for
@@ -65,10 +68,15 @@ def _on_device(boxed_work: Any, outputs: Any) -> Any:
     """
     work = private.unboxed_work(boxed_work)
     value = [leaf for leaf in leaves([outputs]) if isinstance(leaf, torch.Tensor)]
-    if work is not None and private.is_called_by_autograd(depth=2):
-        return private.boxed_work_of(work.get_future().then(lambda done: (done.value(), value)[1]))
+    if work is not None and is_for_reducer:
+        return private.boxed_work_of(work.get_future().then(functools.partial(_unless_failed, value)))
     if work is not None:
         work.wait()
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(value)
     return private.boxed_work_of(future)
+
+
+def _unless_failed(value: list[torch.Tensor], done: torch.futures.Future[Any]) -> list[torch.Tensor]:
+    done.value()
+    return value

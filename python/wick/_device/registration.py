@@ -8,6 +8,7 @@ from wick import _native
 from wick import _torch_private as private
 from wick._device import (
     autocast,
+    collectives,
     generator,
     identity,
     kernels,
@@ -66,6 +67,8 @@ def _register(name: str) -> torch.device:
     _libraries.extend((aten, everything))
     kernels.install(aten, everything)
     autocast.install(aten, everything, name)
+    _libraries.append(torch.library.Library("c10d", "IMPL"))
+    collectives.install(_libraries[-1])
     pinning.install(aten)
     storages.install()
     private.prepare_printed_tensors(transfers.readable)

@@ -1,0 +1,18 @@
+"""Runs `torch._lazy` programs on Wick: `python -m wick.lazy script.py`, or call `install()` first."""
+
+from wick import _device
+from wick import _torch_private as private
+
+__all__ = ["install"]
+
+
+def install() -> None:
+    """Registers Wick's device as "lazy", and puts it behind `torch._lazy`. A second call does nothing.
+
+    Call it before the program makes its first `torch.device("lazy")`.
+    """
+    _device.register("lazy")
+    from wick.lazy import _bindings
+
+    if not _bindings.is_installed():
+        private.replace_lazy_bindings(_bindings.start(), _bindings.on_cpu_examples)
