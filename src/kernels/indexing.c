@@ -130,8 +130,7 @@ INLINE void for_each_run(transfer *job, int64_t task, void (*visit)(transfer *, 
 /* Unsigned, so that any index gives some position, and one comparison tells whether it is valid. */
 INLINE uint64_t position_of(int64_t start, int64_t shift) { return (uint64_t)start + (uint64_t)shift; }
 
-INLINE bool gather_elements(size_t size, const transfer *job, offsets at, int64_t count) {
-    const offsets strides = job->loops.dimensions[0].strides;
+INLINE bool gather_strided(size_t size, const transfer *job, offsets at, offsets strides, int64_t count) {
     const uint64_t limit = (uint64_t)job->indexing->table_count;
     const char *table = job->table;
     const int64_t *index = job->index + at.index;
@@ -142,6 +141,13 @@ INLINE bool gather_elements(size_t size, const transfer *job, offsets at, int64_
         memcpy(values + i * strides.value * (int64_t)size, table + position * size, size);
     }
     return true;
+}
+
+INLINE bool gather_elements(size_t size, const transfer *job, offsets at, int64_t count) {
+    const offsets strides = job->loops.dimensions[0].strides, along_rows = {.value = 1, .index = 1};
+    return memcmp(&strides, &along_rows, sizeof strides) == 0
+               ? gather_strided(size, job, at, along_rows, count)
+               : gather_strided(size, job, at, strides, count);
 }
 
 INLINE bool gather_row(size_t size, const transfer *job, offsets at, int64_t count) {
@@ -214,12 +220,13 @@ static void survey_share(void *context, int64_t task, int worker) {
         }                                                                                                    \
     } while (0)
 
+/* A NaN passes through a sum, which leaves the comparison to compile without a branch. */
 #define COMBINE_NUMBERS(Type, Wrapping, is_nan)                                                              \
     switch (job->indexing->combination) {                                                                    \
     case WK_ADD_TO: COMBINE(Wrapping, entry + value); break;                                                 \
     case WK_MULTIPLY_BY: COMBINE(Wrapping, (entry * value)); break;                                          \
-    case WK_KEEP_LARGER: COMBINE(Type, (is_nan) ? value : value > entry ? value : entry); break;             \
-    default: COMBINE(Type, (is_nan) ? value : value < entry ? value : entry);                                \
+    case WK_KEEP_LARGER: COMBINE(Type, (is_nan) ? value + entry : value > entry ? value : entry); break;     \
+    default: COMBINE(Type, (is_nan) ? value + entry : value < entry ? value : entry);                        \
     }
 
 static void scatter_elements(const transfer *job, offsets at, int64_t count) {

@@ -43,6 +43,22 @@ static void pack(int64_t size, strip from, int64_t width, char *to) {
         pack_elements(8, from, width, to);
 }
 
+/* Panels of `width` columns. Dense rows are read from end to end, which the prefetcher can follow. */
+static void pack_panels(int64_t size, strip from, int64_t width, char *to) {
+    enum { CHUNK = 32 }; /* divides every tile's row */
+    const int64_t bytes = width * size, whole = from.gap == 1 ? from.count / width : 0;
+    for (int64_t d = 0; d < from.depth; d++)
+        for (int64_t panel = 0; panel < whole; panel++)
+            for (int64_t at = 0; at < bytes; at += CHUNK)
+                memcpy(to + (panel * from.depth + d) * bytes + at,
+                       from.first + d * from.step * size + panel * bytes + at, CHUNK);
+    for (int64_t j = whole * width; j < from.count; j += width) {
+        strip panel = {from.first + j * from.gap * size, wk_min(width, from.count - j), from.gap, from.depth,
+                       from.step};
+        pack(size, panel, width, to + j * from.depth * size);
+    }
+}
+
 /* One row of tiles: `rows` by `columns` of the result. */
 static void multiply_tiles(const product *job, const char *a, const char *b, char *result, int64_t rows,
                            int64_t columns, int64_t depth, bool adds) {
@@ -77,11 +93,8 @@ static void multiply_block(void *context, int64_t task, int worker) {
     char *packed_a = packed_b + wk_min(SLICE, gemm->k) * BLOCK_COLUMNS * size;
     for (int64_t k = 0; k < gemm->k; k += SLICE) {
         const int64_t depth = wk_min(SLICE, gemm->k - k);
-        for (int64_t j = 0; j < columns; j += width) {
-            const char *b = job->b + (item * bs[0] + k * bs[1] + (column + j) * bs[2]) * size;
-            pack(size, (strip){b, wk_min(width, columns - j), bs[2], depth, bs[1]}, width,
-                 packed_b + j * depth * size);
-        }
+        const char *b = job->b + (item * bs[0] + k * bs[1] + column * bs[2]) * size;
+        pack_panels(size, (strip){b, columns, bs[2], depth, bs[1]}, width, packed_b);
         for (int64_t i = top; i < end; i += ROWS) {
             const char *a = job->a + (item * as[0] + i * as[1] + k * as[2]) * size;
             const int64_t rows = wk_min(ROWS, end - i);

@@ -160,6 +160,14 @@ static wk_map prepare_plain_kernel(chooser *self, wk_node *node) {
                  : wk_map_row_major(&node->shape);
 }
 
+/* Scatters and gathers walk their index and source along rows; a copy is cheaper than a cache line an
+ * element. */
+static bool has_scattered_rows(const chooser *self, const wk_node *node, int i) {
+    const wk_shape *shape = &node_of(self, node->operands[i])->shape;
+    return (node->op == WK_OP_scatter || node->op == WK_OP_gather) && shape->rank > 1 &&
+           shape->sizes[shape->rank - 1] > 1 && self->layouts[node->operands[i]].strides[shape->rank - 1] > 1;
+}
+
 static wk_map prepare_kernel(chooser *self, wk_node *node, wk_id old) {
     if (wk_ops[node->op].flags & WK_PLAIN) return prepare_plain_kernel(self, node);
     for (int i = wk_has_base(node); i < node->operand_count; i++) {
@@ -172,7 +180,7 @@ static wk_map prepare_kernel(chooser *self, wk_node *node, wk_id old) {
             continue;
         if (is_image_operand(node, i) && !stays_planar(self, node, i))
             *operand = in_layout(self, *operand, wk_map_channels_last(&node_of(self, *operand)->shape));
-        else if (must_be_dense || !is_in_memory(self, *operand))
+        else if (must_be_dense || has_scattered_rows(self, node, i) || !is_in_memory(self, *operand))
             *operand = in_row_major(self, *operand);
     }
     if (node->op == WK_OP_scatter) return prepare_base(self, node, old);

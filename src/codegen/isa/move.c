@@ -85,10 +85,14 @@ static int64_t covered(int64_t size) { return size % LANES > LANES / 4 ? size : 
 static void transpose_blocks(transfer t) {
     int64_t rows = covered(t.extent.rows), columns = covered(t.extent.columns);
     int64_t to_step = t.to_pitch.row, from_step = t.from_pitch.column;
-    for (int64_t next_column = 0; next_column < columns; next_column += LANES) {
-        int64_t column = wk_min(next_column, columns - LANES);
-        for (int64_t next_row = 0; next_row < rows; next_row += LANES) {
-            int64_t row = wk_min(next_row, rows - LANES);
+    /* The side with the longer steps is walked along its runs: its cache lines compete for few sets. */
+    bool follows_source = wk_abs(from_step) >= wk_abs(to_step);
+    int64_t outers = follows_source ? columns : rows, inners = follows_source ? rows : columns;
+    for (int64_t next_outer = 0; next_outer < outers; next_outer += LANES) {
+        int64_t outer = wk_min(next_outer, outers - LANES);
+        for (int64_t next_inner = 0; next_inner < inners; next_inner += LANES) {
+            int64_t inner = wk_min(next_inner, inners - LANES);
+            int64_t row = follows_source ? inner : outer, column = follows_source ? outer : inner;
             transpose_block((float *)t.to + row * to_step + column, to_step,
                             (const float *)t.from + column * from_step + row, from_step);
         }
@@ -142,16 +146,36 @@ static void transpose(transfer t) {
         move_rest(t, 0, 0);
 }
 
+/* A transposition of other sizes, a strip of columns at a time: no more runs are open than a cache has ways.
+ */
+WK_INLINE void transpose_strips(transfer t, int size) {
+    enum { STRIP = 8 };
+    if (wk_abs(t.to_pitch.row) > wk_abs(t.from_pitch.column)) t = turned(t);
+    const int64_t to_step = t.to_pitch.column * size, from_step = t.from_pitch.column * size;
+    for (; t.extent.columns >= STRIP;
+         t.extent.columns -= STRIP, t.to += STRIP * to_step, t.from += STRIP * from_step) {
+        for (int64_t row = 0; row < t.extent.rows; row++) {
+            char *to = t.to + row * t.to_pitch.row * size;
+            const char *from = t.from + row * t.from_pitch.row * size;
+            WK_UNROLL for (int i = 0; i < STRIP; i++)
+                memcpy(to + i * to_step, from + i * from_step, (size_t)size);
+        }
+    }
+    move_elements(t, size);
+}
+
 WK_INLINE void move(transfer t, int size) {
     if (t.extent.rows > 1 && (t.extent.columns == 1 || (t.to_pitch.column != 1 && t.to_pitch.row == 1)))
         t = turned(t);
     bool writes_runs = t.to_pitch.column == 1 && t.extent.columns * size >= VECTOR_BYTES;
     if (writes_runs && (t.from_pitch.column == 0 || t.from_pitch.column == 1))
         move_runs(t, size);
-    else if (size == 4 && t.to_pitch.column == 1 && t.from_pitch.row == 1 && t.from_pitch.column != 1)
+    else if (t.to_pitch.column != 1 || t.from_pitch.row != 1 || t.from_pitch.column == 1)
+        move_elements(t, size);
+    else if (size == 4)
         transpose(t);
     else
-        move_elements(t, size);
+        transpose_strips(t, size);
 }
 
 #define MOVE(size)                                                                                           \

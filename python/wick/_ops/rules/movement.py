@@ -1,5 +1,6 @@
 """Joining, padding, reversing and repeating tensors, and triangular masks."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -43,7 +44,29 @@ def constant_pad(x: Value, padding: list[int], value: Number) -> Value:
     return ir.update(ir.expand(value.checked(x.dtype), shape), x, strides, offset)
 
 
-def _edge_padding(name: str, source: Callable[[Value, int], Value]) -> None:
+def _with_edges(x: Value, margins: list[tuple[int, int, int]], step: int) -> Value:
+    """x in the middle, and a view of it for each edge and corner. Along a margin, those move by `step`."""
+    shape, pitches, pieces = list(x.shape), row_major(x.shape), []
+    for dim, before, after in margins:
+        size, shape[dim] = x.shape[dim], x.shape[dim] + before + after
+        # Each is the dimension, its length, where it goes, where it comes from, and its step.
+        spans = [
+            (size, before, 0, 1),
+            (before, 0, -step * before, step),
+            (after, before + size, size - 1 + step, step),
+        ]
+        pieces.append([(dim, *span) for span in spans if span[0]])
+    result, strides = ir.undefined(x.dtype, shape), row_major(shape)
+    for piece in itertools.product(*pieces):
+        sizes, steps, source, target = list(x.shape), list(pitches), 0, 0
+        for dim, length, start, first, move in piece:
+            sizes[dim], steps[dim] = length, move * pitches[dim]
+            source, target = source + first * pitches[dim], target + start * strides[dim]
+        result = ir.update(result, ir.view(x, sizes, steps, source), strides, target)
+    return result
+
+
+def _edge_padding(name: str, step: int, source: Callable[[Value, int], Value]) -> None:
     """`source` takes a position that may lie outside 0..last to the one that it copies."""
 
     def positions(size: int, before: int, after: int) -> Value:
@@ -51,6 +74,8 @@ def _edge_padding(name: str, source: Callable[[Value, int], Value]) -> None:
 
     @lowers(*(f"{name}{rank}d" for rank in (1, 2, 3)), probe=full_size)
     def forward(x: Value, padding: list[int]) -> Value:
+        if min(padding) >= 0:
+            return _with_edges(x, _margins(x, padding), step)
         for dim, before, after in _margins(x, padding):
             x = ir.take_slices(x, dim, positions(x.shape[dim], before, after))
         return x
@@ -63,8 +88,8 @@ def _edge_padding(name: str, source: Callable[[Value, int], Value]) -> None:
         return grad
 
 
-_edge_padding("reflection_pad", lambda position, last: last - abs(last - abs(position)))
-_edge_padding("replication_pad", lambda position, last: ir.clamp(position, 0, last))
+_edge_padding("reflection_pad", -1, lambda position, last: last - abs(last - abs(position)))
+_edge_padding("replication_pad", 0, lambda position, last: ir.clamp(position, 0, last))
 
 
 @lowers("flip")

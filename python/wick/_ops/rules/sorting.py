@@ -8,6 +8,7 @@ import torch
 from wick._ops import ir
 from wick._ops.probes import Arguments, miniature
 from wick._ops.registry import lowers
+from wick._ops.rules.scans import distinct_lines
 from wick._ops.values import Number, Value, constant, need, node, row_major
 from wick._torch_private import OpOverload
 
@@ -19,9 +20,11 @@ def take_along(x: Value, dim: int, positions: Value) -> Value:
 
 
 def _ranked(op: str, x: Value, dim: int, *options: int, keepdim: bool = True) -> tuple[Value, Value]:
-    lines, dim = ir.at_least_1d(x), ir.axis(x, dim)
+    dim = ir.axis(x, dim)
+    lines = ir.at_least_1d(distinct_lines(x, dim))
     positions = node(op, lines.widened(), attributes=(dim, *map(int, options)))
-    values = take_along(lines, dim, positions)
+    shape = ir.replaced(x.shape, dim, positions.shape[dim])
+    values, positions = ir.expand(take_along(lines, dim, positions), shape), ir.expand(positions, shape)
     if keepdim and x.rank:
         return values, positions
     return ir.drop(values, [dim]), ir.drop(positions, [dim])

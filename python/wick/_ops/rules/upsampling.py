@@ -41,12 +41,6 @@ class Axis(NamedTuple):
     def clipped(self, position: Value) -> Value:
         return ir.clamp(position.to(torch.int64), 0, self.size - 1)
 
-    def repeats(self) -> int:
-        """How often nearest resizing repeats each element, if that is a power of two and so exact; else 0."""
-        factor = self.new_size // self.size
-        is_whole = factor * self.size == self.new_size and self.scale in (None, factor)
-        return factor if is_whole and factor.bit_count() == 1 else 0
-
 
 def _nearest(centre: float) -> Callable[[Axis], Taps]:
     def taps(axis: Axis) -> Taps:
@@ -130,12 +124,10 @@ def _in_cheapest_order(axes: list[Axis]) -> list[Axis]:
     return shrinking + [axis for axis in reversed(axes) if axis.new_size >= axis.size]
 
 
-def _copied(x: Value, axis: Axis, taps: Callable[[Axis], Taps]) -> Value:
-    dim = axis.dim
-    if not axis.repeats():
-        return ir.take_slices(x, dim, ir.drop(taps(axis)[0], [0]))
-    runs = ir.expand(ir.unsqueeze(x, dim + 1), ir.replaced(x.shape, dim, axis.size, axis.repeats()))
-    return ir.reshape(runs, ir.replaced(x.shape, dim, axis.new_size))
+def _copied(x: Value, dim: int, positions: Value) -> Value:
+    if x.is_float:  # The maximum of one tap is a copy, in whatever layout x has.
+        return windows.largest(x, dim, positions)[0]
+    return ir.take_slices(x, dim, ir.drop(positions, [0]))
 
 
 def _register(name: str, rank: int, taps: Callable[[Axis], Taps]) -> None:
@@ -146,7 +138,12 @@ def _register(name: str, rank: int, taps: Callable[[Axis], Taps]) -> None:
         need(copies or x.is_float, "floats to interpolate")
         x = x if copies else x.widened()
         for axis in _in_cheapest_order(_axes(x.shape, sizes, options, x.dtype)):
-            x = _copied(x, axis, taps) if copies else windows.resample(x, axis.dim, *taps(axis))
+            positions, weights = taps(axis)
+            x = (
+                _copied(x, axis.dim, positions)
+                if copies
+                else windows.resample(x, axis.dim, positions, weights)
+            )
         return x
 
     @lowers(f"{name}_backward", probe=probe)

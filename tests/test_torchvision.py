@@ -1,0 +1,72 @@
+"""Every torchvision classification architecture runs on both front ends with no fallback."""
+
+import copy
+
+import pytest
+import torch
+
+import wick
+
+models = pytest.importorskip("torchvision.models")
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+SIZES = {"inception_v3": 75, "maxvit_t": 224, "vit_h_14": 56}  # the others take 64 pixels
+# Their weights would take gigabytes, so each stack of equal blocks is cut to two.
+GIANTS = ("vit_l_16", "vit_l_32", "vit_h_14", "regnet_y_128gf")
+# One of each family.
+TRAINED = """
+    alexnet convnext_tiny densenet121 efficientnet_b0 googlenet maxvit_t mnasnet0_5 mobilenet_v2 mobilenet_v3_small
+    regnet_y_400mf resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1 swin_t swin_v2_t vgg11_bn vit_b_32
+"""
+
+
+def shortened(model):
+    for stack in [model.encoder.layers] if hasattr(model, "encoder") else model.trunk_output:
+        for name, _ in list(stack.named_children())[2:]:
+            delattr(stack, name)
+    for module in model.to_empty(device="cpu").modules():
+        getattr(module, "reset_parameters", lambda: None)()
+    for name, parameter in model.named_parameters():
+        if name.endswith(("class_token", "pos_embedding", "in_proj_weight", "in_proj_bias")):
+            torch.nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+def build(name):
+    size = SIZES.get(name, 64)
+    options = {"image_size": size} if name.startswith("vit") else {}
+    if name in ("googlenet", "inception_v3"):
+        options = {"init_weights": False, "aux_logits": False}
+    with torch.device("meta" if name in GIANTS else "cpu"):
+        model = models.get_model(name, **options)
+    if name in GIANTS:
+        model = shortened(model)
+    elif name.startswith("vit"):
+        model.heads.head.reset_parameters()  # it starts as zeros
+    return model, torch.randn(2, 3, size, size)
+
+
+def assert_near(actual, expected):
+    assert (actual.cpu() - expected).norm() <= 1e-4 * expected.norm()
+    assert wick.metrics.fallbacks() == {}
+
+
+@pytest.mark.parametrize("name", models.list_models(models))
+@torch.no_grad()
+def test_inference(name, fresh_dynamo):
+    model, x = build(name)
+    expected = model.eval()(x[:1])
+    assert_near(torch.compile(model, backend="wick", fullgraph=True)(x[:1]), expected)
+    assert_near(model.to(wick.device())(x[:1].to(wick.device())), expected)
+
+
+@pytest.mark.parametrize("name", TRAINED.split())
+def test_a_training_step(name, fresh_dynamo):
+    model, x = build(name)
+    device, labels = wick.device(), torch.tensor([3, 7])
+    moved = copy.deepcopy(model).to(device)
+    torch.nn.functional.cross_entropy(torch.compile(model, backend="wick")(x), labels).backward()
+    torch.nn.functional.cross_entropy(moved(x.to(device)), labels.to(device)).backward()
+    assert all(p.grad.cpu().isfinite().all() for p in (*model.parameters(), *moved.parameters()))
+    assert wick.metrics.fallbacks() == {}
