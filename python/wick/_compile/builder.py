@@ -12,6 +12,8 @@ from wick import _native, _ops
 from wick._compile import draws, moving, nodes, strided
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
 
+aten = torch.ops.aten
+
 _INPUT, _CONSTANT, _CAST, _ADD, _MUL = map(_native.OPS.index, ("input", "constant", "cast", "add", "mul"))
 
 _COUNTER = TensorMeta(torch.int64, (), ())
@@ -78,7 +80,7 @@ def operands_of(node: Node) -> list[Node]:
 
 def kind_of(node: Node) -> Hashable:
     """Equal for nodes that have the same fragment whenever their operands are alike."""
-    if node.target in strided.OPS or moving.window(node):
+    if node.target in strided.OPS or moving.position_of(node):
         return node
     # No argument of an op is a slice, and unlike a number's value its text tells 1 from 1.0.
     places = {operand: slice(index) for index, operand in enumerate(node.all_input_nodes)}
@@ -143,7 +145,9 @@ class _Builder:
             return self._strided(node, args, kwargs)
         if self._draws_ahead and draws.can_draw_ahead(node):
             return self._draw(draws.draw(node.target, _fix(args), _fix(kwargs)))
-        return self._at_moving_position(node) or self._lower(node, args, kwargs)
+        if node.target is aten.narrow.default:
+            _fix(args[3])
+        return self._at_moving_position(node, args) or self._lower(node, args, kwargs)
 
     def _resolve(self, argument: Any) -> Any:
         if isinstance(argument, Node):
@@ -151,12 +155,15 @@ class _Builder:
         return [*map(self._resolve, argument)] if isinstance(argument, list | tuple) else argument
 
     def _lower(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op = nodes.op_of(node)
+        if op is aten.narrow.default:
+            op, args = aten.slice.Tensor, _narrow_as_slice(args[0], *_fix(args[1:]))
         leaves = [
             leaf for item in (*args, *kwargs.values()) for leaf in (item if type(item) is list else [item])
         ]
         numbers = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, Number)}
         lowered = _ops.lower(
-            nodes.op_of(node),
+            op,
             _plain(args),
             _plain(kwargs),
             variable_scalars=bool(numbers),
@@ -214,19 +221,22 @@ class _Builder:
             strides = nodes.row_major(sizes)
         return Value(window, TensorMeta(whole.meta.dtype, tuple(sizes), tuple(strides)))
 
-    def _at_moving_position(self, node: Node) -> Value | None:
-        window = moving.window(node)
-        position = window and self.values[window.position]
-        if not (window and isinstance(position, Number) and 0 <= position.value <= window.last_position):
+    def _at_moving_position(self, node: Node, args: tuple[Any, ...]) -> Value | None:
+        source = moving.position_of(node)
+        position = source and self.values[source]
+        window = isinstance(position, Number) and moving.window(node, _plain(args))
+        if not (window and isinstance(position, Number)):
             return None
-        position.restrict(0, window.last_position)
-        offset = self.graph.add(_MUL, [position.id, self._constant(window.pitch)], [])
-        whole = self.values[nodes.first_input(node)].id
-        if window.source:
-            result = window.write(self.graph, whole, self.values[window.source].id, offset)
-        else:
-            result = window.read(self.graph, whole, offset)
-        return Value(result, nodes.meta_of(nodes.example(node)))
+        # A negative position counts from the end.
+        first = -window.axis_size if position.value < 0 else 0
+        if not first <= position.value <= first + window.last_position:
+            return None
+        position.restrict(first, first + window.last_position)
+        place = self.graph.add(_ADD, [position.id, self._constant(-first)], [])
+        offset = self.graph.add(_MUL, [place, self._constant(window.pitch)], [])
+        if moving.writes(node):
+            return Value(window.write(self.graph, args[0].id, args[1].id, offset), window.result)
+        return Value(window.read(self.graph, args[0].id, offset), window.result)
 
     def _draw(self, draw: draws.Draw) -> Value:
         return Value(self._extra(draw, draw.meta), draw.meta)
@@ -241,6 +251,14 @@ class _Builder:
     def _constant(self, value: bool | int | float) -> int:
         bits = struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value)
         return self.graph.add(_CONSTANT, [], [_ops.TORCH_DTYPES.index(_dtype_of(value)), bits])
+
+
+def _narrow_as_slice(x: Value, axis: int, start: int, length: int) -> tuple[Any, ...]:
+    size = x.meta.shape[axis]
+    start += size if start < 0 else 0
+    if not 0 <= start <= start + length <= size:
+        raise IndexError("narrow leaves its tensor")
+    return x, axis, start, start + length
 
 
 def _dtype_of(number: bool | int | float) -> torch.dtype:

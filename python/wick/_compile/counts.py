@@ -23,7 +23,7 @@ def make_explicit(graph: Graph) -> None:
         aten.index_put.default: rewriter.index_put,
         aten.repeat_interleave.Tensor: rewriter.repeat_interleave,
     }
-    for node in [node for node in graph.nodes if node.op == "call_function" and node.target in rewrites]:
+    for node in [node for node in graph.nodes if nodes.is_tensor(node) and node.target in rewrites]:
         if all(map(nodes.is_plain, nodes.tensors_in([*map(nodes.example, (node, *node.all_input_nodes))]))):
             with graph.inserting_before(node):
                 rewrites[node.target](node, *node.args)

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from wick import _native, _stats
 from wick import _torch_private as private
-from wick._compile import counts, fallback, nodes, plan, shardings, writes
+from wick._compile import counts, fallback, nodes, plan, positions, shardings, writes
 from wick._compile.options import Options
 from wick._compile.region import Region
 
@@ -80,6 +80,7 @@ def _plan(
     with _stats.compiling():
         shardings.apply(graph)
         counts.make_explicit(graph)
+        positions.make_data(graph)
         constants = {node: _compile_if_body(node, constant, options) for node, constant in constants.items()}
     with _stats.compiling(), private.plain_dispatch():
         writes.hoist(graph)

@@ -4,12 +4,15 @@ A view or an update has its offset built in. A gather or a scatter takes it as a
 serves every position.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from wick import _native
+from wick import _torch_private as private
 from wick._compile import nodes
 from wick._ops.lowered import TensorMeta
 
@@ -18,18 +21,18 @@ aten = torch.ops.aten
 _GATHER = _native.OPS.index("gather")
 _SCATTER = _native.OPS.index("scatter")
 
-_READS = (aten.select.int, aten.slice.Tensor)
+_READS = (aten.select.int, aten.slice.Tensor, aten.narrow.default)
 _WRITES = (aten.select_scatter.default, aten.slice_scatter.default)
 
 
 @dataclass(frozen=True)
 class Window:
-    position: Node
     last_position: int
+    axis_size: int
     pitch: int  # row-major elements from one position to the next
-    source: Node | None  # what is written, unless the window is read
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in the row-major order of the whole
+    result: TensorMeta
 
     def read(self, graph: _native.Graph, whole: int, offset: int) -> int:
         return graph.add(_GATHER, [whole, offset], [0, *self.sizes, *self.strides])
@@ -38,28 +41,53 @@ class Window:
         return graph.add(_SCATTER, [whole, source, offset], [False, 0, *self.strides])
 
 
-def window(node: Node) -> Window | None:
-    """The window of a slicing op whose position is a variable and whose shapes are not."""
+def writes(node: Node) -> bool:
+    return node.target in _WRITES
+
+
+def position_of(node: Node) -> Node | None:
+    """For a slicing op whose position is a variable."""
     if node.target not in (*_READS, *_WRITES) or node.kwargs:
         return None
-    source, arguments = (None, node.args[1:]) if node.target in _READS else (node.args[1], node.args[2:])
-    given = dict(zip(("axis", "position", "end", "step"), arguments, strict=False))
-    axis, position, step = given.get("axis"), given.get("position"), given.get("step", 1)
-    if not (isinstance(axis, int) and isinstance(position, Node) and isinstance(step, int)):
-        return None
-    assert isinstance(source, Node | None)
-    whole, part = nodes.example(nodes.first_input(node)), nodes.example(source or node)
-    if not (nodes.is_static(whole) and nodes.is_static(part) and part.numel() and part.dtype == whole.dtype):
-        return None
-    return _window(nodes.meta_of(whole), tuple(part.shape), axis % whole.dim(), position, step, source)
+    axis, position, _, step = _bounds(node, node.args)
+    return (
+        position if isinstance(axis, int) and isinstance(position, Node) and isinstance(step, int) else None
+    )
 
 
-def _window(
-    whole: TensorMeta, sizes: tuple[int, ...], axis: int, position: Node, step: int, source: Node | None
-) -> Window:
-    row_major = nodes.row_major(whole.shape)
-    keeps_axis = len(sizes) == len(whole.shape)
-    along = [row_major[axis] * step] if keeps_axis else []
-    reach = (sizes[axis] - 1) * step if keeps_axis else 0
-    strides = (*row_major[:axis], *along, *row_major[axis + 1 :])
-    return Window(position, whole.shape[axis] - 1 - reach, row_major[axis], source, sizes, strides)
+def _bounds(node: Node, args: Sequence[Any]) -> tuple[Any, Any, Any, Any]:
+    """The axis, the position, the end or for `narrow` the length, and the step."""
+    given = args[2 if writes(node) else 1 :]
+    axis, position, end, step = (*given, *(0, None, None, 1)[len(given) :])
+    return axis, position, end, step
+
+
+def window(node: Node, args: Sequence[Any]) -> Window | None:
+    """For a node with a `position_of`. `args` are its own, with a TensorMeta for each tensor."""
+    whole: TensorMeta = args[0]
+    axis, _, end, step = _bounds(node, args)
+    axis %= len(whole.shape)
+    example = nodes.example(node)
+    keeps_axis = node.target not in (aten.select.int, aten.select_scatter.default)
+    length = 1
+    if keeps_axis and writes(node):
+        length = args[1].shape[axis]
+    elif keeps_axis:
+        length = end if node.target is aten.narrow.default else private.expression_of(example.shape[axis])
+    if not isinstance(length, int):
+        return None
+
+    def along(numbers: Sequence[int], new: int) -> tuple[int, ...]:
+        return (*numbers[:axis], *[new] * keeps_axis, *numbers[axis + 1 :])
+
+    sizes, row_major = along(whole.shape, length), nodes.row_major(whole.shape)
+    result = TensorMeta(whole.dtype, sizes, along(whole.strides, whole.strides[axis] * step))
+    if writes(node):
+        if args[1][:2] != result[:2] or not (nodes.is_static(example) or nodes.is_dense(whole)):
+            return None
+        result = nodes.meta_of(example) if nodes.is_static(example) else whole
+    if min(sizes, default=1) < 1:
+        return None
+    last_position = whole.shape[axis] - 1 - (length - 1) * step
+    strides = along(row_major, row_major[axis] * step)
+    return Window(last_position, whole.shape[axis], row_major[axis], sizes, strides, result)

@@ -163,6 +163,11 @@ def is_static(tensor: torch.Tensor) -> bool:
     return all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride()))
 
 
+def size_symbols(every: Iterable[Node]) -> set[object]:
+    """The variables on which the shapes of these nodes depend."""
+    return private.symbols_in(size for tensor in tensors_in([*map(example, every)]) for size in tensor.shape)
+
+
 def byte_count(node: Node) -> int:
     """About how large the node's result is."""
     return sum(

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Node
 
+from wick import _torch_private as private
+from wick._compile import nodes
 from wick._compile.options import Options
 
 
@@ -18,3 +21,9 @@ class Region:
     # The inputs that are promised to keep their values.
     frozen: frozenset[Node]
     options: Options
+
+    def size_inputs(self) -> set[Node]:
+        """The inputs that are numbers which the shapes decide."""
+        numbers = [node for node in self.inputs if isinstance(nodes.example(node), torch.SymInt)]
+        symbols = nodes.size_symbols([*self.inputs, *self.nodes]) if numbers else set()
+        return {node for node in numbers if private.symbols_in([nodes.example(node)]) <= symbols}

@@ -8,10 +8,12 @@ import torch
 from torch.fx import Node
 
 from wick import _ops
-from wick import _torch_private as private
 from wick._compile import builder, draws, nodes, strided
 from wick._compile.region import Region
 from wick._compile.template import is_arithmetic
+
+# The builder lowers them itself.
+_WITHOUT_RULES = (*strided.OPS, torch.ops.aten.narrow.default)
 
 
 class Role(Enum):
@@ -27,7 +29,7 @@ class Role(Enum):
 def assign(region: Region, refused: Collection[Node]) -> dict[Node, Role]:
     roles = dict.fromkeys(region.inputs, Role.INPUT)
     addresses_storage = any(node.target in strided.OPS for node in region.nodes)
-    lowers, sizes = _Trials(region), _size_inputs(region)
+    lowers, sizes = _Trials(region), region.size_inputs()
     for node in region.nodes:
         if node in refused or (addresses_storage and _keeps_foreign_storage(node)):
             roles[node] = Role.PYTHON
@@ -41,16 +43,6 @@ def assign(region: Region, refused: Collection[Node]) -> dict[Node, Role]:
 
 def base(node: Node, roles: dict[Node, Role]) -> Node:
     return nodes.strip(node, lambda view: roles[view] is Role.FLOATING)
-
-
-def _size_inputs(region: Region) -> set[Node]:
-    """The inputs that are numbers on which some tensor's shape depends."""
-    numbers = [node for node in region.inputs if isinstance(nodes.example(node), torch.SymInt)]
-    if not numbers:
-        return set()
-    tensors = nodes.tensors_in([nodes.example(node) for node in (*region.inputs, *region.nodes)])
-    symbols = private.symbols_in(size for tensor in tensors for size in tensor.shape)
-    return {node for node in numbers if private.symbols_in([nodes.example(node)]) <= symbols}
 
 
 def _role(node: Node, roles: dict[Node, Role], lowers: "_Trials") -> Role:
@@ -81,7 +73,7 @@ def _is_candidate(node: Node) -> bool:
     results = nodes.tensors_in(nodes.example(node))
     if not (results and nodes.is_builtin(node)):
         return False
-    if not (_ops.has_rule(nodes.op_of(node)) or node.target in strided.OPS or draws.can_draw_ahead(node)):
+    if not (_ops.has_rule(nodes.op_of(node)) or node.target in _WITHOUT_RULES or draws.can_draw_ahead(node)):
         return False
     if nodes.mutates(node) and not nodes.is_write(node):
         return False

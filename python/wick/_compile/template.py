@@ -50,7 +50,11 @@ def make(region: Region, on_cpu: bool) -> tuple[Template, list[int]]:
         # A view is not read until it is used, since a write may come between.
         if not nodes.is_view(node):
             writer.slot(node)
-    written = [index for index, node in enumerate(region.inputs) if writer.slot(node) != index]
+    written = [
+        index
+        for index, node in enumerate(region.inputs)
+        if nodes.is_tensor(node) and writer.slot(node) != index
+    ]
     outputs = [*region.outputs, *(region.inputs[index] for index in written)]
     slots = tuple(map(writer.slot, outputs))
     layouts = tuple(_layout(node) if node in region.any_layout else None for node in region.inputs)
@@ -71,6 +75,10 @@ class _Writer:
         self._slots: dict[Node, Any] = {node: slot for slot, node in enumerate(region.inputs)}
         self._views: defaultdict[Node, list[Node]] = defaultdict(list)
         self._kinds: dict[Hashable, tuple[int, Callable[..., builder.Fragment]]] = {}
+        # A program is made for its sizes, so they need not be its inputs: arithmetic gives known numbers.
+        for node in sorted(region.size_inputs(), key=self._slots.__getitem__):
+            self._step(_ARITHMETIC, int, [self._slots[node]])
+            self._slots[node] = self._new_slots(None)
 
     def slot(self, node: Node) -> Any:
         if node not in self._slots:
