@@ -43,13 +43,16 @@ class Call:
     differentiable_part: Callable = lambda result: result
 
     def __str__(self):
-        shown = tree_map_only(torch.Tensor, _Shown, (self.args, self.kwargs))
+        shown = tree_map_only((torch.Tensor, torch.nn.Module), _Shown, (self.args, self.kwargs))
         return f"{self.kind} {self.number} {shown}"[:400]
 
 
 class _Shown:
-    def __init__(self, tensor):
-        self._text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    def __init__(self, item):
+        if isinstance(item, torch.Tensor):
+            self._text = f"{str(item.dtype).removeprefix('torch.')}{list(item.shape)}"
+        else:
+            self._text = f"{type(item).__name__}({item.extra_repr()})"
 
     def __repr__(self):
         return self._text

@@ -58,7 +58,7 @@ KNOWN = (
         "order of infinities",
         "With infinite or NaN operands, the order of operations, and whether a zero is multiplied or skipped, "
         "decide which results are NaN",
-        r"nn\.functional\.(conv.*|bilinear|(group|batch|instance)_norm)|_upsample_.*_aa|.*scaled_dot_product.*",
+        r"nn\.functional\.(conv.*|bilinear|(group|batch|instance)_norm)|.*_aa|.*scaled_dot_product.*",
         "values",
         kinds="special",
         moves_nans=True,
@@ -75,7 +75,7 @@ KNOWN = (
     Known(
         "cancellation",
         "The samples make large terms cancel, which magnifies another order of summation",
-        r"cov|linalg\.householder_product|.*flash_attention_for_cpu",
+        r"cov|linalg\.householder_product|.*flash_attention_for_cpu|nn\.(Multihead|Transformer).*",
         "values|gradients",
         dtypes="float32",
         within=1e-4,
