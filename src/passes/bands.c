@@ -1,6 +1,7 @@
 /* Softmax and layer norm are several loops, since each needs a whole row of the one before. Where
  * neighbouring loops share data only within rows, they can all run on a few rows at a time, which stay in the
  * cache. */
+#include "base/memory.h"
 #include "base/numbers.h"
 #include "passes/schedule.h"
 
@@ -57,7 +58,8 @@ static bool all_agree_on(const wk_schedule *schedule, const wk_band *band, const
 
 static bool has_rows(const wk_schedule *schedule, const wk_task *task, int64_t rows) {
     wk_op op = schedule->graph->nodes[task->node].op;
-    if (!task->is_loop || op == WK_OP_require || op == WK_OP_update || !row_rank(&task->loop, rows))
+    if (!task->is_loop || task->gathers || op == WK_OP_require || op == WK_OP_update ||
+        !row_rank(&task->loop, rows))
         return false;
     for (int i = 0; i < task->reference_count; i++) {
         wk_map map;
@@ -82,7 +84,7 @@ static bool is_valid(const wk_schedule *schedule, wk_band band) {
     return true;
 }
 
-/* The rows in a block: a divisor of their number, so that one plan serves all blocks. 0 if none is good. */
+/* The rows in a block, or 0 if no number is good. With a divisor, one plan serves all blocks. */
 static int64_t choose_block(const wk_schedule *schedule, const wk_band *band, int threads) {
     int64_t longest = 0, full_loops = 0;
     for (int t = band->first; t <= band->last; t++) {
@@ -92,8 +94,10 @@ static int64_t choose_block(const wk_schedule *schedule, const wk_band *band, in
     }
     int64_t block =
         wk_min(wk_max(LARGEST_BLOCK / wk_max(longest, 1), 1), band->rows / FEWEST_BLOCKS_A_THREAD / threads);
-    while (block > 0 && band->rows % block) block--;
-    return full_loops > 1 && block * longest >= SMALLEST_BLOCK ? block : 0;
+    if (full_loops < 2 || block * longest < SMALLEST_BLOCK) return 0;
+    for (int64_t divisor = block; 2 * divisor > block && divisor * longest >= SMALLEST_BLOCK; divisor--)
+        if (band->rows % divisor == 0) return divisor;
+    return wk_ceil_div(band->rows, wk_round_up(wk_ceil_div(band->rows, block), threads));
 }
 
 void wk_run_together(wk_schedule *schedule, int first, int last) {
@@ -107,6 +111,33 @@ void wk_run_together(wk_schedule *schedule, int first, int last) {
     }
 }
 
+/* Takes the temporaries that live and die within the band out of the arena. */
+static void keep_private(wk_schedule *schedule, wk_band *band, wk_arena *arena) {
+    const wk_task *first = &schedule->tasks[band->first], *last = &schedule->tasks[band->last];
+    int count = 0;
+    for (const wk_task *task = first; task <= last; task++) count += task->reference_count;
+    int64_t *offset = WK_NEW(arena, int64_t, count);
+    band->private_offsets = offset;
+    for (const wk_task *task = first; task <= last; task++) {
+        for (int i = 0; i < task->reference_count; i++, offset++) {
+            const wk_reference *reference = &task->references[i];
+            wk_buffer *buffer = reference->value == WK_NO_VALUE ? NULL : schedule->buffers[reference->value];
+            *offset = WK_NOT_PRIVATE;
+            if (!buffer || buffer->region != WK_IN_ARENA || buffer->first < band->first ||
+                buffer->last > band->last)
+                continue;
+            if (buffer->bytes) {
+                buffer->bytes = 0;
+                buffer->offset = (size_t)band->private_bytes;
+                band->private_bytes +=
+                    wk_round_up(own_row_bytes(task, i, band->rows) * band->block_rows, WK_ALIGNMENT);
+            }
+            *offset =
+                (int64_t)buffer->offset + reference->map.offset * wk_dtype_size(task->accesses[i].dtype);
+        }
+    }
+}
+
 void wk_form_bands(wk_schedule *schedule, int threads, wk_arena *arena) {
     for (int t = 0; t < schedule->task_count; t++) {
         const wk_loop *loop = &schedule->tasks[t].loop;
@@ -114,23 +145,24 @@ void wk_form_bands(wk_schedule *schedule, int threads, wk_arena *arena) {
         for (int d = 0; loop->reduced && (loop->shape.sizes[d] == 1 || !(loop->reduced >> d & 1)); d++)
             band.rows *= loop->shape.sizes[d];
         if (band.rows == 1 || !is_valid(schedule, band)) continue;
-        while (is_valid(schedule, (wk_band){band.first, band.last + 1, band.rows, 0})) band.last++;
-        while (is_valid(schedule, (wk_band){band.first - 1, band.last, band.rows, 0})) band.first--;
+        while (is_valid(schedule, (wk_band){band.first, band.last + 1, .rows = band.rows})) band.last++;
+        while (is_valid(schedule, (wk_band){band.first - 1, band.last, .rows = band.rows})) band.first--;
         band.block_rows = choose_block(schedule, &band, threads);
         if (!band.block_rows) continue;
         wk_band *kept = WK_NEW(arena, wk_band, 1);
         *kept = band;
+        keep_private(schedule, kept, arena);
         for (int member = band.first; member <= band.last; member++) schedule->tasks[member].band = kept;
         wk_run_together(schedule, band.first, band.last);
     }
 }
 
-wk_loop wk_block_loop(const wk_task *task, int64_t *advances, wk_arena *arena) {
+wk_loop wk_block_loop(const wk_task *task, int64_t rows, int64_t *advances, wk_arena *arena) {
     const wk_band *band = task->band;
     int rank = row_rank(&task->loop, band->rows);
     wk_loop loop = task->loop;
     wk_access *accesses = WK_NEW(arena, wk_access, loop.access_count);
-    loop.shape = row_space(&task->loop, rank, band->block_rows);
+    loop.shape = row_space(&task->loop, rank, rows);
     loop.reduced &= ~0u << rank;
     loop.accesses = accesses;
     for (int i = 0; i < loop.access_count; i++) {

@@ -22,11 +22,6 @@ size_t wk_layout_bytes(const wk_node *node, const wk_map *layout) {
     return (size_t)(highest - lowest + 1) * (size_t)wk_dtype_size(node->dtype);
 }
 
-static wk_id base_of(const assigner *self, const wk_task *task) {
-    const wk_node *node = &self->graph->nodes[task->node];
-    return wk_has_base(node) ? wk_root(self->graph, node->operands[0]) : WK_NO_VALUE;
-}
-
 static void find_last_uses(assigner *self) {
     const wk_schedule *schedule = self->schedule;
     for (wk_id id = 0; id < self->graph->node_count; id++) self->last_use[id] = self->destination[id] = -1;
@@ -34,7 +29,7 @@ static void find_last_uses(assigner *self) {
         const wk_task *task = &schedule->tasks[t];
         for (int i = 0; i < task->reference_count; i++)
             if (task->references[i].value != WK_NO_VALUE) self->last_use[task->references[i].value] = t;
-        if (base_of(self, task) != WK_NO_VALUE) self->last_use[base_of(self, task)] = t;
+        if (task->base != WK_NO_VALUE) self->last_use[task->base] = t;
         if (self->graph->nodes[task->node].op == WK_OP_require) self->last_check = t;
     }
     for (int i = 0; i < self->graph->output_count; i++) {
@@ -51,46 +46,46 @@ static bool are_apart(const wk_shape *space, const wk_map *a, const wk_map *b) {
     return a_highest < b_lowest || b_highest < a_lowest;
 }
 
-/* Whether task `t` may make write number `write` to the memory of `old`: nobody needs `old` later, and the
- * task reads no element of it but the one it is writing. */
-static bool can_overwrite(const assigner *self, int t, int write, wk_id old) {
-    const wk_task *task = &self->schedule->tasks[t];
-    const wk_map *written = &task->references[write].map;
-    if (!self->in_place || self->last_use[old] > t) return false;
-    bool reduces = wk_node_class(&self->graph->nodes[task->references[write].value]) == WK_REDUCTION;
-    for (const wk_reference *read = task->references; read < task->references + task->reference_count;
-         read++) {
-        if (read->value != old) continue;
-        if (!task->is_loop || reduces) return false;
-        if (!wk_map_equal(&task->loop.shape, &read->map, written) &&
-            !are_apart(&task->loop.shape, &read->map, written))
-            return false;
-    }
-    return true;
+static bool is_table(const wk_task *task, int access) {
+    for (int i = 0; task->gathers && i < task->loop.instruction_count; i++)
+        if (task->loop.instructions[i].op == WK_OP_gather && task->loop.instructions[i].access == access)
+            return true;
+    return false;
 }
 
-static int write_of(const wk_task *task, wk_id value) {
-    int i = task->reference_count - 1;
-    while (task->references[i].value != value) i--;
-    return i;
+/* Whether task `t` may write `value` to the memory of `old`: nobody needs `old` later, and the task reads no
+ * element of it but the one it is writing. */
+static bool can_overwrite(const assigner *self, int t, wk_id value, wk_id old) {
+    const wk_task *task = &self->schedule->tasks[t];
+    const wk_reference *references = task->references, *end = references + task->reference_count;
+    if (!self->in_place || self->last_use[old] > t) return false;
+    bool reduces = wk_node_class(&self->graph->nodes[value]) == WK_REDUCTION;
+    for (const wk_reference *read = references; read < end; read++) {
+        if (read->value != old) continue;
+        if (!task->is_loop || reduces || is_table(task, (int)(read - references))) return false;
+        for (const wk_reference *write = references; write < end; write++)
+            if (write->value == value && !wk_map_equal(&task->loop.shape, &read->map, &write->map) &&
+                !are_apart(&task->loop.shape, &read->map, &write->map))
+                return false;
+    }
+    return true;
 }
 
 /* Whether the update or scatter of task `t` can go on in the memory of its base, which is no input. */
 static bool continues_base(const assigner *self, int t) {
     const wk_task *task = &self->schedule->tasks[t];
-    wk_id base = base_of(self, task);
+    wk_id base = task->base;
     return base != WK_NO_VALUE && wk_node_class(&self->graph->nodes[base]) != WK_SOURCE &&
-           can_overwrite(self, t, write_of(task, task->node), base);
+           can_overwrite(self, t, task->node, base);
 }
 
 /* The buffer of the input that the value is bound for, if it can have it already. */
 static wk_buffer *input_buffer(const assigner *self, int t, int write, const wk_graph_output *output) {
     const wk_task *task = &self->schedule->tasks[t];
     wk_id input = self->graph->inputs[output->input], value = task->references[write].value;
-    bool copies_over_it =
-        value == task->node && base_of(self, task) != WK_NO_VALUE && base_of(self, task) != input;
+    bool copies_over_it = value == task->node && task->base != WK_NO_VALUE && task->base != input;
     if (t <= self->last_check || (copies_over_it && self->last_use[input] >= t)) return NULL;
-    return can_overwrite(self, t, write, input) ? self->schedule->buffers[input] : NULL;
+    return can_overwrite(self, t, value, input) ? self->schedule->buffers[input] : NULL;
 }
 
 /* A temporary that dies in this loop and lies as the value will. Its lines are in the cache already. */
@@ -100,12 +95,12 @@ static wk_buffer *dying_buffer(const assigner *self, int t, int write, size_t by
     if (wk_node_class(&self->graph->nodes[value]) != WK_POINTWISE) return NULL;
     for (int i = 0; i < task->reference_count; i++) {
         const wk_reference *read = &task->references[i];
-        if (read->writes || read->value == WK_NO_VALUE || read->value == base_of(self, task)) continue;
+        if (read->writes || read->value == WK_NO_VALUE || read->value == task->base) continue;
         wk_buffer *buffer = self->schedule->buffers[read->value];
         if (buffer->region == WK_IN_ARENA && buffer->last == t && buffer->bytes == bytes &&
             wk_dtype_size(task->accesses[i].dtype) == wk_dtype_size(task->accesses[write].dtype) &&
             wk_map_equal(&task->loop.shape, &read->map, &task->references[write].map) &&
-            can_overwrite(self, t, write, read->value))
+            can_overwrite(self, t, value, read->value))
             return buffer;
     }
     return NULL;
@@ -122,7 +117,7 @@ static wk_buffer *new_buffer(const assigner *self, wk_buffer contents) {
 static wk_buffer *choose_buffer(const assigner *self, int t, int write) {
     const wk_task *task = &self->schedule->tasks[t];
     wk_id value = task->references[write].value;
-    if (value == task->node && continues_base(self, t)) return self->schedule->buffers[base_of(self, task)];
+    if (value == task->node && continues_base(self, t)) return self->schedule->buffers[task->base];
     size_t bytes = wk_layout_bytes(&self->graph->nodes[value], &self->schedule->layouts[value]);
     int port = self->destination[value];
     if (port != NOT_AN_OUTPUT && self->graph->outputs[port].placement != WK_INTO_INPUT)
@@ -138,7 +133,8 @@ static void assign_task(const assigner *self, int t) {
     for (int write = 0; write < task->reference_count; write++) {
         const wk_reference *written = &task->references[write];
         if (!written->writes) continue;
-        wk_buffer *buffer = buffers[written->value] = choose_buffer(self, t, write);
+        if (!buffers[written->value]) buffers[written->value] = choose_buffer(self, t, write);
+        wk_buffer *buffer = buffers[written->value];
         buffer->last = self->last_use[written->value];
         for (int i = 0; task->is_loop && i < task->reference_count; i++) {
             const wk_reference *read = &task->references[i];
@@ -147,7 +143,7 @@ static void assign_task(const assigner *self, int t) {
                 task->accesses[write].overwrites = i;
         }
     }
-    wk_id base = base_of(self, task);
+    wk_id base = task->base;
     task->copies_base = base != WK_NO_VALUE && buffers[base] && buffers[base] != buffers[task->node];
 }
 
@@ -161,7 +157,7 @@ void wk_assign_buffers(wk_schedule *schedule, bool in_place, wk_arena *arena) {
     find_last_uses(&self);
     for (int t = schedule->task_count; t-- > 0;)
         if (continues_base(&self, t))
-            self.destination[base_of(&self, &schedule->tasks[t])] = self.destination[schedule->tasks[t].node];
+            self.destination[schedule->tasks[t].base] = self.destination[schedule->tasks[t].node];
     for (int i = 0; i < graph->input_count; i++)
         schedule->buffers[graph->inputs[i]] =
             new_buffer(&self, (wk_buffer){.region = WK_IN_INPUT, .port = i});

@@ -1,6 +1,7 @@
 /* One backward sweep. An element-wise node sinks into the first loop that uses it, which runs before all its
  * other users, so no cycle can form and nothing is computed twice. A node that cannot, joins a later loop
- * over the same data if that runs in time; this is how sums share a pass. Any other starts a loop. */
+ * over the same data if that runs in time; this is how sums share a pass. Equal pieces of a concatenation
+ * share a loop too. Any other node starts one. */
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
 
@@ -33,6 +34,7 @@ typedef struct {
     group *groups;
     wk_id *families;     /* union-find: nodes that are linked by whole arrays */
     wk_id *family_loops; /* by family: its first loop to run among those made so far */
+    wk_id *next_pieces;  /* for an update that a concatenation's next one goes on from: that one; else 0 */
 } fuser;
 
 static bool is_loop_node(const wk_node *node) {
@@ -92,7 +94,8 @@ static void place(fuser *self, wk_id id, wk_id into, const wk_map *map, bool sto
     if (wk_node_class(node) == WK_REDUCTION) host->reduced = (unsigned)node->attributes[0];
     for (int i = 0; i < node->operand_count; i++) {
         wk_map read;
-        bool fusable = is_loop_node(node) && !(i == 0 && wk_has_base(node)) &&
+        bool fusable = (is_loop_node(node) || into != id) &&
+                       !(i == 0 && (wk_has_base(node) || node->op == WK_OP_gather)) &&
                        wk_operand_map(self->graph, node, i, &host->space, map, &read) &&
                        wk_map_to_root(self->graph, node->operands[i], &host->space, &read);
         add_demand(self, wk_root(self->graph, node->operands[i]), into, fusable ? &read : NULL);
@@ -118,9 +121,11 @@ static bool has_room(const fuser *self, wk_id id, wk_id into) {
 /* Whether a loop that visits the node through `map` could load its operands, were they in memory. */
 static bool can_load_operands(const fuser *self, const wk_node *node, const wk_shape *space,
                               const wk_map *map) {
-    for (int i = 0; i < node->operand_count; i++) {
+    bool gathers = node->op == WK_OP_gather;
+    wk_map read = gathers ? wk_node_map(node) : (wk_map){0};
+    if (gathers && !wk_map_compose(space, map, &node->shape, &read, &read)) return false;
+    for (int i = gathers; i < node->operand_count; i++) {
         wk_id operand = node->operands[i];
-        wk_map read;
         if (!wk_operand_map(self->graph, node, i, space, map, &read) ||
             !wk_map_compose(space, &read, &self->graph->nodes[operand].shape, &self->layouts[operand], &read))
             return false;
@@ -131,9 +136,10 @@ static bool can_load_operands(const fuser *self, const wk_node *node, const wk_s
 static bool sink_into_user(fuser *self, wk_id id) {
     const wk_node *node = &self->graph->nodes[id];
     const demand *wanted = &self->demands[id];
-    if (wk_node_class(node) != WK_POINTWISE || wanted->group == WK_NO_VALUE || wanted->needs_array ||
-        !has_room(self, id, wanted->group))
+    if (wanted->group == WK_NO_VALUE || wanted->needs_array || !has_room(self, id, wanted->group))
         return false;
+    /* A loop reports the faults of one node. */
+    if (node->op == WK_OP_gather && self->graph->nodes[wanted->group].op == WK_OP_require) return false;
     const wk_shape *space = &self->groups[wanted->group].space;
     int64_t count = wk_shape_count(&node->shape), visits = wk_shape_count(space);
     wk_map store;
@@ -146,13 +152,29 @@ static bool sink_into_user(fuser *self, wk_id id) {
     return true;
 }
 
+/* A gather of single elements. One of whole rows is faster as the kernel's copies. */
+static bool gathers_elements(const wk_graph *graph, const wk_node *node) {
+    if (node->op != WK_OP_gather || wk_shape_count(&graph->nodes[node->operands[0]].shape) > INT32_MAX)
+        return false;
+    return wk_shape_count(&graph->nodes[node->operands[1]].shape) == wk_shape_count(&node->shape);
+}
+
+static bool join_next_piece(fuser *self, wk_id id, const wk_shape *space) {
+    if (!self->next_pieces[id]) return false;
+    wk_id into = self->members[self->next_pieces[id]].group;
+    if (!wk_shape_equal(space, &self->groups[into].space) || !has_room(self, id, into)) return false;
+    wk_map identity = wk_map_row_major(space);
+    place(self, id, into, &identity, true);
+    return true;
+}
+
 static bool join_sibling(fuser *self, wk_id id, const wk_shape *space) {
     const wk_node *node = &self->graph->nodes[id];
     wk_id deadline =
         self->demands[id].group == WK_NO_VALUE ? self->graph->node_count : self->demands[id].group;
     wk_id sibling = self->family_loops[family_of(self, id)];
     /* Only the family's next loop is tried: beyond it, the data has left the cache. */
-    if (sibling == WK_NO_VALUE || sibling >= deadline || node->op == WK_OP_update) return false;
+    if (sibling == WK_NO_VALUE || sibling >= deadline) return false;
     const group *host = &self->groups[sibling];
     bool clashes =
         wk_node_class(node) == WK_REDUCTION && host->reduced && host->reduced != node->attributes[0];
@@ -184,6 +206,34 @@ static void note_overwriters(fuser *self) {
             self->demands[wk_root(graph, graph->nodes[id].operands[0])].overwriter = id;
 }
 
+/* Links the updates that fill a fresh value in order along one dimension, and that only the next one uses. */
+static void link_pieces(fuser *self, wk_arena *arena) {
+    const wk_graph *graph = self->graph;
+    const int *uses = wk_count_uses(graph, arena);
+    for (wk_id id = 0; id < graph->node_count; id++) {
+        int dimension, earlier_dimension;
+        int64_t start, earlier_start;
+        if (!wk_is_slab(graph, &graph->nodes[id], &dimension, &start)) continue;
+        wk_id base = graph->nodes[id].operands[0];
+        const wk_node *earlier = &graph->nodes[base];
+        if (uses[base] != 1 || !wk_is_slab(graph, earlier, &earlier_dimension, &earlier_start)) continue;
+        bool is_fresh = graph->nodes[earlier->operands[0]].op == WK_OP_undefined ||
+                        self->next_pieces[earlier->operands[0]];
+        if (is_fresh && dimension == earlier_dimension &&
+            start >= earlier_start + graph->nodes[earlier->operands[1]].shape.sizes[dimension])
+            self->next_pieces[base] = id;
+    }
+}
+
+static bool joins_a_loop(fuser *self, wk_id id, const wk_shape *space) {
+    const wk_node *node = &self->graph->nodes[id];
+    if (node->op == WK_OP_update) return join_next_piece(self, id, space);
+    if (gathers_elements(self->graph, node)) return sink_into_user(self, id);
+    /* A check stays where it is, ahead of the writes to inputs, and sees all of its elements. */
+    if (!is_loop_node(node) || node->op == WK_OP_require) return false;
+    return (wk_node_class(node) == WK_POINTWISE && sink_into_user(self, id)) || join_sibling(self, id, space);
+}
+
 const wk_membership *wk_fuse(const wk_schedule *schedule, bool fuses, wk_arena *arena) {
     const wk_graph *graph = schedule->graph;
     int count = graph->node_count;
@@ -193,20 +243,19 @@ const wk_membership *wk_fuse(const wk_schedule *schedule, bool fuses, wk_arena *
                   WK_NEW(arena, demand, count),
                   WK_NEW(arena, group, count),
                   WK_NEW(arena, wk_id, count),
+                  WK_NEW(arena, wk_id, count),
                   WK_NEW(arena, wk_id, count)};
     for (wk_id id = 0; id < count; id++)
         self.members[id].group = self.demands[id].group = self.demands[id].overwriter =
             self.family_loops[id] = WK_NO_VALUE;
     find_families(&self);
     note_overwriters(&self);
+    link_pieces(&self, arena);
     for (wk_id id = count; id-- > 0;) {
         const wk_node *node = &graph->nodes[id];
         if (wk_node_class(node) == WK_SOURCE || wk_node_class(node) == WK_VIEW) continue;
         wk_shape space = wk_node_space(graph, node);
-        /* A check stays where it is, ahead of the writes to inputs, and sees all of its elements. */
-        bool may_move = fuses && is_loop_node(node) && node->op != WK_OP_require;
-        if (!may_move || !(sink_into_user(&self, id) || join_sibling(&self, id, &space)))
-            start_group(&self, id, &space);
+        if (!fuses || !joins_a_loop(&self, id, &space)) start_group(&self, id, &space);
     }
     return self.members;
 }

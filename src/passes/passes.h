@@ -17,6 +17,7 @@ typedef enum {
     WK_PASS_IN_PLACE,
     WK_PASS_BANDS,
     WK_PASS_PLAN,
+    WK_PASS_PIECES,
     WK_PASS_COUNT
 } wk_pass;
 
@@ -34,6 +35,8 @@ wk_graph *wk_simplify(const wk_graph *graph, wk_arena *arena);
 const wk_graph *wk_find_attention(const wk_graph *graph, wk_arena *arena);
 /* Computes a cheap value again where keeping it for a distant use would cost memory. */
 wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena);
+/* Moves element-wise ops into the pieces of the concatenation before them. */
+const wk_graph *wk_split_into_pieces(const wk_graph *graph, wk_arena *arena);
 /* Moves element-wise ops into the GEMM or convolution before them. */
 wk_graph *wk_attach_epilogues(const wk_graph *graph, wk_arena *arena);
 /* Moves every `require` to the front, so that inputs can be overwritten once nothing can fail. */

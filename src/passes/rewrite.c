@@ -79,3 +79,17 @@ bool wk_operand_map(const wk_graph *graph, const wk_node *node, int i, const wk_
     wk_map broadcast = wk_map_broadcast(&space, &graph->nodes[node->operands[i]].shape);
     return wk_map_compose(shape, map, &space, &broadcast, result);
 }
+
+bool wk_is_slab(const wk_graph *graph, const wk_node *node, int *dimension, int64_t *start) {
+    if (node->op != WK_OP_update) return false;
+    const wk_shape *source = &graph->nodes[node->operands[1]].shape;
+    int narrower = 0;
+    for (int d = 0; source->rank == node->shape.rank && d < source->rank; d++)
+        if (source->sizes[d] != node->shape.sizes[d]) narrower++, *dimension = d;
+    if (narrower != 1) return false;
+    wk_map map = wk_node_map(node), slab = wk_map_row_major(&node->shape);
+    *start = map.offset / slab.strides[*dimension];
+    slab.offset = *start * slab.strides[*dimension];
+    return *start + source->sizes[*dimension] <= node->shape.sizes[*dimension] &&
+           wk_map_equal(source, &map, &slab);
+}

@@ -36,6 +36,10 @@ wk_shape wk_node_space(const wk_graph *graph, const wk_node *node);
 bool wk_operand_map(const wk_graph *graph, const wk_node *node, int i, const wk_shape *shape,
                     const wk_map *map, wk_map *result);
 
+/* Whether the node is an update of one range of a dimension and all of the others, as a concatenation's are.
+ */
+bool wk_is_slab(const wk_graph *graph, const wk_node *node, int *dimension, int64_t *start);
+
 /* Whether the node's result starts as its first operand. */
 static inline bool wk_has_base(const wk_node *node) {
     return node->op == WK_OP_update || node->op == WK_OP_scatter;

@@ -15,9 +15,15 @@ typedef struct {
 
 /* Neighbouring loops that run together, on one block of their rows at a time. */
 typedef struct {
-    int first, last; /* tasks */
-    int64_t rows, block_rows;
+    int first, last;          /* tasks */
+    int64_t rows, block_rows; /* the last block may have fewer */
+    /* What only the band uses needs room for one block, in a worker's scratch. For each reference of each
+     * task, its offset there in bytes, or WK_NOT_PRIVATE. */
+    const int64_t *private_offsets;
+    int64_t private_bytes;
 } wk_band;
+
+enum { WK_NOT_PRIVATE = -1 };
 
 enum { WK_LARGEST_BUNDLE = 4 };
 
@@ -30,6 +36,8 @@ typedef struct {
     /* One for each access of a loop. For a kernel, its operands and then its result. */
     int reference_count;
     wk_reference *references;
+    wk_id base;          /* the value that an update or scatter starts from, or WK_NO_VALUE */
+    bool gathers;        /* a loop that reads a table, and checks the positions */
     bool copies_base;    /* an update or scatter that is not in place: the base's memory is copied first */
     const wk_band *band; /* or NULL */
     int companions;      /* how many of the kernels that follow run in one call with this one */
@@ -88,8 +96,8 @@ void wk_assign_buffers(wk_schedule *schedule, bool in_place, wk_arena *arena);
 void wk_run_together(wk_schedule *schedule, int first, int last);
 /* Joins loops around a reduction along rows into bands. */
 void wk_form_bands(wk_schedule *schedule, int threads, wk_arena *arena);
-/* The task's loop on the first block of its band, and for each access the bytes to the next block. */
-wk_loop wk_block_loop(const wk_task *task, int64_t *advances, wk_arena *arena);
+/* The task's loop on a block of `rows` of its band, and for each access the bytes from block to block. */
+wk_loop wk_block_loop(const wk_task *task, int64_t rows, int64_t *advances, wk_arena *arena);
 /* Sets the buffers' offsets, and returns the arena's size. If `reuses`, those that are never alive together
  * may share memory. Reorders `buffers`. */
 size_t wk_plan_memory(wk_buffer **buffers, int count, bool reuses, wk_arena *arena);

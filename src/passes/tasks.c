@@ -2,6 +2,9 @@
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
 
+/* What a gather needs beside itself. */
+enum { GATHER_INSTRUCTIONS = 10 };
+
 typedef struct {
     const wk_schedule *schedule;
     const wk_membership *members;
@@ -85,18 +88,52 @@ static wk_map written_positions(const builder *self, wk_id id) {
 }
 
 static int add_write(builder *self, wk_id id) {
+    const wk_node *node = &self->schedule->graph->nodes[id];
     wk_map map = to_memory(self, written_positions(self, id), id);
-    return add_access(self, self->schedule->graph->nodes[id].dtype, (wk_reference){id, map, true});
+    /* The pieces of a concatenation all write to the last one's value. */
+    return add_access(self, node->dtype,
+                      (wk_reference){node->op == WK_OP_update ? self->task->node : id, map, true});
+}
+
+static int add_op(builder *self, wk_op op, wk_dtype dtype, int x, int y) {
+    return add_instruction(self, (wk_instruction){op, dtype, {x, y}, WK_NO_ACCESS, 0});
+}
+
+static int add_integer(builder *self, int64_t value) {
+    return add_instruction(self, (wk_instruction){WK_OP_constant, WK_I64, {0}, WK_NO_ACCESS, value});
+}
+
+/* The gather of checked positions. Its table is row-major. */
+static wk_instruction gather_instruction(builder *self, wk_id id) {
+    const wk_graph *graph = self->schedule->graph;
+    const wk_node *node = &graph->nodes[id];
+    wk_id table = node->operands[0];
+    int64_t last = wk_shape_count(&graph->nodes[table].shape) - 1;
+    wk_map map = wk_node_map(node);
+    expect_composed(
+        self, wk_map_compose(&self->task->loop.shape, &self->members[id].map, &node->shape, &map, &map));
+    int steps = add_access(self, WK_I64, (wk_reference){WK_NO_VALUE, map, false});
+    int unshifted = add_instruction(self, (wk_instruction){WK_OP_iota, WK_I64, {0}, steps, map.offset});
+    int position = add_op(self, WK_OP_add, WK_I64, unshifted, operand_instruction(self, id, 1));
+    int from_first = add_op(self, WK_OP_le, WK_BOOL, add_integer(self, 0), position);
+    int to_last = add_op(self, WK_OP_le, WK_BOOL, position, add_integer(self, last));
+    int inside = add_op(self, WK_OP_and, WK_BOOL, from_first, to_last),
+        narrow = add_op(self, WK_OP_cast, WK_I32, position, 0);
+    int checked = add_op(self, WK_OP_require, WK_I32, narrow, inside);
+    wk_reference whole = {wk_root(graph, table), {.offset = self->schedule->layouts[table].offset}, false};
+    self->task->gathers = true;
+    return (wk_instruction){WK_OP_gather, node->dtype, {checked}, add_access(self, node->dtype, whole), last};
 }
 
 static void add_member(builder *self, wk_id id) {
     const wk_node *node = &self->schedule->graph->nodes[id];
     wk_instruction instruction = {.op = node->op, .dtype = node->dtype, .access = WK_NO_ACCESS};
     int skipped = wk_has_base(node);
-    for (int i = skipped; i < node->operand_count; i++)
+    if (node->op == WK_OP_gather) instruction = gather_instruction(self, id);
+    for (int i = skipped; node->op != WK_OP_gather && i < node->operand_count; i++)
         instruction.operands[i - skipped] = operand_instruction(self, id, i);
     if (wk_node_class(node) == WK_REDUCTION) self->task->loop.reduced = (unsigned)node->attributes[0];
-    if (wk_node_class(node) == WK_POINTWISE) {
+    if (wk_node_class(node) == WK_POINTWISE || node->op == WK_OP_gather) {
         self->results[id] =
             node->op == WK_OP_copy ? instruction.operands[0] : add_instruction(self, instruction);
         if (!self->members[id].stored) return;
@@ -112,7 +149,8 @@ static void build_loop(builder *self, wk_id first, const wk_id *next_member) {
     wk_task *task = self->task;
     int members = 0, operands = 0;
     for (wk_id id = first; id != WK_NO_VALUE; id = next_member[id])
-        members++, operands += graph->nodes[id].operand_count;
+        members++, operands +=
+                   graph->nodes[id].op == WK_OP_gather ? GATHER_INSTRUCTIONS : graph->nodes[id].operand_count;
     self->instructions = WK_NEW(self->arena, wk_instruction, operands + 2 * members);
     task->accesses = WK_NEW(self->arena, wk_access, operands + members);
     task->references = WK_NEW(self->arena, wk_reference, operands + members);
@@ -155,6 +193,10 @@ void wk_build_tasks(wk_schedule *schedule, const wk_membership *members, wk_aren
         if (members[id].group != id) continue;
         self.task = &schedule->tasks[schedule->task_count++];
         self.task->node = id;
+        wk_id base = id;
+        while (members[base].group == id && wk_has_base(&schedule->graph->nodes[base]))
+            base = wk_root(schedule->graph, schedule->graph->nodes[base].operands[0]);
+        self.task->base = base == id ? WK_NO_VALUE : base;
         if (wk_node_class(&schedule->graph->nodes[id]) == WK_KERNEL)
             build_kernel(&self);
         else

@@ -99,13 +99,12 @@ static void add_task(assembler *self, int t) {
     const wk_task *task = &schedule->tasks[t];
     const wk_node *node = &schedule->graph->nodes[task->node];
     if (task->copies_base)
-        add_copy(self, t, task->node, schedule->buffers[wk_root(schedule->graph, node->operands[0])],
-                 schedule->buffers[task->node]);
+        add_copy(self, t, task->node, schedule->buffers[task->base], schedule->buffers[task->node]);
     wk_step *step = add_step(self, t, task->reference_count);
     find_places(schedule, task, self->places[step - self->program->steps]);
     step->node = *node;
     step->node.attributes = NULL;
-    if (node->op == WK_OP_require) step->tag = node->attributes[0];
+    step->tag = node->op == WK_OP_require ? node->attributes[0] : -1;
     step->companions = task->companions;
     if (self->labels) step->label = label(self, task, task + task->companions);
     if (task->is_loop)

@@ -27,6 +27,7 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
     if (on[WK_PASS_SIMPLIFY]) graph = shown("simplify", wk_simplify(graph, arena));
     if (on[WK_PASS_ATTENTION]) graph = shown("attention", wk_find_attention(graph, arena));
     if (on[WK_PASS_RECOMPUTE]) graph = shown("recompute", wk_recompute(graph, arena));
+    if (on[WK_PASS_PIECES]) graph = shown("pieces", wk_split_into_pieces(graph, arena));
     if (on[WK_PASS_EPILOGUE]) graph = shown("epilogue", wk_attach_epilogues(graph, arena));
     wk_choose_layouts(schedule, wk_hoist_checks(graph, arena), on[WK_PASS_LAYOUT], arena);
     /* Nodes carry their types along, so one look at the last graph finds a fault of any pass. */
