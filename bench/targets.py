@@ -149,6 +149,9 @@ def verdicts(results: Sequence[Result], machine: Machine) -> Iterator[Verdict]:
             judge_start(judge)
         if name == "train-resnet18":
             judge_training(judge)
+        if name == "gated-softmax":
+            for runner in ("wick", "wick-device"):
+                judge.speed_up(runner, ["inductor"], 1.2)
         if name.startswith("gemm"):
             judge_gemm(judge, machine)
         if judge.ran("wick-device"):

@@ -74,6 +74,14 @@ class Chain(nn.Module):
         return x
 
 
+class GatedSoftmax(nn.Module):
+    """Two costly functions, and then three reductions of each row."""
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        z = nn.functional.gelu(x * y + 0.5) * y.sigmoid()
+        return (z - z.mean(-1, keepdim=True)).softmax(-1)
+
+
 class RowCache(nn.Module):
     """Writes a few rows of a large buffer and reads them back, as a decoder does with its keys."""
 
@@ -172,6 +180,14 @@ WORKLOADS = {
             lambda: (Chain(), (torch.randn(CHAIN_LENGTH), torch.rand(CHAIN_LENGTH))),
             ("eager", "inductor", "lazy", "wick", "wick-device"),
             bytes_moved=3 * 4 * CHAIN_LENGTH,
+        ),
+        Workload(
+            "gated-softmax",
+            "GELU, sigmoid and a centred softmax, 2048×1024",
+            Kind.KERNEL,
+            lambda: (GatedSoftmax(), (torch.randn(2048, 1024), torch.randn(2048, 1024))),
+            ("eager", "inductor", "wick", "wick-device"),
+            bytes_moved=3 * 4 * 2048 * 1024,
         ),
         *(
             Workload(
