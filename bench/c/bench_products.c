@@ -4,9 +4,9 @@
  *
  * MODE is any of these letters, or "-": p packs the weight ahead; c keeps the weight out of the caches, as in
  * a large model; l lays a convolution's weight out channels last; g and w compute its input's and its
- * weight's gradient; a and b transpose a GEMM's operands. A LAYER is M,N,K or
- * BATCH,SIZE,INPUTS,OUTPUTS,KERNEL,STRIDE[,GROUPS]. Rates count the operations of the definition, so
- * Winograd's method can exceed the machine's peak. */
+ * weight's gradient; a and b transpose a GEMM's operands, and f and h make them float16 and bfloat16. A LAYER
+ * is M,N,K or BATCH,SIZE,INPUTS,OUTPUTS,KERNEL,STRIDE[,GROUPS]. Rates count the operations of the definition,
+ * so Winograd's method can exceed the machine's peak. */
 #include "../../tests/c/check.h"
 #include "base/os.h"
 #include "kernels/conv.h"
@@ -33,7 +33,11 @@ static void describe_gemm(layer *at, int64_t m, int64_t n, int64_t k, wk_target 
                          n,
                          k,
                          {0, has(at, 'a') ? 1 : k, has(at, 'a') ? m : 1},
-                         {0, has(at, 'b') ? 1 : n, has(at, 'b') ? k : 1}};
+                         {0, has(at, 'b') ? 1 : n, has(at, 'b') ? k : 1},
+                         has(at, 'f')   ? WK_F16
+                         : has(at, 'h') ? WK_BF16
+                                        : 0,
+                         has(at, 'f') || has(at, 'h')};
     at->needs = wk_gemm_needs(&at->gemm, target);
     at->source_count = m * k, at->weight_count = k * n, at->result_count = m * n, at->channels = n;
     at->operations = 2.0 * (double)(m * n * k);
@@ -139,7 +143,7 @@ int main(int count, char **arguments) {
         with_workspace(target, at.needs.scratch, time_layer, &at);
         printf("%-3s %-20s %8.1f us %6.1f GFLOP/s (best %5.1f) %5.1f GB/s of weights\n", mode, at.name,
                at.median * 1e6, at.operations / at.median * 1e-9, at.operations / at.best * 1e-9,
-               4e-9 * (double)at.weight_count / at.median);
+               (at.gemm.half ? 2e-9 : 4e-9) * (double)at.weight_count / at.median);
     }
     return 0;
 }

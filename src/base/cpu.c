@@ -1,5 +1,6 @@
 #include "base/cpu.h"
 #include "base/error.h"
+#include "base/os.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,6 +25,16 @@ bool wk_isa_supported(wk_isa isa) {
     if (isa == WK_NEON) return true;
 #endif
     return isa == WK_PORTABLE;
+}
+
+bool wk_has_bfloat16_dot(void) {
+#if defined(WK_EMULATE_AVX512)
+    return true;
+#elif defined(__x86_64__)
+    return __builtin_cpu_supports("avx512bf16");
+#else
+    return wk_os_reports_bfloat16();
+#endif
 }
 
 wk_status wk_isa_choose(const char *name, wk_isa *isa, wk_error *error) {

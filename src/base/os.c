@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -108,5 +109,13 @@ wk_openmp_parallel *wk_os_openmp(void) {
     if (fork_depth > 0) return NULL; /* libgomp would wait for threads that the child doesn't have. */
     if (!found) found = (wk_openmp_parallel *)dlsym(RTLD_DEFAULT, "GOMP_parallel");
     return found;
+#endif
+}
+
+bool wk_os_reports_bfloat16(void) {
+#if defined(__aarch64__) && defined(HWCAP2_BF16)
+    return getauxval(AT_HWCAP2) & HWCAP2_BF16;
+#else
+    return false;
 #endif
 }

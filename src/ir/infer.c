@@ -110,9 +110,19 @@ static int fixed_operand(wk_op op, wk_dtype *dtype) {
     }
 }
 
+static bool multiplies_halves(const wk_typing *typing) {
+    if (typing->node->op != WK_OP_matmul) return false;
+    wk_dtype first = typing->operands[0]->dtype, second = typing->operands[1]->dtype;
+    return (second == WK_F16 || second == WK_BF16) && (first == second || first == WK_F32);
+}
+
 /* Gives the node the dtype that its operands share. */
 static wk_status unify_dtypes(const wk_typing *typing) {
     wk_node *node = typing->node;
+    if (multiplies_halves(typing)) {
+        node->dtype = WK_F32;
+        return WK_OK;
+    }
     wk_dtype fixed_dtype = WK_BOOL;
     int fixed = fixed_operand(node->op, &fixed_dtype);
     node->dtype = node->op == WK_OP_philox ? WK_I64 : typing->operands[fixed == 0]->dtype;

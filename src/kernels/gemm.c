@@ -15,6 +15,8 @@ static wk_product gemm_product(const wk_gemm *gemm) {
         .source = {.group = a[0], .pixel = gemm->m == 1 ? a[0] : a[1], .channel = gemm->k == 1 ? 1 : a[2]},
         .weight = {.group = b[0], .channel = b[1], .column = b[2]},
         .result = {.group = gemm->m * gemm->n, .pixel = gemm->n},
+        .half = gemm->half,
+        .half_source = gemm->half_a,
     };
 }
 

@@ -1,4 +1,4 @@
-/* Batched float32 matrix multiplication; kernel.h has the contract. */
+/* Batched matrix multiplication in float32; kernel.h has the contract. */
 #ifndef WK_KERNELS_GEMM_H
 #define WK_KERNELS_GEMM_H
 
@@ -9,6 +9,8 @@
 typedef struct {
     int64_t batch, m, n, k;
     int64_t a_strides[3], b_strides[3];
+    wk_dtype half; /* WK_F16 or WK_BF16 if `b` holds that in place of floats; else 0 */
+    bool half_a;   /* `a` does too */
 } wk_gemm;
 
 wk_kernel_needs wk_gemm_needs(const wk_gemm *gemm, wk_target target);

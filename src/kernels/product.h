@@ -34,6 +34,8 @@ typedef struct {
     int64_t epilogue_group; /* how far the epilogue's channel moves from one group to the next */
     bool few_channels;      /* windows are read from a padded copy, in which their rows are single runs */
     bool planar;            /* with few channels: the source is [image][channel][y][x] */
+    wk_dtype half;          /* only for a GEMM, as wk_gemm has them */
+    bool half_source;
 } wk_product;
 
 typedef struct {

@@ -43,6 +43,30 @@ WK_INLINE vec vec_load_as(wk_dtype dtype, const void *from) {
     return dtype == WK_F16 ? widen_f16s(halves) : (vec)(zero_extend(halves) << 16);
 }
 
+/* Whether runs of halves that start `stride` apart can be read as 32-bit words, two at a time. */
+WK_INLINE bool holds_words(const void *first, int64_t stride) {
+    return (uintptr_t)first % 4 == 0 && stride % 2 == 0;
+}
+
+/* The first and the second half of each word. */
+WK_INLINE void widen_pairs(wk_dtype dtype, vec words, vec pair[2]) {
+    if (dtype == WK_BF16) {
+        pair[0] = (vec)((uvec)words << 16);
+        pair[1] = (vec)((uvec)words & 0xffff0000);
+        return;
+    }
+#if defined(WK_BUILD_AVX2)
+    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    __m256i sorted =
+        _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)words, _mm256_set_m128i(order, order)), 0xd8);
+    pair[0] = widen_f16s((hvec)_mm256_castsi256_si128(sorted));
+    pair[1] = widen_f16s((hvec)_mm256_extracti128_si256(sorted, 1));
+#else
+    pair[0] = widen_f16s(__builtin_convertvector((uvec)words, hvec));
+    pair[1] = widen_f16s(__builtin_convertvector((uvec)words >> 16, hvec));
+#endif
+}
+
 WK_INLINE const void *element_at(wk_dtype dtype, const void *first, int64_t index) {
     return (const char *)first + index * (dtype == WK_F32 ? 4 : 2);
 }

@@ -136,6 +136,10 @@ static wk_id add_mask(wk_graph *graph, wk_id mask, const wk_shape *scores) {
     return wk_graph_add_view(graph, mask, &shape, &map);
 }
 
+static wk_id as_floats(wk_graph *graph, wk_id value) {
+    return wk_graph_add(graph, WK_OP_cast, 1, &value, 1, (int64_t[]){WK_F32});
+}
+
 /* The attention that this matmul ends, or WK_NO_VALUE. */
 static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *last) {
     matcher self = {rewrite->from, uses, last->operands[0], uses[last->operands[0]] == 1,
@@ -150,9 +154,7 @@ static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *la
     const wk_node *first = node_of(&self, self.at);
     if (!self.holds || first->op != WK_OP_matmul) return WK_NO_VALUE;
     int64_t depth = node_of(&self, first->operands[0])->shape.sizes[first->shape.rank - 1];
-    if (depth > DEEPEST || node_of(&self, first->operands[1])->dtype != WK_F32 ||
-        node_of(&self, last->operands[1])->dtype != WK_F32)
-        return WK_NO_VALUE;
+    if (depth > DEEPEST || node_of(&self, first->operands[0])->dtype != WK_F32) return WK_NO_VALUE;
 
     wk_graph *to = rewrite->to;
     const wk_id *renamed = rewrite->renamed;
@@ -160,9 +162,10 @@ static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *la
     int64_t batch = four.sizes[0], heads = four.sizes[1], queries = four.sizes[2], keys = four.sizes[3];
     wk_id operands[] = {
         wk_add_reshape(to, renamed[first->operands[0]], &(wk_shape){4, {batch, heads, queries, depth}}),
-        wk_graph_add_view(to, renamed[first->operands[1]], &(wk_shape){4, {batch, heads, keys, depth}},
+        wk_graph_add_view(to, as_floats(to, renamed[first->operands[1]]),
+                          &(wk_shape){4, {batch, heads, keys, depth}},
                           &(wk_map){0, {heads * depth * keys, depth * keys, 1, keys}}),
-        wk_add_reshape(to, renamed[last->operands[1]],
+        wk_add_reshape(to, as_floats(to, renamed[last->operands[1]]),
                        &(wk_shape){4, {batch, heads, keys, last->shape.sizes[last->shape.rank - 1]}}),
         self.mask == WK_NO_VALUE ? wk_graph_add_constant(to, WK_F32, &ones, 0)
                                  : add_mask(to, renamed[self.mask], scores),

@@ -235,6 +235,20 @@ static wk_id simplify_pointwise(simplifier *self, const wk_node *node) {
     return simpler != WK_NO_VALUE ? simpler : fold(self, node);
 }
 
+/* A weight of halves is widened as it is read, to the same bits. */
+static wk_id simplify_matmul(simplifier *self, const wk_node *matmul) {
+    const wk_node *cast = &self->graph->nodes[wk_root(self->graph, matmul->operands[1])];
+    wk_shape shape = operand(self, matmul, 1)->shape;
+    wk_map map = wk_map_row_major(&shape);
+    if (cast->op != WK_OP_cast || cast->dtype != WK_F32) return WK_NO_VALUE;
+    wk_dtype narrow = operand(self, cast, 0)->dtype;
+    if ((narrow != WK_F16 && narrow != WK_BF16) ||
+        !wk_map_to_root(self->graph, matmul->operands[1], &shape, &map))
+        return WK_NO_VALUE;
+    wk_id operands[] = {matmul->operands[0], add_view(self, cast->operands[0], &shape, &map)};
+    return settle(self, wk_graph_add(self->graph, WK_OP_matmul, 2, operands, 0, NULL));
+}
+
 /* The simplest value that equals the node just added. */
 static wk_id settle(simplifier *self, wk_id id) {
     wk_node *stored = &self->graph->nodes[id];
@@ -247,6 +261,7 @@ static wk_id settle(simplifier *self, wk_id id) {
     wk_node node = *stored;
     wk_id simpler = WK_NO_VALUE;
     if (node.op == WK_OP_view) simpler = simplify_view(self, &node);
+    if (node.op == WK_OP_matmul) simpler = simplify_matmul(self, &node);
     if (node.op == WK_OP_update) simpler = simplify_update(self, &node);
     if (wk_node_class(&node) == WK_POINTWISE) simpler = simplify_pointwise(self, &node);
     if (simpler != WK_NO_VALUE) return simpler;

@@ -90,7 +90,7 @@ typedef struct {
     const wk_reference *references;
 } arrays;
 
-static void prepare_gemm(wk_step *step, const arrays *all, wk_target target) {
+static void prepare_gemm(wk_step *step, const wk_graph *graph, const arrays *all, wk_target target) {
     const int64_t *a = all->shapes[0]->sizes, *b = all->shapes[1]->sizes;
     int rank = all->node->shape.rank;
     step->gemm =
@@ -99,6 +99,9 @@ static void prepare_gemm(wk_step *step, const arrays *all, wk_target target) {
         step->gemm.a_strides[3 - rank + d] = all->references[0].map.strides[d];
         step->gemm.b_strides[3 - rank + d] = all->references[1].map.strides[d];
     }
+    wk_dtype weight = graph->nodes[all->node->operands[1]].dtype;
+    if (weight != WK_F32) step->gemm.half = weight;
+    step->gemm.half_a = graph->nodes[all->node->operands[0]].dtype != WK_F32;
     step->needs = wk_gemm_needs(&step->gemm, target);
     step->run = run_gemm;
     step->pack = pack_gemm;
@@ -196,7 +199,7 @@ void wk_prepare_kernel(wk_step *step, const wk_schedule *schedule, const wk_task
     for (int i = 0; i <= WK_MAX_OPERANDS; i++)
         all.shapes[i] = i < node->operand_count ? &graph->nodes[node->operands[i]].shape : &node->shape;
     switch (node->op) {
-    case WK_OP_matmul: prepare_gemm(step, &all, target); break;
+    case WK_OP_matmul: prepare_gemm(step, graph, &all, target); break;
     case WK_OP_attention:
     case WK_OP_attention_totals:
     case WK_OP_attention_query_grad:

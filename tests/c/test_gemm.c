@@ -1,5 +1,6 @@
 #include "kernels/gemm.h"
-#include "product_check.h"
+#include "loop_reference.h"
+#include "typed_array.h"
 
 static wk_kernel_needs needs(const void *gemm, wk_target target) { return wk_gemm_needs(gemm, target); }
 
@@ -24,32 +25,56 @@ static double *reference(const wk_gemm *gemm, const float *a, const float *b) {
     return sums;
 }
 
+/* Leaves what both half types hold. */
+static void round_to_halves(float *values, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        int exponent;
+        float fraction = frexpf(values[i], &exponent);
+        values[i] = exponent < -13 ? 0 : ldexpf(truncf(fraction * 256) / 256, exponent);
+    }
+}
+
 static void check_gemm(int64_t batch, int64_t m, int64_t n, int64_t k, bool non_finite) {
     static const int transposed[4] = {2, 3, 1, 0};
     int64_t a_sizes[4] = {1, batch, m, k}, b_sizes[4] = {1, random_between(0, 2) ? batch : 1, k, n};
     float *a = random_floats(batch * m * k), *b = random_floats(b_sizes[1] * k * n);
+    wk_dtype b_dtype = (const wk_dtype[]){WK_F32, WK_F32, WK_F16, WK_BF16}[random_between(0, 3)];
+    wk_dtype a_dtype = random_between(0, 3) ? b_dtype : WK_F32;
+    if (a_dtype != WK_F32) round_to_halves(a, batch * m * k);
+    if (b_dtype != WK_F32) round_to_halves(b, b_sizes[1] * k * n);
     if (non_finite) {
         a[random_between(0, batch * m * k - 1)] = INFINITY;
         b[random_between(0, k * n - 1)] = NAN;
     }
-    wk_gemm gemm = {batch, m, n, k, {m * k, k, 1}, {b_sizes[1] == 1 ? 0 : k * n, n, 1}}, other = gemm;
+    wk_gemm gemm = {batch,
+                    m,
+                    n,
+                    k,
+                    {m * k, k, 1},
+                    {b_sizes[1] == 1 ? 0 : k * n, n, 1},
+                    b_dtype == WK_F32 ? 0 : b_dtype,
+                    a_dtype != WK_F32},
+            other = gemm;
+    typed_array plain_a = lay_out_as(a_dtype, a, a_sizes, row_major, false);
+    typed_array plain_b = lay_out_as(b_dtype, b, b_sizes, row_major, false);
     product_case test = {&gemm,
                          needs,
                          pack,
                          run,
-                         {.first = a, .second = b},
+                         {.first = plain_a.first, .second = plain_b.first},
                          batch * m * n,
                          n,
                          reference(&gemm, a, b),
                          sum_tolerance(k),
                          ""};
     test.operands.epilogue = random_epilogue(test.count, n);
-    snprintf(test.name, sizeof test.name, "%ld x (%ld, %ld, %ld)", (long)batch, (long)m, (long)n, (long)k);
+    snprintf(test.name, sizeof test.name, "%s by %s, %ld x (%ld, %ld, %ld)", wk_dtype_name(a_dtype),
+             wk_dtype_name(b_dtype), (long)batch, (long)m, (long)n, (long)k);
 
-    strided_array other_a =
-        lay_out(a, a_sizes, random_between(0, 1) ? transposed : row_major, random_between(0, 3) == 0);
-    strided_array other_b =
-        lay_out(b, b_sizes, random_between(0, 5) ? transposed : row_major, random_between(0, 3) == 0);
+    typed_array other_a = lay_out_as(a_dtype, a, a_sizes, random_between(0, 1) ? transposed : row_major,
+                                     random_between(0, 3) == 0);
+    typed_array other_b = lay_out_as(b_dtype, b, b_sizes, random_between(0, 5) ? transposed : row_major,
+                                     random_between(0, 3) == 0);
     memcpy(other.a_strides, other_a.strides + 1, sizeof other.a_strides);
     memcpy(other.b_strides, other_b.strides + 1, sizeof other.b_strides);
     product_case relaid = test;
@@ -60,19 +85,86 @@ static void check_gemm(int64_t batch, int64_t m, int64_t n, int64_t k, bool non_
 
     free_epilogue(&test.operands.epilogue);
     free(test.sums);
+    free(plain_a.memory);
+    free(plain_b.memory);
     free(other_a.memory);
     free(other_b.memory);
     free(a);
     free(b);
 }
 
+/* One times each of the 65,536 float16s, in both of the layouts that are read in place. */
+static void check_every_float16(void) {
+    enum { COUNT = 1 << 16, DEPTH = 32 };
+    static uint16_t weight[COUNT];
+    static double sums[COUNT];
+    float source[DEPTH] = {0};
+    for (int i = 0; i < COUNT; i++) weight[i] = (uint16_t)i;
+    for (int picked = 0; picked <= DEPTH; picked++) {
+        int64_t depth = picked < DEPTH ? DEPTH : 1, columns = COUNT / depth;
+        for (int k = 0; k < DEPTH; k++) source[k] = (float)(k == picked % DEPTH);
+        for (int64_t column = 0; column < columns; column++) {
+            sums[column] = 0;
+            for (int64_t k = 0; k < depth; k++)
+                sums[column] += source[k] * decode_f16(weight[column * depth + k]);
+        }
+        wk_gemm gemm = {1, 1, columns, depth, {0, depth, 1}, {0, 1, depth}, WK_F16, false};
+        product_case test = {&gemm,   needs,   pack, run, {.first = source, .second = (const void *)weight},
+                             columns, columns, sums, 0,   "every float16"};
+        if (picked % 15 < 2 || depth == 1) check_case(&test, &test);
+    }
+}
+
+typedef struct {
+    wk_gemm gemms[WK_MOST_PRODUCTS];
+    wk_kernel_operands operands[WK_MOST_PRODUCTS];
+} bundle;
+
+static void run_bundle(const wk_workspace *workspace, void *context) {
+    const bundle *all = context;
+    wk_gemm_run_together(WK_MOST_PRODUCTS, all->gemms, all->operands, workspace);
+}
+
+static void check_together(int64_t m, int64_t k, wk_target target) {
+    bundle all;
+    product_case alone[WK_MOST_PRODUCTS];
+    wk_scratch scratch = {0};
+    float *a = random_floats(m * k);
+    for (int i = 0; i < WK_MOST_PRODUCTS; i++) {
+        int64_t n = random_between(1, 90), transposes = random_between(0, 1);
+        all.gemms[i] =
+            (wk_gemm){1, m, n, k, {0, k, 1}, {0, transposes ? 1 : n, transposes ? k : 1}, 0, false};
+        all.operands[i] = (wk_kernel_operands){a, random_floats(k * n), NULL, random_floats(m * n),
+                                               random_epilogue(m * n, n)};
+        alone[i] =
+            (product_case){&all.gemms[i], needs, pack, run, all.operands[i], m * n, n, .name = "bundle"};
+        size_t bytes = wk_gemm_needs(&all.gemms[i], target).scratch.per_worker;
+        if (bytes > scratch.per_worker) scratch.per_worker = bytes;
+    }
+    with_workspace(target, scratch, run_bundle, &all);
+    for (int i = 0; i < WK_MOST_PRODUCTS; i++) {
+        check_same_bits(&alone[i], all.operands[i].result, run_case(alone[i], target, false), "alone");
+        free_epilogue(&all.operands[i].epilogue);
+        free((void *)all.operands[i].second);
+        free(all.operands[i].result);
+    }
+    free(a);
+}
+
 int main(void) {
+    check_every_float16();
+    FOR_EACH_ISA(isa) {
+        for (int i = 0; i < 6; i++)
+            check_together((const int64_t[]){1, 9, 420}[i % 3], i % 3 < 2 ? 600 : 20,
+                           (wk_target){isa, 2 + i / 3});
+    }
     for (int i = 0; i < 120; i++)
         check_gemm(random_between(1, 3), random_between(1, 20), random_between(1, 70), random_between(1, 40),
                    i % 8 == 0);
     /* Few rows, with several slices and blocks. */
-    for (int i = 0; i < 24; i++)
-        check_gemm(1 + i % 5 / 4, 1 + i % 13, random_between(1, 200), random_between(400, 1100), false);
+    for (int i = 0; i < 39; i++)
+        check_gemm(1 + i % 5 / 4, i < 26 ? 1 + i % 14 : 1, random_between(1, 200),
+                   random_between(200, 550) * 2 - i % 3 / 2, false);
     /* Many rows, with a small weight and with a large one. */
     for (int i = 0; i < 6; i++)
         check_gemm(1 + i % 2, random_between(250, 1200), random_between(1, 40), random_between(1, 30), false);

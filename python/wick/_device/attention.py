@@ -1,4 +1,4 @@
-"""Attention as one op wherever the CPU makes it one. On a custom device, PyTorch spells it out."""
+"""Attention as one op wherever the CPU makes it one, and with dropout. On a custom device, PyTorch spells it out."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from wick._ops import dropped_attention
 from wick._ops.registry import aten
 from wick._torch_private import call_composite, cpu_kernel
 
@@ -21,6 +22,10 @@ def attention(
     **options: Any,
 ) -> Any:
     arguments = query, key, value, attn_mask, dropout_p, is_causal
+    # A subclass might not know Wick's op. While a graph is traced, `_compile.attention` has had its turn.
+    is_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in arguments[:4] if x is not None)
+    if is_plain and (output := dropped_attention.attend(*arguments, **options)) is not None:
+        return output
     choice = cpu_kernel(aten("_fused_sdp_choice"))(*arguments, **options)  # reads only metadata
     if choice != SDPBackend.FLASH_ATTENTION.value or not _is_well_formed(query, key, value, attn_mask):
         return call_composite(aten("scaled_dot_product_attention"), *arguments, **options)

@@ -15,6 +15,7 @@ from wick import _native, _ops
 from wick import _torch_private as private
 from wick._device import attention, cells, fallback, ledger, recipes, recurrent, storages, transfers
 from wick._device.identity import index_of, is_device
+from wick._ops import dropped_attention
 from wick._ops.registry import aten, rule_names
 
 Args = Sequence[Any]
@@ -69,6 +70,10 @@ def install(library: Library, everything: Library) -> None:
         library.impl(name, function, "PrivateUse1")
     for name, function in (differentiable | cells.KERNELS).items():
         library.impl(name, function, "AutogradPrivateUse1")
+    for name in dropped_attention.OPS:
+        dropped_attention.library.impl(
+            name, _native.Kernel(name, recipes.lower_call, _run, False), "PrivateUse1"
+        )
     everything.fallback(_run_any, "PrivateUse1")
 
 

@@ -54,7 +54,7 @@ def lower_call(
         ):
             return None, bytes(len(flat))
         allow_equal = torch.Tag.pointwise in op.tags or name in _MAY_WRITE_AN_OPERAND
-        return _recipe_of(lowered, allow_equal, index, f"aten::{name}"), _pattern(lowered, flat)
+        return _recipe_of(lowered, allow_equal, index, op.name()), _pattern(lowered, flat)
 
 
 def _index_of_result(flat: Sequence[Any], target: torch.device | None) -> int | None:

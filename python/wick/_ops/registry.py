@@ -69,8 +69,10 @@ def rule_for(op: OpOverload) -> Rule | None:
 
 @functools.cache
 def aten(name: str) -> OpOverload:
+    """The op of a name such as "add.Tensor". One of Wick's own starts with "wick::"."""
+    namespace, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")
-    op: OpOverload = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    op: OpOverload = getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
     return op
 
 

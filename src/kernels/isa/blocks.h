@@ -23,6 +23,35 @@ static inline typed_matrix some_rows(typed_matrix matrix, int64_t first, int64_t
     return matrix;
 }
 
+static inline typed_matrix some_columns(typed_matrix matrix, int64_t first, int64_t end) {
+    return transposed(some_rows(transposed(matrix), first, end));
+}
+
+/* A GEMM's block of weights, as channels by columns. */
+static inline typed_matrix block_matrix(const wk_product *product, const void *weight,
+                                        const weight_block *block) {
+    wk_dtype dtype = product->half ? product->half : WK_F32;
+    return (typed_matrix){element_at(dtype, weight, raw_offset(product, block)),
+                          dtype,
+                          block->channels,
+                          block->columns,
+                          product->weight.channel,
+                          product->weight.column};
+}
+
+/* Some pixels of a pointwise product's source, with all the channels of one group. */
+static inline typed_matrix source_rows(const wk_product *product, const wk_kernel_operands *operands,
+                                       int64_t group, int64_t first, int64_t count) {
+    wk_dtype dtype = product->half_source ? product->half : WK_F32;
+    int64_t offset = group * product->source.group + first * product->source.pixel;
+    return (typed_matrix){element_at(dtype, operands->first, offset),
+                          dtype,
+                          count,
+                          product->channels,
+                          product->source.pixel,
+                          product->source.channel};
+}
+
 /* A product's left factor: element (row, k) lies at first[row * row_stride + k * step]. */
 typedef struct {
     const float *first;
@@ -56,6 +85,7 @@ typedef struct {
 #define wk_widen_matrix WK_PER_ISA(wk_widen_matrix)
 #define wk_pack_panels WK_PER_ISA(wk_pack_panels)
 #define wk_multiply_block WK_PER_ISA(wk_multiply_block)
+#define wk_multiply_pairs WK_PER_ISA(wk_multiply_pairs)
 #define wk_largest_magnitude WK_PER_ISA(wk_largest_magnitude)
 
 /* As wk_copy_matrix. */
@@ -64,6 +94,11 @@ void wk_widen_matrix(float *to, int64_t to_stride, const typed_matrix *from);
 right_factor wk_pack_panels(float *to, typed_matrix from);
 /* Sums in the order of k, as the direct method sums a slice. */
 void wk_multiply_block(product_block to, left_factor left, right_factor right, int64_t depth);
+#if defined(WK_BUILD_AVX512) || defined(WK_BUILD_NEON)
+#define HAS_PAIR_PRODUCTS
+/* The same where each word holds two bfloat16s, if wk_has_bfloat16_dot. */
+void wk_multiply_pairs(product_block to, left_factor left, right_factor right, int64_t depth);
+#endif
 /* NaN if any element is. */
 float wk_largest_magnitude(typed_matrix matrix);
 

@@ -1,5 +1,6 @@
 /* Computes a product as it is defined. A task owns some cells by some columns of some groups, and passes its
  * tiles over one block of weights after another; the block stays in L2 and a tile's sources in L1. */
+#include "kernels/isa/blocks.h"
 #include "kernels/isa/direct_plan.h"
 #include "kernels/isa/methods.h"
 
@@ -68,11 +69,11 @@ static void multiply_rows(const direct_call *call, const direct_task *task, cons
                           tile_job *job, float *copy) {
     const wk_product *product = call->product;
     int64_t first = task->cells.first, cells = task->cells.end - first, stride = product->source.pixel;
-    const float *source = call->operands->first + first * stride + job->source_offset;
+    typed_matrix rows = some_columns(source_rows(product, call->operands, block->group, first, cells),
+                                     block->channel, block->channel + block->channels);
+    const float *source = rows.first;
     if (copies_source(product)) {
-        if (block->column == task->columns.first)
-            wk_copy_matrix(copy, call->plan.copy_stride, source, cells, block->channels, stride,
-                           product->source.channel);
+        if (block->column == task->columns.first) wk_widen_matrix(copy, call->plan.copy_stride, &rows);
         source = copy;
         stride = call->plan.copy_stride;
     }

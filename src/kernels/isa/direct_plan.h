@@ -40,8 +40,10 @@ static inline int64_t task_count(const direct_plan *plan) {
     return plan->sheets * plan->groups.parts * plan->cells.parts * plan->columns.parts;
 }
 
-/* Whether the channels of a source row are apart in memory, so that they must be copied together. */
-static inline bool copies_source(const wk_product *product) { return product->source.channel != 1; }
+/* Whether the channels of a source row must be copied, because they lie apart or are halves. */
+static inline bool copies_source(const wk_product *product) {
+    return product->source.channel != 1 || product->half_source;
+}
 
 #define wk_plan_direct WK_PER_ISA(wk_plan_direct)
 direct_plan wk_plan_direct(const wk_product *product, int threads);

@@ -22,8 +22,9 @@ static inline int find_product(const int64_t *ends, int64_t *index) {
 }
 
 #define wk_direct_method WK_PER_ISA(wk_direct_method)
+#define wk_pair_method WK_PER_ISA(wk_pair_method)
 #define wk_skinny_method WK_PER_ISA(wk_skinny_method)
 #define wk_winograd_method WK_PER_ISA(wk_winograd_method)
-extern const product_method wk_direct_method, wk_skinny_method, wk_winograd_method;
+extern const product_method wk_direct_method, wk_pair_method, wk_skinny_method, wk_winograd_method;
 
 #endif

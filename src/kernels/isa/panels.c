@@ -1,4 +1,5 @@
 #include "kernels/isa/panels.h"
+#include "kernels/isa/blocks.h"
 #include "kernels/isa/finish.h"
 #include "kernels/isa/transpose.h"
 
@@ -133,14 +134,18 @@ static int64_t dense_tap_rows(row_order order, const weight_block *block) {
 
 static void pack_block(const wk_product *product, row_order order, int64_t tap_rows, const float *weight,
                        const weight_block *block, float *to) {
-    const float *from = weight + raw_offset(product, block);
+    typed_matrix from = block_matrix(product, weight, block);
     int64_t taps = wk_product_taps(product), rows = taps * (order == BY_TAP ? tap_rows : block->channels);
     for (int64_t column = 0; column < block->columns; column += TILE_COLUMNS) {
         int64_t columns = wk_min(TILE_COLUMNS, block->columns - column), width = wk_round_up(columns, LANES);
         panel_places places = {to + column * rows, tap_rows * width, order == BY_TAP ? width : taps * width};
         if (order == BY_CHANNEL && product->x.dilation < 0)
             places.first += (taps - 1) * width, places.tap = -width;
-        pack_panel(product, places, from + column * product->weight.column, block->channels, columns);
+        typed_matrix panel = some_columns(from, column, column + columns);
+        if (product->half)
+            wk_widen_matrix(places.first, width, &panel);
+        else
+            pack_panel(product, places, panel.first, block->channels, columns);
     }
 }
 
@@ -195,13 +200,14 @@ prefetcher wk_block_prefetcher(const wk_product *product, const wk_kernel_operan
     if (operands->packed)
         return prefetch_runs((intptr_t)operands->packed + 4 * packed_offset(product, block), 1,
                              taps * block->channels * wk_round_up(block->columns, LANES), 0);
-    intptr_t first = (intptr_t)operands->second + 4 * raw_offset(product, block);
+    intptr_t first = (intptr_t)block_matrix(product, operands->second, block).first;
+    int halves = product->half != 0; /* lengths and strides count floats */
     int64_t run_taps = taps_are_contiguous(product) ? taps : 1, runs = taps / run_taps;
     if (product->weight.channel == run_taps)
-        return prefetch_runs(first, block->columns * runs, block->channels * run_taps,
-                             product->weight.column / runs);
+        return prefetch_runs(first, block->columns * runs, block->channels * run_taps >> halves,
+                             product->weight.column / runs >> halves);
     if (product->weight.column == run_taps)
-        return prefetch_runs(first, block->channels * runs, block->columns * run_taps,
-                             product->weight.channel / runs);
+        return prefetch_runs(first, block->channels * runs, block->columns * run_taps >> halves,
+                             product->weight.channel / runs >> halves);
     return (prefetcher){0};
 }

@@ -1,7 +1,10 @@
+#include "kernels/isa/blocks.h"
 #include "kernels/isa/methods.h"
-#include "kernels/isa/panels.h"
 
 static const product_method *choose_method(const wk_product *product) {
+#ifdef HAS_PAIR_PRODUCTS
+    if (wk_pair_method.suits(product)) return &wk_pair_method;
+#endif
     if (wk_skinny_method.suits(product)) return &wk_skinny_method;
     return wk_winograd_method.suits(product) ? &wk_winograd_method : &wk_direct_method;
 }
@@ -20,7 +23,9 @@ static wk_kernel_needs product_needs(const wk_product *product, int threads) {
     uint64_t format = 0;
     for (int i = 0; i < WK_COUNT_OF(layout); i++) format = wk_hash(format, (uint64_t)layout[i]);
 
-    size_t packed_bytes = method == &wk_skinny_method ? 0 : sizeof(float) * (size_t)packed_floats(product);
+    /* Halves would double in size. */
+    bool packs = method != &wk_skinny_method && !product->half;
+    size_t packed_bytes = packs ? sizeof(float) * (size_t)packed_floats(product) : 0;
     return (wk_kernel_needs){method->scratch(product, threads), packed_bytes, format};
 }
 

@@ -1,5 +1,6 @@
 /* Products with so few rows that reading the weight is all the work. The weight is multiplied where it lies,
  * in the order that it lies in, and the sums are those of the direct method. */
+#include "kernels/isa/blocks.h"
 #include "kernels/isa/methods.h"
 #include "kernels/isa/tiles.h"
 #include "kernels/isa/transpose.h"
@@ -29,10 +30,12 @@ static bool skinny_suits(const wk_product *product) {
 
 /* One slice of the channels, for some strips. Sums are [row][column], and are added to. */
 typedef struct {
-    const float *source, *weight;
+    const float *source;
+    const void *weight;
     int64_t source_stride, weight_stride, depth, columns;
     float *sums;
     int64_t sum_stride;
+    wk_dtype dtype; /* of the weight */
 } skinny_job;
 
 WK_INLINE void move_sums(int rows, int vectors, vec *sums, float *memory, int64_t stride, bool stores) {
@@ -45,17 +48,17 @@ WK_INLINE void move_sums(int rows, int vectors, vec *sums, float *memory, int64_
     }
 }
 
-WK_INLINE void multiply_plain(int rows, skinny_job job) {
+WK_INLINE void multiply_plain(wk_dtype dtype, int rows, skinny_job job) {
     const float *sources[TILE_ROWS];
     WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = job.source + r * job.source_stride;
     for (int64_t column = 0; column < job.columns; column += STRIP) {
         vec sums[TILE_ROWS * STRIP_VECTORS];
         move_sums(rows, STRIP_VECTORS, sums, job.sums + column, job.sum_stride, false);
         for (int64_t k = 0; k < job.depth; k++) {
-            const float *weights = job.weight + k * job.weight_stride + column;
-            prefetch_address((intptr_t)weights + job.weight_stride * STREAMS * 4);
+            const void *weights = element_at(dtype, job.weight, k * job.weight_stride + column);
+            prefetch_address((intptr_t)weights + job.weight_stride * STREAMS * (dtype == WK_F32 ? 4 : 2));
             WK_UNROLL for (int64_t v = 0; v < STRIP_VECTORS; v++) {
-                vec weight = vec_load(weights + v * LANES);
+                vec weight = vec_load_as(dtype, element_at(dtype, weights, v * LANES));
                 WK_UNROLL for (int64_t r = 0; r < rows; r++)
                     accumulate(&sums[r * STRIP_VECTORS + v], vec_splat(sources[r][k]), weight);
             }
@@ -71,7 +74,7 @@ WK_INLINE void multiply_transposed(int rows, int vectors, bool prefetches, skinn
     move_sums(rows, vectors, sums, job.sums, job.sum_stride, false);
     for (int64_t line = 0; line < job.depth; line += WK_LINE_FLOATS) {
         WK_UNROLL for (int64_t v = 0; v < vectors; v++) {
-            const float *first = job.weight + v * LANES * job.weight_stride + line;
+            const float *first = (const float *)job.weight + v * LANES * job.weight_stride + line;
             WK_UNROLL for (int64_t i = 0; i < LANES * (int64_t)prefetches; i++)
                 prefetch_address((intptr_t)first + 4 * ((i + (int64_t)vectors * LANES) * job.weight_stride +
                                                         2 * WK_LINE_FLOATS));
@@ -86,6 +89,45 @@ WK_INLINE void multiply_transposed(int rows, int vectors, bool prefetches, skinn
     move_sums(rows, vectors, sums, job.sums, job.sum_stride, true);
 }
 
+/* The same for halves, which are transposed in pairs. A line of them meets two lines of the source. */
+WK_INLINE void multiply_transposed_halves(wk_dtype dtype, int rows, int vectors, skinny_job job) {
+    const int64_t stride = job.weight_stride / 2;
+    vec sums[TILE_ROWS * STRIP_VECTORS], words[ACROSS], pair[2];
+    move_sums(rows, vectors, sums, job.sums, job.sum_stride, false);
+    for (int64_t word = 0; 2 * word < job.depth; word += ACROSS) {
+        const float *first = (const float *)job.weight + word;
+        const float *source =
+            job.source + 2 * word / WK_LINE_FLOATS * WK_LINE_FLOATS * rows + 2 * word % WK_LINE_FLOATS;
+        /* Each step asks for its share of the next strip's lines. */
+        const int64_t columns = (int64_t)vectors * LANES, share = columns * ACROSS / WK_LINE_FLOATS;
+        intptr_t ahead =
+            (intptr_t)job.weight + 4 * ((columns + word % WK_LINE_FLOATS / ACROSS * share) * stride +
+                                        (word / WK_LINE_FLOATS + 1) * WK_LINE_FLOATS);
+        WK_UNROLL for (int64_t i = 0; i < share; i++) prefetch_address(ahead + 4 * i * stride);
+        WK_UNROLL for (int64_t v = 0; v < vectors; v++) {
+            load_across(words, first + v * LANES * stride, stride);
+            WK_UNROLL for (int64_t k = 0; k < 2 * (int64_t)ACROSS; k++) {
+                if (k % 2 == 0) widen_pairs(dtype, words[k / 2], pair);
+                WK_UNROLL for (int64_t r = 0; r < rows; r++) accumulate(
+                    &sums[r * vectors + v],
+                    vec_splat(source[(k / WK_LINE_FLOATS * rows + r) * WK_LINE_FLOATS + k % WK_LINE_FLOATS]),
+                    pair[k % 2]);
+            }
+        }
+    }
+    move_sums(rows, vectors, sums, job.sums, job.sum_stride, true);
+}
+
+WK_INLINE void add_transposed_halves(wk_dtype dtype, int64_t rows, skinny_job job) {
+    if (job.columns > NARROW_STRIP) {
+        multiply_transposed_halves(dtype, 1, STRIP_VECTORS, job);
+        return;
+    }
+    WK_UNROLL for (int constant = 1; constant <= TILE_ROWS; constant++) {
+        if (rows == constant) multiply_transposed_halves(dtype, constant, NARROW_STRIP / LANES, job);
+    }
+}
+
 /* STREAMS channels at a time, so that wide rows are read from end to end. */
 static void add_plain(int64_t rows, skinny_job job) {
     int64_t step = job.columns > 4 * STRIP ? STREAMS : job.depth;
@@ -93,12 +135,13 @@ static void add_plain(int64_t rows, skinny_job job) {
         for (int64_t row = 0, count; row < rows; row += count) {
             skinny_job part = job;
             part.source += row * job.source_stride + k;
-            part.weight += k * job.weight_stride;
+            part.weight = element_at(job.dtype, job.weight, k * job.weight_stride);
             part.sums += row * job.sum_stride;
             part.depth = wk_min(step, job.depth - k);
             count = next_tile_rows(rows - row);
             WK_UNROLL for (int constant = 1; constant <= TILE_ROWS; constant++) {
-                if (count == constant) multiply_plain(constant, part);
+                if (count == constant)
+                    WITH_CONSTANT_DTYPE(job.dtype, dtype, multiply_plain(dtype, constant, part));
             }
         }
     }
@@ -106,6 +149,13 @@ static void add_plain(int64_t rows, skinny_job job) {
 
 /* Memory is fastest with few streams, but one row of a cached weight needs more to hide the FMAs' latency. */
 static void add_transposed(int64_t rows, skinny_job job) {
+    if (job.dtype != WK_F32) {
+        if (job.dtype == WK_F16)
+            add_transposed_halves(WK_F16, rows, job);
+        else
+            add_transposed_halves(WK_BF16, rows, job);
+        return;
+    }
     if (job.columns > NARROW_STRIP) {
         multiply_transposed(1, STRIP_VECTORS, false, job);
         return;
@@ -128,49 +178,61 @@ typedef struct {
     int64_t ends[WK_MOST_PRODUCTS];
 } skinny_calls;
 
+typedef struct {
+    const float *first, *interleaved;
+    int64_t stride;
+} float_source;
+
 /* Whatever doesn't fill a strip, or a line of one, is copied into a padded strip first. */
-static void add_block(const skinny_call *call, const weight_block *block, const float *interleaved,
+static void add_block(const skinny_call *call, const weight_block *block, const float_source *source,
                       float *sums) {
     const wk_product *product = call->product;
-    const float *source = call->operands->first + block->group * product->source.group + block->channel;
-    const float *weight = call->operands->second + raw_offset(product, block);
+    typed_matrix weight = block_matrix(product, call->operands->second, block);
     int64_t k = 0, column = 0;
-    skinny_job job = {source, weight, product->source.pixel, .sums = sums,
-                      .sum_stride = wk_max(STRIP, call->width)};
+    skinny_job job = {
+        source->first + block->channel,           weight.first,         source->stride, .sums = sums,
+        .sum_stride = wk_max(STRIP, call->width), .dtype = weight.dtype};
     memset(sums, 0, sizeof(float) * (size_t)(call->rows * job.sum_stride));
     if (!is_transposed(product)) {
-        job.weight_stride = product->weight.channel;
+        job.weight_stride = weight.row_stride;
         job.depth = block->channels;
         job.columns = column = block->columns / STRIP * STRIP;
         add_plain(call->rows, job);
-    } else if (block->columns == call->width) {
-        job.weight_stride = product->weight.column;
-        job.depth = k = block->channels / WK_LINE_FLOATS * WK_LINE_FLOATS;
+    } else if (block->columns == call->width &&
+               (!product->half || holds_words(weight.first, weight.column_stride))) {
+        int64_t unit = product->half ? wk_max(WK_LINE_FLOATS, 2 * (int64_t)ACROSS) : WK_LINE_FLOATS;
+        job.weight_stride = weight.column_stride;
+        job.depth = k = block->channels / unit * unit;
         job.columns = call->width;
-        job.source = interleaved + block->channel * call->rows;
+        job.source = source->interleaved + block->channel * call->rows;
         add_transposed(call->rows, job);
     }
     if (k == block->channels || column == block->columns) return;
     float *strip = sums + SUM_FLOATS;
-    int64_t depth = block->channels - k, columns = block->columns - column;
-    if (columns < STRIP) memset(strip, 0, sizeof(float) * STRIP * (size_t)depth);
-    wk_copy_matrix(strip, STRIP, weight + k * product->weight.channel + column, depth, columns,
-                   product->weight.channel, product->weight.column);
-    add_plain(call->rows, (skinny_job){source + k, strip, job.source_stride, STRIP, depth, STRIP,
-                                       sums + column, job.sum_stride});
+    weight = some_columns(some_rows(weight, k, weight.rows), column, weight.columns);
+    if (weight.columns < STRIP) memset(strip, 0, sizeof(float) * STRIP * (size_t)weight.rows);
+    wk_widen_matrix(strip, STRIP, &weight);
+    add_plain(call->rows, (skinny_job){source->first + block->channel + k, strip, source->stride, STRIP,
+                                       weight.rows, STRIP, sums + column, job.sum_stride, WK_F32});
 }
 
-/* Lays the whole lines of a group's source out as [line][row][channel], so that one pointer walks all rows.
- */
-static const float *interleave(const skinny_call *call, int64_t group, float *to) {
+/* A group's source as floats. Its whole lines are also laid out as [line][row][channel], so that one pointer
+ * walks all rows. */
+static float_source prepare_source(const skinny_call *call, int64_t group, float *scratch) {
     const wk_product *product = call->product;
-    const float *source = call->operands->first + group * product->source.group;
-    if (call->rows == 1 || !is_transposed(product)) return source;
-    for (int64_t row = 0; row < call->rows; row++)
-        wk_copy_matrix(to + row * WK_LINE_FLOATS, call->rows * WK_LINE_FLOATS,
-                       source + row * product->source.pixel, product->channels / WK_LINE_FLOATS,
-                       WK_LINE_FLOATS, WK_LINE_FLOATS, 1);
-    return to;
+    typed_matrix rows = source_rows(product, call->operands, group, 0, call->rows);
+    float_source source = {rows.first, NULL, rows.row_stride};
+    if (product->half_source) {
+        source = (float_source){scratch, NULL, wk_round_up(product->channels, WK_LINE_FLOATS)};
+        wk_widen_matrix(scratch, source.stride, &rows);
+        scratch += call->rows * source.stride;
+    }
+    source.interleaved = call->rows > 1 && is_transposed(product) ? scratch : source.first;
+    for (int64_t row = 0; source.interleaved != source.first && row < call->rows; row++)
+        wk_copy_matrix(scratch + row * WK_LINE_FLOATS, call->rows * WK_LINE_FLOATS,
+                       source.first + row * source.stride, product->channels / WK_LINE_FLOATS, WK_LINE_FLOATS,
+                       WK_LINE_FLOATS, 1);
+    return source;
 }
 
 static void run_task(void *context, int64_t index, int worker) {
@@ -180,12 +242,12 @@ static void run_task(void *context, int64_t index, int worker) {
     float *sums = wk_worker_scratch(call->workspace, worker);
     int64_t group = index / call->parts, first = index % call->parts * call->task_columns;
     int64_t end = wk_min(product->columns, first + call->task_columns);
-    const float *interleaved = interleave(call, group, sums + SUM_FLOATS + STRIP * call->slice);
+    float_source source = prepare_source(call, group, sums + SUM_FLOATS + STRIP * call->slice);
     for (int64_t column = first; column < end; column += call->width) {
         for (int64_t channel = 0; channel < product->channels; channel += call->slice) {
             weight_block block = {group, channel, wk_min(call->slice, product->channels - channel), column,
                                   wk_min(call->width, end - column)};
-            add_block(call, &block, interleaved, sums);
+            add_block(call, &block, &source, sums);
             tile_job job = block_job(product, &block, (block_panels){0}, call->operands->result,
                                      &call->operands->epilogue);
             for (int64_t row = 0; row < call->rows; row++)
@@ -198,9 +260,9 @@ static void run_task(void *context, int64_t index, int worker) {
 
 static wk_scratch skinny_scratch(const wk_product *product, int threads) {
     (void)threads;
-    int64_t interleaved = is_transposed(product) ? row_count(product) * product->channels : 0;
-    return (wk_scratch){0,
-                        sizeof(float) * (size_t)(SUM_FLOATS + STRIP * slice_channels(product) + interleaved)};
+    int64_t copies = (is_transposed(product) + product->half_source) * row_count(product) *
+                     wk_round_up(product->channels, WK_LINE_FLOATS);
+    return (wk_scratch){0, sizeof(float) * (size_t)(SUM_FLOATS + STRIP * slice_channels(product) + copies)};
 }
 
 static skinny_call plan_call(const wk_product *product, const wk_kernel_operands *operands,
@@ -215,7 +277,7 @@ static skinny_call plan_call(const wk_product *product, const wk_kernel_operands
     call.parts = wk_ceil_div(product->columns, call.task_columns);
     int64_t floats = product->groups * product->columns * product->channels;
     if (is_transposed(product))
-        call.width = call.rows == 1 && floats <= CACHED_FLOATS ? STRIP : NARROW_STRIP;
+        call.width = call.rows == 1 && (floats <= CACHED_FLOATS || product->half) ? STRIP : NARROW_STRIP;
     else
         call.width = call.task_columns;
     return call;

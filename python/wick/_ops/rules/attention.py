@@ -125,3 +125,34 @@ def attention_backward(
         ir.reshape(matmul(ir.transpose(for_scores), call.stacked(query)), key.shape),
         ir.reshape(matmul(ir.transpose(weights), grad), value.shape),
     )
+
+
+@lowers("wick::attention", probe=_HEADS)
+def dropped_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    seeds: Value,
+    kept: int,
+    is_causal: bool,
+    scale: Number | None,
+) -> tuple[Value, ...]:
+    return _Attention(query, key, value, is_causal, mask, scale, seeds, kept).forward()
+
+
+@lowers("wick::attention_backward", probe=_HEADS)
+def dropped_attention_backward(
+    grad: Value,
+    output: Value,
+    totals: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    seeds: Value,
+    kept: int,
+    is_causal: bool,
+    scale: Number | None,
+) -> tuple[Value, ...]:
+    return _Attention(query, key, value, is_causal, mask, scale, seeds, kept).backward(grad, output, totals)

@@ -3,18 +3,18 @@
 import torch
 
 from wick._ops import ir
+from wick._ops.dtypes import compute_dtype
 from wick._ops.registry import lowers
 from wick._ops.values import Number, Value, need, node
 
 
 def matmul(a: Value, b: Value) -> Value:
     """Of two matrices or two batches of them, in the dtype to compute in."""
-    a, b = a.widened(), b.widened()
     if a.count == 0 or b.count == 0:
-        return ir.zeros(a.dtype, (*a.shape[:-1], b.shape[-1]))
-    if a.dtype == torch.float32:
-        return node("matmul", a, b)
-    return node("wide_matmul", a, b)
+        return ir.zeros(compute_dtype(a.dtype), (*a.shape[:-1], b.shape[-1]))
+    if compute_dtype(a.dtype) == torch.float32:
+        return node("matmul", a if a.dtype == b.dtype else a.widened(), b)  # reads halves as they are
+    return node("wide_matmul", a.widened(), b.widened())
 
 
 def _scaled(x: Value, factor: Number) -> Value:
