@@ -1,5 +1,6 @@
 #include "base/team.h"
 #include "base/memory.h"
+#include "base/numa.h"
 #include "base/numbers.h"
 #include "base/os.h"
 
@@ -127,45 +128,49 @@ typedef struct {
 } group;
 
 typedef struct {
-    group *groups;
-    int threads_each;
+    const wk_groups *groups;
     void (*body)(wk_team *team, void *context, int group);
     void *context;
-} grouping;
+    int number; /* of the group that one thread has joined */
+} group_job;
 
-size_t wk_groups_bytes(int groups, int threads_each) {
-    return threads_each > 1 ? sizeof(group) * (size_t)groups : 0;
-}
-
-static void work_alone(void *context, int64_t index, int worker) {
-    const grouping *self = context;
-    (void)worker;
-    self->body(NULL, self->context, (int)index);
+size_t wk_groups_bytes(int count, int threads_each) {
+    return threads_each > 1 ? sizeof(group) * (size_t)count : 0;
 }
 
 /* The first to reach a group leads it, so no thread waits for one that may never come. */
-static void work_in_group(void *context, int64_t index, int worker) {
-    const grouping *self = context;
-    int number = (int)index / self->threads_each;
-    group *own = &self->groups[number];
-    (void)worker;
+static void work_in_group(void *context) {
+    const group_job *self = context;
+    if (self->groups->threads_each == 1) {
+        self->body(NULL, self->context, self->number);
+        return;
+    }
+    group *own = (group *)self->groups->memory + self->number;
     if (atomic_exchange(&own->has_leader, true)) {
         serve(&own->team);
         return;
     }
-    self->body(&own->team, self->context, number);
+    self->body(&own->team, self->context, self->number);
     own->team.dismissed = true;
     announce(&own->team);
 }
 
-void wk_parallel_groups(wk_team *team, int groups, int threads_each, void *memory,
+static void join_group(void *context, int64_t index, int worker) {
+    group_job job = *(const group_job *)context;
+    (void)worker;
+    job.number = (int)index / job.groups->threads_each;
+    wk_numa_run_on(job.groups->node_of(job.context, job.number), work_in_group, &job);
+}
+
+void wk_parallel_groups(wk_team *team, const wk_groups *groups,
                         void (*body)(wk_team *team, void *context, int group), void *context) {
-    grouping self = {memory, threads_each, body, context};
-    for (int i = 0; threads_each > 1 && i < groups; i++) {
-        set_up(&self.groups[i].team, threads_each);
-        atomic_init(&self.groups[i].has_leader, false);
+    for (int i = 0; groups->threads_each > 1 && i < groups->count; i++) {
+        group *own = (group *)groups->memory + i;
+        set_up(&own->team, groups->threads_each);
+        atomic_init(&own->has_leader, false);
     }
-    wk_parallel(team, (int64_t)groups * threads_each, threads_each > 1 ? work_in_group : work_alone, &self);
+    wk_parallel(team, (int64_t)groups->count * groups->threads_each, join_group,
+                &(group_job){groups, body, context, 0});
 }
 
 /* A team borrowed from OpenMP, for the length of one parallel region. */

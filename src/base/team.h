@@ -22,12 +22,17 @@ void wk_with_team(int threads, void (*body)(wk_team *team, void *context), void 
 void wk_parallel(wk_team *team, int64_t count, void (*task)(void *context, int64_t index, int worker),
                  void *context);
 
-/* The memory that wk_parallel_groups needs, aligned to 64 bytes. */
-size_t wk_groups_bytes(int groups, int threads_each);
-/* Runs body(its own team, context, group) for each group, and returns when all are done. Workers
- * g * threads_each and up make the team of group g. With one thread each, groups may outnumber the workers.
- */
-void wk_parallel_groups(wk_team *team, int groups, int threads_each, void *memory,
+/* A team, divided: the workers from g * threads_each on make group g. With one thread each, groups may
+ * outnumber the workers. */
+typedef struct {
+    int count, threads_each;
+    void *memory;                             /* of wk_groups_bytes, aligned to 64 bytes */
+    int (*node_of)(void *context, int group); /* the NUMA node that a group works on, or WK_ANY_NODE */
+} wk_groups;
+
+size_t wk_groups_bytes(int count, int threads_each);
+/* Runs body(its own team, context, group) for each group, and returns when all are done. */
+void wk_parallel_groups(wk_team *team, const wk_groups *groups,
                         void (*body)(wk_team *team, void *context, int group), void *context);
 
 /* Temporary memory that a step asks for when it is planned, in bytes. */

@@ -6,11 +6,11 @@
 #include "spmd/sharding.h"
 
 /* Equal orders are the same object. */
-typedef struct wk_order {
-    const struct wk_order *next;
+typedef struct wk_lineup {
+    const struct wk_lineup *next;
     int count;
     const int *devices, *places; /* each is the other's inverse */
-} wk_order;
+} wk_lineup;
 
 /* place / weight % size, which chooses among `size` parts of a dimension. */
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
 
 /* By dimension, and within one the slowest first. */
 typedef struct {
-    const wk_order *order;
+    const wk_lineup *order;
     int rank, count;
     wk_digit digits[WK_MAX_AXES];
 } wk_digits;

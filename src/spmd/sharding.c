@@ -18,7 +18,7 @@ typedef struct {
 
 static entry **pages[MOST_PAGES];
 static atomic_int entry_end = WK_REPLICATED + 1;
-static const wk_order *orders;
+static const wk_lineup *orders;
 
 static const entry *entry_of(wk_sharding sharding) {
     if (sharding <= WK_REPLICATED || sharding >= entry_end) return NULL;
@@ -109,16 +109,16 @@ static wk_status find_places(const int *devices, int count, int *places, wk_erro
     return WK_OK;
 }
 
-static wk_status get_order(const int *devices, int count, const wk_order **order, wk_error *error) {
+static wk_status get_order(const int *devices, int count, const wk_lineup **order, wk_error *error) {
     size_t bytes = sizeof(int) * (size_t)count;
-    wk_order *wanted = wk_alloc(sizeof *wanted + 2 * bytes);
+    wk_lineup *wanted = wk_alloc(sizeof *wanted + 2 * bytes);
     if (!wanted) return no_memory(error);
     int *copy = memcpy(wanted + 1, devices, bytes), *places = copy + count;
     wk_status status = find_places(devices, count, places, error);
     *order = NULL;
     if (status == WK_OK) {
         wk_os_lock(WK_LOCK_SHARDINGS);
-        *wanted = (wk_order){orders, count, copy, places};
+        *wanted = (wk_lineup){orders, count, copy, places};
         *order = orders;
         while (*order && ((*order)->count != count || memcmp((*order)->devices, devices, bytes) != 0))
             *order = (*order)->next;
