@@ -23,7 +23,7 @@ _ADVICE = {
         "Use torch_xla.experimental.spmd_fully_sharded_data_parallel.SpmdFullyShardedDataParallel"
     ),
     r"distributed_checkpoint": "Use torch.distributed.checkpoint",
-    r"data_parallel|xla_dist|pjrt": "Start processes with torch_xla.launch or torchrun; see torch_xla.runtime",
+    r"data_parallel|xla_dist|pjrt": "Start one process for each device, with torch_xla.launch or torchrun",
     r"\.(send|recv)$": "Use collective_permute, or torch.distributed.send and recv",
     r"gradient_accumulation": "Call backward() on each part of the batch in a Python loop",
     r"quantiz": "Keep the weights in torch.bfloat16 or torch.float16",

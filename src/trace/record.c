@@ -100,11 +100,33 @@ static wk_status make_writes(const wk_call *call, wk_value *const *operands, wk_
     return WK_OK;
 }
 
+/* A write that covers a storage gives its value the window's shape. Where that takes only another description
+ * of the same memory, the old value gets it first, so that the first such write is like the later ones: in
+ * place, and by the same program. A gradient that is the transpose of a product is accumulated so. */
+static void reshape_ahead(const wk_window *window) {
+    wk_trace_error unused; /* the write itself reports a bad window */
+    wk_storage *storage = wk_shape_count(&window->shape) > 0 ? wk_storage_at(window->address, &unused) : NULL;
+    wk_value *value = storage ? storage->value : NULL;
+    if (!value || value->record || value->failed || value->references > 1 || value->dtype != window->dtype ||
+        wk_storage_may_be_split(storage) || wk_window_is_value(window, storage) ||
+        !wk_storage_under(window, &unused) || !wk_window_covers(window, storage))
+        return;
+    wk_map located, layout;
+    if (!wk_window_locate(window, storage, &located) ||
+        !wk_map_compose(&window->shape, &located, &value->shape, &value->layout, &layout))
+        return;
+    wk_pack_cache_clear(&value->packs);
+    value->shape = window->shape;
+    value->layout = layout;
+    storage->placement = wk_window_map(window);
+}
+
 /* `values` has room for the fragment's operands and outputs. */
 static wk_status record_call(const wk_call *call, wk_value **values, wk_trace_error *error) {
     const wk_graph *graph = call->fragment->graph;
     wk_status status = WK_OK;
     int held = 0;
+    for (int i = 0; i < call->write_count; i++) reshape_ahead(call->writes[i].window);
     while (held < graph->input_count && (status = read_operand(call, held, &values[held], error)) == WK_OK)
         held++;
     if (status == WK_OK && !wk_record_fragment(call->fragment, values, values + held))

@@ -4,7 +4,6 @@ No thread copies ahead: that would take a core from the programs, to hide what i
 wrapped `DataLoader` still prepare batches ahead.
 """
 
-import itertools
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -50,8 +49,8 @@ class ParallelLoader:
 
     def _next_batch(self, device: torch.device) -> Any:
         if not self._dealt[device]:
-            batches = list(itertools.islice(self._batches, len(self._dealt)))
-            if len(batches) < len(self._dealt):
+            batches = [next(self._batches, _END) for _ in self._dealt]
+            if any(batch is _END for batch in batches):
                 return _END
             for waiting, batch in zip(self._dealt.values(), batches, strict=True):
                 waiting.append(batch)

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch.library import Library
+from torch.nn.parallel import DistributedDataParallel
 
 from wick import _native
 from wick import _torch_private as private
-from wick._device import transfers
+from wick._device import pinning, transfers
 from wick._device.identity import is_device
 from wick._ops.probes import leaves, map_tree
 
@@ -24,6 +25,20 @@ def install(library: Library) -> None:
         private.hide_from_dynamo(kernel, callees_too=True)
         # PyTorch has kernels under the device's own key, which look for a backend that handles its memory.
         library.impl(name, kernel, "PrivateUse1", allow_override=True)
+    _prepare_for_unused_parameters()
+
+
+def _prepare_for_unused_parameters() -> None:
+    """To search for those, DistributedDataParallel's C++ asks for pinned memory on any custom device."""
+    original = DistributedDataParallel.__init__
+
+    @functools.wraps(original)
+    def initialize(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if is_device(self.device) and (self.find_unused_parameters or self.static_graph):
+            pinning.allow_pinned_empty_like()
+
+    DistributedDataParallel.__init__ = initialize  # type: ignore[assignment]
 
 
 def borrow(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -117,7 +117,8 @@ def _run(name: str, args: Args, kwargs: Kwargs) -> Any:
         result = special(op, args, kwargs)
         if result is not None:
             return result
-    if not stays or "empty" in name or name.startswith("_foreach_"):
+    # Dynamo gives zeros_like a fake tensor, which has no memory to lend, to try an op without a meta kernel.
+    if not stays or "empty" in name or name.startswith(("_foreach_", "zeros_like")):
         return private.cpu_kernel(op)(*args, **kwargs)  # a composite, which calls other ops
     if recipes.size_empty_outs(op, args, kwargs):
         return op(*args, **kwargs)

@@ -1,0 +1,64 @@
+"""Starting programs under each interface, and the suites that run there."""
+
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:xdist")
+
+
+def test_the_torch_xla_suite(python, layer):
+    assert " passed" in python(*PYTEST, HERE / "as_xla", path=[layer])
+
+
+def test_the_torch_lazy_suite(python):
+    assert " passed" in python("-m", "wick.lazy", *PYTEST, HERE / "as_lazy")
+
+
+def test_wick_lazy_runs_a_script_as_python_would(python, tmp_path):
+    (tmp_path / "neighbour.py").write_text("VALUE = 3")
+    (tmp_path / "script.py").write_text(
+        "import sys, torch, torch._lazy.ts_backend, neighbour, wick\n"
+        "torch._lazy.ts_backend.init()\n"
+        "x = torch.ones(2, device='lazy') * neighbour.VALUE\n"
+        "print(__name__, sys.argv[1:], x.tolist(), wick.metrics.counters()['executions'])\n"
+        "sys.exit(7)\n"
+    )
+    printed = python("-m", "wick.lazy", tmp_path / "script.py", "-m", "x", status=7)
+    assert printed == "__main__ ['-m', 'x'] [3.0, 3.0] 1\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "usage"), (["-m"], "usage"), (["-x", "y"], "usage"), (["none.py"], "none.py")],
+)
+def test_wick_lazy_refuses_bad_arguments(arguments, message, capsys):
+    from wick.lazy.__main__ import main
+
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_torch_xla_refuses_to_start_beside_the_original_or_another_name(python, layer, tmp_path):
+    original = tmp_path / "torch_xla-2.9.0.dist-info"
+    original.mkdir()
+    (original / "METADATA").write_text("Metadata-Version: 2.1\nName: torch-xla\nVersion: 2.9.0\n")
+    script = f"""
+import sys, wick
+def attempt():
+    try:
+        import torch_xla
+    except ImportError as error:
+        print(error)
+sys.path.append({str(tmp_path)!r})
+attempt()
+sys.path.pop()
+device = wick.device()
+attempt()
+print(wick.device() == device)
+"""
+    beside, named, works = python("-c", script, path=[layer]).splitlines()
+    assert "PyTorch/XLA 2.9.0 and Wick's torch_xla layer are both installed" in beside
+    assert "already registered as 'wick', so it cannot be 'xla'" in named
+    assert works == "True"
