@@ -153,6 +153,25 @@ static void row_reduction(int op) {
     write_out((wk_op)op, WK_F32, load(~0u), 0);
 }
 
+/* The two costly loops of the benchmark's gated softmax. */
+static void gated_sum(int unused) {
+    (void)unused;
+    builder.loop.reduced = 2;
+    int x = load(~0u), y = load(~0u),
+        activated = unary(WK_OP_gelu, binary(WK_OP_add, binary(WK_OP_mul, x, y), number(0.5)));
+    int z = binary(WK_OP_mul, activated, unary(WK_OP_sigmoid, y));
+    store(z);
+    write_out(WK_OP_sum, WK_F64, z, 0);
+}
+
+static void softmax_weights(int unused) {
+    (void)unused;
+    builder.loop.reduced = 2;
+    int x = load(~0u), weights = unary(WK_OP_exp, binary(WK_OP_sub, x, load(1)));
+    overwrite(weights, x);
+    write_out(WK_OP_sum, WK_F32, weights, 0);
+}
+
 static void dropout(int unused) {
     (void)unused;
     int access = add_access(&builder, WK_I64, NULL, (int64_t[WK_MAX_RANK]){1});
@@ -218,6 +237,8 @@ static const benchmark benchmarks[] = {
     {"cast from bf16", cast_from, {1, {1 << 16}}, WK_BF16},
     {"cast from f16", cast_from, {1, {1 << 16}}, WK_F16},
     {"cast from bool", cast_from, {1, {1 << 16}}, WK_BOOL},
+    {"math gated sum", gated_sum, {2, {16, 1024}}, 0},
+    {"math softmax weights", softmax_weights, {2, {16, 1024}}, 0},
     {"math exp", single, {1, {1 << 16}}, WK_OP_exp},
     {"math log", single, {1, {1 << 16}}, WK_OP_log},
     {"math sin", single, {1, {1 << 16}}, WK_OP_sin},
