@@ -4,16 +4,17 @@
 
 #include "ir/graph.h"
 
-/* `fill` is the bits of a double, and `kept` is the chance to survive dropout, times 2^24. */
-enum { WK_ATTENTION_FLAGS, WK_ATTENTION_FILL, WK_ATTENTION_KEPT, WK_ATTENTION_ATTRIBUTES };
+/* `kept` is the chance to survive dropout, times 2^24. */
+enum { WK_ATTENTION_FLAGS, WK_ATTENTION_KEPT, WK_ATTENTION_ATTRIBUTES };
 
 enum {
     WK_CAUSAL = 1, /* query i sees keys 0 to i */
-    WK_MASKED = 2, /* a float32 mask is added; a bool one puts `fill` where it is false */
-    /* The others are for the output of attention that a model spells out. */
+    WK_MASKED = 2, /* a float32 mask is added; a bool one puts a fill where it is false */
+    /* The others are for the output of attention that a model spells out. So is a bool mask, with which
+     * the scale is a pair: itself, and the fill. */
     WK_STEPWISE = 4,      /* the bits of separate matmuls and softmax */
     WK_DIVIDES = 8,       /* by the scale */
-    WK_MASK_HIDES = 16,   /* a bool mask puts `fill` where it is true */
+    WK_MASK_HIDES = 16,   /* a bool mask puts the fill where it is true */
     WK_NAN_IF_EMPTY = 32, /* where all of a row's scores are -inf; else it gives zeros */
     WK_ATTENTION_FLAGS_END = 64
 };

@@ -1,18 +1,15 @@
 /* The types of the attention ops. */
 #include "ir/attention.h"
 #include "ir/typing.h"
-#include <string.h>
 
 static wk_status check_attributes(const wk_typing *typing) {
     WK_TRY(wk_expect_attributes(typing, WK_ATTENTION_ATTRIBUTES));
     const int64_t *attributes = typing->node->attributes;
     int64_t flags = attributes[WK_ATTENTION_FLAGS], kept = attributes[WK_ATTENTION_KEPT];
-    double fill;
-    memcpy(&fill, &attributes[WK_ATTENTION_FILL], sizeof fill);
-    bool is_bool = flags & WK_MASKED && typing->operands[3]->dtype == WK_BOOL;
-    bool fit = flags & WK_STEPWISE ? typing->node->op == WK_OP_attention && kept == 1 << 24 &&
-                                         !(flags & WK_CAUSAL) && (!is_bool || (float)fill < 0)
-                                   : flags < WK_STEPWISE && !is_bool;
+    bool is_bool = typing->operands[3]->dtype == WK_BOOL;
+    bool fit = flags & WK_STEPWISE
+                   ? typing->node->op == WK_OP_attention && kept == 1 << 24 && !(flags & WK_CAUSAL)
+                   : flags < WK_STEPWISE && !is_bool;
     if (fit && flags >= 0 && flags < WK_ATTENTION_FLAGS_END && kept >= 0 && kept <= 1 << 24) return WK_OK;
     return wk_fail(typing->error, WK_BAD_ARGUMENT, "%s: its attributes do not go together", typing->name);
 }
@@ -53,7 +50,7 @@ wk_status wk_infer_attention(const wk_typing *typing) {
     WK_TRY(
         check_operand(typing, 2, query->dtype, (wk_shape){4, {batch, key_heads, keys, value_depth}}, false));
     WK_TRY(check_operand(typing, 3, mask, (wk_shape){4, {batch, heads, queries, keys}}, true));
-    WK_TRY(check_operand(typing, 4, WK_F32, (wk_shape){0}, false));
+    WK_TRY(check_operand(typing, 4, WK_F32, (wk_shape){mask == WK_BOOL, {2}}, false));
     WK_TRY(check_operand(typing, 5, WK_I64, (wk_shape){4, {batch, heads, 1, 1}}, true));
     node->dtype = WK_F32;
     node->shape = output;

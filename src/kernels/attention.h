@@ -24,7 +24,7 @@ enum { WK_OUTPUT, WK_TOTALS, WK_QUERY_GRAD, WK_KEY_GRAD, WK_VALUE_GRAD, WK_ATTEN
 typedef enum {
     WK_NO_MASK,
     WK_ADDED_MASK,   /* float32 */
-    WK_SHOWING_MASK, /* bool: `fill` replaces the score where it is false */
+    WK_SHOWING_MASK, /* bool: the fill, which follows the scale, replaces the score where it is false */
     WK_HIDING_MASK,  /* the same where it is true */
 } wk_mask_kind;
 
@@ -35,7 +35,6 @@ typedef struct {
     int64_t batch, heads, key_heads, queries, keys, depth, value_depth;
     wk_dtype dtype; /* of the query, key and value: float32, float16 or bfloat16 */
     wk_mask_kind mask;
-    float fill; /* negative */
     int32_t kept;
     bool causal;
     bool divides;  /* by the scale; only if stepwise */

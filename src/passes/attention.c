@@ -15,8 +15,8 @@ typedef struct {
     const int *uses;
     wk_id at;   /* walks from the weights back to the scores */
     bool holds; /* once false, `at` means nothing */
-    int64_t flags, fill;
-    wk_id mask, scale;
+    int64_t flags;
+    wk_id mask, scale, fill; /* or WK_NO_VALUE */
 } matcher;
 
 static const wk_node *node_of(const matcher *self, wk_id id) { return &self->graph->nodes[id]; }
@@ -98,10 +98,9 @@ static void skip_mask(matcher *self) {
         self->mask = node->operands[1 - scores];
         descend(self, scores);
     } else if (node->op == WK_OP_select) {
-        int scores = node_of(self, node->operands[1])->op == WK_OP_constant ? 2 : 1;
-        const wk_node *fill = node_of(self, node->operands[3 - scores]);
-        self->holds = self->holds && fill->op == WK_OP_constant && (float)wk_node_number(fill) < 0;
-        if (self->holds) self->fill = fill->attributes[1];
+        int scores = is_product(self, node->operands[1], true) ? 1 : 2;
+        self->fill = node->operands[3 - scores];
+        self->holds = self->holds && wk_shape_count(&node_of(self, self->fill)->shape) == 1;
         self->flags |= scores == 2 ? WK_MASK_HIDES : 0;
         self->mask = node->operands[0];
         descend(self, scores);
@@ -136,14 +135,26 @@ static wk_id add_mask(wk_graph *graph, wk_id mask, const wk_shape *scores) {
     return wk_graph_add_view(graph, mask, &shape, &map);
 }
 
+/* The scale, and with it the fill if there is one. */
+static wk_id add_numbers(wk_rewrite *rewrite, const matcher *found) {
+    wk_graph *to = rewrite->to;
+    const wk_shape scalar = {0};
+    wk_id scale = found->scale == WK_NO_VALUE ? wk_graph_add_constant(to, WK_F32, &scalar, 1)
+                                              : wk_add_reshape(to, rewrite->renamed[found->scale], &scalar);
+    if (found->fill == WK_NO_VALUE) return scale;
+    wk_id twice = wk_graph_add_view(to, scale, &(wk_shape){1, {2}}, &(wk_map){0});
+    return wk_graph_add_update(to, twice, wk_add_reshape(to, rewrite->renamed[found->fill], &scalar),
+                               &(wk_map){.offset = 1});
+}
+
 static wk_id as_floats(wk_graph *graph, wk_id value) {
     return wk_graph_add(graph, WK_OP_cast, 1, &value, 1, (int64_t[]){WK_F32});
 }
 
 /* The attention that this matmul ends, or WK_NO_VALUE. */
 static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *last) {
-    matcher self = {rewrite->from, uses, last->operands[0], uses[last->operands[0]] == 1,
-                    WK_STEPWISE,   0,    WK_NO_VALUE,       WK_NO_VALUE};
+    matcher self = {rewrite->from, uses,        last->operands[0], uses[last->operands[0]] == 1,
+                    WK_STEPWISE,   WK_NO_VALUE, WK_NO_VALUE,       WK_NO_VALUE};
     skip_reshape(&self);
     skip_softmax(&self);
     if (!self.holds) return WK_NO_VALUE;
@@ -169,11 +180,10 @@ static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *la
                        &(wk_shape){4, {batch, heads, keys, last->shape.sizes[last->shape.rank - 1]}}),
         self.mask == WK_NO_VALUE ? wk_graph_add_constant(to, WK_F32, &ones, 0)
                                  : add_mask(to, renamed[self.mask], scores),
-        self.scale == WK_NO_VALUE ? wk_graph_add_constant(to, WK_F32, &(wk_shape){0}, 1)
-                                  : wk_add_reshape(to, renamed[self.scale], &(wk_shape){0}),
+        add_numbers(rewrite, &self),
         wk_graph_add_constant(to, WK_I64, &ones, 0)};
     if (operands[WK_SCORE_MASK] == WK_NO_VALUE) return WK_NO_VALUE;
-    int64_t attributes[] = {self.flags | (self.mask == WK_NO_VALUE ? 0 : WK_MASKED), self.fill, WK_KEEPS_ALL};
+    int64_t attributes[] = {self.flags | (self.mask == WK_NO_VALUE ? 0 : WK_MASKED), WK_KEEPS_ALL};
     return wk_graph_add(to, WK_OP_attention, WK_COUNT_OF(operands), operands, WK_COUNT_OF(attributes),
                         attributes);
 }

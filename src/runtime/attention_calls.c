@@ -24,8 +24,6 @@ void wk_prepare_attention(wk_step *step, const wk_graph *graph, const wk_task *t
     const wk_node *node = &graph->nodes[task->node], *query = &graph->nodes[node->operands[WK_QUERY]];
     const int64_t *values = graph->nodes[node->operands[WK_VALUE]].shape.sizes;
     int64_t flags = node->attributes[WK_ATTENTION_FLAGS];
-    double fill;
-    memcpy(&fill, &node->attributes[WK_ATTENTION_FILL], sizeof fill);
     wk_attention *problem = &step->attention;
     *problem = (wk_attention){.batch = values[0],
                               .heads = query->shape.sizes[1],
@@ -35,7 +33,6 @@ void wk_prepare_attention(wk_step *step, const wk_graph *graph, const wk_task *t
                               .depth = query->shape.sizes[3],
                               .value_depth = values[3],
                               .dtype = query->dtype,
-                              .fill = (float)fill,
                               .kept = (int32_t)node->attributes[WK_ATTENTION_KEPT],
                               .causal = flags & WK_CAUSAL,
                               .divides = flags & WK_DIVIDES,

@@ -33,11 +33,11 @@ static void add_scaled(double *to, double factor, const float *from, int64_t cou
     for (int64_t i = 0; i < count; i++) to[i] += factor * from[i];
 }
 
-static double masked(const wk_attention *problem, double score, float mask) {
+static double masked(const wk_attention *problem, double score, float mask, float fill) {
     if (problem->mask == WK_NO_MASK) return score;
     /* A score vanishes in the rounding of a huge mask. */
     if (problem->mask == WK_ADDED_MASK) return mask < -1e20 ? (float)(score + mask) : score + mask;
-    return (mask != 0) == (problem->mask == WK_HIDING_MASK) ? problem->fill : score;
+    return (mask != 0) == (problem->mask == WK_HIDING_MASK) ? fill : score;
 }
 
 /* Also fills in the row's facts, which the gradients take. */
@@ -50,14 +50,14 @@ static void reference_row(attention_case *test, int64_t batch, int64_t head, int
         at[i] =
             position(test->sizes[i], batch, is_shared ? head / (problem->heads / problem->key_heads) : head,
                      is_shared ? 0 : query);
-        rows[i] = test->values[i] + at[i];
+        rows[i] = test->values[i] + (i == WK_SCALE ? 0 : at[i]);
     }
     double scale = problem->divides ? 1 / (double)*rows[WK_SCALE] : *rows[WK_SCALE], peak = -INFINITY,
            total = 0;
     int64_t reach = problem->causal ? wk_min(problem->keys, wk_round_up(query + 1, 512)) : problem->keys;
     for (int64_t key = 0; key < reach; key++) {
         weights[key] = masked(problem, scale * dot(rows[WK_QUERY], rows[WK_KEY] + key * depth, depth),
-                              rows[WK_SCORE_MASK][key % test->sizes[WK_SCORE_MASK][3]]);
+                              rows[WK_SCORE_MASK][key % test->sizes[WK_SCORE_MASK][3]], rows[WK_SCALE][1]);
         if (problem->causal && key > query) weights[key] = -INFINITY;
         peak = fmax(peak, weights[key]);
     }
@@ -93,7 +93,7 @@ static void fill_mask(attention_case *test) {
     float hidden = (const float[]){-INFINITY, -FLT_MAX, -1e30f}[random_between(0, 2)];
     int64_t before = random_between(0, sizes[3]), after = random_between(0, sizes[3] / 2),
             shift = random_between(0, sizes[3]);
-    test->problem.fill = hidden;
+    test->values[WK_SCALE][1] = random_between(0, 5) ? hidden : 0;
     for (int64_t row = 0; row < count_of(sizes) / sizes[3]; row++) {
         bool is_empty = random_between(0, 30) == 0;
         for (int64_t key = 0; key < sizes[3]; key++) {
@@ -113,7 +113,7 @@ static attention_case make_case(wk_attention problem, bool non_finite) {
                                               {batch, problem.key_heads, keys, problem.depth},
                                               {batch, problem.key_heads, keys, problem.value_depth},
                                               {batch, heads, queries, random_between(0, 9) ? keys : 1},
-                                              {1, 1, 1, 1},
+                                              {2, 1, 1, 1},
                                               {batch, heads, 1, 1},
                                               {batch, heads, queries, problem.value_depth},
                                               {batch, heads, queries, 3}}};

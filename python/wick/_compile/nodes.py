@@ -52,7 +52,7 @@ def is_item(node: Node) -> bool:
 def is_builtin(node: Node) -> bool:
     op = node.target
     return isinstance(op, private.OpOverload) and (
-        op.namespace in ("aten", "prims") or op.name() == "wick::shard"
+        op.namespace in ("aten", "prims") or op.name().startswith(("wick::shard", "wick::attention"))
     )
 
 

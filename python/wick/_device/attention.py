@@ -1,4 +1,4 @@
-"""Attention as one op wherever the CPU makes it one, and with dropout. On a custom device, PyTorch spells it out."""
+"""Attention as one op where the CPU makes it one, or with dropout. PyTorch spells it out on other devices."""
 
 import math
 from typing import Any

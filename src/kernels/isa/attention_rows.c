@@ -13,6 +13,8 @@ void wk_open_sheet(attention_sheet *sheet, int64_t number) {
     sheet->key_head = number % problem->key_heads;
     sheet->group = problem->heads / problem->key_heads;
     sheet->scale = *(const float *)sheet->arrays->operands[WK_SCALE];
+    if (problem->mask >= WK_SHOWING_MASK)
+        sheet->fill = ((const float *)sheet->arrays->operands[WK_SCALE])[problem->strides[WK_SCALE][0]];
     for (int operand = WK_KEY; operand <= WK_VALUE; operand++) {
         const int64_t *strides = problem->strides[operand];
         const void *first = element_at(problem->dtype, sheet->arrays->operands[operand],
@@ -26,7 +28,6 @@ void wk_open_sheet(attention_sheet *sheet, int64_t number) {
 
 typedef uint8_t bvec __attribute__((vector_size(LANES)));
 
-/* A row of the mask. As floats, a bool is 0 where it shows a score and `fill` where it hides one. */
 typedef struct {
     const void *first;
     int64_t stride;
@@ -39,23 +40,23 @@ static mask_row mask_of(const attention_sheet *sheet, const attention_row *row) 
     const int64_t *strides = problem->strides[WK_SCORE_MASK];
     int64_t offset = row_offset(sheet, row, strides) * (problem->mask == WK_ADDED_MASK ? 4 : 1);
     return (mask_row){(const char *)sheet->arrays->operands[WK_SCORE_MASK] + offset, strides[3],
-                      problem->mask, problem->fill};
+                      problem->mask, sheet->fill};
 }
 
-WK_INLINE float mask_element(mask_row mask, int64_t key) {
-    if (mask.kind == WK_ADDED_MASK) return ((const float *)mask.first)[key * mask.stride];
-    return (((const uint8_t *)mask.first)[key * mask.stride] != 0) == (mask.kind == WK_HIDING_MASK)
-               ? mask.fill
-               : 0;
+/* A score, once it is masked. */
+WK_INLINE float masked(mask_row mask, int64_t key, float score) {
+    if (mask.kind == WK_ADDED_MASK) return score + ((const float *)mask.first)[key * mask.stride];
+    bool is_true = ((const uint8_t *)mask.first)[key * mask.stride];
+    return is_true == (mask.kind == WK_HIDING_MASK) ? mask.fill : score;
 }
 
-/* For a whole vector of keys in a dense row. */
-WK_INLINE vec mask_vector(mask_row mask, int64_t key) {
-    if (mask.kind == WK_ADDED_MASK) return vec_load((const float *)mask.first + key);
+/* The same for a whole vector of keys in a dense row. */
+WK_INLINE vec masked_vector(mask_row mask, int64_t key, vec scores) {
+    if (mask.kind == WK_ADDED_MASK) return scores + vec_load((const float *)mask.first + key);
     bvec bytes;
     memcpy(&bytes, (const uint8_t *)mask.first + key, sizeof bytes);
     ivec is_false = __builtin_convertvector(bytes, ivec) == 0;
-    return vec_keep(mask.kind == WK_HIDING_MASK ? ~is_false : is_false, vec_splat(mask.fill));
+    return vec_select(mask.kind == WK_HIDING_MASK ? ~is_false : is_false, vec_splat(mask.fill), scores);
 }
 
 /* The lanes, moved down by `distance` and around. */
@@ -84,16 +85,16 @@ static void trim(attention_row *row, mask_row mask) {
     for (int from_end = 0; from_end < 2; from_end++) {
         int64_t *bound = from_end ? &seen.end : &seen.first, step = from_end ? -1 : 1;
         for (; mask.stride == 1 && seen.end - seen.first >= LANES; *bound += step * LANES) {
-            vec part = mask_vector(mask, *bound - (int64_t)from_end * LANES);
+            vec part = masked_vector(mask, *bound - (int64_t)from_end * LANES, vec_zero());
             if (vec_any(~(part <= HIDING))) break;
             highest = vec_greater(part, highest);
         }
-        for (; seen.first < seen.end && mask_element(mask, *bound - from_end) <= HIDING; *bound += step)
-            highest = vec_greater(vec_splat(mask_element(mask, *bound - from_end)), highest);
+        for (; seen.first < seen.end && masked(mask, *bound - from_end, 0) <= HIDING; *bound += step)
+            highest = vec_greater(vec_splat(masked(mask, *bound - from_end, 0)), highest);
     }
     if (seen.first == seen.end) return;
     row->seen = seen;
-    row->gap = mask_element(mask, seen.first) - greatest_lane(highest);
+    row->gap = masked(mask, seen.first, 0) - greatest_lane(highest);
 }
 
 void wk_list_rows(const attention_sheet *sheet, attention_row *rows, int64_t first, int64_t count) {
@@ -163,14 +164,9 @@ void wk_copy_rows(float *to, int64_t stride, const attention_sheet *sheet, const
 
 static void apply_mask(mask_row mask, float *scores, key_range keys) {
     int64_t key = keys.first;
-    for (; mask.stride == 1 && key + LANES <= keys.end; key += LANES, scores += LANES) {
-        vec score = vec_load(scores), part = mask_vector(mask, key);
-        vec_store(scores, mask.kind == WK_ADDED_MASK ? score + part : vec_select(part != 0, part, score));
-    }
-    for (; key < keys.end; key++, scores++) {
-        float part = mask_element(mask, key);
-        *scores = mask.kind == WK_ADDED_MASK ? *scores + part : part != 0 ? part : *scores;
-    }
+    for (; mask.stride == 1 && key + LANES <= keys.end; key += LANES, scores += LANES)
+        vec_store(scores, masked_vector(mask, key, vec_load(scores)));
+    for (; key < keys.end; key++, scores++) *scores = masked(mask, key, *scores);
 }
 
 /* Sets the scores from `first` up to `padded`, which is a whole number of vectors, to -inf. */

@@ -13,7 +13,7 @@ typedef struct {
     const wk_attention *problem;
     const wk_attention_arrays *arrays;
     int64_t batch, key_head, group; /* `group` heads share the key head */
-    float scale;
+    float scale, fill;
     typed_matrix keys, values;
     uint32_t *words; /* random, with room for a span of keys */
 } attention_sheet;

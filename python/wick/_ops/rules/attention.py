@@ -54,7 +54,7 @@ class _Attention:
         """Ops that share their operands run as one."""
         flags = _CAUSAL * self.is_causal | _MASKED * (self.mask is not None)
         operands = [*self._operands(), *more]
-        return tuple(node(name, *operands, attributes=(flags, 0, self.kept)) for name in names)
+        return tuple(node(name, *operands, attributes=(flags, self.kept)) for name in names)
 
     def forward(self) -> tuple[Value, ...]:
         return self._tiled(("attention", "attention_totals"))
