@@ -59,18 +59,3 @@ wk_status wk_process_execute(wk_program *program, uint64_t values, const wk_argu
     peers->conclude(context);
     return status;
 }
-
-/* Weak stand-ins, which the partitioner's own definitions replace. */
-#pragma GCC diagnostic ignored "-Wunused-parameter"
-__attribute__((weak)) const char *const wk_collective_names[WK_COLLECTIVE_COUNT] = {0};
-__attribute__((weak)) wk_status wk_spmd_compile(const wk_graph *graph, const wk_spmd_request *request,
-                                                const wk_settings *settings, wk_program **program,
-                                                wk_error *error) {
-    return wk_fail(error, WK_INTERNAL, "this build has no partitioner");
-}
-__attribute__((weak)) bool wk_program_is_partitioned(const wk_program *program) { return false; }
-__attribute__((weak)) uint64_t wk_spmd_fingerprint(const wk_program *program) { return 0; }
-__attribute__((weak)) const wk_spmd_cost *wk_spmd_program_cost(const wk_program *program, int local) {
-    return NULL;
-}
-__attribute__((weak)) void wk_spmd_describe(const wk_program *program, wk_text *text) {}
