@@ -86,9 +86,9 @@ def test_a_number_read_from_a_tensor_compiles_nothing_new():
         assert index == 0 or counter("compiles") == 0
 
 
-@pytest.mark.parametrize("size", [0, 2, 5, 40])
-def test_nonzero_of_a_given_size(run, size):
-    x = torch.randn(3, 1, 4).relu()
+@pytest.mark.parametrize(("size", "share"), [(0, 0.5), (3, 0.5), (9, 0.01), (40, 0.5), (400, 0.5)])
+def test_nonzero_of_a_given_size(run, size, share):
+    x = (torch.rand(7, 1, 40) - 1 + share).relu()
     x[0, 0, 0] = torch.nan
 
     def function(x):

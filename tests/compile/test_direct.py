@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from compile_checks import check, compiled, double
 from wick import _torch_private as private
@@ -105,3 +106,17 @@ def test_equal_layers_are_recorded_once(monkeypatch, autograd_traces):
     with torch.no_grad():
         check(model, torch.randn(2, 3, 4))
     assert (len(calls), autograd_traces) == (2, [])
+
+
+def test_symbolic_sizes_cross_a_graph_break():
+    def function(x):
+        y = x + 1
+        torch._dynamo.graph_break()
+        return y * 2
+
+    traces, x = CompileCounterWithBackend("wick"), torch.randn(4)
+    torch._dynamo.mark_dynamic(x, 0)
+    steady = torch.compile(function, backend=traces)
+    for each in (x, torch.randn(7)):
+        check(function, each, through=steady)
+    assert traces.frame_count == 2

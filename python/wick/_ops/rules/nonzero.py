@@ -3,16 +3,20 @@
 import torch
 
 from wick._ops import ir
-from wick._ops.nesting import call
-from wick._ops.registry import aten, lowers
+from wick._ops.registry import lowers
+from wick._ops.rules.scans import scan
+from wick._ops.rules.sorting import search
 from wick._ops.values import Value, constant, need, node, row_major
 
 
 def _positions(is_hit: Value, size: int) -> Value:
     """The first `size` row-major positions at which it holds; -1 past the last."""
     hits = ir.reshape(is_hit, (is_hit.count,))
-    number = call(aten("cumsum"), hits, 0)
-    place = ir.select(hits & (number <= size), number - 1, size)
+    number = scan("cumsum", hits.to(torch.int32 if max(hits.count, size) < 2**31 else torch.int64), 0)
+    if size * hits.count.bit_length() < hits.count:  # a search for each hit costs less than one more pass
+        found = search(number, ir.iota(size).to(number.dtype), right=True)
+        return ir.select(found < hits.count, found, -1)
+    place = ir.select(hits & (number <= size), number - 1, size).to(torch.int64)
     every = ir.scatter(
         constant(-1, torch.int64, (size + 1,)), ir.iota(hits.count), place, (0,), accumulate=False
     )
