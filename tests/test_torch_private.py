@@ -1,7 +1,10 @@
 """Each private PyTorch name in wick._torch_private still does what Wick needs of it."""
 
+import functools
+
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import wick
 from wick import _native
@@ -186,7 +189,25 @@ def test_a_trace_tells_whether_its_outputs_need_more_work():
     facts = []
     for function in (lambda x: x + 1, lambda x: x.t(), lambda x: x.add_(1) * 2):
         trace(function, torch.ones(2, 2), fw_compiler=lambda _: facts.append(private.finish_trace()))
-    assert [fact.has_epilogue for fact in facts] == [False, True, True]
+    assert [(fact.has_epilogue, fact.versioned_inputs) for fact in facts] == [
+        (False, []),
+        (True, []),
+        (False, [0]),
+    ]
+
+
+def test_ends_in_a_break_tells_a_functions_last_graph():
+    ends = []
+
+    def function(x):
+        y = x + 1
+        torch._dynamo.graph_break()
+        return y * 2
+
+    torch.compile(function, backend=lambda module, _: ends.append(private.ends_in_a_break(module)) or module)(
+        torch.ones(1)
+    )
+    assert ends == [True, False]
 
 
 def test_a_modules_own_tensors_are_counted():
@@ -241,3 +262,71 @@ def test_symbols_in_gives_the_variables_of_sizes():
 
     torch.compile(lambda x: x.repeat(2, 1).view(-1), backend=backend, dynamic=True)(torch.ones(5, 7))
     assert found[0] == found[1] and len(found[0]) == 2 and not found[2]
+
+
+def in_backend(inspect, function, *arguments, **keywords):
+    """What `inspect` gives for Dynamo's nodes, asked while the backend runs."""
+    found = []
+
+    def backend(module, _):
+        found.append(inspect(list(module.graph.nodes)))
+        return module
+
+    torch.compile(function, backend=backend, **keywords)(*arguments)
+    return found[0]
+
+
+def test_a_sizes_expression_can_be_taken_apart_and_evaluated():
+    def evaluate(expression):
+        if isinstance(expression, int):
+            return expression
+        parts = private.take_apart(expression)
+        return functools.reduce(parts[0], map(evaluate, parts[1])) if parts else 7
+
+    def inspect(nodes):
+        return [evaluate(private.expression_of(size)) for size in private.dynamo_example(nodes[-2]).shape]
+
+    def function(x):
+        n = x.shape[0]
+        return x.new_empty(n * n * 2 + 1, n // 2, n % 4, torch.sym_max(n, 9), torch.sym_min(n, 9), 3)
+
+    assert in_backend(inspect, function, torch.ones(7), dynamic=True) == [99, 3, 3, 9, 7, 3]
+
+
+def test_ops_on_dynamos_examples_can_be_watched():
+    def inspect(nodes):
+        seen = []
+
+        def note(op, args, kwargs):
+            seen.append(op.name())
+            return op(*args, **kwargs)
+
+        x = private.dynamo_example(nodes[0])
+        with private.faking(x), private.watched(note):
+            result = torch.nn.functional.linear(x, x)
+        return private.is_fake(result), [name for name in seen if name.startswith("aten")]
+
+    assert in_backend(inspect, lambda x: x + 1, torch.ones(2, 2)) == (True, ["aten::t", "aten::mm"])
+    assert not private.is_fake(torch.ones(1))
+    assert private.is_composite(torch.ops.aten.linear.default) and not private.is_composite(
+        torch.ops.aten.mm.default
+    )
+
+
+def test_is_state_tells_parameters_from_other_inputs():
+    def inspect(nodes):
+        return sorted(private.is_state(node) for node in nodes if node.op == "placeholder")
+
+    assert in_backend(inspect, torch.nn.Linear(2, 2), torch.ones(2)) == [False, True, True]
+
+
+def test_is_transforming_sees_a_transform():
+    seen = [private.is_transforming()]
+    torch.func.vmap(lambda x: seen.append(private.is_transforming()) or x)(torch.ones(2))
+    assert seen == [False, True]
+
+
+def test_plain_kernel_calls_a_branch_under_any_mode():
+    cond = private.plain_kernel(torch.ops.higher_order.cond)
+    with FlopCounterMode(display=False):
+        assert cond(False, torch.neg, torch.abs, (torch.tensor(2),)) == 2

@@ -32,7 +32,7 @@ class Caller:
         self.no_grad: Callable[[], Any] = torch.no_grad
 
     def first_call(self, workload: str, backend: str) -> tuple[float, Any]:
-        """The seconds from a plain model to its first result. Of the imports, only the backend's own count."""
+        """The seconds from a plain model to its first result. Only the backend's own imports count."""
         importlib.import_module("torch._dynamo")
         model, inputs = WORKLOADS[workload].build()
         start = time.perf_counter()

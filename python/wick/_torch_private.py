@@ -336,6 +336,11 @@ def dynamo_example(node: Node) -> object:
     return node.meta.get("example_value")
 
 
+def ends_in_a_break(module: GraphModule) -> bool:
+    """Whether Dynamo goes on with the same function in another graph."""
+    return bool(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False))
+
+
 def lifted_state_count(module: GraphModule) -> int:
     """How many of the module's own tensors AOTAutograd puts before its inputs."""
     return len(
@@ -399,6 +404,7 @@ class TraceFacts(NamedTuple):
     state_inputs: list[int]  # the parameters and buffers among the graph's inputs
     mutated_inputs: list[bool]
     visible_output_count: int  # the forward graph's further outputs are saved for the backward pass
+    versioned_inputs: list[int]  # those that the graph itself writes, and whose version must show that
     has_epilogue: bool  # whether AOTAutograd has more to do after the graph than to return its outputs
 
 
@@ -410,14 +416,19 @@ def finish_trace() -> TraceFacts:
     metadata.bw_donated_idxs = []
     mutated = [bool(info.mutates_data) for info in metadata.input_info]
     has_epilogue = bool(
-        any(info.mutation_type.name != "NOT_MUTATED" for info in metadata.input_info)
+        any(
+            info.mutation_type.name == "MUTATED_OUT_GRAPH" or info.mutates_metadata
+            for info in metadata.input_info
+        )
         or any(info.output_type.name != "non_alias" for info in metadata.output_info)
         or metadata.num_forward != metadata.num_outputs
-        or metadata.dynamic_outputs
         or metadata.grad_enabled_mutation is not None
         or any(hasattr(info.raw_type, "__tensor_flatten__") for info in metadata.output_info)
     )
-    return TraceFacts(list(metadata.static_input_indices), mutated, metadata.num_forward, has_epilogue)
+    versioned = list(metadata.mutated_graph_handled_indices_seen_by_autograd)
+    return TraceFacts(
+        list(metadata.static_input_indices), mutated, metadata.num_forward, versioned, has_epilogue
+    )
 
 
 def is_tangent(node: Node) -> bool:
@@ -496,7 +507,7 @@ def is_backward_entry(frame: FrameType | None) -> bool:
 def replace_lazy_bindings(
     functions: Mapping[str, Callable[..., Any]], wrap_extract: Callable[[Any], Callable[..., Any]]
 ) -> None:
-    """Puts these in place of the C++ functions behind `torch._lazy`, and wraps its `extract_compiled_graph`."""
+    """Puts these in place of the C++ functions of `torch._lazy`, and wraps its `extract_compiled_graph`."""
     from torch._lazy import extract_compiled_graph as extracting
 
     for module in (torch._C._lazy, torch._C._lazy_ts_backend):

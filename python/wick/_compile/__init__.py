@@ -35,7 +35,7 @@ def backend(
         return partial(_run_eagerly, module, f"graph on {foreign}")
     private.drop_guarded_floats()
     with _stats.compiling():
-        traced = direct.trace(module)
+        traced = None if _hands_on_symbolic_sizes(module) else direct.trace(module)
     if traced:
         return graphs.inference_plan(*traced, parsed)
     return _through_autograd(module, example_inputs, parsed)
@@ -58,8 +58,28 @@ def _through_autograd(
     if not all(map(_is_ordinary, nodes.tensors_in(examples))):
         return compiled
     if compiler.whole and _needs_no_prologue(module, examples, compiler.whole[1]):
-        return compiler.whole[0]
+        written = tuple(compiler.mutated_inputs)
+        if not any(written):
+            return compiler.whole[0]
+        if not _native.overlap(examples, written):
+            compiled = _counting_versions(compiler.whole[0], compiler.versioned_inputs)
     return _guard_against_overlap(compiled, module, examples, compiler.mutated_inputs)
+
+
+def _counting_versions(run: Callable[..., Any], written: Sequence[int]) -> Callable[..., Any]:
+    """Autograd must notice that a tensor which it has saved is overwritten."""
+
+    def counting(*arguments: Any) -> Any:
+        torch.autograd.graph.increment_version([arguments[index] for index in written])
+        return run(*arguments)
+
+    return counting
+
+
+def _hands_on_symbolic_sizes(module: GraphModule) -> bool:
+    """AOTAutograd marks such results, which saves Dynamo a trace of the next graph with static sizes."""
+    outputs = [private.dynamo_example(node) for node in module.graph.output_node().all_input_nodes]
+    return private.ends_in_a_break(module) and not all(map(nodes.is_static, nodes.tensors_in(outputs)))
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
@@ -73,6 +93,7 @@ def _needs_no_prologue(module: GraphModule, examples: tuple[Any, ...], input_cou
     return (
         input_count == len(examples)
         and private.lifted_state_count(module) == 0
+        and not _hands_on_symbolic_sizes(module)
         and not any(isinstance(example, list | tuple | dict) for example in examples)
         and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         and not torch.is_autocast_enabled("cpu")

@@ -20,6 +20,7 @@ class Compiler:
     def __init__(self, options: Options) -> None:
         self._options = options
         self.mutated_inputs: Sequence[bool] = ()
+        self.versioned_inputs: Sequence[int] = ()
         # An inference graph whose outputs need no more work, with the number of its inputs.
         self.whole: tuple[_native.Plan, int] | None = None
 
@@ -54,7 +55,7 @@ class Compiler:
 
     def _finish_trace(self) -> private.TraceFacts:
         trace = private.finish_trace()
-        self.mutated_inputs = trace.mutated_inputs
+        self.mutated_inputs, self.versioned_inputs = trace.mutated_inputs, trace.versioned_inputs
         return trace
 
     def _compile(self, module: GraphModule, any_layout: Collection[Node]) -> Boxed:
