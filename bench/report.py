@@ -51,7 +51,7 @@ def result_row(result: Result, eager: Result | None, machine: Machine) -> dict[s
 def workload_section(name: str, results: Sequence[Result], machine: Machine) -> Iterable[str]:
     workload = WORKLOADS[name]
     yield f"### {workload.title} (`{name}`)"
-    yield f"Times are for {workload.kind.value}."
+    yield f"Times are for {workload.kind.value}. {workload.note}".rstrip()
     measured = [result for result in results if not result.failure]
     eager = next((result for result in measured if result.runner == "eager"), None)
     if rows := [result_row(result, eager, machine) for result in measured]:

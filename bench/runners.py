@@ -81,10 +81,8 @@ def lazy(_: Variant) -> Engine:
     return Engine(device=torch.device("lazy"), sync=mark_step)
 
 
-def wick_backend(_: Variant, frozen: bool) -> Engine:
-    return Engine(
-        compile=partial(torch.compile, backend="wick", options={"freeze": True} if frozen else None)
-    )
+def wick_backend(_: Variant, **options: bool) -> Engine:
+    return Engine(compile=partial(torch.compile, backend="wick", options=options or None))
 
 
 def wick_device(_: Variant) -> Engine:
@@ -128,7 +126,8 @@ RUNNERS = {
     "inductor-frozen": Runner(partial(inductor, frozen=True), INDUCTOR_MODULES, INDUCTOR_SETTINGS),
     "onnxruntime": Runner(onnx_runtime, ("onnxruntime", "onnxscript", "torch._dynamo")),
     "lazy": Runner(lazy, ("torch._lazy.ts_backend",), TORCH_SETTINGS),
-    "wick": Runner(partial(wick_backend, frozen=False), BACKEND_MODULES, OPTIMIZER_SETTING),
-    "wick-frozen": Runner(partial(wick_backend, frozen=True), BACKEND_MODULES),
+    "wick": Runner(wick_backend, BACKEND_MODULES, OPTIMIZER_SETTING),
+    "wick-frozen": Runner(partial(wick_backend, freeze=True), BACKEND_MODULES),
+    "wick-fused-random": Runner(partial(wick_backend, fused_random=True), BACKEND_MODULES, OPTIMIZER_SETTING),
     "wick-device": Runner(wick_device, ("wick",)),
 }

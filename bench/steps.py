@@ -81,7 +81,13 @@ class Training:
         return torch.cat([parameter.detach().cpu().flatten() for parameter in self.model.parameters()])
 
     def restart(self, initial: nn.Module) -> None:
-        """Goes back to the first step: runners take different numbers of steps, and drift apart."""
+        """Goes back to the first step: runners take different numbers of steps, and drift apart.
+        They draw different masks too, so dropout ends here."""
+        for module in self.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+            elif isinstance(module, nn.MultiheadAttention):
+                module.dropout = 0.0
         self.model.load_state_dict(initial.state_dict())
         for state in self.optimizer.state.values():
             state["momentum_buffer"].zero_()

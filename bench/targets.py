@@ -110,6 +110,24 @@ def judge_training(judge: Judge) -> None:
         judge.metric(runner, "late_compiles", "compiles after the third step", 0)
 
 
+def judge_encoder(judge: Judge) -> None:
+    for runner in ("wick", "wick-fused-random", "wick-device"):
+        judge.speed_up(runner, DEFAULT_PEERS, 1.3)
+        judge.metric(runner, "fallbacks", "fallbacks", 0)
+
+
+def judge_attention(judge: Judge, results: Sequence[Result]) -> None:
+    shorter = Judge("attention-2048", results)
+    for runner in filter(judge.ran, ("wick", "wick-device")):
+        judge.metric(runner, "fallbacks", "fallbacks", 0)
+        if judge.workload == shorter.workload:
+            judge.speed_up(runner, ["eager"], 1.2)
+        elif shorter.ran(runner):
+            # Twice is linear, and four times quadratic. A tenth is allowed for noise.
+            ratio = judge.results[runner].working_memory / max(1, shorter.results[runner].working_memory)
+            judge.at_most(2.2, f"{runner}: working memory over that for half as many tokens", ratio)
+
+
 def judge_gemm(judge: Judge, machine: Machine) -> None:
     for runner in filter(judge.ran, ("wick", "wick-frozen")):
         result = judge.results[runner]
@@ -152,6 +170,10 @@ def verdicts(results: Sequence[Result], machine: Machine) -> Iterator[Verdict]:
         if name == "gated-softmax":
             for runner in ("wick", "wick-device"):
                 judge.speed_up(runner, ["inductor"], 1.2)
+        if name == "train-encoder":
+            judge_encoder(judge)
+        if name.startswith("attention"):
+            judge_attention(judge, results)
         if name.startswith("gemm"):
             judge_gemm(judge, machine)
         if judge.ran("wick-device"):

@@ -34,6 +34,7 @@ class Workload:
     runners: tuple[str, ...]
     # The least traffic that a call needs, for a workload that memory limits.
     bytes_moved: int = 0
+    note: str = ""
 
 
 def vision(name: str, batch: int) -> Built:
@@ -59,6 +60,26 @@ def vision_training(name: str, batch: int) -> Built:
         if isinstance(module, nn.Dropout):
             module.p = 0.0  # The runners draw different masks, so their results could not be compared.
     return Classifier(network).train(), (images, torch.randint(1000, (batch,)))
+
+
+class CausalAttention(nn.Module):
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+
+def causal_attention(tokens: int) -> Built:
+    return CausalAttention(), tuple(torch.randn(3, 1, 12, tokens, 64).unbind())
+
+
+class Encoder(nn.Module):
+    """With PyTorch's default dropout of 0.1, and a loss."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True), 4)
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return nn.functional.mse_loss(self.layers(x), target)
 
 
 def gemm(size: int) -> Built:
@@ -166,6 +187,25 @@ WORKLOADS = {
                 ("gpt2", "GPT-2", language.GPT2, 123_653_376),
                 ("smollm", "SmolLM2-135M", language.SMOLLM, 134_515_008),
             )
+        ),
+        Workload(
+            "train-encoder",
+            "nn.TransformerEncoder training, 4 layers of width 256, 8×128 tokens",
+            Kind.TRAINING,
+            lambda: (Encoder(), (torch.randn(8, 128, 256), torch.randn(8, 128, 256))),
+            (*TRAINERS, "wick-fused-random"),
+            note="`wick` draws its dropout from eager's generator; `wick-fused-random` and `wick-device` from the "
+            "fused one. Results are compared on one more step, without dropout.",
+        ),
+        *(
+            Workload(
+                f"attention-{tokens}",
+                f"Causal attention, 12 heads of 64, {tokens:,} tokens",
+                Kind.KERNEL,
+                partial(causal_attention, tokens),
+                ("eager", "wick", "wick-device"),
+            )
+            for tokens in (2048, 4096)
         ),
         *(
             Workload(

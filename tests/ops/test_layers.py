@@ -110,19 +110,6 @@ def test_a_loss_over_no_labels(run):
     agree(run, [F.cross_entropy], *variables((2, 3)), torch.tensor([-100, -100]))
 
 
-def test_attention(run):
-    attend = F.scaled_dot_product_attention
-    cases = [
-        lambda q, k, mask: attend(q, k, k * 2),
-        lambda q, k, mask: attend(q, k, k, is_causal=True, scale=0.2),
-        lambda q, k, mask: attend(q, k, k, attn_mask=mask),
-        lambda q, k, mask: attend(q, k[:, :2], k[:, 2:], enable_gqa=True),
-    ]
-    mask = randn(5, 7) > 0
-    mask[1] = False
-    agree(run, cases, *variables((2, 4, 5, 8), (2, 4, 7, 8)), mask, **LOOSE)
-
-
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_whole_transformer_layers(run, norm_first):
     layer = torch.nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)

@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 
 from wick import _native, _stats
 from wick import _torch_private as private
-from wick._compile import direct, draws, graphs, nodes, partition
+from wick._compile import attention, direct, draws, graphs, nodes, partition
 from wick._compile.options import Options, parse
 
 __all__ = ["backend"]
@@ -34,6 +34,8 @@ def backend(
         _warn_once(foreign)
         return partial(_run_eagerly, module, f"graph on {foreign}")
     private.drop_guarded_floats()
+    if all(map(_is_ordinary, nodes.tensors_in(example_inputs))):
+        attention.keep_whole(module, parsed.fused_random)
     with _stats.compiling():
         traced = None if _hands_on_symbolic_sizes(module) else direct.trace(module)
     if traced:
