@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from torch_xla import runtime
-from torch_xla.utils.utils import getenv_as
+from wick.spmd import _devices
 
 # Set in the processes that `spawn` starts: the file through which they meet.
 _STORE_VARIABLE = "_WICK_XLA_STORE"
@@ -93,8 +93,8 @@ def _run_replica(
 
 
 def timeout() -> timedelta:
-    """How long a replica waits for the others."""
-    return timedelta(seconds=getenv_as("WICK_TIMEOUT", float, 1800.0))
+    """How long a replica waits for the others: as long as a device of `wick.spmd` does."""
+    return _devices._timeout()
 
 
 def store(timeout: timedelta) -> dist.Store:

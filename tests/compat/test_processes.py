@@ -1,5 +1,6 @@
 """Starting programs under each interface, and the suites that run there."""
 
+import importlib.metadata
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,11 @@ PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:xdist")
 
 def test_the_torch_xla_suite(python, layer):
     assert " passed" in python(*PYTEST, HERE / "as_xla", path=[layer])
+
+
+def test_the_layer_asks_for_this_release_of_wick(layer):
+    (installed,) = importlib.metadata.distributions(path=[str(layer)])
+    assert installed.requires == [f"torch-wick=={importlib.metadata.version('torch-wick')}"]
 
 
 def test_the_torch_lazy_suite(python):

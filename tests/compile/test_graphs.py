@@ -5,10 +5,12 @@ import warnings
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import wick
 from compile_checks import check, compiled, counter
+from wick._compile import backend
 
 
 def test_a_function_is_one_program_compiled_once():
@@ -105,6 +107,20 @@ def test_graphs_on_other_devices_run_in_pytorch_with_one_warning():
     assert [(result.device.type, result.shape) for result in results] == [("meta", (3,)), ("meta", (3, 3))]
     assert sum("wick" in str(warning.message) for warning in caught) == 1
     assert wick.metrics.fallbacks() == {"graph on meta": 2}
+
+
+def test_a_graph_on_cuda_tensors_stays_on_their_device():
+    """With fake tensors, which need no GPU."""
+    module = torch.fx.symbolic_trace(lambda x, scale: (x.relu() * scale).sum(0))
+    with FakeTensorMode(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        examples = torch.empty(2, 3, device="cuda:0"), torch.empty(())
+        for node, example in zip(module.graph.nodes, examples, strict=False):
+            node.meta["example_value"] = example
+        results = [backend(module, examples)(*examples) for _ in range(2)]
+    assert [(result.device, result.shape) for result in results] == [(examples[0].device, (3,))] * 2
+    assert sum("graphs with cuda tensors run in PyTorch" in str(warning.message) for warning in caught) == 1
+    assert wick.metrics.fallbacks() == {"graph on cuda": 2}
 
 
 def test_threads_share_a_compiled_function():

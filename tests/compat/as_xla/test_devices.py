@@ -1,6 +1,5 @@
 """Devices, seeds, and what the layer lacks."""
 
-import importlib
 import pickle
 
 import pytest
@@ -112,4 +111,3 @@ def test_a_missing_name_says_what_to_use(statement, error, advice):
 
 def test_missing_names_can_be_probed():
     assert not hasattr(xm, "unheard_of")
-    assert importlib.metadata.version("torch-wick-xla") == importlib.metadata.version("torch-wick")
