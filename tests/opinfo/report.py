@@ -104,7 +104,10 @@ def _fallbacks(records):
                 by_entry[job.entry][job.front_end].add(part)
     rows = defaultdict(list)
     for name, parts in sorted(by_entry.items()):
-        cells = [", ".join(sorted(parts[front_end])) or "native" for front_end in FRONT_ENDS]
+        cells = [
+            ", ".join(sorted(parts[end])) or ("native" if (name, "float32", end) in records else "not run")
+            for end in FRONT_ENDS
+        ]
         rows[ENTRIES[name].family or "other", *cells].append(name)
     heading = ["Family", "On the device", "Under `torch.compile`", "Entries"]
     return _table(heading, [[*key, _quoted(names)] for key, names in sorted(rows.items())])
