@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=["compile", "device"])
+def front_end(request):
+    return request.param
