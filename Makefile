@@ -27,7 +27,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
 COMPILE := $(BIN)/cmake --build
 WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheels
 
-.PHONY: help demo test lint format sanitize cross avx512 fuzz conformance opinfo bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint format sanitize cross avx512 fuzz conformance models opinfo bench wheel build clean configure cross-compiler
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
@@ -69,7 +69,7 @@ avx512: $(VENV)/.installed ## Run the C tests with AVX-512 emulated on AVX2
 	$(CTEST) build/avx512
 
 fuzz: build ## Run the slow sweeps
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m slow --ignore tests/models --ignore tests/examples $(ARGS)
 
 # The torch_xla layer stays out of .venv, where its presence would change what Transformers does.
 conformance: build ## Run the torch_xla and torch._lazy suites in CONFORMANCE; ARGS names some
@@ -80,6 +80,10 @@ else
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target build/compat ./compat
 	PYTHONPATH=$(CURDIR)/build/compat $(CONFORMANCE)/run $(ARGS)
 endif
+
+models: build ## Run pretrained Hugging Face models and the examples on them; downloads 2.3 GB
+	-@scripts/system-packages espeak-ng
+	$(BIN)/pytest -m slow tests/models tests/examples $(ARGS)
 
 opinfo: build ## Check PyTorch's operator samples on both front ends; ARGS=--help lists the options
 	@PYTHONPATH=tests OMP_WAIT_POLICY=passive $(BIN)/python -m opinfo $(ARGS)

@@ -330,3 +330,25 @@ def test_plain_kernel_calls_a_branch_under_any_mode():
     cond = private.plain_kernel(torch.ops.higher_order.cond)
     with FlopCounterMode(display=False):
         assert cond(False, torch.neg, torch.abs, (torch.tensor(2),)) == 2
+
+
+def test_follow_profiler_hands_over_ranges_while_it_records():
+    told = []
+    private.follow_profiler(told.append)
+    with torch.profiler.profile() as profile, told[-1]("a range"):
+        pass
+    assert told[0] is None and told[-1] is None
+    assert "a range" in [event.name for event in profile.events()]
+
+
+def test_graph_break_of_gives_the_line_of_a_break():
+    def broken(x):
+        y = x + 1
+        torch._dynamo.graph_break()
+        return y * 2
+
+    found = []
+    torch.compile(broken, backend=lambda module, _: found.append(private.graph_break_of(module)) or module)(
+        torch.ones(1)
+    )
+    assert found[0][1][-1] == (__file__, broken.__code__.co_firstlineno + 2) and found[1] is None

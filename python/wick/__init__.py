@@ -7,9 +7,11 @@ import importlib
 from types import ModuleType
 
 from wick import metrics
+from wick._debug.explanation import explain
+from wick._debug.profiler import profile
 from wick._device import device, sync
 
-__all__ = ["device", "metrics", "sync"]
+__all__ = ["device", "explain", "metrics", "profile", "sync"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -115,6 +115,29 @@ def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> N
         vars(module)["_engine_run_backward"] = wrapped
 
 
+def follow_profiler(tell: Callable[[Any], None]) -> None:
+    """While torch.profiler records, `tell` has been given the C type of its ranges; else None."""
+    profiler = torch.autograd.profiler
+    set_enabled = profiler._set_is_profiler_enabled
+
+    def set_and_tell(enable: bool) -> None:
+        set_enabled(enable)
+        tell(torch._C._profiler._RecordFunctionFast if enable else None)
+
+    vars(profiler)["_set_is_profiler_enabled"] = set_and_tell
+    set_and_tell(profiler._is_profiler_enabled)
+
+
+def graph_break_of(module: GraphModule) -> tuple[str, list[tuple[str, int]]] | None:
+    """If one of Dynamo's graphs ends in a break: why, and the files and lines that led there."""
+    found = getattr(module, "compile_subgraph_reason", None)
+    if found is None or not found.graph_break:
+        return None
+    return found.reason.strip().partition("\n")[0], [
+        (frame.filename, frame.lineno) for frame in found.user_stack
+    ]
+
+
 def prepare_printed_tensors(prepare: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """The elements that `repr` shows of a tensor are those of `prepare(tensor)`."""
     original: Any = torch._tensor_str._tensor_str

@@ -95,8 +95,9 @@ wk_id wk_graph_add(wk_graph *graph, wk_op op, int operand_count, const wk_id *op
                     .attributes = attributes,
                     .origin = graph->node_count};
     for (int i = 0; i < operand_count && i < WK_MAX_OPERANDS; i++) node.operands[i] = operands[i];
-    return wk_infer(graph, &node, &graph->error) == WK_OK ? wk_graph_import(graph, &node, NULL)
-                                                          : failed(graph);
+    if (wk_infer(graph, &node, &graph->error) != WK_OK) return failed(graph);
+    node.source = graph->source || !operand_count ? graph->source : graph->nodes[operands[0]].source;
+    return wk_graph_import(graph, &node, NULL);
 }
 
 /* Adds a node with the attributes [first, sizes..., strides...]. */
@@ -188,6 +189,7 @@ wk_status wk_graph_inline(wk_graph *graph, const wk_graph *fragment, const wk_id
             return WK_NO_MEMORY;
         }
         graph->nodes[renamed[id]].origin = renamed[id];
+        if (!fragment->nodes[id].source) graph->nodes[renamed[id]].source = graph->source;
     }
     for (int i = 0; i < fragment->output_count; i++) outputs[i] = renamed[fragment->outputs[i].value];
     return WK_OK;

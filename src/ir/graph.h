@@ -42,6 +42,7 @@ typedef struct {
     unsigned epilogue; /* WK_WITH_ bits; only the epilogue pass sets this and `activation` */
     wk_op activation;  /* ends the epilogue, unless it is WK_OP_input */
     wk_id origin;      /* the node of the caller's graph that this one came from */
+    int source;        /* the front end's number for the line of the user's that made it, or 0 */
 } wk_node;
 
 typedef enum {
@@ -66,6 +67,7 @@ struct wk_graph {
     int written_count;
     int node_count, input_count, output_count;
     int node_capacity, input_capacity, output_capacity;
+    int source;     /* for the nodes that are added next; with 0, each takes its first operand's */
     wk_error error; /* the last failure of a call below; a failed call leaves the graph as it was */
 };
 

@@ -28,14 +28,18 @@ static void print_attributes(wk_text *text, const wk_graph *graph, const wk_node
     }
 }
 
-void wk_print_node(wk_text *text, const wk_graph *graph, wk_id id) {
+void wk_print_op(wk_text *text, const wk_node *node) {
     static const char *const parts[] = {"bias", "scale_shift", "residual", "clamp"};
-    const wk_node *node = &graph->nodes[id];
-    wk_text_add(text, "%%%d: %s%s = %s", id, wk_dtype_name(node->dtype), wk_shape_text(&node->shape).text,
-                wk_ops[node->op].name);
+    wk_text_add(text, "%s", wk_ops[node->op].name);
     for (int i = 0; i < WK_COUNT_OF(parts); i++)
         if (node->epilogue >> i & 1) wk_text_add(text, "+%s", parts[i]);
     if (node->activation != WK_OP_input) wk_text_add(text, "+%s", wk_ops[node->activation].name);
+}
+
+void wk_print_node(wk_text *text, const wk_graph *graph, wk_id id) {
+    const wk_node *node = &graph->nodes[id];
+    wk_text_add(text, "%%%d: %s%s = ", id, wk_dtype_name(node->dtype), wk_shape_text(&node->shape).text);
+    wk_print_op(text, node);
     for (int i = 0; i < node->operand_count; i++) wk_text_add(text, " %%%d", node->operands[i]);
     print_attributes(text, graph, node);
 }

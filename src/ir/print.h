@@ -11,4 +11,7 @@ void wk_print_node(wk_text *text, const wk_graph *graph, wk_id id);
 /* A map as "@offset+[strides]". */
 void wk_print_map(wk_text *text, int rank, const wk_map *map);
 
+/* The node's op, with its epilogue. */
+void wk_print_op(wk_text *text, const wk_node *node);
+
 #endif

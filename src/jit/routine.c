@@ -7,6 +7,7 @@
 #include "base/numbers.h"
 #include "base/os.h"
 #include "jit/section.h"
+#include "jit/symbols.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -73,6 +74,7 @@ static wk_routine *install(const wk_draft *draft) {
     routine->lanes = wk_draft_lanes(draft);
     for (size_t i = 0; i < count; i++) routine->pool[i] = draft->pool[i / words];
     all_bytes += bytes;
+    wk_name_code(code, routine->code_bytes, draft->source);
     return routine;
 }
 

@@ -26,6 +26,7 @@ static wk_step *add_step(assembler *self, int t, int place_count) {
     int index = program->step_count++;
     self->places[index] = WK_NEW(self->arena, pending_place, place_count);
     self->scratch[index] = (wk_buffer){.first = t, .last = t};
+    program->steps[index].task = t;
     program->steps[index].place_count = place_count;
     program->steps[index].places = WK_NEW(&program->arena, wk_place, place_count);
     return &program->steps[index];
@@ -41,6 +42,7 @@ static void add_copy(assembler *self, int t, wk_id value, const wk_buffer *from,
     wk_loop loop = {node->shape, 0, 2, 2, (wk_access[]){access, access}, instructions};
     wk_step *step = add_step(self, t, 2);
     pending_place *places = self->places[step - self->program->steps];
+    step->is_copy = true;
     places[0].buffer = from;
     places[1].buffer = to;
     wk_prepare_loop(step, &loop, self->program->target, &self->program->arena);

@@ -12,12 +12,13 @@ static wk_memo programs = {.byte_limit = WK_PROGRAM_CACHE_BYTES, .drop = drop_pr
 static void spell(wk_key *key, const wk_graph *graph, const wk_settings *settings) {
     wk_key_add(key, settings->target.isa);
     wk_key_add(key, settings->target.threads);
-    wk_key_add(key, settings->disabled_passes);
+    wk_key_add(key, (int64_t)settings->describes << 32 | settings->disabled_passes);
     wk_key_add(key, graph->node_count);
     for (const wk_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
         wk_key_add(key, (int64_t)node->op << 32 | node->attribute_count);
         for (int i = 0; i < node->operand_count; i++) wk_key_add(key, node->operands[i]);
         wk_key_append(key, node->attributes, node->attribute_count);
+        if (settings->describes) wk_key_add(key, node->source);
     }
     for (int i = 0; i < graph->output_count; i++) {
         const wk_graph_output *output = &graph->outputs[i];

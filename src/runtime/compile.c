@@ -4,7 +4,7 @@
 #include "ir/infer.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
-#include "runtime/step.h"
+#include "runtime/describe.h"
 
 static void verify(const wk_graph *graph, wk_arena *arena) {
     wk_error error;
@@ -53,6 +53,7 @@ static void compile(wk_arena *arena, void *context) {
     wk_schedule schedule = {0};
     wk_build_schedule(&schedule, self->graph, self->settings, arena);
     wk_assemble(self->program, &schedule, !(self->settings->disabled_passes >> WK_PASS_PLAN & 1), arena);
+    if (self->settings->describes) self->program->description = wk_describe(self->program, &schedule);
     lasting->escape = NULL;
     lasting->error = NULL;
 }

@@ -5,7 +5,8 @@
 #include "base/text.h"
 #include "passes/schedule.h"
 
-/* Whether WICK_DEBUG holds `topic`: "ir" or "times". */
+wk_status wk_debug_check_setting(wk_error *error);
+/* Whether WICK_DEBUG holds that word. */
 bool wk_debugs(const char *topic);
 /* Prints the graph under this title, if "ir" is asked for. */
 void wk_debug_graph(const char *title, const wk_graph *graph);

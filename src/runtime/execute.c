@@ -3,10 +3,10 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/os.h"
+#include "runtime/observe.h"
 #include "runtime/pool.h"
 #include "runtime/step.h"
 #include <inttypes.h>
-#include <stdio.h>
 
 static void *address_of(const wk_run_state *self, wk_place place) {
     char *base = place.region == WK_IN_ARENA   ? self->arena
@@ -37,23 +37,13 @@ static void find_scratch(const wk_program *program, const wk_run_state *self, co
     workspace->worker_stride = step->has_own_workers ? scratch->per_worker : program->worker_bytes;
 }
 
-static void print_times(const wk_program *program, const int64_t *nanoseconds) {
-    (void)fprintf(stderr, "wick: ran %d steps with %zu bytes of temporaries\n", program->step_count,
-                  program->temporary_bytes);
-    for (int i = 0; i < program->step_count; i += 1 + program->steps[i].companions)
-        (void)fprintf(stderr, "%10.1f us  %s\n", (double)nanoseconds[i] / 1e3, program->steps[i].label);
-}
-
-static bool is_timed(const wk_program *program) { return program->step_count && program->steps[0].label; }
-
-/* A step's addresses follow the scratch, and then each step's time if times are asked for. */
+/* A step's addresses follow the scratch. */
 static size_t scratch_end(const wk_program *program) {
     return program->temporary_bytes + program->worker_bytes * (size_t)program->target.threads;
 }
 
 size_t wk_run_bytes(const wk_program *program) {
-    return scratch_end(program) + sizeof(void *) * (size_t)program->most_places +
-           (is_timed(program) ? sizeof(int64_t) * (size_t)program->step_count : 0);
+    return scratch_end(program) + sizeof(void *) * (size_t)program->most_places;
 }
 
 uint64_t wk_next_run(void) {
@@ -61,26 +51,33 @@ uint64_t wk_next_run(void) {
     return ++runs;
 }
 
-bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team) {
-    void **addresses = (void **)(run->arena + scratch_end(program));
-    int64_t *nanoseconds = is_timed(program) ? (int64_t *)(addresses + program->most_places) : NULL;
+typedef struct {
+    const wk_program *program;
+    wk_run_state *run;
+    wk_team *team;
+} stepper;
+
+static inline bool run_step(void *context, int index) {
+    const stepper *self = context;
+    const wk_step *step = &self->program->steps[index];
+    wk_run_state *run = self->run;
+    wk_workspace workspace = {.target = self->program->target, .team = self->team};
+    find_scratch(self->program, run, step, &workspace);
     wk_call calls[WK_LARGEST_BUNDLE];
-    for (int i = 0; i < program->step_count; i += 1 + program->steps[i].companions) {
-        const wk_step *step = &program->steps[i];
-        int64_t start = nanoseconds ? wk_os_nanoseconds() : 0;
-        wk_workspace workspace = {.target = program->target, .team = team};
-        find_scratch(program, run, step, &workspace);
-        void **next = addresses;
-        for (int member = 0; member <= step->companions; member++) {
-            calls[member] = (wk_call){.addresses = next, .workspace = workspace, .fault = &run->fault};
-            for (int j = 0; j < step[member].place_count; j++)
-                *next++ = address_of(run, step[member].places[j]);
-            calls[member].packed = packed_weight(run, &step[member], &calls[member]);
-        }
-        if (!step->run(step, calls)) return false;
-        if (nanoseconds) nanoseconds[i] = wk_os_nanoseconds() - start;
+    void **next = (void **)(run->arena + scratch_end(self->program));
+    for (int member = 0; member <= step->companions; member++) {
+        calls[member] = (wk_call){.addresses = next, .workspace = workspace, .fault = &run->fault};
+        for (int j = 0; j < step[member].place_count; j++) *next++ = address_of(run, step[member].places[j]);
+        calls[member].packed = packed_weight(run, &step[member], &calls[member]);
     }
-    if (nanoseconds) print_times(program, nanoseconds);
+    return step->run(step, calls);
+}
+
+bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team) {
+    stepper self = {program, run, team};
+    if (wk_is_observed(program)) return wk_run_observed(program, run_step, &self);
+    for (int i = 0; i < program->step_count; i += 1 + program->steps[i].companions)
+        if (!run_step(&self, i)) return false;
     return true;
 }
 

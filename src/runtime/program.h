@@ -9,14 +9,16 @@
 typedef struct {
     wk_target target;
     unsigned disabled_passes; /* bit i switches off the pass that wk_pass_names[i] names */
+    bool describes;           /* for a profile */
 } wk_settings;
 
 /* The process's settings for `threads` threads: WICK_ISA and WICK_DISABLE_PASSES, unless overridden. */
 wk_status wk_settings_current(int threads, wk_settings *settings, wk_error *error);
 /* For tests: values that stand in for the two variables; NULL goes back to the variable. */
 wk_status wk_settings_override(const char *isa, const char *disabled_passes, wk_error *error);
-/* Changes whenever the overrides do, for front ends that remember programs. */
+/* Changes with each call of wk_settings_changed, for front ends that remember programs. */
 unsigned wk_settings_epoch(void);
+void wk_settings_changed(void);
 
 /* The program for this graph, from the cache or newly compiled. wk_program_free drops the reference. */
 wk_status wk_program_get(const wk_graph *graph, const wk_settings *settings, wk_program **program,

@@ -2,9 +2,11 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/team.h"
+#include "base/words.h"
 #include "jit/routine.h"
 #include "passes/passes.h"
-#include "runtime/program.h"
+#include "runtime/debug.h"
+#include "runtime/observe.h"
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,38 +16,25 @@ enum { NOT_OVERRIDDEN = -1 };
 static atomic_int isa_override = NOT_OVERRIDDEN, passes_override = NOT_OVERRIDDEN;
 static atomic_uint epoch;
 
-static bool is_word(const char *start, size_t length, const char *word) {
-    return strlen(word) == length && strncmp(start, word, length) == 0;
-}
-
-/* Reads pass names, or "all", between commas or spaces. */
 static wk_status parse_passes(const char *list, unsigned *mask, wk_error *error) {
-    static const char separators[] = ", \t\r\n";
-    *mask = 0;
-    for (list += strspn(list, separators); *list; list += strspn(list, separators)) {
-        size_t length = strcspn(list, separators);
-        unsigned named = 0;
-        for (int pass = 0; pass < WK_PASS_COUNT; pass++)
-            if (is_word(list, length, wk_pass_names[pass]) || is_word(list, length, "all"))
-                named |= 1u << pass;
-        if (!named)
-            return wk_fail(error, WK_BAD_ARGUMENT, "WICK_DISABLE_PASSES: there is no pass '%.*s'",
-                           (int)length, list);
-        *mask |= named;
-        list += length;
-    }
+    const char *words[WK_PASS_COUNT + 1] = {[WK_PASS_COUNT] = "all"};
+    memcpy((void *)words, (const void *)wk_pass_names, sizeof wk_pass_names);
+    WK_TRY(wk_read_words("WICK_DISABLE_PASSES", list, words, WK_COUNT_OF(words), mask, error));
+    if (*mask >> WK_PASS_COUNT) *mask = (1u << WK_PASS_COUNT) - 1;
     return WK_OK;
 }
 
 wk_status wk_settings_current(int threads, wk_settings *settings, wk_error *error) {
     int isa = isa_override, passes = passes_override;
-    *settings =
-        (wk_settings){{(wk_isa)isa, (int)wk_min(wk_max(threads, 1), WK_MAX_THREADS)}, (unsigned)passes};
+    *settings = (wk_settings){{(wk_isa)isa, (int)wk_min(wk_max(threads, 1), WK_MAX_THREADS)},
+                              (unsigned)passes,
+                              wk_profile_is_open()};
     if (isa == NOT_OVERRIDDEN) WK_TRY(wk_isa_choose(NULL, &settings->target.isa, error));
     WK_TRY(wk_jit_check_setting(error));
+    WK_TRY(wk_debug_check_setting(error));
     if (passes != NOT_OVERRIDDEN) return WK_OK;
     const char *list = getenv("WICK_DISABLE_PASSES");
-    return parse_passes(list ? list : "", &settings->disabled_passes, error);
+    return parse_passes(list, &settings->disabled_passes, error);
 }
 
 wk_status wk_settings_override(const char *isa, const char *disabled_passes, wk_error *error) {
@@ -55,8 +44,10 @@ wk_status wk_settings_override(const char *isa, const char *disabled_passes, wk_
     if (disabled_passes) WK_TRY(parse_passes(disabled_passes, &mask, error));
     isa_override = isa ? (int)chosen : NOT_OVERRIDDEN;
     passes_override = disabled_passes ? (int)mask : NOT_OVERRIDDEN;
-    epoch++;
+    wk_settings_changed();
     return WK_OK;
 }
+
+void wk_settings_changed(void) { epoch++; }
 
 unsigned wk_settings_epoch(void) { return epoch; }

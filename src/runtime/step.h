@@ -44,6 +44,8 @@ struct wk_step {
     bool has_own_workers; /* the workers' scratch follows that, not the temporaries */
     /* So many steps after this one run in its call, on its scratch. Their calls follow its own. */
     int companions;
+    int task;     /* the schedule's first that it runs... */
+    bool is_copy; /* ...or the one that it precedes */
     int place_count;
     wk_place *places;
     wk_node node;      /* a kernel's, or a loop's last, without attributes */
@@ -83,6 +85,7 @@ struct wk_program {
     bool is_parallel;
     int step_count, most_places;
     wk_step *steps;
+    const char *description; /* if its settings ask for one */
     /* The arena of a run: the temporaries, and then each worker's scratch. */
     size_t temporary_bytes, worker_bytes;
     /* A program that is made of others has these two in place of steps. */

@@ -12,7 +12,7 @@ static void add_strides(wk_key *key, const wk_shape *shape, const wk_map *map) {
 }
 
 void wk_key_add_record(wk_key *key, const wk_record *record) {
-    wk_key_add(key, record->kind);
+    wk_key_add(key, (int64_t)record->source << 32 | record->kind);
     if (record->kind == WK_RECORD_FRAGMENT) {
         wk_key_add(key, record->fragment->serial);
         return;

@@ -4,6 +4,7 @@
 
 #include "base/memo.h"
 #include "runtime/program.h"
+#include "trace/inspect.h"
 #include "trace/repeats.h"
 
 typedef struct {
@@ -52,6 +53,11 @@ const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_plan *plan)
 const wk_plan *wk_plan_find(wk_batch *batch, int threads);
 /* Compiles the plan that wk_plan_find has just missed, and caches it. */
 wk_status wk_plan_make(wk_batch *batch, int threads, const wk_plan **result, wk_error *error);
+
+/* A hash of which records read which values, whatever their ops and sizes. */
+uint64_t wk_batch_wiring(const wk_batch *batch);
+/* Remembers a batch that was compiled. */
+wk_change wk_note_compile(const wk_batch *batch);
 
 /* Whether a batch that has no plan is better run in pieces. They end at `start`, and a period later each
  * time up to `end`; the last one takes the rest. */

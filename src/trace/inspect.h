@@ -7,15 +7,30 @@
 /* watch.c */
 
 typedef struct {
+    wk_dtype dtype;
+    wk_shape shape;
+} wk_input_type;
+
+typedef struct {
+    bool has_run; /* a batch of as many ops, wired alike, was compiled before */
+    int input;    /* the first whose type differs from that batch's, or -1 */
+    wk_input_type before, after;
+} wk_change;
+
+typedef struct {
     uint64_t key; /* the same for each run of one program */
     int record_count, input_count, output_count;
     bool compiled; /* rather than found in a cache */
     int64_t compile_ns, execute_ns;
+    wk_change change; /* if it was compiled */
 } wk_program_report;
 
-/* From now on `watcher` hears of each program that a barrier has run: on the barrier's thread, once that has
- * left the device and resumed the host. */
+/* From now on `watcher`, unless NULL, hears of each program that a barrier has run: on the barrier's thread,
+ * once that has left the device and resumed the host. */
 void wk_trace_watch(void (*watcher)(const wk_program_report *report));
+
+/* The number that this thread's later records give their nodes, as wk_node's `source`. */
+void wk_trace_set_source(int source);
 
 /* capture.c */
 

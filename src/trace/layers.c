@@ -24,15 +24,10 @@ typedef struct {
 /* Notes the batch, and says whether others with its wiring and other sizes came before. */
 static bool keeps_changing(const wk_batch *batch) {
     static model models[REMEMBERED_MODELS];
-    uint64_t wiring = 0, sizes = 0;
-    for (int r = 0; r < batch->record_count; r++) {
-        const wk_record *record = batch->records[r];
-        wiring = wk_hash(wiring + 1, record->kind);
-        for (int i = 0; i < record->operand_count; i++) {
-            wiring = wk_hash(wiring, (uint64_t)record->operands[i]->number);
-            sizes = wk_hash(sizes, (uint64_t)wk_shape_count(&record->operands[i]->shape));
-        }
-    }
+    uint64_t wiring = wk_batch_wiring(batch), sizes = 0;
+    for (int r = 0; r < batch->record_count; r++)
+        for (int i = 0; i < batch->records[r]->operand_count; i++)
+            sizes = wk_hash(sizes, (uint64_t)wk_shape_count(&batch->records[r]->operands[i]->shape));
     model *known = &models[wiring % REMEMBERED_MODELS];
     if (known->wiring != wiring) *known = (model){.wiring = wiring};
     for (int i = 0; i < known->size_count; i++)

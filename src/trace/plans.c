@@ -62,6 +62,7 @@ static bool add_records(const builder *build, wk_plan *plan) {
         const wk_record *record = batch->records[r];
         for (int i = 0; i < record->operand_count; i++)
             build->operands[i] = build->values[record->operands[i]->number];
+        build->graph->source = record->source;
         if (record->kind == WK_RECORD_FRAGMENT) {
             wk_graph_inline(build->graph, record->fragment->graph, build->operands, outputs);
         } else if (record->kind == WK_RECORD_ZEROS) {

@@ -86,6 +86,7 @@ struct wk_record {
     wk_fragment *fragment;
     wk_map map;
     wk_sharding sharding;
+    int source;  /* as wk_node's; 0 outside a profile */
     bool needed; /* by the barrier in progress */
     int operand_count, output_count, live_outputs;
     wk_value **outputs; /* NULL where nothing refers to one any more */

@@ -1,6 +1,8 @@
 /* The lives of values and records. */
 #include "base/memory.h"
+#include "runtime/observe.h"
 #include "runtime/pool.h"
+#include "trace/inspect.h"
 #include "trace/state.h"
 
 wk_value *wk_value_new(wk_dtype dtype, const wk_shape *shape) {
@@ -81,6 +83,10 @@ void wk_records_retire(wk_record *const *records, int count) {
     free_records(dead);
 }
 
+static _Thread_local int next_source;
+
+void wk_trace_set_source(int source) { next_source = source; }
+
 /* Makes the record the source of `outputs`, which are new values. */
 static wk_record *append(wk_record_kind kind, wk_value *const *operands, int operand_count,
                          wk_value *const *outputs, int output_count) {
@@ -90,6 +96,7 @@ static wk_record *append(wk_record_kind kind, wk_value *const *operands, int ope
     if (!record) return NULL;
     record->serial = ++trace->serial;
     record->kind = kind;
+    record->source = wk_profile_is_open() ? next_source : 0;
     record->operand_count = operand_count;
     record->output_count = record->live_outputs = output_count;
     record->outputs = record->operands + operand_count;

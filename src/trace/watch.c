@@ -8,6 +8,7 @@ static void (*_Atomic the_watcher)(const wk_program_report *report);
 
 typedef struct {
     wk_chore chore;
+    void (*watcher)(const wk_program_report *report);
     wk_program_report report;
 } notice;
 
@@ -19,20 +20,25 @@ wk_effort wk_effort_so_far(void) {
 }
 
 static void deliver(wk_chore *chore) {
-    the_watcher(&((notice *)chore)->report);
+    ((notice *)chore)->watcher(&((notice *)chore)->report);
     wk_free(chore);
 }
 
 void wk_report_run(const wk_batch *batch, const wk_effort *before) {
-    notice *made = the_watcher ? wk_alloc(sizeof *made) : NULL;
+    void (*watcher)(const wk_program_report *) = the_watcher;
+    bool compiled = wk_counter_value(WK_COUNTER_compiles) > before->compiles;
+    wk_change change = compiled ? wk_note_compile(batch) : (wk_change){0};
+    notice *made = watcher ? wk_alloc(sizeof *made) : NULL;
     if (!made) return;
     wk_effort now = wk_effort_so_far();
+    made->watcher = watcher;
     made->chore.run = deliver;
     made->report = (wk_program_report){.key = wk_key_hash(&batch->key),
                                        .record_count = batch->record_count,
                                        .input_count = batch->input_count,
                                        .output_count = batch->output_count,
-                                       .compiled = now.compiles > before->compiles,
+                                       .compiled = compiled,
+                                       .change = change,
                                        .compile_ns = now.compile_ns - before->compile_ns,
                                        .execute_ns = now.execute_ns - before->execute_ns};
     wk_chore_run_outside(&made->chore);

@@ -18,6 +18,8 @@ from wick import _native, _stats
 from wick import _torch_private as private
 from wick._compile import attention, direct, draws, graphs, nodes, partition
 from wick._compile.options import Options, parse
+from wick._debug import events, startup
+from wick._debug.graphs import telling_of_break
 
 __all__ = ["backend"]
 
@@ -30,6 +32,11 @@ def backend(
     options: Mapping[str, object] | None = None,
 ) -> Callable[..., Any]:
     parsed = parse(mode, options)
+    startup.start()
+    return telling_of_break(_compile(module, example_inputs, parsed), module)
+
+
+def _compile(module: GraphModule, example_inputs: Sequence[Any], parsed: Options) -> Callable[..., Any]:
     if foreign := _foreign_device_type(module):
         _warn_once(foreign)
         return partial(_run_eagerly, module, f"graph on {foreign}")
@@ -121,6 +128,8 @@ def _warn_once(device_type: str) -> None:
 
 def _run_eagerly(module: GraphModule, reason: str, *arguments: Any) -> Any:
     _stats.count_fallback(reason)
+    if events.listeners:
+        events.tell_fallback(f"a {reason}", (), {})
     return module(*arguments)
 
 

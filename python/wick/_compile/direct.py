@@ -113,6 +113,7 @@ class _Tensor:
 class _Tracer:
     def __init__(self) -> None:
         self.graph = Graph()
+        self._origin: dict[str, Any] = {}  # where the user's code makes the node that is being added
         self.constants: dict[Node, Any] = {}
         self._values: dict[Node, Any] = {}  # for Dynamo's nodes: trees of _Tensor and of numbers
         self._integers: dict[Hashable, Node] = {}  # by expression
@@ -122,6 +123,7 @@ class _Tracer:
 
     def add(self, node: Node) -> None:
         example = private.dynamo_example(node)
+        self._origin = {key: node.meta.get(key) for key in ("stack_trace", "nn_module_stack")}
         if node.op == "output":
             self.graph.output(map_aggregate(map_arg(node.args[0], self._values.__getitem__), self._argument))
         elif node.op == "placeholder":
@@ -198,7 +200,7 @@ class _Tracer:
 
     def _emit(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], example: Any) -> Node:
         node = self.graph.create_node("call_function", target, args, kwargs, name="value")
-        node.meta["val"] = example
+        node.meta.update(self._origin, val=example)
         return node
 
     def _argument(self, leaf: Any) -> Any:

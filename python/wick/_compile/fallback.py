@@ -10,6 +10,7 @@ from torch.fx import Node
 from wick import _stats
 from wick import _torch_private as private
 from wick._compile import nodes
+from wick._debug import events, sources
 
 aten = torch.ops.aten
 
@@ -47,11 +48,15 @@ def function(node: Node) -> Callable[..., Any]:
     if is_control_flow(node):
         target = private.plain_kernel(nodes.op_of(node))
     name = _counted_name(node)
-    return partial(_counted, name, target) if name else target
+    return partial(_counted, name, target, sources.traced(node)) if name else target
 
 
-def _counted(name: str, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _counted(
+    name: str, target: Callable[..., Any], stack: list[sources.Source], /, *args: Any, **kwargs: Any
+) -> Any:
     _stats.count_fallback(name)
+    if events.listeners:
+        events.tell_fallback(target if isinstance(target, private.OpOverload) else name, args, kwargs, stack)
     return target(*args, **kwargs)
 
 

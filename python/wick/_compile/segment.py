@@ -14,6 +14,8 @@ from wick._compile.builder import RefusedError
 from wick._compile.call import Call, flags
 from wick._compile.frozen import Freezer
 from wick._compile.region import Region
+from wick._debug import startup
+from wick._debug.graphs import note_compile
 from wick._ops.lowered import Fresh, Input, Lowered, TensorMeta
 
 Arguments = tuple[Any, ...]
@@ -44,9 +46,16 @@ class Segment:
             return (lambda given: variant(tuple(map(_with_memory, given)))), pattern, size
         with _stats.compiling(), private.plain_dispatch():
             try:
-                return _Specializer(self, arguments).variant()
+                made = _Specializer(self, arguments).variant()
             except RefusedError as refusal:
                 return self._cut(refusal.node, arguments)
+            if self.device.type == "cpu":  # The device tells of its own.
+                note_compile(self.region.nodes, arguments)
+        if startup.checks():
+            from wick._debug.check import checked
+
+            return partial(checked, self.region, made[0]), *made[1:]
+        return made
 
     def _cut(self, refused: Node, arguments: Arguments) -> tuple[Variant, bytes, int]:
         """For arguments with which PyTorch has to run that node."""

@@ -1,8 +1,8 @@
 """A segment's nodes in the form that `_native.specialize` walks for each new set of shapes.
 
 Values lie in numbered slots: the inputs, and then each step's results in turn. A step is (kind, function,
-the slots of its operands). Calls that differ only in their operands have one kind, whose function makes the
-fragment for a signature that C has not met.
+the slots of its operands, its source's number). Calls that differ only in their operands have one kind,
+whose function makes the fragment for a signature that C has not met.
 """
 
 import itertools
@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from wick._compile import builder, nodes
 from wick._compile.region import Region
+from wick._debug import sources
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ _ON_NUMBERS: dict[Any, Callable[..., Any]] = {torch.sym_max: max, torch.sym_min:
 class Template(NamedTuple):
     # For each input that may lie in any layout: eager's strides, or a list of its axes, the fastest first.
     layouts: tuple[tuple[int, ...] | list[int] | None, ...]
-    steps: tuple[tuple[int, Any, tuple[int, ...]], ...]
+    steps: tuple[tuple[int, Any, tuple[int, ...], int], ...]
     outputs: tuple[int, ...]  # the region's, then the new value of each input that is written
     slot_count: int
 
@@ -68,7 +69,7 @@ def _layout(node: Node) -> tuple[int, ...] | list[int]:
 
 class _Writer:
     def __init__(self, region: Region, on_cpu: bool) -> None:
-        self.steps: list[tuple[int, Any, tuple[int, ...]]] = []
+        self.steps: list[tuple[int, Any, tuple[int, ...], int]] = []
         self.slot_count = len(region.inputs)
         self._settings = builder.Settings(on_cpu, region.options.fused_random)
         # A node with several results has a list of their slots, nested as they are.
@@ -95,7 +96,11 @@ class _Writer:
         key = builder.kind_of(node)
         if key not in self._kinds:
             self._kinds[key] = next(_kinds), partial(builder.fragment, node, self._settings)
-        self._step(*self._kinds[key], [self.slot(operand) for operand in builder.operands_of(node)])
+        self._step(
+            *self._kinds[key],
+            [self.slot(operand) for operand in builder.operands_of(node)],
+            sources.number_of(node),
+        )
         slots = self._new_slots(nodes.example(node))
         if nodes.is_write(node):
             target = nodes.first_input(node)
@@ -121,8 +126,8 @@ class _Writer:
         self._step(_CONSTANT, value, [])
         return self._new_slots(None)
 
-    def _step(self, kind: int, function: Any, operands: list[int]) -> None:
-        self.steps.append((kind, function, tuple(operands)))
+    def _step(self, kind: int, function: Any, operands: list[int], source: int = 0) -> None:
+        self.steps.append((kind, function, tuple(operands), source))
 
     def _new_slots(self, example: Any) -> Any:
         if isinstance(example, list | tuple):

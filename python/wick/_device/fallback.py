@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from wick import _native, _stats
+from wick._debug import events
 from wick._device import generator, ledger, transfers
 from wick._device.identity import current, is_device
 from wick._ops.probes import leaves, map_tree
@@ -35,6 +36,8 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     loans = _Loans(_device_tensors(arguments, list(arguments)), _device_tensors(arguments, written), device)
     _stats.count_fallback(op.name())
     ledger.count_fallback(op.name())
+    if events.listeners:
+        events.tell_fallback(op, args, kwargs)
     try:
         result = _call(op, loans, arguments)
     except RuntimeError as error:

@@ -10,7 +10,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
 
@@ -34,6 +34,8 @@ class Program(NamedTuple):
     compiled: bool
     compile_ns: int
     execute_ns: int
+    # None for new ops; () if no input has changed; else its number, and the old and new dtype and shape.
+    change: tuple[Any, ...] | None
 
 
 @dataclass
@@ -59,9 +61,24 @@ _this_thread = threading.local()
 def start(prefix: str) -> None:
     global _prefix
     _prefix = prefix
-    hide_from_dynamo(_note_program, callees_too=True)
     hide_from_dynamo(_run_op, callees_too=True)
-    _native.device_watch(_note_program)
+    _watch()
+
+
+def _watch() -> None:
+    hide_from_dynamo(_note_program, callees_too=True)
+    _native.device_watch(_note_program if _prefix or listeners else None)
+
+
+def listen(listener: Callable[[Program], None]) -> None:
+    """Works without `start` too."""
+    listeners.append(listener)
+    _watch()
+
+
+def stop_listening(listener: Callable[[Program], None]) -> None:
+    listeners.remove(listener)
+    _watch()
 
 
 def family(op: str) -> str:
@@ -131,7 +148,7 @@ def _run_op() -> None:
         _this_thread.runs_op = False
 
 
-def _note_program(*facts: int) -> None:
+def _note_program(*facts: Any) -> None:
     program = Program._make(facts)
     kind = "EagerOp" if getattr(_this_thread, "runs_op", False) else ""
     count("UncachedCompile" if program.compiled else "CachedCompile")

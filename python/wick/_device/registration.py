@@ -6,10 +6,12 @@ import torch
 
 from wick import _native
 from wick import _torch_private as private
+from wick._debug import startup
 from wick._device import (
     autocast,
     collectives,
     generator,
+    hub_kernels,
     identity,
     kernels,
     module,
@@ -50,6 +52,7 @@ def register(name: str | None = None) -> torch.device:
 def _register(name: str) -> torch.device:
     if taken := private.private_device_name():
         raise RuntimeError(f"PyTorch has room for one custom device in a process, and {taken!r} has taken it")
+    startup.start()
     training.keep_backward_on_the_calling_thread()
     _native.device_start(
         torch.get_num_threads,
@@ -71,6 +74,7 @@ def _register(name: str) -> torch.device:
     collectives.install(_libraries[-1])
     pinning.install(aten)
     storages.install()
+    hub_kernels.install(name)
     private.prepare_printed_tensors(transfers.readable)
     training.end_steps_with_a_barrier()
     return device

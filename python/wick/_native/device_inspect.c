@@ -6,14 +6,23 @@
 
 static PyObject *listener;
 
+static PyObject *change_of(const wk_change *change) {
+    if (!change->has_run) Py_RETURN_NONE;
+    if (change->input < 0) return PyTuple_New(0);
+    const wk_input_type *old = &change->before, *new = &change->after;
+    return Py_BuildValue("iiNiN", change->input, old->dtype,
+                         wk_py_int_tuple(old->shape.sizes, old->shape.rank), new->dtype,
+                         wk_py_int_tuple(new->shape.sizes, new->shape.rank));
+}
+
 /* A barrier that fails may already have set its exception. */
 static void tell_listener(const wk_program_report *report) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    PyObject *result =
-        PyObject_CallFunction(listener, "KiiiNLL", (unsigned long long)report->key, report->record_count,
-                              report->input_count, report->output_count, PyBool_FromLong(report->compiled),
-                              (long long)report->compile_ns, (long long)report->execute_ns);
+    PyObject *result = PyObject_CallFunction(listener, "KiiiNLLN", (unsigned long long)report->key,
+                                             report->record_count, report->input_count, report->output_count,
+                                             PyBool_FromLong(report->compiled), (long long)report->compile_ns,
+                                             (long long)report->execute_ns, change_of(&report->change));
     /* A barrier cannot pass the listener's exception on, but Ctrl-C must not be lost. */
     if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
         PyErr_Clear();
@@ -26,8 +35,16 @@ static void tell_listener(const wk_program_report *report) {
 }
 
 static PyObject *watch(PyObject *Py_UNUSED(module), PyObject *function) {
-    listener = Py_NewRef(function); /* an earlier one may be running, so it is kept */
-    wk_trace_watch(tell_listener);
+    /* An earlier one may be running, or have a report on its way, so it is kept. */
+    if (function != Py_None && function != listener) listener = Py_NewRef(function);
+    wk_trace_watch(function == Py_None ? NULL : tell_listener);
+    Py_RETURN_NONE;
+}
+
+static PyObject *set_source(PyObject *Py_UNUSED(module), PyObject *args) {
+    int source;
+    if (!PyArg_ParseTuple(args, "i", &source)) return NULL;
+    wk_trace_set_source(source);
     Py_RETURN_NONE;
 }
 
@@ -125,6 +142,7 @@ static PyObject *capture(PyObject *Py_UNUSED(module), PyObject *args) {
 int wk_py_add_inspection(PyObject *module) {
     static PyMethodDef functions[] = {
         {"device_watch", watch, METH_O, NULL},
+        {"device_set_source", set_source, METH_VARARGS, NULL},
         {"device_describe", describe, METH_O, NULL},
         {"device_capture", capture, METH_VARARGS, NULL},
         {0},

@@ -20,8 +20,8 @@ typedef struct {
     int64_t recordings, lowerings;
 } kernel;
 
-/* Called after each recording, unless NULL. */
-static PyObject *after_recording;
+/* Called around each recording, unless NULL. The first gets the op's name and arguments. */
+static PyObject *before_recording, *after_recording;
 
 static void drop_recipe(void *recipe) { Py_DECREF((PyObject *)recipe); }
 
@@ -128,6 +128,14 @@ static PyObject *record(kernel *self, const wk_recipe *recipe, const wk_argument
     return result;
 }
 
+static bool announce(const kernel *self, PyObject *args, PyObject *kwargs) {
+    if (!before_recording) return true;
+    PyObject *hook = Py_NewRef(before_recording), *outcome = call_python(hook, self->op, args, kwargs);
+    Py_XDECREF(outcome);
+    Py_DECREF(hook);
+    return outcome != NULL;
+}
+
 static PyObject *call_kernel(PyObject *object, PyObject *args, PyObject *kwargs) {
     kernel *self = (kernel *)object;
     wk_arguments arguments;
@@ -138,7 +146,7 @@ static PyObject *call_kernel(PyObject *object, PyObject *args, PyObject *kwargs)
 
     PyObject *result = NULL;
     if (recipe && recipe != Py_None && !wk_recipe_overlaps(wk_py_recipe(recipe), &arguments)) {
-        result = record(self, wk_py_recipe(recipe), &arguments);
+        if (announce(self, args, kwargs)) result = record(self, wk_py_recipe(recipe), &arguments);
     } else if (recipe || outcome == 0) {
         result = call_python(self->run, self->op, args, kwargs);
     }
@@ -176,11 +184,19 @@ static PyObject *force_fallback(PyObject *self, PyObject *flag) {
     Py_RETURN_NONE;
 }
 
-static PyObject *after_each_op(PyObject *Py_UNUSED(module), PyObject *hook) {
-    PyObject *earlier = after_recording;
-    after_recording = hook == Py_None ? NULL : Py_NewRef(hook);
+static PyObject *set_hook(PyObject **place, PyObject *hook) {
+    PyObject *earlier = *place;
+    *place = hook == Py_None ? NULL : Py_NewRef(hook);
     Py_XDECREF(earlier);
     Py_RETURN_NONE;
+}
+
+static PyObject *before_each_op(PyObject *Py_UNUSED(module), PyObject *hook) {
+    return set_hook(&before_recording, hook);
+}
+
+static PyObject *after_each_op(PyObject *Py_UNUSED(module), PyObject *hook) {
+    return set_hook(&after_recording, hook);
 }
 
 static PyObject *forget_recipes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
@@ -192,7 +208,8 @@ int wk_py_add_kernel(PyObject *module) {
     static PyMethodDef methods[] = {{"take_counts", take_counts, METH_NOARGS, NULL},
                                     {"force_fallback", force_fallback, METH_O, NULL},
                                     {0}};
-    static PyMethodDef functions[] = {{"device_after_each_op", after_each_op, METH_O, NULL},
+    static PyMethodDef functions[] = {{"device_before_each_op", before_each_op, METH_O, NULL},
+                                      {"device_after_each_op", after_each_op, METH_O, NULL},
                                       {"device_forget_recipes", forget_recipes, METH_NOARGS, NULL},
                                       {0}};
     if (PyModule_AddFunctions(module, functions) < 0) return -1;

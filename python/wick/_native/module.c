@@ -129,8 +129,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wick._native", .m_size = -1,
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
-        add_tables,           wk_py_add_device,   wk_py_add_graph, wk_py_add_signature,  wk_py_add_pack_cache,
-        wk_py_add_executable, wk_py_add_variants, wk_py_add_plan,  wk_py_add_specialize, wk_py_add_spmd,
+        add_tables,           wk_py_add_device,     wk_py_add_graph,    wk_py_add_signature,
+        wk_py_add_pack_cache, wk_py_add_executable, wk_py_add_variants, wk_py_add_plan,
+        wk_py_add_specialize, wk_py_add_spmd,       wk_py_add_profile,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

@@ -33,6 +33,7 @@ int wk_py_add_executable(PyObject *module);
 int wk_py_add_variants(PyObject *module);
 int wk_py_add_plan(PyObject *module);
 int wk_py_add_specialize(PyObject *module);
+int wk_py_add_profile(PyObject *module);
 int wk_py_add_spmd(PyObject *module);
 
 #endif

@@ -288,7 +288,8 @@ static bool add_call(walk *self, const step *next) {
 static bool add_step(walk *self, PyObject *description) {
     step next;
     PyObject *slots;
-    if (!PyArg_ParseTuple(description, "LOO!", &next.kind, &next.function, &PyTuple_Type, &slots) ||
+    if (!PyArg_ParseTuple(description, "LOO!|i", &next.kind, &next.function, &PyTuple_Type, &slots,
+                          &self->graph->source) ||
         !find_operands(self, slots, &next))
         return false;
     if (next.kind >= 0) return add_call(self, &next);

@@ -1,4 +1,4 @@
-#include "../peak.h"
+#include "kernels/peak.h"
 #include "kernels/vec.h"
 
 /* Independent sums, enough to hide the latency of every FMA unit, and few enough to stay in registers. */
@@ -30,4 +30,4 @@ static float sum(const float *values, int64_t count) {
     return total(sums, READ_CHAINS);
 }
 
-const peak_loops WK_PER_ISA(peak_loops_for) = {2 * LANES * CHAINS, multiply_add, sum};
+const wk_peak_loops WK_PER_ISA(wk_peak_loops_for) = {2 * LANES * CHAINS, multiply_add, sum};

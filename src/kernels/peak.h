@@ -1,6 +1,6 @@
-/* The loops with which peak.c finds the machine's limits, for one instruction set. */
-#ifndef WK_BENCH_PEAK_H
-#define WK_BENCH_PEAK_H
+/* The loops that find the machine's limits, for one instruction set. */
+#ifndef WK_KERNELS_PEAK_H
+#define WK_KERNELS_PEAK_H
 
 #include "base/cpu.h"
 
@@ -10,8 +10,8 @@ typedef struct {
     float (*multiply_add)(int64_t rounds, float factor);
     /* `count` is a multiple of 1024. */
     float (*sum)(const float *values, int64_t count);
-} peak_loops;
+} wk_peak_loops;
 
-WK_DECLARE_PER_ISA(peak_loops, peak_loops_for)
+WK_DECLARE_PER_ISA(wk_peak_loops, wk_peak_loops_for)
 
 #endif

@@ -1,0 +1,82 @@
+"""`wick.explain`, and its form for a script that is left unchanged."""
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from wick import _device
+from wick._debug import device, events
+from wick._debug.events import Event
+
+# A loop would fill the screen, so further events of a kind on a line are only counted.
+_MOST_ON_A_LINE = 3
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What one call did. Print it."""
+
+    result: Any
+    events: tuple[Event, ...]  # in order; each has a `kind`, a `source` with `file` and `line`, and a `cause`
+
+    def __repr__(self) -> str:
+        causes: dict[tuple[Any, ...], Counter[str]] = {}
+        for event in self.events:
+            causes.setdefault((event.source, event.kind), Counter())[event.cause] += 1
+        lines = [_totals(Counter(event.kind for event in self.events))]
+        for source in dict.fromkeys(source for source, _ in causes):
+            lines += ["", f"{source}  {source.code}".rstrip()]
+            for kind in get_args(events.Kind):
+                lines += _cause_lines(kind, causes.get((source, kind), Counter()))
+        return "\n".join(lines)
+
+
+def _totals(counts: Counter[Any]) -> str:
+    return ", ".join(f"{counts[kind]} {kind}{'s' * (counts[kind] != 1)}" for kind in get_args(events.Kind))
+
+
+def _cause_lines(kind: str, causes: Counter[str]) -> Iterable[str]:
+    listed = [*causes.items()]
+    for cause, count in listed[: 2 * _MOST_ON_A_LINE]:
+        yield f"  {count:>4} × {kind}: {cause}"
+    if rest := sum(count for _, count in listed[2 * _MOST_ON_A_LINE :]):
+        yield f"  {rest:>4} × {kind}, for other causes"
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Calls the function, which uses the device or compiled code, and lists what Wick did and why.
+
+    Device work that is pending runs before the call, and what the call leaves pending runs after it.
+    """
+    if not callable(function):
+        raise TypeError(f"explain takes a function and its arguments, not a {type(function).__name__}")
+    _device.sync()
+    seen: list[Event] = []
+    thread = threading.get_ident()
+    with device.listening(lambda event: seen.append(event) if threading.get_ident() == thread else None):
+        result = function(*args, **kwargs)
+        _device.sync()
+    return Explanation(result, tuple(seen))
+
+
+class Printer:
+    """Prints events to standard error as they happen."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[Any, ...]] = Counter()
+
+    def __call__(self, event: Event) -> None:
+        self._counts[event.kind, event.source] += 1
+        if self._counts[event.kind, event.source] <= _MOST_ON_A_LINE:
+            print(f"wick: {event}", file=sys.stderr)
+
+    def summarise(self) -> None:
+        totals: Counter[str] = Counter()
+        for (kind, source), count in self._counts.most_common():
+            totals[kind] += count
+            if count > _MOST_ON_A_LINE:
+                print(f"wick: {count} {kind}s in all at {source}", file=sys.stderr)
+        print(f"wick: {_totals(totals)}", file=sys.stderr)

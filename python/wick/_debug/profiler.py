@@ -1,0 +1,178 @@
+"""`wick.profile`: each kernel's time, against what the machine can do."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from wick import _device, _native
+from wick._debug import device, sources
+
+_MOST_ROWS = 15
+
+
+class Limits(NamedTuple):
+    flops_per_second: float
+    bytes_per_second: float
+
+
+@dataclass(eq=False)
+class Kernel:
+    """One step of one program. `flops` and `bytes` are for a single call."""
+
+    name: str
+    source: sources.Source
+    flops: float
+    bytes: int
+    calls: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(eq=False)
+class Program:
+    kernels: list[Kernel]
+    edges: list[tuple[int, int]]  # from a kernel to one that reads its result
+    buffers: list[tuple[int, int, int, int]]  # offset, bytes, and the first and last kernel that need it
+    runs: list[list[int]] = field(default_factory=list)  # when each kernel began, and the last ended, in ns
+
+
+def _program(description: dict[str, Any]) -> Program:
+    tasks, program = description["tasks"], Program([], [], [])
+    producers: dict[int, int] = {}
+    step_of = [0] * len(tasks)
+    for step, (first, last, is_copy) in enumerate(description["steps"]):
+        members = [] if is_copy else tasks[first : last + 1]
+        step_of[first : first + len(members)] = [step] * len(members)
+        reads, writes = (
+            dict(pair for task in members for pair in task[side]) for side in ("reads", "writes")
+        )
+        program.edges += {(producers[value], step) for value in reads if value in producers}
+        producers |= dict.fromkeys(writes, step)
+        # What a step writes and reads back stays in the cache.
+        moved = sum((reads | writes)[value] for value in reads.keys() ^ writes.keys())
+        source = sources.numbered(next((task["source"] for task in reversed(members) if task["source"]), 0))
+        name = "; ".join(task["name"] for task in members) or "copy, as a write cannot be in place"
+        program.kernels.append(Kernel(name, source, sum(task["flops"] for task in members), moved))
+    step_of.append(len(program.kernels) - 1)
+    program.buffers = [
+        (at, size, step_of[first], step_of[last]) for at, size, first, last in description["buffers"]
+    ]
+    return program
+
+
+@functools.cache
+def _limits(threads: int) -> Limits:
+    return Limits(*_native.measure_limits(threads))
+
+
+class Profile:
+    """What `profile` found, once its block has ended. Print it for the table."""
+
+    def __init__(self) -> None:
+        self.kernels: list[Kernel] = []  # the slowest first
+        self._programs: list[Program] = []
+        self._threads = torch.get_num_threads()
+
+    def _collect(self, runs: Iterable[tuple[str, Sequence[int]]]) -> None:
+        programs: dict[str, Program] = {}
+        for description, times in runs:
+            program = programs.get(description) or programs.setdefault(
+                description, _program(json.loads(description))
+            )
+            program.runs.append(list(times))
+            for kernel, start, end in zip(program.kernels, times, times[1:], strict=False):
+                kernel.calls += 1
+                kernel.seconds += (end - start) / 1e9
+        self._programs = [*programs.values()]
+        every = (kernel for program in self._programs for kernel in program.kernels)
+        self.kernels = sorted(every, key=lambda kernel: -kernel.seconds)
+
+    def _headline(self) -> str:
+        if not self.kernels:
+            return "No kernel ran. Wick runs code on wick.device(), or compiled with backend='wick'."
+        limits, runs = _limits(self._threads), sum(len(program.runs) for program in self._programs)
+        return (
+            f"{1e3 * sum(kernel.seconds for kernel in self.kernels):.2f} ms in kernels, over {runs} "
+            f"run{'s' * (runs != 1)}. On {self._threads} thread{'s' * (self._threads != 1)}, "
+            "this machine does "
+            f"{limits.flops_per_second / 1e9:.0f} GFLOP/s and reads {limits.bytes_per_second / 1e9:.0f} GB/s "
+            "from memory; data in a cache moves faster."
+        )
+
+    def _tables(self) -> Iterator[list[list[str]]]:
+        """Each has a header, and then its rows from the slowest."""
+        groupings: dict[str, Callable[[Kernel], Hashable]] = {
+            "Kernel": lambda kernel: f"{kernel.name}  @ {kernel.source}",
+            "Line": lambda kernel: f"{kernel.source}  {kernel.source.code}",
+            "Module": lambda kernel: kernel.source.module or "(outside modules)",
+        }
+        for title, key in groupings.items() if self.kernels else ():
+            groups: dict[Hashable, list[Kernel]] = {}
+            for kernel in self.kernels:
+                groups.setdefault(key(kernel), []).append(kernel)
+            ordered = sorted(groups.items(), key=lambda group: -sum(kernel.seconds for kernel in group[1]))
+            total = sum(kernel.seconds for kernel in self.kernels)
+            rows = [
+                [*_figures(kernels, total, _limits(self._threads)), str(name)] for name, kernels in ordered
+            ]
+            yield [["ms", "Share", "Calls", "GFLOP/s", "of peak", "GB/s", "of peak", title], *rows]
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self._headline(), *map(_as_text, self._tables())])
+
+
+def _figures(kernels: Sequence[Kernel], total: float, limits: Limits) -> list[str]:
+    seconds = max(sum(kernel.seconds for kernel in kernels), 1e-9)
+    flops = sum(kernel.flops * kernel.calls for kernel in kernels) / seconds
+    moved = sum(kernel.bytes * kernel.calls for kernel in kernels) / seconds
+    return [
+        *(
+            f"{1e3 * seconds:.3f}",
+            f"{seconds / max(total, 1e-9):.1%}",
+            str(sum(kernel.calls for kernel in kernels)),
+        ),
+        *(f"{flops / 1e9:.1f}", f"{flops / limits.flops_per_second:.0%}"),
+        *(f"{moved / 1e9:.1f}", f"{moved / limits.bytes_per_second:.0%}"),
+    ]
+
+
+def _as_text(table: list[list[str]]) -> str:
+    shown, hidden = table[: _MOST_ROWS + 1], len(table) - _MOST_ROWS - 1
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in shown]
+    return "\n".join([*lines, f"... and {hidden} more"] if hidden > 0 else lines)
+
+
+@contextmanager
+def profile(page: str | os.PathLike[str] | None = "wick-profile.html") -> Iterator[Profile]:
+    """Times the kernels that run in the block. Then prints a table, and writes `page` unless that is None."""
+    if page is not None and not Path(page).resolve().parent.is_dir():
+        raise FileNotFoundError(f"wick: there is no folder for the profile's page {os.fspath(page)!r}")
+    _device.sync()
+    result, modules = Profile(), sources.ModuleNames()
+
+    def note_source(*_: object) -> None:
+        _native.device_set_source(sources.number(sources.running(), modules.running()))
+
+    _native.start_profile()
+    try:
+        with device.watching_ops(note_source):
+            yield result
+            _device.sync()
+    finally:
+        _native.device_set_source(0)
+        result._collect(_native.end_profile())
+    print(result)
+    if page is not None:
+        from wick._debug.page import render
+
+        Path(page).write_text(
+            render(result._headline(), result._tables(), result._programs), encoding="utf-8"
+        )
+        print(f"\nThe graph, the timeline and the memory plan are in {os.fspath(page)}")

@@ -1,0 +1,12 @@
+/* Reading a setting that is a list of words. */
+#ifndef WK_BASE_WORDS_H
+#define WK_BASE_WORDS_H
+
+#include "wick.h"
+
+/* Sets bit i of `mask` for each `words[i]` in `list`, which has commas or spaces between its words and may be
+ * NULL. Any other word is an error that names the setting and the valid ones. */
+wk_status wk_read_words(const char *setting, const char *list, const char *const *words, int count,
+                        unsigned *mask, wk_error *error);
+
+#endif

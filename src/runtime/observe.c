@@ -1,0 +1,86 @@
+#include "runtime/observe.h"
+#include "base/memory.h"
+#include "base/os.h"
+#include "runtime/step.h"
+#include <stdio.h>
+
+static atomic_bool is_open;
+static wk_timing *_Atomic timings;
+static const wk_step_viewer *_Atomic the_viewer;
+
+void wk_timing_free(wk_timing *timing) {
+    wk_program_free(timing->program);
+    wk_free(timing);
+}
+
+bool wk_profile_start(void) {
+    if (atomic_exchange(&is_open, true)) return false;
+    /* Runs of other threads may have outlasted the last profile. */
+    for (wk_timing *stale = atomic_exchange(&timings, NULL), *next; stale; stale = next) {
+        next = stale->earlier;
+        wk_timing_free(stale);
+    }
+    wk_settings_changed();
+    return true;
+}
+
+bool wk_profile_is_open(void) { return is_open; }
+
+wk_timing *wk_profile_end(void) {
+    is_open = false;
+    wk_settings_changed();
+    return atomic_exchange(&timings, NULL);
+}
+
+void wk_show_steps(const wk_step_viewer *viewer) { the_viewer = viewer; }
+
+static bool has_labels(const wk_program *program) { return program->step_count && program->steps[0].label; }
+
+bool wk_is_observed(const wk_program *program) {
+    return the_viewer || program->description || has_labels(program);
+}
+
+static void print_times(const wk_program *program, const int64_t *times) {
+    (void)fprintf(stderr, "wick: ran %d steps with %zu bytes of temporaries\n", program->step_count,
+                  program->temporary_bytes);
+    for (int i = 0; i < program->step_count; i += 1 + program->steps[i].companions, times++)
+        (void)fprintf(stderr, "%10.1f us  %s\n", (double)(times[1] - times[0]) / 1e3,
+                      program->steps[i].label);
+}
+
+static void hand_in(const wk_program *program, wk_timing *timing) {
+    if (has_labels(program)) print_times(program, timing->times);
+    if (!program->description || !is_open) {
+        wk_free(timing);
+        return;
+    }
+    timing->program = (wk_program *)program;
+    timing->description = program->description;
+    wk_program_retain(timing->program);
+    timing->earlier = timings;
+    while (!atomic_compare_exchange_weak(&timings, &timing->earlier, timing)) continue;
+}
+
+static const char *name_of(const wk_step *step) {
+    if (step->is_copy) return "copy";
+    return wk_node_class(&step->node) == WK_KERNEL ? wk_ops[step->node.op].name : "loop";
+}
+
+/* Without memory for its times, a run goes untimed. */
+bool wk_run_observed(const wk_program *program, bool (*run_step)(void *context, int step), void *context) {
+    const wk_step_viewer *viewer = the_viewer;
+    wk_timing *timing = wk_alloc(sizeof *timing + sizeof(int64_t) * (size_t)(program->step_count + 1));
+    if (timing) timing->times[timing->count++] = wk_os_nanoseconds();
+    bool succeeded = true;
+    for (int i = 0; succeeded && i < program->step_count; i += 1 + program->steps[i].companions) {
+        void *entered = viewer ? viewer->enter(name_of(&program->steps[i])) : NULL;
+        succeeded = run_step(context, i);
+        if (viewer) viewer->leave(entered);
+        if (timing) timing->times[timing->count++] = wk_os_nanoseconds();
+    }
+    if (timing && succeeded)
+        hand_in(program, timing);
+    else
+        wk_free(timing);
+    return succeeded;
+}
