@@ -1,6 +1,7 @@
 """Each private PyTorch name in wick._torch_private still does what Wick needs of it."""
 
 import functools
+import sys
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -352,3 +353,56 @@ def test_graph_break_of_gives_the_line_of_a_break():
         torch.ones(1)
     )
     assert found[0][1][-1] == (__file__, broken.__code__.co_firstlineno + 2) and found[1] is None
+
+
+def test_specialize_shapes_and_floats_sets_dynamos_defaults():
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=True, specialize_float=False):
+        private.specialize_shapes_and_floats()
+        assert not torch._dynamo.config.automatic_dynamic_shapes and torch._dynamo.config.specialize_float
+
+
+def test_collective_ops_lists_what_process_groups_call():
+    ops = private.collective_ops()
+    assert ops["allreduce_"].name() == "c10d::allreduce_" and {"send", "recv_", "broadcast_"} <= ops.keys()
+
+
+def test_a_work_is_boxed_with_its_future():
+    future = torch.futures.Future()
+    work = private.unboxed_work(private.boxed_work_of(future))
+    future.set_result([torch.tensor(4)])
+    assert work.get_future().wait() == [4]
+
+
+def test_is_backward_entry_knows_the_frame_that_calls_the_engine():
+    seen, x = [], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.extend(private.is_backward_entry(sys._getframe(up)) for up in (1, 2)))
+    x.backward()
+    assert seen == [False, True]
+
+
+def test_replace_lazy_bindings_changes_what_torch_lazy_calls(monkeypatch):
+    from torch._lazy import extract_compiled_graph as extracting
+    from torch._lazy import metrics, ts_backend
+
+    for module, name in (
+        (torch._C._lazy, "_counter_value"),
+        (torch._C._lazy_ts_backend, "_init"),
+        (extracting, "extract_compiled_graph"),
+    ):
+        monkeypatch.setattr(module, name, getattr(module, name))  # to be restored
+    calls = []
+    private.replace_lazy_bindings(
+        {"_counter_value": len, "_init": lambda: calls.append("init")}, lambda _: abs
+    )
+    ts_backend.init()
+    assert (metrics.counter_value("abc"), calls, extracting.extract_compiled_graph) == (3, ["init"], abs)
+
+
+def test_version_of_counts_writes():
+    x = torch.ones(2)
+    assert private.version_of(x) + 1 == private.version_of(x.add_(1))
+
+
+def test_trees_are_mapped_and_flattened():
+    tree = private.tree_map(lambda a, b: a + b, {"x": [1, 2]}, {"x": [10, 20]})
+    assert (tree, private.tree_leaves(tree)) == ({"x": [11, 22]}, [11, 22])

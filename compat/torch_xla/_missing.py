@@ -2,12 +2,12 @@
 
 import dis
 import functools
+import importlib
 import re
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
-from typing import NoReturn
 
 # The first pattern that the full name matches applies.
 _ADVICE = {
@@ -46,16 +46,17 @@ def install(package: ModuleType) -> None:
 
 
 def _explain_attributes(module: ModuleType) -> None:
-    vars(module).setdefault("__getattr__", functools.partial(_refuse, module))
+    vars(module).setdefault("__getattr__", functools.partial(_find_attribute, module))
 
 
-def _refuse(module: ModuleType, name: str) -> NoReturn:
-    message, caller = explanation(f"{module.__name__}.{name}"), sys._getframe(1)
+def _find_attribute(module: ModuleType, name: str) -> ModuleType:
+    """Programs reach modules that the original happens to import as attributes of their packages."""
+    qualified, caller = f"{module.__name__}.{name}", sys._getframe(1)
+    if not name.startswith("__") and PathFinder.find_spec(qualified, vars(module).get("__path__", [])):
+        return importlib.import_module(qualified)
     # `from module import name` would replace an AttributeError's text with its own.
     is_import = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
-    if is_import and f"{module.__name__}.{name}" not in sys.modules:
-        raise ImportError(message)
-    raise AttributeError(message)
+    raise (ImportError if is_import else AttributeError)(explanation(qualified))
 
 
 class _Loader(SourceFileLoader):

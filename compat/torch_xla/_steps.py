@@ -15,7 +15,7 @@ import torch
 import wick
 from torch_xla import _analysis
 from torch_xla.utils.utils import getenv_as
-from wick._device import capture, ledger
+from wick._device import capture, ledger, training
 
 _closures: deque[Callable[[], object]] = deque()
 
@@ -83,7 +83,7 @@ def step() -> Any:
     return compile()
 
 
-class _Region(contextlib.ContextDecorator):
+class _Region:
     def __init__(self, name: str, full_graph: bool, most_graphs: int | None, function: object) -> None:
         self._name, self._full_graph, self._most_graphs = name, full_graph, most_graphs
         self._graphs = _graphs_of(function) if most_graphs is not None else set()
@@ -114,7 +114,11 @@ class _Region(contextlib.ContextDecorator):
             sync()
         ledger.set_eager(False)
         try:
-            with self._in_one_piece() if self._full_graph else contextlib.nullcontext():
+            with contextlib.ExitStack() as checks:
+                if self._full_graph:
+                    checks.enter_context(self._in_one_piece())
+                if self._most_graphs is not None:
+                    checks.enter_context(training.steps_left_pending())
                 yield
             if self._most_graphs is not None:
                 self._count_graph(self._most_graphs)

@@ -388,6 +388,10 @@ def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers
             flat_module, flat_inputs, keep_inference_input_mutations=True, **compilers
         )
 
+    # Where Dynamo has split a DistributedDataParallel model into pieces, it would have each answer its first
+    # call with fake tensors, and count them. Both are for its own wrapper of AOTAutograd, which makes that call.
+    if context := torch._guards.TracingContext.try_get():
+        context.fakify_first_call, context.ddp_optimizer_ctx = False, None
     with patch.object(graph_compile, "tensorify_python_scalars", drop_guarded_floats):
         if any(isinstance(example, list | tuple | dict) for example in example_inputs):
             return flatten_graph_inputs(module, example_inputs, compile_flat)  # compiled autograd's graphs

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from wick import _native
 from wick._device.identity import is_device
 from wick._torch_private import hide_from_dynamo, wrap_backward
+
+_ends_steps = ContextVar("ends_steps", default=True)
 
 
 def keep_backward_on_the_calling_thread() -> None:
@@ -39,8 +42,18 @@ def end_steps_with_a_barrier() -> None:
     register_optimizer_step_post_hook(_end_step)
 
 
+@contextlib.contextmanager
+def steps_left_pending() -> Iterator[None]:
+    """For a caller that looks at a whole step, and then ends it itself."""
+    token = _ends_steps.set(False)
+    try:
+        yield
+    finally:
+        _ends_steps.reset(token)
+
+
 def _end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling() or not _native.device_pending():
+    if torch.compiler.is_compiling() or not _native.device_pending() or not _ends_steps.get():
         return
     if not any(is_device(p.device) for group in optimizer.param_groups for p in group["params"]):
         return

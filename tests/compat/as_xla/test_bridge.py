@@ -64,6 +64,8 @@ def test_training_has_the_plain_devices_bits(device, backend):
 
 def test_a_fallback_cuts_the_graph_in_two(device, samples):
     compiled = torch.compile(lambda x: torch._foobar(x * 2) + 1, backend="openxla")
+    compiled(torch.zeros(2).to(device))
+    met.clear_all()
     assert compiled(torch.ones(2).to(device)).tolist() == [3, 3]
     assert (samples("ExecuteTime"), met.executed_fallback_ops()) == (2, ["aten::_foobar"])
 

@@ -109,5 +109,6 @@ def test_a_missing_name_says_what_to_use(statement, error, advice):
         exec(statement)
 
 
-def test_missing_names_can_be_probed():
+def test_missing_names_can_be_probed_and_modules_need_no_import():
+    assert torch_xla.backends.get_mat_mul_precision() == "default"
     assert not hasattr(xm, "unheard_of")

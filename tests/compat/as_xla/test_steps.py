@@ -115,6 +115,23 @@ def test_compile_limits_the_different_graphs(device):
         scaled(torch.ones(4, device=device), 1.5)
 
 
+def test_the_limit_sees_a_whole_training_step(device):
+    weight = torch.ones(()).to(device).requires_grad_()
+    optimizer = torch.optim.SGD([weight], lr=1)
+
+    @torch_xla.compile(max_different_graphs=1)
+    def step(x):
+        optimizer.zero_grad()
+        (weight * x).sum().backward()
+        optimizer.step()
+
+    for _ in range(3):
+        step(torch.ones(2).to(device))
+    assert weight.item() == -5
+    with pytest.raises(RuntimeError, match="exceeded: 1"):
+        step(torch.ones(3).to(device))
+
+
 def test_eager_mode_runs_each_op_outside_compiled_functions(device, samples):
     x = torch.ones(4).to(device)
     with torch_xla.experimental.eager_mode_context(True):
