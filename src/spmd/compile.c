@@ -8,7 +8,6 @@
 #include "base/os.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
-#include "spmd/mapping.h"
 #include "spmd/partitioned.h"
 #include "spmd/passes.h"
 #include "spmd/rules.h"
@@ -132,22 +131,14 @@ static void describe_ports(compilation *self) {
         (wk_signature){graph->input_count, graph->output_count, inputs, self->outputs};
 }
 
-/* An index whose range the graph proves is never out of bounds. */
-static bool may_fail(const wk_graph *whole, const wk_node *local) {
-    if (!wk_can_fault(local)) return false;
-    wk_mapping mapping;
-    return wk_ops[local->op].flags & WK_CHECKS ||
-           !wk_node_mapping(whole, &whole->nodes[local->origin], &mapping);
-}
-
 static wk_timetable order_steps(const compilation *self, const wk_graph *local, wk_arena *arena) {
-    bool *fails = WK_NEW(arena, bool, local->node_count),
-         *is_shared = WK_NEW(arena, bool, local->output_count);
-    for (wk_id id = 0; id < local->node_count; id++)
-        fails[id] = may_fail(self->problem.graph, &local->nodes[id]);
+    wk_devices devices = self->program->devices;
+    wk_writing *writings = WK_NEW(arena, wk_writing, local->output_count);
     for (int i = 0; i < local->output_count; i++)
-        is_shared[i] = self->program->devices.local_count > 1 && self->problem.outputs[i] == WK_REPLICATED;
-    return wk_order_steps(local, &self->problem.grid, fails, is_shared, arena);
+        writings[i] = devices.local_count < devices.count         ? WK_AT_THE_END
+                      : self->problem.outputs[i] == WK_REPLICATED ? WK_SHARED
+                                                                  : WK_AFTER_CHECKS;
+    return wk_order_steps(local, &self->problem.grid, writings, arena);
 }
 
 static void keep_steps(wk_partitioned *program, const wk_timetable *table) {

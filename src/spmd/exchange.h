@@ -17,6 +17,11 @@ enum {
 };
 
 static inline bool wk_is_exchange(const wk_node *node) { return node->op == WK_OP_shard; }
+/* A gather or scatter whose index is known to be in bounds has no origin. */
+static inline bool wk_may_fail(const wk_node *node) {
+    bool is_indexed = node->op == WK_OP_gather || node->op == WK_OP_scatter;
+    return wk_ops[node->op].flags & WK_CHECKS || (is_indexed && node->origin != WK_NO_VALUE);
+}
 static inline bool wk_sends_to_each(int64_t kind) {
     return kind == WK_reduce_scatter || kind == WK_all_to_all;
 }

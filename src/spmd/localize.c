@@ -82,6 +82,18 @@ static wk_id local_index(const job *self, wk_id index, const wk_mapping *mapping
     return *is_own == WK_NO_VALUE ? index : term_where(graph, *is_own, index);
 }
 
+/* A shard's bounds are not the table's, so the index is checked against those first, in the node's name. */
+static wk_id checked_index(const job *self, wk_id index, const wk_mapping *mapping) {
+    wk_graph *graph = self->graph;
+    int last = mapping->shape.rank - 1;
+    wk_id fits =
+        with_integer(graph, WK_OP_lt, index, mapping->shape.sizes[last] * mapping->map.strides[last]);
+    fits = apply(graph, WK_OP_and, fits, apply(graph, WK_OP_le, scalar(graph, WK_I64, 0), index));
+    index = wk_graph_add(graph, WK_OP_require, 2, (wk_id[]){index, fits}, 1, (int64_t[]){0});
+    graph->nodes[index].origin = self->node->origin;
+    return index;
+}
+
 /* Whether the device is the first along all of these axes. */
 static bool leads(const wk_device *device, unsigned axes) {
     for (int axis = 0; axis < device->grid->axis_count; axis++)
@@ -95,9 +107,11 @@ static wk_id add_indexing(job *self) {
     bool writes = self->node->op == WK_OP_scatter;
     wk_id *operands = self->operands, *index = &operands[1 + writes], is_own = WK_NO_VALUE;
     wk_map map = wk_node_map(self->node);
-    if (wk_split_axes(grid, &choice->splits[0])) {
-        wk_mapping mapping;
-        wk_node_mapping(self->whole, self->node, &mapping);
+    wk_mapping mapping;
+    wk_node_mapping(self->whole, self->node, &mapping);
+    bool is_cut = wk_split_axes(grid, &choice->splits[0]) != 0;
+    if (is_cut) {
+        if (!mapping.is_proven) *index = checked_index(self, *index, &mapping);
         wk_split elements = choice->splits[writes ? 1 : WK_RESULT];
         for (int axis = 0; axis < grid->axis_count; axis++)
             if (choice->masked >> axis & 1)
@@ -120,7 +134,7 @@ static wk_id add_indexing(job *self) {
     for (int d = 0; d < moved->rank; d++) attributes[count++] = map.strides[d];
     wk_id result =
         wk_graph_add(self->graph, self->node->op, self->node->operand_count, operands, count, attributes);
-    self->graph->nodes[result].origin = self->node->origin;
+    self->graph->nodes[result].origin = is_cut || mapping.is_proven ? WK_NO_VALUE : self->node->origin;
     return !writes && choice->masked ? term_where(self->graph, is_own, result) : result;
 }
 

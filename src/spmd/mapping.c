@@ -74,21 +74,35 @@ wk_map wk_local_map(const wk_device *device, const wk_mapping *mapping, const wk
     return local;
 }
 
+/* Whether each index serves elements at all of the map's positions, as the offset of a moving slice does. */
+static bool shifts_all(const wk_mapping *mapping, const wk_shape *index) {
+    for (int d = 0; d < index->rank; d++)
+        if (index->sizes[d] != 1 && mapping->map.strides[mapping->shape.rank - index->rank + d]) return false;
+    return true;
+}
+
 bool wk_node_mapping(const wk_graph *graph, const wk_node *node, wk_mapping *mapping) {
     wk_shape *shape = &mapping->shape;
     *shape = wk_has_base(node) ? graph->nodes[node->operands[1]].shape : node->shape;
     mapping->table = graph->nodes[node->operands[0]].shape;
     mapping->map = wk_node_map(node);
+    mapping->is_proven = true;
     if (node->op == WK_OP_view || node->op == WK_OP_update) return true;
 
-    wk_range index = wk_range_of(graph, node->operands[node->operand_count - 1]);
-    int64_t count = wk_shape_count(&mapping->table), lowest, highest;
-    if (shape->rank == WK_MAX_RANK || index.lowest < 0 || index.lowest > index.highest ||
-        index.highest >= count)
-        return false;
+    wk_id id = node->operands[node->operand_count - 1];
+    wk_range index = wk_range_of(graph, id);
+    int64_t lowest, highest;
+    wk_map_range(shape, &mapping->map, &lowest, &highest);
+    int64_t room = wk_shape_count(&mapping->table) - 1 - highest;
+    mapping->is_proven =
+        lowest >= 0 && index.lowest >= 0 && index.lowest <= index.highest && index.highest <= room;
+    if (!mapping->is_proven) {
+        if (lowest != 0 || room < 0 || !shifts_all(mapping, &graph->nodes[id].shape)) return false;
+        index.highest = room;
+    }
+    if (shape->rank == WK_MAX_RANK) return false;
     int64_t stride = index.multiple ? index.multiple : 1;
     mapping->map.strides[shape->rank] = stride;
     shape->sizes[shape->rank++] = index.highest / stride + 1;
-    wk_map_range(shape, &mapping->map, &lowest, &highest);
-    return lowest >= 0 && highest < count;
+    return true;
 }

@@ -8,6 +8,7 @@
 typedef struct {
     wk_shape shape, table;
     wk_map map;
+    bool is_proven; /* else an index may lie beyond the last dimension, and is then out of bounds */
 } wk_mapping;
 
 /* Given a cut of the table into `parts`, finds the cut of the elements that leaves each on the device that
@@ -21,7 +22,7 @@ wk_map wk_local_map(const wk_device *device, const wk_mapping *mapping, const wk
                     const wk_split *table);
 
 /* The node's own mapping. That of a gather or scatter gets a last dimension, along which its index moves;
- * false if the graph does not prove how far that is, or there is no room for it. */
+ * false if neither the graph nor the table's bounds say how far, or there is no room for it. */
 bool wk_node_mapping(const wk_graph *graph, const wk_node *node, wk_mapping *mapping);
 
 #endif

@@ -64,10 +64,6 @@ typedef struct {
     wk_device_plan *plans; /* by local device */
 } wk_partitioned;
 
-static inline bool wk_can_fault(const wk_node *node) {
-    return wk_ops[node->op].flags & WK_CHECKS || node->op == WK_OP_gather || node->op == WK_OP_scatter;
-}
-
 /* pieces.c */
 
 /* Compiles the pieces of a local device and plans its memory. The first device settles the layouts of

@@ -160,8 +160,7 @@ static void list_products(planner *self) {
         int step = self->table->output_steps[i];
         if (self->local > 0 && self->outputs[i].sharding == WK_REPLICATED) continue;
         add_product(self, step, (product){NULL, value, FOR_OUTPUT, i});
-        is_written[value] |=
-            step == self->table->timings[value].step && graph->outputs[i].placement != WK_INTO_INPUT;
+        is_written[value] |= step == self->table->timings[value].step;
     }
     for (wk_id id = graph->node_count; id-- > 0;) {
         const wk_timing *timing = &self->table->timings[id];
@@ -221,7 +220,7 @@ static wk_graph *copy_nodes(planner *self, int step, wk_piece *piece) {
         if (comes_from_outside(self, *id, step)) continue;
         wk_id copy = self->renamed[*id] = wk_graph_import_from(graph, self->graph, *id, self->renamed);
         wk_node *node = &graph->nodes[copy];
-        if (wk_can_fault(node)) piece->origins[copy] = self->whole->nodes[node->origin].origin;
+        if (wk_may_fail(node)) piece->origins[copy] = self->whole->nodes[node->origin].origin;
         node->origin = copy;
     }
     return graph;
@@ -275,9 +274,11 @@ static home house(planner *self, const product *made, int step, const wk_port *p
     home found = {.layout = port->layout};
     if (made->purpose == FOR_LATER)
         found.buffer = add_buffer(self, port->bytes, step, self->table->timings[made->value].last_use);
+    else if (port->input >= 0)
+        found = self->homes[self->graph->inputs[self->outputs[made->number].input]];
     else
         found.place = port_place(self, WK_IN_OUTPUT, made->number, &self->outputs[made->number]);
-    if (port->input < 0 && self->table->timings[made->value].step == step) self->homes[made->value] = found;
+    if (self->table->timings[made->value].step == step) self->homes[made->value] = found;
     return found;
 }
 

@@ -39,7 +39,6 @@ typedef struct {
 typedef struct {
     const wk_graph *graph;
     const wk_grid *grid;
-    const bool *may_fail;
     wk_timetable table;
     traits *traits;
     filling *fillings;     /* by bucket */
@@ -67,7 +66,7 @@ static bool is_kernel(const wk_node *node) {
 /* Whether the node only works out what is written over inputs. */
 static bool sinks(const scheduler *self, wk_id id) {
     wk_op_class class = wk_node_class(node_of(self, id));
-    return class != WK_KERNEL && class != WK_REDUCTION && !self->may_fail[id] &&
+    return class != WK_KERNEL && class != WK_REDUCTION && !wk_may_fail(node_of(self, id)) &&
            self->traits[id].feeds_write && !self->traits[id].has_earlier_user;
 }
 
@@ -295,8 +294,10 @@ static void place_floating_nodes(scheduler *self, int last_piece) {
         const wk_node *node = node_of(self, id);
         int *step = &self->table.timings[id].step,
             first_use = (int)wk_min(self->traits[id].first_use, last_piece);
+        /* Indices are small, and the sooner their checks are over, the sooner inputs can be written. */
+        if (wk_may_fail(node) && node->dtype == WK_I64) first_use = 0;
         if (self->traits[id].floats && needs_step(self, id)) *step = first_use;
-        if (self->may_fail[id]) self->table.last_check = (int)wk_max(self->table.last_check, *step);
+        if (wk_may_fail(node)) self->table.last_check = (int)wk_max(self->table.last_check, *step);
         for (int i = 0; i < node->operand_count; i++) {
             int *use = &self->traits[node->operands[i]].first_use;
             *use = (int)wk_min(*use, *step != WK_NO_STEP ? *step : first_use);
@@ -304,16 +305,16 @@ static void place_floating_nodes(scheduler *self, int last_piece) {
     }
 }
 
-static void place_outputs(scheduler *self, const bool *is_shared) {
+static void place_outputs(scheduler *self, const wk_writing *writings) {
     wk_timetable *table = &self->table;
     for (int i = 0; i < self->graph->output_count; i++) {
         const wk_graph_output *output = &self->graph->outputs[i];
         wk_id root = self->traits[output->value].root;
         int step = table->timings[root].step;
         if (output->placement == WK_INTO_INPUT || step == WK_NO_STEP || wk_is_exchange(node_of(self, root))) {
-            if (is_shared[i] && table->shared_commit == WK_NO_STEP)
+            if (writings[i] == WK_SHARED && table->shared_commit == WK_NO_STEP)
                 table->shared_commit = add_step(self, WK_COMPUTE, 0);
-            step = is_shared[i] ? table->shared_commit : table->commit;
+            step = writings[i] == WK_SHARED ? table->shared_commit : table->commit;
         }
         table->output_steps[i] = step;
         table->timings[output->value].last_use = (int)wk_max(table->timings[output->value].last_use, step);
@@ -325,18 +326,34 @@ static void find_last_uses(scheduler *self) {
     for (wk_id id = self->graph->node_count; id-- > 0;) {
         const wk_node *node = node_of(self, id);
         int step = timings[id].step != WK_NO_STEP ? timings[id].step : timings[id].last_use;
+        /* An input may be sent as it lies. */
+        if (wk_is_exchange(node) && node_of(self, self->traits[node->operands[0]].root)->op == WK_OP_input)
+            step = self->table.buckets[timings[id].bucket].wait;
         for (int i = 0; i < node->operand_count; i++)
             timings[node->operands[i]].last_use = (int)wk_max(timings[node->operands[i]].last_use, step);
     }
 }
 
-wk_timetable wk_order_steps(const wk_graph *graph, const wk_grid *grid, const bool *may_fail,
-                            const bool *is_shared, wk_arena *arena) {
+/* A value that kernels go on to read, such as a cache of keys, would otherwise be copied there and back. */
+static void write_in_place(scheduler *self, const wk_writing *writings) {
+    wk_timetable *table = &self->table;
+    for (int i = 0; i < self->graph->output_count; i++) {
+        const wk_graph_output *output = &self->graph->outputs[i];
+        if (output->placement != WK_INTO_INPUT || writings[i] != WK_AFTER_CHECKS) continue;
+        wk_id root = self->traits[output->value].root;
+        int step = table->timings[root].step;
+        if (step > table->last_check && !wk_is_exchange(node_of(self, root)) &&
+            table->timings[self->graph->inputs[output->input]].last_use <= step)
+            table->output_steps[i] = step;
+    }
+}
+
+wk_timetable wk_order_steps(const wk_graph *graph, const wk_grid *grid, const wk_writing *writings,
+                            wk_arena *arena) {
     int exchanges = 0;
     for (wk_id id = 0; id < graph->node_count; id++) exchanges += wk_is_exchange(&graph->nodes[id]);
     scheduler self = {.graph = graph,
                       .grid = grid,
-                      .may_fail = may_fail,
                       .table = {.graph = graph,
                                 .steps = WK_NEW(arena, wk_action, 4 * exchanges + 3),
                                 .buckets = WK_NEW(arena, wk_bucket, exchanges),
@@ -358,7 +375,8 @@ wk_timetable wk_order_steps(const wk_graph *graph, const wk_grid *grid, const bo
     int last_piece = current_piece(&self);
     place_floating_nodes(&self, last_piece);
     self.table.commit = self.table.last_check == last_piece ? add_step(&self, WK_COMPUTE, 0) : last_piece;
-    place_outputs(&self, is_shared);
+    place_outputs(&self, writings);
     find_last_uses(&self);
+    write_in_place(&self, writings);
     return self.table;
 }

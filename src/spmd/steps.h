@@ -40,14 +40,21 @@ typedef struct {
     wk_timing *timings; /* by node */
     int *output_steps;
     int last_check; /* the last step that can meet a bad value, or WK_NO_STEP */
-    /* Inputs are overwritten in these two steps alone, which follow all checks and waits. The second writes
-     * what several devices of a process share, and runs once; it is WK_NO_STEP unless that is needed. */
+    /* These follow all checks and waits, and write the outputs that are left. The second runs once, for those
+     * that are WK_SHARED; it is WK_NO_STEP if there are none. */
     int commit, shared_commit;
 } wk_timetable;
 
-/* `may_fail` goes by node, and `is_shared` by output. The arena's escape is set. */
-wk_timetable wk_order_steps(const wk_graph *graph, const wk_grid *grid, const bool *may_fail,
-                            const bool *is_shared, wk_arena *arena);
+/* When an output may be written over its input. */
+typedef enum {
+    WK_AFTER_CHECKS, /* as soon as no check is left, and no reader of the input */
+    WK_AT_THE_END,   /* after the last wait, as any wait may fail */
+    WK_SHARED,       /* after all else, as all devices of the process read the one array */
+} wk_writing;
+
+/* `writings` goes by output. The arena's escape is set. */
+wk_timetable wk_order_steps(const wk_graph *graph, const wk_grid *grid, const wk_writing *writings,
+                            wk_arena *arena);
 
 /* The elements of one of an exchange's blocks. */
 int64_t wk_block_count(const wk_graph *graph, wk_id exchange);

@@ -122,7 +122,7 @@ static inline void compare_processes(const wk_graph *graph, const process *self,
           self->error.message);
     CHECK(self->status == WK_OK ||
               (self->fault.node == oracle->fault.node && self->fault.tag == oracle->fault.tag &&
-               self->fault.value == oracle->fault.value),
+               (self->fault.tag < 0 || self->fault.value == oracle->fault.value)),
           "%s, not %s", self->error.message, oracle->error.message);
     for (int i = 0; i < graph->input_count; i++) compare_port(self, oracle, i, true, how);
     for (int i = 0; self->status == WK_OK && i < graph->output_count; i++)

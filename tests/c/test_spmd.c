@@ -330,6 +330,36 @@ static void test_a_check_on_one_device_stops_all(void) {
     check_runs(WK_BAD_VALUE);
 }
 
+/* Writes one row of each head's cache, at a place that the run is given, between two products. */
+static void build_decoding_step(float place) {
+    enum { HEADS = 4, LENGTH = 512, DEPTH = 8, WIDTH = HEADS * DEPTH };
+    begin(4, 1);
+    wk_id cache = matrix(HEADS, LENGTH * DEPTH, split(X, WHOLE)), shift = matrix(1, 1, WK_REPLICATED);
+    arrays[1][0] = place * DEPTH;
+    shift = add(WK_OP_cast, &shift, 1, (int64_t[]){WK_I64});
+    wk_id x = binary(WK_OP_matmul, matrix(1, WIDTH, split(WHOLE, X)), matrix(WIDTH, WIDTH, split(X, WHOLE)));
+    x = binary(WK_OP_matmul, squashed(x), matrix(WIDTH, WIDTH, split(WHOLE, X)));
+    wk_id row = wk_reshape(graph, x, 2, (int64_t[]){HEADS, DEPTH});
+    cache = add(WK_OP_scatter, (wk_id[]){cache, row, shift}, 4, (int64_t[]){0, 0, LENGTH * DEPTH, 1});
+    overwrite(0, cache);
+    wk_id scores = binary(WK_OP_matmul, wk_reshape(graph, cache, 3, (int64_t[]){HEADS, LENGTH, DEPTH}),
+                          wk_reshape(graph, row, 3, (int64_t[]){HEADS, DEPTH, 1}));
+    give(wk_reduce(graph, "sum", wk_reduce(graph, "amax", scores, 1), 0), WK_REPLICATED);
+}
+
+static void test_a_cache_stays_split_and_is_written_in_place(void) {
+    build_decoding_step(511);
+    check_collectives("all_reduce 2 ");
+    wk_spmd_request request = request_for(0, 4);
+    wk_program *program;
+    CHECK(wk_spmd_compile(graph, &request, &settings, &program, NULL) == WK_OK, "no program");
+    int64_t in_place = wk_spmd_program_cost(program, 0)->temporary_bytes;
+    CHECK(in_place <= cost_on(0).temporary_bytes - 512 * 8 * 4, "%d bytes", (int)in_place);
+    wk_program_free(program);
+    build_decoding_step(512);
+    check_runs(WK_BAD_VALUE);
+}
+
 /* Stands for peers that always answer. */
 static wk_status start_alone(void *context, const wk_collective *collective, void **pending,
                              wk_error *error) {
@@ -338,14 +368,19 @@ static wk_status start_alone(void *context, const wk_collective *collective, voi
         memcpy((char *)collective->receive + block_bytes(collective) * (size_t)i, collective->send,
                block_bytes(collective));
     ((endpoint *)context)->under_way++;
-    *pending = NULL;
+    *pending = collective->receive;
     return WK_OK;
 }
 
 static wk_status wait_alone(void *context, void *pending, wk_error *error) {
-    (void)pending;
+    /* The host keeps the memory of a run whose wait fails. */
+    static void *volatile kept[MOST_ARRAYS];
+    static int kept_count;
     ((endpoint *)context)->under_way--;
-    return fail_if_due(context, error);
+    wk_status status = fail_if_due(context, error);
+    if (status != WK_OK) kept[kept_count++] = pending;
+    (void)kept;
+    return status;
 }
 
 static void check_inputs_are_as_given(const process *self) {
@@ -358,8 +393,7 @@ static void check_inputs_are_as_given(const process *self) {
 static void test_a_failed_transport_changes_no_input(void) {
     static process alone;
     build_checked_update();
-    /* Large enough for the pool's own pages, as a run whose wait fails keeps its memory for good. */
-    give(matrix(128, 128, split(X, WHOLE)), WK_REPLICATED);
+    give(matrix(8, 8, split(X, WHOLE)), WK_REPLICATED);
     start_process(&alone, graph, request_for(0, 1), settings, arrays);
     alone.transport = (wk_transport){start_alone, wait_alone, &alone.endpoint};
     int calls = 0;
@@ -448,6 +482,7 @@ int main(void) {
     test_draws_are_made_shard_by_shard();
     test_an_op_without_a_way_is_gathered_and_counted();
     test_a_check_on_one_device_stops_all();
+    test_a_cache_stays_split_and_is_written_in_place();
     test_every_allocation_may_fail();
     test_devices_run_on_their_nodes();
     CHECK(wk_pool_bytes_in_use() == 0, "a run kept its memory");

@@ -86,6 +86,25 @@ static wk_id random_lookup(wk_id table) {
     return bounded(add(WK_OP_scatter, (wk_id[]){table, shaped(shape), index}, 2 + shape.rank, attributes));
 }
 
+/* A slice whose offset only the run knows. */
+static wk_id random_moving_slice(wk_id table) {
+    wk_shape shape = shape_of(table);
+    if (!shape.rank || !wk_shape_count(&shape)) return table;
+    wk_map map = wk_map_row_major(&shape);
+    int along = (int)random_between(0, shape.rank - 1);
+    int64_t start = random_between(0, shape.sizes[along] - 1), attributes[WK_MAX_ATTRIBUTES] = {0};
+    shape.sizes[along] = random_between(1, shape.sizes[along] - start);
+    wk_id shift = cast(scalar((double)(start * map.strides[along])), WK_I64);
+    size_t bytes = sizeof(int64_t) * (size_t)shape.rank;
+    if (one_in(2)) {
+        memcpy(attributes + 2, map.strides, bytes);
+        return add(WK_OP_scatter, (wk_id[]){table, shaped(shape), shift}, 2 + shape.rank, attributes);
+    }
+    memcpy(attributes + 1, shape.sizes, bytes);
+    memcpy(attributes + 1 + shape.rank, map.strides, bytes);
+    return add(WK_OP_gather, (wk_id[]){table, shift}, 1 + 2 * shape.rank, attributes);
+}
+
 /* The same elements, with factors moved between dimensions. */
 static wk_id random_reshape(wk_id value) {
     wk_shape shape = {.rank = (int)random_between(1, 4)};
@@ -183,7 +202,7 @@ static void add_random_attention(void) {
 }
 
 static wk_id unannotated_node(void) {
-    switch (random_between(0, 17)) {
+    switch (random_between(0, 18)) {
     case 0:
     case 1: return random_lookup(pick());
     case 2:
@@ -193,6 +212,7 @@ static wk_id unannotated_node(void) {
     case 6: return random_products(pick());
     case 7: return random_window_op(pick());
     case 8: return random_line_op(pick());
+    case 9: return random_moving_slice(pick());
     default: return random_node();
     }
 }
