@@ -106,6 +106,8 @@ def store(timeout: timedelta) -> dist.Store:
         elif _STORE_VARIABLE in os.environ:
             _store = dist.FileStore(os.environ[_STORE_VARIABLE], -1)
         else:
-            _store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+            shared, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+            # torchrun's store outlives the processes that it restarts.
+            _store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
         _store.set_timeout(timeout)
     return _store

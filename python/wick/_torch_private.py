@@ -389,7 +389,7 @@ def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers
         )
 
     # Where Dynamo has split a DistributedDataParallel model into pieces, it would have each answer its first
-    # call with fake tensors, and count them. Both are for its own wrapper of AOTAutograd, which makes that call.
+    # call with fake tensors, and count them. Both serve its own wrapper of AOTAutograd, which Wick skips.
     if context := torch._guards.TracingContext.try_get():
         context.fakify_first_call, context.ddp_optimizer_ctx = False, None
     with patch.object(graph_compile, "tensorify_python_scalars", drop_guarded_floats):

@@ -1,12 +1,14 @@
 """Starting programs under each interface, and the suites that run there."""
 
 import importlib.metadata
+import re
 from pathlib import Path
 
 import pytest
 
 HERE = Path(__file__).parent
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:xdist")
+ON_LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 
 
 def test_the_torch_xla_suite(python, layer):
@@ -16,6 +18,19 @@ def test_the_torch_xla_suite(python, layer):
 def test_the_layer_asks_for_this_release_of_wick(layer):
     (installed,) = importlib.metadata.distributions(path=[str(layer)])
     assert installed.requires == [f"torch-wick=={importlib.metadata.version('torch-wick')}"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher", [[], ["-m", "torch.distributed.run", *ON_LOOPBACK, "--nproc-per-node=2"]]
+)
+def test_the_example_trains_on_two_replicas(python, layer, tmp_path, launcher):
+    script, saved = HERE.parents[1] / "examples/train_xla.py", tmp_path / "model.pt"
+    printed = python(
+        *launcher, script, "--save", saved, path=[layer], CPU_NUM_DEVICES="2", GLOO_SOCKET_IFNAME="lo"
+    )
+    (accuracy,) = re.findall(r"Accuracy (\S+) on 2 replicas", printed)
+    assert float(accuracy) > 0.9 and "Metric: ExecuteTime" in printed and saved.exists()
 
 
 def test_the_torch_lazy_suite(python):
