@@ -1,7 +1,8 @@
 """Puts the marks of `wick.spmd` on the way of the data.
 
-A mark arrives as `wick::constrain`, which has no result. Here it becomes the view `wick::shard`, through which
-all later uses of the tensor go. As a view it aliases as the tensor does, and the backward pass repeats it.
+A mark arrives as `wick::constrain`, which has no result. Here it becomes the view `wick::shard`, through
+which all later uses of the tensor go. As a view it aliases as the tensor does, and the backward pass
+repeats it.
 """
 
 import torch

@@ -136,6 +136,10 @@ def _plain_errors(action: str, folder: Path) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is|Detected an existing checkpoint")
             yield
+    except RuntimeError as error:  # from the process group
+        raise RuntimeError(
+            f"could not {action} the checkpoint in {folder} with the other processes: {error}"
+        ) from error
     except CheckpointException as wrapper:
         rank, (error, _) = next(iter(wrapper.failures.items()))
         if not isinstance(error, Exception):

@@ -9,16 +9,57 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
+from wick import _native
+from wick._device import materialize
 from wick.spmd import _shards
-from wick.spmd._sharding import Shard
+from wick.spmd._sharding import REPLICATED, Shard
+
+# A view of a split tensor has no shards of its own. While it is being saved, a computed copy stands for it.
+_stand_ins: dict[torch.Tensor, torch.Tensor] = WeakIdKeyDictionary()  # type: ignore[assignment]
 
 
-def _only_if_split(method: Callable[..., Any]) -> property:
+def _is_split(tensor: torch.Tensor) -> bool:
+    """In its own right, or as a view. Every process asks while planning, so all compute it together."""
+    if not _shards.can_be_split(tensor):
+        return False
+    materialize([tensor])
+    state, number = _native.spmd_state(tensor)
+    return state == "derived" or number != REPLICATED
+
+
+def _has_shards(tensor: torch.Tensor) -> bool:
+    return _is_split(tensor) and not tensor.is_neg() and _shards.lend(tensor, writable=False) is not None
+
+
+def _to_save(tensor: torch.Tensor) -> torch.Tensor | None:
+    if _is_split(tensor) and not _has_shards(tensor):
+        _stand_ins[tensor] = tensor.detach().clone()
+        return _stand_ins[tensor]
+    return _to_load(tensor)
+
+
+def _to_load(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A view is left to the planner's `copy_`."""
+    _stand_ins.pop(tensor, None)
+    return tensor if _has_shards(tensor) else None
+
+
+def _as_planned(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Runs nothing, as only some processes may ask."""
+    if not _shards.can_be_split(tensor) or tensor in _stand_ins:
+        return _stand_ins.get(tensor)
+    is_split = _native.spmd_state(tensor)[1] != REPLICATED
+    return tensor if is_split and _has_shards(tensor) else None
+
+
+def _bound_to(choose: Callable[[torch.Tensor], torch.Tensor | None], method: Callable[..., Any]) -> property:
     def bind(tensor: torch.Tensor) -> Callable[..., Any]:
-        if not (_shards.can_be_split(tensor) and _shards.settle(tensor)):
+        chosen = choose(tensor)
+        if chosen is None:
             raise AttributeError("only a sharded tensor has this method")
-        return functools.partial(method, tensor)
+        return functools.partial(method, chosen)
 
     return property(bind)
 
@@ -66,10 +107,9 @@ def _shard_at(tensor: torch.Tensor, index: Any) -> torch.Tensor:
 
 
 def install() -> None:
-    methods: dict[str, Callable[..., Any]] = {
-        "__create_write_items__": _write_items,
-        "__create_chunk_list__": _chunk_list,
-        "__get_tensor_shard__": _shard_at,
-    }
-    for name, method in methods.items():
-        setattr(torch.Tensor, name, _only_if_split(method))
+    for name, attribute in [
+        ("__create_write_items__", _bound_to(_to_save, _write_items)),
+        ("__create_chunk_list__", _bound_to(_to_load, _chunk_list)),
+        ("__get_tensor_shard__", _bound_to(_as_planned, _shard_at)),
+    ]:
+        setattr(torch.Tensor, name, attribute)

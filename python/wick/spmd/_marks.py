@@ -5,7 +5,8 @@ with what `mark_sharding` returns. In a compiled graph, `_compile/shardings.py` 
 """
 
 import functools
-from typing import TypeVar
+import operator
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
@@ -31,7 +32,7 @@ def mark_sharding(tensor: AnyTensor, mesh: Mesh, spec: Spec) -> AnyTensor:
     """
     _shards.check_tensor(tensor)
     if torch.compiler.is_compiling():
-        torch.ops.wick.mark_sharding(tensor, _mesh.literal_of(mesh), str(spec))
+        torch.ops.wick.mark_sharding(tensor, _mesh.literal_of(mesh), str(_constant(spec)))
         return tensor
     number = _mesh.resolve(mesh, spec, tensor.shape)
     if not is_device(tensor.device):
@@ -41,6 +42,13 @@ def mark_sharding(tensor: AnyTensor, mesh: Mesh, spec: Spec) -> AnyTensor:
         )
     mark(tensor, number)
     return tensor
+
+
+def _constant(spec: Any) -> Any:
+    """Dynamo makes a variable of an int that it has seen change; `operator.index` fixes it again."""
+    if isinstance(spec, tuple | list | range):
+        return tuple(_constant(entry) for entry in spec)
+    return operator.index(spec) if isinstance(spec, int) and not isinstance(spec, bool) else spec
 
 
 def clear_sharding(tensor: AnyTensor) -> AnyTensor:

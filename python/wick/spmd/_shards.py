@@ -3,7 +3,7 @@
 import torch
 
 from wick import _native
-from wick._device import is_device, materialize, transfers
+from wick._device import is_device, materialize
 from wick._ops import dtype_code
 from wick.spmd import _devices, _picture
 from wick.spmd._sharding import REPLICATED, Shard, Sharding, numbered
@@ -66,18 +66,6 @@ def local_shards(tensor: torch.Tensor) -> list[Shard]:
     shards = lend(plain, writable=False) or lend(plain.clone(), writable=False)
     assert shards is not None
     return [shard._replace(data=shard.data.clone(memory_format=torch.contiguous_format)) for shard in shards]
-
-
-def settle(tensor: torch.Tensor) -> bool:
-    """Whether the tensor has shards of its own. If not, one process can now read it without the others."""
-    materialize([tensor])
-    state, number = _native.spmd_state(tensor)
-    if state != "derived" and number == REPLICATED:
-        return False
-    if not tensor.is_neg() and lend(tensor, writable=False) is not None:
-        return True
-    transfers.lend(tensor.untyped_storage(), writable=True)  # which gathers it
-    return False
 
 
 def draw_sharding(tensor: torch.Tensor) -> str:

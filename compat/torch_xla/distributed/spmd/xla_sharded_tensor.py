@@ -10,7 +10,6 @@ import torch
 
 from torch_xla.distributed.spmd import _placement
 from wick import spmd
-from wick._device import is_device
 from wick.spmd._sharding import tile_shape
 
 
@@ -80,7 +79,7 @@ class XLAShardedTensor(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        has_left = isinstance(result, cls) and not _is_on_the_device(result)
+        has_left = isinstance(result, cls) and not torch.compiler.is_compiling() and result.is_cpu
         return result.as_subclass(torch.Tensor) if has_left else result
 
     @property
@@ -116,7 +115,3 @@ class XLAShardedTensor(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"XLAShardedTensor({self.global_tensor!r})"
-
-
-def _is_on_the_device(tensor: torch.Tensor) -> bool:
-    return is_device(torch.Tensor.as_subclass(tensor, torch.Tensor).device)
