@@ -21,6 +21,16 @@ TRAINED = """
 """
 
 
+@pytest.fixture(autouse=True)
+def quick_weights(monkeypatch):
+    """Normal numbers would take longer to draw than the rest of the test."""
+
+    def uniform(tensor, mean=0.0, std=1.0, *_, **__):
+        return torch.nn.init.uniform_(tensor, mean - std * 3**0.5, mean + std * 3**0.5)
+
+    monkeypatch.setattr(torch.nn.init, "trunc_normal_", uniform)
+
+
 def shortened(model):
     for stack in [model.encoder.layers] if hasattr(model, "encoder") else model.trunk_output:
         for name, _ in list(stack.named_children())[2:]:

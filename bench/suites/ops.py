@@ -1,13 +1,14 @@
 """Single operators at a million elements, under `torch.compile`, against eager.
 
-A call's time includes Dynamo's guards and the allocation of its results, which have eager's strides. Both
-run in one process, under tcmalloc where that is installed, which spares eager its results' page faults.
+Wick is timed twice: the whole call, and the backend's function without Dynamo's frame and guards, which a
+larger graph pays only once. Both allocate their results, with eager's strides. All run in one process, under
+tcmalloc where that is installed, which spares eager its results' page faults.
 """
 
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -28,16 +29,21 @@ SECONDS_PER_CASE = 0.15
 LEAST_SPEED_UP = 0.8
 
 
+# What is timed, by the field that holds its seconds.
+SPANS = {"call": "with Dynamo", "backend": "without Dynamo"}
+
+
 class Timing(NamedTuple):
     name: str
     layout: str
-    eager: float  # seconds
-    wick: float
     is_native: bool
+    eager: float
+    call: float
+    backend: float
 
-    @property
-    def speed_up(self) -> float:
-        return self.eager / self.wick
+    def speed_up(self, span: str) -> float:
+        seconds: float = getattr(self, span)
+        return self.eager / seconds
 
 
 def _turn(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> list[float]:
@@ -50,38 +56,55 @@ def _turn(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> list[
 
 
 class Session:
+    summarise = staticmethod(statistics.median)
+
     def measure(self, name: str, layout: str, rounds: int) -> Timing:
         import wick
+        from wick._compile import backend
+
+        def noting_backend(module: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..., Any]:
+            ways.append((backend(module, examples), list(examples)))
+            return ways[-1][0]
 
         warnings.simplefilter("ignore")
-        case = CASES[name]
-        inputs = case.inputs(layout)
         torch.compiler.reset()
         wick.metrics.reset()
-        compiled = torch.compile(lambda *operands: case.function(*operands), backend="wick", fullgraph=True)
+        case = CASES[name]
+        inputs = case.inputs(layout)
+        compiled = torch.compile(
+            lambda *operands: case.function(*operands), backend=noting_backend, fullgraph=True
+        )
+        ways = [(case.function, inputs), (compiled, inputs)]
         actual, expected = compiled(*inputs), case.function(*inputs)
         if not case.is_random:
             tolerance = 1e-2 if inputs[0].dtype in (torch.float16, torch.bfloat16) else 1e-3
             assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-        eager: list[float] = []
-        ours: list[float] = []
+        samples: list[list[float]] = [[] for _ in ways]
         for number in range(rounds):
-            eager += _turn(case.function, inputs)
-            ours += _turn(compiled, inputs)
-            if number and sum(eager) + sum(ours) > SECONDS_PER_CASE:
+            for own, way in zip(samples, ways, strict=True):
+                own.extend(_turn(*way))
+            if number and sum(map(sum, samples)) > SECONDS_PER_CASE:
                 break
-        return Timing(name, layout, *map(statistics.median, (eager, ours)), not wick.metrics.fallbacks())
+        return Timing(name, layout, not wick.metrics.fallbacks(), *map(self.summarise, samples))
 
 
-def _mean(timings: Sequence[Timing]) -> float:
-    return statistics.geometric_mean(timing.speed_up for timing in timings)
+def _mean(timings: Iterable[Timing], span: str) -> float:
+    return statistics.geometric_mean(timing.speed_up(span) for timing in timings)
 
 
 def _family_row(family: str, timings: Sequence[Timing]) -> list[str]:
-    slowest = min(timings, key=lambda timing: timing.speed_up)
-    means = [f"{_mean([each for each in timings if each.layout == layout]):.2f}" for layout in LAYOUTS]
-    count = len({timing.name for timing in timings})
-    return [family, str(count), *means, f"{slowest.speed_up:.2f}: {slowest.name}, {slowest.layout}"]
+    by_layout = [_mean((each for each in timings if each.layout == layout), "call") for layout in LAYOUTS]
+    means = [*by_layout, *(_mean(timings, span) for span in SPANS)]
+    return [family, str(len({timing.name for timing in timings})), *(f"{mean:.2f}" for mean in means)]
+
+
+def _verdicts(timings: Sequence[Timing]) -> Iterator[Verdict]:
+    for span, words in SPANS.items():
+        slow, mean = sum(each.speed_up(span) < LEAST_SPEED_UP for each in timings), _mean(timings, span)
+        yield Verdict(
+            "ops", f"{words}: cases of {len(timings)} under {LEAST_SPEED_UP}× eager", slow, "≤", 0, not slow
+        )
+        yield Verdict("ops", f"{words}: geometric mean of the speed-ups", mean, ">", 1, mean > 1)
 
 
 def _describe(section: Section, timings: Sequence[Timing]) -> None:
@@ -90,24 +113,24 @@ def _describe(section: Section, timings: Sequence[Timing]) -> None:
     native = [timing for timing in timings if timing.is_native]
     families = groupby(native, key=lambda timing: CASES[timing.name].family)
     section.blocks += [
-        "Speed-ups over eager under `torch.compile`, as geometric means.",
+        "Speed-ups over eager, as geometric means. Those by layout include Dynamo.",
         table(
-            ["Family", "Ops", *map(str.capitalize, LAYOUTS), "Slowest"],
+            ["Family", "Ops", *map(str.capitalize, LAYOUTS), *(f"All, {words}" for words in SPANS.values())],
             [*(_family_row(family, list(each)) for family, each in families), _family_row("All", native)],
         ),
     ]
-    if slow := [each for each in native if each.speed_up < LEAST_SPEED_UP]:
-        rows = ([t.name, t.layout, duration(t.eager), duration(t.wick), f"{t.speed_up:.2f}"] for t in slow)
-        section.blocks.append(table([f"Under {LEAST_SPEED_UP}×", "Layout", "Eager", "Wick", "× eager"], rows))
+    if slow := [each for each in native if each.speed_up("backend") < LEAST_SPEED_UP]:
+        rows = ([t.name, t.layout, *map(duration, (t.eager, t.call, t.backend))] for t in slow)
+        header = [
+            f"Under {LEAST_SPEED_UP}× without Dynamo",
+            "Layout",
+            "Eager",
+            *(f"Wick {each}" for each in SPANS.values()),
+        ]
+        section.blocks.append(table(header, rows))
     if others := sorted({timing.name for timing in timings if not timing.is_native}):
         section.blocks.append(f"Left out, as they fall back: {', '.join(others)}.")
-    least, mean = min(timing.speed_up for timing in native), _mean(native)
-    section.verdicts += [
-        Verdict(
-            "ops", "the slowest op's speed-up over eager", least, "≥", LEAST_SPEED_UP, least >= LEAST_SPEED_UP
-        ),
-        Verdict("ops", "geometric mean of the speed-ups", mean, ">", 1, mean > 1),
-    ]
+    section.verdicts += _verdicts(native)
 
 
 def run(options: Options) -> Section:

@@ -68,8 +68,19 @@ static bool has_code(const wk_tile_node *node) {
     return wk_jit_has(&statement);
 }
 
+static const bool *find_needed(const wk_tile_body *body, wk_arena *arena) {
+    bool *needed = WK_NEW(arena, bool, body->node_count);
+    for (int id = body->node_count; id-- > 0;) {
+        const wk_tile_node *node = &body->nodes[id];
+        needed[id] |= !wk_node_has_value(node);
+        for (int i = 0; needed[id] && i < node->operand_count; i++) needed[node->step.operands[i]] = true;
+    }
+    return needed;
+}
+
 void wk_tile_choose_native(const wk_tiling *tiling, wk_tile_body *body) {
     bool by_rows = goes_by_rows(tiling, body), gains = by_rows;
+    const bool *needed = find_needed(body, tiling->arena);
     int row_totals = 0;
     for (wk_tile_node *node = body->nodes; node < body->nodes + body->node_count; node++) {
         if (is_transfer(node)) continue;
@@ -78,7 +89,7 @@ void wk_tile_choose_native(const wk_tiling *tiling, wk_tile_body *body) {
             row_totals += 1 + (node->step.kind == WK_STEP_SUM_AND_DOT);
             node->is_native = row_totals <= WK_MOST_ROW_TOTALS;
         }
-        gains |= node->is_native;
+        gains |= node->is_native && needed[node - body->nodes];
     }
     for (wk_tile_node *node = body->nodes; gains && node < body->nodes + body->node_count; node++)
         if (is_transfer(node)) node->is_native = reaches(tiling, node, by_rows);

@@ -28,6 +28,8 @@ typedef struct {
     wk_pointwise *of[WK_OP_COUNT][WK_DTYPE_COUNT];
 } wk_arithmetic_table;
 WK_DECLARE_PER_ISA(wk_arithmetic_table, wk_arithmetic)
+/* Indexed by a dtype that is only stored, where WK_BOOL means bytes. */
+WK_DECLARE_PER_ISA(wk_arithmetic_table, wk_narrow_arithmetic)
 
 typedef struct {
     wk_pointwise *of[WK_OP_COUNT]; /* on float32 */

@@ -47,8 +47,26 @@ static int as_tile(translator *t, int value) {
     return wk_phase_is_scalar(t->body.nodes[value].phase) ? add_copy(t, value) : value;
 }
 
+/* One op between widenings from `type` and a cast back to it needs none of the three. WK_NONE otherwise. */
+static int add_narrow_op(translator *t, const wk_tile_node *wide, int type) {
+    bool is_op = wide->step.kind == WK_STEP_POINTWISE || wide->step.kind == WK_STEP_CHAIN;
+    if (!is_op || wide->op >= WK_OP_COUNT || type == WK_MASK) return WK_NONE;
+    wk_tile_step step = {WK_STEP_POINTWISE, .size = wk_type_size(type)};
+    step.pointwise = wk_narrow_arithmetic(t->tiling->isa)->of[wide->op][type];
+    for (int i = 0; step.pointwise && i < 2; i++) {
+        const wk_tile_node *cast = &t->body.nodes[wide->step.operands[i]];
+        if (cast->step.kind != WK_STEP_POINTWISE || cast->op != WK_OP_cast || cast->type != type)
+            return WK_NONE;
+        step.operands[i] = cast->step.operands[0];
+    }
+    if (!step.pointwise) return WK_NONE;
+    return add(t, (wk_tile_node){step, wide->op, 2, CHAIN_COST, .type = type, .result_type = type});
+}
+
 static int add_direct_cast(translator *t, int value, int from, int to) {
     if (from == to) return value;
+    int narrow = from == WK_I32 || from == WK_MASK ? add_narrow_op(t, &t->body.nodes[value], to) : WK_NONE;
+    if (narrow != WK_NONE) return narrow;
     wk_tile_step step = {WK_STEP_POINTWISE, .operands = {value}, .size = wk_type_size(to)};
     step.pointwise = wk_casts(t->tiling->isa)->of[from][to];
     return add(t, (wk_tile_node){step, WK_OP_cast, 1, PLAIN_COST, .type = from, .result_type = to});

@@ -73,6 +73,7 @@ def random_step(rng, x, other):
         lambda t, _: t.clone(),
         lambda t, _: t.contiguous(),
         lambda t, _: t.sort(dim).values,
+        lambda t, _: t.unique(return_inverse=True)[1].to(t.dtype),  # falls back
         lambda t, _: t.fill_(number),
         lambda t, _: t.transpose_(0, dim),
         lambda t, u: t.set_(u),
@@ -223,7 +224,7 @@ def test_views_follow_a_storage_that_grows(device):
 
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 @pytest.mark.parametrize("size", [0, 2, 6, 20])
-@pytest.mark.parametrize("function", [torch.exp, torch.lgamma])
+@pytest.mark.parametrize("function", [torch.exp, torch.linalg.pinv])
 def test_out_tensors_are_resized(device, function, size):
     actual, expected = both(device, 2, 3)
     out = torch.zeros(size, device=device)

@@ -115,7 +115,7 @@ def test_a_custom_op_with_autograd(device):
         lambda x: torch.linalg.inv(x + 9 * torch.eye(4, device=x.device)),
         lambda x: torch.linalg.lstsq(x + 9 * torch.eye(4, device=x.device), x).solution,
         lambda x: torch.fft.rfft(x).conj() @ torch.fft.rfft(x).mH,
-        lambda x: torch.nn.functional.conv3d(x.view(1, 2, 2, 2, 2), x.view(1, 2, 2, 2, 2)),
+        lambda x: torch.nn.functional.conv2d(x.cfloat()[None], x.cfloat()[None, None, :2]),
     ],
 )
 def test_ops_with_data_dependent_shapes_and_others(device, call):

@@ -19,7 +19,7 @@ def test_several_threads_record_read_and_train(device):
     def work(seed, weight):
         x = torch.full((8, 32), seed / 10, device=weight.device, requires_grad=True)
         for step in range(60):
-            (x @ weight).tanh().sort().values.mean().backward()
+            torch.linalg.svdvals((x @ weight).tanh())[0].backward()
             if step % 7 == seed:
                 wick.sync()
         return x.grad
@@ -75,7 +75,7 @@ def test_training_after_a_cpu_backward_and_on_any_thread():
         drawn = torch.rand(3, device=x.device).tolist()
         torch.manual_seed(7)
         print(x.grad.tolist(), drawn == torch.rand(3, device=x.device).tolist())
-        left_pending_at_exit = x.sort().values * 2
+        left_pending_at_exit = x.unique() * 2
     """
     assert run_script(script) == "[5.0, 5.0] True\n"
 

@@ -108,8 +108,8 @@ def test_factories_on_other_devices_read_nothing(device):
 def test_as_default_device(device):
     with device:
         layer = nn.Linear(3, 2)
-        y = layer(torch.ones(3)).sort().values
-    assert_same(y, (layer.weight.cpu().sum(1) + layer.bias.cpu()).sort().values)
+        y = layer(torch.ones(3)).unique()
+    assert_same(y, (layer.weight.cpu().sum(1) + layer.bias.cpu()).unique())
 
 
 def test_follows_the_default_dtype(device):
@@ -184,11 +184,11 @@ def test_inference_mode(device):
     with torch.inference_mode():
         y = x.to(device).T.relu()
         y[0] += 1
-        z = y.sort().values
+        z = y.unique()
     expected = x.T.relu()
     expected[0] += 1
     assert y.is_inference()
-    assert_equal(z, expected.sort().values)
+    assert_equal(z, expected.unique())
 
 
 def test_pinned_memory(device):

@@ -35,6 +35,20 @@ def test_gradients_of_reductions(run):
     agree(run, cases, randn(4, 5).requires_grad_(), torch.randint(3, (7, 5)), randn(7, 5).requires_grad_())
 
 
+def test_expanded_indices_and_lines(run):
+    def with_expanded(x, index):
+        rows, lines = index[:, None].expand(5, 37), x[:1].expand(4, 40)
+        return (
+            x.gather(0, rows),
+            x.scatter_reduce(0, rows, x, "amin"),
+            lines.sort(),
+            lines.cumsum(0),
+            lines.mode(),
+        )
+
+    agree_exactly(run, [with_expanded], randn(6, 40), torch.tensor([3, 0, 3, 5, 3]))
+
+
 def test_large_scatters_keep_their_order(on_device):
     cases = [lambda x, index: [torch.zeros_like(x).scatter_add(dim, index, x) for dim in (0, 1)]]
     agree_exactly(on_device, cases, randn(200, 300), torch.randint(200, (200, 300)))

@@ -150,6 +150,13 @@ def expand(x: Value, shape: Sequence[int]) -> Value:
     return view(x, shape, [0] * added + [stride if old == new else 0 for old, new, stride in kept])
 
 
+def distinct(x: Value, whole: int | None = None) -> Value:
+    """Undoes the expansions that x's strides show, except along the dimension `whole`."""
+    repeats = [stride == 0 and dim != whole for dim, stride in enumerate(x.meta.strides)]
+    sizes = [min(size, 1) if is_repeat else size for size, is_repeat in zip(x.shape, repeats, strict=True)]
+    return view(x, sizes, row_major(x.shape))
+
+
 def broadcast_shape(*shapes: Shape) -> Shape:
     result = [1] * max(map(len, shapes))
     for shape in shapes:

@@ -164,12 +164,32 @@ WK_INLINE void transpose_strips(transfer t, int size) {
     move_elements(t, size);
 }
 
+/* With constant steps the compiler reverses whole vectors. */
+#define REVERSE(Type)                                                                                        \
+    for (int64_t row = 0; row < t.extent.rows; row++) {                                                      \
+        Type *to = (Type *)t.to + row * t.to_pitch.row;                                                      \
+        const Type *from = (const Type *)t.from + row * t.from_pitch.row;                                    \
+        for (int64_t next = 0; next < t.extent.columns; next += WK_GRANULE) {                                \
+            int64_t start = wk_min(next, t.extent.columns - WK_GRANULE);                                     \
+            WK_INDEPENDENT for (int64_t i = 0; i < WK_GRANULE; i++) to[start + i] = from[-start - i];        \
+        }                                                                                                    \
+    }
+
+WK_INLINE void reverse_runs(transfer t, int size) {
+    if (size == 1) REVERSE(u8)
+    if (size == 2) REVERSE(u16)
+    if (size == 4) REVERSE(u32)
+    if (size == 8) REVERSE(u64)
+}
+
 WK_INLINE void move(transfer t, int size) {
     if (t.extent.rows > 1 && (t.extent.columns == 1 || (t.to_pitch.column != 1 && t.to_pitch.row == 1)))
         t = turned(t);
     bool writes_runs = t.to_pitch.column == 1 && t.extent.columns * size >= VECTOR_BYTES;
     if (writes_runs && (t.from_pitch.column == 0 || t.from_pitch.column == 1))
         move_runs(t, size);
+    else if (writes_runs && t.from_pitch.column == -1 && t.extent.columns >= WK_GRANULE)
+        reverse_runs(t, size);
     else if (t.to_pitch.column != 1 || t.from_pitch.row != 1 || t.from_pitch.column == 1)
         move_elements(t, size);
     else if (size == 4)

@@ -141,7 +141,7 @@ def _elementwise_positions(x: Value, dim: int, index: Value) -> tuple[Value, Sha
     """The shift and strides for an index that replaces one coordinate of each of its elements."""
     x, dim = ir.at_least_1d(x), ir.axis(x, dim)
     strides = row_major(x.shape)
-    shift = checked(ir.at_least_1d(index), dim, x.shape[dim], RuntimeError) * strides[dim]
+    shift = checked(ir.at_least_1d(ir.distinct(index)), dim, x.shape[dim], RuntimeError) * strides[dim]
     return shift, ir.replaced(strides, dim, 0)
 
 
@@ -150,16 +150,17 @@ def gather(x: Value, dim: int, index: Value) -> Value:
     if index.count == 0:
         return ir.zeros(x.dtype, index.shape)
     shift, strides = _elementwise_positions(x, dim, index)
-    return ir.reshape(ir.gather(x, shift, shift.shape, strides), index.shape)
+    return ir.reshape(ir.gather(x, shift, index.shape or (1,), strides), index.shape)
 
 
 def _scatter(x: Value, dim: int, index: Value, source: Value | Number, accumulate: ir.Combination) -> Value:
     if index.count == 0:
         return x
     shift, strides = _elementwise_positions(x, dim, index)
+    shape = index.shape or (1,)
     if isinstance(source, Number):
-        source = ir.expand(source.checked(x.dtype), shift.shape)
-    source = ir.view(source, shift.shape, row_major(ir.at_least_1d(source).shape))
+        source = ir.expand(source.checked(x.dtype), shape)
+    source = ir.view(source, shape, row_major(ir.at_least_1d(source).shape))
     return ir.scatter(x, source, shift, strides, accumulate)
 
 

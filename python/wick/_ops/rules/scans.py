@@ -4,21 +4,12 @@ import torch
 
 from wick._ops import ir
 from wick._ops.registry import lowers
-from wick._ops.values import Value, node, row_major
-
-
-def distinct_lines(x: Value, dim: int) -> Value:
-    """x without the lines along `dim` that its strides show to be repeats."""
-    sizes = [
-        min(size, 1) if stride == 0 and d != dim else size
-        for d, (size, stride) in enumerate(zip(x.shape, x.meta.strides, strict=True))
-    ]
-    return ir.view(x, sizes, row_major(x.shape))
+from wick._ops.values import Value, node
 
 
 def scan(op: str, x: Value, dim: int) -> Value:
     """One of the IR's scans, such as "cumsum", in the dtype to compute in."""
-    lines = ir.at_least_1d(distinct_lines(x, ir.axis(x, dim)).widened())
+    lines = ir.at_least_1d(ir.distinct(x, ir.axis(x, dim)).widened())
     scanned = node(op, lines, attributes=(ir.axis(x, dim),))
     return ir.expand(scanned, x.shape) if x.rank else ir.reshape(scanned, ())
 

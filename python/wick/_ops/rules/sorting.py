@@ -8,7 +8,6 @@ import torch
 from wick._ops import ir
 from wick._ops.probes import Arguments, miniature
 from wick._ops.registry import lowers
-from wick._ops.rules.scans import distinct_lines
 from wick._ops.values import Number, Value, constant, need, node, row_major
 from wick._torch_private import OpOverload
 
@@ -21,7 +20,7 @@ def take_along(x: Value, dim: int, positions: Value) -> Value:
 
 def _ranked(op: str, x: Value, dim: int, *options: int, keepdim: bool = True) -> tuple[Value, Value]:
     dim = ir.axis(x, dim)
-    lines = ir.at_least_1d(distinct_lines(x, dim))
+    lines = ir.at_least_1d(ir.distinct(x, dim))
     positions = node(op, lines.widened(), attributes=(dim, *map(int, options)))
     shape = ir.replaced(x.shape, dim, positions.shape[dim])
     values, positions = ir.expand(take_along(lines, dim, positions), shape), ir.expand(positions, shape)
