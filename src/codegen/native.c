@@ -31,7 +31,8 @@ static bool reaches(const wk_tiling *tiling, const wk_tile_node *node, bool by_r
 static bool folds_dense_arrays(const wk_tiling *tiling, const wk_tile_body *body, const wk_tile_node *node) {
     for (int i = 0; i < node->operand_count; i++) {
         const wk_tile_step *operand = &body->nodes[node->step.operands[i]].step;
-        if (operand->kind != WK_STEP_LOAD || !wk_space_is_dense(tiling->space, operand->access, tiling->tile)) return false;
+        if (operand->kind != WK_STEP_LOAD || !wk_space_is_dense(tiling->space, operand->access, tiling->tile))
+            return false;
     }
     return is_fold(node);
 }
@@ -39,8 +40,8 @@ static bool folds_dense_arrays(const wk_tiling *tiling, const wk_tile_body *body
 static bool goes_by_rows(const wk_tiling *tiling, const wk_tile_body *body) {
     if (tiling->tile.columns < SHORTEST_ROW) return false;
     for (const wk_tile_node *node = body->nodes; node < body->nodes + body->node_count; node++) {
-        if ((is_transfer(node) || (is_fold(node) && !folds_dense_arrays(tiling, body, node))) && reaches(tiling, node, true) &&
-            !reaches(tiling, node, false))
+        if ((is_transfer(node) || (is_fold(node) && !folds_dense_arrays(tiling, body, node))) &&
+            reaches(tiling, node, true) && !reaches(tiling, node, false))
             return true;
     }
     return false;
@@ -84,7 +85,8 @@ void wk_tile_choose_native(const wk_tiling *tiling, wk_tile_body *body) {
     int row_totals = 0;
     for (wk_tile_node *node = body->nodes; node < body->nodes + body->node_count; node++) {
         if (is_transfer(node)) continue;
-        node->is_native = has_code(node) && !folds_dense_arrays(tiling, body, node) && (!is_fold(node) || reaches(tiling, node, by_rows));
+        node->is_native = has_code(node) && !folds_dense_arrays(tiling, body, node) &&
+                          (!is_fold(node) || reaches(tiling, node, by_rows));
         if (node->is_native && is_fold(node) && tiling->folded & WK_COLUMNS) {
             row_totals += 1 + (node->step.kind == WK_STEP_SUM_AND_DOT);
             node->is_native = row_totals <= WK_MOST_ROW_TOTALS;

@@ -144,6 +144,12 @@ static inline double reference_real(wk_op op, double x, double y, double z) {
     case WK_OP_sin: return sin(x);
     case WK_OP_cos: return cos(x);
     case WK_OP_erf: return erf(x);
+    case WK_OP_erfc: return erfc(x);
+    case WK_OP_exp2: return exp2(x);
+    case WK_OP_log2: return log2(x);
+    case WK_OP_log10: return log10(x);
+    case WK_OP_lgamma: return lgamma(x);
+    case WK_OP_atan2: return atan2(x, y);
     case WK_OP_tanh: return tanh(x);
     case WK_OP_sigmoid: return 1 / (1 + exp(-x));
     case WK_OP_silu: return x / (1 + exp(-x));

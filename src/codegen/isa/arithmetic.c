@@ -1,5 +1,6 @@
 /* The ops that are in neither a chain nor the float32 math: integers, float64, and selects of other sizes. */
 #include "codegen/isa/elementwise.h"
+#include "codegen/isa/vectorised.h"
 #include "kernels/transcendental.h"
 #include <math.h>
 
@@ -8,6 +9,7 @@
 #define TERNARY(op, type, expression) WK_ELEMENTWISE(op##_##type, 3, type, type, type, expression)
 #define SLOW_1(op, type, expression) WK_SLOW(op##_##type, type, 1, expression)
 #define SLOW_2(op, type, expression) WK_SLOW(op##_##type, type, 2, expression)
+#define FUNCTION(op) WK_VECTORISED(op##_f64, 1, double, WIDE_LANES, dvec_##op(x))
 #define SELECT(type) WK_ELEMENTWISE(select_##type, 3, type, i32, type, x ? y : z)
 
 #define ORDERING(type)                                                                                       \
@@ -48,8 +50,6 @@ static uint64_t common_divisor(int64_t x, int64_t y) {
     BINARY(add, type, (Unsigned)x + (Unsigned)y)                                                             \
     BINARY(sub, type, (Unsigned)x - (Unsigned)y)                                                             \
     BINARY(mul, type, (Unsigned)x *(Unsigned)y)                                                              \
-    SLOW_2(div, type, y == 0 ? 0 : y == -1 ? -(Unsigned)x : (Unsigned)(x / y))                               \
-    SLOW_2(rem, type, y == 0 || y == -1 ? 0 : x % y)                                                         \
     SLOW_2(pow, type, integer_power(x, y))                                                                   \
     SLOW_2(gcd, type, common_divisor(x, y))                                                                  \
     BINARY(maximum, type, x > y ? x : y)                                                                     \
@@ -59,6 +59,11 @@ static uint64_t common_divisor(int64_t x, int64_t y) {
 
 INTEGER(i32, uint32_t, 32)
 INTEGER(i64, uint64_t, 64)
+WK_VECTORISED(div_i32, 2, int32_t, LANES, narrow_quotient(x, y))
+WK_VECTORISED(div_i64, 2, int64_t, WIDE_LANES, wide_quotient(x, y))
+WK_VECTORISED(rem_i32, 2, int32_t, LANES, ((uvec)x - (uvec)narrow_quotient(x, y) * (uvec)y) & (uvec)(y != 0))
+WK_VECTORISED(rem_i64, 2, int64_t, WIDE_LANES,
+              ((qvec)x - (qvec)wide_quotient(x, y) * (qvec)y) & (qvec)(y != 0))
 UNARY(not, i64, ~x)
 BINARY(and, i64, x &y)
 BINARY(or, i64, x | y)
@@ -68,7 +73,8 @@ SELECT(i8)
 SELECT(i16)
 SELECT(i64)
 
-SLOW_2(rem, f32, fmodf(x, y))
+SLOW_1(lgamma, f32, lgammaf_r(x, &(int){0}))
+SLOW_1(lgamma, f64, lgamma_r(x, &(int){0}))
 
 static int exponent_of(double x) {
     int exponent;
@@ -111,24 +117,29 @@ UNARY(ceil, f64, ceil(x))
 UNARY(trunc, f64, trunc(x))
 UNARY(round, f64, nearbyint(x))
 UNARY(sqrt, f64, sqrt(x))
-SLOW_1(exp, f64, exp(x))
-SLOW_1(expm1, f64, expm1(x))
-SLOW_1(log, f64, log(x))
-SLOW_1(log1p, f64, log1p(x))
-SLOW_1(sin, f64, sin(x))
-SLOW_1(cos, f64, cos(x))
-SLOW_1(erf, f64, erf(x))
-SLOW_1(tanh, f64, tanh(x))
-SLOW_1(sigmoid, f64, 1 / (1 + exp(-x)))
-SLOW_1(silu, f64, x / (1 + exp(-x)))
-SLOW_1(gelu, f64, 0.5 * x * erfc(x * -0.7071067811865476))
-SLOW_1(gelu_tanh, f64, x / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))))
+FUNCTION(exp)
+FUNCTION(exp2)
+FUNCTION(expm1)
+FUNCTION(log)
+FUNCTION(log2)
+FUNCTION(log10)
+FUNCTION(log1p)
+FUNCTION(sin)
+FUNCTION(cos)
+FUNCTION(erf)
+FUNCTION(erfc)
+FUNCTION(tanh)
+FUNCTION(sigmoid)
+FUNCTION(silu)
+FUNCTION(gelu)
+FUNCTION(gelu_tanh)
 UNARY(hardswish, f64, hardswish(x))
 BINARY(add, f64, x + y)
 BINARY(sub, f64, x - y)
 BINARY(mul, f64, (x * y))
 BINARY(div, f64, x / y)
-SLOW_2(rem, f64, fmod(x, y))
+WK_VECTORISED(rem_f64, 2, double, WIDE_LANES, dvec_rem(x, y))
+WK_VECTORISED(atan2_f64, 2, double, WIDE_LANES, dvec_atan2(x, y))
 SLOW_2(pow, f64, pow(x, y))
 BINARY(maximum, f64, (x > y) | (isnan(x) != 0) ? x : y)
 BINARY(minimum, f64, (x < y) | (isnan(x) != 0) ? x : y)
@@ -188,7 +199,13 @@ const wk_arithmetic_table WK_PER_ISA(wk_arithmetic) = {{
     FLOATS(gelu_tanh),
     FLOATS(hardswish),
     FLOATS(fma),
-    [WK_OP_rem] = {[WK_I32] = rem_i32, [WK_I64] = rem_i64, [WK_F32] = rem_f32, [WK_F64] = rem_f64},
+    FLOATS(exp2),
+    FLOATS(log2),
+    FLOATS(log10),
+    FLOATS(erfc),
+    FLOATS(atan2),
+    BOTH_FLOATS(lgamma),
+    NUMBERS(rem),
     [WK_OP_select] = {[WK_U8] = select_i8,
                       [WK_I8] = select_i8,
                       [WK_I16] = select_i16,

@@ -1,14 +1,8 @@
-/* The float32 functions of vec_math.h, on tiles. */
-#include "codegen/primitives.h"
-#include "kernels/vec_math.h"
+/* The float32 functions of vec_math.h and vec_functions.h, on tiles. */
+#include "codegen/isa/vectorised.h"
 
-#define UNARY(name)                                                                                          \
-    static void map_##name(void *result, const void *const operands[3], unsigned scalars, int64_t count) {   \
-        (void)scalars;                                                                                       \
-        const float *from = operands[0];                                                                     \
-        for (int64_t i = 0; i < count; i += LANES)                                                           \
-            vec_store((float *)result + i, vec_##name(vec_load(from + i)));                                  \
-    }
+#define UNARY(name) WK_VECTORISED(map_##name, 1, float, LANES, vec_##name(x))
+#define BINARY(name) WK_VECTORISED(map_##name, 2, float, LANES, vec_##name(x, y))
 
 #define ACTIVATION(name)                                                                                     \
     UNARY(name)                                                                                              \
@@ -33,34 +27,34 @@ UNARY(ceil)
 UNARY(trunc)
 UNARY(round)
 UNARY(exp)
+UNARY(exp2)
 UNARY(expm1)
 UNARY(log)
+UNARY(log2)
+UNARY(log10)
 UNARY(log1p)
 UNARY(sin)
 UNARY(cos)
 UNARY(erf)
+UNARY(erfc)
 ACTIVATION(tanh)
 ACTIVATION(sigmoid)
 ACTIVATION(silu)
 ACTIVATION(gelu)
 ACTIVATION(gelu_tanh)
 ACTIVATION(hardswish)
-
-static void map_pow(void *result, const void *const operands[3], unsigned scalars, int64_t count) {
-    const float *base = operands[0], *exponent = operands[1];
-    int64_t base_mask = wk_index_mask(scalars, 0), exponent_mask = wk_index_mask(scalars, 1);
-    for (int64_t i = 0; i < count; i += LANES)
-        vec_store((float *)result + i,
-                  vec_pow(vec_load(base + (i & base_mask)), vec_load(exponent + (i & exponent_mask))));
-}
+BINARY(pow)
+BINARY(rem)
+BINARY(atan2)
 
 #define MAP(name) [WK_OP_##name] = map_##name
 #define IN_PLACE(name) [WK_OP_##name] = {activate_##name}
 
 const wk_math_table WK_PER_ISA(wk_math) = {
-    .of = {MAP(floor), MAP(ceil), MAP(trunc), MAP(round), MAP(exp), MAP(expm1), MAP(log), MAP(log1p),
-           MAP(sin), MAP(cos), MAP(erf), MAP(tanh), MAP(sigmoid), MAP(silu), MAP(gelu), MAP(gelu_tanh),
-           MAP(hardswish), MAP(pow)},
+    .of = {MAP(floor),   MAP(ceil),  MAP(trunc), MAP(round),     MAP(exp),       MAP(expm1),
+           MAP(log),     MAP(log1p), MAP(sin),   MAP(cos),       MAP(erf),       MAP(tanh),
+           MAP(sigmoid), MAP(silu),  MAP(gelu),  MAP(gelu_tanh), MAP(hardswish), MAP(pow),
+           MAP(exp2),    MAP(log2),  MAP(log10), MAP(erfc),      MAP(rem),       MAP(atan2)},
     .in_place = {IN_PLACE(tanh), IN_PLACE(sigmoid), IN_PLACE(silu), IN_PLACE(gelu), IN_PLACE(gelu_tanh),
                  IN_PLACE(hardswish)},
 };

@@ -90,10 +90,11 @@ def div(x: Term, y: Term, rounding: str | None = None, *, result: torch.dtype) -
 @lowers("floor_divide", "floor_divide.Scalar", probe=_DIVISION)
 def floor_divide(x: Term, y: Term, *, result: torch.dtype) -> Value:
     a, b = ir.promote(x, result), _divisor(y, result)
+    if not a.is_float:
+        truncated = a / b
+        return truncated - _wraps(a - truncated * b, b).to(a.dtype)
     remainder = ir.fmod(a, b)
     correction = _wraps(remainder, b).to(a.dtype)
-    if not a.is_float:
-        return a / b - correction
     need(result.itemsize >= 4, "full precision")
     # Python's algorithm: floor(a / b) would be wrong where the quotient rounds up to an integer.
     quotient = (a - remainder) / b - correction

@@ -8,6 +8,7 @@ import torch
 from wick._ops import ir
 from wick._ops.probes import Arguments, miniature
 from wick._ops.registry import lowers
+from wick._ops.rules.arithmetic import common_dtype
 from wick._ops.values import Number, Value, constant, need, node, row_major
 from wick._torch_private import OpOverload
 
@@ -86,12 +87,7 @@ def search(boundaries: Value, values: Value, right: bool) -> Value:
 
 
 def _promoted_search(boundaries: Value, values: Value | Number, right: bool) -> Value:
-    def example(x: Value) -> torch.Tensor:
-        return torch.empty([0] * min(x.rank, 1), dtype=x.dtype)
-
-    dtype = torch.result_type(
-        example(boundaries), example(values) if isinstance(values, Value) else values.example
-    )
+    dtype = common_dtype(boundaries, values)
     return search(boundaries.to(dtype), values.to(dtype), right)
 
 
