@@ -63,6 +63,14 @@ def test_a_mask_with_symbolic_sizes_and_its_gradient():
     assert wick.metrics.fallbacks() == {}
 
 
+def test_a_mask_of_the_wrong_shape_is_refused():
+    def function(x, mask):
+        return x.index_put([mask], x[:3][mask])
+
+    with pytest.raises((IndexError, RuntimeError), match="shape"):
+        compiled(function)(torch.ones(5), torch.tensor([True, False, True]))
+
+
 def test_a_failed_check_of_a_count_comes_before_any_write():
     def function(x, total):
         hits = x.nonzero()

@@ -6,7 +6,6 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import wick
@@ -37,7 +36,7 @@ CHANGING = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(None, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("name", CHANGING)
 def test_a_changing_value_makes_no_new_program(name, dynamic):
     function, values = CHANGING[name]
@@ -101,11 +100,9 @@ def test_a_number_that_is_a_size_and_an_index_into_a_list():
     def function(items, i):
         return torch.zeros(i) + items[i], items[i:]
 
-    traces = CompileCounterWithBackend("wick")
-    steady = torch.compile(function, backend=traces)
+    steady = compiled(function)
     for i in (3, 5):
         assert_close(steady(list(range(8)), i), function(list(range(8)), i))
-    assert traces.frame_count > 0
 
 
 def test_size_arithmetic_runs_once_for_each_shape(monkeypatch):

@@ -43,10 +43,10 @@ def _compile(module: GraphModule, example_inputs: Sequence[Any], parsed: Options
     private.drop_guarded_floats()
     if all(map(_is_ordinary, nodes.tensors_in(example_inputs))):
         attention.keep_whole(module, parsed.fused_random)
-    with _stats.compiling():
-        traced = None if _hands_on_symbolic_sizes(module) else direct.trace(module)
-    if traced:
-        return graphs.inference_plan(*traced, parsed)
+        with _stats.compiling():
+            traced = None if _hands_on_symbolic_sizes(module) else direct.trace(module)
+        if traced:
+            return graphs.inference_plan(*traced, parsed)
     return _through_autograd(module, example_inputs, parsed)
 
 

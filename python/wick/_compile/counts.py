@@ -50,6 +50,17 @@ def _is_mask(index: Node | None) -> bool:
     return index is not None and nodes.example(index).dtype == torch.bool and nodes.example(index).dim() > 0
 
 
+def _masks_fit(x: Node, indices: list[Node | None]) -> bool:
+    """Eager checks this, and for a write the trace does not."""
+    sizes = list(nodes.example(x).shape)
+    for index in indices:
+        shape = nodes.example(index).shape if index and _is_mask(index) else sizes[:1]
+        if len(shape) > len(sizes) or not all(map(nodes.is_same_number, shape, sizes)):
+            return False
+        del sizes[: len(shape)]
+    return True
+
+
 def _become(node: Node, op: Any, *args: Any, **kwargs: Any) -> None:
     node.target, node.args, node.kwargs = op, args, kwargs
 
@@ -106,7 +117,7 @@ class _Rewriter:
     def index_put(self, node: Node, x: Node, indices: list[Node | None], values: Node, *rest: Any) -> None:
         """One value for all hits needs no count."""
         size = _unknown_size(values)
-        if size is not None and any(map(_is_mask, indices)):
+        if size is not None and any(map(_is_mask, indices)) and _masks_fit(x, indices):
             _become(node, node.target, x, self._without_masks(indices, size), values, *rest, **node.kwargs)
 
     def masked_select(self, node: Node, x: Node, mask: Node) -> None:

@@ -31,7 +31,8 @@ def make_data(graph: Graph) -> None:
         is_known = all(
             nodes.is_plain(x) and all(map(nodes.has_hint, (*x.shape, *x.stride()))) for x in tensors
         )
-        if is_known and not private.symbols_in(numbers) <= sizes:
+        is_positional = not node.kwargs or _REWRITES[node.target] is _arange
+        if is_known and is_positional and not private.symbols_in(numbers) <= sizes:
             with graph.inserting_before(node):
                 _REWRITES[node.target](node, *node.args)
 
@@ -67,7 +68,7 @@ def _replace(node: Node, new: Node) -> None:
 
 def _slice(node: Node, x: Node, axis: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
     """`moving` needs to be told a length that is not static."""
-    if step == 1 and isinstance(start, Node) and not node.kwargs:
+    if step == 1 and isinstance(start, Node):
         length = _length(node, start, end, nodes.example(node).shape[axis])
         if isinstance(length, Node):
             node.target, node.args = aten.narrow.default, (x, axis, start, length)

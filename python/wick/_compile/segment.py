@@ -92,6 +92,8 @@ class _Specializer:
             self._graph, arguments, walked
         )
         count = len(segment.region.outputs)
+        if None in outputs:  # a result that the rule left out is wanted after all
+            raise RefusedError(nodes.strip(segment.region.outputs[outputs.index(None)], nodes.is_item))
         self._writes = {index: output[0] for index, output in zip(written, outputs[count:], strict=True)}
         self._numbers = tuple(output for output in outputs[:count] if type(output) is not tuple)
         self._tensors = [
