@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from datetime import timedelta
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -406,3 +407,20 @@ def test_version_of_counts_writes():
 def test_trees_are_mapped_and_flattened():
     tree = private.tree_map(lambda a, b: a + b, {"x": [1, 2]}, {"x": [10, 20]})
     assert (tree, private.tree_leaves(tree)) == ({"x": [11, 22]}, [11, 22])
+
+
+def test_is_in_backward_only_while_autograd_runs():
+    x, answers = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: answers.append(private.is_in_backward()))
+    x.sin().backward()
+    assert [*answers, private.is_in_backward()] == [True, False]
+
+
+def test_default_group_timeout_is_what_the_group_was_given(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store, timeout = torch.distributed.HashStore(), timedelta(seconds=77)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1, timeout=timeout)
+    try:
+        assert private.default_group_timeout() == timeout
+    finally:
+        torch.distributed.destroy_process_group()
