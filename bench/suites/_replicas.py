@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.runners import RUNNERS, Variant
-from bench.steps import Training
-from bench.workloads import vision_training
+from bench.steps import Training, make_step
+from bench.workloads import Kind, vision_training
 
 WARM_UP_STEPS = 3  # DistributedDataParallel makes its buckets anew in the second
 
@@ -26,11 +26,9 @@ class Replica:
         engine = RUNNERS[runner].set_up(variant)
         torch.manual_seed(0)
         model, (images, labels) = vision_training("resnet18", batch)
-        images, labels = images.roll(rank, -1), labels.roll(rank)
-        if variant.get("layout") == "channels-last":
-            model, images = (part.to(memory_format=torch.channels_last) for part in (model, images))  # type: ignore[assignment,call-overload]
-        inputs = images.to(engine.device), labels.to(engine.device)
-        self.step = Training(engine, model.to(engine.device), inputs, variant.get("optimizer", "plain"))
+        step = make_step(Kind.TRAINING, engine, variant, model, (images.roll(rank, -1), labels.roll(rank)))
+        assert isinstance(step, Training)
+        self.step = step
         if store:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)

@@ -33,7 +33,7 @@ def prepare() -> None:
     _analysis.start()
     _random.take_over_seeding()
     private.specialize_shapes_and_floats()
-    torch.Tensor.is_xla = property(lambda tensor: tensor.device.type == "xla")  # type: ignore[assignment]
+    torch.Tensor.is_xla = property(lambda tensor: tensor.device.type == "xla")  # type: ignore[attr-defined]
 
 
 def _refuse_the_original() -> None:

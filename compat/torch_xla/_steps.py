@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -17,10 +17,17 @@ from torch_xla import _analysis
 from torch_xla.utils.utils import getenv_as
 from wick._device import capture, ledger, training
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _closures: deque[Callable[[], object]] = deque()
 
 
-@torch.compiler.disable
+def untraced(function: Function) -> Function:
+    hidden: Function = torch.compiler.disable(function)
+    return hidden
+
+
+@untraced
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
     """Runs everything that is pending, and then the step closures. It always waits."""
     ledger.count("MarkStep")

@@ -10,12 +10,13 @@ from torch.fx import GraphModule
 
 from torch_xla import _analysis
 from torch_xla._dynamo import config
+from torch_xla._steps import untraced
 from wick import _compile, _device, _native
 from wick._compile import bare
 from wick._device import capture, ledger
 
 
-@torch.compiler.disable
+@untraced
 def extract_compiled_graph(xla_model: GraphModule, xla_args: Sequence[Any]) -> Callable[..., Any]:
     """A function that does what the module does, which may be AOTAutograd's or `fx.symbolic_trace`'s."""
     if not bare.is_functional(xla_model):
@@ -40,6 +41,7 @@ def _metered(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[
             )
     run = _on_cpu(function) if tensors and all(tensor.is_cpu for tensor in tensors.values()) else function
 
+    @untraced
     def call(*arguments: Any) -> Any:
         start = time.perf_counter_ns()
         if _native.device_pending() and any(map(capture.is_pending, arguments)):
@@ -57,8 +59,7 @@ def _metered(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[
         ledger.sample("RunCachedGraphOutputData", time.perf_counter_ns() - ready)
         return results
 
-    hidden: Callable[..., Any] = torch.compiler.disable(call)
-    return hidden
+    return call
 
 
 def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -38,7 +38,7 @@ def _prepare_for_unused_parameters() -> None:
         if is_device(self.device) and (self.find_unused_parameters or self.static_graph):
             pinning.allow_pinned_empty_like()
 
-    DistributedDataParallel.__init__ = initialize  # type: ignore[assignment]
+    DistributedDataParallel.__init__ = initialize  # type: ignore[method-assign]
 
 
 def borrow(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

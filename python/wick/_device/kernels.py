@@ -55,7 +55,7 @@ def install(library: Library, everything: Library) -> None:
     for function in (*hooks, *in_python.values(), *differentiable.values(), *cells.KERNELS.values()):
         private.hide_from_dynamo(function, callees_too=True)
 
-    kernels = {
+    kernels: dict[str, Callable[..., Any]] = {
         **{name: private.cpu_kernel(aten(name)) for name in _CPU_VIEWS},
         "_lazy_clone": torch.clone,
         "_efficientzerotensor": aten("zeros"),

@@ -36,7 +36,7 @@ class _Bounded(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if function in _METADATA:
-            return super().__torch_function__(function, types, args, kwargs)
+            return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
         for leaf in leaves([*args, *kwargs.values()]):
             if isinstance(leaf, _Bounded):
                 leaf._resolve()
@@ -64,5 +64,5 @@ def is_enabled() -> bool:
 
 def set_enabled(enabled: bool) -> None:
     if enabled != is_enabled():
-        torch.nonzero = _nonzero if enabled else _exact  # type: ignore[assignment]
+        torch.nonzero = _nonzero if enabled else _exact
         torch.Tensor.nonzero = _nonzero if enabled else _exact_method  # type: ignore[assignment]
