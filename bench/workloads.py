@@ -194,8 +194,8 @@ WORKLOADS = {
             Kind.TRAINING,
             lambda: (Encoder(), (torch.randn(8, 128, 256), torch.randn(8, 128, 256))),
             (*TRAINERS, "wick-fused-random"),
-            note="`wick` draws its dropout from eager's generator; `wick-fused-random` and `wick-device` from the "
-            "fused one. Results are compared on one more step, without dropout.",
+            note="`wick` draws its dropout from eager's generator; `wick-fused-random` and `wick-device` "
+            "from the fused one. Results are compared on one more step, without dropout.",
         ),
         *(
             Workload(
