@@ -114,23 +114,42 @@ void wk_list_rows(const attention_sheet *sheet, attention_row *rows, int64_t fir
     }
 }
 
-static bool is_tame(const attention_sheet *sheet, const attention_row *row, const sheet_bounds *bounds) {
+/* Of the query or the output's gradient; the sum over the heads keeps a NaN. */
+static double largest_in_rows(const attention_sheet *sheet, int operand) {
+    double largest = 0;
+    for (int64_t member = 0; member < sheet->group; member++) {
+        typed_matrix rows =
+            operand_row(sheet, &(attention_row){.head = sheet->key_head * sheet->group + member}, operand);
+        rows.rows = sheet->problem->queries;
+        rows.row_stride = sheet->problem->strides[operand][2];
+        largest += wk_largest_magnitude(rows);
+    }
+    return largest;
+}
+
+static sheet_bounds find_bounds(const attention_sheet *sheet, int64_t number) {
     const wk_attention *problem = sheet->problem;
-    double query = wk_largest_magnitude(operand_row(sheet, row, WK_QUERY));
     double scale = problem->divides ? 1 / fabs((double)sheet->scale) : fabs((double)sheet->scale);
-    double product = (double)problem->depth * query * bounds->key,
-           largest = query * scale + product + bounds->value;
+    double query = largest_in_rows(sheet, WK_QUERY);
+    double product = (double)problem->depth * query * wk_largest_magnitude(sheet->keys);
+    double value = wk_largest_magnitude(sheet->values), largest = (query + product) * (scale + 1) + value;
+    if (sheet->arrays->operands[WK_GRAD])
+        largest += (double)problem->value_depth * largest_in_rows(sheet, WK_GRAD) * (value + 1) *
+                   dropout_factor(problem);
+    return (sheet_bounds){number + 1, largest, product * scale};
+}
+
+static bool is_tame(const attention_sheet *sheet, const attention_row *row, const sheet_bounds *bounds) {
+    double largest = bounds->largest;
     if (sheet->arrays->operands[WK_GRAD]) {
-        largest += (double)problem->value_depth * wk_largest_magnitude(operand_row(sheet, row, WK_GRAD)) *
-                   (bounds->value + 1) * dropout_factor(problem);
-        const int64_t *strides = problem->strides[WK_ROWS];
+        const int64_t *strides = sheet->problem->strides[WK_ROWS];
         const float *facts =
             (const float *)sheet->arrays->operands[WK_ROWS] + row_offset(sheet, row, strides);
         /* A peak that was not computed from these operands says nothing about the hidden keys. */
         if (!(facts[0] > HIDING / 2 || row->gap == INFINITY) || !isfinite(facts[0])) return false;
         largest += fabsf(facts[strides[3]]) + fabsf(facts[2 * strides[3]]);
     }
-    return largest + product * scale < 1e30 && 4 * product * scale + 256 < row->gap;
+    return largest < 1e30 && 4 * bounds->score + 256 < row->gap;
 }
 
 bool wk_may_skip(const attention_sheet *sheet, attention_row *rows, int64_t count, sheet_bounds *bounds) {
@@ -139,9 +158,7 @@ bool wk_may_skip(const attention_sheet *sheet, attention_row *rows, int64_t coun
     for (int64_t r = 0; r < count; r++) hides |= rows[r].seen.end - rows[r].seen.first < problem->keys;
     if (!hides) return true;
     int64_t number = sheet->batch * problem->key_heads + sheet->key_head;
-    if (bounds->sheet != number + 1)
-        *bounds = (sheet_bounds){number + 1, wk_largest_magnitude(sheet->keys),
-                                 wk_largest_magnitude(sheet->values)};
+    if (bounds->sheet != number + 1) *bounds = find_bounds(sheet, number);
     for (int64_t r = 0; r < count && tame; r++) tame = is_tame(sheet, &rows[r], bounds);
     if (tame) return true;
     for (int64_t r = 0; r < count; r++) {

@@ -105,10 +105,11 @@ static inline void *carve(scratch_carver *carver, int64_t count, size_t size) {
     return carver->memory ? carver->memory + start : NULL;
 }
 
-/* The largest magnitudes in a sheet's keys and values, which a worker keeps from task to task. */
+/* Bounds on a sheet's magnitudes, which a worker keeps from task to task. */
 typedef struct {
-    int64_t sheet; /* its number plus one, or 0 */
-    float key, value;
+    int64_t sheet;  /* its number plus one, or 0 */
+    double largest; /* no less than any value, product or sum of them; NaN or infinite if one is */
+    double score;   /* no less than any score */
 } sheet_bounds;
 
 #define wk_open_sheet WK_PER_ISA(wk_open_sheet)

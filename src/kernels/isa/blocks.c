@@ -174,10 +174,15 @@ WK_INLINE float largest_magnitude(wk_dtype dtype, typed_matrix matrix) {
     ivec largest = {0};
     for (int64_t row = 0; row < matrix.rows; row++) {
         const void *run = element_at(dtype, matrix.first, row * matrix.row_stride);
-        for (int64_t i = 0; i < matrix.columns; i += LANES) {
-            ivec bits = (ivec)load_run(dtype, run, i, matrix.columns, matrix.column_stride) & INT32_MAX;
-            largest = greater_integers(bits, largest);
+        int64_t i = 0;
+        for (; matrix.column_stride == 1 && i + 4 * (int64_t)LANES <= matrix.columns;
+             i += 4 * (int64_t)LANES) {
+            WK_UNROLL for (int64_t v = 0; v < 4; v++) largest = greater_integers(
+                (ivec)vec_load_as(dtype, element_at(dtype, run, i + v * LANES)) & INT32_MAX, largest);
         }
+        for (; i < matrix.columns; i += LANES)
+            largest = greater_integers(
+                (ivec)load_run(dtype, run, i, matrix.columns, matrix.column_stride) & INT32_MAX, largest);
     }
     for (int lane = 1; lane < LANES; lane++)
         largest[0] = largest[lane] > largest[0] ? largest[lane] : largest[0];

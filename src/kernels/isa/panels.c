@@ -135,12 +135,13 @@ static int64_t dense_tap_rows(row_order order, const weight_block *block) {
 /* For a GEMM's row-major weight, whose rows may each lie in a page of their own and compete for a few of the
  * cache's sets: each is visited once for all whole panels. Returns how many columns those hold. */
 static int64_t pack_dense_rows(float *to, const typed_matrix *from) {
-    const int64_t whole = from->columns / TILE_COLUMNS * TILE_COLUMNS, rows = from->rows, stride = from->row_stride;
+    const int64_t whole = from->columns / TILE_COLUMNS * TILE_COLUMNS, rows = from->rows,
+                  stride = from->row_stride;
     const float *first = from->first;
     for (int64_t row = 0; row < rows; row++) {
         for (int64_t column = 0; column < whole; column += TILE_COLUMNS) {
-            WK_UNROLL for (int64_t i = 0; i < TILE_COLUMNS; i += LANES)
-                vec_store(to + column * rows + row * TILE_COLUMNS + i, vec_load(first + row * stride + column + i));
+            WK_UNROLL for (int64_t i = 0; i < TILE_COLUMNS; i += LANES) vec_store(
+                to + column * rows + row * TILE_COLUMNS + i, vec_load(first + row * stride + column + i));
         }
     }
     return whole;
@@ -151,7 +152,8 @@ static void pack_block(const wk_product *product, row_order order, int64_t tap_r
     typed_matrix from = block_matrix(product, weight, block);
     int64_t taps = wk_product_taps(product), rows = taps * (order == BY_TAP ? tap_rows : block->channels);
     bool has_dense_rows = taps == 1 && from.column_stride == 1 && !product->half;
-    for (int64_t column = has_dense_rows ? pack_dense_rows(to, &from) : 0; column < block->columns; column += TILE_COLUMNS) {
+    for (int64_t column = has_dense_rows ? pack_dense_rows(to, &from) : 0; column < block->columns;
+         column += TILE_COLUMNS) {
         int64_t columns = wk_min(TILE_COLUMNS, block->columns - column), width = wk_round_up(columns, LANES);
         panel_places places = {to + column * rows, tap_rows * width, order == BY_TAP ? width : taps * width};
         if (order == BY_CHANNEL && product->x.dilation < 0)
