@@ -5,6 +5,7 @@ import sys
 from datetime import timedelta
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -424,3 +425,16 @@ def test_default_group_timeout_is_what_the_group_was_given(monkeypatch):
         assert private.default_group_timeout() == timeout
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_tracer_sees_resizing_once_its_tracing_kernels_are_removed():
+    op = torch.ops.aten.upsample_bilinear2d.default
+
+    def traced_ops():
+        graph = make_fx(lambda x: op(x, private.resized_sizes(x, [1.5, 2]), False), tracing_mode="symbolic")
+        return [node.target for node in graph(torch.ones(1, 1, 3, 3, requires_grad=True)).graph.nodes]
+
+    with private.tracing_kernels_replaced(op, None):
+        assert op in traced_ops()
+    assert op not in traced_ops()
+    assert private.resized_sizes(torch.ones(1, 1, 3, 3), [1.5, 2]) == [4, 6]

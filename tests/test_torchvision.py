@@ -1,7 +1,5 @@
 """Every torchvision classification architecture runs on both front ends with no fallback."""
 
-import copy
-
 import pytest
 import torch
 
@@ -16,8 +14,9 @@ SIZES = {"inception_v3": 75, "maxvit_t": 224, "vit_h_14": 56}  # the others take
 GIANTS = ("vit_l_16", "vit_l_32", "vit_h_14", "regnet_y_128gf")
 # One of each family.
 TRAINED = """
-    alexnet convnext_tiny densenet121 efficientnet_b0 googlenet maxvit_t mnasnet0_5 mobilenet_v2 mobilenet_v3_small
-    regnet_y_400mf resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1 swin_t swin_v2_t vgg11_bn vit_b_32
+    alexnet convnext_tiny densenet121 efficientnet_b0 googlenet maxvit_t mnasnet0_5 mobilenet_v2
+    mobilenet_v3_small regnet_y_400mf resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1 swin_t swin_v2_t
+    vgg11_bn vit_b_32
 """
 
 
@@ -57,26 +56,27 @@ def build(name):
     return model, torch.randn(2, 3, size, size)
 
 
-def assert_near(actual, expected):
-    assert (actual.cpu() - expected).norm() <= 1e-4 * expected.norm()
-    assert wick.metrics.fallbacks() == {}
+def prepared(front_end, model, x):
+    if front_end == "compile":
+        return torch.compile(model, backend="wick", fullgraph=not model.training), x
+    return model.to(wick.device()), x.to(wick.device())
 
 
 @pytest.mark.parametrize("name", models.list_models(models))
+@pytest.mark.parametrize("front_end", ["compile", "device"])
 @torch.no_grad()
-def test_inference(name, fresh_dynamo):
+def test_inference(front_end, name, fresh_dynamo):
     model, x = build(name)
     expected = model.eval()(x[:1])
-    assert_near(torch.compile(model, backend="wick", fullgraph=True)(x[:1]), expected)
-    assert_near(model.to(wick.device())(x[:1].to(wick.device())), expected)
+    model, x = prepared(front_end, model, x[:1])
+    assert (model(x).cpu() - expected).norm() <= 1e-4 * expected.norm()
+    assert wick.metrics.fallbacks() == {}
 
 
 @pytest.mark.parametrize("name", TRAINED.split())
-def test_a_training_step(name, fresh_dynamo):
-    model, x = build(name)
-    device, labels = wick.device(), torch.tensor([3, 7])
-    moved = copy.deepcopy(model).to(device)
-    torch.nn.functional.cross_entropy(torch.compile(model, backend="wick")(x), labels).backward()
-    torch.nn.functional.cross_entropy(moved(x.to(device)), labels.to(device)).backward()
-    assert all(p.grad.cpu().isfinite().all() for p in (*model.parameters(), *moved.parameters()))
+@pytest.mark.parametrize("front_end", ["compile", "device"])
+def test_a_training_step(front_end, name, fresh_dynamo):
+    model, x = prepared(front_end, *build(name))
+    torch.nn.functional.cross_entropy(model(x), torch.tensor([3, 7], device=x.device)).backward()
+    assert all(parameter.grad.cpu().isfinite().all() for parameter in model.parameters())
     assert wick.metrics.fallbacks() == {}

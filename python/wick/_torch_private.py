@@ -549,3 +549,27 @@ def version_of(tensor: torch.Tensor) -> int:
 
 tree_leaves = torch.utils._pytree.tree_leaves
 tree_map = torch.utils._pytree.tree_map
+
+
+@contextmanager
+def tracing_kernels_replaced(
+    op: OpOverload, replace: Callable[[Callable[..., Any]], Callable[..., Any]] | None
+) -> Iterator[None]:
+    """Replaces, or removes, the Python kernels that take an op apart before a tracer sees it."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    originals = {key: op.py_kernels.pop(key) for key in keys if key in op.py_kernels}
+    op.py_kernels.update({key: replace(kernel) for key, kernel in originals.items()} if replace else {})
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.update(originals)
+        op._dispatch_cache.clear()
+
+
+def resized_sizes(x: torch.Tensor, scales: Sequence[float]) -> list[int]:
+    """What `interpolate` makes of sizes that may be variables."""
+    from torch._decomp.decompositions import upsample_compute_output_size
+
+    sizes: list[int] = upsample_compute_output_size(x.size(), None, scales)  # type: ignore[no-untyped-call]
+    return sizes

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import wick
 from agreement import agree, agree_exactly, channels_last, randn
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -108,6 +109,25 @@ def test_resizing(on_device, dtype):
 
     cases = [resized, lambda x: resized(channels_last(x)), lambda x: F.interpolate(x, (7, 31))]
     agree(on_device, cases, *leaves((2, 3, 12, 19), dtype=dtype), **CLOSE)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_compiled_resizing_keeps_eagers_values_and_layout(fresh_dynamo, dynamic, trains):
+    def resized(x):
+        return F.interpolate(x, scale_factor=1.5, mode="bilinear"), F.interpolate(
+            x, (3, 9), mode="nearest-exact"
+        )
+
+    def compiled(function, *arguments):
+        return torch.compile(function, backend="wick", dynamic=dynamic)(*arguments)
+
+    x = channels_last(randn(2, 4, 5, 7)).requires_grad_(trains)
+    agree(compiled, [resized], x)
+    if not trains:
+        with wick.profile(None) as profile:
+            assert compiled(resized, x)[0].stride() == resized(x)[0].stride()
+        assert "resample" in str(profile)
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])

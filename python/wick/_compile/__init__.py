@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 
 from wick import _native, _stats
 from wick import _torch_private as private
-from wick._compile import attention, direct, draws, graphs, nodes, partition
+from wick._compile import attention, direct, draws, graphs, nodes, partition, resizing
 from wick._compile.options import Options, parse
 from wick._debug import events, startup
 from wick._debug.graphs import telling_of_break
@@ -50,6 +50,7 @@ def _compile(module: GraphModule, example_inputs: Sequence[Any], parsed: Options
     return _through_autograd(module, example_inputs, parsed)
 
 
+@resizing.kept_whole()
 def _through_autograd(
     module: GraphModule, example_inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:

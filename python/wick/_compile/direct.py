@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from wick import _torch_private as private
-from wick._compile import nodes, recording
+from wick._compile import nodes, recording, resizing
 from wick._compile.recording import DeclinedError, Op, Recording, Ref, require
 
 # Their functions have no effect but through aten ops.
@@ -54,7 +54,7 @@ def trace(module: GraphModule) -> Trace | None:
 def trace_or_explain(module: GraphModule) -> Trace:
     examples = _check(module)
     tracer = _Tracer()
-    with private.faking(examples[0]):
+    with private.faking(examples[0]), resizing.kept_whole():
         for node in module.graph.nodes:
             tracer.add(node)
     for node in reversed(tracer.graph.nodes):
