@@ -32,6 +32,8 @@ enum {
     WK_POOL_DIVISOR = 11,
 };
 
+typedef struct wk_formula wk_formula;
+
 typedef struct {
     wk_op op;
     wk_dtype dtype;
@@ -39,10 +41,10 @@ typedef struct {
     int operand_count, attribute_count;
     wk_id operands[WK_MAX_OPERANDS];
     const int64_t *attributes;
-    unsigned epilogue; /* WK_WITH_ bits; only the epilogue pass sets this and `activation` */
-    wk_op activation;  /* ends the epilogue, unless it is WK_OP_input */
-    wk_id origin;      /* the node of the caller's graph that this one came from */
-    int source;        /* the front end's number for the line of the user's that made it, or 0 */
+    unsigned epilogue;         /* WK_WITH_ bits; only the epilogue pass sets this and `formula` */
+    wk_id origin;              /* the node of the caller's graph that this one came from */
+    const wk_formula *formula; /* ends the epilogue, or is NULL */
+    int source;                /* the front end's number for the line of the user's that made it, or 0 */
 } wk_node;
 
 typedef enum {

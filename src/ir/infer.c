@@ -1,6 +1,7 @@
 #include "ir/infer.h"
 #include "base/numbers.h"
 #include "ir/attention.h"
+#include "ir/formula.h"
 #include "ir/typing.h"
 #include <inttypes.h>
 
@@ -257,7 +258,8 @@ static wk_status infer_by_class(const wk_typing *typing) {
 
 wk_status wk_infer(const wk_graph *graph, wk_node *node, wk_error *error) {
     wk_typing typing = {.node = node, .name = wk_ops[node->op].name, .error = error};
-    int expected = wk_epilogue_operand(node, WK_EPILOGUE_END);
+    int expected =
+        wk_epilogue_operand(node, WK_EPILOGUE_END) + (node->formula ? node->formula->operand_count : 0);
     if (node->operand_count != expected)
         return wk_fail(error, WK_BAD_ARGUMENT, "%s: takes %d operands, not %d", typing.name, expected,
                        node->operand_count);

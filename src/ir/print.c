@@ -1,5 +1,6 @@
 #include "ir/print.h"
 #include "base/numbers.h"
+#include "ir/formula.h"
 #include <inttypes.h>
 
 void wk_print_map(wk_text *text, int rank, const wk_map *map) {
@@ -33,7 +34,10 @@ void wk_print_op(wk_text *text, const wk_node *node) {
     wk_text_add(text, "%s", wk_ops[node->op].name);
     for (int i = 0; i < WK_COUNT_OF(parts); i++)
         if (node->epilogue >> i & 1) wk_text_add(text, "+%s", parts[i]);
-    if (node->activation != WK_OP_input) wk_text_add(text, "+%s", wk_ops[node->activation].name);
+    for (int i = 0; node->formula && i < node->formula->term_count; i++) {
+        const wk_op_info *term = &wk_ops[node->formula->terms[i].op];
+        if (term->class == WK_POINTWISE) wk_text_add(text, "+%s", term->name);
+    }
 }
 
 void wk_print_node(wk_text *text, const wk_graph *graph, wk_id id) {

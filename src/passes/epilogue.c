@@ -1,5 +1,7 @@
-/* Follows a kernel's result down its chain of only users, as long as they come in an epilogue's order. The
- * kernel then takes the place of the chain's last node, where all the operands it has gained exist. */
+/* Follows a kernel's result down its chain of only users, as long as they come in an epilogue's order, and
+ * then through a formula. The kernel takes the place of the last node, where all the operands it has gained
+ * exist. */
+#include "passes/formulas.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -13,7 +15,7 @@ typedef struct {
 typedef struct {
     wk_id kernel, last;
     unsigned parts;
-    wk_op activation;
+    wk_found_formula *ending; /* or NULL */
     int extra_count;
     extra extras[WK_MAX_OPERANDS];
 } chain;
@@ -51,14 +53,9 @@ static bool add_part(chain *found, unsigned part, int count, const extra *operan
 static bool extend(const wk_graph *graph, chain *found, const wk_node *user) {
     const wk_node *kernel = &graph->nodes[found->kernel];
     const wk_shape *shape = &graph->nodes[found->last].shape;
-    if (found->activation != WK_OP_input) return false;
     if (kernel->op == WK_OP_matmul && wk_is_reshape(graph, user))
         return user->shape.rank && user->shape.sizes[user->shape.rank - 1] == shape->sizes[shape->rank - 1];
     if (wk_node_class(user) != WK_POINTWISE || !wk_shape_equal(&user->shape, shape)) return false;
-    if (wk_ops[user->op].flags & WK_ACTIVATION) {
-        found->activation = user->op;
-        return true;
-    }
     int other = user->operands[0] == found->last;
     extra pair[2] = {{.kind = PER_CHANNEL}, {.kind = PER_CHANNEL}};
     switch (user->op) {
@@ -78,6 +75,21 @@ static bool extend(const wk_graph *graph, chain *found, const wk_node *user) {
     }
 }
 
+static void end_with_formula(const wk_formula_search *search, chain *found, wk_arena *arena) {
+    int room = WK_MAX_OPERANDS - search->graph->nodes[found->kernel].operand_count - found->extra_count;
+    wk_found_formula ending;
+    if (!wk_find_formula(search, found->last, room, &ending)) return;
+    found->ending = WK_NEW(arena, wk_found_formula, 1);
+    *found->ending = ending;
+    found->last = ending.nodes[ending.formula.term_count - 1];
+    for (int i = 1; i < ending.formula.term_count; i++) {
+        const wk_term *term = &ending.formula.terms[i];
+        if (term->op == WK_OP_input)
+            found->extras[found->extra_count++] =
+                (extra){ending.nodes[i], term->immediate ? SCALAR : PER_ELEMENT, {0}};
+    }
+}
+
 static wk_id emit(wk_rewrite *rewrite, const chain *found) {
     wk_node kernel = rewrite->from->nodes[found->kernel];
     wk_shape channels = {1, {kernel.shape.sizes[channel_axis(&kernel, &kernel.shape)]}}, scalar = {0};
@@ -93,30 +105,39 @@ static wk_id emit(wk_rewrite *rewrite, const chain *found) {
     wk_id id = wk_graph_import(rewrite->to, &kernel, rewrite->renamed);
     wk_node *fused = &rewrite->to->nodes[id];
     fused->epilogue = found->parts;
-    fused->activation = found->activation;
+    fused->formula = found->ending ? &found->ending->formula : NULL;
     for (int i = 0; i < found->extra_count; i++) fused->operands[fused->operand_count++] = operands[i];
     return wk_add_reshape(rewrite->to, id, &rewrite->from->nodes[found->last].shape);
 }
 
 wk_graph *wk_attach_epilogues(const wk_graph *graph, wk_arena *arena) {
     const int *uses = wk_count_uses(graph, arena);
-    wk_id *user = WK_NEW(arena, wk_id, graph->node_count); /* 0 if only an output names the node */
-    for (wk_id id = 0; id < graph->node_count; id++)
+    wk_id *user = WK_NEW(arena, wk_id, graph->node_count); /* the first; 0 if only an output names the node */
+    for (wk_id id = graph->node_count; id-- > 0;)
         for (int i = 0; i < graph->nodes[id].operand_count; i++) user[graph->nodes[id].operands[i]] = id;
 
     /* Of two kernels whose results are added, the later one gets the addition. */
     bool *claimed = WK_NEW(arena, bool, graph->node_count);
-    const chain **ending_at = WK_NEW(arena, const chain *, graph->node_count);
+    chain **starting_at = WK_NEW(arena, chain *, graph->node_count);
     for (wk_id id = graph->node_count; id-- > 0;) {
-        if (!(wk_ops[graph->nodes[id].op].flags & WK_TAKES_EPILOGUE)) continue;
-        chain *found = WK_NEW(arena, chain, 1);
+        if (!(wk_ops[graph->nodes[id].op].flags & WK_TAKES_EPILOGUE) || graph->nodes[id].dtype != WK_F32)
+            continue;
+        chain *found = starting_at[id] = WK_NEW(arena, chain, 1);
         found->kernel = found->last = id;
         for (wk_id next = user[id]; next && uses[found->last] == 1; next = user[next]) {
             if (claimed[next] || !extend(graph, found, &graph->nodes[next])) break;
             claimed[next] = true;
             found->last = next;
         }
-        if (found->parts || found->activation != WK_OP_input) ending_at[found->last] = found;
+    }
+
+    /* In order, so that a formula knows which earlier values come from kernels. */
+    const chain **ending_at = WK_NEW(arena, const chain *, graph->node_count);
+    for (wk_id id = 0; id < graph->node_count; id++) {
+        chain *found = starting_at[id];
+        if (!found) continue;
+        end_with_formula(&(wk_formula_search){graph, uses, user, claimed}, found, arena);
+        if (found->parts || found->ending) ending_at[found->last] = found;
     }
 
     wk_rewrite rewrite = wk_rewrite_start(graph, arena);

@@ -154,9 +154,10 @@ static bool sink_into_user(fuser *self, wk_id id) {
 
 /* A gather of single elements. One of whole rows is faster as the kernel's copies. */
 static bool gathers_elements(const wk_graph *graph, const wk_node *node) {
-    if (node->op != WK_OP_gather || wk_shape_count(&graph->nodes[node->operands[0]].shape) > INT32_MAX)
-        return false;
-    return wk_shape_count(&graph->nodes[node->operands[1]].shape) == wk_shape_count(&node->shape);
+    if (node->op != WK_OP_gather) return false;
+    int64_t table = wk_shape_count(&graph->nodes[node->operands[0]].shape);
+    return table > 0 && table <= INT32_MAX &&
+           wk_shape_count(&graph->nodes[node->operands[1]].shape) == wk_shape_count(&node->shape);
 }
 
 static bool join_next_piece(fuser *self, wk_id id, const wk_shape *space) {

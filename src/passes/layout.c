@@ -16,7 +16,8 @@ typedef struct {
 
 static const wk_node *node_of(const chooser *self, wk_id id) { return &self->rewrite.to->nodes[id]; }
 
-static bool is_image_operand(const wk_node *node, int i) {
+/* Of an epilogue's operands, those are that have an element for each of the result's. */
+static bool is_image_operand(const wk_graph *graph, const wk_node *node, int i) {
     if (wk_ops[node->op].flags & WK_PLAIN) return false;
     switch (node->op) {
     case WK_OP_matmul:
@@ -24,8 +25,7 @@ static bool is_image_operand(const wk_node *node, int i) {
     case WK_OP_scatter: return false;
     case WK_OP_conv:
     case WK_OP_conv_input_grad:
-        return i == 0 ||
-               (node->epilogue & WK_WITH_RESIDUAL && i == wk_epilogue_operand(node, WK_WITH_RESIDUAL));
+        return i == 0 || (i >= 2 && graph->nodes[node->operands[i]].shape.rank == node->shape.rank);
     default: return wk_node_class(node) == WK_KERNEL && !wk_is_attention(node->op);
     }
 }
@@ -172,13 +172,14 @@ static wk_map prepare_kernel(chooser *self, wk_node *node, wk_id old) {
     if (wk_ops[node->op].flags & WK_PLAIN) return prepare_plain_kernel(self, node);
     for (int i = wk_has_base(node); i < node->operand_count; i++) {
         wk_id *operand = &node->operands[i];
-        bool is_bound = node->epilogue & WK_WITH_CLAMP && i >= wk_epilogue_operand(node, WK_WITH_CLAMP);
+        bool is_bound =
+            i >= wk_epilogue_operand(node, WK_WITH_CLAMP) && i < wk_epilogue_operand(node, WK_EPILOGUE_END);
         bool must_be_dense = i >= wk_ops[node->op].operand_count || (node->op == WK_OP_gather && i == 0);
         bool is_unread = wk_is_attention(node->op) && !wk_attention_reads(node, i);
         if ((is_bound || is_unread) &&
             node_of(self, wk_root(self->rewrite.to, *operand))->op == WK_OP_constant)
             continue;
-        if (is_image_operand(node, i) && !stays_planar(self, node, i))
+        if (is_image_operand(self->rewrite.to, node, i) && !stays_planar(self, node, i))
             *operand = in_layout(self, *operand, wk_map_channels_last(&node_of(self, *operand)->shape));
         else if (must_be_dense || has_scattered_rows(self, node, i) || !is_in_memory(self, *operand))
             *operand = in_row_major(self, *operand);
@@ -186,7 +187,8 @@ static wk_map prepare_kernel(chooser *self, wk_node *node, wk_id old) {
     if (node->op == WK_OP_scatter) return prepare_base(self, node, old);
     if (wk_is_attention(node->op)) return with_dense_rows(&node->shape, wished_or_row_major(self, old));
     if (node->op == WK_OP_conv_weight_grad) return wished_or_row_major(self, old);
-    return is_image_operand(node, 0) ? wk_map_channels_last(&node->shape) : wk_map_row_major(&node->shape);
+    return is_image_operand(self->rewrite.to, node, 0) ? wk_map_channels_last(&node->shape)
+                                                       : wk_map_row_major(&node->shape);
 }
 
 static wk_map prepare_view(chooser *self, wk_node *node) {
@@ -260,7 +262,7 @@ static void gather_wishes(chooser *self) {
             self->has_wish[id] && (wk_node_class(node) == WK_POINTWISE || node->op == WK_OP_update);
         for (int i = 0; i < node->operand_count; i++) {
             const wk_shape *shape = &graph->nodes[node->operands[i]].shape;
-            if (is_image_operand(node, i))
+            if (is_image_operand(graph, node, i))
                 wish(self, node->operands[i], wk_map_channels_last(shape));
             else if (passes_on && wk_shape_equal(shape, &node->shape))
                 wish(self, node->operands[i], self->wishes[id]);

@@ -106,6 +106,9 @@ static void add_task(assembler *self, int t) {
     find_places(schedule, task, self->places[step - self->program->steps]);
     step->node = *node;
     step->node.attributes = NULL;
+    step->node.formula = NULL;
+    if (node->formula)
+        step->formula = wk_formula_plan_of(node->formula, self->program->target.isa, &self->program->arena);
     step->tag = node->op == WK_OP_require ? node->attributes[0] : -1;
     step->companions = task->companions;
     if (self->labels) step->label = label(self, task, task + task->companions);

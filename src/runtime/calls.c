@@ -16,7 +16,8 @@ void wk_prepare_loop(wk_step *step, const wk_loop *loop, wk_target target, wk_ar
     step->needs.scratch = wk_loop_scratch(step->loop);
 }
 
-static wk_kernel_operands operands_of(const wk_step *step, const wk_call *call) {
+/* The result points to `formula`. */
+static wk_kernel_operands operands_of(const wk_step *step, const wk_call *call, wk_formula_call *formula) {
     const wk_node *node = &step->node;
     void *const *next = call->addresses + 2;
     wk_epilogue epilogue = {.clamps = node->epilogue & WK_WITH_CLAMP};
@@ -27,8 +28,11 @@ static wk_kernel_operands operands_of(const wk_step *step, const wk_call *call) 
         epilogue.low = step->is_constant_bound[0] ? step->bounds[0] : *(const float *)next[0];
         epilogue.high = step->is_constant_bound[1] ? step->bounds[1] : *(const float *)next[1];
     }
-    if (node->activation != WK_OP_input)
-        epilogue.activation = wk_loop_activation(node->activation, call->workspace.target.isa);
+    if (step->formula) {
+        *formula =
+            wk_formula_bind(step->formula, call->addresses + wk_epilogue_operand(node, WK_EPILOGUE_END));
+        epilogue.activation = &formula->activation;
+    }
     return (wk_kernel_operands){call->addresses[0], call->addresses[1], call->packed,
                                 call->addresses[node->operand_count], epilogue};
 }
@@ -38,9 +42,10 @@ _Static_assert((int)WK_LARGEST_BUNDLE <= (int)WK_MOST_PRODUCTS, "a bundle is one
 static bool run_gemm(const wk_step *step, const wk_call *call) {
     wk_gemm gemms[WK_LARGEST_BUNDLE];
     wk_kernel_operands operands[WK_LARGEST_BUNDLE];
+    wk_formula_call formulas[WK_LARGEST_BUNDLE];
     for (int i = 0; i <= step->companions; i++) {
         gemms[i] = step[i].gemm;
-        operands[i] = operands_of(&step[i], &call[i]);
+        operands[i] = operands_of(&step[i], &call[i], &formulas[i]);
     }
     wk_gemm_run_together(1 + step->companions, gemms, operands, &call->workspace);
     return true;
@@ -51,7 +56,8 @@ static void pack_gemm(const wk_step *step, const wk_call *call, float *packed) {
 }
 
 static bool run_conv(const wk_step *step, const wk_call *call) {
-    wk_kernel_operands operands = operands_of(step, call);
+    wk_formula_call formula;
+    wk_kernel_operands operands = operands_of(step, call, &formula);
     step->conv_kernel->run(&step->conv, &operands, &call->workspace);
     return true;
 }

@@ -2,7 +2,7 @@
 #ifndef WK_RUNTIME_STEP_H
 #define WK_RUNTIME_STEP_H
 
-#include "codegen/loop.h"
+#include "codegen/formula.h"
 #include "kernels/attention.h"
 #include "kernels/conv.h"
 #include "kernels/gemm.h"
@@ -48,7 +48,7 @@ struct wk_step {
     bool is_copy; /* ...or the one that it precedes */
     int place_count;
     wk_place *places;
-    wk_node node;      /* a kernel's, or a loop's last, without attributes */
+    wk_node node;      /* a kernel's, or a loop's last, without attributes or formula */
     int64_t tag;       /* of a check */
     const char *label; /* if WICK_DEBUG asks for times */
     union {
@@ -73,7 +73,8 @@ struct wk_step {
         wk_resampling resampling;
         wk_wide_gemm wide_gemm;
     };
-    float bounds[2]; /* of an epilogue's clamp, where they are constants */
+    const wk_formula_plan *formula; /* of its epilogue, or NULL */
+    float bounds[2];                /* of an epilogue's clamp, where they are constants */
     bool is_constant_bound[2];
 };
 

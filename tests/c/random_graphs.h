@@ -37,7 +37,8 @@ static inline wk_shape random_shape(void) {
     for (int d = 0; d < shape.rank; d++)
         shape.sizes[d] = one_in(100) ? 0 : sizes[random_between(0, WK_COUNT_OF(sizes) - 1)];
     if (shape.rank && one_in(12)) shape.sizes[0] *= 17;
-    if (one_in(40)) shape = (wk_shape){3, {2, 48, 96}}; /* large enough for threads and bands */
+    if (one_in(40))
+        shape = (wk_shape){3, {2, random_between(47, 48), 96}}; /* large enough for threads and bands */
     return shape;
 }
 
@@ -117,24 +118,32 @@ static inline wk_id random_update(wk_id base) {
     return wk_graph_add_update(graph, base, source, &map);
 }
 
+/* Of two or three parts, which are mostly of one size. */
 static inline wk_id concatenation(wk_id first) {
     wk_shape part = shape_of(first), whole = part;
     if (!part.rank || wk_shape_count(&part) > 2000) return first;
-    int axis = (int)random_between(0, part.rank - 1);
-    whole.sizes[axis] *= 2;
+    int axis = (int)random_between(0, part.rank - 1), count = (int)random_between(2, 3);
+    int64_t sizes[3] = {part.sizes[axis], part.sizes[axis] + one_in(4), part.sizes[axis]};
+    for (int i = 1; i < count; i++) whole.sizes[axis] += sizes[i];
     int64_t attributes[1 + WK_MAX_RANK] = {WK_F32};
     memcpy(attributes + 1, whole.sizes, sizeof whole.sizes);
     wk_map map = wk_map_row_major(&whole);
-    wk_id half =
-        wk_graph_add_update(graph, add(WK_OP_undefined, NULL, 1 + whole.rank, attributes), first, &map);
-    map.offset = part.sizes[axis] * map.strides[axis];
-    return wk_graph_add_update(graph, half, shaped(part), &map);
+    wk_id result = add(WK_OP_undefined, NULL, 1 + whole.rank, attributes);
+    for (int i = 0; i < count; map.offset += sizes[i++] * map.strides[axis]) {
+        part.sizes[axis] = sizes[i];
+        result = wk_graph_add_update(graph, result, i ? shaped(part) : first, &map);
+    }
+    if (one_in(2)) return result;
+    wk_id other = add(WK_OP_neg, (wk_id[]){broadcasting_to(whole)}, 0, NULL);
+    return add(WK_OP_sub, (wk_id[]){result, other}, 0, NULL);
 }
 
 static inline wk_id random_indexing(wk_id table) {
     int64_t count = wk_shape_count(&graph->nodes[table].shape);
     if (count < 8) return table;
-    wk_id index = add(WK_OP_clamp, (wk_id[]){shaped((wk_shape){2, {3, 1}}), scalar(0), scalar(6)}, 0, NULL);
+    wk_id index =
+        add(WK_OP_clamp, (wk_id[]){shaped((wk_shape){2, {3, random_between(1, 2)}}), scalar(0), scalar(6)}, 0,
+            NULL);
     wk_id holds = add(WK_OP_lt, (wk_id[]){index, scalar(7)}, 0, NULL);
     index = add(WK_OP_require, (wk_id[]){index, holds}, 1, (int64_t[]){0});
     index = add(WK_OP_cast, &index, 1, (int64_t[]){WK_I64});
@@ -159,6 +168,11 @@ static inline wk_id random_product(wk_id value) {
     if (one_in(2))
         value = add(WK_OP_fma, (wk_id[]){value, shaped(per_channel), shaped(per_channel)}, 0, NULL);
     if (one_in(2)) value = add(WK_OP_add, (wk_id[]){broadcasting_to(shape_of(value)), value}, 0, NULL);
+    if (one_in(3)) {
+        wk_id negated = add(WK_OP_neg, &value, 0, NULL),
+              other = one_in(2) ? value : broadcasting_to(shape_of(value));
+        value = add(WK_OP_sub, (wk_id[]){other, negated}, 0, NULL);
+    }
     return bounded(value);
 }
 
