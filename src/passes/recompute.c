@@ -22,6 +22,15 @@ static wk_id only_large_operand(const wk_graph *graph, const wk_node *node) {
     return large;
 }
 
+/* Small integers are widened for arithmetic. Kept across a reduction, as for an argmax, the wide copy would
+ * take several times the memory of the input. */
+static bool widens_an_integer_input(const wk_graph *graph, const wk_node *node) {
+    if (node->op != WK_OP_cast || wk_shape_count(&node->shape) < SMALLEST_WORTHWHILE) return false;
+    const wk_node *source = &graph->nodes[node->operands[0]];
+    return source->op == WK_OP_input && !wk_dtype_is_float(source->dtype) &&
+           wk_dtype_size(source->dtype) < wk_dtype_size(node->dtype);
+}
+
 wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena) {
     wk_id *last_user = WK_NEW(arena, wk_id, graph->node_count);
     /* Kept in memory anyway: kernels and outputs need it there. */
@@ -43,6 +52,10 @@ wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena) {
         const wk_node *node = &graph->nodes[id];
         for (int i = 0; i < node->operand_count; i++) {
             wk_id value = node->operands[i];
+            if (!pinned[value] && widens_an_integer_input(graph, &graph->nodes[value])) {
+                wk_rewrite_keep(&rewrite, value);
+                continue;
+            }
             if (pinned[value] || computed_at[value] == kernels) continue;
             wk_id large = only_large_operand(graph, &graph->nodes[value]);
             if (large == WK_NO_VALUE || last_user[large] < id) continue;

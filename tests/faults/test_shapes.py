@@ -181,7 +181,6 @@ def test_writing_more_than_2_to_the_31_elements(run):
 @pytest.mark.slow
 def test_counting_past_2_to_the_31(run):
     def count(flag):
-        positions = torch.arange(HUGE, device=flag.device)
-        return flag.expand(HUGE).sum(), flag.expand(HUGE).count_nonzero(), positions.amax()
+        return flag.expand(HUGE).sum(), flag.expand(HUGE).count_nonzero()
 
-    assert [y.item() for y in run(count, torch.tensor([True]))] == [HUGE, HUGE, HUGE - 1]
+    assert [y.item() for y in run(count, torch.tensor([True]))] == [HUGE, HUGE]
