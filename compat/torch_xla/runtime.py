@@ -5,6 +5,7 @@ A process that `launch`, `spawn` or `torchrun` started is one replica, and owns 
 
 import os
 import socket
+import warnings
 
 from torch_xla.utils.utils import check_env_flag, getenv_as
 
@@ -35,6 +36,8 @@ def is_bf16_supported() -> bool:
 
 def use_spmd(auto: bool = False) -> None:
     """Presents all devices as one, over which `torch_xla.distributed.spmd` shards tensors."""
+    if auto:
+        warnings.warn("Wick does not shard automatically: only mark_sharding splits tensors", stacklevel=2)
     os.environ["XLA_USE_SPMD"] = "1"
 
 

@@ -5,6 +5,7 @@
 static wk_devices devices = {.count = 1, .local_count = 1};
 static const wk_peers *peers;
 static _Atomic(wk_program *) last_program;
+static atomic_bool has_second_chance;
 
 void wk_process_configure(wk_devices new_devices, const wk_peers *new_peers) {
     devices = new_devices;
@@ -56,6 +57,8 @@ wk_status wk_process_execute(wk_program *program, uint64_t values, const wk_argu
     WK_TRY(peers->announce(context, (wk_intent){wk_spmd_fingerprint(program), values}, error));
     wk_status status = has_collectives(program) ? WK_OK : peers->confirm(context, error);
     if (status == WK_OK) status = wk_program_execute(program, inputs, outputs, fault, error);
-    peers->conclude(context);
+    if (peers->conclude(context)) has_second_chance = true;
     return status;
 }
+
+bool wk_process_take_second_chance(void) { return atomic_exchange(&has_second_chance, false); }

@@ -11,12 +11,13 @@ typedef struct {
 
 /* The other processes. `announce` tells them of a run, without waiting; if it succeeds, `conclude` follows
  * that run. `confirm` waits for them, and fails if one has announced something else. So does a collective's
- * start. */
+ * start. `conclude` says whether they disagreed, all gave `values`, and all have since freed their garbage.
+ */
 typedef struct {
     wk_transport transport;
     wk_status (*announce)(void *context, wk_intent intent, wk_error *error);
     wk_status (*confirm)(void *context, wk_error *error);
-    void (*conclude)(void *context);
+    bool (*conclude)(void *context);
 } wk_peers;
 
 /* Until the first call there is one device. `peers` is NULL if all devices are local, and else lasts for
@@ -33,9 +34,13 @@ wk_status wk_process_compile(const wk_graph *graph, const wk_sharding *inputs, c
 bool wk_process_shares(const wk_program *program);
 
 /* wk_program_execute, in step with the other processes. `values` is a hash of the arguments that must be
- * equal in all of them. */
+ * equal in all of them, or 0 from a caller that cannot try again. */
 wk_status wk_process_execute(wk_program *program, uint64_t values, const wk_argument *inputs,
                              void *const *outputs, wk_fault *fault, wk_error *error);
+
+/* Whether the processes disagreed on the last run, and all now get this answer. Results that are garbage in
+ * all of them, but not yet freed in some, make their graphs differ: they may agree on a new one. */
+bool wk_process_take_second_chance(void);
 
 /* Hands over the partitioned program that ran last; NULL if none has run since the last call. */
 wk_program *wk_process_take_last_program(void);

@@ -168,9 +168,16 @@ static wk_status run_batch(const goal *wanted, wk_batch *batch, int64_t *first_f
     return status;
 }
 
+static bool takes_second_chance(wk_status status, bool *has_had_one) {
+    if (status == WK_OK || !wk_process_take_second_chance() || *has_had_one) return false;
+    wk_run_inside_chores(); /* ends the storages that the host has just freed */
+    return *has_had_one = true;
+}
+
 /* Each failure removes a record, so trying again comes to an end. */
 static wk_status reach(const goal *wanted, wk_trace_error *error) {
     int64_t first_failed = INT64_MAX;
+    bool has_had_second_chance = false;
     wk_status status;
     do {
         wk_batch batch;
@@ -182,7 +189,7 @@ static wk_status reach(const goal *wanted, wk_trace_error *error) {
         if (status == WK_OK && batch.record_count > 0)
             status = run_batch(wanted, &batch, &first_failed, error);
         wk_batch_free(&batch);
-    } while (status == WK_BAD_VALUE);
+    } while (status == WK_BAD_VALUE || takes_second_chance(status, &has_had_second_chance));
     if (first_failed == INT64_MAX) return status;
     return wk_fail(&error->error, WK_BAD_VALUE, "a call met an invalid value");
 }

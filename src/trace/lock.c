@@ -1,5 +1,6 @@
 /* The one lock on the trace. A thread that holds it never waits for the host or calls code of the host's
- * users, so the host's own lock and this one cannot deadlock, and a fork can always take it. */
+ * users, so the host's own lock and this one cannot deadlock, and a fork can always take it. The exception
+ * is a program that other processes share: its collectives call the host. */
 #include "trace/state.h"
 #include <pthread.h>
 
@@ -35,7 +36,7 @@ static void run_chores(wk_chore *next) {
     }
 }
 
-static void run_inside_chores(void) {
+void wk_run_inside_chores(void) {
     if (atomic_load_explicit(&inside_chores, memory_order_relaxed))
         run_chores(atomic_exchange(&inside_chores, NULL));
 }
@@ -53,7 +54,7 @@ void wk_trace_enter(void) {
         lock();
         current = waiting;
     }
-    run_inside_chores();
+    wk_run_inside_chores();
 }
 
 int wk_trace_pause_host(void) {
@@ -62,7 +63,7 @@ int wk_trace_pause_host(void) {
 }
 
 void wk_trace_leave(void) {
-    run_inside_chores();
+    wk_run_inside_chores();
     visit ending = current;
     current = (visit){0};
     unlock();

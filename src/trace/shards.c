@@ -117,7 +117,7 @@ wk_status wk_trace_lend_shard(const wk_window *window, int device, bool writable
     return status;
 }
 
-/* A program's results are left out: on different processors they may differ in their last bits. */
+/* A program's results are left out: on different processors they may differ in their last bits. Never 0. */
 uint64_t wk_batch_sample(const wk_batch *batch) {
     uint64_t hash = 0;
     for (int i = 0; i < batch->input_count; i++) {
@@ -130,5 +130,5 @@ uint64_t wk_batch_sample(const wk_batch *batch) {
             hash = wk_hash(hash + 1, element);
         }
     }
-    return hash;
+    return hash | 1;
 }

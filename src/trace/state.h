@@ -121,6 +121,8 @@ void wk_trace_leave(void);
 int wk_trace_pause_host(void);
 /* From outside: has the chore run inside, now or when the thread that is inside leaves. */
 void wk_chore_run_inside(wk_chore *chore);
+/* Runs those that have been handed in since this thread entered. */
+void wk_run_inside_chores(void);
 /* Has the chore run after wk_trace_leave. */
 void wk_chore_run_outside(wk_chore *chore);
 

@@ -1,5 +1,6 @@
 """One device for each process: collectives over Gloo, memory, and what happens when a process goes astray."""
 
+import gc
 import os
 import random
 import signal
@@ -14,7 +15,7 @@ import wick
 from random_programs import check_program
 from spmd_helpers import line, run_job, sharded
 from wick import spmd
-from wick.spmd import _devices, _peers, _programs
+from wick.spmd import _devices, _peers
 
 WIDTH, LAYERS = 256, 8
 
@@ -131,8 +132,12 @@ def disagree(rank):
         failure_of(lambda: x.sum().item() if rank else _devices.agree("save")),
         failure_of(lambda: x[sharded(torch.tensor([0, 11]), line(), "x")].cpu()),
     ]
-    _programs.take_last()
-    assert x.sum().item() == 28
+    gc.disable()
+    doubled = x * 2
+    garbage, total = [doubled], doubled.sum()
+    garbage.append(garbage if rank else None)  # one process has yet to collect it
+    del doubled, garbage
+    assert total.item() == 56
     return messages
 
 

@@ -85,16 +85,21 @@ static wk_status announce(void *peers, wk_intent intent, wk_error *error) {
     return status;
 }
 
-static wk_status call_plain(PyObject *peers, const char *method, wk_error *error) {
+static wk_status confirm(void *peers, wk_error *error) {
     PyGILState_STATE state = PyGILState_Ensure();
-    wk_status status = outcome_of(PyObject_CallMethod(peers, method, NULL), error);
+    wk_status status = outcome_of(PyObject_CallMethod(peers, "confirm", NULL), error);
     PyGILState_Release(state);
     return status;
 }
 
-static wk_status confirm(void *peers, wk_error *error) { return call_plain(peers, "confirm", error); }
-
-static void conclude(void *peers) { call_plain(peers, "conclude", NULL); }
+static bool conclude(void *peers) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *answer = PyObject_CallMethod(peers, "conclude", NULL);
+    bool is_yes = answer == Py_True;
+    outcome_of(answer, NULL);
+    PyGILState_Release(state);
+    return is_yes;
+}
 
 const wk_peers *wk_py_peers(PyObject *object) {
     wk_peers *peers = PyMem_Malloc(sizeof *peers);

@@ -6,6 +6,7 @@ round, and Gloo's own thread moves them while the program computes.
 
 import atexit
 import contextlib
+import gc
 import os
 import re
 import threading
@@ -49,6 +50,7 @@ class Peers:
         self._turn = threading.Lock()
         self._intents = torch.zeros(count, 2, dtype=torch.int64, device="cpu")
         self._announcement: Exchange | None = None
+        self._heard: list[list[int]] = []  # the intents, from their arrival to the end of the run
         self._failure: str | None = None
         self._abandoned: list[Exchange] = []  # Gloo may still write to their buffers
         atexit.register(self._say_goodbye)
@@ -79,26 +81,35 @@ class Peers:
 
     def confirm(self) -> None:
         announcement, self._announcement = self._announcement, None
-        if announcement is None:
-            return
-        self.wait(announcement)
-        with plain_dispatch():
-            intents = self._intents.tolist()
-        for rank, intent in enumerate(intents):
-            if intent != intents[self._rank]:
-                raise RuntimeError(_difference(self._rank, intents[self._rank], rank, intent))
+        if announcement is not None:
+            self.wait(announcement)
+            with plain_dispatch():
+                self._heard = self._intents.tolist()
+        for rank, intent in enumerate(self._heard):
+            if intent != self._heard[self._rank]:
+                raise RuntimeError(_difference(self._rank, self._heard[self._rank], rank, intent))
 
-    def conclude(self) -> None:
-        """A run that failed by itself may have left the announcement open."""
+    def conclude(self) -> bool:
+        """Whether to try again, as src/spmd/process.h says."""
         try:
-            self.confirm()
+            self.confirm()  # a run that failed by itself may have left the announcement open
+            return False
+        except RuntimeError:
+            if not self._heard or not all(program and values for program, values in self._heard):
+                return False
+            gc.collect()
+            return True
         finally:
+            self._heard = []
             self._turn.release()
 
     def agree(self, action: str) -> None:
         """Returns once every process has come to this action."""
         self.announce(0, zlib.crc32(action.encode()))
-        self.conclude()
+        try:
+            self.confirm()
+        finally:
+            self.conclude()
 
     def _say_goodbye(self) -> None:
         """Tells those who expect more, and keeps the connections until what was sent has arrived."""
@@ -234,8 +245,8 @@ def _difference(rank: int, intent: list[int], other: int, theirs: list[int]) -> 
 
     return (
         f"the processes run different programs: process {rank} {_doing(intent, 'one')}, but process {other} "
-        f"{_doing(theirs, 'another')}. All must run the same ops on the same shapes, and read the same "
-        "tensors"
+        f"{_doing(theirs, 'another')}. All must run the same ops on the same shapes, and keep and read "
+        "the same tensors"
     )
 
 
