@@ -13,10 +13,10 @@ enum {
     ROW_SUMS = TASK_COLUMNS + WK_LINE_FLOATS,
 };
 
-/* With fewer rows, memory sets the pace. */
+/* With fewer rows, memory sets the pace. All groups count, since strides decide whether they are stacked. */
 static bool pairs_suit(const wk_product *product) {
-    return product->half == WK_BF16 && product->half_source && product->x.result_size > 2 * TILE_ROWS &&
-           wk_has_bfloat16_dot();
+    return product->half == WK_BF16 && product->half_source &&
+           product->groups * product->x.result_size > 2 * TILE_ROWS && wk_has_bfloat16_dot();
 }
 
 typedef struct {
