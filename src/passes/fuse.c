@@ -190,7 +190,8 @@ static void start_group(fuser *self, wk_id id, const wk_shape *space) {
     wk_map identity = wk_map_row_major(space);
     self->groups[id].space = *space;
     if (is_loop_node(node) && node->op != WK_OP_update) self->family_loops[family_of(self, id)] = id;
-    place(self, id, id, &identity, true);
+    bool is_read = self->demands[id].group != WK_NO_VALUE || self->demands[id].escapes;
+    place(self, id, id, &identity, is_read || node->op != WK_OP_require);
 }
 
 static void note_overwriters(fuser *self) {

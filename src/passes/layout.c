@@ -151,7 +151,21 @@ static bool keeps_order(const chooser *self, const wk_node *node) {
            (!has_groups || layout->strides[0] * shape->sizes[0] == wk_shape_count(shape));
 }
 
+/* Many taps over [batch, channels, pixels]: two transpositions cost less than gathering each channel's. */
+static void put_channels_innermost(chooser *self, wk_node *node) {
+    enum { FEWEST_CHANNELS = 8, FEWEST_TAPS = 4 };
+    const wk_shape shape = node_of(self, node->operands[0])->shape;
+    if ((node->op != WK_OP_resample && node->op != WK_OP_spread) || shape.rank != 3 ||
+        node->attributes[0] != 2)
+        return;
+    if (shape.sizes[1] < FEWEST_CHANNELS || node_of(self, node->operands[1])->shape.sizes[1] < FEWEST_TAPS)
+        return;
+    wk_map interleaved = {0, {shape.sizes[1] * shape.sizes[2], 1, shape.sizes[1]}};
+    node->operands[0] = in_layout(self, node->operands[0], interleaved);
+}
+
 static wk_map prepare_plain_kernel(chooser *self, wk_node *node) {
+    if (self->optimises) put_channels_innermost(self, node);
     bool keeps = keeps_order(self, node);
     for (int i = keeps; i < node->operand_count; i++)
         if (node->op != WK_OP_wide_matmul || !is_in_memory(self, node->operands[i]))
@@ -287,6 +301,13 @@ static wk_id prepare_output(chooser *self, const wk_graph_output *output, bool *
     return value;
 }
 
+/* Nodes keep their order from here on, so the users of such a check can read the input instead of a copy. */
+static bool checks_an_input(const chooser *self, const wk_node *node) {
+    return node->op == WK_OP_require &&
+           node_of(self, wk_root(self->rewrite.to, node->operands[0]))->op == WK_OP_input &&
+           wk_shape_equal(&node->shape, &node_of(self, node->operands[0])->shape);
+}
+
 void wk_choose_layouts(wk_schedule *schedule, const wk_graph *graph, bool optimises, wk_arena *arena) {
     /* A node gains at most a copy for each operand, and an output one. */
     int most = graph->output_count, *next_output = WK_NEW(arena, int, graph->output_count);
@@ -316,6 +337,7 @@ void wk_choose_layouts(wk_schedule *schedule, const wk_graph *graph, bool optimi
             wk_map layout = prepare(&self, &node, old);
             self.rewrite.renamed[old] = wk_graph_import(to, &node, NULL);
             self.layouts[self.rewrite.renamed[old]] = layout;
+            if (optimises && checks_an_input(&self, &node)) self.rewrite.renamed[old] = node.operands[0];
         }
         for (int i = first_output[old]; i; i = next_output[i - 1])
             values[i - 1] = prepare_output(&self, &graph->outputs[i - 1], taken);

@@ -84,6 +84,8 @@ WK_INLINE void NAMED(read_columns)(wk_resample_kind kind, const wk_windows *wind
         NAMED(read_block)(kind, window, from, to, columns.pitch, column, MOST_VECTORS, WIDTH);
     for (; column + 4 * WIDTH <= columns.width; column += 4 * WIDTH)
         NAMED(read_block)(kind, window, from, to, columns.pitch, column, 4, WIDTH);
+    for (; column + 2 * WIDTH <= columns.width; column += 2 * WIDTH)
+        NAMED(read_block)(kind, window, from, to, columns.pitch, column, 2, WIDTH);
     for (; column + WIDTH <= columns.width; column += WIDTH)
         NAMED(read_block)(kind, window, from, to, columns.pitch, column, 1, WIDTH);
     if (column < columns.width)

@@ -1,4 +1,4 @@
-"""Trigonometric and hyperbolic functions, their inverses, `erfinv` and `digamma`, as formulas.
+"""Trigonometric and hyperbolic functions, their inverses, `erfinv` and the gamma functions, as formulas.
 
 Each avoids the cancellation and the early overflow of its textbook form, and stays within a few ulps.
 """
@@ -74,6 +74,24 @@ def _erfinv(x: Value) -> Value:
     return x * ir.select(depth <= 4, centre, ir.select(depth.eq(math.inf), depth, tail))
 
 
+def _lgamma(x: Value) -> Value:
+    """Float64 has the C library's. Float32 takes Stirling's series in float64, shifted by 8, and reflection."""
+    if x.dtype == torch.float64:
+        return node("lgamma", x)
+    wide = x.to(torch.float64)
+    size = abs(wide)
+    is_shifted, base = size < 8, size * (size + 7)
+    far = ir.select(is_shifted, size + 8, size)
+    product = ir.select(is_shifted, base * (base + 6) * ((base + 10) * (base + 12)), 1)
+    inverse = 1 / far
+    series = polynomial(inverse * inverse, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360])
+    stirling = (far - 0.5) * ir.log(far) - far + (math.log(2 * math.pi) / 2 + inverse * series)
+    sine = abs(ir.sin((x - node("round", x)).to(torch.float64) * math.pi))
+    logarithm = ir.log(ir.select(x < 0, product * math.pi / (size * sine), product))
+    result = ir.select(x < 0, logarithm - stirling, stirling - logarithm).to(x.dtype)
+    return ir.select(x.eq(1) | x.eq(2), 0, ir.select(abs(x).eq(math.inf), math.inf, result))
+
+
 def _digamma(x: Value) -> Value:
     """In float64: the recurrence up to 10 or more, the asymptotic series there, and reflection below 0."""
     dtype, x = x.dtype, x.to(torch.float64)
@@ -110,4 +128,5 @@ elementwise("asinh", _asinh)
 elementwise("acosh", _acosh)
 elementwise("atanh", _atanh)
 elementwise("erfinv", _erfinv)
+elementwise("lgamma", _lgamma)
 elementwise("digamma", _digamma)

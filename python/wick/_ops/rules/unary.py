@@ -29,7 +29,7 @@ def _on_floats(formula: Formula) -> Formula:
 
 for _name in ("neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "tanh", "sigmoid"):
     elementwise(_name, primitive(_name))
-for _name in ("exp2", "log2", "log10", "erfc", "lgamma"):
+for _name in ("exp2", "log2", "log10", "erfc"):
     elementwise(_name, primitive(_name))
 for _name in ("floor", "ceil", "trunc", "round"):
     elementwise(_name, _on_floats(primitive(_name)))
