@@ -164,7 +164,10 @@ static void put_channels_innermost(chooser *self, wk_node *node) {
     node->operands[0] = in_layout(self, node->operands[0], interleaved);
 }
 
-static wk_map prepare_plain_kernel(chooser *self, wk_node *node) {
+static wk_map prepare_plain_kernel(chooser *self, wk_node *node, wk_id old) {
+    /* Turning a scan's operand around serves its values and its positions at once. */
+    if (node->op >= WK_OP_cumsum && node->op <= WK_OP_cumargmin && self->has_wish[old])
+        node->operands[0] = in_layout(self, node->operands[0], self->wishes[old]);
     if (self->optimises) put_channels_innermost(self, node);
     bool keeps = keeps_order(self, node);
     for (int i = keeps; i < node->operand_count; i++)
@@ -183,7 +186,7 @@ static bool has_scattered_rows(const chooser *self, const wk_node *node, int i) 
 }
 
 static wk_map prepare_kernel(chooser *self, wk_node *node, wk_id old) {
-    if (wk_ops[node->op].flags & WK_PLAIN) return prepare_plain_kernel(self, node);
+    if (wk_ops[node->op].flags & WK_PLAIN) return prepare_plain_kernel(self, node, old);
     for (int i = wk_has_base(node); i < node->operand_count; i++) {
         wk_id *operand = &node->operands[i];
         bool is_bound =

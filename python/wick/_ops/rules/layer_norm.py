@@ -78,9 +78,19 @@ def group_norm(
 ) -> Results:
     need(x.shape[:2] == (batch, channels), "the sizes it is told")
     grouped = _grouped(x, groups)
-    y, mean, inverse_std = _standardised(grouped, range(2, grouped.rank), eps)
-    y = _affine(y, _by_group(weight, grouped), _by_group(bias, grouped))
-    return ir.reshape(y, x.shape), ir.reshape(mean, (batch, groups)), ir.reshape(inverse_std, (batch, groups))
+    _, mean, inverse_std = _standardised(grouped, range(2, grouped.rank), eps)
+    # By channel again, since joining the groups of a channels-last result would copy it.
+    ones = (1,) * (x.rank - 2)
+    centre, scale = (
+        ir.reshape(ir.expand(each, (*grouped.shape[:3], *ones)), (batch, channels, *ones))
+        for each in (mean, inverse_std)
+    )
+    weight, bias = (None if each is None else ir.along(each, 1, x.rank) for each in (weight, bias))
+    return (
+        _affine((x.widened() - centre) * scale, weight, bias),
+        ir.reshape(mean, (batch, groups)),
+        ir.reshape(inverse_std, (batch, groups)),
+    )
 
 
 @lowers("native_group_norm_backward", probe=full_size)

@@ -47,6 +47,8 @@ def addbmm(addend: Value, a: Value, b: Value, beta: Number, alpha: Number) -> Va
 
 @lowers("mv", "dot", "vdot")
 def mv(a: Value, vector: Value) -> Value:
+    if a.rank == 2 and a.dtype == torch.float32:
+        return ir.drop(matmul(ir.unsqueeze(vector, 0), ir.transpose(a)), [0])
     return ir.drop(ir.dot(a.widened(), vector.widened(), [-1]), [-1])
 
 

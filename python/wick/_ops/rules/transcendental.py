@@ -75,7 +75,7 @@ def _erfinv(x: Value) -> Value:
 
 
 def _lgamma(x: Value) -> Value:
-    """Float64 has the C library's. Float32 takes Stirling's series in float64, shifted by 8, and reflection."""
+    """For float32: Stirling's series in float64, from 8 or more, and reflection below 0."""
     if x.dtype == torch.float64:
         return node("lgamma", x)
     wide = x.to(torch.float64)
