@@ -1,5 +1,6 @@
 """Tensor parallelism over one-core processes: Wick's marks against PyTorch's DTensor, eager and compiled."""
 
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 from bench.entry import Options
 from bench.memory import allocator_environment
-from bench.process import WorkerError
+from bench.process import Worker, WorkerError
 from bench.suites import Section
 from bench.suites._blocks import COLUMN_LAYERS, ROW_LAYERS, blocks
 from bench.suites._workers import worker
@@ -143,11 +144,17 @@ class Rank:
         for _ in range(steps + 1):
             self.step()
             ends.append(time.perf_counter())
-        return list(numpy.diff(ends))
+        return [end - start for start, end in itertools.pairwise(ends)]
 
 
-def measure(options: Options) -> dict[str, dict[str, float]]:
-    """The median seconds, by case and runner."""
+def check(runner: str, case: str, process: Worker, expected: Any) -> None:
+    error = numpy.linalg.norm(process.ask("prepare", case) - expected) / numpy.linalg.norm(expected)
+    if not error <= TOLERANCE:
+        raise WorkerError(f"it is {error:.0e} from eager in {case}")
+
+
+def measure(options: Options, failures: dict[str, str]) -> dict[str, dict[str, float]]:
+    """The median seconds, by case and runner. A runner that fails is noted, and the others go on."""
     variant = {"allocator": "tcmalloc" if allocator_environment("tcmalloc") else "system"}
     medians = {}
     with ExitStack() as stack:
@@ -159,16 +166,15 @@ def measure(options: Options) -> dict[str, dict[str, float]]:
             process.ask("start", runner)
         for name, case in CASES.items():
             expected = workers["eager"].ask("prepare", name)
-            for runner in RUNNERS:
-                error = numpy.linalg.norm(
-                    workers[runner].ask("prepare", name) - expected
-                ) / numpy.linalg.norm(expected)
-                if not error <= TOLERANCE:
-                    raise WorkerError(f"{runner} is {error:.0e} from eager in {name}")
-            samples: dict[str, list[float]] = {runner: [] for runner in RUNNERS}
+            for runner in [runner for runner in RUNNERS if runner not in failures]:
+                try:
+                    check(runner, name, workers[runner], expected)
+                except WorkerError as error:
+                    failures[runner] = str(error)
+            samples: dict[str, list[float]] = {runner: [] for runner in RUNNERS if runner not in failures}
             for _ in range(options.rounds):
-                for runner in RUNNERS:
-                    samples[runner] += workers[runner].ask("sample", case.steps_per_turn)
+                for runner, times in samples.items():
+                    times.extend(workers[runner].ask("sample", case.steps_per_turn))
             medians[name] = {runner: statistics.median(times) for runner, times in samples.items()}
     return medians
 
@@ -176,23 +182,25 @@ def measure(options: Options) -> dict[str, dict[str, float]]:
 def run(options: Options) -> Section:
     from bench.report import duration, table
 
-    section = Section("Tensor parallelism")
+    section, failures = Section("Tensor parallelism"), dict[str, str]()
     try:
-        medians = measure(options)
+        medians = measure(options, failures)
     except WorkerError as error:
-        section.failure = str(error)
-        return section
+        return Section(section.title, failure=str(error))
+    section.failure = "; ".join(f"{runner}: {cause}" for runner, cause in failures.items())
+    rows = (
+        [name, *(duration(times[runner]) if runner in times else "" for runner in RUNNERS)]
+        for name, times in medians.items()
+    )
     section.blocks += [
         f"{LAYERS} transformer blocks of width {WIDTH}, split by columns and then rows over {DEVICES} "
         "one-core processes that talk through Gloo, or over as many devices in one process.",
-        table(
-            ["Case", *RUNNERS], ([name, *map(duration, times.values())] for name, times in medians.items())
-        ),
+        table(["Case", *RUNNERS], rows),
     ]
     for name, times in medians.items():
-        best = min(PEERS, key=times.__getitem__)
-        ratio = times[best] / times["wick"]
-        section.verdicts.append(
-            Verdict("tensor_parallel", f"{name}: speed-up over {best}", ratio, ">", 1, ratio > 1)
-        )
+        for peer in PEERS:
+            if peer in times and "wick" in times:
+                ratio = times[peer] / times["wick"]
+                quantity = f"{name}: speed-up over {peer}"
+                section.verdicts.append(Verdict("tensor_parallel", quantity, ratio, ">", 1, ratio > 1))
     return section
