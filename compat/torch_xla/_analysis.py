@@ -22,21 +22,25 @@ STEP_TRACE = "torch_xla.sync when exiting a profiler StepTrace region"
 BEFORE_REGION = "torch_xla.compile clear the pending graph prior calling the target function"
 REGION = "torch_xla.compile"
 DYNAMO_INPUTS = "torch_xla.sync when dynamo processing input graphs"
+COMPILED = "dynamo is executing a compiled program"
 COLLECTIVE = "a collective needs its inputs"
 OPTIMIZER = "the end of an optimizer's step"
 
-# By the file of Wick's that asked for the barrier.
+# By the outermost of Wick's files that led to the barrier.
 _CAUSES = {
-    "transfers.py": USER_READ,
-    "__init__.py": USER_SYNC,
-    "recipes.py": "dynamo is executing a compiled program",
-    "fallback.py": "an op that falls back to PyTorch needs its inputs",
-    "collectives.py": COLLECTIVE,
-    "ledger.py": "eager mode",
-    "training.py": OPTIMIZER,
+    "": "an automatic barrier",
+    "_device/__init__.py": USER_SYNC,
+    "_device/transfers.py": USER_READ,
+    "_device/fallback.py": "an op that falls back to PyTorch needs its inputs",
+    "_device/collectives.py": COLLECTIVE,
+    "_device/training.py": OPTIMIZER,
+    "_device/recipes.py": COMPILED,
+    "_compile/graphs.py": COMPILED,
+    "_compile/segment.py": COMPILED,
 }
-_WICK = os.path.dirname(wick.__file__)
-_HIDDEN = (_WICK, os.path.dirname(torch.__file__), os.path.dirname(__file__), contextlib.__file__)
+_GO_BETWEENS = ("_device/kernels.py", "_torch_private.py")
+_WICK, _TORCH, _LAYER = (os.path.dirname(file) + os.sep for file in (wick.__file__, torch.__file__, __file__))
+_HIDDEN = (_WICK, _TORCH, _LAYER, contextlib.__file__)
 
 _this_thread = threading.local()
 
@@ -52,15 +56,16 @@ def caused_by(reason: str, graph_name: str = "") -> Iterator[None]:
 
 
 def cause() -> str:
-    """For one of the ledger's listeners. The outermost of Wick's frames under way tells."""
+    """For one of the ledger's listeners: why the program ran."""
     if given := getattr(_this_thread, "given", None):
         return str(given[0])
-    frame, found = inspect.currentframe(), "an automatic barrier"
+    frame, outermost = inspect.currentframe(), ""
     while frame and frame.f_code.co_name != "_note_program":
         frame = frame.f_back
     while (frame := frame and frame.f_back) and frame.f_code.co_filename.startswith(_WICK):
-        found = _CAUSES.get(os.path.basename(frame.f_code.co_filename), found)
-    return found
+        if (file := frame.f_code.co_filename.removeprefix(_WICK)) not in _GO_BETWEENS:
+            outermost = file
+    return _CAUSES.get(outermost, f"wick/{outermost} needs a value")
 
 
 def user_frames() -> list[str]:

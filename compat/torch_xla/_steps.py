@@ -33,8 +33,9 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
     ledger.count("MarkStep")
     _analysis.save_pending()
     wick.sync()
-    while _closures:
-        _closures.popleft()()
+    for _ in range(len(_closures)):  # a closure may add one for the next step, or end a step itself
+        if _closures:
+            _closures.popleft()()
     _analysis.save_metrics()
 
 

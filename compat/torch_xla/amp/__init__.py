@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from torch_xla import _analysis
+
 __all__ = ["GradScaler", "autocast"]
 
 
@@ -25,3 +27,7 @@ class GradScaler(torch.amp.GradScaler):
 
     def __init__(self, *args: Any, use_zero_grad: bool = False, **kwargs: Any) -> None:
         super().__init__("xla", *args, **kwargs)
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        with _analysis.caused_by(_analysis.OPTIMIZER):  # it reads whether a gradient overflowed
+            return super().step(optimizer, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,8 @@ def install(library: Library) -> None:
         kernel = _kernel(op, waits=name not in _POINT_TO_POINT)
         private.hide_from_dynamo(kernel, callees_too=True)
         # PyTorch has kernels under the device's own key, which look for a backend that handles its memory.
-        library.impl(name, kernel, "PrivateUse1", allow_override=True)
+        with warnings.catch_warnings(action="ignore"):  # PyTorch 2.13 warns of this despite the flag
+            library.impl(name, kernel, "PrivateUse1", allow_override=True)
     _prepare_for_unused_parameters()
 
 

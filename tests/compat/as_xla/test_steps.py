@@ -63,6 +63,18 @@ def test_a_closure_that_fails_leaves_the_others_for_the_next_step(device):
     assert seen == ["later"]
 
 
+def test_a_closure_that_a_closure_adds_waits_for_the_next_step(device):
+    def again(seen):
+        seen.append(len(seen))
+        if len(seen) < 3:
+            xm.add_step_closure(again, (seen,))
+
+    again(seen := [])
+    for expected in ([0, 1], [0, 1, 2]):
+        torch_xla.sync()
+        assert seen == expected
+
+
 def test_asynchronous_closures_run_in_order_on_another_thread_and_report_errors(device, monkeypatch):
     seen = []
     for number in range(3):
