@@ -89,6 +89,15 @@ WK_INLINE void multiply_transposed(int rows, int vectors, bool prefetches, skinn
     move_sums(rows, vectors, sums, job.sums, job.sum_stride, true);
 }
 
+/* A transposition of 16 by 16 is too much code to repeat for each dtype and number of rows. */
+#if ACROSS > 4
+static __attribute__((noinline)) void load_words(vec words[ACROSS], const float *from, int64_t stride) {
+    load_across(words, from, stride);
+}
+#else
+#define load_words load_across
+#endif
+
 /* The same for halves, which are transposed in pairs. A line of them meets two lines of the source. */
 WK_INLINE void multiply_transposed_halves(wk_dtype dtype, int rows, int vectors, skinny_job job) {
     const int64_t stride = job.weight_stride / 2;
@@ -105,8 +114,9 @@ WK_INLINE void multiply_transposed_halves(wk_dtype dtype, int rows, int vectors,
                                         (word / WK_LINE_FLOATS + 1) * WK_LINE_FLOATS);
         WK_UNROLL for (int64_t i = 0; i < share; i++) prefetch_address(ahead + 4 * i * stride);
         WK_UNROLL for (int64_t v = 0; v < vectors; v++) {
-            load_across(words, first + v * LANES * stride, stride);
-            WK_UNROLL for (int64_t k = 0; k < 2 * (int64_t)ACROSS; k++) {
+            load_words(words, first + v * LANES * stride, stride);
+#pragma GCC unroll 8
+            for (int64_t k = 0; k < 2 * (int64_t)ACROSS; k++) {
                 if (k % 2 == 0) widen_pairs(dtype, words[k / 2], pair);
                 WK_UNROLL for (int64_t r = 0; r < rows; r++) accumulate(
                     &sums[r * vectors + v],
