@@ -152,23 +152,27 @@ static bool keeps_order(const chooser *self, const wk_node *node) {
 }
 
 /* Many taps over [batch, channels, pixels]: two transpositions cost less than gathering each channel's. */
-static void put_channels_innermost(chooser *self, wk_node *node) {
+static bool wants_channels_innermost(const chooser *self, const wk_node *node) {
     enum { FEWEST_CHANNELS = 8, FEWEST_TAPS = 4 };
+    return (node->op == WK_OP_resample || node->op == WK_OP_spread) && node->shape.rank == 3 &&
+           node->attributes[0] == 2 && node->shape.sizes[1] >= FEWEST_CHANNELS &&
+           node_of(self, node->operands[1])->shape.sizes[1] >= FEWEST_TAPS;
+}
+
+/* Copies the operand of a kernel along an axis into a better order, which `keeps_order` then accepts. Turning
+ * a scan's operand around serves its values and its positions at once. */
+static void reorder_lines(chooser *self, wk_node *node, wk_id old) {
     const wk_shape shape = node_of(self, node->operands[0])->shape;
-    if ((node->op != WK_OP_resample && node->op != WK_OP_spread) || shape.rank != 3 ||
-        node->attributes[0] != 2)
-        return;
-    if (shape.sizes[1] < FEWEST_CHANNELS || node_of(self, node->operands[1])->shape.sizes[1] < FEWEST_TAPS)
-        return;
-    wk_map interleaved = {0, {shape.sizes[1] * shape.sizes[2], 1, shape.sizes[1]}};
-    node->operands[0] = in_layout(self, node->operands[0], interleaved);
+    if (shape.sizes[node->attributes[0]] == 1) return;
+    if (node->op >= WK_OP_cumsum && node->op <= WK_OP_cumargmin && self->has_wish[old])
+        node->operands[0] = in_layout(self, node->operands[0], self->wishes[old]);
+    else if (wants_channels_innermost(self, node))
+        node->operands[0] = in_layout(self, node->operands[0],
+                                      (wk_map){0, {shape.sizes[1] * shape.sizes[2], 1, shape.sizes[1]}});
 }
 
 static wk_map prepare_plain_kernel(chooser *self, wk_node *node, wk_id old) {
-    /* Turning a scan's operand around serves its values and its positions at once. */
-    if (node->op >= WK_OP_cumsum && node->op <= WK_OP_cumargmin && self->has_wish[old])
-        node->operands[0] = in_layout(self, node->operands[0], self->wishes[old]);
-    if (self->optimises) put_channels_innermost(self, node);
+    if (self->optimises && wk_ops[node->op].flags & WK_ALONG) reorder_lines(self, node, old);
     bool keeps = keeps_order(self, node);
     for (int i = keeps; i < node->operand_count; i++)
         if (node->op != WK_OP_wide_matmul || !is_in_memory(self, node->operands[i]))
