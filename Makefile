@@ -27,7 +27,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
 COMPILE := $(BIN)/cmake --build
 WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheels
 
-.PHONY: help demo test lint format sanitize cross avx512 fuzz conformance models opinfo bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint format sanitize cross avx512 bochs fuzz conformance models opinfo bench wheel build clean configure cross-compiler
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
@@ -67,6 +67,9 @@ avx512: $(VENV)/.installed ## Run the C tests with AVX-512 emulated on AVX2
 	$(CONFIGURE) -B build/avx512 -DWICK_PYTHON=OFF -DWICK_EMULATE_AVX512=ON
 	$(COMPILE) build/avx512 --parallel $(JOBS)
 	$(CTEST) build/avx512
+
+bochs: build ## Run the JIT's AVX-512 code on an emulated processor
+	scripts/bochs build/release test_guard_pages "test_jit 1 avx512"
 
 fuzz: build ## Run the slow sweeps
 	$(PYTEST) -m slow --ignore tests/models --ignore tests/examples $(ARGS)

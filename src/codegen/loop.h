@@ -6,7 +6,6 @@
 #include "base/shape.h"
 #include "base/team.h"
 #include "ir/ops.h"
-#include "kernels/epilogue.h"
 
 #define WK_NO_ACCESS (-1)
 
@@ -65,8 +64,5 @@ bool wk_loop_is_parallel(const wk_tiled_loop *loop);
  * The bits depend neither on the threads nor on where in a tile an element falls. */
 bool wk_loop_run(const wk_tiled_loop *loop, void *const *addresses, const wk_workspace *workspace,
                  wk_loop_fault *fault);
-
-/* An op with the ACTIVATION flag, in place on float32, with the bits that a loop gives. */
-const wk_activation *wk_loop_activation(wk_op op, wk_isa isa);
 
 #endif

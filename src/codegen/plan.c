@@ -191,4 +191,3 @@ const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, wk_aren
 
 wk_scratch wk_loop_scratch(const wk_tiled_loop *loop) { return loop->scratch; }
 bool wk_loop_is_parallel(const wk_tiled_loop *loop) { return loop->tasks > 1; }
-const wk_activation *wk_loop_activation(wk_op op, wk_isa isa) { return &wk_math(isa)->in_place[op]; }

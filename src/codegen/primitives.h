@@ -33,7 +33,6 @@ WK_DECLARE_PER_ISA(wk_arithmetic_table, wk_narrow_arithmetic)
 
 typedef struct {
     wk_pointwise *of[WK_OP_COUNT]; /* on float32 */
-    wk_activation in_place[WK_OP_COUNT];
 } wk_math_table;
 WK_DECLARE_PER_ISA(wk_math_table, wk_math)
 

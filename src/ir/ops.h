@@ -13,10 +13,9 @@ typedef enum { WK_SOURCE, WK_VIEW, WK_UPDATE, WK_POINTWISE, WK_REDUCTION, WK_KER
 
 enum {
     WK_COMMUTES = 1,
-    WK_COMPARES = 2,   /* the result is bool */
-    WK_COSTLY = 4,     /* not worth computing twice */
-    WK_ACTIVATION = 8, /* may end an epilogue */
-    WK_CHECKS = 16,    /* may fail the run */
+    WK_COMPARES = 2, /* the result is bool */
+    WK_COSTLY = 4,   /* not worth computing twice */
+    WK_CHECKS = 16,  /* may fail the run */
     WK_TAKES_EPILOGUE = 32,
     WK_PLAIN = 64,  /* a kernel with no packed weight, no epilogue and no wish for channels-last */
     WK_ALONG = 128, /* a kernel that treats each line along one axis alone */

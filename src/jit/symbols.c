@@ -18,7 +18,8 @@ void wk_name_code(const void *code, size_t bytes, const wk_routine_source *sourc
     (void)dprintf(file, "%zx %zx wick::loop", (size_t)code, bytes);
     for (int i = 0, named = 0; i < source->statement_count && named < MOST_NAMED; i++) {
         wk_op op = (wk_op)source->statements[i].op;
-        if (op != WK_OP_input && op != WK_OP_update) named += dprintf(file, "_%s", wk_ops[op].name) > 0;
+        if (op != WK_OP_input && op != WK_OP_update && op < WK_OP_COUNT)
+            named += dprintf(file, "_%s", wk_ops[op].name) > 0;
     }
     (void)dprintf(file, "\n");
     close(file);

@@ -135,7 +135,7 @@ static inline int random_value(wk_dtype dtype) {
 static inline bool is_exact(wk_op op, wk_dtype dtype) {
     if (op == WK_OP_copysign) return false; /* it shows the sign of a NaN, which is unspecified */
     if (allows_inexact || op == WK_OP_sqrt || op == WK_OP_rem || !wk_dtype_is_float(dtype)) return true;
-    return !(wk_ops[op].flags & (WK_COSTLY | WK_ACTIVATION));
+    return op != WK_OP_hardswish && !(wk_ops[op].flags & WK_COSTLY);
 }
 
 static inline wk_op random_op(wk_op_class class) {

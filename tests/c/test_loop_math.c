@@ -112,19 +112,6 @@ static double check_batch(const bound *limit, wk_isa isa, wk_dtype dtype, const 
     return worst;
 }
 
-/* Follows a float32 check_batch, whose results it compares with. */
-static void check_activation(wk_op op, wk_isa isa) {
-    for (int count = 1; count < 70; count++) {
-        float *values = malloc(sizeof(float) * (size_t)count);
-        memcpy(values, first + count, sizeof(float) * (size_t)count);
-        wk_activate(&(wk_epilogue){.activation = wk_loop_activation(op, isa)}, values, 1, count, 0);
-        for (int i = 0; i < count; i++)
-            CHECK(same_scalar(WK_F32, real(values[i]), real(results[count + i])), "%s of %a", wk_ops[op].name,
-                  first[count + i]);
-        free(values);
-    }
-}
-
 /* With an argument, runs that many batches and prints the worst errors. */
 int main(int argument_count, char **arguments) {
     int batches = argument_count > 1 ? (int)strtol(arguments[1], NULL, 10) : 3;
@@ -136,7 +123,6 @@ int main(int argument_count, char **arguments) {
             for (int i = 0; i < BATCH; i++) exact[i] = reference_real(op, first[i], second[i], 0);
             FOR_EACH_ISA(isa) {
                 worst[k] = fmax(worst[k], check_batch(&bounds[k], isa, WK_F32, exact));
-                if (batch == 0 && wk_ops[op].flags & WK_ACTIVATION) check_activation(op, isa);
                 if (batch == 0) check_batch(&bounds[k], isa, WK_F64, exact);
             }
         }
