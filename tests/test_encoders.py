@@ -330,6 +330,10 @@ def test_masked_tails(machine):
         lanes = machine.random.randint(1, 1 + (size == 8))
         if machine.isa == "avx2":
             masked = "vmovups t, [rdi + N]; vmaskmovps " + ("r, t, M" if op == "LOAD" else "M, t, a")
+        elif op == "LOAD" and size < 4:
+            masked = f"vmovdqu{8 * size} r {{k2}} {{z}}, M; " + template.replace(
+                "M", "rx" if size == 1 else "rh"
+            )
         else:
             masked = template.replace(",", f" {{k{lanes + 1}}}{' {z}' * (op == 'LOAD')},")
         machine.check(op, masked, machine.draw(op, size=size, lanes=lanes))

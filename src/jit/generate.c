@@ -88,7 +88,7 @@ static int widest_run(const wk_draft *d) {
     const wk_section *body = &d->sections[WK_AT_VECTOR];
     int ops = 1;
     for (int i = 0; i < body->count; i++) ops += body->values[i].op != WK_V_NONE;
-    int fitting = (d->encoder->registers - d->fixed_registers - 2) / wk_section_pressure(d, body);
+    int fitting = (d->registers - d->fixed_registers - 2) / wk_section_pressure(d, body);
     int64_t copies = wk_min(wk_max(fitting, fitting > 1 ? FEWEST_COPIES : 2),
                             d->source->has_long_rows ? MOST_COPIES : FEWEST_COPIES);
     copies = wk_min(copies, wk_max(1, MOST_UNROLLED_OPS / ops));
@@ -134,9 +134,19 @@ static void load_pointers(wk_draft *d) {
     }
 }
 
+/* Bochs, on which the AVX-512 code is tested, refuses a gather whose indices are in a later register. */
+static int usable_registers(const wk_draft *d) {
+    enum { MOST_WITH_A_GATHER = 16 };
+    for (int i = 0; i < d->source->statement_count; i++)
+        if (d->source->statements[i].op == WK_OP_gather)
+            return (int)wk_min(d->encoder->registers, MOST_WITH_A_GATHER);
+    return d->encoder->registers;
+}
+
 void wk_generate(wk_draft *d) {
     const wk_address rows = in_frame(offsetof(wk_frame, rows));
     d->frame_end = (int)offsetof(wk_frame, vectors);
+    d->registers = usable_registers(d);
     wk_lower(d);
     general(d, WK_G_ENTER, 0, in_frame(0));
     general(d, WK_G_SET_MASKS, 0, in_frame(offsetof(wk_frame, tail_bits)));

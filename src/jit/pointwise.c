@@ -44,12 +44,12 @@ FORMULA(within, OP(AND, OP(LE, y, x), OP(LE, x, z)))
 
 #define ONE(name) {WK_V_##name, NULL}
 #define BY(name) {WK_V_NONE, name}
-#define ROW(op, f32, i32, f64, i64)                                                                          \
-    [WK_OP_##op] = {[WK_F32] = f32, [WK_I32] = i32, [WK_F64] = f64, [WK_I64] = i64}
+#define ROW(op, ...) [WK_OP_##op] = {__VA_ARGS__}
 #define NO ONE(NONE)
 
-/* Masks count as i32. */
-static const rule rules[WK_OP_at_least + 1][WK_DTYPE_COUNT] = {
+enum { F32, I32, F64, I64, COLUMNS };
+
+static const rule rules[WK_OP_at_least + 1][COLUMNS] = {
     ROW(neg, BY(neg_f32), BY(neg_i32), BY(neg_f64), BY(neg_i64)),
     ROW(abs, BY(abs_f32), BY(abs_i32), BY(abs_f64), NO),
     ROW(not, NO, BY(invert), NO, BY(invert)),
@@ -125,7 +125,10 @@ static rule rule_of(const wk_statement *statement) {
     if (statement->op == WK_OP_cast) return casts[statement->type][statement->result];
     if (statement->op == WK_OP_copy) return (rule)ONE(MOVE);
     if (statement->op == WK_OP_select) return (rule)ONE(SELECT);
-    return rules[statement->op][statement->type == WK_MASK ? WK_I32 : statement->type];
+    if (wk_type_size(statement->type) < 4) return (rule)NO;
+    static const int columns[WK_MASK + 1] = {
+        [WK_F32] = F32, [WK_I32] = I32, [WK_MASK] = I32, [WK_F64] = F64, [WK_I64] = I64};
+    return rules[statement->op][columns[statement->type]];
 }
 
 static wk_function *function_of(const wk_statement *statement) {

@@ -75,7 +75,7 @@ static void evict(allocator *self, instance *victim) {
 /* A free register, or else the one to clear; none in `locked`. A value that has a home goes sooner. */
 static int candidate(const allocator *self, unsigned locked, int now) {
     int best = WK_UNUSED, furthest = -1;
-    for (int reg = self->draft->fixed_registers; reg < self->draft->encoder->registers; reg++) {
+    for (int reg = self->draft->fixed_registers; reg < self->draft->registers; reg++) {
         if (locked >> reg & 1) continue;
         if (self->holders[reg] == WK_UNUSED) return reg;
         const instance *holder = &self->instances[self->holders[reg]];

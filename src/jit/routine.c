@@ -35,7 +35,7 @@ static const wk_encoder *encoder_of(wk_isa isa) {
 #if defined(__x86_64__) && defined(WK_EMULATE_AVX512)
     return isa == WK_AVX2 ? &wk_avx2_encoder : NULL;
 #elif defined(__x86_64__)
-    return isa == WK_AVX2 ? &wk_avx2_encoder : NULL;
+    return isa == WK_AVX512 ? &wk_avx512_encoder : isa == WK_AVX2 ? &wk_avx2_encoder : NULL;
 #elif defined(__aarch64__)
     return isa == WK_NEON ? &wk_neon_encoder : NULL;
 #else

@@ -42,8 +42,8 @@ typedef struct {
     const wk_encoder *encoder;
     wk_arena *arena;
     wk_section sections[WK_SECTION_COUNT], *current;
-    int fixed_registers;
-    int frame_end;      /* the offset of the frame's first free vector */
+    int fixed_registers, registers; /* the first ones hold the rows' totals */
+    int frame_end;                  /* the offset of the frame's first free vector */
     wk_home *stand_ins; /* by port: its scalar as a vector, or its tail where no mask can reach that */
     int *pointers;      /* by port: its general register, or WK_TEMPORARY */
     int pool_count;

@@ -28,6 +28,7 @@ enum {
 enum {
     LOAD = M0F | 0x10,
     STORE = M0F | 0x11,
+    LOAD_BYTES = PF2 | M0F | 0x6f,
     MOVE = M0F | 0x28,
     XOR = M0F | 0x57,
     SHUFFLE = M0F | 0xc6,
@@ -282,6 +283,12 @@ static void transfer(writer *w, const wk_machine_instruction *in) {
         move(w, w->temporary, WK_UNUSED);
         w->address = elements;
         vector(w, reads ? MASKED_LOAD : MASKED_STORE, reg, w->temporary, WK_UNUSED, 0);
+    } else if (in->lanes != WK_ALL_LANES && reads && in->size < 4) {
+        /* Not every emulator keeps a widening load from faulting under its mask. */
+        w->mask = K2, w->zeroes = true;
+        vector(w, LOAD_BYTES | (in->size == 2 ? EVEX_W : 0), reg, 0, WK_UNUSED, 0);
+        w->mask = 0, w->zeroes = false;
+        vector(w, loads[in->size], reg, 0, reg, 0);
     } else if (reads || w->evex || in->size >= 4) {
         w->mask = in->lanes == WK_ALL_LANES ? 0 : in->lanes == WK_TAIL_LANES ? K2 : K3;
         w->zeroes = reads && w->mask;
