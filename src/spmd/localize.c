@@ -45,11 +45,21 @@ static wk_id add_source(const job *self, int leading) {
 
 /* Unchecked, because not every kernel takes the empty operands that a shard may be. The pipeline removes it.
  */
-static wk_id add_same_op(const job *self) {
-    wk_node node = *self->node;
+static wk_id add_same_op(const job *self, wk_node node) {
     node.shape = self->shape;
     memcpy(node.operands, self->operands, sizeof node.operands);
     return wk_graph_import(self->graph, &node, NULL);
+}
+
+/* A shard that has fewer channels of a grouped convolution has fewer groups. */
+static wk_id add_convolution(const job *self) {
+    int64_t attributes[WK_MAX_ATTRIBUTES];
+    wk_node node = *self->node;
+    node.attributes = memcpy(attributes, node.attributes, sizeof(int64_t) * (size_t)node.attribute_count);
+    for (int axis = 0; node.attributes[WK_CONV_GROUPS] > 1 && axis < self->device->grid->axis_count; axis++)
+        if (self->choice->splits[0].cuts[axis].dimension == 1)
+            attributes[WK_CONV_GROUPS] /= self->device->grid->sizes[axis];
+    return add_same_op(self, node);
 }
 
 static wk_id add_movement(const job *self) {
@@ -186,9 +196,12 @@ static wk_id add_node(job *self) {
     case WK_OP_update: return add_movement(self);
     case WK_OP_gather:
     case WK_OP_scatter: return add_indexing(self);
+    case WK_OP_conv:
+    case WK_OP_conv_input_grad:
+    case WK_OP_conv_weight_grad: return add_convolution(self);
     case WK_OP_amax:
-    case WK_OP_amin: give_elements_to_reduce(self); return add_same_op(self);
-    default: return add_same_op(self);
+    case WK_OP_amin: give_elements_to_reduce(self); return add_same_op(self, *self->node);
+    default: return add_same_op(self, *self->node);
     }
 }
 

@@ -47,9 +47,24 @@ static formula product_formula(const wk_node *node) {
         return node->shape.rank == 2 ? (formula){{"mk", "kn"}, "mn"} : (formula){{"bmk", "bkn"}, "bmn"};
     bool has_groups = node->attributes[WK_CONV_GROUPS] > 1;
     if (node->op == WK_OP_conv_weight_grad)
-        return has_groups ? (formula){{"n...", "n..."}, "...."} : (formula){{"no..", "nc.."}, "oc.."};
-    if (has_groups) return (formula){{"n...", "...."}, "n..."};
+        return has_groups ? (formula){{"ng..", "ng.."}, "g..."} : (formula){{"no..", "nc.."}, "oc.."};
+    if (has_groups) return (formula){{"ng..", "g..."}, "ng.."};
     return node->op == WK_OP_conv ? (formula){{"nc..", "oc.."}, "no.."} : (formula){{"no..", "oc.."}, "nc.."};
+}
+
+/* Channels that belong to groups are cut between groups, evenly. */
+static bool convolution_way(const wk_graph *graph, const wk_node *node, int side, wk_cut cut, int parts,
+                            wk_way *way) {
+    if (!formula_way(node, product_formula(node), side, cut, way)) return false;
+    int64_t groups = node->attributes[WK_CONV_GROUPS];
+    if (groups == 1 || way->cuts[0].dimension == 0) return true;
+    int64_t channels = side_shape(graph, node, side)->sizes[cut.dimension] / groups,
+            block = cut.block / channels;
+    if (cut.block % channels || groups % (block * parts)) return false;
+    for (const int *other = (const int[]){0, 1, WK_RESULT, -1}; *other >= 0; other++)
+        way->cuts[*other].block =
+            side_shape(graph, node, *other)->sizes[way->cuts[*other].dimension] / groups * block;
+    return true;
 }
 
 /* Batch entries and heads are independent. Query heads stay with the key head that they share. */
@@ -133,10 +148,10 @@ bool wk_way_from(const wk_graph *graph, const wk_node *node, int side, wk_cut cu
     case WK_OP_gather:
     case WK_OP_scatter: return table_way(graph, node, side, cut, parts, way);
     case WK_OP_matmul:
-    case WK_OP_wide_matmul:
+    case WK_OP_wide_matmul: return formula_way(node, product_formula(node), side, cut, way);
     case WK_OP_conv:
     case WK_OP_conv_input_grad:
-    case WK_OP_conv_weight_grad: return formula_way(node, product_formula(node), side, cut, way);
+    case WK_OP_conv_weight_grad: return convolution_way(graph, node, side, cut, parts, way);
     case WK_OP_max_pool:
     case WK_OP_max_pool_index:
     case WK_OP_max_pool_grad:

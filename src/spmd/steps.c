@@ -15,6 +15,8 @@ enum {
      * latency would rule. */
     SHARES_OF_ALL = 16,
     SMALLEST_BUCKET = 32 << 10,
+    /* But for an all-reduce, sharing a bucket costs a value up to two copies. */
+    LARGEST_COPIED = 1 << 20,
     MOST_SCATTERS_UNDER_WAY = 2,
 };
 
@@ -157,9 +159,10 @@ static bool can_join(const scheduler *self, wk_id id, int bucket) {
            a->attributes[WK_EXCHANGE_AXES] == b->attributes[WK_EXCHANGE_AXES];
 }
 
-/* Returns whether the bucket is then full. A large exchange gets one to itself, which saves copying. */
+/* Returns whether the bucket is then full. A large exchange gets one to itself. */
 static bool join_bucket(scheduler *self, wk_id id) {
     int64_t bytes = exchange_bytes(self, id), limit = self->limits[pace_of(self, id)][kind_of(self, id)];
+    if (bytes >= LARGEST_COPIED && kind_of(self, id) != WK_all_reduce) limit = 0;
     int at = bytes < limit ? 0 : self->open_count;
     while (at < self->open_count && !can_join(self, id, self->open[at])) at++;
     if (at == self->open_count) {
