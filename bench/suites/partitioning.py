@@ -16,7 +16,7 @@ from bench.suites.projection import Silence
 from bench.targets import Judge
 
 FEW, MANY = 4, 1024
-WIDTH, LAYERS, LENGTH = 1024, 4, 16
+WIDTH, LAYERS, LENGTH = 1024, 3, 8
 # How many devices each split gives to tensor parallelism, of few and of many; the others share the batch.
 SPLITS = {"data-parallel": (1, 1), "fully sharded": (1, 1), "fully sharded and tensor-parallel": (2, 8)}
 

@@ -74,7 +74,9 @@ wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings,
 
 const wk_signature *wk_program_signature(const wk_program *program) { return &program->signature; }
 
-size_t wk_program_bytes(const wk_program *program) { return wk_arena_bytes(&program->arena); }
+size_t wk_program_bytes(const wk_program *program) {
+    return program->piece_bytes + wk_arena_bytes(&program->arena);
+}
 
 void wk_program_retain(wk_program *program) { program->references++; }
 

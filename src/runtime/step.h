@@ -89,10 +89,11 @@ struct wk_program {
     const char *description; /* if its settings ask for one */
     /* The arena of a run: the temporaries, and then each worker's scratch. */
     size_t temporary_bytes, worker_bytes;
-    /* A program that is made of others has these two in place of steps. */
+    /* A program that is made of others has these in place of steps. */
     wk_status (*run_pieces)(wk_program *program, const wk_argument *inputs, void *const *outputs,
                             wk_fault *fault, wk_error *error);
     void (*free_pieces)(wk_program *program);
+    size_t piece_bytes;
 };
 
 /* A run whose memory and threads the caller has found. */

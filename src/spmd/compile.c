@@ -59,17 +59,20 @@ static wk_status check_request(const wk_graph *graph, const wk_spmd_request *req
     return WK_OK;
 }
 
+/* The first sharding orders the grid. It is one with the fewest replicas, as that says most about its mesh,
+ * and among those the largest value's. */
 typedef struct {
-    wk_sharding *shardings; /* that of the largest value first */
+    wk_sharding *shardings;
     int count;
-    int64_t largest;
+    int64_t first_size;
 } census;
 
 static void note_sharding(census *self, wk_sharding sharding, const wk_node *node) {
     if (sharding == WK_REPLICATED || sharding == WK_ANY_SHARDING) return;
     self->shardings[self->count++] = sharding;
-    if (wk_shape_count(&node->shape) <= self->largest) return;
-    self->largest = wk_shape_count(&node->shape);
+    int fewer = wk_sharding_tiling(self->shardings[0])->replicas - wk_sharding_tiling(sharding)->replicas;
+    if (fewer < 0 || (fewer == 0 && wk_shape_count(&node->shape) <= self->first_size)) return;
+    self->first_size = wk_shape_count(&node->shape);
     self->shardings[self->count - 1] = self->shardings[0];
     self->shardings[0] = sharding;
 }

@@ -70,13 +70,13 @@ int wk_grid_parts(const wk_grid *grid, unsigned axes) {
     return parts;
 }
 
-/* The axes that make up a digit: its own if the sharding is of this grid, else any that are still free. */
+/* The axes that make up a digit: its own if the sharding is spelled on this grid, else any that are free. */
 static unsigned axes_for(const wk_grid *grid, wk_digit digit, bool is_own, unsigned taken) {
     unsigned axes = 0;
     for (int axis = 0, left = digit.size; axis < grid->axis_count; axis++) {
-        bool serves =
-            is_own ? grid->weights[axis] >= digit.weight && grid->weights[axis] < digit.weight * digit.size
-                   : !(taken >> axis & 1) && left % grid->sizes[axis] == 0;
+        int weight = grid->weights[axis];
+        bool serves = is_own ? weight >= digit.weight && weight < digit.weight * digit.size
+                             : !(taken >> axis & 1) && left % grid->sizes[axis] == 0;
         if (!serves) continue;
         axes |= 1u << axis;
         left /= grid->sizes[axis];
@@ -84,25 +84,57 @@ static unsigned axes_for(const wk_grid *grid, wk_digit digit, bool is_own, unsig
     return axes;
 }
 
+/* These two find cuts of the array of tiles. */
+static wk_split cuts_of_digits(const wk_grid *grid, const wk_digits *digits, bool is_own) {
+    wk_split split = {0};
+    int64_t blocks[WK_MAX_RANK] = {1, 1, 1, 1, 1, 1, 1, 1};
+    for (int i = digits->count; i-- > 0;) {
+        int d = digits->digits[i].dimension;
+        unsigned axes = axes_for(grid, digits->digits[i], is_own, wk_split_axes(grid, &split));
+        for (int axis = grid->axis_count; axis-- > 0;) {
+            if (!(axes >> axis & 1)) continue;
+            split.cuts[axis] = (wk_cut){d, blocks[d]};
+            blocks[d] *= grid->sizes[axis];
+        }
+    }
+    return split;
+}
+
+/* A sharding that was first spelled on another mesh may be this grid's all the same. It is if each step along
+ * an axis moves the tile by the same amount, within one dimension. */
+static bool cuts_of_placement(const wk_grid *grid, const wk_tiling *tiling, wk_split *split) {
+    const int *devices = grid->order->devices;
+    int steps[WK_MAX_AXES];
+    wk_map units = wk_map_row_major(&tiling->tiles);
+    for (int axis = 0; axis < grid->axis_count; axis++) {
+        int step = steps[axis] = tiling->tile_of[devices[grid->weights[axis]]], d = 0;
+        if (step == 0) continue;
+        while (units.strides[d] > step) d++;
+        split->cuts[axis] = (wk_cut){d, step / units.strides[d]};
+        if (step % units.strides[d] || tiling->tiles.sizes[d] % (split->cuts[axis].block * grid->sizes[axis]))
+            return false;
+    }
+    for (int place = 0; place < grid->order->count; place++) {
+        int tile = 0;
+        for (int axis = 0; axis < grid->axis_count; axis++)
+            tile += place / grid->weights[axis] % grid->sizes[axis] * steps[axis];
+        if (tile != tiling->tile_of[devices[place]]) return false;
+    }
+    return true;
+}
+
 bool wk_split_of_sharding(const wk_grid *grid, wk_sharding sharding, const wk_shape *shape, wk_split *split) {
     *split = (wk_split){0};
     if (sharding == WK_REPLICATED || wk_shape_count(shape) == 0) return true;
     const wk_digits *digits = wk_sharding_digits(sharding);
+    const wk_tiling *tiling = wk_sharding_tiling(sharding);
     wk_grid finer = *grid;
-    bool is_own = make_room(&finer, digits) && finer.axis_count == grid->axis_count;
-    int64_t blocks[WK_MAX_RANK];
-    for (int d = 0; d < shape->rank; d++)
-        blocks[d] = wk_ceil_div(shape->sizes[d], wk_sharding_tiling(sharding)->tiles.sizes[d]);
-    for (int i = digits->count; i-- > 0;) {
-        int d = digits->digits[i].dimension;
-        unsigned axes = axes_for(grid, digits->digits[i], is_own, wk_split_axes(grid, split));
-        for (int axis = grid->axis_count; axis-- > 0;) {
-            if (!(axes >> axis & 1)) continue;
-            split->cuts[axis] = (wk_cut){d, blocks[d]};
-            blocks[d] *= grid->sizes[axis];
-        }
-    }
-    return is_own;
+    bool is_spelled_here = make_room(&finer, digits) && finer.axis_count == grid->axis_count;
+    bool is_found = !is_spelled_here && cuts_of_placement(grid, tiling, split);
+    if (!is_found) *split = cuts_of_digits(grid, digits, is_spelled_here);
+    for (wk_cut *cut = split->cuts; cut < split->cuts + grid->axis_count; cut++)
+        cut->block *= wk_ceil_div(shape->sizes[cut->dimension], tiling->tiles.sizes[cut->dimension]);
+    return is_spelled_here || is_found;
 }
 
 /* Whether the first `count` of these axes cut the dimension into tiles. */

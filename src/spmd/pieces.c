@@ -246,6 +246,8 @@ static void compile(planner *self, const wk_graph *graph, int step, wk_piece *pi
     wk_program_free(piece->program);
     if (wk_program_find_or_compile(graph, &settings, &piece->program, &is_new, &error) != WK_OK)
         wk_arena_escape(self->arena, &error);
+    /* Devices mostly share their pieces. */
+    if (is_new || self->local == 0) self->program->program.piece_bytes += wk_program_bytes(piece->program);
     self->pipeline_ns += wk_os_nanoseconds() - start;
 }
 

@@ -166,6 +166,17 @@ static void test_each_change_takes_its_own_collective(void) {
     CHECK(cost_on(0).bytes[WK_reduce_scatter] == 3 * 2 * 8 * 4, "three blocks of two rows");
 }
 
+static void test_a_sharding_fits_whichever_mesh_first_spelled_it(void) {
+    begin(2, 3);
+    wk_sharding earlier;
+    wk_sharding_get(&(wk_mesh){2, mesh_sizes, (int[]){2, 0, 1, 4, 5, 3}}, &(wk_spec){2, {0, 1}, {{0}, {X}}},
+                    &earlier, NULL);
+    CHECK(earlier == split(WHOLE, X), "not the same placement");
+    give(transposed(matrix(4, 5, split(X, WHOLE))), WK_ANY_SHARDING);
+    give(binary(WK_OP_add, matrix(6, 4, split(Y, X)), matrix(6, 4, earlier)), WK_ANY_SHARDING);
+    check_collectives("");
+}
+
 static void test_the_smaller_operand_moves(void) {
     for (int64_t rows = 4; rows <= 256; rows *= 64) {
         begin(4, 1);
@@ -472,6 +483,7 @@ int main(void) {
     test_equal_placements_are_one_sharding();
     test_mistakes_are_named();
     test_each_change_takes_its_own_collective();
+    test_a_sharding_fits_whichever_mesh_first_spelled_it();
     test_the_smaller_operand_moves();
     test_column_then_row_mlp_has_one_all_reduce();
     test_heads_stay_split_when_merged_with_the_batch();
