@@ -44,6 +44,8 @@ def test_expanded_indices_and_lines(run):
             lines.sort(),
             lines.cumsum(0),
             lines.mode(),
+            lines.amax(-1),
+            lines.amin(0),
         )
 
     agree_exactly(run, [with_expanded], randn(6, 40), torch.tensor([3, 0, 3, 5, 3]))

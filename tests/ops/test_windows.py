@@ -20,6 +20,7 @@ def leaves(*shapes, dtype=torch.float32):
 def test_convolution_of_volumes(run):
     cases = [
         lambda x, w: F.conv3d(x, w, w[:, 0, 0, 0, 0], (2, 1, 2), (1, 0, 2), (1, 2, 1), groups=2),
+        lambda x, w: F.conv3d(x[:, 1:3], w, None, (1, 2, 1), (2, 1, 0), (2, 1, 1)),
         lambda x, w: F.conv_transpose3d(x, w, None, (2, 1, 1), (1, 0, 1), (1, 0, 0), groups=2),
     ]
     agree(run, cases, *leaves((2, 4, 5, 6, 7), (4, 2, 3, 2, 3)), **CLOSE)

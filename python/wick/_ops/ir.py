@@ -4,7 +4,7 @@ Dimensions may be negative, and a value without dimensions accepts 0 and -1, as 
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal
 
 import torch
@@ -150,9 +150,9 @@ def expand(x: Value, shape: Sequence[int]) -> Value:
     return view(x, shape, [0] * added + [stride if old == new else 0 for old, new, stride in kept])
 
 
-def distinct(x: Value, whole: int | None = None) -> Value:
-    """Undoes the expansions that x's strides show, except along the dimension `whole`."""
-    repeats = [stride == 0 and dim != whole for dim, stride in enumerate(x.meta.strides)]
+def distinct(x: Value, whole: Collection[int] = ()) -> Value:
+    """Undoes the expansions that x's strides show, except along the dimensions in `whole`."""
+    repeats = [stride == 0 and dim not in whole for dim, stride in enumerate(x.meta.strides)]
     sizes = [min(size, 1) if is_repeat else size for size, is_repeat in zip(x.shape, repeats, strict=True)]
     return view(x, sizes, row_major(x.shape))
 

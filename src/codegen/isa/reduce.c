@@ -204,9 +204,14 @@ EXTREME(amin, columns, false)
         }                                                                                                    \
     }                                                                                                        \
     static void name##_columns(void *restrict totals, const void *x, const void *y, wk_extent extent) {      \
-        for (int64_t row = 0, at = 0; row < extent.rows; row++, at += extent.columns)                        \
-            for (int64_t i = 0; i < extent.columns; i++)                                                     \
-                ((Total *)totals)[i] = name##_join(((Total *)totals)[i], name##_term(x, y, at + i));         \
+        Total *restrict own = totals;                                                                        \
+        for (int64_t row = 0, at = 0; row < extent.rows; row++, at += extent.columns) {                      \
+            int64_t i = 0;                                                                                   \
+            for (; i + PARTS <= extent.columns; i += PARTS)                                                  \
+                for (int j = 0; j < PARTS; j++)                                                              \
+                    own[i + j] = name##_join(own[i + j], name##_term(x, y, at + i + j));                     \
+            for (; i < extent.columns; i++) own[i] = name##_join(own[i], name##_term(x, y, at + i));         \
+        }                                                                                                    \
     }
 
 PLAIN_FOLDS(sum_i32, uint64_t, int32_t, a + b, x[i])

@@ -106,12 +106,10 @@ def _met_by(padded: Shape, tap: int, depth: int, geometry: Geometry) -> tuple[Sh
     return ir.replaced(padded, 1, depth), stepped, tap * geometry.dilation[0] * strides[1]
 
 
-def _images_by_tap(volume: Value, kernel: Shape, geometry: Geometry) -> list[Value]:
+def _layers_by_tap(volume: Value, kernel: Shape, geometry: Geometry) -> list[Value]:
     padded = _padded(_layers(volume), (0, geometry.padding[0], 0, 0, 0))
     depth = geometry.result_size(volume.shape[2:], kernel)[0]
-    return [
-        _as_images(ir.view(padded, *_met_by(padded.shape, tap, depth, geometry))) for tap in range(kernel[0])
-    ]
+    return [ir.view(padded, *_met_by(padded.shape, tap, depth, geometry)) for tap in range(kernel[0])]
 
 
 def _kernel_layer(weight: Value, tap: int) -> Value:
@@ -120,10 +118,16 @@ def _kernel_layer(weight: Value, tap: int) -> Value:
 
 def convolve(x: Value, weight: Value, geometry: Geometry) -> Value:
     kernel = weight.shape[2:]
+    if x.rank == 5 and geometry.groups == 1:  # One convolution, with the kernel's layers as more channels.
+        stacked = _as_images(ir.concatenate(_layers_by_tap(x, kernel, geometry), -1))
+        flat = ir.reshape(
+            ir.permute(weight, (0, 2, 1, 3, 4)), (weight.shape[0], stacked.shape[1], *kernel[1:])
+        )
+        return _as_volume(_as_layers(convolve(stacked, flat, geometry.of_layers()), x.shape[0]))
     if x.rank == 5:
         terms = (
-            convolve(images, _kernel_layer(weight, tap), geometry.of_layers())
-            for tap, images in enumerate(_images_by_tap(x, kernel, geometry))
+            convolve(_as_images(layers), _kernel_layer(weight, tap), geometry.of_layers())
+            for tap, layers in enumerate(_layers_by_tap(x, kernel, geometry))
         )
         return _as_volume(_as_layers(functools.reduce(operator.add, terms), x.shape[0]))
     if x.dtype == torch.float32:
@@ -165,8 +169,8 @@ def weight_gradient(grad: Value, x: Value, kernel: Shape, geometry: Geometry) ->
     if x.rank == 5:
         grads = _as_images(_layers(grad))
         layers = [
-            ir.unsqueeze(weight_gradient(grads, images, kernel[1:], geometry.of_layers()), 2)
-            for images in _images_by_tap(x, kernel, geometry)
+            ir.unsqueeze(weight_gradient(grads, _as_images(met), kernel[1:], geometry.of_layers()), 2)
+            for met in _layers_by_tap(x, kernel, geometry)
         ]
         return ir.concatenate(layers, 2)
     if x.dtype == torch.float32:

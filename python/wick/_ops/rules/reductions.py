@@ -33,7 +33,11 @@ def _reduction(
     @lowers(*partial)
     def over_some(x: Value, dims: Dims, keepdim: bool, *, result: torch.dtype) -> Value:
         dims = _dims(x, dims)
-        return _kept(formula(ir.promote(x, result), dims), dims, keepdim)
+        axes = [ir.axis(x, dim) for dim in dims]
+        reduced = formula(ir.promote(ir.distinct(x, axes), result), dims)
+        return _kept(
+            ir.expand(reduced, [1 if d in axes else size for d, size in enumerate(x.shape)]), dims, keepdim
+        )
 
     if whole is not None:
 

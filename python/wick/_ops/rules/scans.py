@@ -9,7 +9,7 @@ from wick._ops.values import Value, node
 
 def scan(op: str, x: Value, dim: int) -> Value:
     """One of the IR's scans, such as "cumsum", in the dtype to compute in."""
-    lines = ir.at_least_1d(ir.distinct(x, ir.axis(x, dim)).widened())
+    lines = ir.at_least_1d(ir.distinct(x, [ir.axis(x, dim)]).widened())
     scanned = node(op, lines, attributes=(ir.axis(x, dim),))
     return ir.expand(scanned, x.shape) if x.rank else ir.reshape(scanned, ())
 
