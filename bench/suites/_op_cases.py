@@ -146,14 +146,14 @@ def movement() -> Iterator[Case]:
         "repeat": lambda x: x[:256].repeat(2, 2),
     }
     yield from group("Movement", functions, MATRIX)
-    functions = {
+    of_images: dict[str, Function] = {
         "reflection pad": lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
         "pixel_shuffle": lambda x: F.pixel_shuffle(x, 2),
         "unfold": lambda x: F.unfold(x, 2, stride=2),
     }
-    yield from group("Movement", functions, IMAGES)
-    functions = {"dropout": F.dropout, **named(torch, "rand_like randn_like")}
-    yield from group("Random", functions, MATRIX, is_random=True)
+    yield from group("Movement", of_images, IMAGES)
+    draws: dict[str, Function] = {"dropout": F.dropout, **named(torch, "rand_like randn_like")}
+    yield from group("Random", draws, MATRIX, is_random=True)
 
 
 def indexing() -> Iterator[Case]:
@@ -165,13 +165,13 @@ def indexing() -> Iterator[Case]:
         "index_put": lambda x, rows: x.index_put((rows,), x, accumulate=True),
     }
     yield from group("Indexing", functions, MATRIX, ROWS)
-    functions = {
+    by_element: dict[str, Function] = {
         "gather": lambda x, index: x.gather(1, index),
         "index": lambda x, index: x[index, index.T],
         "scatter_add": lambda x, index: x.scatter_add(1, index, x),
         "scatter_reduce": lambda x, index: x.scatter_reduce(0, index, x, "amax"),
     }
-    yield from group("Indexing", functions, MATRIX, INDEX, varied=1)
+    yield from group("Indexing", by_element, MATRIX, INDEX, varied=1)
     yield Case("Indexing", "scatter", lambda x, index: x.scatter(1, index, x), (MATRIX, permutations), 1)
     yield Case("Indexing", "embedding_bag", F.embedding_bag, (integers(0, 8192, 512, 16), normal(8192, 128)))
 
@@ -184,8 +184,11 @@ def windows() -> Iterator[Case]:
         "adaptive_max_pool2d": lambda x: F.adaptive_max_pool2d(x, 7),
     }
     yield from group("Pooling", functions, IMAGES)
-    functions = {"max_pool3d": lambda x: F.max_pool3d(x, 2), "avg_pool3d": lambda x: F.avg_pool3d(x, 3, 2, 1)}
-    yield from group("Pooling", functions, VOLUMES)
+    of_volumes: dict[str, Function] = {
+        "max_pool3d": lambda x: F.max_pool3d(x, 2),
+        "avg_pool3d": lambda x: F.avg_pool3d(x, 3, 2, 1),
+    }
+    yield from group("Pooling", of_volumes, VOLUMES)
     for mode in ("nearest", "bilinear", "bicubic"):
         yield Case("Resizing", mode, partial(F.interpolate, scale_factor=2, mode=mode), (SMALL_IMAGES,))
     yield Case(

@@ -167,8 +167,9 @@ WK_INLINE void transpose_strips(transfer t, int size) {
 /* With constant steps the compiler reverses whole vectors. */
 #define REVERSE(Type)                                                                                        \
     for (int64_t row = 0; row < t.extent.rows; row++) {                                                      \
-        Type *to = (Type *)t.to + row * t.to_pitch.row;                                                      \
-        const Type *from = (const Type *)t.from + row * t.from_pitch.row;                                    \
+        typedef Type element;                                                                                \
+        element *to = (element *)t.to + row * t.to_pitch.row;                                                \
+        const element *from = (const element *)t.from + row * t.from_pitch.row;                              \
         for (int64_t next = 0; next < t.extent.columns; next += WK_GRANULE) {                                \
             int64_t start = wk_min(next, t.extent.columns - WK_GRANULE);                                     \
             WK_INDEPENDENT for (int64_t i = 0; i < WK_GRANULE; i++) to[start + i] = from[-start - i];        \

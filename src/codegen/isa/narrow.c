@@ -8,7 +8,8 @@
     static void name(void *result, const void *const operands[3], unsigned scalars, int64_t count) {         \
         enum { BLOCK = 128 };                                                                                \
         const type *first = operands[0], *second = operands[1];                                              \
-        type *to = result;                                                                                   \
+        typedef type element;                                                                                \
+        element *to = result;                                                                                \
         for (; !scalars && count >= BLOCK; count -= BLOCK, first += BLOCK, second += BLOCK, to += BLOCK) {   \
             WK_INDEPENDENT for (int i = 0; i < BLOCK; i++) {                                                 \
                 type x = first[i], y = second[i];                                                            \

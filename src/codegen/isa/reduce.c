@@ -204,7 +204,8 @@ EXTREME(amin, columns, false)
         }                                                                                                    \
     }                                                                                                        \
     static void name##_columns(void *restrict totals, const void *x, const void *y, wk_extent extent) {      \
-        Total *restrict own = totals;                                                                        \
+        typedef Total total_type;                                                                            \
+        total_type *restrict own = totals;                                                                   \
         for (int64_t row = 0, at = 0; row < extent.rows; row++, at += extent.columns) {                      \
             int64_t i = 0;                                                                                   \
             for (; i + PARTS <= extent.columns; i += PARTS)                                                  \

@@ -24,17 +24,17 @@ class Fixed(NamedTuple):
     """The windows along one dimension."""
 
     size: int
-    count: int
+    parts: int
     kernel: int
     stride: int
     padding: int = 0
     dilation: int = 1
 
     def taps(self) -> Value:
-        return ir.iota(self.count) * self.stride - self.padding + ir.iota(self.kernel, 1) * self.dilation
+        return ir.iota(self.parts) * self.stride - self.padding + ir.iota(self.kernel, 1) * self.dilation
 
     def lengths(self, counts_padding: bool) -> Value:
-        start, margin = ir.iota(self.count) * self.stride - self.padding, self.padding * counts_padding
+        start, margin = ir.iota(self.parts) * self.stride - self.padding, self.padding * counts_padding
         return ir.minimum(start + self.kernel, self.size + margin) - ir.maximum(start, -margin)
 
 
@@ -42,15 +42,15 @@ class Adaptive(NamedTuple):
     """Windows that divide a dimension as evenly as they can, and overlap where they must."""
 
     size: int
-    count: int
+    parts: int
 
     def _bounds(self) -> tuple[Value, Value]:
-        part = ir.iota(self.count)
-        return part * self.size / self.count, ((part + 1) * self.size + (self.count - 1)) / self.count
+        part = ir.iota(self.parts)
+        return part * self.size / self.parts, ((part + 1) * self.size + (self.parts - 1)) / self.parts
 
     def taps(self) -> Value:
         start, end = self._bounds()
-        longest = (self.size + 2 * self.count - math.gcd(self.size, self.count) - 1) // self.count
+        longest = (self.size + 2 * self.parts - math.gcd(self.size, self.parts) - 1) // self.parts
         positions = start + ir.iota(longest, 1)
         return ir.select(positions < end, positions, -1)
 
