@@ -34,7 +34,9 @@ def allow_pinned_empty_like() -> Library:
     Python, so it is left until something needs it."""
     op = torch.ops.aten.empty_strided.default
 
-    def empty_strided(keys: torch.DispatchKeySet, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> Any:
+    def empty_strided(
+        keys: torch.DispatchKeySet, *args: Any, pin_memory: bool | None = None, **kwargs: Any
+    ) -> Any:
         tensor = op.redispatch(keys.remove(torch.DispatchKey.ADInplaceOrView), *args, **kwargs)
         if pin_memory:
             _pinned.add(tensor.untyped_storage())
