@@ -48,7 +48,7 @@ KNOWN = (
     ),
     Known(
         "traced strides",
-        "PyTorch's fake kernel has other strides than its real one, and the traced graph relies on the fake's",
+        "PyTorch's fake kernel has other strides than its real one, and the graph relies on the fake's",
         r"native_group_norm|nn\.functional\.group_norm|nn\.GroupNorm",
         "strides",
         front_ends="compile",
@@ -63,7 +63,7 @@ KNOWN = (
     ),
     Known(
         "order of infinities",
-        "With infinite or NaN operands, the order of operations, and whether a zero is multiplied or skipped, "
+        "With operands that are not finite, the order of operations, and whether a zero is skipped, "
         "decide which results are NaN",
         r"nn\.functional\.(conv.*|bilinear|(group|batch|instance)_norm)|.*_aa|.*scaled_dot_product.*",
         "values",
@@ -86,6 +86,14 @@ KNOWN = (
         "values|gradients",
         dtypes="float32",
         within=1e-4,
+    ),
+    Known(
+        "saved statistics",
+        "The statistics are saved in half precision, and a batch of two or three magnifies their rounding",
+        r"(_?native_|_)batch_norm.*",
+        "gradients",
+        dtypes="b?float16",
+        within=2e-2,
     ),
 )
 REASONS |= {

@@ -40,6 +40,7 @@ UNARY = [
     (special.scaled_modified_bessel_k0, scipy.special.k0e, 0),
     (special.scaled_modified_bessel_k1, scipy.special.k1e, 0),
     (special.airy_ai, lambda x: scipy.special.airy(x)[0], 1),
+    (special.log_ndtr, scipy.special.log_ndtr, 0.01),
     (special.ndtri, scipy.special.ndtri, 0.1),
     (lambda x: torch.polygamma(1, x.abs()), lambda x: scipy.special.polygamma(1, abs(x)), 0),
     (lambda x: torch.polygamma(4, x), lambda x: scipy.special.polygamma(4, x), 100),

@@ -33,8 +33,9 @@ def _hamming(position: Value, alpha: float = 0.54, beta: float = 0.46) -> Value:
 
 def _kaiser(position: Value, beta: float = 12) -> Value:
     radius = 2 * position - 1
+    peak: Value = call(aten("i0"), position.peer(beta))
     raised: Value = call(aten("i0"), beta * ir.sqrt(1 - radius * radius))
-    return raised / call(aten("i0"), position.peer(beta))
+    return raised / peak
 
 
 _window("hann_window", (), lambda position: _hamming(position, 0.5, 0.5))
