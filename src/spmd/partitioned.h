@@ -69,7 +69,7 @@ typedef struct {
 /* Compiles the pieces of a local device and plans its memory. The first device settles the layouts of
  * `outputs` that the graph leaves open. `whole` is the graph that the origins of the table's nodes refer to.
  * Returns the time that went into the pipeline. */
-int64_t wk_plan_device(wk_partitioned *self, int local, const wk_timetable *table, const wk_device *device,
+int64_t wk_plan_device(wk_partitioned *program, int local, const wk_timetable *table, const wk_device *device,
                        const wk_graph *whole, wk_port *outputs, const wk_settings *settings, wk_arena *arena);
 
 /* transfers.c */
@@ -82,7 +82,7 @@ int64_t wk_bytes_sent(const wk_transfer *transfer, int device);
 
 /* run.c */
 
-wk_status wk_run_partitioned(wk_program *program, const wk_argument *inputs, void *const *outputs,
+wk_status wk_run_partitioned(wk_program *whole, const wk_argument *inputs, void *const *outputs,
                              wk_fault *fault, wk_error *error);
 
 #endif

@@ -3,6 +3,7 @@
  * A device that meets a bad value stops computing but goes on with its collectives, so that no other waits
  * for it in vain. After the last check the devices tell each other their verdicts, and none overwrites an
  * input before it has heard them all. */
+#include "base/error.h"
 #include "base/numbers.h"
 #include "spmd/run.h"
 #include <string.h>
@@ -14,6 +15,7 @@ typedef struct {
     wk_verdict *told; /* the device's own, as it was sent */
     void *hearing;
     bool is_hearing;
+    bool has_lost_track; /* a wait has failed */
 } remote;
 
 /* Block i becomes what block order[i] was. */
@@ -63,14 +65,20 @@ static wk_status start(const remote *self, int bucket, wk_error *error) {
     return self->transport->start(self->transport->context, &collective, &self->run->pending[bucket], error);
 }
 
-static wk_status wait_for(const remote *self, int bucket, wk_error *error) {
+static wk_status finish(remote *self, void *pending, wk_error *error) {
+    wk_status status = self->transport->wait(self->transport->context, pending, error);
+    self->has_lost_track |= status != WK_OK;
+    return status;
+}
+
+static wk_status wait_for(remote *self, int bucket, wk_error *error) {
     const wk_transfer *transfer = transfer_of(self, bucket);
     if (stays_here(self, transfer)) return WK_OK;
-    wk_status status = self->transport->wait(self->transport->context, self->run->pending[bucket], error);
-    if (status == WK_OK && wk_receives_from_each(transfer->kind))
+    WK_TRY(finish(self, self->run->pending[bucket], error));
+    if (wk_receives_from_each(transfer->kind))
         reorder(wk_address_of(self->run, 0, transfer->receive), wk_block_bytes(transfer),
                 transfer->group->ranks, transfer->group->count);
-    return status;
+    return WK_OK;
 }
 
 static wk_status tell_verdict(remote *self, wk_error *error) {
@@ -90,41 +98,47 @@ static wk_status tell_verdict(remote *self, wk_error *error) {
 static wk_status hear_verdicts(remote *self, wk_error *error) {
     if (!self->is_hearing) return WK_OK;
     self->is_hearing = false;
-    return self->transport->wait(self->transport->context, self->hearing, error);
+    return finish(self, self->hearing, error);
 }
 
 static void compute(wk_team *team, void *run) { wk_run_piece(run, 0, team); }
 
-/* Waits for what had started before the current step, and is to end after it. Returns whether all went well.
- */
-static bool wind_down(remote *self) {
+static wk_status take_step(remote *self, wk_error *error) {
+    const wk_partitioned *program = self->program;
+    int number = self->run->step;
+    const wk_action *step = &program->steps[number];
+    if (step->kind == WK_START) return start(self, step->bucket, error);
+    if (step->kind == WK_WAIT) return wait_for(self, step->bucket, error);
+    if (number == program->commit) {
+        WK_TRY(hear_verdicts(self, error));
+        if (wk_first_verdict(self->run)) return WK_OK;
+    }
+    const wk_program *piece = program->plans[0].pieces[number].program;
+    if (piece) wk_with_team(piece->is_parallel ? piece->target.threads : 1, compute, self->run);
+    return number == program->last_check ? tell_verdict(self, error) : WK_OK;
+}
+
+/* Waits for what is under way at the step that has failed. */
+static void wind_down(remote *self) {
     const wk_action *steps = self->program->steps;
     wk_error ignored;
-    bool is_quiet = hear_verdicts(self, &ignored) == WK_OK;
+    hear_verdicts(self, &ignored);
     for (int late = self->run->step + 1; late < self->program->step_count; late++)
         for (int early = 0; steps[late].kind == WK_WAIT && early < self->run->step; early++)
             if (steps[early].kind == WK_START && steps[early].bucket == steps[late].bucket)
-                is_quiet &= wait_for(self, steps[late].bucket, &ignored) == WK_OK;
-    return is_quiet;
+                wait_for(self, steps[late].bucket, &ignored);
 }
 
 wk_status wk_run_with_transport(wk_run_of_pieces *run, bool *is_in_use, wk_error *error) {
-    const wk_partitioned *program = run->program;
-    remote self = {run, program, program->transport, run->own_verdicts + 1, NULL, false};
-    for (run->step = 0; run->step < program->step_count; run->step++) {
-        const wk_action *step = &program->steps[run->step];
-        const wk_program *piece = program->plans[0].pieces[run->step].program;
-        wk_status status = WK_OK;
-        if (step->kind == WK_START) status = start(&self, step->bucket, error);
-        if (step->kind == WK_WAIT) status = wait_for(&self, step->bucket, error);
-        if (run->step == program->commit) status = hear_verdicts(&self, error);
-        *is_in_use = status != WK_OK && step->kind != WK_START;
-        if (status == WK_OK && run->step == program->commit && wk_first_verdict(run)) break;
-        if (status == WK_OK && piece)
-            wk_with_team(piece->is_parallel ? piece->target.threads : 1, compute, run);
-        if (run->step == program->last_check) status = tell_verdict(&self, error);
+    remote self = {.run = run,
+                   .program = run->program,
+                   .transport = run->program->transport,
+                   .told = run->own_verdicts + 1};
+    for (run->step = 0; run->step < self.program->step_count; run->step++) {
+        wk_status status = take_step(&self, error);
         if (status == WK_OK) continue;
-        *is_in_use |= !wind_down(&self);
+        wind_down(&self);
+        *is_in_use = self.has_lost_track;
         return status;
     }
     return WK_OK;

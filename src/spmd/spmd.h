@@ -68,7 +68,7 @@ typedef struct {
  * Needs no other process. Each call partitions anew: keep the result, under a key that holds the request's
  * shardings. */
 wk_status wk_spmd_compile(const wk_graph *graph, const wk_spmd_request *request, const wk_settings *settings,
-                          wk_program **program, wk_error *error);
+                          wk_program **result, wk_error *error);
 
 /* Whether the graph has a `shard` node. wk_program_get ignores those. */
 bool wk_graph_is_annotated(const wk_graph *graph);

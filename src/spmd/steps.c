@@ -1,4 +1,4 @@
-/* Nodes keep their order, but for these.
+/* Nodes keep their order, with these exceptions.
  *
  * What comes from the inputs without a kernel waits for its first user. An exchange of such a value, a weight
  * say, starts when the one before it arrives. An exchange that no kernel waits for, such as a gradient's,
@@ -15,7 +15,7 @@ enum {
      * latency would rule. */
     SHARES_OF_ALL = 16,
     SMALLEST_BUCKET = 32 << 10,
-    /* But for an all-reduce, sharing a bucket costs a value up to two copies. */
+    /* Sharing a bucket costs a value up to two copies, except in an all-reduce. */
     LARGEST_COPIED = 1 << 20,
     MOST_SCATTERS_UNDER_WAY = 2,
 };
