@@ -141,9 +141,9 @@ def _plain_errors(action: str, folder: Path) -> Iterator[None]:
             f"could not {action} the checkpoint in {folder} with the other processes: {error}"
         ) from error
     except CheckpointException as wrapper:
-        rank, (error, _) = next(iter(wrapper.failures.items()))
-        if not isinstance(error, Exception):
-            raise error from None
+        rank, (cause, _) = next(iter(wrapper.failures.items()))
+        if not isinstance(cause, Exception):
+            raise cause from None
         raise RuntimeError(
-            f"process {rank} could not {action} the checkpoint in {folder}: {error}"
+            f"process {rank} could not {action} the checkpoint in {folder}: {cause}"
         ) from wrapper

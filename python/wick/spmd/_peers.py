@@ -126,7 +126,8 @@ class Peers:
         """The tensors have a row for each block. `devices` are the members, or the source and destination."""
         self.confirm()
         with plain_dispatch():
-            return self._guarded(getattr(self, f"_{kind}"), devices, send, receive)
+            exchange: Exchange = self._guarded(getattr(self, f"_{kind}"), devices, send, receive)
+        return exchange
 
     def wait(self, exchange: Exchange) -> None:
         try:

@@ -78,7 +78,7 @@ class XLAShardedTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
+        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         has_left = isinstance(result, cls) and not torch.compiler.is_compiling() and result.is_cpu
         return result.as_subclass(torch.Tensor) if has_left else result
 
@@ -113,5 +113,5 @@ class XLAShardedTensor(torch.Tensor):
         in_order = sorted(shards, key=lambda shard: int(shard.shard_device.rpartition(":")[2]))
         _placement.load_shards(self.global_tensor, [shard.data for shard in in_order])
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"XLAShardedTensor({self.global_tensor!r})"
