@@ -61,7 +61,7 @@ class NextToken(nn.Module):
             for name in ("keys", "values", "cumulative_length"):
                 setattr(layer, name, fn(getattr(layer, name)))
             layer.device = layer.keys.device
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def forward(self, token: Tensor) -> Tensor:

@@ -25,7 +25,8 @@ def read_speech(path: Path) -> numpy.ndarray:
         raise ValueError("it holds no sound")
     mono = samples.reshape(len(samples), -1).mean(1)
     speech: numpy.ndarray = resample_poly(mono - mono.mean(), RATE, rate).astype(numpy.float32)
-    return speech / max(float(abs(speech).max()), 1e-9)
+    speech /= max(float(abs(speech).max()), 1e-9)
+    return speech
 
 
 def main() -> None:

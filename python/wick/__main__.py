@@ -55,7 +55,7 @@ def _self_test() -> bool:
     ]
     model, images = nn.Sequential(*layers, nn.Softmax(1)), torch.randn(8, 3, 16, 16)
     expected, moved = _step(model, model, images), copy.deepcopy(model).to(wick.device())
-    ways = {
+    ways: dict[str, tuple[nn.Module, Callable[[Tensor], Tensor], Tensor]] = {
         "wick.device()": (moved, moved, images.to(wick.device())),
         "torch.compile": (model, torch.compile(model, backend="wick"), images),
     }

@@ -19,7 +19,7 @@ _ARGUMENT_BYTES = 384
 _bits = struct.Struct("d").pack
 
 
-def key_of(argument: Any) -> Hashable:
+def key_of(argument: Any) -> Any:
     """Unlike the argument itself, tells 1 from 1.0 and True, and 0.0 from -0.0, and takes NaN for itself."""
     if argument is None or isinstance(argument, (TensorMeta, str, torch.dtype)):
         return argument
