@@ -9,7 +9,7 @@
 #define INLINE static inline __attribute__((always_inline))
 
 /* PyTorch takes the top k with a heap if a line has this many elements for each. */
-enum { LENGTH_FOR_HEAP = 64, BATCH = 256, LONGEST_WITHOUT_TIES = 2048 };
+enum { LENGTH_FOR_HEAP = 64, BATCH = 256, GROUP = 16, LONGEST_WITHOUT_TIES = 2048 };
 
 typedef struct {
     const wk_along *along;
@@ -72,12 +72,30 @@ static bool uses_heap(const wk_along *along, const wk_order *order) {
     return order->kind == WK_ORDER_TOP && along->result_length * LENGTH_FOR_HEAP <= along->length;
 }
 
+/* Skips whole groups of dense floats of which none comes before `bound`, as nearly all of a long line's are.
+ */
+static int64_t skip_floats(const float *line, int64_t first, int64_t length, float bound, bool descends) {
+    typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+    typedef uint64_t halves __attribute__((vector_size(16)));
+    const float sign = descends ? -1 : 1;
+    for (bound *= sign; first + GROUP <= length; first += GROUP) {
+        halves stay = {UINT64_MAX, UINT64_MAX};
+        _Pragma("GCC unroll 4") for (int i = 0; i < GROUP; i += 4) stay &=
+            (halves)(*(const quad *)(line + first + i) * sign >= bound);
+        if (~(stay[0] & stay[1])) break;
+    }
+    return first;
+}
+
 static const wk_item *top_by_heap(const ordering *job, const char *line, wk_item *heap) {
     const int64_t size = job->along->result_length, length = job->along->length;
+    const bool skips = job->along->dtype == WK_F32 && job->along->inner == 1;
+    const float *floats = (const float *)line;
     load(job, line, size, heap);
     wk_heap_make(heap, size);
     for (int64_t first = size, count; first < length; first += count) {
-        count = wk_min(wk_min(first, BATCH), length - first);
+        if (skips) first = skip_floats(floats, first, length, floats[heap[0].position], job->order->descends);
+        count = wk_min(wk_min(first, skips ? GROUP : BATCH), length - first);
         wk_heap_offer(heap, size, heap + size, load_below(job, line, first, count, heap[0].key, heap + size));
     }
     wk_heap_sort(heap, size);

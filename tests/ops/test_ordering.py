@@ -73,6 +73,10 @@ def test_k_out_of_range_is_refused(on_device):
             on_device(function, torch.ones(5))
 
 
+def test_running_extremes_into_given_tensors(on_device):
+    agree_exactly(on_device, [lambda x: torch.cummin(x, 1, out=(x * 0, (x > 0).long()))], with_ties(3, 9))
+
+
 def test_gradients(run):
     cases = [
         lambda x: (x.sort(0).values, x.topk(3).values, x.kthvalue(2).values, x.median(0).values),

@@ -112,7 +112,7 @@ def test_resizing(on_device, dtype):
     agree(on_device, cases, *leaves((2, 3, 12, 19), dtype=dtype), **CLOSE)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("trains", [False, True])
 def test_compiled_resizing_keeps_eagers_values_and_layout(fresh_dynamo, dynamic, trains):
     def resized(x):

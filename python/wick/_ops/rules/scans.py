@@ -25,6 +25,12 @@ def _register_extreme(name: str) -> None:
     def rule(x: Value, dim: int) -> tuple[Value, Value]:
         return scan(f"cum{name}", x, dim), scan(f"cumarg{name}", x, dim)
 
+    @lowers(f"_cum{name}_helper")
+    def into(x: Value, values: Value, positions: Value, dim: int) -> None:
+        """What the `out=` variant calls."""
+        for target, result in zip((values, positions), rule(x, dim), strict=True):
+            ir.write(target, result)
+
 
 _register_total("cumsum", "cumsum")
 _register_total("cumprod", "cumprod")
