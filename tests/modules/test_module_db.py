@@ -1,4 +1,7 @@
-"""The samples of PyTorch's module_db, compiled with symbolic sizes and numbers, against eager."""
+"""The samples of PyTorch's module_db, compiled with symbolic sizes and numbers, against eager.
+
+Where a graph breaks inside torch.nn, as in an RNN, Dynamo runs the whole module in eager.
+"""
 
 import copy
 import functools
@@ -75,9 +78,13 @@ def check_all(samples, training):
     assert wick.metrics.counters()["executions"] > 0
 
 
-@pytest.mark.parametrize(("training", "count"), [(False, 8), (True, 2)])
+@pytest.mark.parametrize(("training", "count"), [(False, 8), (True, 4)])
 def test_a_few_samples(training, count):
-    check_all(random.Random(0).sample(every_sample(training), count), training)
+    """One for each of a few modules, since a single loss has half of all samples."""
+    chance, by_module = random.Random(0), {}
+    for sample in every_sample(training):
+        by_module.setdefault(sample[0].name, []).append(sample)
+    check_all([chance.choice(by_module[name]) for name in chance.sample(sorted(by_module), count)], training)
 
 
 @pytest.mark.slow

@@ -106,7 +106,7 @@ def fragment(node: Node, settings: Settings, *operands: tuple[Any, ...]) -> Frag
         builder.graph,
         tuple(value.limits if isinstance(value, Number) else () for value in inputs),
         tuple(builder.extras),
-        tuple(result and result.meta.strides for result in results),
+        tuple(result.meta.strides if result else None for result in results),
         builder.random_count,
     )
 

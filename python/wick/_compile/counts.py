@@ -4,6 +4,7 @@ Each becomes a count, which one program computes and hands to Python, and the op
 which the next program is specialised for.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ aten = torch.ops.aten
 
 def make_explicit(graph: Graph) -> None:
     rewriter = _Rewriter()
-    rewrites = {
+    rewrites: dict[Any, Callable[..., None]] = {
         aten.nonzero.default: rewriter.nonzero,
         aten.masked_select.default: rewriter.masked_select,
         aten.index.Tensor: rewriter.index,

@@ -131,7 +131,7 @@ class _Tracer:
         elif not nodes.tensors_in(example):
             self._values[node] = tuple(example) if isinstance(example, torch.Size) else example
         elif nodes.is_item(node) and isinstance(self._values[nodes.first_input(node)], list | tuple):
-            self._values[node] = operator.getitem(*map_arg(node.args, self._values.__getitem__))
+            self._values[node] = self._values[nodes.first_input(node)][node.args[1]]
         else:
             self._values[node] = self._call(node)
 
