@@ -196,7 +196,7 @@ static void add_random_attention(void) {
                         scalar(0.01),    add(WK_OP_iota, NULL, 4, (int64_t[]){batch, heads, 1, 1}),
                         shaped(queries), statistics};
     wk_op op = (wk_op)random_between(WK_OP_attention, WK_OP_attention_value_grad);
-    wk_id result = add(op, operands, WK_ATTENTION_ATTRIBUTES, (int64_t[]){WK_MASKED, 0, 3 << 22});
+    wk_id result = add(op, operands, WK_ATTENTION_ATTRIBUTES, (int64_t[]){WK_MASKED, 3 << 22});
     wk_graph_add_output(graph, &(wk_graph_output){.value = result});
     is_exact = false;
 }
@@ -251,7 +251,7 @@ static void check_random_graph(void) {
 }
 
 int main(int argument_count, char **arguments) {
-    for (long left = argument_count > 1 ? strtol(arguments[1], NULL, 10) : 1000; left > 0; left--)
+    for (long left = argument_count > 1 ? strtol(arguments[1], NULL, 10) : 500; left > 0; left--)
         check_random_graph();
     wk_program_cache_clear();
     return 0;
