@@ -58,7 +58,7 @@ class _Interception(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.multi_head_attention_forward:
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
         output = _attend(*args, **kwargs) if func is functional.scaled_dot_product_attention else None
         return func(*args, **kwargs) if output is None else output
 

@@ -53,7 +53,7 @@ def attend(
         attn_mask = torch.where(attn_mask, 0.0, -math.inf).float()
     seeds = torch.randint(2**62, (*query.shape[:2], 1, 1), device=query.device)
     kept = round((1 - dropout_p) * KEEPS_ALL)
-    output: Tensor = _Attention.apply(query, key, value, attn_mask, seeds, kept, is_causal, scale)  # type: ignore[no-untyped-call]
+    output: Tensor = _Attention.apply(query, key, value, attn_mask, seeds, kept, is_causal, scale)
     return output
 
 
@@ -81,8 +81,8 @@ def _masks(mask: Tensor, query: Tensor, key: Tensor) -> bool:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: FunctionCtx, *arguments: Any) -> Tensor:
-        output: Tensor
-        output, totals = torch.ops.wick.attention(*arguments)
+        results: tuple[Tensor, Tensor] = torch.ops.wick.attention(*arguments)
+        output, totals = results
         # A copy, which costs nothing here: eager's caller may change the output in place.
         context.save_for_backward(output.clone(), totals, *arguments[:5])
         context.settings = arguments[5:]  # type: ignore[attr-defined]
