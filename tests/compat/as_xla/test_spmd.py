@@ -32,6 +32,7 @@ def four_devices(monkeypatch):
     monkeypatch.setenv("XLA_USE_SPMD", "1")
     torch_xla.sync()
     _devices.configure(4)
+    metrics.clear_all()
     yield
     torch.compiler.reset()
     gc.collect(1)
