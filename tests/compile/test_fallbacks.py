@@ -117,3 +117,10 @@ def test_an_op_that_only_a_later_shape_makes_fall_back(monkeypatch):
     check(function, torch.randn(4, 3), through=steady)
     check(function, torch.randn(9, 3), through=steady, fallbacks={"aten::sin": 1})
     check(function, torch.randn(4, 3), through=steady)
+
+
+def test_a_backward_pass_with_side_effects():
+    """That of `eigvals` checks for a singular matrix, so it takes a token among its gradients."""
+    x = torch.randn(3, 3, requires_grad=True)
+    torch.compile(lambda x: torch.linalg.eigvals(x), backend="wick")(x).sum().real.backward()
+    torch.testing.assert_close(x.grad, torch.eye(3))

@@ -47,7 +47,8 @@ class Compiler:
         def run_on_plain_gradients(arguments: list[Any]) -> list[Any]:
             # No guard covers a gradient's negative bit, and a program cannot see it.
             for index in gradients:
-                arguments[index] = arguments[index].resolve_neg()
+                if arguments[index] is not None:  # the token that orders ops with side effects
+                    arguments[index] = arguments[index].resolve_neg()
             return run(arguments)
 
         # Dynamo may be watching, if a compiled function calls backward().
