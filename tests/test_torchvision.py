@@ -10,7 +10,7 @@ models = pytest.importorskip("torchvision.models")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SIZES = {"inception_v3": 75, "maxvit_t": 224, "vit_h_14": 56}  # the others take 64 pixels
-# Their weights would take gigabytes, so each stack of equal blocks is cut to two.
+# Their weights would take gigabytes, so they keep one block of each kind.
 GIANTS = ("vit_l_16", "vit_l_32", "vit_h_14", "regnet_y_128gf")
 # One of each family.
 TRAINED = """
@@ -30,16 +30,13 @@ def quick_weights(monkeypatch):
     monkeypatch.setattr(torch.nn.init, "trunc_normal_", uniform)
 
 
-def shortened(model):
-    for stack in [model.encoder.layers] if hasattr(model, "encoder") else model.trunk_output:
-        for name, _ in list(stack.named_children())[2:]:
-            delattr(stack, name)
-    for module in model.to_empty(device="cpu").modules():
-        getattr(module, "reset_parameters", lambda: None)()
-    for name, parameter in model.named_parameters():
-        if name.endswith(("class_token", "pos_embedding", "in_proj_weight", "in_proj_bias")):
-            torch.nn.init.normal_(parameter, std=0.02)
-    return model
+def shortened(name, size):
+    if name == "regnet_y_128gf":
+        stages = models.regnet.BlockParams.from_init_params(27, 456, 160.83, 2.52, 264, se_ratio=0.25)
+        stages.depths = [1] * len(stages.depths)
+        return models.RegNet(stages)
+    width = 1280 if name == "vit_h_14" else 1024
+    return models.VisionTransformer(size, int(name[-2:]), 1, 16, width, 4 * width)
 
 
 def build(name):
@@ -47,11 +44,8 @@ def build(name):
     options = {"image_size": size} if name.startswith("vit") else {}
     if name in ("googlenet", "inception_v3"):
         options = {"init_weights": False, "aux_logits": False}
-    with torch.device("meta" if name in GIANTS else "cpu"):
-        model = models.get_model(name, **options)
-    if name in GIANTS:
-        model = shortened(model)
-    elif name.startswith("vit"):
+    model = shortened(name, size) if name in GIANTS else models.get_model(name, **options)
+    if name.startswith("vit"):
         model.heads.head.reset_parameters()  # it starts as zeros
     return model, torch.randn(2, 3, size, size)
 
