@@ -20,8 +20,8 @@ from bench.suites._workers import worker
 from bench.targets import Judge
 
 FRONT_ENDS = ("wick", "wick-device")
-# The sum of the bounds in docs/architecture.md.
-CACHE_BOUND_MIB = 256
+# The sum of the bounds in docs/shapes.md.
+CACHE_BOUND_MIB = 340
 MOST_COLD_STARTS = 5
 
 
