@@ -135,6 +135,8 @@ def page(records):
         if len(own := [r for end in FRONT_ENDS for r in _of(records, [ENTRIES[name]], "float32", end)]) == 2
         and all(_is_native(record, "samples", "gradients", "variants") for record in own)
     ]
+    builds = len({record.get("code") for record in records.values()})
+    origin = f" The results are from {builds} builds of Wick, not one." if builds > 1 else ""
     return f"""# Operator coverage
 
 `make opinfo` writes this page from PyTorch {torch.__version__.partition("+")[0]}'s own samples.
@@ -149,7 +151,7 @@ left out, as they run only on CUDA.
 
 {summary(records)}
 
-Failed: {_quoted(failed) or "none"}.
+Failed: {_quoted(failed) or "none"}.{origin}
 
 ## What falls back in float32
 
