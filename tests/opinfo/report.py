@@ -79,8 +79,8 @@ def _what_ran(records):
             if chosen := _of(records, ENTRIES.values(), dtype, front_end):
                 calls = sum((Counter(record["calls"]) for record in chosen), Counter())
                 others = calls["noncontiguous"] + calls["special"] + calls["in-place"] + calls["out"]
-                limits = [min(r["limits"][i] or float("inf") for r in chosen) for i in range(2)]
-                per_entry = ", ".join("all" if limit == float("inf") else str(limit) for limit in limits)
+                limits = Counter(", ".join(str(limit or "all") for limit in r["limits"]) for r in chosen)
+                per_entry = "; ".join(f"{text} ({count})" for text, count in limits.most_common())
                 counts = [calls["sample"], others, calls["gradient"], calls["error"]]
                 failed = sum(record["failed"] for record in chosen)
                 native = _share(chosen, "samples", "gradients")
@@ -146,8 +146,8 @@ def page(records):
 
 An entry is native if none of its samples falls back, contiguous or not. Gradients count among the entries
 that have them. "Every form" adds special values, and the in-place and `out=` variants. "Limits" are the most
-samples taken of one entry, and of how many of those the other forms ran. The five `jiterator` entries are
-left out, as they run only on CUDA.
+samples taken of one entry, and of how many of those the other forms ran; the number of such entries is in
+brackets. The five `jiterator` entries are left out, as they run only on CUDA.
 
 {summary(records)}
 
