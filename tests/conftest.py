@@ -6,6 +6,10 @@ from torch.utils._pytree import tree_map_only
 
 import wick
 
+# At its first use, autograd starts a thread for each device, and forked children can then run no backward pass.
+# Tracing makes up a CUDA device, so that use must come before any test.
+torch.zeros((), requires_grad=True).backward()
+
 
 @pytest.fixture(autouse=True)
 def fresh_state():
