@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 import wick
 
-# At its first use, autograd starts a thread for each device, and forked children can then run no backward pass.
+# At its first use, autograd starts a thread for each device, and a forked child can then run no backward.
 # Tracing makes up a CUDA device, so that use must come before any test.
 torch.zeros((), requires_grad=True).backward()
 
