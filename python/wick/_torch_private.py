@@ -520,7 +520,7 @@ def unboxed_work(work: torch.ScriptObject) -> Any:
 
 def boxed_work_of(future: torch.futures.Future[Any]) -> Any:
     """What one of those ops can return. Only the future reports a failure; the work's `wait` does not."""
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def is_backward_entry(frame: FrameType | None) -> bool:
@@ -571,5 +571,5 @@ def resized_sizes(x: torch.Tensor, scales: Sequence[float]) -> list[int]:
     """What `interpolate` makes of sizes that may be variables."""
     from torch._decomp.decompositions import upsample_compute_output_size
 
-    sizes: list[int] = upsample_compute_output_size(x.size(), None, scales)  # type: ignore[no-untyped-call]
+    sizes: list[int] = upsample_compute_output_size(x.size(), None, scales)
     return sizes

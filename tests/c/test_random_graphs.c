@@ -55,8 +55,8 @@ int main(int argument_count, char **arguments) {
         build_random_graph(random_node);
         FOR_EACH_ISA(isa) {
             wk_target target = {isa, (int)random_between(1, 3)};
-            check_graph((wk_settings){target, 0});
-            check_graph((wk_settings){target, (unsigned)random_between(1, (1 << WK_PASS_COUNT) - 1)});
+            check_graph((wk_settings){.target = target});
+            check_graph((wk_settings){target, (unsigned)random_between(1, (1 << WK_PASS_COUNT) - 1), true});
         }
         wk_graph_free(graph);
     }

@@ -58,7 +58,8 @@ def position_of(node: Node) -> Node | None:
 def _bounds(node: Node, args: Sequence[Any]) -> tuple[Any, Any, Any, Any]:
     """The axis, the position, the end or for `narrow` the length, and the step."""
     given = args[2 if writes(node) else 1 :]
-    axis, position, end, step = [*given, *[0, None, None, 1][len(given) :]]
+    defaults: list[Any] = [0, None, None, 1]
+    axis, position, end, step = [*given, *defaults[len(given) :]]
     return axis, position, end, step
 
 
