@@ -72,7 +72,7 @@ def test_values_from_random_are_eagers():
 
 
 def test_values_from_random_make_no_new_program():
-    steady, x = compiled(lambda x: x * random.random() + random.randint(1, 99)), torch.zeros(3)
+    steady, x = compiled(lambda x: x * random.uniform(0, 1) + random.randint(1, 99)), torch.zeros(3)
     steady(x)
     wick.metrics.reset()
     random.seed(0)
