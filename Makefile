@@ -4,6 +4,8 @@ VENV ?= .venv
 JOBS ?= $(shell nproc)
 # Passed on to the target's program: make test ARGS="-k softmax"
 ARGS ?=
+# How long each fuzzer runs.
+MINUTES ?= 10
 # PyTorch's and PyTorch/XLA's own tests, which are no part of this repository.
 CONFORMANCE ?= ../shared/conformance
 
@@ -26,11 +28,14 @@ CTEST := $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
 COMPILE := $(BIN)/cmake --build
 WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheels
+# A copy of the package around the extension of another build.
+stage = rm -rf $(1)/python && mkdir $(1)/python && cp -r python/wick $(1)/python && \
+	$(BIN)/cmake --install $(1) --component python --prefix $(1)/python
 
-.PHONY: help demo test lint format sanitize cross avx512 bochs fuzz conformance models opinfo bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api sweeps tsan coverage conformance models opinfo bench wheel build clean configure cross-compiler
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
 
 demo: build ## Classify a photo with a pretrained ResNet-18, beside eager PyTorch
 	@$(BIN)/python examples/classify.py $(ARGS)
@@ -71,8 +76,40 @@ avx512: $(VENV)/.installed ## Run the C tests with AVX-512 emulated on AVX2
 bochs: build ## Run the JIT's AVX-512 code on an emulated processor
 	scripts/bochs build/release test_guard_pages "test_jit 1 avx512"
 
-fuzz: build ## Run the slow sweeps
+fuzz: fuzz-programs fuzz-api sweeps ## Run the next three
+
+fuzz-programs: build ## Run random programs against eager for MINUTES, and shrink those that fail
+	@PYTHONPATH=tests $(BIN)/python -m fuzz --minutes $(MINUTES) $(ARGS)
+
+fuzz-api: $(VENV)/.installed ## Run libFuzzer on the C API for MINUTES
+	-@scripts/system-packages clang libclang-rt-dev
+	$(CONFIGURE) -B build/fuzz -DCMAKE_C_COMPILER=clang -DWICK_PYTHON=OFF -DWICK_FUZZER=ON -DWICK_SANITIZE=address,undefined
+	$(COMPILE) build/fuzz --parallel $(JOBS) --target fuzz_api
+	mkdir -p build/fuzz/corpus
+	cd build/fuzz && ./fuzz_api corpus -max_len=256 -timeout=20 -max_total_time=$$((60 * $(MINUTES))) -print_final_stats=1
+
+sweeps: build ## Run the tests marked slow: long sweeps, huge tensors and the soak
 	$(PYTEST) -m slow --ignore tests/models --ignore tests/examples $(ARGS)
+
+tsan: $(VENV)/.installed ## Run the tests of threads under ThreadSanitizer, in C and from Python
+	$(CONFIGURE) -B build/tsan -DPython_EXECUTABLE=$(BIN)/python -DWICK_SANITIZE=thread
+	$(COMPILE) build/tsan --parallel $(JOBS) --target _native test_team test_trace test_spmd
+	$(CTEST) build/tsan --tests-regex 'test_(team|trace|spmd)$$'
+	$(call stage,build/tsan)
+	PYTHONPATH=build/tsan/python OMP_WAIT_POLICY=passive LD_PRELOAD=$$($(CC) -print-file-name=libtsan.so) \
+		TSAN_OPTIONS="halt_on_error=1 suppressions=tests/stress/tsan.supp" \
+		$(BIN)/python -m pytest --capture=no tests/stress/test_threads.py
+
+coverage: $(VENV)/.installed ## Measure how many lines of the C core the tests run
+	$(CONFIGURE) -B build/coverage -DPython_EXECUTABLE=$(BIN)/python -DWICK_COVERAGE=ON
+	$(COMPILE) build/coverage --parallel $(JOBS)
+	$(call stage,build/coverage)
+	find build/coverage -name '*.gcda' -delete
+	PYTHONPATH=$(CURDIR)/build/coverage/python $(BIN)/pytest tests/stress/test_allocations.py
+	$(BIN)/python scripts/line_coverage.py build/coverage --allocations
+	$(CTEST) build/coverage
+	PYTHONPATH=$(CURDIR)/build/coverage/python $(PYTEST) $(ARGS)
+	$(BIN)/python scripts/line_coverage.py build/coverage
 
 # The torch_xla layer stays out of .venv, where its presence would change what Transformers does.
 conformance: build ## Run the torch_xla and torch._lazy suites in CONFORMANCE; ARGS names some

@@ -33,7 +33,7 @@ static bool add_chunk(wk_arena *arena, size_t at_least) {
 void *wk_arena_alloc(wk_arena *arena, size_t bytes) {
     size_t rounded = (bytes + GRAIN - 1) / GRAIN * GRAIN;
     bool fits = arena->chunks && rounded <= (size_t)(arena->end - arena->next);
-    if (bytes > SIZE_MAX / 2 || (!fits && !add_chunk(arena, rounded))) {
+    if (bytes > SIZE_MAX / 2 || (fits ? wk_allocation_should_fail() : !add_chunk(arena, rounded))) {
         if (arena->escape) wk_arena_escape(arena, &(wk_error){WK_NO_MEMORY, "out of memory while compiling"});
         return NULL;
     }

@@ -10,6 +10,7 @@
 
 /* Zeroed memory, or NULL. */
 void *wk_alloc(size_t bytes);
+static inline void *wk_alloc_array(size_t count, size_t size) { return wk_alloc(count * size); }
 /* As realloc: on NULL the old block stays valid. New bytes are not zeroed. */
 void *wk_resize(void *block, size_t bytes);
 /* Uninitialised memory aligned to WK_ALIGNMENT, or NULL. */
@@ -19,6 +20,9 @@ void wk_free(void *block);
 /* For tests: lets `count` allocations succeed and fails the next, once. A negative count disarms.
  * Returns whether an earlier request was still waiting. */
 bool wk_fail_allocation_after(int64_t count);
+/* For tests: while `armed`, an allocation fails if none has yet been made through the same chain of calls.
+ * Returns how many have failed in this way. */
+int wk_fail_new_allocations(bool armed);
 /* Asked by every allocator before it allocates. */
 bool wk_allocation_should_fail(void);
 

@@ -1,6 +1,8 @@
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
 #include "base/os.h"
+#include "base/numbers.h"
 #include <dlfcn.h>
+#include <execinfo.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -110,6 +112,14 @@ wk_openmp_parallel *wk_os_openmp(void) {
     if (!found) found = (wk_openmp_parallel *)dlsym(RTLD_DEFAULT, "GOMP_parallel");
     return found;
 #endif
+}
+
+uint64_t wk_os_hash_callers(void) {
+    void *callers[6];
+    uint64_t hash = 0;
+    for (int left = backtrace(callers, WK_COUNT_OF(callers)); left-- > 0;)
+        hash = wk_hash(hash, (uintptr_t)callers[left]);
+    return hash;
 }
 
 bool wk_os_reports_bfloat16(void) {

@@ -48,6 +48,9 @@ int wk_os_fork_depth(void);
 typedef void wk_openmp_parallel(void (*body)(void *), void *context, unsigned threads, unsigned flags);
 wk_openmp_parallel *wk_os_openmp(void);
 
+/* A hash of the return addresses of the innermost few calls. */
+uint64_t wk_os_hash_callers(void);
+
 /* Whether the system says that this ARM processor has the BF16 extension. */
 bool wk_os_reports_bfloat16(void);
 

@@ -59,6 +59,10 @@ static bool reserve(wk_graph *graph, void *field, size_t item_size, int count, i
 /* The copy points to the node's own attributes. */
 static wk_id append_sharing(wk_graph *graph, const wk_node *node, const wk_id *renamed) {
     bool is_input = node->op == WK_OP_input;
+    if (graph->node_count >= WK_MAX_NODES && !graph->arena->escape) {
+        wk_fail(&graph->error, WK_BAD_ARGUMENT, "a graph holds at most %d values; split it", WK_MAX_NODES);
+        return WK_NO_VALUE;
+    }
     if (!reserve(graph, (void *)&graph->nodes, sizeof *node, graph->node_count, &graph->node_capacity) ||
         (is_input &&
          !reserve(graph, (void *)&graph->inputs, sizeof(wk_id), graph->input_count, &graph->input_capacity)))
@@ -186,7 +190,7 @@ wk_status wk_graph_inline(wk_graph *graph, const wk_graph *fragment, const wk_id
         renamed[id] = wk_graph_import(graph, &fragment->nodes[id], renamed);
         if (renamed[id] == WK_NO_VALUE) {
             graph->node_count = count_before;
-            return WK_NO_MEMORY;
+            return graph->error.status;
         }
         graph->nodes[renamed[id]].origin = renamed[id];
         if (!fragment->nodes[id].source) graph->nodes[renamed[id]].source = graph->source;

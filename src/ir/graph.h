@@ -8,6 +8,8 @@
 #include "base/shape.h"
 #include "ir/ops.h"
 
+/* In a caller's graph. Passes multiply the nodes by small factors, and all counts stay far inside an int. */
+#define WK_MAX_NODES (1 << 22)
 #define WK_MAX_OPERANDS 8
 #define WK_MAX_ATTRIBUTES (2 + 2 * WK_MAX_RANK)
 

@@ -207,6 +207,20 @@ static wk_signature signature_of(const wk_schedule *schedule, wk_arena *arena) {
     return (wk_signature){graph->input_count, graph->output_count, inputs, outputs};
 }
 
+static bool writes_to_input(const wk_schedule *schedule, const wk_task *task) {
+    for (const wk_reference *it = task->references; it < task->references + task->reference_count; it++)
+        if (it->writes && schedule->buffers[it->value]->region == WK_IN_INPUT) return true;
+    return false;
+}
+
+static int count_harmless_steps(const wk_program *program, const wk_schedule *schedule) {
+    int t = 0, count = 0;
+    while (t < schedule->task_count && !writes_to_input(schedule, &schedule->tasks[t])) t++;
+    if (t < schedule->task_count && schedule->tasks[t].band) t = schedule->tasks[t].band->first;
+    while (count < program->step_count && program->steps[count].task < t) count++;
+    return count;
+}
+
 void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena) {
     int most = schedule->task_count;
     for (int t = 0; t < schedule->task_count; t++) most += schedule->tasks[t].copies_base;
@@ -229,4 +243,5 @@ void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_m
     }
     add_late_copies(&self);
     place_everything(&self, reuses_memory);
+    program->harmless_steps = count_harmless_steps(program, schedule);
 }

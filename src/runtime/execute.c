@@ -61,6 +61,11 @@ static inline bool run_step(void *context, int index) {
     const stepper *self = context;
     const wk_step *step = &self->program->steps[index];
     wk_run_state *run = self->run;
+    if (run->interrupts && *run->interrupts != run->interrupts_seen &&
+        index <= self->program->harmless_steps) {
+        run->was_interrupted = true;
+        return false;
+    }
     wk_workspace workspace = {.target = self->program->target, .team = self->team};
     find_scratch(self->program, run, step, &workspace);
     wk_call calls[WK_LARGEST_BUNDLE];
@@ -99,6 +104,14 @@ enum { MOST_ON_STACK = 0 };
 enum { MOST_ON_STACK = 32 << 10 };
 #endif
 
+static _Thread_local const atomic_uint *heeded_interrupts;
+static _Thread_local unsigned interrupts_seen;
+
+void wk_heed_interrupts(const atomic_uint *count) {
+    heeded_interrupts = count;
+    if (count) interrupts_seen = *count;
+}
+
 static wk_status run_alone(wk_program *program, const wk_argument *inputs, void *const *outputs,
                            wk_fault *fault, wk_error *error) {
     size_t bytes = wk_run_bytes(program);
@@ -108,8 +121,11 @@ static wk_status run_alone(wk_program *program, const wk_argument *inputs, void 
         return wk_fail(error, WK_NO_MEMORY, "out of memory: a program needs %zu bytes of temporaries", bytes);
     job self = {
         program, {.inputs = inputs, .outputs = outputs, .arena = arena, .number = wk_next_run()}, false};
+    self.run.interrupts = heeded_interrupts;
+    if (self.run.interrupts) self.run.interrupts_seen = interrupts_seen;
     wk_with_team(program->is_parallel ? program->target.threads : 1, run_job, &self);
     if (arena != small) wk_pool_give(arena, bytes);
+    if (self.run.was_interrupted) return wk_fail(error, WK_INTERRUPTED, "the run was interrupted");
     *fault = self.run.fault;
     return self.succeeded ? WK_OK : WK_BAD_VALUE;
 }
@@ -120,7 +136,7 @@ wk_status wk_program_execute(wk_program *program, const wk_argument *inputs, voi
     wk_fault found = {0};
     wk_status status =
         (program->run_pieces ? program->run_pieces : run_alone)(program, inputs, outputs, &found, error);
-    wk_count(WK_COUNTER_executions, status != WK_NO_MEMORY);
+    wk_count(WK_COUNTER_executions, status != WK_NO_MEMORY && status != WK_INTERRUPTED);
     wk_count(WK_COUNTER_execute_ns, wk_os_nanoseconds() - start);
     if (status != WK_BAD_VALUE) return status;
     if (fault) *fault = found;

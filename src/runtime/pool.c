@@ -87,7 +87,7 @@ static void review(void) {
 }
 
 static void count_taken(size_t bytes) {
-    size_t now = in_use += bytes;
+    size_t now = atomic_fetch_add(&in_use, bytes) + bytes;
     if (now > most_in_use) most_in_use = now;
 }
 

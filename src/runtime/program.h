@@ -5,6 +5,7 @@
 #include "base/cpu.h"
 #include "ir/graph.h"
 #include "runtime/packs.h"
+#include <stdatomic.h>
 
 typedef struct {
     wk_target target;
@@ -66,5 +67,9 @@ typedef struct {
  * input overlaps no other. A run that fails, for memory or for a value, has changed no input. */
 wk_status wk_program_execute(wk_program *program, const wk_argument *inputs, void *const *outputs,
                              wk_fault *fault, wk_error *error);
+
+/* Once `count` changes, this thread's runs end with WK_INTERRUPTED at their next step, unless they have begun
+ * to overwrite an input or are partitioned. NULL ends that. */
+void wk_heed_interrupts(const atomic_uint *count);
 
 #endif

@@ -85,6 +85,7 @@ struct wk_program {
     wk_target target;
     bool is_parallel;
     int step_count, most_places;
+    int harmless_steps; /* so many come before the first that writes to an input */
     wk_step *steps;
     const char *description; /* if its settings ask for one */
     /* The arena of a run: the temporaries, and then each worker's scratch. */
@@ -103,11 +104,16 @@ typedef struct {
     char *arena;     /* of wk_run_bytes */
     uint64_t number; /* from wk_next_run; the pieces of one run share it */
     wk_fault fault;
+    /* If set, the run stops among its harmless steps once this count of interrupts leaves the one seen. */
+    const atomic_uint *interrupts;
+    unsigned interrupts_seen;
+    bool was_interrupted;
 } wk_run_state;
 
 size_t wk_run_bytes(const wk_program *program);
 uint64_t wk_next_run(void);
-/* False, with the fault filled, if a step met a bad value. `team` has at most the program's threads. */
+/* False if it was interrupted, or, with the fault filled, if a step met a bad value. `team` has at most the
+ * program's threads. */
 bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team);
 
 /* Fills in how a kernel task runs and what it needs; not its places. */

@@ -136,7 +136,7 @@ static wk_status run_whole(wk_batch *batch, const wk_plan *plan, int64_t *first_
     if (status == WK_OK) {
         wk_report_run(batch, &before);
         wk_records_retire(batch->records, batch->record_count);
-    } else {
+    } else if (status != WK_INTERRUPTED) {
         abandon_checks(batch);
     }
     return status;

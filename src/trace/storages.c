@@ -34,7 +34,8 @@ static void end_storage(wk_chore *chore) {
 wk_status wk_storage_new(uint64_t bytes, wk_storage **result, wk_address *address, wk_trace_error *error) {
     if (bytes >> WK_OFFSET_BITS)
         return wk_fail(&error->error, WK_NO_MEMORY,
-                       "a storage of %" PRIu64 " bytes is too large for the device", bytes);
+                       "a storage of %" PRIu64 " bytes is too large for the device, whose limit is 256 GiB",
+                       bytes);
     wk_trace_enter();
     wk_storage *storage = first_free < slot_count || add_slots() ? wk_alloc(sizeof *storage) : NULL;
     if (storage) {

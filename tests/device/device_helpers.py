@@ -27,9 +27,9 @@ def assert_equal(actual, expected):
     assert_same(actual, expected, rtol=0, atol=0)
 
 
-def run_script(source, *arguments):
+def run_script(source, *arguments, timeout=300):
     """Runs Python source in a fresh process, which must end well, and returns what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout

@@ -1,8 +1,10 @@
-"""What each front end sets up when it is first used: the tools that the environment asks for."""
+"""What each front end sets up when it is first used: Ctrl-C, and the tools that the environment asks for."""
 
 import atexit
 import functools
 import os
+import signal
+import threading
 from contextlib import ExitStack
 
 from wick import _native
@@ -18,8 +20,13 @@ def checks() -> bool:
     return value == "1"
 
 
+def _interrupts_raise() -> bool:
+    return signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
 @functools.cache
 def start() -> None:
+    _native.heed_interrupts(threading.main_thread().ident or 0, _interrupts_raise)
     checks_ops, explains = checks(), _native.debugs("1")
     private.follow_profiler(_native.show_steps)
     if not (checks_ops or explains):

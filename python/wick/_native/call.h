@@ -8,13 +8,13 @@
 /* An object keeps the memory that its calls work in as `*spare`. A call that finds it taken, by another
  * thread or by a call further out, gets its own. NULL with an exception. */
 static inline void *wk_room_take(void **spare, size_t bytes) {
-    void *room = *spare ? *spare : PyMem_Calloc(1, bytes);
+    void *room = *spare ? *spare : wk_alloc(bytes);
     *spare = NULL;
     return room ? room : PyErr_NoMemory();
 }
 
 static inline void wk_room_give(void **spare, void *room) {
-    PyMem_Free(*spare);
+    wk_free(*spare);
     *spare = room;
 }
 
@@ -25,11 +25,11 @@ static inline PyObject *wk_py_tuple(PyObject *const *objects, int count) {
     return tuple;
 }
 
-/* A tuple's items, borrowed, with `more` empty places behind them, for PyMem_Free; NULL with an exception. */
+/* A tuple's items, borrowed, with `more` empty places behind them, for wk_free; NULL with an exception. */
 static inline PyObject **wk_py_items(PyObject *tuple, int more) {
     Py_ssize_t count = PyTuple_Size(tuple);
     if (count < 0) return NULL;
-    PyObject **items = (PyObject **)PyMem_Calloc((size_t)(count + more), sizeof *items);
+    PyObject **items = (PyObject **)wk_alloc_array((size_t)(count + more), sizeof *items);
     if (!items) PyErr_NoMemory();
     for (Py_ssize_t i = 0; items && i < count; i++) items[i] = PyTuple_GetItem(tuple, i);
     return items;

@@ -31,10 +31,10 @@ static void *pause_python(int *threads) {
     *threads = count ? (int)PyLong_AsLong(count) : 1;
     Py_XDECREF(count);
     PyErr_Clear();
-    return PyEval_SaveThread();
+    return wk_py_pause();
 }
 
-static void resume_python(void *paused) { PyEval_RestoreThread(paused); }
+static void resume_python(void *paused) { wk_py_resume(paused); }
 
 static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
     wk_device_hooks given;
@@ -203,13 +203,13 @@ static PyObject *compute(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *objects;
     int flat;
     if (!PyArg_ParseTuple(args, "O!p", &PyTuple_Type, &objects, &flat)) return NULL;
-    wk_address *addresses = PyMem_Calloc((size_t)PyTuple_Size(objects), sizeof(wk_address));
+    wk_address *addresses = wk_alloc_array((size_t)PyTuple_Size(objects), sizeof(wk_address));
     if (!addresses) return PyErr_NoMemory();
     int count = list_addresses(objects, addresses);
     wk_trace_error error;
     PyObject *result =
         count < 0 ? NULL : none_or_raise(wk_trace_compute(addresses, count, flat, &error), &error);
-    PyMem_Free(addresses);
+    wk_free(addresses);
     return result;
 }
 

@@ -120,7 +120,7 @@ int wk_arguments_read(wk_arguments *arguments, PyObject *args, PyObject *kwargs)
     arguments->generator = NULL;
     arguments->leaves = count <= WK_COUNT_OF(arguments->first_leaves)
                             ? arguments->first_leaves
-                            : PyMem_Malloc(sizeof(wk_leaf) * (size_t)count);
+                            : wk_alloc(sizeof(wk_leaf) * (size_t)count);
     if (!arguments->leaves) {
         PyErr_NoMemory();
         return -1;
@@ -135,6 +135,6 @@ int wk_arguments_read(wk_arguments *arguments, PyObject *args, PyObject *kwargs)
 }
 
 void wk_arguments_free(wk_arguments *arguments) {
-    if (arguments->leaves != arguments->first_leaves) PyMem_Free(arguments->leaves);
+    if (arguments->leaves != arguments->first_leaves) wk_free(arguments->leaves);
     wk_key_free(&arguments->signature);
 }

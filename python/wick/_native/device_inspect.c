@@ -131,11 +131,11 @@ static PyObject *capture(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!tensors) return capture_windows(graph, NULL, 0);
 
     int count = (int)PyTuple_Size(tensors), read = 0;
-    wk_window *windows = PyMem_Calloc((size_t)count, sizeof(wk_window));
+    wk_window *windows = wk_alloc_array((size_t)count, sizeof(wk_window));
     if (!windows) return PyErr_NoMemory();
     while (read < count && read_window(PyTuple_GetItem(tensors, read), &windows[read])) read++;
     PyObject *result = read == count ? capture_windows(graph, windows, count) : NULL;
-    PyMem_Free(windows);
+    wk_free(windows);
     return result;
 }
 

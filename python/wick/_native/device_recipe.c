@@ -212,12 +212,12 @@ static PyObject *record(const wk_recipe *recipe, const wk_arguments *arguments, 
 PyObject *wk_recipe_record(const wk_recipe *recipe, const wk_arguments *arguments) {
     if (arguments->count < recipe->leaf_count)
         return PyErr_Format(PyExc_TypeError, "expected at least %d arguments", recipe->leaf_count);
-    fresh *made = PyMem_Calloc(1, (sizeof(fresh) + sizeof(wk_write)) * (size_t)recipe->target_count +
-                                      sizeof(wk_operand) * (size_t)recipe->input_count);
+    fresh *made = wk_alloc((sizeof(fresh) + sizeof(wk_write)) * (size_t)recipe->target_count +
+                           sizeof(wk_operand) * (size_t)recipe->input_count);
     if (!made) return PyErr_NoMemory();
     PyObject *result = record(recipe, arguments, made);
     for (int i = 0; i < recipe->target_count; i++) Py_XDECREF(made[i].tensor);
-    PyMem_Free(made);
+    wk_free(made);
     return result;
 }
 
@@ -263,8 +263,8 @@ static bool parse_recipe(wk_recipe *recipe, PyObject *args) {
     recipe->result = Py_NewRef(result);
     recipe->input_count = graph->input_count;
     recipe->target_count = (int)PyList_Size(targets);
-    recipe->inputs = PyMem_Calloc((size_t)recipe->input_count, sizeof(input));
-    recipe->targets = PyMem_Calloc((size_t)recipe->target_count, sizeof(target));
+    recipe->inputs = wk_alloc_array((size_t)recipe->input_count, sizeof(input));
+    recipe->targets = wk_alloc_array((size_t)recipe->target_count, sizeof(target));
     recipe->fragment = wk_fragment_new(graph);
     if (!recipe->inputs || !recipe->targets || !recipe->fragment ||
         !wk_fragment_set_name(recipe->fragment, name))
@@ -292,8 +292,8 @@ static PyObject *new_recipe(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 static void free_recipe(PyObject *self) {
     wk_recipe *recipe = (wk_recipe *)self;
     wk_fragment_release(recipe->fragment);
-    PyMem_Free(recipe->inputs);
-    PyMem_Free(recipe->targets);
+    wk_free(recipe->inputs);
+    wk_free(recipe->targets);
     Py_XDECREF(recipe->result);
     PyObject_Free(self);
     Py_DECREF(recipe_type);

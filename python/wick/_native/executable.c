@@ -1,7 +1,6 @@
 /* _native.Executable: one program, called from CPU tensors to CPU tensors. */
 #include "call.h"
 
-#include "base/memory.h"
 #include "base/os.h"
 #include "base/team.h"
 #include "runtime/pool.h"
@@ -143,9 +142,9 @@ static bool run(executable *self, const wk_argument *inputs, void **outputs, PyO
     if (has_run) {
         wk_fault fault;
         wk_error error;
-        PyThreadState *thread = PyEval_SaveThread();
+        PyThreadState *thread = wk_py_pause();
         has_run = wk_process_execute(program, 0, inputs, outputs, &fault, &error) == WK_OK;
-        PyEval_RestoreThread(thread);
+        wk_py_resume(thread);
         if (!has_run) raise_failure(self, &error, &fault);
     }
     for (int i = 0; !has_run && i < self->tensor_count; i++) Py_CLEAR(results[i]);
@@ -201,7 +200,7 @@ static PyObject *executable_call(PyObject *self, PyObject *call, PyObject *Py_UN
     PyObject *results = outcome == 0 ? Py_NewRef(Py_None) : NULL;
     if (outcome == 1) results = wk_py_tuple(items + count, result_count);
     for (int i = 0; outcome == 1 && i < result_count; i++) Py_DECREF(items[count + i]);
-    PyMem_Free((void *)items);
+    wk_free((void *)items);
     return results;
 }
 
@@ -273,7 +272,7 @@ static void executable_dealloc(PyObject *object) {
     Py_DECREF(self->describe_fault);
     Py_XDECREF(self->numbers);
     Py_XDECREF(self->binding);
-    PyMem_Free(self->spare);
+    wk_free(self->spare);
     wk_py_free_instance(object);
 }
 

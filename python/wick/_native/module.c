@@ -1,5 +1,6 @@
 /* The extension module: its tables, its process-wide switches, and the helpers of native.h. */
 #include "base/counters.h"
+#include "base/error.h"
 #include "base/memory.h"
 #include "native.h"
 #include "passes/passes.h"
@@ -7,6 +8,10 @@
 #include "trace/trace.h"
 
 PyObject *wk_py_raise(const wk_error *error) {
+    if (error->status == WK_INTERRUPTED) {
+        if (PyErr_CheckSignals() == 0) PyErr_SetNone(PyExc_KeyboardInterrupt);
+        return NULL;
+    }
     bool is_ours = error->status == WK_INTERNAL || error->status == WK_BAD_VALUE;
     PyObject *type = error->status == WK_NO_MEMORY ? PyExc_MemoryError
                      : is_ours                     ? PyExc_RuntimeError
@@ -88,6 +93,10 @@ static PyObject *fail_allocation_after(PyObject *Py_UNUSED(module), PyObject *ar
     return PyArg_ParseTuple(args, "L", &count) ? PyBool_FromLong(wk_fail_allocation_after(count)) : NULL;
 }
 
+static PyObject *fail_new_allocations(PyObject *Py_UNUSED(module), PyObject *armed) {
+    return PyLong_FromLong(wk_fail_new_allocations(armed == Py_True));
+}
+
 static PyObject *pool_bytes_in_use(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     return PyLong_FromSize_t(wk_pool_bytes_in_use());
 }
@@ -122,6 +131,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"override_settings", override_settings, METH_VARARGS, NULL},
         {"clear_program_cache", clear_program_cache, METH_NOARGS, NULL},
         {"fail_allocation_after", fail_allocation_after, METH_VARARGS, NULL},
+        {"fail_new_allocations", fail_new_allocations, METH_O, NULL},
         {"pool_bytes_in_use", pool_bytes_in_use, METH_NOARGS, NULL},
         {"pool_most_bytes_in_use", pool_most_bytes_in_use, METH_NOARGS, NULL},
         {0},
@@ -131,7 +141,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     static int (*const parts[])(PyObject *) = {
         add_tables,           wk_py_add_device,     wk_py_add_graph,    wk_py_add_signature,
         wk_py_add_pack_cache, wk_py_add_executable, wk_py_add_variants, wk_py_add_plan,
-        wk_py_add_specialize, wk_py_add_spmd,       wk_py_add_profile,
+        wk_py_add_specialize, wk_py_add_spmd,       wk_py_add_profile,  wk_py_add_interrupts,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

@@ -5,10 +5,15 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "base/memory.h"
 #include "runtime/program.h"
 
-/* Raises MemoryError, ValueError or RuntimeError with the error's message, and returns NULL. */
+/* Raises the exception that suits the error, and returns NULL. */
 PyObject *wk_py_raise(const wk_error *error);
+
+/* Let go of the GIL to run programs, which Ctrl-C may then stop; and take it back. */
+PyThreadState *wk_py_pause(void);
+void wk_py_resume(PyThreadState *thread);
 
 /* The graph inside a _native.Graph, which owns it; NULL with an exception for any other object. */
 wk_graph *wk_py_graph(PyObject *object);
@@ -34,6 +39,7 @@ int wk_py_add_variants(PyObject *module);
 int wk_py_add_plan(PyObject *module);
 int wk_py_add_specialize(PyObject *module);
 int wk_py_add_profile(PyObject *module);
+int wk_py_add_interrupts(PyObject *module);
 int wk_py_add_spmd(PyObject *module);
 
 #endif

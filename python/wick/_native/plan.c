@@ -111,8 +111,8 @@ static bool measure(plan *self, PyObject *steps, PyObject *outputs) {
         self->most_reads = (int)wk_max(self->most_reads, next->read_count);
         all_reads += (size_t)next->read_count;
     }
-    self->all_reads = PyMem_Calloc(all_reads, sizeof *self->all_reads);
-    self->last_steps = PyMem_Calloc((size_t)self->slot_count, sizeof *self->last_steps);
+    self->all_reads = wk_alloc_array(all_reads, sizeof *self->all_reads);
+    self->last_steps = wk_alloc_array((size_t)self->slot_count, sizeof *self->last_steps);
     return (self->all_reads && self->last_steps) || PyErr_NoMemory();
 }
 
@@ -148,7 +148,7 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
     self->constants = constants;
     self->input_count = input_count;
     self->step_count = (int)PyTuple_Size(steps);
-    self->steps = PyMem_Calloc((size_t)self->step_count + 1, sizeof *self->steps);
+    self->steps = wk_alloc_array((size_t)self->step_count + 1, sizeof *self->steps);
     if (!self->steps) PyErr_NoMemory();
     if (!self->steps || !measure(self, steps, outputs) || !read_steps(self, steps, outputs)) Py_CLEAR(self);
     return (PyObject *)self;
@@ -157,10 +157,10 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
 static void plan_dealloc(PyObject *object) {
     plan *self = (plan *)object;
     Py_DECREF(self->description);
-    PyMem_Free(self->steps);
-    PyMem_Free(self->all_reads);
-    PyMem_Free(self->last_steps);
-    PyMem_Free(self->spare);
+    wk_free(self->steps);
+    wk_free(self->all_reads);
+    wk_free(self->last_steps);
+    wk_free(self->spare);
     wk_py_free_instance(object);
 }
 

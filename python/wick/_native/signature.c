@@ -98,11 +98,11 @@ static PyObject *overlap(PyObject *Py_UNUSED(module), PyObject *pair) {
     if (!PyArg_ParseTuple(pair, "O!O!", &PyTuple_Type, &arguments, &PyTuple_Type, &written)) return NULL;
     if (!wk_dlpack_load()) return NULL;
     size_t count = (size_t)PyTuple_Size(arguments);
-    span *spans = PyMem_Calloc(count, sizeof *spans);
+    span *spans = wk_alloc_array(count, sizeof *spans);
     if (!spans) return PyErr_NoMemory();
     PyObject *result =
         read_spans(arguments, written, spans) ? PyBool_FromLong(spans_conflict(spans, count)) : NULL;
-    PyMem_Free(spans);
+    wk_free(spans);
     return result;
 }
 
@@ -190,11 +190,11 @@ int wk_signature_count(PyObject *object) {
 
 PyObject *wk_signature_matches(PyObject *self, PyObject *arguments, PyObject *packs) {
     PyObject **items = wk_py_items(arguments, 0);
-    wk_argument *room = items ? PyMem_Malloc(wk_signature_room(self)) : NULL;
+    wk_argument *room = items ? wk_alloc(wk_signature_room(self)) : NULL;
     if (items && !room) PyErr_NoMemory();
     int bound = room ? wk_signature_bind(self, items, (int)PyTuple_Size(arguments), packs, room) : -1;
-    PyMem_Free((void *)items);
-    PyMem_Free(room);
+    wk_free((void *)items);
+    wk_free(room);
     return bound < 0 ? NULL : PyBool_FromLong(bound);
 }
 
@@ -241,8 +241,8 @@ static bool describe_number(PyObject *example, PyObject *limits, parameter *resu
 
 static bool describe(signature *self, PyObject *examples, PyObject *limits, PyObject *written) {
     self->count = (int)PyTuple_Size(examples);
-    self->parameters = PyMem_Calloc((size_t)self->count, sizeof *self->parameters);
-    self->dimensions = PyMem_Calloc((size_t)self->count, sizeof(int64_t[2][WK_MAX_RANK]));
+    self->parameters = wk_alloc_array((size_t)self->count, sizeof *self->parameters);
+    self->dimensions = wk_alloc_array((size_t)self->count, sizeof(int64_t[2][WK_MAX_RANK]));
     if (!self->parameters || !self->dimensions) return PyErr_NoMemory(), false;
     int64_t *free_dimensions = self->dimensions;
     for (int i = 0; i < self->count; i++) {
@@ -270,8 +270,8 @@ static PyObject *signature_new(PyTypeObject *type, PyObject *arguments, PyObject
 }
 
 static void signature_dealloc(PyObject *self) {
-    PyMem_Free(((signature *)self)->parameters);
-    PyMem_Free(((signature *)self)->dimensions);
+    wk_free(((signature *)self)->parameters);
+    wk_free(((signature *)self)->dimensions);
     wk_py_free_instance(self);
 }
 

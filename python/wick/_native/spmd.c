@@ -1,7 +1,6 @@
 /* The functions behind wick.spmd: devices, shardings, and the marks and shards of the device's tensors. */
 #include "spmd.h"
 
-#include "base/memory.h"
 #include "device.h"
 #include "trace/marks.h"
 
@@ -66,11 +65,11 @@ static PyObject *sharding(PyObject *Py_UNUSED(module), PyObject *args) {
     for (int axis = 0; axis < axis_count; axis++)
         if (__builtin_mul_overflow(count, sizes[axis], &count)) count = 0;
     if (count != PyTuple_Size(ids)) return PyErr_Format(PyExc_ValueError, "the devices do not fill the mesh");
-    int *devices = PyMem_Calloc((size_t)count, sizeof(int));
+    int *devices = wk_alloc_array((size_t)count, sizeof(int));
     if (!devices) return PyErr_NoMemory();
     for (int64_t i = 0; i < count; i++) devices[i] = (int)PyLong_AsLong(PyTuple_GetItem(ids, i));
     PyObject *result = PyErr_Occurred() ? NULL : sharding_on(&(wk_mesh){axis_count, sizes, devices}, &spec);
-    PyMem_Free(devices);
+    wk_free(devices);
     return result;
 }
 

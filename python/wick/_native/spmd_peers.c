@@ -102,7 +102,7 @@ static bool conclude(void *peers) {
 }
 
 const wk_peers *wk_py_peers(PyObject *object) {
-    wk_peers *peers = PyMem_Malloc(sizeof *peers);
+    wk_peers *peers = wk_alloc(sizeof *peers);
     if (!peers) return PyErr_NoMemory(), NULL;
     *peers = (wk_peers){{start, wait_for, Py_NewRef(object)}, announce, confirm, conclude};
     return peers;

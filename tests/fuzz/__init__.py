@@ -1,0 +1,1 @@
+"""Random programs against eager. `python -m fuzz` runs them for a while, and shrinks those that fail."""
