@@ -21,55 +21,62 @@ KINDS = [
     (
         4,
         """
-        -{x} ¦ {x}.abs() ¦ {x}.relu() ¦ {x}.sign() ¦ {x}.floor() ¦ {x}.round() ¦ {x}.trunc() ¦ {x}.frac() ¦ ~{x}
-        {x}.exp() ¦ {x}.tanh() ¦ {x}.sigmoid() ¦ {x}.sin() ¦ {x}.cos() ¦ {x}.erf() ¦ {x}.abs().sqrt() ¦ {x}.log1p()
-        {x}.log() ¦ {x}.rsqrt() ¦ {x}.reciprocal() ¦ {x}.square() ¦ {x}.isnan() ¦ {x}.isfinite() ¦ {x}.nan_to_num(1, 2, 3)
-        F.gelu({x}) ¦ F.silu({x}) ¦ F.hardswish({x}) ¦ F.leaky_relu({x}, 0.25) ¦ F.softplus({x}) ¦ F.elu({x})
-        F.hardtanh({x}) ¦ {x}.logical_not() ¦ {x}.clone() ¦ {x}.contiguous() ¦ {x}.detach() ¦ {x}.clamp({n}, {m})
-        {x}.to(torch.{dtype}) ¦ {x}.to(torch.{dtype}) ¦ {x}.float() ¦ {x}.float() ¦ {x}.clamp_min({n}) ¦ {x} ** 2 ¦ {x} ** 3
+        -{x} ¦ {x}.abs() ¦ {x}.relu() ¦ {x}.sign() ¦ {x}.floor() ¦ {x}.round() ¦ {x}.trunc() ¦ {x}.frac()
+        ~{x} ¦ {x}.exp() ¦ {x}.tanh() ¦ {x}.sigmoid() ¦ {x}.sin() ¦ {x}.cos() ¦ {x}.erf() ¦ {x}.abs().sqrt()
+        {x}.log1p() ¦ {x}.log() ¦ {x}.rsqrt() ¦ {x}.reciprocal() ¦ {x}.square() ¦ {x}.isnan() ¦ {x}.isfinite()
+        {x}.nan_to_num(1, 2, 3) ¦ F.gelu({x}) ¦ F.silu({x}) ¦ F.hardswish({x}) ¦ F.leaky_relu({x}, 0.25)
+        F.softplus({x}) ¦ F.elu({x}.nan_to_num(1)) ¦ F.hardtanh({x}) ¦ {x}.logical_not() ¦ {x}.clone()
+        {x}.contiguous() ¦ {x}.detach() ¦ {x}.clamp({n}, {m}) ¦ {x}.to(torch.{dtype}) ¦ {x}.to(torch.{dtype})
+        {x}.float() ¦ {x}.float() ¦ {x}.clamp_min({n}) ¦ {x} ** 2 ¦ {x} ** 3
         """,
     ),
     (
         5,
         """
-        {x} + {y} ¦ {x} + {y} ¦ {x} - {y} ¦ {x} * {y} ¦ {x} * {y} ¦ {x} / {y} ¦ {x} // {y} ¦ {x} % {y} ¦ {x}.fmod({y})
-        {x} + {n} ¦ {n} - {x} ¦ {x} * {n} ¦ {x} / {n} ¦ {x} // {n} ¦ {x} % {n} ¦ {x}.add({y}, alpha={n})
-        {x}.maximum({y}) ¦ {x}.minimum({y}) ¦ {x} > {y} ¦ {x} == {y} ¦ {x} <= {n} ¦ {x} != {n} ¦ {x} & {y} ¦ {x} ^ {y}
-        {x} | {y} ¦ {x} << 2 ¦ {x} >> 1 ¦ torch.where({x} > {n}, {y}, {z}) ¦ torch.where({y} < {z}, {x}, {n})
-        {x}.masked_fill({y} > {n}, {m}) ¦ {x}.addcmul({y}, {z}) ¦ {x}.lerp({y}, 0.25) ¦ {x}.clamp({y}, {z})
+        {x} + {y} ¦ {x} + {y} ¦ {x} - {y} ¦ {x} * {y} ¦ {x} * {y} ¦ {x} / {y} ¦ {x} // {y} ¦ {x} % {y}
+        {x}.fmod({y}) ¦ {x} + {n} ¦ {n} - {x} ¦ {x} * {n} ¦ {x} / {n} ¦ {x} // {n} ¦ {x} % {n}
+        {x}.add({y}, alpha={n}) ¦ {x}.maximum({y}) ¦ {x}.minimum({y}) ¦ {x} > {y} ¦ {x} == {y} ¦ {x} <= {n}
+        {x} != {n} ¦ {x} & {y} ¦ {x} ^ {y} ¦ {x} | {y} ¦ {x} << 2 ¦ {x} >> 1
+        torch.where({x} > {n}, {y}, {z}) ¦ torch.where({y} < {z}, {x}, {n}) ¦ {x}.masked_fill({y} > {n}, {m})
+        {x}.addcmul({y}, {z}) ¦ {x}.lerp({y}, 0.25) ¦ {x}.clamp({y}, {z})
         """,
     ),
     (
         5,
         """
-        {x}.transpose({d}, {e}) ¦ {x}.permute({order}) ¦ {x}.narrow({d}, {start}, {length}) ¦ {x}.select({d}, {start})
-        {x}[..., ::2] ¦ {x}[1:] ¦ {x}[:, 1::3] ¦ {x}.view({regrouped}) ¦ {x}.reshape({regrouped}) ¦ {x}.flatten({d})
-        {x}.unsqueeze({d}) ¦ {x}.squeeze() ¦ {x}.expand({small}, *{x}.shape) ¦ {x}.expand_as({y}) ¦ {x}.mT
-        {x}.diagonal({offset}, {d}, {e}) ¦ {x}.unfold({d}, {length}, {small}) ¦ {x}.split({length}, {d})[-1]
-        {x}.chunk({small}, {d})[0] ¦ {x}.unbind({d})[{start}] ¦ {x}.movedim({d}, {e})
+        {x}.transpose({d}, {e}) ¦ {x}.permute({order}) ¦ {x}.narrow({d}, {start}, {length})
+        {x}.select({d}, {start}) ¦ {x}[..., ::2] ¦ {x}[1:] ¦ {x}[:, 1::3] ¦ {x}.view({regrouped})
+        {x}.reshape({regrouped}) ¦ {x}.flatten({d}) ¦ {x}.unsqueeze({d}) ¦ {x}.squeeze()
+        {x}.expand({small}, *{x}.shape) ¦ {x}.expand_as({y}) ¦ {x}.mT ¦ {x}.diagonal({offset}, {d}, {e})
+        {x}.unfold({d}, {length}, {small}) ¦ {x}.split({length}, {d})[-1] ¦ {x}.chunk({small}, {d})[0]
+        {x}.unbind({d})[{start}] ¦ {x}.movedim({d}, {e})
         """,
     ),
     (
         3,
         """
-        {x}.flip({d}) ¦ {x}.roll({start}, {d}) ¦ torch.cat([{x}, {y}], {d}) ¦ torch.cat([{x}, {new}, {x}], {d})
-        torch.stack([{x}, {y}], {d}) ¦ F.pad({x}, ({offset}, {small}), value={n}) ¦ F.pad({x}, (1, 1), 'reflect')
+        {x}.flip({d}) ¦ {x}.roll({start}, {d}) ¦ torch.cat([{x}, {y}], {d})
+        torch.cat([{x}, {new}, {x}], {d}) ¦ torch.stack([{x}, {y}], {d})
+        F.pad({x}, ({offset}, {small}), value={n}) ¦ F.pad({x}, (1, 1), 'reflect')
         {x}.repeat_interleave({small}, {d}) ¦ {x}.tile({small}) ¦ {x}.tril({offset}) ¦ {x}.triu({offset})
-        {x}.contiguous(memory_format=torch.channels_last) ¦ torch.full_like({x}, {n}) ¦ {x}.new_zeros({regrouped})
-        {x} + torch.arange({last}, device={x}.device) ¦ {x}.slice_scatter({part}, {d}, {start}, {start} + {length})
-        {x}.index_select({d}, {picks}) ¦ {x}.gather({d}, {places}) ¦ {x}.transpose(0, {d})[{picks}]
-        {x}.scatter_add({d}, {places}, {like}) ¦ {x}.scatter({d}, {places}, {n}) ¦ {x}.index_fill({d}, {picks}, {n})
+        {x}.contiguous(memory_format=torch.channels_last) ¦ torch.full_like({x}, {n})
+        {x}.new_zeros({regrouped}) ¦ {x} + torch.arange({last}, device={x}.device)
+        {x}.slice_scatter({part}, {d}, {start}, {start} + {length}) ¦ {x}.index_select({d}, {picks})
+        {x}.gather({d}, {places}) ¦ {x}.transpose(0, {d})[{picks}] ¦ {x}.scatter_add({d}, {places}, {like})
+        {x}.scatter({d}, {places}, {n}) ¦ {x}.index_fill({d}, {picks}, {n})
         {x}.scatter_reduce({d}, {places}, {like}, 'amax') ¦ {x}[{x} > {n}] ¦ {x}.nonzero()
         """,
     ),
     (
         3,
         """
-        {x}.sum({d}) ¦ {x}.sum({d}, keepdim=True) ¦ {x}.sum() ¦ {x}.sum(({d}, {e})) ¦ {x}.mean({d}, keepdim=True)
-        {x}.amax({d}, keepdim=True) ¦ {x}.amin({d}) ¦ {x}.max() ¦ {x}.argmax({d}) ¦ {x}.min({d})[1] ¦ {x}.max({d})[0]
-        {x}.any({d}) ¦ {x}.all() ¦ {x}.var({d}, correction=0) ¦ {x}.logsumexp({d}) ¦ {x}.softmax({d}) ¦ {x}.log_softmax({d})
-        {x}.cumsum({d}) ¦ {x}.cummax({d})[0] ¦ {x}.sort(dim={d}, stable=True)[1] ¦ {x}.sort(dim={d}, stable=True)[0]
-        {x}.topk({length}, {d})[0] ¦ {x}.norm(dim={d}) ¦ {x}.count_nonzero({d}) ¦ {x} - {x}.mean({d}, keepdim=True)
+        {x}.sum({d}) ¦ {x}.sum({d}, keepdim=True) ¦ {x}.sum() ¦ {x}.sum(({d}, {e}))
+        {x}.mean({d}, keepdim=True) ¦ {x}.amax({d}, keepdim=True) ¦ {x}.amin({d}) ¦ {x}.max()
+        {x}.argmax({d}) ¦ {x}.min({d})[1] ¦ {x}.max({d})[0] ¦ {x}.any({d}) ¦ {x}.all()
+        {x}.var({d}, correction=0) ¦ {x}.logsumexp({d}) ¦ {x}.softmax({d}) ¦ {x}.log_softmax({d})
+        {x}.cumsum({d}) ¦ {x}.cummax({d})[0] ¦ {x}.sort(dim={d}, stable=True)[1]
+        {x}.sort(dim={d}, stable=True)[0] ¦ {x}.topk({length}, {d})[0] ¦ {x}.norm(dim={d})
+        {x}.count_nonzero({d}) ¦ {x} - {x}.mean({d}, keepdim=True)
         F.layer_norm({x}, {x}.shape[-1:], {row}, {row}, 0.1) ¦ F.rms_norm({x}, {x}.shape[-1:], eps=0.1)
         """,
     ),
@@ -79,22 +86,26 @@ KINDS = [
         {x} @ {matrix} ¦ {x} @ {x}.mT ¦ {x} @ {y}.mT ¦ {x} @ {row} ¦ F.linear({x}, {matrix}.T, {bias})
         F.linear({x}, {matrix}.T, {bias}).relu() ¦ ({x} @ {y}.mT).softmax(-1) @ {z}
         F.scaled_dot_product_attention({x}.nan_to_num(1, 2, 3), {finite}, {finite}, is_causal={flag})
-        F.conv2d({x}, {filters}, {bias}, {small}, {padding}) ¦ F.conv2d({x}, {filters}, None, 1, {padding}, {small})
+        F.conv2d({x}, {filters}, {bias}, {small}, {padding})
+        F.conv2d({x}, {filters}, None, 1, {padding}, {small})
         F.conv2d({x}, {depthwise}, None, {small}, {padding}, 1, {channels})
         F.conv_transpose2d({x}, {filters}.transpose(0, 1), {bias}, {small})
         F.max_pool2d({x}, 3, {small}, 1, ceil_mode={flag}) ¦ F.avg_pool2d({x}, 2, {small}, 1, {flag})
-        F.adaptive_avg_pool2d({x}, {small}) ¦ F.interpolate({x}, scale_factor=2) ¦ F.group_norm({x}, 1, eps=0.1)
-        F.interpolate({x}, ({small}, {width}), mode='bilinear') ¦ F.batch_norm({x}, None, None, training=True, eps=0.1)
+        F.adaptive_avg_pool2d({x}, {small}) ¦ F.interpolate({x}, scale_factor=2)
+        F.group_norm({x}, 1, eps=0.1) ¦ F.interpolate({x}, ({small}, {width}), mode='bilinear')
+        F.batch_norm({x}, None, None, training=True, eps=0.1)
         """,
     ),
     (
         4,
         """
-        !{x}.add_({y}) ¦ !{x}.mul_({y}) ¦ !{x}.sub_({n}) ¦ !{x}.mul_({n}) ¦ !{x}.copy_({y}) ¦ !{x}.copy_({y}) ¦ !{x}.fill_({n})
-        !{x}.zero_() ¦ !{x}.relu_() ¦ !{x}.neg_() ¦ !{x}.tanh_() ¦ !{x}.clamp_({n}, {m}) ¦ !{x}.masked_fill_({y} > 0, {n})
-        !{x}.narrow({d}, {start}, {length}).copy_({part}) ¦ !{x}.select({d}, {start}).add_({n}) ¦ !{x}[..., ::2] = {n}
-        !{x}.index_fill_({d}, {picks}, {n}) ¦ !{x}.scatter_add_({d}, {places}, {like}) ¦ !{x}[{x} < {n}] = {m}
-        !{x}.index_add_({d}, {picks}, {like}.index_select({d}, {picks})) ¦ !{x}.addcmul_({y}, {z}) ¦ !{x}.tril_()
+        !{x}.add_({y}) ¦ !{x}.mul_({y}) ¦ !{x}.sub_({n}) ¦ !{x}.mul_({n}) ¦ !{x}.copy_({y}) ¦ !{x}.copy_({y})
+        !{x}.fill_({n}) ¦ !{x}.zero_() ¦ !{x}.relu_() ¦ !{x}.neg_() ¦ !{x}.tanh_() ¦ !{x}.clamp_({n}, {m})
+        !{x}.masked_fill_({y} > 0, {n}) ¦ !{x}.narrow({d}, {start}, {length}).copy_({part})
+        !{x}.select({d}, {start}).add_({n}) ¦ !{x}[..., ::2] = {n} ¦ !{x}.index_fill_({d}, {picks}, {n})
+        !{x}.scatter_add_({d}, {places}, {like}) ¦ !{x}[{x} < {n}] = {m}
+        !{x}.index_add_({d}, {picks}, {like}.index_select({d}, {picks})) ¦ !{x}.addcmul_({y}, {z})
+        !{x}.tril_()
         """,
     ),
 ]
