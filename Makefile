@@ -105,7 +105,7 @@ coverage: $(VENV)/.installed ## Measure how many lines of the C core the tests r
 	$(COMPILE) build/coverage --parallel $(JOBS)
 	$(call stage,build/coverage)
 	find build/coverage -name '*.gcda' -delete
-	PYTHONPATH=$(CURDIR)/build/coverage/python $(BIN)/pytest tests/stress/test_allocations.py
+	PYTHONPATH=$(CURDIR)/build/coverage/python $(BIN)/pytest -m '' tests/stress/test_allocations.py
 	$(BIN)/python scripts/line_coverage.py build/coverage --allocations
 	$(CTEST) build/coverage
 	PYTHONPATH=$(CURDIR)/build/coverage/python $(PYTEST) $(ARGS)

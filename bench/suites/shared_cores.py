@@ -36,7 +36,10 @@ def on_two_cores() -> Iterator[None]:
 def slowest_mean(entries: Sequence[Entry]) -> float:
     """A mean, because a median would hide the steps during which a process has no core."""
     with ThreadPoolExecutor(len(entries)) as pool:
-        return max(pool.map(lambda entry: mean(entry.worker.ask("sample", SECONDS_PER_TURN)), entries))
+        turns: Iterator[list[float]] = pool.map(
+            lambda entry: entry.worker.ask("sample", SECONDS_PER_TURN), entries
+        )
+        return max(map(mean, turns))
 
 
 def alone_and_together(workload: str, runner: str, options: Options) -> tuple[float, float]:

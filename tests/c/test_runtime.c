@@ -54,6 +54,13 @@ static void test_bad_graphs_are_named(void) {
     expect_refusal(NULL, matrix(NULL, 2, 3), WK_NO_MEMORY, "memory");
 }
 
+static void test_a_graph_past_the_limit_is_refused(void) {
+    wk_graph *graph = wk_graph_new();
+    wk_id value = matrix(graph, 2, 3);
+    graph->node_count = WK_MAX_NODES; /* a real one takes a gigabyte */
+    expect_refusal(graph, value, WK_BAD_ARGUMENT, "at most 4194304 values");
+}
+
 /* exp(x w) w */
 static wk_status compile_products(wk_program **program, wk_error *error) {
     wk_graph *graph = wk_graph_new();
@@ -221,6 +228,7 @@ static void test_a_small_program_stays_on_the_calling_thread(void) {
 
 int main(void) {
     test_bad_graphs_are_named();
+    test_a_graph_past_the_limit_is_refused();
     test_every_allocation_can_fail();
     test_equal_graphs_share_a_program();
     test_large_programs_leave_the_cache_early();

@@ -99,7 +99,9 @@ def test_a_model_on_the_device():
     assert_close(read(*twin.parameters()), list(model.parameters()), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_compiled_model():
+    """Dynamo traces again after most failures."""
     model = Mixed()
     function = torch.compile(model, backend="wick", dynamic=True)
     for inputs in (batch(4), batch(6), batch(4)):

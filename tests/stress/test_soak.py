@@ -21,7 +21,7 @@ SCRIPT = """
         loss_of = torch.compile(loss_of, backend="wick", dynamic=True)
     for step in range(1, steps + 1):
         # One step in eight has a shape that is most likely new, to the very end.
-        shape = (rng.randint(2, 100), rng.randint(2, 200)) if step % 8 == 0 else (rng.randint(2, 5), rng.randint(2, 40))
+        shape = [rng.randint(2, most) for most in ((100, 200) if step % 8 == 0 else (5, 40))]
         optimizer.param_groups[0]["lr"] = 0.05 / (1 + step / 1000)
         optimizer.zero_grad()
         loss = loss_of(torch.randint(50, shape).to(device))
