@@ -6,11 +6,15 @@
 #include <math.h>
 #include <string.h>
 
+/* Rules offer their own nodes to the rules. Nested slices would make that as deep as the graph is long. */
+enum { DEEPEST = 64 };
+
 typedef struct {
     wk_graph *graph;
     wk_id *table; /* open addressing; holds id + 1 */
     uint64_t mask, filled;
     bool *lacks_minus_zero; /* by node, up to `mask`: adding zero to it changes no bit */
+    int depth;
 } simplifier;
 
 static wk_id settle(simplifier *self, wk_id id);
@@ -249,6 +253,13 @@ static wk_id simplify_matmul(simplifier *self, const wk_node *matmul) {
     return settle(self, wk_graph_add(self->graph, WK_OP_matmul, 2, operands, 0, NULL));
 }
 
+static wk_id apply_rules(simplifier *self, const wk_node *node) {
+    if (node->op == WK_OP_view) return simplify_view(self, node);
+    if (node->op == WK_OP_matmul) return simplify_matmul(self, node);
+    if (node->op == WK_OP_update) return simplify_update(self, node);
+    return wk_node_class(node) == WK_POINTWISE ? simplify_pointwise(self, node) : WK_NO_VALUE;
+}
+
 /* The simplest value that equals the node just added. */
 static wk_id settle(simplifier *self, wk_id id) {
     wk_node *stored = &self->graph->nodes[id];
@@ -259,11 +270,8 @@ static wk_id settle(simplifier *self, wk_id id) {
         stored->operands[1] = first;
     }
     wk_node node = *stored;
-    wk_id simpler = WK_NO_VALUE;
-    if (node.op == WK_OP_view) simpler = simplify_view(self, &node);
-    if (node.op == WK_OP_matmul) simpler = simplify_matmul(self, &node);
-    if (node.op == WK_OP_update) simpler = simplify_update(self, &node);
-    if (wk_node_class(&node) == WK_POINTWISE) simpler = simplify_pointwise(self, &node);
+    wk_id simpler = ++self->depth > DEEPEST ? WK_NO_VALUE : apply_rules(self, &node);
+    self->depth--;
     if (simpler != WK_NO_VALUE) return simpler;
     if ((uint64_t)id <= self->mask) self->lacks_minus_zero[id] = infer_lack_of_minus_zero(self, &node);
     return share(self, id);
@@ -273,7 +281,7 @@ wk_graph *wk_simplify(const wk_graph *graph, wk_arena *arena) {
     wk_rewrite rewrite = wk_rewrite_start(graph, arena);
     uint64_t slots = 16;
     while (slots < 4 * (uint64_t)graph->node_count) slots *= 2;
-    simplifier self = {rewrite.to, WK_NEW(arena, wk_id, slots), slots - 1, 0, WK_NEW(arena, bool, slots)};
+    simplifier self = {rewrite.to, WK_NEW(arena, wk_id, slots), slots - 1, 0, WK_NEW(arena, bool, slots), 0};
     for (wk_id id = 0; id < graph->node_count; id++)
         rewrite.renamed[id] = settle(&self, wk_rewrite_keep(&rewrite, id));
     return wk_drop_dead(wk_rewrite_finish(&rewrite), arena);

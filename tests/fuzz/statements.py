@@ -24,8 +24,9 @@ KINDS = [
         -{x} ¦ {x}.abs() ¦ {x}.relu() ¦ {x}.sign() ¦ {x}.floor() ¦ {x}.round() ¦ {x}.trunc() ¦ {x}.frac()
         ~{x} ¦ {x}.exp() ¦ {x}.tanh() ¦ {x}.sigmoid() ¦ {x}.sin() ¦ {x}.cos() ¦ {x}.erf() ¦ {x}.abs().sqrt()
         {x}.log1p() ¦ {x}.log() ¦ {x}.rsqrt() ¦ {x}.reciprocal() ¦ {x}.square() ¦ {x}.isnan() ¦ {x}.isfinite()
-        {x}.nan_to_num(1, 2, 3) ¦ F.gelu({x}) ¦ F.silu({x}) ¦ F.hardswish({x}) ¦ F.leaky_relu({x}, 0.25)
-        F.softplus({x}) ¦ F.elu({x}.nan_to_num(1)) ¦ F.hardtanh({x}) ¦ {x}.logical_not() ¦ {x}.clone()
+        {x}.nan_to_num(1, 2, 3) ¦ F.gelu({x}) ¦ F.silu({x}) ¦ F.leaky_relu({x}, 0.25) ¦ {x}.clone()
+        F.elu({x}.nan_to_num(1)) ¦ F.hardtanh({x}.nan_to_num(1)) ¦ F.hardswish({x}.nan_to_num(1))
+        F.softplus({x}) ¦ {x}.logical_not()
         {x}.contiguous() ¦ {x}.detach() ¦ {x}.clamp({n}, {m}) ¦ {x}.to(torch.{dtype}) ¦ {x}.to(torch.{dtype})
         {x}.float() ¦ {x}.float() ¦ {x}.clamp_min({n}) ¦ {x} ** 2 ¦ {x} ** 3
         """,
@@ -220,11 +221,15 @@ class Operands(dict):
     def _matrix(self):
         return self.add_input([self.shape[-1], self["width"]])
 
+    def _kernels(self, outputs, inputs, sides):
+        """Whether a weight that is not finite meets the padding is unspecified."""
+        return f"{self.add_input([outputs, inputs, *[self.rng.choice(sides)] * 2])}.nan_to_num(1, 2, 3)"
+
     def _filters(self):
-        return self.add_input([self["width"], self["channels"], *[self.rng.choice((1, 2, 3, 3))] * 2])
+        return self._kernels(self["width"], self["channels"], (1, 2, 3, 3))
 
     def _depthwise(self):
-        return self.add_input([self["channels"], 1, *[self.rng.choice((1, 3, 5))] * 2])
+        return self._kernels(self["channels"], 1, (1, 3, 5))
 
     def _bound(self):
         return self.size + (self.rng.random() < 0.03)

@@ -136,3 +136,12 @@ def test_a_sum_of_slices_among_zeros_keeps_the_sign_of_zero(run, steps):
         return 1 / sum(padded[1:], padded[0])
 
     agree_exactly(run, [total], torch.tensor([[-0.0] * 4, [1.0, 2.0, 3.0, 4.0]]))
+
+
+def test_a_scatter_into_overlapping_windows_reaches_them_all(run):
+    def scatter(x):
+        windows = x.unfold(0, 3, 1)
+        return windows.select_scatter(x[:4] * 0, 1, 0), windows.slice_scatter(x.new_ones(4, 2), 1, 0, 2)
+
+    x = torch.arange(6.0)
+    assert [each.tolist() for each in run(scatter, x)] == [each.tolist() for each in scatter(x)]

@@ -77,6 +77,18 @@ def test_a_long_chain_on_the_device(link, length):
     assert_close(on_a_small_stack(drop_one_and_run_one), chain(x))
 
 
+def test_the_gradient_of_slices_of_slices():
+    def gradient(x):
+        inner = x = x.detach().requires_grad_()
+        for _ in range(2_000):
+            inner = inner[1:]
+        (inner.sum() + x[0] + x[1]).backward()
+        return x.grad.cpu()
+
+    x, device = torch.ones(2_010), wick.device()
+    assert_close(on_a_small_stack(lambda: gradient(x.to(device))), gradient(x))
+
+
 @pytest.mark.parametrize("length", [1_200, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_a_long_compiled_graph(length, fresh_dynamo):
     """Longer than Python's limit on recursion."""

@@ -69,11 +69,22 @@ def _written(name: str, base: Value, source: Value, arguments: Sequence[Any]) ->
     return ir.update(base, source, window.stride(), window.storage_offset())
 
 
+def _may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """A `_scatter` op keeps its base's strides, even those of `unfold`, and so writes to several places."""
+    reach = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return 0 not in shape
+        reach += stride * (size - 1)
+    return False
+
+
 def _register_inverses(name: str) -> None:
     packet = name.partition(".")[0]
 
     @lowers(f"{packet}_scatter", probe=full_size)
-    def scatter(base: Value, source: Value, *arguments: Any) -> Value:
+    def scatter(base: Value, source: Value, *arguments: Any, eager: Any) -> Value:
+        need(not _may_overlap(eager.shape, eager.strides), "a result whose elements share no memory")
         return _written(name, base, source, arguments)
 
     @lowers(f"{packet}_backward", probe=full_size)
