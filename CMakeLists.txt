@@ -29,6 +29,7 @@ endif()
 if(WICK_FUZZER)
   # Clang does not define the macro that takes blocks out of the pool, where the sanitizer knows their bounds.
   add_compile_options(-fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp -D__SANITIZE_ADDRESS__)
+  add_compile_options(-DWK_FUZZER -Wno-pass-failed -Wno-bitwise-conditional-parentheses)
 endif()
 if(WICK_COVERAGE)
   set(CMAKE_C_FLAGS_RELEASE "-O1")

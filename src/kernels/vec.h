@@ -7,8 +7,13 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef WK_FUZZER /* Clang takes many minutes to instrument one kernel with all its copies. */
+#define WK_INLINE static inline
+#define WK_UNROLL
+#else
 #define WK_INLINE static inline __attribute__((always_inline))
 #define WK_UNROLL _Pragma("GCC unroll 64")
+#endif
 
 #if defined(WK_BUILD_AVX512)
 #include "kernels/vec_avx512.h"

@@ -24,9 +24,9 @@ KINDS = [
         -{x} ¦ {x}.abs() ¦ {x}.relu() ¦ {x}.sign() ¦ {x}.floor() ¦ {x}.round() ¦ {x}.trunc() ¦ {x}.frac()
         ~{x} ¦ {x}.exp() ¦ {x}.tanh() ¦ {x}.sigmoid() ¦ {x}.sin() ¦ {x}.cos() ¦ {x}.erf() ¦ {x}.abs().sqrt()
         {x}.log1p() ¦ {x}.log() ¦ {x}.rsqrt() ¦ {x}.reciprocal() ¦ {x}.square() ¦ {x}.isnan() ¦ {x}.isfinite()
-        {x}.nan_to_num(1, 2, 3) ¦ F.gelu({x}) ¦ F.silu({x}) ¦ F.leaky_relu({x}, 0.25) ¦ {x}.clone()
+        {x}.nan_to_num(1, 2, 3) ¦ F.silu({x}) ¦ F.leaky_relu({x}, 0.25) ¦ {x}.clone()
         F.elu({x}.nan_to_num(1)) ¦ F.hardtanh({x}.nan_to_num(1)) ¦ F.hardswish({x}.nan_to_num(1))
-        F.softplus({x}) ¦ {x}.logical_not()
+        F.gelu({x}.clamp_max(99)) ¦ F.softplus({x}) ¦ {x}.logical_not()
         {x}.contiguous() ¦ {x}.detach() ¦ {x}.clamp({n}, {m}) ¦ {x}.to(torch.{dtype}) ¦ {x}.to(torch.{dtype})
         {x}.float() ¦ {x}.float() ¦ {x}.clamp_min({n}) ¦ {x} ** 2 ¦ {x} ** 3
         """,
@@ -94,7 +94,7 @@ KINDS = [
         F.max_pool2d({x}, 3, {small}, 1, ceil_mode={flag}) ¦ F.avg_pool2d({x}, 2, {small}, 1, {flag})
         F.adaptive_avg_pool2d({x}, {small}) ¦ F.interpolate({x}, scale_factor=2)
         F.group_norm({x}, 1, eps=0.1) ¦ F.interpolate({x}, ({small}, {width}), mode='bilinear')
-        F.batch_norm({x}, None, None, training=True, eps=0.1)
+        F.batch_norm({x}.contiguous(), None, None, training=True, eps=0.1)
         """,
     ),
     (

@@ -33,6 +33,16 @@ def steps(monkeypatch, capfd):
     return read
 
 
+def test_attention_without_a_batch_has_eagers_strides(run):
+    cases = [
+        lambda q, k, mask: attend(q.transpose(0, 1), k, k),
+        lambda q, k, mask: attend(q.transpose(0, 1), k, k, mask),
+        lambda q, k, mask: attend(q.transpose(0, 1), k, k, mask[0]),
+        lambda q, k, mask: attend(q.transpose(0, 1), k[:1], k[:1], enable_gqa=True),
+    ]
+    agree(run, cases, *variables((5, 3, 8), (3, 6, 8)), torch.randn(3, 5, 6), **CLOSE)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_fused_attention_and_its_gradients(run, dtype):
     cases = [

@@ -27,7 +27,17 @@ def attention(
     if is_plain and (output := dropped_attention.attend(*arguments, **options)) is not None:
         return output
     choice = cpu_kernel(aten("_fused_sdp_choice"))(*arguments, **options)  # reads only metadata
-    if choice != SDPBackend.FLASH_ATTENTION.value or not _is_well_formed(query, key, value, attn_mask):
+    is_fused = choice == SDPBackend.FLASH_ATTENTION.value
+    if (
+        is_fused
+        and query.dim() == key.dim() == value.dim() == 3
+        and (attn_mask is None or attn_mask.dim() <= 3)
+    ):
+        mask = attn_mask[None] if attn_mask is not None and attn_mask.dim() == 3 else attn_mask
+        return attention(query[None], key[None], value[None], mask, dropout_p, is_causal, **options).squeeze(
+            0
+        )
+    if not is_fused or not _is_well_formed(query, key, value, attn_mask):
         return call_composite(aten("scaled_dot_product_attention"), *arguments, **options)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
