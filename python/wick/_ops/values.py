@@ -113,7 +113,10 @@ class Value:
 
     @staticmethod
     def argument(leaf: int, meta: TensorMeta) -> Value:
-        need(len(meta.shape) <= _native.MAX_RANK and dtype_code(meta.dtype) is not None, "a plain tensor")
+        if dtype_code(meta.dtype) is None:
+            raise Unsupported(f"Wick lacks {meta.dtype}")
+        if len(meta.shape) > _native.MAX_RANK:
+            raise Unsupported(f"a tensor has more than {_native.MAX_RANK} dimensions")
         value = Value(None, meta.dtype, tuple(meta.shape))
         value.strides, value.leaf = tuple(meta.strides), leaf
         return value
