@@ -30,6 +30,8 @@ if(WICK_FUZZER)
   # Clang does not define the macro that takes blocks out of the pool, where the sanitizer knows their bounds.
   add_compile_options(-fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp -D__SANITIZE_ADDRESS__)
   add_compile_options(-DWK_FUZZER -Wno-pass-failed -Wno-bitwise-conditional-parentheses)
+  # Clang's check also reports NULL + 0, the end of an empty array. `make sanitize` has GCC's.
+  add_compile_options(-fno-sanitize=pointer-overflow)
 endif()
 if(WICK_COVERAGE)
   set(CMAKE_C_FLAGS_RELEASE "-O1")

@@ -86,7 +86,7 @@ fuzz-api: $(VENV)/.installed ## Run libFuzzer on the C API for MINUTES
 	$(CONFIGURE) -B build/fuzz -DCMAKE_C_COMPILER=clang -DWICK_PYTHON=OFF -DWICK_FUZZER=ON -DWICK_SANITIZE=address,undefined
 	$(COMPILE) build/fuzz --parallel $(JOBS) --target fuzz_api
 	mkdir -p build/fuzz/corpus
-	cd build/fuzz && ./fuzz_api corpus -max_len=256 -timeout=20 -max_total_time=$$((60 * $(MINUTES))) -print_final_stats=1
+	cd build/fuzz && ./fuzz_api corpus -max_len=256 -len_control=0 -timeout=20 -max_total_time=$$((60 * $(MINUTES))) -print_final_stats=1
 
 sweeps: build ## Run the tests marked slow: long sweeps, huge tensors and the soak
 	$(PYTEST) -m slow --ignore tests/models --ignore tests/examples $(ARGS)

@@ -5,6 +5,7 @@ that is built for several instruction sets counts once. Files for another proces
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -25,9 +26,11 @@ def counted_lines(build: Path) -> dict[tuple[str, int], bool]:
     ran: dict[tuple[str, int], bool] = defaultdict(bool)
     for report in subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines():
         for file in json.loads(report)["files"]:
-            name = file["file"].removeprefix(f"{ROOT}/")
+            name = os.path.relpath(build / file["file"], ROOT)  # ccache makes paths relative to the build
             for line in file["lines"] if name.startswith(CORE) else ():
                 ran[name, line["line_number"]] |= line["count"] > 0
+    if not ran:
+        sys.exit(f"{build} holds no counts; `make coverage` makes them")
     return ran
 
 

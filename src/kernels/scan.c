@@ -38,6 +38,11 @@ INLINE void add_exponential(state *line, double x) {
 
 INLINE bool seeks_maximum(wk_scan_kind kind) { return kind == WK_SCAN_MAX || kind == WK_SCAN_ARGMAX; }
 
+/* A new extreme is rare, so a predicted branch leaves no chain to hide. */
+INLINE bool seeks_extreme(wk_scan_kind kind) {
+    return seeks_maximum(kind) || kind == WK_SCAN_MIN || kind == WK_SCAN_ARGMIN;
+}
+
 INLINE double next_real(wk_scan_kind kind, state *line, double x, int64_t position) {
     if (kind == WK_SCAN_SUM) return line->real += x;
     if (kind == WK_SCAN_PRODUCT) return line->real *= x;
@@ -45,8 +50,8 @@ INLINE double next_real(wk_scan_kind kind, state *line, double x, int64_t positi
         add_exponential(line, x);
         return line->real + log1p(line->rest);
     }
-    if ((seeks_maximum(kind) ? x >= line->real : x <= line->real) || isnan(x))
-        line->real = x, line->position = position;
+    if (__builtin_expect(seeks_maximum(kind) ? x < line->real : x > line->real, true)) return line->real;
+    if (!isnan(line->real) || isnan(x)) line->real = x, line->position = position;
     return line->real;
 }
 
@@ -103,12 +108,12 @@ INLINE void scan_unit(wk_dtype dtype, wk_scan_kind kind, const scanning *job, in
         int64_t blocks = wk_ceil_div(inner, COLUMNS), column = unit % blocks * COLUMNS;
         bundle lines = {unit / blocks * length * inner + column, wk_min(COLUMNS, inner - column), 1};
         scan_bundle(dtype, kind, job, lines, columns);
-    } else if ((unit + 1) * ROWS <= job->along->outer) {
+    } else if (!seeks_extreme(kind) && (unit + 1) * ROWS <= job->along->outer) {
         state rows[ROWS];
         scan_bundle(dtype, kind, job, (bundle){unit * ROWS * length, ROWS, length}, rows);
     } else {
         state alone;
-        for (int64_t row = unit * ROWS; row < job->along->outer; row++)
+        for (int64_t row = unit * ROWS; row < wk_min((unit + 1) * ROWS, job->along->outer); row++)
             scan_bundle(dtype, kind, job, (bundle){row * length, 1, 0}, &alone);
     }
 }

@@ -4,6 +4,8 @@ import contextlib
 import gc
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -72,6 +74,7 @@ class Shaking(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
         self.generator = torch.Generator().manual_seed(seed)
+        self.cancels = seed % 4 == 3  # What is within rounding of zero may be zero.
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         floats = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.is_floating_point()]
@@ -88,7 +91,11 @@ class Shaking(TorchDispatchMode):
         sizes = [each.double().nan_to_num(0, 0, 0).abs() for each in (x, *sources) if each.numel()]
         scale = sizes[0] if is_exact else sizes[0] + (max(s.max() for s in sizes) if sources else 0.25)
         noise = torch.randn(x.shape, generator=self.generator, dtype=torch.float64)
-        x.data.add_((2 * torch.finfo(x.dtype).eps * scale * noise).to(x.dtype))
+        rounding = 2 * torch.finfo(x.dtype).eps * scale
+        if self.cancels:
+            x.data.masked_fill_(sizes[0].lt(rounding) & x.isfinite(), 0)
+        else:
+            x.data.add_((rounding * noise).to(x.dtype))
 
 
 def _moved(tensor):
@@ -124,6 +131,19 @@ def _geometry(name, x):
     return x.dtype, tuple(x.shape), None if name.endswith(".grad") else strides
 
 
+def _traced_geometry(program):
+    """A compiled graph's results have the strides of PyTorch's trace, which are not always eager's."""
+    if program.front_end not in ("compile", "dynamic"):
+        return {}
+    tensors = program.arguments()
+    try:
+        with FakeTensorMode() as mode, enable_python_dispatcher():
+            results = program.function()(*map(mode.from_tensor, tensors))
+    except programs.ERRORS:
+        return {}
+    return {name: _geometry(name, x) for name, x in zip(program.results, results, strict=True)}
+
+
 def _distance(a, b):
     same = (a == b) | (a.isnan() & b.isnan())
     distance = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
@@ -144,6 +164,8 @@ def _far(actual, expected):
 def _difference(program, actual, expected):
     """An element may stray as far as it does in eager when eager's roundings are disturbed."""
     misshapen = [name for name in actual if actual[name][0] != expected[name][0]]
+    traced = _traced_geometry(program) if misshapen else {}
+    misshapen = [name for name in misshapen if actual[name][0] != traced.get(name)]
     far = {name: _far(x, expected[name][1]) for name, (_, x) in actual.items() if name not in misshapen}
     for seed in range(SHAKES):
         far = {name: distance for name, distance in far.items() if distance.any()}

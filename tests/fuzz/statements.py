@@ -94,7 +94,7 @@ KINDS = [
         F.max_pool2d({x}, 3, {small}, 1, ceil_mode={flag}) ¦ F.avg_pool2d({x}, 2, {small}, 1, {flag})
         F.adaptive_avg_pool2d({x}, {small}) ¦ F.interpolate({x}, scale_factor=2)
         F.group_norm({x}, 1, eps=0.1) ¦ F.interpolate({x}, ({small}, {width}), mode='bilinear')
-        F.batch_norm({x}.contiguous(), None, None, training=True, eps=0.1)
+        F.batch_norm({x}, None, None, training=True, eps=0.1)
         """,
     ),
     (

@@ -62,6 +62,12 @@ def test_an_index_out_of_range_is_named(run, bad):
         run(lambda x, i: x.scatter_reduce(0, i, x, "amax"), torch.ones(4), torch.tensor([0, bad]))
 
 
+def test_indices_into_empty_slices_are_checked(on_device):
+    for function in (lambda x, i: x.index_select(0, i), lambda x, i: F.embedding(i, x)):
+        with pytest.raises(RuntimeError, match="out of"):
+            on_device(function, torch.ones(2, 0), torch.tensor([0, 2]))
+
+
 def test_a_row_for_each_hit_of_a_mask(on_device):
     mask = torch.tensor([[False, True, True], [False, False, True]])
     cases = [lambda x, m, y: (x.index_put((m,), y), x.index_put((m,), y[:, :1], accumulate=True))]

@@ -104,8 +104,14 @@ def _slice_index(x: Value, dim: int, index: Value, kind: type[Exception], wraps:
     return checked(ir.at_least_1d(index), dim, ir.at_least_1d(x).shape[dim], kind, wraps)
 
 
+def _need_elements(x: Value, index: Value) -> None:
+    """Eager checks these indices even if the result is empty, and an empty result here depends on nothing."""
+    need(x.count or not index.count, "elements to select from")
+
+
 @lowers("index_select")
 def index_select(x: Value, dim: int, index: Value) -> Value:
+    _need_elements(x, index)
     # Eager's error depends on which of its kernels it takes.
     index = _slice_index(x, dim, index, RuntimeError if ir.axis(x, dim) == 1 else IndexError)
     taken = ir.take_slices(ir.at_least_1d(x), dim, index)
@@ -242,6 +248,7 @@ def put(x: Value, index: Value, source: Value, accumulate: bool) -> Value:
 
 @lowers("embedding")
 def embedding(weight: Value, index: Value) -> Value:
+    _need_elements(weight, index)
     return ir.take_slices(weight, 0, checked(index, 0, weight.shape[0], IndexError))
 
 
