@@ -78,7 +78,7 @@ class FirstMachine:
 def run(options: Options) -> Section:
     from bench.report import duration, table
 
-    section, rows = Section("Many machines: a projection"), []
+    section, rows = Section("Many machines: a projection (`projection`)"), []
     try:
         for split in SPLITS:
             for machines in MACHINES:

@@ -182,7 +182,7 @@ def measure(options: Options, failures: dict[str, str]) -> dict[str, dict[str, f
 def run(options: Options) -> Section:
     from bench.report import duration, table
 
-    section, failures = Section("Tensor parallelism"), dict[str, str]()
+    section, failures = Section("Tensor parallelism (`tensor_parallel`)"), dict[str, str]()
     try:
         medians = measure(options, failures)
     except WorkerError as error:

@@ -26,7 +26,7 @@ KINDS = [
         {x}.log1p() ¦ {x}.log() ¦ {x}.rsqrt() ¦ {x}.reciprocal() ¦ {x}.square() ¦ {x}.isnan() ¦ {x}.isfinite()
         {x}.nan_to_num(1, 2, 3) ¦ F.silu({x}) ¦ F.leaky_relu({x}, 0.25) ¦ {x}.clone()
         F.elu({x}.nan_to_num(1)) ¦ F.hardtanh({x}.nan_to_num(1)) ¦ F.hardswish({x}.nan_to_num(1))
-        F.gelu({x}.clamp_max(99)) ¦ F.softplus({x}) ¦ {x}.logical_not()
+        F.gelu({x}.clamp(-5, 99)) ¦ F.softplus({x}) ¦ {x}.logical_not()
         {x}.contiguous() ¦ {x}.detach() ¦ {x}.clamp({n}, {m}) ¦ {x}.to(torch.{dtype}) ¦ {x}.to(torch.{dtype})
         {x}.float() ¦ {x}.float() ¦ {x}.clamp_min({n}) ¦ {x} ** 2 ¦ {x} ** 3
         """,
