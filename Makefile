@@ -29,7 +29,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
 COMPILE := $(BIN)/cmake --build
 WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheels
 # A copy of the package around the extension of another build.
-stage = rm -rf $(1)/python && mkdir $(1)/python && cp -r python/wick $(1)/python && \
+stage = rm -rf $(1)/python && mkdir $(1)/python && cp -r python/wick $(1)/python && rm -f $(1)/python/wick/*.so && \
 	$(BIN)/cmake --install $(1) --component python --prefix $(1)/python
 
 .PHONY: help demo test lint format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api sweeps tsan coverage conformance models opinfo bench wheel build clean configure cross-compiler
@@ -106,6 +106,7 @@ coverage: $(VENV)/.installed ## Measure how many lines of the C core the tests r
 	$(call stage,build/coverage)
 	find build/coverage -name '*.gcda' -delete
 	PYTHONPATH=$(CURDIR)/build/coverage/python $(BIN)/pytest -m '' tests/stress/test_allocations.py
+	$(CTEST) build/coverage --tests-regex 'test_(runtime|team)$$'
 	$(BIN)/python scripts/line_coverage.py build/coverage --allocations
 	$(CTEST) build/coverage
 	PYTHONPATH=$(CURDIR)/build/coverage/python $(PYTEST) $(ARGS)

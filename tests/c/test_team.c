@@ -1,4 +1,5 @@
 /* Every task runs exactly once, whatever the threads do. */
+#include "base/memory.h"
 #include "check.h"
 #include <pthread.h>
 
@@ -33,6 +34,10 @@ static void *run_teams(void *unused) {
 }
 
 int main(void) {
+    wk_fail_allocation_after(0);
+    wk_with_team(2, run_jobs, &(tally){.threads = 1});
+    CHECK(!wk_fail_allocation_after(-1), "the team took no memory");
+
     pthread_t other;
     CHECK(pthread_create(&other, NULL, run_teams, NULL) == 0, "no thread");
     run_teams(NULL);

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import wick
 from wick import _native, spmd
+from wick._device.capture import Capture
 from wick.spmd import _devices
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -198,3 +199,31 @@ def test_the_debugging_tools(tmp_path):
     assert "barrier" in str(persist(wick.explain, lambda: (x + 1).sum().item())).lower()
     with contextlib.redirect_stdout(None):
         assert persist(profiled)[0, 0] == 9
+
+
+def test_labelled_steps_and_pieces(monkeypatch):
+    def rotated(x):
+        return x * 3 + torch.cat([-x[:, 24:], x[:, :24]], 1) * x
+
+    monkeypatch.setenv("WICK_DEBUG", "times")
+    x = torch.randn(5, 48)
+    assert_close(read(persist(rotated, moved(x))), [rotated(x)])
+
+
+def test_the_memory_plan_of_a_long_program():
+    x = torch.randn(3)
+    actual = moved(x)
+    for _ in range(2100):
+        actual = persist(actual.cummax, 0).values
+    assert_close(read(actual), [x.cummax(0).values])
+
+
+def test_capturing_pending_work():
+    pending = persist(moved(torch.ones(3)).exp)
+    assert persist(Capture, [pending]).outline() == ("f32[3] aten::exp",)
+    assert_close(read(pending), [torch.ones(3).exp()])
+
+
+def test_joining_other_processes():
+    assert persist(_devices.configure, 2, 0, object()).count == 2
+    persist(_devices.configure, 1)
