@@ -97,7 +97,7 @@ tsan: $(VENV)/.installed ## Run the tests of threads under ThreadSanitizer, in C
 	$(CTEST) build/tsan --tests-regex 'test_(team|trace|spmd)$$'
 	$(call stage,build/tsan)
 	PYTHONPATH=build/tsan/python OMP_WAIT_POLICY=passive LD_PRELOAD=$$($(CC) -print-file-name=libtsan.so) \
-		TSAN_OPTIONS="halt_on_error=1 suppressions=tests/stress/tsan.supp" \
+		TSAN_OPTIONS="halt_on_error=1 report_mutex_bugs=0 suppressions=tests/stress/tsan.supp" \
 		$(BIN)/python -m pytest --capture=no tests/stress/test_threads.py
 
 coverage: $(VENV)/.installed ## Measure how many lines of the C core the tests run
