@@ -79,8 +79,8 @@ def layer_call(generator):
             lambda x: F.conv1d(x[:, :, 0], weight[:, :, 0], padding=1),
             lambda x: F.max_pool2d(x, 3, 2, 1),
             lambda x: F.avg_pool2d(x, 3, 1, 1),
-            # For some layouts of a single image, eager's gradient mixes up the elements.
-            lambda x: F.batch_norm(x, torch.zeros(channels), torch.ones(channels)) if batch > 1 else -x,
+            # For some layouts with a dimension of size 1, eager's gradient mixes up the elements.
+            lambda x: -x if 1 in x.shape else F.batch_norm(x, torch.zeros(channels), torch.ones(channels)),
             lambda x: F.interpolate(x, scale_factor=2),
             lambda x: torch.cat([x, x.softmax(1)], 1),
             lambda x: x.mean((2, 3), keepdim=True) * x,
@@ -111,6 +111,14 @@ def test_elementwise_ops():
 
 def test_layers():
     check(layer_call, seed=0, count=100)
+
+
+def test_the_order_among_strides_of_dimensions_of_size_one_counts():
+    """With the first and third strides equal, eager would take this for channels-last."""
+    x = torch.randn(50).as_strided((1, 7, 1, 2), (112, 2, 224, 28)).requires_grad_()
+    with OpChecker() as checker:
+        F.max_pool2d(x, 3, 2, 1).sum().backward()
+    assert checker.faults == [] and checker.checked[torch.ops.aten.max_pool2d_with_indices_backward.default]
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def restride(like: TensorMeta, shape: Shape) -> Shape:
         if like.strides[dim] != like_last:
             like_last = like.strides[dim]
             is_dense = like_last == like_extent or (like_last < like_extent and like.shape[dim] == 1)
-            last = extent if is_dense else extent + 1
+            last = extent if is_dense else max(extent, last) + 1
         strides[dim] = last
         if like.shape[dim] > 1 and last:
             extent, like_extent = last * shape[dim], like_last * like.shape[dim]
