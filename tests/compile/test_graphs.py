@@ -78,6 +78,42 @@ def test_as_strided_reaches_beyond_an_input_that_is_a_view():
     assert compiled(lambda x: x.as_strided((4,), (5,), 1) + 1)(whole[8:10]).tolist() == [2, 7, 12, 17]
 
 
+def test_as_strided_reaches_beyond_a_scatter_into_a_view():
+    def function(x):
+        once = torch.slice_scatter((x * 2)[4:12], x[:2], 0, 1, 3)
+        return torch.slice_scatter(once, x[5:6], 0, 6, 7)[2:].as_strided((6,), (3,), 1) + 1
+
+    check(function, torch.arange(20.0), fallbacks={"aten::slice_scatter": 2})
+
+
+SCATTERS = {
+    "slice_scatter": lambda x: torch.slice_scatter(x, x[:1] + 100, 0, 1, 2),
+    "select_scatter": lambda x: torch.select_scatter(x, x[0] + 100, 0, 1),
+    "diagonal_scatter": lambda x: torch.diagonal_scatter(x, x[0] + 100),
+    "copy": lambda x: torch.ops.aten.copy(x, x + 100),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERS)
+def test_as_strided_counts_from_the_storage_that_a_scatter_keeps(name):
+    def window(x):
+        return SCATTERS[name](x).as_strided((3,), (3,), 1) + 1
+
+    whole = torch.arange(24.0).view(8, 3)
+    assert compiled(window)(whole[2:5]).tolist() == window(whole[2:5]).tolist()
+    assert compiled(lambda x: window((x * 2)[2:5]))(whole).tolist() == window((whole * 2)[2:5]).tolist()
+
+
+def test_as_strided_leaves_writes_to_other_tensors_compiled():
+    def function(x, y):
+        x = x.clone()
+        x[2:4].zero_()
+        return x + 1, (y * 2).as_strided((2, 2), (3, 1)) + 1
+
+    check(function, torch.randn(6), torch.randn(6))
+    assert counter("executions") == 1
+
+
 def test_a_view_that_changes_the_dtype():
     check(lambda x: (x + 1).view(torch.int32) >> 23, torch.randn(6))
 

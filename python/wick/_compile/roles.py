@@ -12,8 +12,18 @@ from wick._compile import builder, draws, nodes, strided
 from wick._compile.region import Region
 from wick._compile.template import is_arithmetic
 
+aten = torch.ops.aten
+
 # The builder lowers them itself.
-_WITHOUT_RULES = (*strided.OPS, torch.ops.aten.narrow.default)
+_WITHOUT_RULES = (*strided.OPS, aten.narrow.default)
+# In eager they copy their first argument's whole storage, which the trace need not show.
+_KEEP_STORAGE = (
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+    aten.copy.default,
+)
 
 
 class Role(Enum):
@@ -28,10 +38,10 @@ class Role(Enum):
 
 def assign(region: Region, refused: Collection[Node]) -> dict[Node, Role]:
     roles = dict.fromkeys(region.inputs, Role.INPUT)
-    addresses_storage = any(node.target in strided.OPS for node in region.nodes)
+    foreign = _addressed_foreign_storages(region)
     lowers, sizes = _Trials(region), region.size_inputs()
     for node in region.nodes:
-        if node in refused or (addresses_storage and _keeps_foreign_storage(node)):
+        if node in refused or node in foreign:
             roles[node] = Role.PYTHON
         elif is_arithmetic(node) and node.all_input_nodes and sizes.issuperset(node.all_input_nodes):
             roles[node] = Role.FLOATING
@@ -60,9 +70,34 @@ def _role(node: Node, roles: dict[Node, Role], lowers: "_Trials") -> Role:
     return Role.FLOATING if nodes.is_view(node) else Role.COMPILED
 
 
-def _keeps_foreign_storage(node: Node) -> bool:
-    """Whether the result, as the scatter ops' may, copies memory around its argument that no program has."""
+def _addressed_foreign_storages(region: Region) -> set[Node]:
+    """The nodes that hand memory which no program has on to an op that addresses it."""
+    addressing = [node for node in region.nodes if node.target in strided.OPS]
+    if not addressing:
+        return set()
+    foreign: set[Node] = set()
+    for node in region.nodes:
+        if _has_gaps(node) or (
+            node.target in _KEEP_STORAGE and _may_be_part(nodes.first_input(node), foreign)
+        ):
+            foreign.add(node)
+    found = {node for node in addressing if _has_gaps(node)}
+    pending = [nodes.first_input(node) for node in addressing]
+    while pending:
+        node = nodes.owner(pending.pop())
+        if node in foreign and node not in found:
+            found.add(node)
+            pending += node.all_input_nodes[:1]
+    return found
+
+
+def _has_gaps(node: Node) -> bool:
+    """Whether the trace shows that the node makes more memory than its elements take."""
     return nodes.is_tensor(node) and not nodes.is_view(node) and not nodes.fills_storage(nodes.example(node))
+
+
+def _may_be_part(node: Node, foreign: Collection[Node]) -> bool:
+    return node.op == "placeholder" or nodes.is_view(node) or node in foreign
 
 
 def _storage_is_compiled(node: Node, roles: dict[Node, Role]) -> bool:
