@@ -251,3 +251,19 @@ def test_a_buffer_that_is_still_needed_is_not_overwritten(device):
     doubled, snapshot = x * 2, x.clone()
     x.add_(5)
     assert (x[0].item(), doubled[0].item(), snapshot[0].item()) == (6, 2, 1)
+
+
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda x: torch.slice_scatter(x, x[:1] + 100, 0, 1, 2),
+        lambda x: torch.select_scatter(x, x[0] + 100, 0, 1),
+        lambda x: torch.diagonal_scatter(x, x.diagonal() + 100),
+        lambda x: torch.ops.aten.copy(x, x + 100),
+    ],
+)
+def test_a_scatter_into_a_view_keeps_the_storage_around_it(device, scatter):
+    whole = torch.arange(24.0).view(8, 3)
+    actual, expected = scatter(whole.to(device)[2:5, :2]), scatter(whole[2:5, :2])
+    assert (actual.stride(), actual.storage_offset()) == (expected.stride(), expected.storage_offset())
+    assert_equal(actual.as_strided((24,), (1,), 0), expected.as_strided((24,), (1,), 0))

@@ -24,6 +24,8 @@ Kwargs = Mapping[str, Any]
 _CPU_VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
 # These alias their argument although their schemas don't say so.
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split.Tensor", "unsafe_split_with_sizes", "lift"})
+# Their result lies in a copy of their first argument's whole storage.
+_KEEP_STORAGE = ("slice_scatter", "select_scatter", "diagonal_scatter", "copy")
 # How the names start of composite ops that read memory themselves, or refuse a device that they don't know.
 _CPU_ONLY_COMPOSITES = (
     *("_nnpack_spatial", "mkldnn_convolution", "_grid_sampler_2d_cpu", "linalg_lstsq"),
@@ -66,6 +68,8 @@ def install(library: Library, everything: Library) -> None:
         if name not in kernels:
             kernel = _native.Kernel(name, recipes.lower_call, _run, name in _SEE_NEGATION)
             kernels[name] = ledger.KERNELS[name] = kernel
+    for name in _KEEP_STORAGE:
+        kernels[name] = _keeping_storage(name, kernels[name])
     for name, function in kernels.items():
         library.impl(name, function, "PrivateUse1")
     for name, function in (differentiable | cells.KERNELS).items():
@@ -97,6 +101,17 @@ def _recorded_ops() -> Iterator[str]:
             op = aten(name)
             if _ops.has_rule(op) and not op.is_view and torch.Tag.inplace_view not in op.tags:
                 yield name
+
+
+def _keeping_storage(name: str, recorded: Callable[..., Any]) -> Callable[..., Any]:
+    """A recorded result has only its own elements, so a part of a storage takes PyTorch's composite."""
+
+    def kernel(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_whole = tensor.storage_offset() == 0 and tensor.nbytes == tensor.untyped_storage().nbytes()
+        return (recorded if is_whole else private.cpu_kernel(aten(name)))(tensor, *args, **kwargs)
+
+    private.hide_from_dynamo(kernel, callees_too=True)
+    return kernel
 
 
 def _run_any(op: private.OpOverload, *args: Any, **kwargs: Any) -> Any:
