@@ -47,7 +47,7 @@ class Sizes:
 
     def _measured(self, work: Callable[[Engine, Callable[..., Any]], Tensor]) -> tuple[float, float, Any]:
         """The seconds in all, those that Wick spent compiling, and the result."""
-        before = _compile_seconds() if self.call and self.runner != "eager" else 0.0
+        before = _compile_seconds() if self.call is not None and self.runner != "eager" else 0.0
         start = time.perf_counter()
         engine, call = self._set_up()
         with engine.no_grad():
