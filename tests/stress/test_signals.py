@@ -96,21 +96,22 @@ def test_a_handler_of_the_users_does_not_stop_a_program(press_ctrl_c):
 
 
 def test_forks_and_an_exit_while_another_thread_computes():
-    """The children check their values without a parallel op of PyTorch's, which would hang there."""
+    """The children avoid what hangs PyTorch there: a parallel op, and the guards of the thread's function."""
     script = """
         import os, threading, time, torch, wick
         x, device = torch.ones(300, 300), wick.device()
-        compiled = torch.compile(lambda x: (x @ x).sum(0), backend="wick")
+        ours = torch.compile(lambda x: (x @ x).sum(0), backend="wick")
+        threads = torch.compile(lambda x: (x @ x).sum(0), backend="wick")
 
-        def both():
+        def both(compiled=ours):
             moved = x.to(device)
             return compiled(x)[0].item(), (moved @ moved).sum(0)[0].item()
 
         def keep_busy():
             while True:
-                both()
+                both(threads)
 
-        assert both() == (90_000, 90_000)
+        assert both() == both(threads) == (90_000, 90_000)
         pending = x.to(device) * 3
         threading.Thread(target=keep_busy, daemon=True).start()
         for _ in range(8):
