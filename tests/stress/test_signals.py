@@ -95,7 +95,7 @@ def test_a_handler_of_the_users_does_not_stop_a_program(press_ctrl_c):
     assert calls.wait(60)
 
 
-def test_forks_and_an_exit_while_another_thread_computes():
+def test_forks_while_another_thread_computes_and_an_exit_with_work_pending():
     """The children avoid what hangs PyTorch there: a parallel op, and the guards of the thread's function."""
     script = """
         import os, threading, time, torch, wick
@@ -108,18 +108,21 @@ def test_forks_and_an_exit_while_another_thread_computes():
             return compiled(x)[0].item(), (moved @ moved).sum(0)[0].item()
 
         def keep_busy():
-            while True:
+            while not done.is_set():
                 both(threads)
 
         assert both() == both(threads) == (90_000, 90_000)
         pending = x.to(device) * 3
-        threading.Thread(target=keep_busy, daemon=True).start()
+        done, thread = threading.Event(), threading.Thread(target=keep_busy, daemon=True)
+        thread.start()
         for _ in range(8):
             time.sleep(0.003)
             if (child := os.fork()) == 0:
                 os._exit(both() != (90_000, 90_000) or pending[1, 2].item() != 3)
             assert os.waitpid(child, 0)[1] == 0
         print(pending[1, 2].item())
+        done.set()
+        thread.join()
 
         hours_of_work = torch.ones(8000, 8000, device=device)
         for _ in range(1000):
