@@ -16,13 +16,10 @@ aten = torch.ops.aten
 
 # The builder lowers them itself.
 _WITHOUT_RULES = (*strided.OPS, aten.narrow.default)
-# In eager they copy their first argument's whole storage, which the trace need not show.
+# The trace need not show the storage that these keep.
 _KEEP_STORAGE = (
-    aten.slice_scatter.default,
-    aten.select_scatter.default,
-    aten.diagonal_scatter.default,
+    *(getattr(aten, name).default for name in _ops.KEEP_STORAGE),
     aten.as_strided_scatter.default,
-    aten.copy.default,
 )
 
 

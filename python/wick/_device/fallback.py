@@ -171,7 +171,7 @@ class _Loans:
         if storage not in self._owners:
             # Memory that the op's author still holds could change later, so it is copied.
             is_ours = storage.resizable() and storage_use_count(storage) == 2
-            is_whole = result.storage_offset() == 0 and result.nbytes == storage.nbytes()
+            is_whole = transfers.is_whole(result)
             whole = result if is_whole else torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
             adopted = _native.device_upload(whole, is_ours, self._device.index)
             self._owners[storage] = adopted.untyped_storage()

@@ -24,8 +24,6 @@ Kwargs = Mapping[str, Any]
 _CPU_VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
 # These alias their argument although their schemas don't say so.
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split.Tensor", "unsafe_split_with_sizes", "lift"})
-# Their result lies in a copy of their first argument's whole storage.
-_KEEP_STORAGE = ("slice_scatter", "select_scatter", "diagonal_scatter", "copy")
 # How the names start of composite ops that read memory themselves, or refuse a device that they don't know.
 _CPU_ONLY_COMPOSITES = (
     *("_nnpack_spatial", "mkldnn_convolution", "_grid_sampler_2d_cpu", "linalg_lstsq"),
@@ -68,7 +66,7 @@ def install(library: Library, everything: Library) -> None:
         if name not in kernels:
             kernel = _native.Kernel(name, recipes.lower_call, _run, name in _SEE_NEGATION)
             kernels[name] = ledger.KERNELS[name] = kernel
-    for name in _KEEP_STORAGE:
+    for name in _ops.KEEP_STORAGE:
         kernels[name] = _keeping_storage(name, kernels[name])
     for name, function in kernels.items():
         library.impl(name, function, "PrivateUse1")
@@ -105,10 +103,10 @@ def _recorded_ops() -> Iterator[str]:
 
 def _keeping_storage(name: str, recorded: Callable[..., Any]) -> Callable[..., Any]:
     """A recorded result has only its own elements, so a part of a storage takes PyTorch's composite."""
+    composite = private.cpu_kernel(aten(name))
 
     def kernel(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_whole = tensor.storage_offset() == 0 and tensor.nbytes == tensor.untyped_storage().nbytes()
-        return (recorded if is_whole else private.cpu_kernel(aten(name)))(tensor, *args, **kwargs)
+        return (recorded if transfers.is_whole(tensor) else composite)(tensor, *args, **kwargs)
 
     private.hide_from_dynamo(kernel, callees_too=True)
     return kernel

@@ -29,6 +29,11 @@ def empty(
         raise TypeError(f"the device has no tensors of {dtype}") from None
 
 
+def is_whole(tensor: torch.Tensor) -> bool:
+    """Whether the tensor starts where its storage does, and is as large."""
+    return int(tensor.storage_offset()) == 0 and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
 def placed_like(like: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
     """A tensor on `storage`, of either side, with the dtype, geometry and lazy signs of `like`."""
     if is_device(storage.device):

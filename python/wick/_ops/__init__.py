@@ -10,8 +10,10 @@ from wick._ops.faults import describe_fault
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
 from wick._ops.lowering import lower
 from wick._ops.registry import has_rule
+from wick._ops.rules.views import KEEP_STORAGE
 
 __all__ = [
+    "KEEP_STORAGE",
     "OFFSET",
     "SEED",
     "TORCH_DTYPES",

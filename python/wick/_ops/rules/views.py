@@ -79,6 +79,11 @@ def _may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
+# In eager their result lies in a copy of the first argument's whole storage. A rule's has only its own
+# elements, so each front end sees to the calls where that shows.
+KEEP_STORAGE = ("slice_scatter", "select_scatter", "diagonal_scatter", "copy")
+
+
 def _register_inverses(name: str) -> None:
     packet = name.partition(".")[0]
 
