@@ -9,9 +9,9 @@ from types import ModuleType
 from wick import metrics
 from wick._debug.explanation import explain
 from wick._debug.profiler import profile
-from wick._device import device, sync
+from wick._device import device, set_precision, sync
 
-__all__ = ["device", "explain", "metrics", "profile", "sync"]
+__all__ = ["device", "explain", "metrics", "profile", "set_precision", "sync"]
 
 
 def __getattr__(name: str) -> ModuleType:

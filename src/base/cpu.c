@@ -37,6 +37,14 @@ bool wk_has_bfloat16_dot(void) {
 #endif
 }
 
+bool wk_has_byte_dot(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_supports("avx512vnni");
+#else
+    return wk_os_reports_byte_dot();
+#endif
+}
+
 wk_status wk_isa_choose(const char *name, wk_isa *isa, wk_error *error) {
     if (!name) name = getenv("WICK_ISA");
     bool wants_best = !name || !*name;

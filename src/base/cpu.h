@@ -17,6 +17,8 @@ const char *wk_isa_name(wk_isa isa);
 bool wk_isa_supported(wk_isa isa);
 /* Whether AVX-512 or NEON comes with its dot product of bfloat16 pairs. */
 bool wk_has_bfloat16_dot(void);
+/* The same for its dot product of bytes. */
+bool wk_has_byte_dot(void);
 /* The instruction set called `name`; for NULL the one that WICK_ISA names, or else the machine's best. */
 wk_status wk_isa_choose(const char *name, wk_isa *isa, wk_error *error);
 

@@ -129,3 +129,11 @@ bool wk_os_reports_bfloat16(void) {
     return false;
 #endif
 }
+
+bool wk_os_reports_byte_dot(void) {
+#if defined(__aarch64__) && defined(HWCAP_ASIMDDP)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
+}

@@ -5,6 +5,7 @@
 
 #include "base/arena.h"
 #include "base/dtype.h"
+#include "base/precision.h"
 #include "base/shape.h"
 #include "ir/ops.h"
 
@@ -44,6 +45,7 @@ typedef struct {
     wk_id operands[WK_MAX_OPERANDS];
     const int64_t *attributes;
     unsigned epilogue;         /* WK_WITH_ bits; only the epilogue pass sets this and `formula` */
+    wk_precision precision;    /* of a matmul or convolution */
     wk_id origin;              /* the node of the caller's graph that this one came from */
     const wk_formula *formula; /* ends the epilogue, or is NULL */
     int source;                /* the front end's number for the line of the user's that made it, or 0 */

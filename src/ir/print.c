@@ -31,7 +31,8 @@ static void print_attributes(wk_text *text, const wk_graph *graph, const wk_node
 
 void wk_print_op(wk_text *text, const wk_node *node) {
     static const char *const parts[] = {"bias", "scale_shift", "residual", "clamp"};
-    wk_text_add(text, "%s", wk_ops[node->op].name);
+    static const char *const precisions[WK_PRECISION_COUNT] = {"", ".bf16", ".int8", ".int4"};
+    wk_text_add(text, "%s%s", wk_ops[node->op].name, precisions[node->precision]);
     for (int i = 0; i < WK_COUNT_OF(parts); i++)
         if (node->epilogue >> i & 1) wk_text_add(text, "+%s", parts[i]);
     for (int i = 0; node->formula && i < node->formula->term_count; i++) {

@@ -47,6 +47,7 @@ static wk_product conv_product(const wk_conv *conv, bool forward) {
         .epilogue_group = written / conv->groups,
         .few_channels = forward && wk_conv_reads_planar(conv),
         .planar = forward && conv->planar_input,
+        .precision = conv->precision,
     };
 }
 

@@ -11,6 +11,7 @@ typedef struct {
     int64_t a_strides[3], b_strides[3];
     wk_dtype half; /* WK_F16 or WK_BF16 if `b` holds that in place of floats; else 0 */
     bool half_a;   /* `a` does too */
+    wk_precision precision;
 } wk_gemm;
 
 wk_kernel_needs wk_gemm_needs(const wk_gemm *gemm, wk_target target);

@@ -42,6 +42,11 @@ wk_graph *wk_attach_epilogues(const wk_graph *graph, wk_arena *arena);
 /* Moves every `require` to the front, so that inputs can be overwritten once nothing can fail. */
 const wk_graph *wk_hoist_checks(const wk_graph *graph, wk_arena *arena);
 
+/* Not a pass, since it changes results: lets the graph's products lose accuracy, in place. `weights` has a
+ * wk_precision for each input: what a product may do with that as its weight, or WK_FULL_PRECISION if it is
+ * no weight. Other products get `for_all`. `scratch` has a byte for each node. */
+void wk_reduce_precision(wk_graph *graph, const uint8_t *weights, wk_precision for_all, uint8_t *scratch);
+
 /* Splits off what depends only on the frozen inputs. Both parts take all the inputs, and `rest` then takes
  * the outputs of `prelude`, which are row-major. The two are empty graphs that have no escape. */
 wk_status wk_split_frozen(const wk_graph *graph, const bool *frozen, wk_graph *prelude, wk_graph *rest,

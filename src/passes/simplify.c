@@ -20,7 +20,7 @@ typedef struct {
 static wk_id settle(simplifier *self, wk_id id);
 
 static bool same_node(const wk_node *a, const wk_node *b) {
-    return a->op == b->op && a->attribute_count == b->attribute_count &&
+    return a->op == b->op && a->precision == b->precision && a->attribute_count == b->attribute_count &&
            memcmp(a->operands, b->operands, sizeof(wk_id) * (size_t)a->operand_count) == 0 &&
            memcmp(a->attributes, b->attributes, sizeof(int64_t) * (size_t)a->attribute_count) == 0;
 }
@@ -250,7 +250,9 @@ static wk_id simplify_matmul(simplifier *self, const wk_node *matmul) {
         !wk_map_to_root(self->graph, matmul->operands[1], &shape, &map))
         return WK_NO_VALUE;
     wk_id operands[] = {matmul->operands[0], add_view(self, cast->operands[0], &shape, &map)};
-    return settle(self, wk_graph_add(self->graph, WK_OP_matmul, 2, operands, 0, NULL));
+    wk_id id = wk_graph_add(self->graph, WK_OP_matmul, 2, operands, 0, NULL);
+    self->graph->nodes[id].precision = matmul->precision;
+    return settle(self, id);
 }
 
 static wk_id apply_rules(simplifier *self, const wk_node *node) {

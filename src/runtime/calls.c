@@ -108,6 +108,7 @@ static void prepare_gemm(wk_step *step, const wk_graph *graph, const arrays *all
     wk_dtype weight = graph->nodes[all->node->operands[1]].dtype;
     if (weight != WK_F32) step->gemm.half = weight;
     step->gemm.half_a = graph->nodes[all->node->operands[0]].dtype != WK_F32;
+    step->gemm.precision = all->node->precision;
     step->needs = wk_gemm_needs(&step->gemm, target);
     step->run = run_gemm;
     step->pack = pack_gemm;
@@ -126,7 +127,8 @@ static void prepare_conv(wk_step *step, const arrays *all, wk_target target) {
     *conv = (wk_conv){.batch = all->shapes[input]->sizes[0],
                       .groups = node->attributes[WK_CONV_GROUPS],
                       .in_channels = all->shapes[input]->sizes[1],
-                      .out_channels = all->shapes[output]->sizes[1]};
+                      .out_channels = all->shapes[output]->sizes[1],
+                      .precision = node->precision};
     for (int axis = 0; axis < 2; axis++) {
         conv->in_size[axis] = all->shapes[input]->sizes[2 + axis];
         conv->out_size[axis] = all->shapes[output]->sizes[2 + axis];

@@ -40,6 +40,7 @@ size_t wk_fragment_bytes(const wk_fragment *fragment) {
 
 void wk_fragment_release(wk_fragment *fragment) {
     if (!fragment || atomic_fetch_sub(&fragment->references, 1) > 1) return;
+    wk_fragment_release(fragment->next_variant);
     wk_arena_free(&fragment->arena);
     wk_free(fragment);
 }
@@ -129,7 +130,8 @@ static wk_status record_call(const wk_call *call, wk_value **values, wk_trace_er
     for (int i = 0; i < call->write_count; i++) reshape_ahead(call->writes[i].window);
     while (held < graph->input_count && (status = read_operand(call, held, &values[held], error)) == WK_OK)
         held++;
-    if (status == WK_OK && !wk_record_fragment(call->fragment, values, values + held))
+    wk_fragment *fragment = wk_fragment_for(call);
+    if (status == WK_OK && !(fragment && wk_record_fragment(fragment, values, values + held)))
         status = wk_trace_no_memory(error);
     if (status == WK_OK) {
         status = make_writes(call, values, values + held, error);

@@ -25,6 +25,8 @@ struct wk_fragment {
     const char *name; /* may be NULL */
     wk_arena arena;
     wk_graph *graph;
+    const uint8_t *weights;    /* of a variant: the wk_precision of each operand */
+    wk_fragment *next_variant; /* it holds a reference */
 };
 
 typedef struct wk_record wk_record;
@@ -101,6 +103,7 @@ struct wk_storage {
     wk_value *value;  /* covers the storage; NULL until it is first used */
     wk_map placement; /* dense, from the value's elements to the storage's */
     wk_mark *marks;
+    wk_precision precision; /* of the products that have it as their weight */
 };
 
 typedef struct {
@@ -188,6 +191,11 @@ void wk_marks_drop(wk_storage *storage);
 static inline bool wk_storage_may_be_split(const wk_storage *storage) {
     return storage->marks || (storage->value && storage->value->sharding != WK_REPLICATED);
 }
+
+/* precision.c */
+
+/* The call's fragment, or its variant for the operands' precisions; NULL when out of memory. */
+wk_fragment *wk_fragment_for(const wk_call *call);
 
 /* shards.c */
 

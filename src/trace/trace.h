@@ -41,6 +41,10 @@ wk_status wk_storage_new(uint64_t bytes, wk_storage **result, wk_address *addres
 /* Never waits, and needs nothing from the host. */
 void wk_storage_release(wk_storage *storage);
 
+/* Lets the products that are recorded from now on lose accuracy, if they have this storage as their weight.
+ */
+wk_status wk_trace_set_precision(wk_address address, wk_precision precision, wk_trace_error *error);
+
 /* Recording */
 
 typedef struct wk_fragment wk_fragment;

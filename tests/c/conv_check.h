@@ -85,6 +85,8 @@ static inline void check_direction(wk_conv conv, bool forward, bool non_finite) 
     int64_t taps = sizes[2] * sizes[3], source_count = forward ? input_count(&conv) : output_count(&conv);
     memcpy(conv.weight_strides, (int64_t[4]){sizes[1] * taps, taps, sizes[3], 1}, sizeof conv.weight_strides);
     float *source = random_floats(source_count), *weight = random_floats(sizes[0] * sizes[1] * taps);
+    if (conv.precision)
+        round_to_halves(source, source_count), round_to_halves(weight, sizes[0] * sizes[1] * taps);
     for (int i = 0; non_finite && i < 3; i++)
         source[random_between(0, source_count - 1)] = (float[]){NAN, INFINITY, -INFINITY}[i];
 

@@ -109,6 +109,15 @@ static inline void check_case(const product_case *test, const product_case *rela
     }
 }
 
+/* Leaves what both half types hold. */
+static inline void round_to_halves(float *values, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        int exponent;
+        float fraction = frexpf(values[i], &exponent);
+        values[i] = exponent < -13 ? 0 : ldexpf(truncf(fraction * 256) / 256, exponent);
+    }
+}
+
 /* For a sum of `terms` products of uniform values in [-1, 1), and an epilogue. */
 static inline double sum_tolerance(int64_t terms) { return FLT_EPSILON * (4 + 12 * sqrt((double)terms)); }
 

@@ -25,15 +25,6 @@ static double *reference(const wk_gemm *gemm, const float *a, const float *b) {
     return sums;
 }
 
-/* Leaves what both half types hold. */
-static void round_to_halves(float *values, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        int exponent;
-        float fraction = frexpf(values[i], &exponent);
-        values[i] = exponent < -13 ? 0 : ldexpf(truncf(fraction * 256) / 256, exponent);
-    }
-}
-
 static void check_gemm(int64_t batch, int64_t m, int64_t n, int64_t k, bool non_finite) {
     static const int transposed[4] = {2, 3, 1, 0};
     int64_t a_sizes[4] = {1, batch, m, k}, b_sizes[4] = {1, random_between(0, 2) ? batch : 1, k, n};
@@ -53,7 +44,8 @@ static void check_gemm(int64_t batch, int64_t m, int64_t n, int64_t k, bool non_
                     {m * k, k, 1},
                     {b_sizes[1] == 1 ? 0 : k * n, n, 1},
                     b_dtype == WK_F32 ? 0 : b_dtype,
-                    a_dtype != WK_F32},
+                    a_dtype != WK_F32,
+                    WK_FULL_PRECISION},
             other = gemm;
     typed_array plain_a = lay_out_as(a_dtype, a, a_sizes, row_major, false);
     typed_array plain_b = lay_out_as(b_dtype, b, b_sizes, row_major, false);
@@ -108,7 +100,7 @@ static void check_every_float16(void) {
             for (int64_t k = 0; k < depth; k++)
                 sums[column] += source[k] * decode_f16(weight[column * depth + k]);
         }
-        wk_gemm gemm = {1, 1, columns, depth, {0, depth, 1}, {0, 1, depth}, WK_F16, false};
+        wk_gemm gemm = {1, 1, columns, depth, {0, depth, 1}, {0, 1, depth}, WK_F16, false, WK_FULL_PRECISION};
         product_case test = {&gemm,   needs,   pack, run, {.first = source, .second = (const void *)weight},
                              columns, columns, sums, 0,   "every float16"};
         if (picked % 15 < 2 || depth == 1) check_case(&test, &test);
@@ -132,8 +124,8 @@ static void check_together(int64_t m, int64_t k, wk_target target) {
     float *a = random_floats(m * k);
     for (int i = 0; i < WK_MOST_PRODUCTS; i++) {
         int64_t n = random_between(1, 90), transposes = random_between(0, 1);
-        all.gemms[i] =
-            (wk_gemm){1, m, n, k, {0, k, 1}, {0, transposes ? 1 : n, transposes ? k : 1}, 0, false};
+        all.gemms[i] = (wk_gemm){
+            1, m, n, k, {0, k, 1}, {0, transposes ? 1 : n, transposes ? k : 1}, 0, false, WK_FULL_PRECISION};
         all.operands[i] = (wk_kernel_operands){a, random_floats(k * n), NULL, random_floats(m * n),
                                                random_epilogue(m * n, n)};
         alone[i] =

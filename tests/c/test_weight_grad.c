@@ -140,10 +140,10 @@ int main(void) {
     check_weight_grad(square_depthwise(2, 40, 20, 3, 1), false);
     check_weight_grad(square_conv(2, 61, 3, 10, 7, 2), false);
     check_weight_grad(square_conv(3, 33, 10, 40, 1, 1), false);
-    check_weight_grad((wk_conv){1, 2, 6, 4, {2, 700}, {0}, {2, 5}, {1, 1}, {0, 2}, {1, 1}, {0}, false},
+    check_weight_grad((wk_conv){1, 2, 6, 4, {2, 700}, {0}, {2, 5}, {1, 1}, {0, 2}, {1, 1}, {0}, false, 0},
                       false);
     check_weight_grad(square_conv(2, 29, 24, 32, 1, 1), false);
-    check_weight_grad((wk_conv){1, 6, 24, 12, {9, 9}, {0}, {7, 5}, {1, 1}, {3, 2}, {1, 1}, {0}, false},
+    check_weight_grad((wk_conv){1, 6, 24, 12, {9, 9}, {0}, {7, 5}, {1, 1}, {3, 2}, {1, 1}, {0}, false, 0},
                       false);
     check_weight_grad(square_conv(3, 5, 210, 200, 1, 2), false);
     check_weight_grad(square_conv(1, 7, 70, 150, 3, 2), true);

@@ -2,6 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
+
+from wick import _precision
+from wick._precision import Precision
 
 # Inductor's names. They choose among CUDA graphs and autotuning, which Wick has no use for.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -11,17 +15,23 @@ _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no
 class Options:
     freeze: bool = False
     fused_random: bool = False
+    precision: Precision = Precision.FULL
+    weights: Precision = Precision.FULL
 
 
 def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
     if mode is not None and mode not in _MODES:
         raise ValueError(f"wick: unknown mode {mode!r}; the modes are {', '.join(_MODES)}")
-    names = [field.name for field in fields(Options)]
-    flags = {}
+    types = {field.name: field.type for field in fields(Options)}
+    chosen: dict[str, Any] = {}
     for name, value in (options or {}).items():
-        if name not in names:
-            raise ValueError(f"wick: unknown option {name!r}; the options are {', '.join(names)}")
-        if not isinstance(value, bool):
+        if name not in types:
+            raise ValueError(f"wick: unknown option {name!r}; the options are {', '.join(types)}")
+        if types[name] is bool and not isinstance(value, bool):
             raise TypeError(f"wick: the option {name!r} must be True or False, not {value!r}")
-        flags[name] = value
-    return Options(**flags)
+        chosen[name] = value if types[name] is bool else _precision.parse(name, value)
+    if chosen.get("weights") and not chosen.setdefault("freeze", True):
+        raise ValueError(
+            "wick: weights are quantized once, so the option 'weights' cannot go with freeze=False"
+        )
+    return Options(**chosen)

@@ -91,6 +91,10 @@ class _Specializer:
         outputs, self._limits, self._extras, self._random_count = _native.specialize(
             self._graph, arguments, walked
         )
+        region, options = segment.region, segment.region.options
+        if for_weights := options.weights or options.precision:
+            weights = bytes(for_weights * (node in region.frozen) for node in region.inputs)
+            self._graph.reduce_precision(weights + bytes(len(self._extras)), options.precision)
         count = len(segment.region.outputs)
         if None in outputs:  # a result that the rule left out is wanted after all
             raise RefusedError(nodes.strip(segment.region.outputs[outputs.index(None)], nodes.is_item))

@@ -11,6 +11,7 @@ import torch
 from wick import _native
 from wick._device.identity import is_device
 from wick._device.ledger import count_recorded
+from wick._device.precision import set_precision
 from wick._device.recipes import bound_compiled_call, compiled, join_backward_passes
 from wick._device.registration import register
 
@@ -23,6 +24,7 @@ __all__ = [
     "join_backward_passes",
     "materialize",
     "register",
+    "set_precision",
     "sync",
 ]
 

@@ -185,6 +185,15 @@ static PyObject *copy_storage(PyObject *Py_UNUSED(module), PyObject *args) {
     return none_or_raise(wk_trace_copy_storage(destination, source, &error), &error);
 }
 
+static PyObject *set_precision(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long long address;
+    unsigned char precision;
+    if (!PyArg_ParseTuple(args, "Kb", &address, &precision)) return NULL;
+    if (precision >= WK_PRECISION_COUNT) return PyErr_Format(PyExc_ValueError, "there is no such precision");
+    wk_trace_error error;
+    return none_or_raise(wk_trace_set_precision(address, precision, &error), &error);
+}
+
 /* Lists the addresses of the device tensors that have elements. Returns their count, or -1. */
 static int list_addresses(PyObject *objects, wk_address *addresses) {
     int count = 0;
@@ -243,6 +252,7 @@ static PyMethodDef functions[] = {
     {"device_lend", lend, METH_VARARGS, NULL},
     {"device_peek", peek, METH_O, NULL},
     {"device_copy_storage", copy_storage, METH_VARARGS, NULL},
+    {"device_set_precision", set_precision, METH_VARARGS, NULL},
     {"device_compute", compute, METH_VARARGS, NULL},
     {"device_sync", sync_all, METH_NOARGS, NULL},
     {"device_pending", pending, METH_NOARGS, NULL},

@@ -136,6 +136,23 @@ static PyObject *split(PyObject *self, PyObject *flags) {
     return parts;
 }
 
+static PyObject *reduce_precision(PyObject *self, PyObject *args) {
+    wk_graph *graph = graph_of(self);
+    const uint8_t *weights;
+    Py_ssize_t count;
+    uint8_t for_all;
+    if (!PyArg_ParseTuple(args, "y#b", &weights, &count, &for_all)) return NULL;
+    bool is_valid = count == graph->input_count && for_all < WK_PRECISION_COUNT;
+    for (int i = 0; i < count; i++) is_valid = is_valid && weights[i] < WK_PRECISION_COUNT;
+    if (!is_valid)
+        return PyErr_Format(PyExc_ValueError, "expected a precision for each input, and one for all");
+    uint8_t *scratch = wk_alloc((size_t)graph->node_count);
+    if (!scratch) return PyErr_NoMemory();
+    wk_reduce_precision(graph, weights, for_all, scratch);
+    wk_free(scratch);
+    Py_RETURN_NONE;
+}
+
 static PyObject *bytes(PyObject *self, PyObject *Py_UNUSED(args)) {
     return PyLong_FromSize_t(wk_arena_bytes(graph_of(self)->arena));
 }
@@ -211,6 +228,7 @@ int wk_py_add_graph(PyObject *module) {
         {"output", (PyCFunction)(void (*)(void))output, METH_VARARGS | METH_KEYWORDS, NULL},
         {"inline", inline_fragment, METH_VARARGS, NULL},
         {"split", split, METH_O, NULL},
+        {"reduce_precision", reduce_precision, METH_VARARGS, NULL},
         {"bytes", bytes, METH_NOARGS, NULL},
         {"formulas", formulas, METH_NOARGS, NULL},
         {"keep_outputs", keep_outputs, METH_O, NULL},

@@ -59,35 +59,9 @@ right_factor wk_pack_panels(float *to, typed_matrix from) {
     return packed;
 }
 
-/* Adds the dot product of the two bfloat16s in each lane. The build does not assume the instruction. */
-WK_INLINE void accumulate_pairs(vec *sum, vec a, vec b) {
-    vec value = *sum;
-#if defined(__AVX512F__)
-    __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
-#elif defined(WK_BUILD_NEON)
-    __asm__ volatile(".arch armv8.2-a+bf16\n\tbfdot %0.4s, %1.8h, %2.8h" : "+w"(value) : "w"(a), "w"(b));
-#else
-    vec first[2], second[2];
-    widen_pairs(WK_BF16, a, first);
-    widen_pairs(WK_BF16, b, second);
-    value = vec_fma(first[0], second[0], vec_fma(first[1], second[1], value));
-#endif
-    *sum = value;
-}
-
-WK_INLINE void block_step(bool pairs, int rows, int vectors, vec *sums, const float *const *a, int64_t k,
-                          const float *b) {
-    if (!pairs) {
-        tile_step(rows, vectors, sums, a, k, b);
-        return;
-    }
-    WK_UNROLL for (int64_t i = 0; i < (int64_t)rows * vectors; i++)
-        accumulate_pairs(&sums[i], vec_splat(a[i / vectors][k]), vec_load(b + i % vectors * LANES));
-}
-
 /* One panel, for tiles of `rows` rows. */
-WK_INLINE void multiply_panel(bool pairs, int rows, int vectors, const product_block *to,
-                              const left_factor *left, const right_factor *right, int64_t depth) {
+WK_INLINE void multiply_panel(int rows, int vectors, const product_block *to, const left_factor *left,
+                              const right_factor *right, int64_t depth) {
     const int64_t step = left->step, right_step = right->step;
     for (int64_t row = 0; row < to->rows; row += rows) {
         const float *sources[TILE_ROWS], *panel = right->first;
@@ -95,12 +69,12 @@ WK_INLINE void multiply_panel(bool pairs, int rows, int vectors, const product_b
         WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = left->first + (row + r) * left->row_stride;
         WK_UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = vec_zero();
         int64_t at = 0, remaining = depth;
-        for (; !pairs && remaining >= 4; remaining -= 4) {
+        for (; remaining >= 4; remaining -= 4) {
             WK_UNROLL for (int i = 0; i < 4; i++, at += step, panel += right_step)
                 tile_step(rows, vectors, sums, sources, at, panel);
         }
         for (; remaining > 0; remaining--, at += step, panel += right_step)
-            block_step(pairs, rows, vectors, sums, sources, at, panel);
+            tile_step(rows, vectors, sums, sources, at, panel);
         const int64_t stride = to->stride;
         float *first = to->first + row * stride;
         if (to->adds) {
@@ -112,17 +86,19 @@ WK_INLINE void multiply_panel(bool pairs, int rows, int vectors, const product_b
     }
 }
 
-typedef void (*const panel_table[TILE_VECTORS][TILE_ROWS])(const product_block *, const left_factor *,
-                                                           const right_factor *, int64_t);
-
-#define DEFINE_PANEL(name, pairs, rows, vectors)                                                             \
-    static void name##_##rows##x##vectors(const product_block *to, const left_factor *left,                  \
-                                          const right_factor *right, int64_t depth) {                        \
-        multiply_panel(pairs, rows, vectors, to, left, right, depth);                                        \
+#define DEFINE(rows, vectors)                                                                                \
+    static void panel_##rows##x##vectors(const product_block *to, const left_factor *left,                   \
+                                         const right_factor *right, int64_t depth) {                         \
+        multiply_panel(rows, vectors, to, left, right, depth);                                               \
     }
+FOR_TILE_SHAPES(DEFINE)
 
-static void multiply(panel_table shapes, product_block to, left_factor left, right_factor right,
-                     int64_t depth) {
+#define ENTRY(rows, vectors) [(vectors) - 1][(rows) - 1] = panel_##rows##x##vectors,
+static void (*const shapes[TILE_VECTORS][TILE_ROWS])(const product_block *, const left_factor *,
+                                                     const right_factor *,
+                                                     int64_t) = {FOR_TILE_SHAPES(ENTRY)};
+
+void wk_multiply_block(product_block to, left_factor left, right_factor right, int64_t depth) {
     /* Tiles share the rows evenly: some have `rows`, and the others one less. */
     int64_t tiles = wk_ceil_div(to.rows, TILE_ROWS), rows = next_tile_rows(to.rows);
     product_block upper = to, lower = to;
@@ -140,26 +116,6 @@ static void multiply(panel_table shapes, product_block to, left_factor left, rig
         shapes[vectors - 1][rows - 2](&lower, &lower_left, &panel, depth);
     }
 }
-
-#define DEFINE_FLOATS(rows, vectors) DEFINE_PANEL(floats, false, rows, vectors)
-#define FLOATS_ENTRY(rows, vectors) [(vectors) - 1][(rows) - 1] = floats_##rows##x##vectors,
-FOR_TILE_SHAPES(DEFINE_FLOATS)
-
-void wk_multiply_block(product_block to, left_factor left, right_factor right, int64_t depth) {
-    static panel_table shapes = {FOR_TILE_SHAPES(FLOATS_ENTRY)};
-    multiply(shapes, to, left, right, depth);
-}
-
-#ifdef HAS_PAIR_PRODUCTS
-#define DEFINE_PAIRS(rows, vectors) DEFINE_PANEL(pairs, true, rows, vectors)
-#define PAIRS_ENTRY(rows, vectors) [(vectors) - 1][(rows) - 1] = pairs_##rows##x##vectors,
-FOR_TILE_SHAPES(DEFINE_PAIRS)
-
-void wk_multiply_pairs(product_block to, left_factor left, right_factor right, int64_t depth) {
-    static panel_table shapes = {FOR_TILE_SHAPES(PAIRS_ENTRY)};
-    multiply(shapes, to, left, right, depth);
-}
-#endif
 
 WK_INLINE ivec greater_integers(ivec a, ivec b) {
 #if defined(WK_BUILD_AVX2)

@@ -85,7 +85,6 @@ typedef struct {
 #define wk_widen_matrix WK_PER_ISA(wk_widen_matrix)
 #define wk_pack_panels WK_PER_ISA(wk_pack_panels)
 #define wk_multiply_block WK_PER_ISA(wk_multiply_block)
-#define wk_multiply_pairs WK_PER_ISA(wk_multiply_pairs)
 #define wk_largest_magnitude WK_PER_ISA(wk_largest_magnitude)
 
 /* As wk_copy_matrix. */
@@ -94,11 +93,6 @@ void wk_widen_matrix(float *to, int64_t to_stride, const typed_matrix *from);
 right_factor wk_pack_panels(float *to, typed_matrix from);
 /* Sums in the order of k, as the direct method sums a slice. */
 void wk_multiply_block(product_block to, left_factor left, right_factor right, int64_t depth);
-#if defined(WK_BUILD_AVX512) || defined(WK_BUILD_NEON)
-#define HAS_PAIR_PRODUCTS
-/* The same where each word holds two bfloat16s, if wk_has_bfloat16_dot. */
-void wk_multiply_pairs(product_block to, left_factor left, right_factor right, int64_t depth);
-#endif
 /* NaN if any element is. */
 float wk_largest_magnitude(typed_matrix matrix);
 

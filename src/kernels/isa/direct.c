@@ -1,13 +1,13 @@
 /* Computes a product as it is defined. A task owns some cells by some columns of some groups, and passes its
  * tiles over one block of weights after another; the block stays in L2 and a tile's sources in L1. */
-#include "kernels/isa/blocks.h"
 #include "kernels/isa/direct_plan.h"
 #include "kernels/isa/methods.h"
+#include "kernels/isa/pairs.h"
 
 static wk_scratch direct_scratch(const wk_product *product, int threads) {
     direct_plan plan = wk_plan_direct(product, threads);
     int64_t own = plan.block_floats + plan.copy_stride * largest_part(plan.cells);
-    return (wk_scratch){sizeof(float) * (size_t)plan.zero_floats,
+    return (wk_scratch){sizeof(float) * (size_t)(plan.zero_floats + plan.paired_floats),
                         (size_t)plan.list_bytes + sizeof(float) * (size_t)own};
 }
 
@@ -73,7 +73,8 @@ static void multiply_rows(const direct_call *call, const direct_task *task, cons
                                      block->channel, block->channel + block->channels);
     const float *source = rows.first;
     if (copies_source(product)) {
-        if (block->column == task->columns.first) wk_widen_matrix(copy, call->plan.copy_stride, &rows);
+        if (block->column == task->columns.first)
+            (product->pairs ? wk_pair_columns : wk_widen_matrix)(copy, call->plan.copy_stride, &rows);
         source = copy;
         stride = call->plan.copy_stride;
     }
@@ -120,6 +121,36 @@ static void run_task(void *context, int64_t index, int worker) {
     }
 }
 
+/* A convolution's source, as one row for each pixel and group. */
+typedef struct {
+    typed_matrix from;
+    float *to;
+    int64_t words, task_rows;
+} pairing;
+
+static void pairing_task(void *context, int64_t index, int worker) {
+    (void)worker;
+    const pairing *job = context;
+    int64_t first = index * job->task_rows;
+    typed_matrix rows = some_rows(job->from, first, wk_min(job->from.rows, first + job->task_rows));
+    wk_pair_columns(job->to + first * job->words, job->words, &rows);
+}
+
+/* Windows overlap, so their source is narrowed once. `product` and `operands` become the call's, on the copy.
+ */
+static void pair_source(direct_call *call, wk_product *product, wk_kernel_operands *operands) {
+    *product = *call->product, *operands = *call->operands;
+    int64_t words = channel_rows(product, product->channels), rows = call->plan.paired_floats / words;
+    pairing job = {{operands->first, WK_F32, rows, product->channels, product->channels, 1},
+                   (float *)call->workspace->shared + call->plan.zero_floats,
+                   words,
+                   wk_ceil_div(4096, words)};
+    wk_parallel(call->workspace->team, wk_ceil_div(rows, job.task_rows), pairing_task, &job);
+    product->source.group = words, product->source.pixel = product->groups * words;
+    operands->first = job.to;
+    call->product = product, call->operands = operands;
+}
+
 static void run_direct(int count, const wk_product *products, const wk_kernel_operands *operands,
                        const wk_workspace *workspace) {
     direct_calls all;
@@ -131,7 +162,19 @@ static void run_direct(int count, const wk_product *products, const wk_kernel_op
         all.ends[i] = tasks += task_count(&plan);
         if (plan.zero_floats) memset(workspace->shared, 0, sizeof(float) * (size_t)plan.zero_floats);
     }
+    wk_product paired;
+    wk_kernel_operands paired_operands;
+    if (count == 1 && all.calls[0].plan.paired_floats) pair_source(&all.calls[0], &paired, &paired_operands);
     wk_parallel(workspace->team, tasks, run_task, &all);
 }
 
-const product_method wk_direct_method = {NULL, BY_TAP, direct_scratch, run_direct};
+/* Halves would double in size. */
+static int64_t direct_packed_floats(const wk_product *product) {
+    return product->half && !product->pairs ? 0 : packed_floats(product);
+}
+
+static void pack_by_tap(const wk_product *product, const float *weight, float *packed, wk_team *team) {
+    wk_pack_weight(product, BY_TAP, weight, packed, team);
+}
+
+const product_method wk_direct_method = {NULL, direct_packed_floats, pack_by_tap, direct_scratch, run_direct};

@@ -39,7 +39,7 @@ static double elapsed_cost(const wk_product *product, const direct_plan *plan, i
     double passes = packs_first(product, plan, threads) ? WEIGHT_COST * threads + CACHED_COST * strips
                                                         : WEIGHT_COST * strips;
     double group = (cells + passes) * columns + SOURCE_COST * cells * (double)plan->columns.parts;
-    group *= (double)(wk_product_taps(product) * product->channels);
+    group *= (double)(wk_product_taps(product) * channel_rows(product, product->channels));
     /* The steps before and after this one give each thread a range of pixels. */
     if (strips < threads && tasks > strips)
         group += CROSSING_COST * cells * (columns + (double)product->channels);
@@ -89,7 +89,9 @@ static int64_t block_columns(const wk_product *product, const direct_plan *plan)
     /* With few cells the wait for the first block counts, and the source is in L2 however narrow a block is.
      */
     int64_t floats = plan->cells.total < 128 ? BLOCK_FLOATS / 2 : BLOCK_FLOATS;
-    int64_t most = wk_max(1, floats / (wk_product_taps(product) * plan->slice * TILE_COLUMNS)) * TILE_COLUMNS;
+    int64_t most =
+        wk_max(1, floats / (wk_product_taps(product) * channel_rows(product, plan->slice) * TILE_COLUMNS)) *
+        TILE_COLUMNS;
     int64_t columns = largest_part(plan->columns);
     return largest_part((division){columns, TILE_COLUMNS, wk_ceil_div(columns, most)});
 }
@@ -109,10 +111,13 @@ direct_plan wk_plan_direct(const wk_product *product, int threads) {
     plan.packs_first = packs_first(product, &plan, threads);
     plan.block_floats = plan.packs_first ? wk_round_up(packed_floats(product), WK_LINE_FLOATS)
                                          : buffer_floats(product, plan.block_columns);
-    if (copies_source(product)) plan.copy_stride = wk_odd_lines(plan.slice);
+    if (copies_source(product)) plan.copy_stride = wk_odd_lines(channel_rows(product, plan.slice));
     if (!wk_product_is_pointwise(product)) {
         plan.list_bytes = wk_window_bytes(product, largest_part(plan.cells));
         plan.zero_floats = wk_round_up(product->source.pixel, WK_LINE_FLOATS);
+        plan.paired_floats = product->pairs * product->images * product->y.source_size *
+                             product->x.source_size * product->groups *
+                             channel_rows(product, product->channels);
     }
     return plan;
 }

@@ -30,8 +30,8 @@ typedef struct {
     int64_t sheets; /* ranges of cells that no task crosses */
     division groups, cells, columns;
     int64_t slice, block_columns;
-    bool packs_first;    /* each worker packs the whole weight before its first task */
-    int64_t zero_floats; /* shared */
+    bool packs_first;                   /* each worker packs the whole weight before its first task */
+    int64_t zero_floats, paired_floats; /* shared: for padding, and the source in pairs if it has windows */
     /* A worker's scratch holds a list of tiles, a block or the whole weight, and a copy of the source. */
     int64_t list_bytes, block_floats, copy_stride;
 } direct_plan;
@@ -40,9 +40,10 @@ static inline int64_t task_count(const direct_plan *plan) {
     return plan->sheets * plan->groups.parts * plan->cells.parts * plan->columns.parts;
 }
 
-/* Whether the channels of a source row must be copied, because they lie apart or are halves. */
+/* Whether the channels of a source row must be copied, because they lie apart or change their dtype. */
 static inline bool copies_source(const wk_product *product) {
-    return product->source.channel != 1 || product->half_source;
+    return product->source.channel != 1 || product->half_source ||
+           (product->pairs && wk_product_is_pointwise(product));
 }
 
 #define wk_plan_direct WK_PER_ISA(wk_plan_direct)

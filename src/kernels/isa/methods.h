@@ -6,7 +6,8 @@
 
 typedef struct {
     bool (*suits)(const wk_product *product);
-    row_order order; /* of the packed weight */
+    int64_t (*packed_floats)(const wk_product *product); /* NULL, or 0, where packing ahead gains nothing */
+    void (*pack)(const wk_product *product, const float *weight, float *packed, wk_team *team);
     wk_scratch (*scratch)(const wk_product *product, int threads);
     void (*run)(int count, const wk_product *products, const wk_kernel_operands *operands,
                 const wk_workspace *workspace);
@@ -22,9 +23,9 @@ static inline int find_product(const int64_t *ends, int64_t *index) {
 }
 
 #define wk_direct_method WK_PER_ISA(wk_direct_method)
-#define wk_pair_method WK_PER_ISA(wk_pair_method)
+#define wk_integer_method WK_PER_ISA(wk_integer_method)
 #define wk_skinny_method WK_PER_ISA(wk_skinny_method)
 #define wk_winograd_method WK_PER_ISA(wk_winograd_method)
-extern const product_method wk_direct_method, wk_pair_method, wk_skinny_method, wk_winograd_method;
+extern const product_method wk_direct_method, wk_integer_method, wk_skinny_method, wk_winograd_method;
 
 #endif

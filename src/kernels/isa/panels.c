@@ -1,6 +1,6 @@
 #include "kernels/isa/panels.h"
-#include "kernels/isa/blocks.h"
 #include "kernels/isa/finish.h"
+#include "kernels/isa/pairs.h"
 #include "kernels/isa/transpose.h"
 
 /* to[i * to_stride + run] = from[run * stride + i], for LANES runs and each i below `length`. */
@@ -122,14 +122,45 @@ static void pack_panel(const wk_product *product, panel_places to, const float *
     }
 }
 
-static int64_t packed_offset(const wk_product *product, const weight_block *block) {
-    int64_t group = packed_groups(product) == 1 ? 0 : block->group;
-    int64_t slice = (group * product->channels + block->channel) * wk_round_up(product->columns, LANES);
-    return (slice + block->column * block->channels) * wk_product_taps(product);
+static void pack_floats(const wk_product *product, panel_places to, const typed_matrix *from) {
+    if (product->half)
+        wk_widen_matrix(to.first, to.channel, from);
+    else
+        pack_panel(product, to, from->first, from->rows, from->columns);
 }
 
-static int64_t dense_tap_rows(row_order order, const weight_block *block) {
-    return order == BY_TAP ? block->channels : 1;
+/* A Linear's weight is narrowed first, which halves what must be transposed. Others are packed as floats, a
+ * few channels at a time. */
+static void pack_pairs(const wk_product *product, panel_places to, typed_matrix from) {
+    _Alignas(vec) float staged[2 * MOST_PAIRED_TAPS * TILE_COLUMNS];
+    const int64_t taps = wk_product_taps(product), width = to.channel;
+    const bool narrows_first = taps == 1 && from.row_stride == 1;
+    const int64_t step = taps == 1 ? 128 : MOST_PAIRED_TAPS / taps * 2;
+    for (int64_t channel = 0; channel < from.rows; channel += step, to.first += step / 2 * width) {
+        typed_matrix part = some_rows(from, channel, wk_min(from.rows, channel + step));
+        if (narrows_first) {
+            typed_matrix columns = transposed(part);
+            wk_pair_columns(staged, step / 2, &columns);
+            wk_copy_matrix(to.first, width, staged, channel_rows(product, part.rows), part.columns, 1,
+                           step / 2);
+            continue;
+        }
+        pack_floats(product, (panel_places){staged, part.rows * width, width}, &part);
+        for (int64_t tap = 0; tap < taps; tap++)
+            wk_pair_rows(to.first + tap * to.tap, staged + tap * part.rows * width, part.rows, width);
+    }
+}
+
+static int64_t packed_offset(const wk_product *product, const weight_block *block) {
+    int64_t group = packed_groups(product) == 1 ? 0 : block->group;
+    int64_t slice =
+        (group * channel_rows(product, product->channels) + channel_rows(product, block->channel)) *
+        wk_round_up(product->columns, LANES);
+    return (slice + block->column * channel_rows(product, block->channels)) * wk_product_taps(product);
+}
+
+static int64_t dense_tap_rows(const wk_product *product, row_order order, const weight_block *block) {
+    return order == BY_TAP ? channel_rows(product, block->channels) : 1;
 }
 
 /* For a GEMM's row-major weight, whose rows may each lie in a page of their own and compete for a few of the
@@ -151,7 +182,7 @@ static void pack_block(const wk_product *product, row_order order, int64_t tap_r
                        const weight_block *block, float *to) {
     typed_matrix from = block_matrix(product, weight, block);
     int64_t taps = wk_product_taps(product), rows = taps * (order == BY_TAP ? tap_rows : block->channels);
-    bool has_dense_rows = taps == 1 && from.column_stride == 1 && !product->half;
+    bool has_dense_rows = taps == 1 && from.column_stride == 1 && !product->half && !product->pairs;
     for (int64_t column = has_dense_rows ? pack_dense_rows(to, &from) : 0; column < block->columns;
          column += TILE_COLUMNS) {
         int64_t columns = wk_min(TILE_COLUMNS, block->columns - column), width = wk_round_up(columns, LANES);
@@ -159,10 +190,10 @@ static void pack_block(const wk_product *product, row_order order, int64_t tap_r
         if (order == BY_CHANNEL && product->x.dilation < 0)
             places.first += (taps - 1) * width, places.tap = -width;
         typed_matrix panel = some_columns(from, column, column + columns);
-        if (product->half)
-            wk_widen_matrix(places.first, width, &panel);
+        if (product->pairs)
+            pack_pairs(product, places, panel);
         else
-            pack_panel(product, places, panel.first, block->channels, columns);
+            pack_floats(product, places, &panel);
     }
 }
 
@@ -183,7 +214,7 @@ static void pack_task(void *context, int64_t index, int worker) {
                           .column = index / job->slices % job->panels * TILE_COLUMNS};
     block.channels = wk_min(job->slice, product->channels - block.channel);
     block.columns = wk_min(TILE_COLUMNS, product->columns - block.column);
-    pack_block(product, job->order, dense_tap_rows(job->order, &block), job->weight, &block,
+    pack_block(product, job->order, dense_tap_rows(product, job->order, &block), job->weight, &block,
                job->packed + packed_offset(product, &block));
 }
 
@@ -202,7 +233,7 @@ void wk_pack_weight(const wk_product *product, row_order order, const float *wei
 
 block_panels wk_fetch_block(const wk_product *product, row_order order, const wk_kernel_operands *operands,
                             const weight_block *block, float *buffer) {
-    int64_t tap_rows = dense_tap_rows(order, block);
+    int64_t tap_rows = dense_tap_rows(product, order, block);
     if (operands->packed) return (block_panels){operands->packed + packed_offset(product, block), tap_rows};
     /* All taps are written side by side, and a spare row keeps them out of one set of the cache. */
     if (taps_are_contiguous(product) && tap_rows % WK_LINE_FLOATS == 0) tap_rows++;
@@ -215,8 +246,9 @@ prefetcher wk_block_prefetcher(const wk_product *product, const wk_kernel_operan
                                const weight_block *block) {
     int64_t taps = wk_product_taps(product);
     if (operands->packed)
-        return prefetch_runs((intptr_t)operands->packed + 4 * packed_offset(product, block), 1,
-                             taps * block->channels * wk_round_up(block->columns, LANES), 0);
+        return prefetch_runs(
+            (intptr_t)operands->packed + 4 * packed_offset(product, block), 1,
+            taps * channel_rows(product, block->channels) * wk_round_up(block->columns, LANES), 0);
     intptr_t first = (intptr_t)block_matrix(product, operands->second, block).first;
     int halves = product->half != 0; /* lengths and strides count floats */
     int64_t run_taps = taps_are_contiguous(product) ? taps : 1, runs = taps / run_taps;

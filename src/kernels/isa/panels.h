@@ -22,12 +22,18 @@ typedef struct {
     int64_t tap_rows; /* from one tap to the next */
 } block_panels;
 
+/* The rows of a panel, or words of a source, that so many channels take. */
+static inline int64_t channel_rows(const wk_product *product, int64_t channels) {
+    return (channels + product->pairs) >> product->pairs;
+}
+
 /* A slice's products are summed from zero, and the slices' sums are then added in order. So this fixes a
  * result's bits, and must depend on the weight's shape alone. */
 static inline int64_t slice_channels(const wk_product *product) {
     int64_t most = wk_min(512, wk_max(1, 576 / WK_LINE_FLOATS / wk_product_taps(product)) * WK_LINE_FLOATS);
-    if (product->channels <= most) return product->channels;
-    return wk_round_up(wk_ceil_div(product->channels, wk_ceil_div(product->channels, most)), WK_LINE_FLOATS);
+    int64_t rows = channel_rows(product, product->channels);
+    if (rows <= most) return product->channels;
+    return wk_round_up(wk_ceil_div(rows, wk_ceil_div(rows, most)), WK_LINE_FLOATS) << product->pairs;
 }
 
 /* The same for a GEMM. */
@@ -41,7 +47,7 @@ static inline int64_t packed_groups(const wk_product *product) {
 }
 
 static inline int64_t packed_floats(const wk_product *product) {
-    return packed_groups(product) * wk_product_taps(product) * product->channels *
+    return packed_groups(product) * wk_product_taps(product) * channel_rows(product, product->channels) *
            wk_round_up(product->columns, LANES);
 }
 
@@ -69,7 +75,9 @@ block_panels wk_fetch_block(const wk_product *product, row_order order, const wk
 
 /* There may be a spare row after each tap. */
 static inline int64_t buffer_floats(const wk_product *product, int64_t columns) {
-    return wk_round_up(wk_product_taps(product) * (slice_channels(product) + 1) * columns, WK_LINE_FLOATS);
+    return wk_round_up(wk_product_taps(product) * (channel_rows(product, slice_channels(product)) + 1) *
+                           columns,
+                       WK_LINE_FLOATS);
 }
 
 /* Walks the memory that wk_fetch_block will read or return. */

@@ -305,4 +305,4 @@ static void run_skinny(int count, const wk_product *products, const wk_kernel_op
     wk_parallel(floats < TASK_FLOATS ? NULL : workspace->team, tasks, run_task, &all);
 }
 
-const product_method wk_skinny_method = {skinny_suits, BY_TAP, skinny_scratch, run_skinny};
+const product_method wk_skinny_method = {skinny_suits, NULL, NULL, skinny_scratch, run_skinny};

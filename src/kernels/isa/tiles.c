@@ -45,8 +45,8 @@ WK_INLINE void end_tile(const tile_job *job, vec *sums, sum_places at, int64_t c
 }
 
 /* The panels from `column` to `end`, each `vectors` wide. */
-WK_INLINE void multiply_windows(int rows, int vectors, tile_job *job, const pixel_tile *tile, int64_t column,
-                                int64_t end) {
+WK_INLINE void multiply_windows(bool pairs, int rows, int vectors, tile_job *job, const pixel_tile *tile,
+                                int64_t column, int64_t end) {
     const int64_t width = (int64_t)vectors * LANES, depth = job->depth;
     prefetcher ahead = job->ahead;
     for (; column < end; column += width) {
@@ -57,8 +57,8 @@ WK_INLINE void multiply_windows(int rows, int vectors, tile_job *job, const pixe
         for (const tile_tap *tap = tile->taps; tap < tile->taps + tile->tap_count; tap++) {
             const float *sources[TILE_ROWS];
             WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = tap->rows[r] + job->source_offset;
-            tile_accumulate(rows, vectors, sums, sources, panel + tap->tap * job->tap_rows * width, depth,
-                            &ahead);
+            tile_accumulate(pairs, rows, vectors, sums, sources, panel + tap->tap * job->tap_rows * width,
+                            depth, &ahead);
         }
         end_tile(job, sums, at, column);
     }
@@ -66,8 +66,8 @@ WK_INLINE void multiply_windows(int rows, int vectors, tile_job *job, const pixe
 }
 
 /* The same for rows `row` to `row_end`, a whole number of tiles. */
-WK_INLINE void multiply_rows(int rows, int vectors, tile_job *job, const row_matrix *matrix, int64_t row,
-                             int64_t row_end, int64_t first, int64_t end) {
+WK_INLINE void multiply_rows(bool pairs, int rows, int vectors, tile_job *job, const row_matrix *matrix,
+                             int64_t row, int64_t row_end, int64_t first, int64_t end) {
     const int64_t width = (int64_t)vectors * LANES, depth = job->depth;
     prefetcher ahead = job->ahead;
     for (; row < row_end; row += rows) {
@@ -84,30 +84,49 @@ WK_INLINE void multiply_rows(int rows, int vectors, tile_job *job, const row_mat
                              matrix->offsets};
             vec sums[TILE_ROWS * TILE_VECTORS];
             start_tile(job, sums, at, lead);
-            tile_accumulate(rows, vectors, sums, sources, panel, depth, &ahead);
+            tile_accumulate(pairs, rows, vectors, sums, sources, panel, depth, &ahead);
             end_tile(job, sums, at, column);
         }
     }
     job->ahead = ahead;
 }
 
-#define DEFINE(rows, vectors)                                                                                \
-    static void windows_##rows##x##vectors(tile_job *job, const pixel_tile *tile, int64_t column,            \
-                                           int64_t end) {                                                    \
-        multiply_windows(rows, vectors, job, tile, column, end);                                             \
+#define DEFINE(name, pairs, rows, vectors)                                                                   \
+    static void name##_windows_##rows##x##vectors(tile_job *job, const pixel_tile *tile, int64_t column,     \
+                                                  int64_t end) {                                             \
+        multiply_windows(pairs, rows, vectors, job, tile, column, end);                                      \
     }                                                                                                        \
-    static void rows_##rows##x##vectors(tile_job *job, const row_matrix *matrix, int64_t row,                \
-                                        int64_t row_end, int64_t column, int64_t end) {                      \
-        multiply_rows(rows, vectors, job, matrix, row, row_end, column, end);                                \
+    static void name##_rows_##rows##x##vectors(tile_job *job, const row_matrix *matrix, int64_t row,         \
+                                               int64_t row_end, int64_t column, int64_t end) {               \
+        multiply_rows(pairs, rows, vectors, job, matrix, row, row_end, column, end);                         \
     }
-FOR_TILE_SHAPES(DEFINE)
+#define ENTRY(name, rows, vectors)                                                                           \
+    [(vectors) - 1][(rows) - 1] = {name##_windows_##rows##x##vectors, name##_rows_##rows##x##vectors},
 
-#define ENTRY(rows, vectors)                                                                                 \
-    [(vectors) - 1][(rows) - 1] = {windows_##rows##x##vectors, rows_##rows##x##vectors},
-static const struct {
+typedef struct {
     void (*windows)(tile_job *, const pixel_tile *, int64_t, int64_t);
     void (*rows)(tile_job *, const row_matrix *, int64_t, int64_t, int64_t, int64_t);
-} shapes[TILE_VECTORS][TILE_ROWS] = {FOR_TILE_SHAPES(ENTRY)};
+} tile_shape;
+
+#define DEFINE_FLOATS(rows, vectors) DEFINE(float, false, rows, vectors)
+#define FLOATS_ENTRY(rows, vectors) ENTRY(float, rows, vectors)
+FOR_TILE_SHAPES(DEFINE_FLOATS)
+static const tile_shape float_shapes[TILE_VECTORS][TILE_ROWS] = {FOR_TILE_SHAPES(FLOATS_ENTRY)};
+
+#ifdef HAS_PAIR_PRODUCTS
+#define DEFINE_PAIRS(rows, vectors) DEFINE(pair, true, rows, vectors)
+#define PAIRS_ENTRY(rows, vectors) ENTRY(pair, rows, vectors)
+FOR_TILE_SHAPES(DEFINE_PAIRS)
+static const tile_shape pair_shapes[TILE_VECTORS][TILE_ROWS] = {FOR_TILE_SHAPES(PAIRS_ENTRY)};
+#endif
+
+static const tile_shape *shape_of(const tile_job *job, int rows, int64_t columns) {
+#ifdef HAS_PAIR_PRODUCTS
+    if (job->pairs) return &pair_shapes[columns / LANES - 1][rows - 1];
+#endif
+    (void)job;
+    return &float_shapes[columns / LANES - 1][rows - 1];
+}
 
 static bool activates(const tile_job *job) { return job->epilogue && job->epilogue->activation; }
 
@@ -125,9 +144,8 @@ void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count) {
     for (const pixel_tile *tile = tiles; tile < tiles + count; tile++) {
         if (tile->tap_count == 0 && job->accumulates && !job->epilogue) continue;
         job->lead = tile + 1 < tiles + count ? tile[1].offsets[0] - tile->offsets[0] : 0;
-        if (whole > 0) shapes[TILE_VECTORS - 1][tile->rows - 1].windows(job, tile, 0, whole);
-        if (whole < padded)
-            shapes[(padded - whole) / LANES - 1][tile->rows - 1].windows(job, tile, whole, padded);
+        if (whole > 0) shape_of(job, tile->rows, TILE_COLUMNS)->windows(job, tile, 0, whole);
+        if (whole < padded) shape_of(job, tile->rows, padded - whole)->windows(job, tile, whole, padded);
         if (activates(job)) activate(job, 0, tile->offsets, tile->rows);
     }
 }
@@ -141,9 +159,8 @@ void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count) {
         int rows = next_tile_rows(count - row);
         int64_t run = wk_min(most, count - row - tiles * (rows - 1)), end = row + run * rows;
         job->lead = end < count ? rows * matrix->offsets[1] : 0;
-        if (whole > 0) shapes[TILE_VECTORS - 1][rows - 1].rows(job, matrix, row, end, 0, whole);
-        if (whole < padded)
-            shapes[(padded - whole) / LANES - 1][rows - 1].rows(job, matrix, row, end, whole, padded);
+        if (whole > 0) shape_of(job, rows, TILE_COLUMNS)->rows(job, matrix, row, end, 0, whole);
+        if (whole < padded) shape_of(job, rows, padded - whole)->rows(job, matrix, row, end, whole, padded);
         if (activates(job)) activate(job, row * matrix->offsets[1], matrix->offsets, rows);
         row = end;
         tiles -= run;

@@ -24,6 +24,7 @@ typedef struct {
     int64_t source_offset;         /* added to each of a tile's pointers */
     float *result;
     int64_t first, channel; /* of the first column: its element within a pixel, and its epilogue channel */
+    bool pairs;             /* each word of the panels and sources holds two bfloat16s */
     bool accumulates;       /* adds to what the result holds */
     const wk_epilogue *epilogue; /* NULL until the last slice */
     prefetcher ahead;
@@ -42,11 +43,13 @@ static inline tile_job block_job(const wk_product *product, const weight_block *
         .columns = block->columns,
         .taps = wk_product_taps(product) / merged_taps(product),
         .tap_rows = panels.tap_rows * merged_taps(product),
-        .depth = block->channels * merged_taps(product),
-        .source_offset = block->group * product->source.group + block->channel * product->source.channel,
+        .depth = channel_rows(product, block->channels) * merged_taps(product),
+        .source_offset = block->group * product->source.group +
+                         channel_rows(product, block->channel) * product->source.channel,
         .result = result,
         .first = block->group * product->result.group + block->column,
         .channel = block->group * product->epilogue_group + block->column,
+        .pairs = product->pairs,
         .accumulates = block->channel > 0,
         .epilogue = block->channel + block->channels == product->channels ? epilogue : NULL,
     };

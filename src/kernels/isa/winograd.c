@@ -40,7 +40,8 @@ static bool winograd_suits(const wk_product *product) {
     double direct = images * (double)(9 * product->y.result_size * product->x.result_size);
     double products = 1.25 * images * axis_positions(&product->y) * axis_positions(&product->x) + 150;
     double transforms = (double)patch_count(product) * 300 * (channels / LANES + vectors);
-    return products * channels * vectors + transforms < 0.9 * direct * channels * vectors;
+    return products * channels * vectors + transforms <
+           (product->pairs ? 0.45 : 0.9) * direct * channels * vectors;
 }
 
 typedef struct {
@@ -219,4 +220,9 @@ static void run_winograd(int count, const wk_product *product, const wk_kernel_o
     }
 }
 
-const product_method wk_winograd_method = {winograd_suits, BY_CHANNEL, winograd_scratch, run_winograd};
+static void pack_by_channel(const wk_product *product, const float *weight, float *packed, wk_team *team) {
+    wk_pack_weight(product, BY_CHANNEL, weight, packed, team);
+}
+
+const product_method wk_winograd_method = {winograd_suits, packed_floats, pack_by_channel, winograd_scratch,
+                                           run_winograd};

@@ -1,0 +1,26 @@
+"""The words that ask for reduced precision, on both front ends."""
+
+from enum import IntEnum
+
+
+class Precision(IntEnum):
+    """As `wk_precision`."""
+
+    FULL = 0
+    BF16 = 1
+    INT8 = 2
+    INT4 = 3
+
+
+_CHOICES: dict[str, dict[str | None, Precision]] = {
+    "precision": {"f32": Precision.FULL, "bf16": Precision.BF16},
+    "weights": {None: Precision.FULL, "int8": Precision.INT8, "int4": Precision.INT4},
+}
+
+
+def parse(name: str, value: object) -> Precision:
+    """`name` is "precision" or "weights"."""
+    choices = _CHOICES[name]
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"wick: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return choices[value]

@@ -1,0 +1,55 @@
+/* Reduced precision on the device. A storage is marked as a weight, and a call that reads one is recorded as
+ * a variant of its fragment. So what a product may do is settled then, wherever the trace is cut later. */
+#include "base/memory.h"
+#include "passes/passes.h"
+#include "trace/state.h"
+#include <string.h>
+
+static bool has_ever_marked;
+
+wk_status wk_trace_set_precision(wk_address address, wk_precision precision, wk_trace_error *error) {
+    wk_trace_enter();
+    wk_storage *storage = wk_storage_at(address, error);
+    if (storage) storage->precision = precision, has_ever_marked = true;
+    wk_trace_leave();
+    return storage ? WK_OK : error->error.status;
+}
+
+static wk_precision precision_of(const wk_operand *operand) {
+    wk_trace_error unused; /* an empty window has no storage */
+    const wk_storage *storage =
+        operand->kind == WK_FROM_WINDOW ? wk_storage_at(operand->window->address, &unused) : NULL;
+    return storage ? storage->precision : WK_FULL_PRECISION;
+}
+
+static bool serves(const wk_fragment *variant, const wk_call *call) {
+    for (int i = 0; i < variant->graph->input_count; i++)
+        if (precision_of(&call->operands[i]) != (variant->weights ? variant->weights[i] : WK_FULL_PRECISION))
+            return false;
+    return true;
+}
+
+static wk_fragment *new_variant(const wk_call *call) {
+    wk_fragment *variant = wk_fragment_new(call->fragment->graph);
+    if (!variant) return NULL;
+    wk_graph *graph = variant->graph;
+    uint8_t *weights = WK_NEW(&variant->arena, uint8_t, graph->input_count + graph->node_count);
+    if (!weights) {
+        wk_fragment_release(variant);
+        return NULL;
+    }
+    for (int i = 0; i < graph->input_count; i++) weights[i] = (uint8_t)precision_of(&call->operands[i]);
+    wk_reduce_precision(graph, weights, WK_FULL_PRECISION, weights + graph->input_count);
+    variant->weights = weights;
+    variant->name = call->fragment->name;
+    return variant;
+}
+
+wk_fragment *wk_fragment_for(const wk_call *call) {
+    wk_fragment *variant = call->fragment;
+    while (has_ever_marked && variant && !serves(variant, call)) {
+        if (!variant->next_variant) variant->next_variant = new_variant(call);
+        variant = variant->next_variant;
+    }
+    return variant;
+}
