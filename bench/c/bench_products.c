@@ -4,9 +4,10 @@
  *
  * MODE is any of these letters, or "-": p packs the weight ahead; c keeps the weight out of the caches, as in
  * a large model; l lays a convolution's weight out channels last; g and w compute its input's and its
- * weight's gradient; a and b transpose a GEMM's operands, and f and h make them float16 and bfloat16. A LAYER
- * is M,N,K or BATCH,SIZE,INPUTS,OUTPUTS,KERNEL,STRIDE[,GROUPS]. Rates count the operations of the definition,
- * so Winograd's method can exceed the machine's peak. */
+ * weight's gradient; a and b transpose a GEMM's operands, and f and h make them float16 and bfloat16; r
+ * allows rounding to bfloat16, and q and n an int8 and an int4 weight. A LAYER is M,N,K or
+ * BATCH,SIZE,INPUTS,OUTPUTS,KERNEL,STRIDE[,GROUPS]. Rates count the operations of the definition, so
+ * Winograd's method can exceed the machine's peak. */
 #include "../../tests/c/check.h"
 #include "base/os.h"
 #include "kernels/conv.h"
@@ -27,6 +28,11 @@ typedef struct {
 
 static bool has(const layer *at, char letter) { return strchr(at->mode, letter) != NULL; }
 
+static wk_precision precision(const layer *at) {
+    if (has(at, 'r')) return WK_BF16_OPERANDS;
+    return has(at, 'q') ? WK_INT8_WEIGHT : has(at, 'n') ? WK_INT4_WEIGHT : WK_FULL_PRECISION;
+}
+
 static void describe_gemm(layer *at, int64_t m, int64_t n, int64_t k, wk_target target) {
     at->gemm = (wk_gemm){1,
                          m,
@@ -37,7 +43,8 @@ static void describe_gemm(layer *at, int64_t m, int64_t n, int64_t k, wk_target 
                          has(at, 'f')   ? WK_F16
                          : has(at, 'h') ? WK_BF16
                                         : 0,
-                         has(at, 'f') || has(at, 'h')};
+                         has(at, 'f') || has(at, 'h'),
+                         precision(at)};
     at->needs = wk_gemm_needs(&at->gemm, target);
     at->source_count = m * k, at->weight_count = k * n, at->result_count = m * n, at->channels = n;
     at->operations = 2.0 * (double)(m * n * k);
@@ -59,7 +66,8 @@ static void describe_conv(layer *at, const int64_t *numbers, wk_target target) {
                          {padding, padding},
                          {1, 1},
                          {own * taps, taps, kernel, 1},
-                         false};
+                         false,
+                         precision(at)};
     if (has(at, 'l'))
         memcpy(at->conv.weight_strides + 1, (int64_t[]){1, kernel * own, own}, 3 * sizeof(int64_t));
     at->conv.planar_input = wk_conv_reads_planar(&at->conv);

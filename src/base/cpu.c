@@ -1,5 +1,6 @@
 #include "base/cpu.h"
 #include "base/error.h"
+#include "base/numbers.h"
 #include "base/os.h"
 #include <stdlib.h>
 #include <string.h>
@@ -43,6 +44,15 @@ bool wk_has_byte_dot(void) {
 #else
     return wk_os_reports_byte_dot();
 #endif
+}
+
+int64_t wk_level2_bytes(void) {
+    static _Atomic int64_t known;
+    if (!known) {
+        int64_t reported = wk_os_level2_bytes();
+        known = reported > 0 ? wk_min(wk_max(reported, 256 << 10), 2 << 20) : 1 << 20;
+    }
+    return known;
 }
 
 wk_status wk_isa_choose(const char *name, wk_isa *isa, wk_error *error) {

@@ -19,6 +19,8 @@ bool wk_isa_supported(wk_isa isa);
 bool wk_has_bfloat16_dot(void);
 /* The same for its dot product of bytes. */
 bool wk_has_byte_dot(void);
+/* The size of a core's second-level cache, or a likely one. It may affect speed, and no result. */
+int64_t wk_level2_bytes(void);
 /* The instruction set called `name`; for NULL the one that WICK_ISA names, or else the machine's best. */
 wk_status wk_isa_choose(const char *name, wk_isa *isa, wk_error *error);
 

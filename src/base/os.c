@@ -137,3 +137,11 @@ bool wk_os_reports_byte_dot(void) {
     return false;
 #endif
 }
+
+int64_t wk_os_level2_bytes(void) {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    return sysconf(_SC_LEVEL2_CACHE_SIZE);
+#else
+    return 0;
+#endif
+}

@@ -17,6 +17,7 @@ struct wk_team {
     _Alignas(WK_ALIGNMENT) atomic_uint generation;
     atomic_int sleepers;
     atomic_bool dismissed;
+    bool rehearses;
     int threads;
     void (*task)(void *context, int64_t index, int worker);
     void *context;
@@ -28,6 +29,7 @@ struct wk_team {
 
 static void set_up(wk_team *team, int threads) {
     team->threads = threads;
+    team->rehearses = false;
     atomic_init(&team->generation, 0);
     atomic_init(&team->sleepers, 0);
     atomic_init(&team->dismissed, false);
@@ -99,10 +101,32 @@ static void *serve(void *argument) {
     }
 }
 
+static atomic_bool teams_rehearse;
+static _Thread_local int64_t spared_nanoseconds;
+
+void wk_rehearse(bool on) { teams_rehearse = on; }
+int64_t wk_team_nanoseconds(void) { return wk_os_nanoseconds() - spared_nanoseconds; }
+
+static void rehearse(int threads, int64_t count, void (*task)(void *context, int64_t index, int worker),
+                     void *context) {
+    int64_t start = wk_os_nanoseconds(), now = start, longest = 0, index = 0;
+    for (int worker = 0; worker < threads; worker++) {
+        int64_t began = now;
+        for (; index < wk_ceil_div(count * (worker + 1), threads); index++) task(context, index, worker);
+        now = wk_os_nanoseconds();
+        longest = wk_max(longest, now - began);
+    }
+    spared_nanoseconds += now - start - longest;
+}
+
 void wk_parallel(wk_team *team, int64_t count, void (*task)(void *context, int64_t index, int worker),
                  void *context) {
     if (!team || count == 1) {
         for (int64_t i = 0; i < count; i++) task(context, i, 0);
+        return;
+    }
+    if (team->rehearses) {
+        rehearse(team->threads, count, task, context);
         return;
     }
     for (int64_t first = 0; first < count; first += INT32_MAX) {
@@ -228,6 +252,10 @@ static own_team *own_team_of(int threads) {
 
 void wk_with_team(int threads, void (*body)(wk_team *team, void *context), void *context) {
     threads = (int)wk_min(threads, WK_MAX_THREADS);
+    if (teams_rehearse) {
+        body(&(wk_team){.rehearses = true, .threads = threads}, context);
+        return;
+    }
     wk_openmp_parallel *openmp = threads > 1 ? wk_os_openmp() : NULL;
     if (openmp) {
         region borrowed;

@@ -22,6 +22,12 @@ void wk_with_team(int threads, void (*body)(wk_team *team, void *context), void 
 void wk_parallel(wk_team *team, int64_t count, void (*task)(void *context, int64_t index, int worker),
                  void *context);
 
+/* For measuring how well work would spread over more cores than there are. While this is on, a team is the
+ * calling thread alone, which takes each worker's share in turn. */
+void wk_rehearse(bool on);
+/* This thread's clock, on which a rehearsed wk_parallel takes as long as its longest share. */
+int64_t wk_team_nanoseconds(void);
+
 /* A team, divided: the workers from g * threads_each on make group g. With one thread each, groups may
  * outnumber the workers. */
 typedef struct {

@@ -76,8 +76,10 @@ static int tanh_of(wk_draft *d, int x) {
 }
 
 static int logistic_divisor(wk_draft *d, int x) {
-    int finite = OP(ADD, exp_in_range(d, between(d, OP(XOR, x, BITS(SIGN_BIT)), -20, 88)), REAL(1));
-    return SELECT(OP(LT, x, REAL(-88)), REAL(INFINITY), finite);
+    x = between(d, x, -89, 20);
+    int shifted = FMA(x, REAL(-LOG2_E), REAL(BIASED_ROUNDER)), n = OP(SUB, shifted, REAL(BIASED_ROUNDER));
+    int r = FMA(n, REAL(LN2_LOW), FMA(n, REAL(LN2_HIGH), x)), decay = POLYNOMIAL(r, decay_terms);
+    return FMA(decay, wk_vector_shift(d, WK_V_SHIFT_LEFT, shifted, 23), REAL(1));
 }
 
 static int sigmoid_of(wk_draft *d, int x) { return OP(DIV, REAL(1), logistic_divisor(d, x)); }
@@ -93,9 +95,12 @@ static int hardswish_of(wk_draft *d, int x) {
 }
 
 static int gelu_of(wk_draft *d, int x) {
-    int exponent = POLYNOMIAL(OP(LESSER, REAL(6), magnitude_of(d, x)), gelu_terms);
-    int tail = OP(MUL, exp_in_range(d, exponent), REAL(0.5f));
-    tail = OP(AND, tail, OP(LT, magnitude_of(d, x), REAL(6)));
+    int magnitude = magnitude_of(d, x), exponent = POLYNOMIAL(OP(LESSER, REAL(6), magnitude), gelu_terms);
+    int shifted = OP(ADD, exponent, REAL(BIASED_ROUNDER));
+    int fraction = OP(SUB, exponent, OP(SUB, shifted, REAL(BIASED_ROUNDER)));
+    int scale = wk_vector_shift(d, WK_V_SHIFT_LEFT, shifted, 23);
+    scale = OP(AND, scale, OP(LT, magnitude, REAL(6)));
+    int tail = OP(MUL, POLYNOMIAL(fraction, exp2_terms), scale);
     return OP(MUL, x, SELECT(OP(LT, REAL(0), x), OP(SUB, REAL(1), tail), tail));
 }
 

@@ -35,6 +35,21 @@ WK_INLINE void vec_store(float *to, vec value) { *(unaligned_vec *)to = value; }
 WK_INLINE vec vec_select(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
+WK_INLINE ivec vec_lane_numbers(void) {
+    ivec numbers;
+    WK_UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+/* Lane i of the result is lane order[i]. */
+WK_INLINE vec vec_shuffle(vec lanes, ivec order) {
+#if defined(__clang__)
+    vec result;
+    for (int i = 0; i < LANES; i++) result[i] = lanes[order[i]];
+    return result;
+#else
+    return __builtin_shuffle(lanes, order);
+#endif
+}
 /* The IR's clamp: a NaN value stays, and a NaN bound is ignored. */
 WK_INLINE vec vec_clamp(vec value, vec low, vec high) { return vec_lesser(high, vec_greater(low, value)); }
 

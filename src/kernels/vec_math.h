@@ -108,9 +108,13 @@ WK_INLINE vec vec_tanh(vec x) {
     return vec_with_sign(grown / (grown + 2), x);
 }
 
-/* 1 + exp(-x); infinite below -88, where a quotient by it would be nearly subnormal. */
+/* 1 + exp(-x). Below -88.4 the power of two is infinite. */
 WK_INLINE vec logistic_divisor(vec x) {
-    return vec_select(x < -88, vec_splat(INFINITY), exp_in_range(vec_between(-x, -20, 88)) + 1);
+    x = vec_between(x, -89, 20);
+    vec shifted = vec_fma(x, vec_splat(-LOG2_E), vec_splat(BIASED_ROUNDER)), n = shifted - BIASED_ROUNDER;
+    vec r = vec_fma(n, vec_splat(LN2_LOW), vec_fma(n, vec_splat(LN2_HIGH), x));
+    return vec_fma(polynomial(r, decay_terms, WK_COUNT_OF(decay_terms)), (vec)((uvec)shifted << 23),
+                   vec_splat(1));
 }
 
 WK_INLINE vec vec_sigmoid(vec x) { return 1 / logistic_divisor(x); }
@@ -123,11 +127,13 @@ WK_INLINE vec vec_gelu_tanh(vec x) {
 
 WK_INLINE vec vec_hardswish(vec x) { return x * vec_between(x + 3, 0, 6) / 6; }
 
-/* x times the normal distribution function, whose tail beyond |x| is exp(polynomial) / 2. */
+/* x times the normal distribution function, whose tail beyond |x| is 2^polynomial. */
 WK_INLINE vec vec_gelu(vec x) {
     vec magnitude = vec_abs(x),
         exponent = polynomial(vec_lesser(vec_splat(6), magnitude), gelu_terms, WK_COUNT_OF(gelu_terms));
-    vec tail = vec_keep(magnitude < 6, exp_in_range(exponent) * 0.5f);
+    vec shifted = exponent + BIASED_ROUNDER, fraction = exponent - (shifted - BIASED_ROUNDER);
+    vec tail = polynomial(fraction, exp2_terms, WK_COUNT_OF(exp2_terms)) *
+               vec_keep(magnitude < 6, (vec)((uvec)shifted << 23));
     return x * vec_select(x > 0, 1 - tail, tail);
 }
 

@@ -62,5 +62,7 @@ void wk_seal_bundles(wk_schedule *schedule) {
             if (schedule->buffers[schedule->tasks[t].node]->region == WK_IN_INPUT) last = first;
         schedule->tasks[first].companions = last - first;
         if (last > first) wk_run_together(schedule, first, last);
+        for (int t = first; t < last && node_of(schedule, t)->op == WK_OP_conv; t++)
+            schedule->buffers[schedule->tasks[t].node]->bytes = 0; /* a cascade keeps these rows itself */
     }
 }

@@ -18,6 +18,7 @@ typedef enum {
     WK_PASS_BANDS,
     WK_PASS_PLAN,
     WK_PASS_PIECES,
+    WK_PASS_CASCADES,
     WK_PASS_COUNT
 } wk_pass;
 

@@ -5,6 +5,7 @@
 
 #include "codegen/loop.h"
 #include "ir/graph.h"
+#include "kernels/conv.h"
 
 /* Some of the elements of a value that is no view. */
 typedef struct {
@@ -87,7 +88,9 @@ void wk_build_tasks(wk_schedule *schedule, const wk_membership *members, wk_aren
 
 /* Gives kernels the siblings that they can run with. */
 void wk_gather_bundles(wk_schedule *schedule);
-/* Once buffers are known, keeps those bundles that they allow. */
+/* Gives convolutions the ones that they feed, where that keeps an image in the cache. */
+void wk_gather_cascades(wk_schedule *schedule, int threads, wk_arena *arena);
+/* Once buffers are known, keeps those bundles and cascades that they allow. */
 void wk_seal_bundles(wk_schedule *schedule);
 
 /* Decides where each value lives; if `in_place`, over a value that has just died. */
@@ -101,6 +104,9 @@ wk_loop wk_block_loop(const wk_task *task, int64_t rows, int64_t *advances, wk_a
 /* Sets the buffers' offsets, and returns the arena's size. If `reuses`, those that are never alive together
  * may share memory. Reorders `buffers`. */
 size_t wk_plan_memory(wk_buffer **buffers, int count, bool reuses, wk_arena *arena);
+
+/* The geometry of a convolution, or of one of its gradients. */
+wk_conv wk_task_conv(const wk_graph *graph, const wk_task *task);
 
 /* From the first element of a value with this layout to the end of its last. */
 size_t wk_layout_bytes(const wk_node *node, const wk_map *layout);

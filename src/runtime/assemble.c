@@ -241,6 +241,9 @@ void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_m
         else if (t == band->first)
             add_band(&self, band);
     }
+    for (wk_step *step = program->steps; step < program->steps + program->step_count; step++)
+        if (step->companions && step->node.op == WK_OP_conv)
+            wk_prepare_cascade(step, program->target, &program->arena);
     add_late_copies(&self);
     place_everything(&self, reuses_memory);
     program->harmless_steps = count_harmless_steps(program, schedule);

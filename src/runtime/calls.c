@@ -62,6 +62,25 @@ static bool run_conv(const wk_step *step, const wk_call *call) {
     return true;
 }
 
+static bool run_cascade(const wk_step *step, const wk_call *call) {
+    wk_kernel_operands operands[WK_LARGEST_BUNDLE];
+    wk_formula_call formulas[WK_LARGEST_BUNDLE];
+    for (int i = 0; i <= step->companions; i++) operands[i] = operands_of(&step[i], &call[i], &formulas[i]);
+    wk_cascade_run(step->cascade, operands, &call->workspace);
+    return true;
+}
+
+void wk_prepare_cascade(wk_step *first, wk_target target, wk_arena *arena) {
+    wk_cascade *cascade = WK_NEW(arena, wk_cascade, 1);
+    for (; cascade->count <= first->companions; cascade->count++) {
+        cascade->stages[cascade->count] = first[cascade->count].conv;
+        first[cascade->count].needs.scratch = (wk_scratch){0};
+    }
+    first->needs.scratch = wk_cascade_plan(cascade, target);
+    first->cascade = cascade;
+    first->run = run_cascade;
+}
+
 static void pack_conv(const wk_step *step, const wk_call *call, float *packed) {
     step->conv_kernel->pack(&step->conv, call->addresses[1], packed, &call->workspace);
 }
@@ -114,33 +133,13 @@ static void prepare_gemm(wk_step *step, const wk_graph *graph, const arrays *all
     step->pack = pack_gemm;
 }
 
-static void prepare_conv(wk_step *step, const arrays *all, wk_target target) {
+static void prepare_conv(wk_step *step, const wk_graph *graph, const wk_task *task, wk_target target) {
     static const wk_conv_kernel *const kernels[][2] = {{&wk_conv_forward, &wk_depthwise_forward},
                                                        {&wk_conv_input_grad, &wk_depthwise_input_grad},
                                                        {&wk_conv_weight_grad, &wk_depthwise_weight_grad}};
-    const wk_node *node = all->node;
-    int result = node->operand_count;
-    int input = node->op == WK_OP_conv ? 0 : node->op == WK_OP_conv_input_grad ? result : 1;
-    int weight = node->op == WK_OP_conv_weight_grad ? result : 1,
-        output = node->op == WK_OP_conv ? result : 0;
+    const wk_node *node = &graph->nodes[task->node];
     wk_conv *conv = &step->conv;
-    *conv = (wk_conv){.batch = all->shapes[input]->sizes[0],
-                      .groups = node->attributes[WK_CONV_GROUPS],
-                      .in_channels = all->shapes[input]->sizes[1],
-                      .out_channels = all->shapes[output]->sizes[1],
-                      .precision = node->precision};
-    for (int axis = 0; axis < 2; axis++) {
-        conv->in_size[axis] = all->shapes[input]->sizes[2 + axis];
-        conv->out_size[axis] = all->shapes[output]->sizes[2 + axis];
-        conv->kernel[axis] = all->shapes[weight]->sizes[2 + axis];
-        conv->stride[axis] = node->attributes[WK_CONV_STRIDE + axis];
-        conv->padding[axis] = node->attributes[WK_CONV_PADDING + axis];
-        conv->dilation[axis] = node->attributes[WK_CONV_DILATION + axis];
-    }
-    for (int d = 0; d < 4; d++) conv->weight_strides[d] = all->references[weight].map.strides[d];
-    wk_map channels_last = wk_map_channels_last(all->shapes[input]);
-    channels_last.offset = all->references[input].map.offset;
-    conv->planar_input = !wk_map_equal(all->shapes[input], &all->references[input].map, &channels_last);
+    *conv = wk_task_conv(graph, task);
     step->conv_kernel = kernels[node->op - WK_OP_conv][wk_conv_is_depthwise(conv)];
     step->needs = step->conv_kernel->needs(conv, target);
     step->run = run_conv;
@@ -215,7 +214,7 @@ void wk_prepare_kernel(wk_step *step, const wk_schedule *schedule, const wk_task
     case WK_OP_attention_value_grad: wk_prepare_attention(step, graph, task, target); break;
     case WK_OP_conv:
     case WK_OP_conv_input_grad:
-    case WK_OP_conv_weight_grad: prepare_conv(step, &all, target); break;
+    case WK_OP_conv_weight_grad: prepare_conv(step, graph, task, target); break;
     case WK_OP_gather:
     case WK_OP_scatter: prepare_indexing(step, &all); break;
     default: prepare_pool(step, &all); break;

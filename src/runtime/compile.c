@@ -34,6 +34,7 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
     verify(shown("layout", schedule->graph), arena);
     wk_build_tasks(schedule, wk_fuse(schedule, on[WK_PASS_FUSE], arena), arena);
     if (on[WK_PASS_BUNDLES]) wk_gather_bundles(schedule);
+    if (on[WK_PASS_CASCADES]) wk_gather_cascades(schedule, settings->target.threads, arena);
     wk_assign_buffers(schedule, on[WK_PASS_IN_PLACE], arena);
     wk_seal_bundles(schedule);
     if (on[WK_PASS_BANDS]) wk_form_bands(schedule, settings->target.threads, arena);

@@ -1,6 +1,5 @@
 #include "runtime/observe.h"
 #include "base/memory.h"
-#include "base/os.h"
 #include "runtime/step.h"
 #include <stdio.h>
 
@@ -70,13 +69,13 @@ static const char *name_of(const wk_step *step) {
 bool wk_run_observed(const wk_program *program, bool (*run_step)(void *context, int step), void *context) {
     const wk_step_viewer *viewer = the_viewer;
     wk_timing *timing = wk_alloc(sizeof *timing + sizeof(int64_t) * (size_t)(program->step_count + 1));
-    if (timing) timing->times[timing->count++] = wk_os_nanoseconds();
+    if (timing) timing->times[timing->count++] = wk_team_nanoseconds();
     bool succeeded = true;
     for (int i = 0; succeeded && i < program->step_count; i += 1 + program->steps[i].companions) {
         void *entered = viewer ? viewer->enter(name_of(&program->steps[i])) : NULL;
         succeeded = run_step(context, i);
         if (viewer) viewer->leave(entered);
-        if (timing) timing->times[timing->count++] = wk_os_nanoseconds();
+        if (timing) timing->times[timing->count++] = wk_team_nanoseconds();
     }
     if (timing && succeeded)
         hand_in(program, timing);

@@ -4,7 +4,7 @@
 
 #include "codegen/formula.h"
 #include "kernels/attention.h"
-#include "kernels/conv.h"
+#include "kernels/cascade.h"
 #include "kernels/gemm.h"
 #include "kernels/indexing.h"
 #include "kernels/order.h"
@@ -58,6 +58,7 @@ struct wk_step {
         struct {
             wk_conv conv;
             const wk_conv_kernel *conv_kernel;
+            const wk_cascade *cascade; /* if it has companions */
         };
         struct {
             wk_attention attention;
@@ -123,6 +124,9 @@ void wk_prepare_attention(wk_step *step, const wk_graph *graph, const wk_task *t
 void wk_prepare_plain_kernel(wk_step *step, const wk_graph *graph, const wk_task *task);
 /* The same for a loop, whose plan goes into `arena`. */
 void wk_prepare_loop(wk_step *step, const wk_loop *loop, wk_target target, wk_arena *arena);
+
+/* Joins a prepared convolution and its companions. */
+void wk_prepare_cascade(wk_step *first, wk_target target, wk_arena *arena);
 
 /* The same for the band that starts with this task; the step knows its number of places. */
 void wk_prepare_band(wk_step *step, const wk_task *first, wk_isa isa, wk_arena *arena);

@@ -15,6 +15,17 @@ int main(void) {
     for (int i = 0; i < 90; i++)
         check_conv(random_conv(i % 3 ? 1 : random_between(2, 4), i % 3 == 1 ? 4 : 20), i % 7 == 0);
     for (int i = 0; i < 10; i++) check_conv(random_3x3(), i % 2);
+    /* Groups that fit a vector. */
+    for (int i = 0; i < 18; i++) {
+        wk_conv conv = random_conv(random_between(2, 9), 1);
+        conv.in_channels = conv.out_channels = conv.groups << (1 + i % 4);
+        check_conv(conv, i % 5 == 0);
+    }
+    for (int size = 5; size < 30; size += 18) {
+        wk_conv conv = square_conv(1, size, 1400 / size / 8 * 8, 1400 / size / 8 * 8, 3, 1);
+        conv.groups = conv.in_channels / 8;
+        check_conv(conv, false);
+    }
     check_conv(square_conv(2, 37, 3, 16, 7, 2), false);
     check_conv(square_conv(1, 40, 1, 5, 3, 1), false);
     /* Lines so long that a band is a part of one. */

@@ -91,6 +91,11 @@ static PyObject *show_steps(PyObject *Py_UNUSED(module), PyObject *type) {
     Py_RETURN_NONE;
 }
 
+static PyObject *rehearse(PyObject *Py_UNUSED(module), PyObject *on) {
+    wk_rehearse(on == Py_True);
+    Py_RETURN_NONE;
+}
+
 static PyObject *debugs(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *topic;
     wk_error error;
@@ -111,6 +116,7 @@ int wk_py_add_profile(PyObject *module) {
         {"end_profile", end_profile, METH_NOARGS, NULL},
         {"measure_limits", measure_limits, METH_VARARGS, NULL},
         {"show_steps", show_steps, METH_O, NULL},
+        {"rehearse", rehearse, METH_O, NULL},
         {"debugs", debugs, METH_VARARGS, NULL},
         {"current_isa", current_isa, METH_NOARGS, NULL},
         {0},

@@ -59,22 +59,9 @@ WK_INLINE vec masked_vector(mask_row mask, int64_t key, vec scores) {
     return vec_select(mask.kind == WK_HIDING_MASK ? ~is_false : is_false, vec_splat(mask.fill), scores);
 }
 
-/* The lanes, moved down by `distance` and around. */
-WK_INLINE vec rotated(vec lanes, int distance) {
-    ivec order;
-    WK_UNROLL for (int i = 0; i < LANES; i++) order[i] = (i + distance) % LANES;
-#if defined(__clang__)
-    vec result;
-    for (int i = 0; i < LANES; i++) result[i] = lanes[order[i]];
-    return result;
-#else
-    return __builtin_shuffle(lanes, order);
-#endif
-}
-
 WK_INLINE float greatest_lane(vec lanes) {
     WK_UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) lanes =
-        vec_greater(rotated(lanes, distance), lanes);
+        vec_greater(vec_shuffle(lanes, vec_lane_numbers() ^ distance), lanes);
     return lanes[0];
 }
 
@@ -188,8 +175,7 @@ static void apply_mask(mask_row mask, float *scores, key_range keys) {
 
 /* Sets the scores from `first` up to `padded`, which is a whole number of vectors, to -inf. */
 static void blank_from(float *scores, int64_t first, int64_t padded) {
-    ivec positions;
-    WK_UNROLL for (int lane = 0; lane < LANES; lane++) positions[lane] = lane;
+    const ivec positions = vec_lane_numbers();
     int32_t kept = (int32_t)(first % LANES);
     for (int64_t i = first - kept; i < padded; i += LANES, kept = 0)
         vec_store(scores + i, vec_select(positions < kept, vec_load(scores + i), vec_splat(-INFINITY)));

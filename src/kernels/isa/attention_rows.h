@@ -88,8 +88,8 @@ WK_INLINE vec weight_of(vec x) {
     static const float terms[] = {
         1, 0.693147004f, 0.240222469f, 0.0555071123f, 0.00967129413f, 0.0013269406f};
     x = vec_greater(vec_splat(-88), x);
-    vec shifted = vec_fma(x, vec_splat(LOG2_E), vec_splat(ROUNDER + 127));
-    vec fraction = vec_fma(x, vec_splat(LOG2_E), (ROUNDER + 127) - shifted);
+    vec shifted = vec_fma(x, vec_splat(LOG2_E), vec_splat(BIASED_ROUNDER));
+    vec fraction = vec_fma(x, vec_splat(LOG2_E), BIASED_ROUNDER - shifted);
     return polynomial(fraction, terms, WK_COUNT_OF(terms)) * (vec)((uvec)shifted << 23);
 }
 

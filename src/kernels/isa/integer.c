@@ -164,15 +164,9 @@ static void quantize_block(const wk_product *product, const float *weight, const
     wk_quantize_strip(to, weight_bits(product), &from);
 }
 
-typedef struct {
-    const wk_product *product;
-    const float *weight;
-    float *packed;
-} packing;
-
 static void pack_task(void *context, int64_t index, int worker) {
     (void)worker;
-    const packing *job = context;
+    const weight_packing *job = context;
     int64_t strips = strip_count(job->product);
     weight_block block = strip_block(job->product, index / strips, index % strips);
     quantize_block(job->product, job->weight, &block, job->packed + index * strip_words(job->product));
@@ -180,7 +174,7 @@ static void pack_task(void *context, int64_t index, int worker) {
 
 static void pack_integers(const wk_product *product, const float *weight, float *packed, wk_team *team) {
     wk_parallel(team, packed_groups(product) * strip_count(product), pack_task,
-                &(packing){product, weight, packed});
+                &(weight_packing){product, weight, packed});
 }
 
 typedef struct {

@@ -72,7 +72,7 @@ WK_INLINE void tile_accumulate(bool pairs, int rows, int vectors, vec *sums, con
                                const float *b, int64_t depth, prefetcher *ahead) {
     int64_t width = (int64_t)vectors * LANES, k = 0;
     for (; k + 4 <= depth; k += 4, b += 4 * width) {
-        WK_UNROLL for (int64_t line = 0; line < TILE_COLUMNS; line += WK_LINE_FLOATS) prefetch_step(ahead);
+        WK_UNROLL for (int64_t line = 0; line < width; line += WK_LINE_FLOATS) prefetch_step(ahead);
         WK_UNROLL for (int i = 0; i < 4; i++) typed_step(pairs, rows, vectors, sums, a, k + i, b + i * width);
     }
     for (; k < depth; k++, b += width) typed_step(pairs, rows, vectors, sums, a, k, b);

@@ -23,7 +23,7 @@ WK_INLINE vec narrow_in_order(vec first, vec second) {
 /* Each word from the same lane of the two. */
 WK_INLINE vec narrow_interleaved(vec first, vec second) {
 #if defined(__AVX512F__)
-    const ivec lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const ivec lane = vec_lane_numbers();
     return (vec)_mm512_permutexvar_epi16((__m512i)(lane | (lane + LANES) << 16),
                                          (__m512i)narrow_in_order(first, second));
 #else

@@ -22,6 +22,7 @@ static bool gains_from_pairs(const wk_product *product) {
 static const product_method *choose_method(wk_product *product, bool is_packed) {
     product->pairs = false;
     if (wk_integer_method.suits(product)) return &wk_integer_method;
+    if (wk_groups_method.suits(product)) return &wk_groups_method;
     product->pairs = gains_from_pairs(product);
     if (!product->pairs && (!is_packed || row_count(product) <= TILE_ROWS) && wk_skinny_method.suits(product))
         return &wk_skinny_method;
@@ -36,6 +37,7 @@ static wk_kernel_needs product_needs(const wk_product *given, int threads) {
     const int64_t layout[] = {LANES,
                               method == &wk_integer_method ? product.precision : product.pairs,
                               method == &wk_winograd_method,
+                              method == &wk_groups_method,
                               product.x.dilation < 0,
                               TILE_VECTORS,
                               packed_groups(&product),

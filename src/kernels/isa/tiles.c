@@ -139,6 +139,10 @@ static void activate(const tile_job *job, int64_t first, const int64_t *offsets,
     }
 }
 
+void wk_activate_tile(const tile_job *job, const pixel_tile *tile) {
+    if (activates(job)) activate(job, 0, tile->offsets, tile->rows);
+}
+
 void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count) {
     int64_t padded = wk_round_up(job->columns, LANES), whole = padded / TILE_COLUMNS * TILE_COLUMNS;
     for (const pixel_tile *tile = tiles; tile < tiles + count; tile++) {
@@ -146,7 +150,7 @@ void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count) {
         job->lead = tile + 1 < tiles + count ? tile[1].offsets[0] - tile->offsets[0] : 0;
         if (whole > 0) shape_of(job, tile->rows, TILE_COLUMNS)->windows(job, tile, 0, whole);
         if (whole < padded) shape_of(job, tile->rows, padded - whole)->windows(job, tile, whole, padded);
-        if (activates(job)) activate(job, 0, tile->offsets, tile->rows);
+        wk_activate_tile(job, tile);
     }
 }
 

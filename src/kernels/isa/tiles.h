@@ -13,7 +13,7 @@ typedef struct {
 typedef struct {
     int rows;
     int64_t tap_count;
-    const tile_tap *taps;
+    tile_tap *taps;
     int64_t offsets[TILE_ROWS]; /* of each row's pixel in the result */
 } pixel_tile;
 
@@ -70,10 +70,12 @@ static inline row_matrix spaced_rows(const float *source, int64_t source_stride,
 
 #define wk_multiply_tiles WK_PER_ISA(wk_multiply_tiles)
 #define wk_multiply_rows WK_PER_ISA(wk_multiply_rows)
+#define wk_activate_tile WK_PER_ISA(wk_activate_tile)
 #define wk_deliver_row WK_PER_ISA(wk_deliver_row)
 
 void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count);
 void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count);
+void wk_activate_tile(const tile_job *job, const pixel_tile *tile);
 
 /* Ends a job for the pixel at `offset`, whose sums from `column` on are in memory. Applies no activation. */
 void wk_deliver_row(const tile_job *job, const float *sums, int64_t offset, int64_t column);

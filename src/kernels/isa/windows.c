@@ -34,7 +34,7 @@ static scratch_layout lay_out(const wk_product *product, int64_t cells) {
         int64_t width = has_long_lines(product) ? cells : product->x.result_size;
         int64_t lines =
             has_long_lines(product) ? 1 : wk_min(product->y.result_size, wk_ceil_div(cells - 1, width) + 1);
-        band = axis_reach(&product->y, lines) * axis_reach(&product->x, width) * product->channels + LANES;
+        band = axis_reach(&product->y, lines) * axis_reach(&product->x, width) * product->channels;
     }
     scratch_layout at = {.taps = product_phases(product) * tiles * (int64_t)sizeof(pixel_tile)};
     at.phase_taps = at.taps + tiles * taps * (int64_t)sizeof(tile_tap); /* each tap belongs to one phase */
@@ -45,19 +45,29 @@ static scratch_layout lay_out(const wk_product *product, int64_t cells) {
 
 int64_t wk_window_bytes(const wk_product *product, int64_t cells) { return lay_out(product, cells).total; }
 
-/* May write up to a vector past its last pixel. */
-static void interleave(float *to, const float *from, int64_t pixels, int64_t channels, int64_t plane) {
+/* `channels` must be a constant. */
+WK_INLINE void interleave_fixed(float *to, const float *from, int64_t pixels, int64_t channels,
+                                int64_t plane) {
     int64_t x = 0;
     for (; x + LANES <= pixels; x += LANES) {
-        vec square[LANES];
-        WK_UNROLL for (int i = 0; i < LANES; i++) square[i] =
-            i < 4 && i < channels ? vec_load(from + i * plane + x) : vec_zero();
-        vec_transpose(square);
-        WK_UNROLL for (int i = 0; i < LANES; i++) vec_store(to + (x + i) * channels, square[i]);
+        WK_UNROLL for (int64_t v = 0; v < channels; v++) {
+            ivec element = vec_lane_numbers() + (int32_t)(v * LANES);
+            vec mixed = vec_zero();
+            WK_UNROLL for (int32_t channel = 0; channel < channels; channel++) mixed = vec_select(
+                element % (int32_t)channels == channel,
+                vec_shuffle(vec_load(from + channel * plane + x), element / (int32_t)channels), mixed);
+            vec_store(to + x * channels + v * LANES, mixed);
+        }
     }
     for (; x < pixels; x++) {
-        for (int64_t channel = 0; channel < channels; channel++)
-            to[x * channels + channel] = from[channel * plane + x];
+        WK_UNROLL for (int64_t channel = 0; channel < channels; channel++) to[x * channels + channel] =
+            from[channel * plane + x];
+    }
+}
+
+static void interleave(float *to, const float *from, int64_t pixels, int64_t channels, int64_t plane) {
+    WK_UNROLL for (int64_t constant = 1; constant <= 4; constant++) {
+        if (channels == constant) interleave_fixed(to, from, pixels, constant, plane);
     }
 }
 

@@ -31,7 +31,7 @@ static inline int64_t product_sheets(const wk_product *product) {
 }
 
 typedef struct {
-    const pixel_tile *tiles;
+    pixel_tile *tiles;
     int64_t count;
 } tile_list;
 

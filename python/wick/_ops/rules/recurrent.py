@@ -1,15 +1,21 @@
-"""The fused LSTM and GRU cells, which PyTorch calls on the device. They have no CPU kernel to probe.
+"""The fused LSTM and GRU cells, which PyTorch calls on the device, and the LSTM layer of a traced graph.
 
-The last result of each holds what its backward op needs.
+The cells have no CPU kernel to probe. The last result of each holds what its backward op needs.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from wick._ops import ir
 from wick._ops.registry import lowers
+from wick._ops.rules.matmul import matmul
 from wick._ops.values import Value, need
+
+_ONEDNN_LSTM = 2
+# A layer is unrolled, which takes about a millisecond a step.
+_MOST_STEPS = 1024
 
 Results = tuple[Value | None, ...]
 
@@ -45,6 +51,48 @@ def lstm(
     new_cell = keep * cell.widened() + admit * candidate
     dtype = torch.promote_types(from_input.dtype, cell.dtype)
     return (emit * ir.tanh(new_cell)).to(dtype), new_cell.to(dtype), ir.concatenate(gates, 1)
+
+
+@lowers("mkldnn_rnn_layer", probe=None)
+def lstm_layer(
+    x: Value,
+    weight: Value,
+    hidden_weight: Value,
+    bias: Value,
+    hidden_bias: Value,
+    hidden: Value,
+    cell: Value,
+    reverse: bool,
+    batch_sizes: Sequence[int],
+    mode: int,
+    width: int,
+    _layers: int,
+    has_biases: bool,
+    _bidirectional: bool,
+    batch_first: bool,
+    _trains: bool,
+) -> Results:
+    """One direction of one layer, without the workspace that oneDNN's own backward op would read."""
+    need(mode == _ONEDNN_LSTM and not batch_sizes and not batch_first and x.rank == 3, "a plain LSTM")
+    steps, batch, inputs = x.shape
+    operands = (x, weight, hidden_weight, hidden, cell, *(bias, hidden_bias) * has_biases)
+    need(all(each.dtype == torch.float32 and each.count for each in operands), "float32 and no empty operand")
+    need(weight.shape == (4 * width, inputs) and hidden_weight.shape == (4 * width, width), "four gates")
+    need(
+        hidden.count == cell.count == batch * width and steps <= _MOST_STEPS, "a state, and a short sequence"
+    )
+    projected = matmul(ir.reshape(x, (steps * batch, inputs)), ir.transpose(weight))
+    if has_biases:
+        need(bias.shape == hidden_bias.shape == (4 * width,), "one bias for each gate")
+        projected += bias + hidden_bias
+    state: Sequence[Any] = [ir.reshape(each, (batch, width)) for each in (hidden, cell)]
+    order, outputs = -1 if reverse else 1, []
+    for step in range(steps)[::order]:
+        recalled = matmul(state[0], ir.transpose(hidden_weight))
+        state = lstm(ir.narrow(projected, 0, step * batch, batch), recalled, state[1], None, None)
+        outputs.append(state[0])
+    output = ir.reshape(ir.concatenate(outputs[::order], 0), (steps, batch, width))
+    return output, ir.reshape(state[0], hidden.shape), ir.reshape(state[1], cell.shape), None
 
 
 @lowers("_thnn_fused_lstm_cell_backward_impl", probe=None)
