@@ -131,6 +131,7 @@ opinfo: build ## Check PyTorch's operator samples on both front ends; ARGS=--hel
 
 bench: build ## Time Wick beside its peers; ARGS=--help lists the options
 	-@scripts/system-packages libtcmalloc-minimal4 libjemalloc2
+	-@scripts/llama-cpp $(if $(findstring --avx2,$(ARGS)),avx2,native) >/dev/null
 	@$(BIN)/python -m bench $(ARGS)
 
 wheel: $(VENV)/.installed cross-compiler ## Build the x86-64 and aarch64 wheels into dist/

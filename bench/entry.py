@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from bench.process import Worker, WorkerError
 from bench.runners import Variant
 
 SECONDS_PER_TURN = 0.15
+PARALLEL_STARTS = 2
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Options:
     directory: Path  # Holds the results, the logs, the best variants and the compilers' kept cache.
     warm: bool
     remembered: bool
+    avx2: bool = False  # Every runner is held to AVX2.
 
 
 @dataclass
@@ -62,7 +65,7 @@ class Entry:
             options.directory / "logs" / "_".join([result.workload, result.runner, *result.variant.values()])
         )
         log.parent.mkdir(parents=True, exist_ok=True)
-        self.worker = Worker(result.variant, options.threads, cache, log)
+        self.worker = Worker(result.variant, options.threads, cache, log, avx2=options.avx2)
         owner.callback(self.worker.close)
 
     @contextmanager
@@ -78,6 +81,12 @@ class Entry:
             result.first_call = self.worker.ask(
                 "start", result.workload, result.runner, result.variant, self.threads
             )
+
+
+def start_together(entries: Sequence[Entry], owner: ExitStack) -> None:
+    pool = ThreadPoolExecutor(PARALLEL_STARTS)
+    owner.callback(pool.shutdown, wait=False, cancel_futures=True)
+    list(pool.map(Entry.start, entries))
 
 
 def working(entries: Sequence[Entry]) -> list[Entry]:

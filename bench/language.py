@@ -23,8 +23,8 @@ def pretrained(name: str, *, generates: bool) -> Any:
     return model
 
 
-def tokens(count: int) -> Tensor:
-    return torch.randint(1000, 20000, (1, count))
+def tokens(count: int, batch: int = 1) -> Tensor:
+    return torch.randint(1000, 20000, (batch, count))
 
 
 class WholeSequence(nn.Module):
@@ -39,8 +39,10 @@ class WholeSequence(nn.Module):
         return output
 
 
-def whole_sequence(name: str, generates: bool) -> tuple[nn.Module, tuple[Tensor, ...]]:
-    return WholeSequence(pretrained(name, generates=generates)).eval(), (tokens(128),)
+def whole_sequence(
+    name: str, generates: bool, batch: int = 1, length: int = 128
+) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    return WholeSequence(pretrained(name, generates=generates)).eval(), (tokens(length, batch),)
 
 
 class NextToken(nn.Module):
@@ -51,6 +53,7 @@ class NextToken(nn.Module):
 
         super().__init__()
         self.model = model
+        self.prompt = prompt
         self.cache: Any = StaticCache(model.config, max_cache_len=2 * prompt.shape[1])
         with torch.no_grad():
             model(prompt, cache=self.cache, logits_to_keep=1)

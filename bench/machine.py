@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-PACKAGES = ("torch", "torchvision", "onnxruntime", "torch-wick")
+PACKAGES = ("torch", "torchvision", "onnxruntime", "openvino", "torch-wick")
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,14 @@ def processor_name() -> str:
     return next(names, platform.machine())
 
 
-def describe_machine(peak_program: Path, threads: int) -> Machine:
+def has_bfloat16(avx2: bool) -> bool:
+    """Whether runners can use a dot product of bfloat16s. Without one they compute in float32."""
+    return not avx2 and not {"avx512_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+
+
+def describe_machine(peak_program: Path, threads: int, avx2: bool) -> Machine:
     """`peak_program` is built from bench/c/peak.c."""
     lines = subprocess.check_output([peak_program, str(threads)], text=True).splitlines()
     versions = {package: metadata.version(package) for package in PACKAGES}
-    return Machine(processor_name(), threads, versions, [Limits(**json.loads(line)) for line in lines])
+    limits = [Limits(**json.loads(line)) for line in lines]
+    return Machine(processor_name(), threads, versions, [x for x in limits if not avx2 or x.isa != "avx512"])

@@ -13,6 +13,7 @@ from bench.memory import allocator_environment
 from bench.runners import Variant
 
 ROOT = Path(__file__).resolve().parent.parent
+HIDE_AVX512 = ROOT / "build/release/libhide_avx512.so"
 
 
 class WorkerError(Exception):
@@ -20,7 +21,9 @@ class WorkerError(Exception):
 
 
 class Worker:
-    def __init__(self, variant: Variant, threads: int, cache: Path, log: Path, session: str = "") -> None:
+    def __init__(
+        self, variant: Variant, threads: int, cache: Path, log: Path, session: str = "", avx2: bool = False
+    ) -> None:
         """`session` names the class that answers, as "module:Class", if that is not bench.worker's."""
         cache.mkdir(parents=True, exist_ok=True)
         environment = {
@@ -29,7 +32,15 @@ class Worker:
             "OMP_NUM_THREADS": str(threads),
             "TORCHINDUCTOR_CACHE_DIR": str(cache),
             "TMPDIR": str(cache),  # Inductor keeps its precompiled headers there.
+            "ORT_DISABLE_TELEMETRY": "1",
         }
+        if avx2:
+            environment["LD_PRELOAD"] = f"{environment.get('LD_PRELOAD', '')} {HIDE_AVX512}"
+            environment |= {
+                "WICK_ISA": "avx2",
+                "ATEN_CPU_CAPABILITY": "avx2",
+                "TORCHINDUCTOR_CPP_MARCH": "x86-64-v3",
+            }
         self.log = log
         self.connection, theirs = multiprocessing.Pipe()
         with theirs, log.open("w") as output:

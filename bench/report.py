@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 
+from bench import standings
 from bench.entry import Options, Result
 from bench.machine import Machine
 from bench.suites import Section
@@ -26,8 +27,13 @@ def duration(seconds: float) -> str:
 
 
 def share_of_peak(result: Result, machine: Machine) -> str:
-    if moved := WORKLOADS[result.workload].bytes_moved:
-        return f"{moved / result.median / machine.bytes_per_second:.0%} of bandwidth"
+    workload = WORKLOADS[result.workload]
+    if result.runner.endswith(("int8", "int4")):
+        return ""
+    if workload.threads == 1:
+        machine = replace(machine, limits=[limit for limit in machine.limits if limit.threads == 1])
+    if workload.bytes_moved:
+        return f"{workload.bytes_moved / result.median / machine.bytes_per_second:.0%} of bandwidth"
     if result.flops:
         return f"{result.flops / result.median / machine.flops_per_second:.0%} of FMA"
     return ""
@@ -80,14 +86,34 @@ def machine_section(machine: Machine, options: Options) -> Iterable[str]:
     )
 
 
-def all_verdicts(results: Sequence[Result], sections: Sequence[Section], machine: Machine) -> list[Verdict]:
-    return [*verdicts(results, machine), *(verdict for section in sections for verdict in section.verdicts)]
+def standings_section(results: Sequence[Result]) -> Iterable[str]:
+    found = list(standings.standings(results))
+    cells = {(each.workload, each.mode): f"{each.ratio:.2f} ({each.peer})" for each in found}
+    rows = [
+        [WORKLOADS[name].title, *(cells.get((name, mode), "") for mode in standings.MODES)]
+        for name in dict.fromkeys(each.workload for each in found)
+    ]
+    means = {mode: f"**{mean:.2f}**" for mode, mean in standings.means(found).items()}
+    if rows:
+        yield "### Speed-up over the fastest peer"
+        last = ["**Geometric mean**", *(means.get(mode, "") for mode in standings.MODES)]
+        yield table(["Workload", *map(str.capitalize, standings.MODES)], [*rows, last])
+
+
+def all_verdicts(
+    results: Sequence[Result], sections: Sequence[Section], machine: Machine, options: Options
+) -> list[Verdict]:
+    return [
+        *standings.verdicts(results),
+        *verdicts(results, machine, cold=not options.warm),
+        *(verdict for section in sections for verdict in section.verdicts),
+    ]
 
 
 def as_markdown(
     results: Sequence[Result], sections: Sequence[Section], machine: Machine, options: Options
 ) -> str:
-    blocks = list(machine_section(machine, options))
+    blocks = [*machine_section(machine, options), *standings_section(results)]
     for name, group in groupby(results, key=lambda result: result.workload):
         blocks += workload_section(name, list(group), machine)
     for section in sections:
@@ -102,7 +128,7 @@ def as_markdown(
             f"{v.relation} {v.bound:g}",
             "met" if v.met else "**missed**",
         ]
-        for v in all_verdicts(results, sections, machine)
+        for v in all_verdicts(results, sections, machine, options)
     ]
     if rows:
         blocks += ["### Targets", table(["Workload", "Quantity", "Measured", "Target", "Verdict"], rows)]
@@ -121,6 +147,6 @@ def as_json(
         "rounds": options.rounds,
         "warm": options.warm,
         "results": [summary(result) for result in results],
-        "targets": [asdict(verdict) for verdict in all_verdicts(results, sections, machine)],
+        "targets": [asdict(verdict) for verdict in all_verdicts(results, sections, machine, options)],
     }
     return json.dumps(run, indent=1) + "\n"

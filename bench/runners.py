@@ -1,14 +1,13 @@
 """Who is measured: how each runner takes a model, and which of its settings are worth trying."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
+from bench import exported, llama
 from bench.workloads import Kind
 
 # A choice for each setting, such as {"layout": "channels-last", "allocator": "tcmalloc"}.
@@ -39,39 +38,12 @@ def inductor(variant: Variant, frozen: bool) -> Engine:
     from torch._inductor import config
 
     config.freezing = frozen  # Dynamo reads this one too, so it cannot be an option of the call.
+    torch._dynamo.config.allow_rnn = variant.get("recurrence") == "traced"
     return Engine(compile=partial(torch.compile, options={"cpp_wrapper": variant["wrapper"] == "c++"}))
 
 
-class OnnxSession:
-    """Exports the model at its first call, which is when the other compilers trace theirs."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.session: Any = None
-        self.names: list[str] = []
-
-    def load(self, inputs: tuple[Tensor, ...]) -> None:
-        import onnxruntime
-
-        program = torch.onnx.export(self.model, inputs, verbose=False)
-        assert program is not None
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-        options.intra_op_num_threads = torch.get_num_threads()
-        with tempfile.NamedTemporaryFile(suffix=".onnx") as file:  # A session keeps a model given as bytes.
-            program.save(file.name, external_data=False)
-            self.session = onnxruntime.InferenceSession(file.name, options, ["CPUExecutionProvider"])
-        self.names = [argument.name for argument in self.session.get_inputs()]
-
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        if self.session is None:
-            self.load(inputs)
-        feed = {name: tensor.numpy() for name, tensor in zip(self.names, inputs, strict=True)}
-        return torch.from_numpy(self.session.run(None, feed)[0])
-
-
-def onnx_runtime(_: Variant) -> Engine:
-    return Engine(compile=OnnxSession)
+def outside_pytorch(_: Variant, load: Callable[..., exported.Call], **settings: str) -> Engine:
+    return Engine(compile=partial(exported.AtFirstCall, partial(load, **settings)))
 
 
 def lazy(_: Variant) -> Engine:
@@ -81,7 +53,8 @@ def lazy(_: Variant) -> Engine:
     return Engine(device=torch.device("lazy"), sync=mark_step)
 
 
-def wick_backend(_: Variant, **options: bool) -> Engine:
+def wick_backend(variant: Variant, **options: bool | str) -> Engine:
+    torch._dynamo.config.allow_rnn = variant.get("recurrence") == "traced"
     return Engine(compile=partial(torch.compile, backend="wick", options=options or None))
 
 
@@ -97,6 +70,8 @@ class Runner:
     # Imported before the clock starts and before memory is first read.
     modules: tuple[str, ...] = ()
     settings: Settings = field(default_factory=dict)
+    # How far an output may be from eager's, in the relative L2 norm.
+    tolerance: float = 1e-4
 
     def settings_for(self, kind: Kind) -> Settings:
         return {name: choices for name, choices in self.settings.items() if kind in APPLIES_TO[name]}
@@ -107,6 +82,7 @@ APPLIES_TO = {
     "allocator": tuple(kind for kind in Kind if kind is not Kind.RECORDING),
     "wrapper": tuple(kind for kind in Kind if kind is not Kind.RECORDING),
     "optimizer": (Kind.TRAINING,),
+    "recurrence": (Kind.RECURRENT,),
 }
 
 TORCH_SETTINGS: Settings = {
@@ -114,20 +90,54 @@ TORCH_SETTINGS: Settings = {
     "allocator": ("tcmalloc", "jemalloc", "system"),
 }
 OPTIMIZER_SETTING: Settings = {"optimizer": ("fused", "compiled")}
-INDUCTOR_SETTINGS: Settings = {**TORCH_SETTINGS, "wrapper": ("c++", "python"), **OPTIMIZER_SETTING}
+# Dynamo leaves a recurrent layer to eager, unless `allow_rnn` is set.
+INDUCTOR_SETTINGS: Settings = {
+    **TORCH_SETTINGS,
+    "wrapper": ("c++", "python"),
+    **OPTIMIZER_SETTING,
+    "recurrence": ("eager", "traced"),
+}
+WICK_SETTINGS: Settings = {**OPTIMIZER_SETTING, "recurrence": ("traced", "eager")}
 
 INDUCTOR_MODULES = ("torch._inductor.compile_fx",)
 BACKEND_MODULES = ("torch._dynamo", "wick")
+OPENVINO_MODULES = ("openvino", "torch._dynamo")
+
+BF16_TOLERANCE, INT8_TOLERANCE, INT4_TOLERANCE = 5e-2, 1e-1, 1.0
+
+
+def llama_cpp(weights: str, tolerance: float) -> Runner:
+    return Runner(partial(outside_pytorch, load=llama.next_token, weights=weights), ("gguf",), {}, tolerance)
+
+
+def openvino(precision: str, tolerance: float) -> Runner:
+    set_up = partial(outside_pytorch, load=exported.openvino, precision=precision)
+    return Runner(set_up, OPENVINO_MODULES, {}, tolerance)
+
+
+def reduced(tolerance: float, **options: bool | str) -> Runner:
+    return Runner(partial(wick_backend, freeze=True, **options), BACKEND_MODULES, {}, tolerance)
+
 
 # Wick gets the model as it is written, with the system's allocator.
 RUNNERS = {
     "eager": Runner(eager, (), {**TORCH_SETTINGS, "optimizer": ("fused", "plain")}),
     "inductor": Runner(partial(inductor, frozen=False), INDUCTOR_MODULES, INDUCTOR_SETTINGS),
     "inductor-frozen": Runner(partial(inductor, frozen=True), INDUCTOR_MODULES, INDUCTOR_SETTINGS),
-    "onnxruntime": Runner(onnx_runtime, ("onnxruntime", "onnxscript", "torch._dynamo")),
+    "onnxruntime": Runner(
+        partial(outside_pytorch, load=exported.onnx_runtime), ("onnxruntime", "onnxscript", "torch._dynamo")
+    ),
+    "openvino": openvino("f32", 1e-4),
+    "llama.cpp": llama_cpp("F32", 1e-2),  # Its cache is float16, and so is its table for GELU.
     "lazy": Runner(lazy, ("torch._lazy.ts_backend",), TORCH_SETTINGS),
-    "wick": Runner(wick_backend, BACKEND_MODULES, OPTIMIZER_SETTING),
-    "wick-frozen": Runner(partial(wick_backend, freeze=True), BACKEND_MODULES),
+    "wick": Runner(wick_backend, BACKEND_MODULES, WICK_SETTINGS),
+    "wick-frozen": Runner(partial(wick_backend, freeze=True), BACKEND_MODULES, WICK_SETTINGS),
     "wick-fused-random": Runner(partial(wick_backend, fused_random=True), BACKEND_MODULES, OPTIMIZER_SETTING),
     "wick-device": Runner(wick_device, ("wick",)),
+    "openvino-bf16": openvino("bf16", BF16_TOLERANCE),
+    "wick-bf16": reduced(BF16_TOLERANCE, precision="bf16"),
+    "llama.cpp-int8": llama_cpp("Q8_0", INT8_TOLERANCE),
+    "wick-int8": reduced(INT8_TOLERANCE, weights="int8"),
+    "llama.cpp-int4": llama_cpp("Q4_0", INT4_TOLERANCE),
+    "wick-int4": reduced(INT4_TOLERANCE, weights="int4"),
 }

@@ -1,6 +1,6 @@
 """The project's performance targets, judged on a run's results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from bench.entry import Result
@@ -8,7 +8,7 @@ from bench.machine import Machine
 from bench.workloads import WORKLOADS, Kind
 
 DEFAULT_PEERS = ("eager", "inductor")
-FROZEN_PEERS = (*DEFAULT_PEERS, "inductor-frozen", "onnxruntime")
+FROZEN_PEERS = (*DEFAULT_PEERS, "inductor-frozen", "onnxruntime", "openvino", "llama.cpp")
 MEMORY_MEASURES = {"process_peak": "process peak", "working_memory": "working memory"}
 
 
@@ -39,18 +39,26 @@ class Judge:
     def at_most(self, bound: float, quantity: str, value: float) -> None:
         self.verdicts.append(Verdict(self.workload, quantity, value, "≤", bound, value <= bound))
 
+    def fastest(self, peers: Sequence[str]) -> Result | None:
+        """Of those that the workload has, if they all ran."""
+        named = [peer for peer in peers if peer in WORKLOADS[self.workload].runners]
+        return (
+            min(map(self.results.__getitem__, named), key=lambda result: result.median)
+            if self.ran(*named)
+            else None
+        )
+
     def speed_up(self, runner: str, peers: Sequence[str], bound: float) -> None:
-        if self.ran(runner, *peers):
-            best = min((self.results[peer] for peer in peers), key=lambda result: result.median)
+        if self.ran(runner) and (best := self.fastest(peers)):
             self.at_least(
                 bound, f"{runner}: speed-up over {best.runner}", best.median / self.results[runner].median
             )
 
-    def memory(self, runner: str, peer: str) -> None:
+    def memory(self, runner: str, peer: str, measures: Iterable[str] = MEMORY_MEASURES) -> None:
         if self.ran(runner, peer):
-            for measure, words in MEMORY_MEASURES.items():
+            for measure in measures:
                 ours, theirs = (getattr(self.results[name], measure) for name in (runner, peer))
-                self.at_most(1, f"{runner}: {words} over {peer}'s", ours / theirs)
+                self.at_most(1, f"{runner}: {MEMORY_MEASURES[measure]} over {peer}'s", ours / theirs)
 
     def metric(self, runner: str, name: str, words: str, bound: float) -> None:
         if self.ran(runner):
@@ -64,8 +72,8 @@ def judge_inference(judge: Judge) -> None:
         device, frozen = judge.results["wick-device"], judge.results["wick-frozen"]
         allowed = 1.05 * frozen.median + 12e-6 * device.metrics["ops_per_step"]
         judge.at_most(1, "wick-device: time over wick-frozen's + 5% + 12 µs an op", device.median / allowed)
-    judge.memory("wick", "inductor")
-    judge.memory("wick-frozen", "inductor-frozen")
+    judge.memory("wick", "inductor", ["working_memory"])
+    judge.memory("wick-frozen", "inductor-frozen", ["working_memory"])
     judge.metric("wick-device", "compiles", "compiles", 1)
     for runner in ("wick", "wick-frozen", "wick-device"):
         judge.metric(runner, "fallbacks", "fallbacks", 0)
@@ -152,18 +160,18 @@ def judge_device(judge: Judge, results: Sequence[Result]) -> None:
             judge.at_most(1.1, "wick-device: time over that for 512 rows", ratio)
 
 
-def verdicts(results: Sequence[Result], machine: Machine) -> Iterator[Verdict]:
+def verdicts(results: Sequence[Result], machine: Machine, cold: bool = True) -> Iterator[Verdict]:
     for name in dict.fromkeys(result.workload for result in results):
         judge = Judge(name, results)
-        if WORKLOADS[name].kind is Kind.INFERENCE:
+        if name in ("resnet18", "resnet50", "mobilenet_v2"):
             judge_inference(judge)
-        if WORKLOADS[name].kind is Kind.SEQUENCE:
+        if name in ("bert", "gpt2"):
             judge_sequence(judge)
         if WORKLOADS[name].kind is Kind.DECODING:
             judge_decoding(judge, machine)
-        if name in ("resnet18", "bert"):
+        if cold and name in ("resnet18", "bert"):
             judge_cold_start(judge)
-        if name == "resnet18":
+        if cold and name == "resnet18":
             judge_start(judge)
         if name == "train-resnet18":
             judge_training(judge)

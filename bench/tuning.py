@@ -1,18 +1,16 @@
 """Finds a runner's fastest settings, by changing one at a time and then combining the changes that helped."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import takewhile
 
 from bench import progress
-from bench.entry import Entry, Options, Result, run_round, working
+from bench.entry import Entry, Options, Result, run_round, start_together, working
 from bench.memory import allocator_environment
 from bench.runners import RUNNERS, Settings, Variant
 from bench.workloads import Workload
 
 ROUNDS = 5
-PARALLEL_STARTS = 2
 
 
 def available_settings(workload: Workload, runner: str) -> Settings:
@@ -36,9 +34,7 @@ def race(workload: Workload, runner: str, variants: list[Variant], options: Opti
         entries = [
             Entry(Result(workload.name, runner, variant), options, True, owner) for variant in variants
         ]
-        pool = ThreadPoolExecutor(PARALLEL_STARTS)
-        owner.callback(pool.shutdown, wait=False, cancel_futures=True)
-        list(pool.map(Entry.start, entries))
+        start_together(entries, owner)
         for number in range(ROUNDS):
             run_round(entries, number)
     for result in (entry.result for entry in entries):

@@ -18,6 +18,8 @@ from bench.workloads import WORKLOADS, Built, Kind
 
 WARM_UP_STEPS = 3
 
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO would report its import.
+
 
 class Session:
     """Each public method is a request."""

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from bench import language
+from bench import language, models
 
 Built = tuple[nn.Module, tuple[Tensor, ...]]
 
@@ -20,6 +20,8 @@ class Kind(Enum):
     INFERENCE = "one forward pass"
     TRAINING = "forward, backward and SGD with momentum"
     SEQUENCE = "one forward pass over all tokens"
+    TABLES = "one forward pass over a batch of users"
+    RECURRENT = "one forward pass over all steps"
     DECODING = "one new token after 128, in a static cache of 256"
     KERNEL = "one call"
     RECORDING = "one op, without the barrier that runs it"
@@ -35,12 +37,29 @@ class Workload:
     # The least traffic that a call needs, for a workload that memory limits.
     bytes_moved: int = 0
     note: str = ""
+    threads: int = 0  # 0 for the run's
+
+    @property
+    def is_model(self) -> bool:
+        return self.kind not in (Kind.KERNEL, Kind.RECORDING)
 
 
 def vision(name: str, batch: int) -> Built:
     import torchvision  # Not at the top: it takes seconds, and most workloads do without.
 
-    return torchvision.models.get_model(name).eval(), (torch.randn(batch, 3, 224, 224),)
+    model = torchvision.models.get_model(name).eval()
+    if name.startswith("vit"):
+        nn.init.normal_(model.heads.head.weight, std=0.02)  # It starts as zeros, which hide any error.
+    return model, (torch.randn(batch, 3, 224, 224),)
+
+
+def segmentation_training() -> Built:
+    return Classifier(models.UNet()), (torch.randn(2, 3, 128, 128), torch.randint(2, (2, 128, 128)))
+
+
+def recommender(batch: int) -> Built:
+    model = models.Recommender().eval()
+    return model, model.inputs(batch)
 
 
 class Classifier(nn.Module):
@@ -132,46 +151,87 @@ class Views(nn.Module):
         return x
 
 
-ALL = ("eager", "inductor", "inductor-frozen", "onnxruntime", "lazy", "wick", "wick-frozen", "wick-device")
+READERS = (
+    "eager",
+    "inductor",
+    "inductor-frozen",
+    "onnxruntime",
+    "openvino",
+    "wick",
+    "wick-frozen",
+    "wick-device",
+)
+BF16_READERS = (*READERS, "openvino-bf16", "wick-bf16")
 TRAINERS = ("eager", "inductor", "wick", "wick-device")
-READERS = tuple(runner for runner in ALL if runner != "lazy")
-DECODERS = ("eager", "wick", "wick-frozen", "wick-device")
+DECODERS = (
+    *("eager", "inductor", "inductor-frozen", "llama.cpp", "wick", "wick-frozen", "wick-device"),
+    *("llama.cpp-int8", "wick-int8", "llama.cpp-int4", "wick-int4"),
+)
 MULTIPLIERS = ("eager", "onnxruntime", "wick", "wick-frozen")
 DEVICES = ("eager", "lazy", "wick-device")
 
-MODELS = {"resnet18": "ResNet-18", "resnet50": "ResNet-50", "mobilenet_v2": "MobileNetV2"}
+MODELS = {
+    "resnet18": "ResNet-18",
+    "resnet50": "ResNet-50",
+    "mobilenet_v2": "MobileNetV2",
+    "mobilenet_v3_small": "MobileNetV3-Small",
+    "efficientnet_b0": "EfficientNet-B0",
+    "resnext50_32x4d": "ResNeXt-50",
+    "regnet_y_400mf": "RegNetY-400MF",
+    "densenet121": "DenseNet-121",
+    "convnext_tiny": "ConvNeXt-T",
+    "vit_b_16": "ViT-B/16",
+}
+
+
+def image_workload(name: str, batch: int, runners: tuple[str, ...] = READERS, threads: int = 0) -> Workload:
+    title = f"{MODELS[name]}, batch {batch}{', 1 thread' * threads}"
+    return Workload(name, title, Kind.INFERENCE, partial(vision, name, batch), runners, threads=threads)
+
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        *(
-            Workload(
-                name, f"{MODELS[name]}, batch {batch}", Kind.INFERENCE, partial(vision, name, batch), ALL
-            )
-            for name, batch in (("resnet18", 4), ("resnet50", 1), ("mobilenet_v2", 1))
-        ),
-        *(
-            Workload(
-                f"train-{name}",
-                f"{MODELS[name]} training, batch 4",
-                Kind.TRAINING,
-                partial(vision_training, name, 4),
-                TRAINERS,
-            )
-            for name in ("resnet18", "mobilenet_v2")
+        image_workload("resnet18", 4, (*READERS, "lazy")),
+        image_workload("resnet50", 1, BF16_READERS),
+        image_workload("resnext50_32x4d", 1),
+        image_workload("regnet_y_400mf", 1, threads=1),
+        image_workload("densenet121", 1),
+        image_workload("mobilenet_v2", 1),
+        image_workload("mobilenet_v3_small", 32),
+        image_workload("efficientnet_b0", 8),
+        image_workload("convnext_tiny", 1, threads=1),
+        image_workload("vit_b_16", 1),
+        Workload(
+            "unet",
+            "U-Net, one image of 256×256",
+            Kind.INFERENCE,
+            lambda: (models.UNet().eval(), (torch.randn(1, 3, 256, 256),)),
+            READERS,
         ),
         *(
             Workload(
                 name,
-                f"{title}, 1×128 tokens",
+                f"{title}, {batch}×{length} tokens{', 1 thread' * threads}",
                 Kind.SEQUENCE,
-                partial(language.whole_sequence, model, generates),
-                READERS,
+                partial(language.whole_sequence, model, model == language.GPT2, batch, length),
+                runners,
+                threads=threads,
             )
-            for name, title, model, generates in (
-                ("bert", "BERT-base", language.BERT, False),
-                ("gpt2", "GPT-2", language.GPT2, True),
+            for name, title, model, batch, length, threads, runners in (
+                ("bert", "BERT-base", language.BERT, 1, 128, 0, BF16_READERS),
+                ("minilm", "MiniLM-L6", language.MINILM, 32, 32, 0, READERS),
+                ("minilm-query", "MiniLM-L6", language.MINILM, 1, 16, 1, READERS),
+                ("gpt2", "GPT-2", language.GPT2, 1, 128, 0, READERS),
             )
+        ),
+        Workload("dlrm", "DLRM, 26 bags of 20, batch 32", Kind.TABLES, partial(recommender, 32), READERS),
+        Workload(
+            "lstm",
+            "LSTM, 2 layers of 512, 8×32 words",
+            Kind.RECURRENT,
+            lambda: (models.Tagger().eval(), (torch.randint(models.Tagger.WORDS, (8, 32)),)),
+            READERS,
         ),
         *(
             Workload(
@@ -187,6 +247,23 @@ WORKLOADS = {
                 ("gpt2", "GPT-2", language.GPT2, 123_653_376),
                 ("smollm", "SmolLM2-135M", language.SMOLLM, 134_515_008),
             )
+        ),
+        *(
+            Workload(
+                f"train-{name}",
+                f"{MODELS[name]} training, batch 4",
+                Kind.TRAINING,
+                partial(vision_training, name, 4),
+                TRAINERS,
+            )
+            for name in ("resnet18", "mobilenet_v2")
+        ),
+        Workload(
+            "train-unet",
+            "U-Net training, 2 images of 128×128",
+            Kind.TRAINING,
+            segmentation_training,
+            TRAINERS,
         ),
         Workload(
             "train-encoder",

@@ -18,6 +18,6 @@ def worker(session: type, name: str, options: Options, variant: Variant | None =
     answering = f"{session.__module__}:{session.__name__}"
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
-        closing(Worker(variant or {}, options.threads, Path(cache), log, answering)) as process,
+        closing(Worker(variant or {}, options.threads, Path(cache), log, answering, options.avx2)) as process,
     ):
         yield process

@@ -1,10 +1,13 @@
 import json
 import math
+from dataclasses import replace
+from xml.etree import ElementTree
 
 import numpy
 import pytest
 
-from bench import tuning
+from bench import standings, tuning
+from bench.chart import as_svg
 from bench.entry import Options, Result
 from bench.machine import Limits, Machine
 from bench.measure import check, measure
@@ -38,6 +41,22 @@ def test_wick_is_judged_against_the_faster_peer():
 def test_no_target_is_met_because_a_peer_is_missing_or_wick_is_wrong():
     assert speed_ups(timed("eager", 4.0), timed("wick", 1.0)) == {}
     assert speed_ups(timed("eager", 4.0), timed("inductor", 4.0), timed("wick", 1.0, failure="wrong")) == {}
+
+
+def test_standings_take_each_modes_fastest_peer_and_need_them_all():
+    seconds = {"eager": 8, "inductor": 9, "inductor-frozen": 4, "onnxruntime": 3, "openvino": 2, "wick": 2}
+    results = [timed(runner, time) for runner, time in (seconds | {"wick-frozen": 2.5}).items()]
+    others = [replace(result, workload="unet") for result in results if result.runner != "openvino"]
+    others[0].samples = [2]
+    found = list(standings.standings(results + others))
+    assert [(each.workload, each.mode, each.peer, each.ratio) for each in found] == [
+        ("resnet50", "default", "eager", 4),
+        ("resnet50", "frozen", "openvino", 0.8),
+        ("unet", "default", "eager", 1),
+    ]
+    assert standings.means(found) == pytest.approx({"default": 2, "frozen": 0.8})
+    assert [v.met for v in standings.verdicts(results + others)][:4] == [True, True, False, False]
+    assert "0.80 openvino" in "".join(ElementTree.fromstring(as_svg(found)).itertext())
 
 
 @pytest.mark.parametrize("output", [[1.0, 2.01], [1.0, math.nan], [[1.0, 2.0]]])

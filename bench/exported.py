@@ -1,0 +1,78 @@
+"""The peers that take a model out of PyTorch. Each exports it at its first call, which is when the compilers
+trace theirs, into the folder for temporary files: that is kept between runs only where caches are warm."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+Call = Callable[..., Tensor]
+
+
+def _file(model: nn.Module, inputs: tuple[Tensor, ...], suffix: str, export: Callable[[Path], None]) -> Path:
+    """The exported model, named after its weights and the inputs' shapes."""
+    name = "-".join(
+        [
+            f"{sum(float(weight.detach().double().sum()) for weight in model.parameters()):.6e}",
+            *("x".join(map(str, x.shape)) for x in inputs),
+        ]
+    )
+    path = Path(tempfile.gettempdir(), f"model{name}{suffix}")
+    done = path.with_name(f"{path.name}.done")
+    if not done.exists():
+        export(path)
+        done.touch()
+    return path
+
+
+def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Call:
+    import onnxruntime
+
+    def export(path: Path) -> None:
+        program = torch.onnx.export(model, inputs, verbose=False)
+        assert program is not None
+        program.save(path, external_data=False)
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = torch.get_num_threads()
+    path = _file(model, inputs, ".onnx", export)
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [argument.name for argument in session.get_inputs()]
+    return lambda *given: torch.from_numpy(
+        session.run(None, {name: x.numpy() for name, x in zip(names, given, strict=True)})[0]
+    )
+
+
+def openvino(model: nn.Module, inputs: tuple[Tensor, ...], precision: str) -> Call:
+    import openvino
+
+    def export(path: Path) -> None:
+        converted = openvino.convert_model(torch.export.export(model, inputs))
+        converted.reshape({index: list(x.shape) for index, x in enumerate(inputs)})
+        openvino.save_model(converted, path, compress_to_fp16=False)
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": precision,
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_HYPER_THREADING": True,  # A virtual machine's cores may pass for threads of one.
+    }
+    compiled = openvino.Core().compile_model(_file(model, inputs, ".xml", export), "CPU", settings)
+    request = compiled.create_infer_request()
+    return lambda *given: torch.from_numpy(
+        request.infer([x.numpy() for x in given], share_inputs=True, share_outputs=True)[0]
+    )
+
+
+class AtFirstCall:
+    def __init__(self, load: Callable[[nn.Module, tuple[Tensor, ...]], Call], model: nn.Module) -> None:
+        self.load = load
+        self.model = model
+        self.call: Call | None = None
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        self.call = self.call or self.load(self.model, inputs)
+        return self.call(*inputs)
