@@ -157,6 +157,9 @@ int main(void) {
     for (int i = 0; i < 39; i++)
         check_gemm(1 + i % 5 / 4, i < 26 ? 1 + i % 14 : 1, random_between(1, 200),
                    random_between(200, 550) * 2 - i % 3 / 2, false);
+    /* Few rows, and a weight so large that threads share its slices. */
+    for (int i = 0; i < 8; i++)
+        check_gemm(1, 1 + i % 2 * i, random_between(520, 700), random_between(1025, 1100), false);
     /* Many rows, with a small weight and with a large one. */
     for (int i = 0; i < 6; i++)
         check_gemm(1 + i % 2, random_between(250, 1200), random_between(1, 40), random_between(1, 30), false);

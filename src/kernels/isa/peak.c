@@ -1,4 +1,5 @@
 #include "kernels/peak.h"
+#include "kernels/lines.h"
 #include "kernels/vec.h"
 
 /* Independent sums, enough to hide the latency of every FMA unit, and few enough to stay in registers. */
@@ -22,10 +23,15 @@ static float multiply_add(int64_t rounds, float factor) {
     return total(sums, CHAINS);
 }
 
+/* Each chain reads a part of its own: several streams keep more lines on their way than one. */
 static float sum(const float *values, int64_t count) {
     vec sums[READ_CHAINS] = {0};
-    for (const float *end = values + count; values < end;) {
-        WK_UNROLL for (int i = 0; i < READ_CHAINS; i++, values += LANES) sums[i] += vec_load(values);
+    const int64_t part = count / READ_CHAINS;
+    for (const float *end = values + part; values < end; values += WK_LINE_FLOATS) {
+        WK_UNROLL for (int64_t i = 0; i < READ_CHAINS; i++) {
+            WK_UNROLL for (int lane = 0; lane < WK_LINE_FLOATS; lane += LANES) sums[i] +=
+                vec_load(values + i * part + lane);
+        }
     }
     return total(sums, READ_CHAINS);
 }

@@ -50,8 +50,9 @@ static wk_kernel_needs product_needs(const wk_product *given, int threads) {
         needs.packed_format = wk_hash(needs.packed_format, (uint64_t)layout[i]);
     if (method->packed_floats) needs.packed_bytes = sizeof(float) * (size_t)method->packed_floats(&product);
     if (in_place != method) {
-        size_t bytes = in_place->scratch(&product, threads).per_worker;
-        if (bytes > needs.scratch.per_worker) needs.scratch.per_worker = bytes;
+        wk_scratch other = in_place->scratch(&product, threads);
+        if (other.shared > needs.scratch.shared) needs.scratch.shared = other.shared;
+        if (other.per_worker > needs.scratch.per_worker) needs.scratch.per_worker = other.per_worker;
     }
     return needs;
 }
