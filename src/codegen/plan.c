@@ -63,6 +63,10 @@ static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling, bool natively) {
     int64_t fitting = wk_max(SMALLEST_TILE, CACHE_BYTES / bytes_per_element(&plan->code));
     if ((tiling->space->reduced & (WK_ROWS | WK_COLUMNS)) == WK_ROWS)
         fitting = wk_max(fitting, FEWEST_SUMMED_ROWS * tiling->space->sizes[0]);
+    /* A short but costly loop needs enough tiles to be shared. A sum's tile decides its bits, and stays. */
+    int64_t elements = wk_shape_count(&tiling->loop->shape);
+    if (!tiling->space->reduced && elements > LARGEST_SERIAL_LOOP && elements < 4 * (int64_t)LARGEST_TILE)
+        fitting = wk_min(fitting, wk_max(SMALLEST_TILE, TASK_COST / wk_max(1, plan->code.cost)));
     if (fitting >= wk_min(LARGEST_TILE, wk_tile_count(plan->tile))) return;
     tiling->tile = wk_space_tile(tiling->space, fitting, block, natively);
     plan_body(plan, tiling, natively);
