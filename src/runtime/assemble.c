@@ -159,20 +159,74 @@ static void pool_needs(wk_program *program, wk_step *step) {
     program->most_places = (int)wk_max(program->most_places, places);
 }
 
+/* The steps that multiply a few rows by one form of one input. */
+typedef struct weight_uses {
+    struct weight_uses *next; /* of the same input */
+    wk_step *first;
+    int64_t offset;
+    int count;
+    wk_buffer buffer;
+    wk_place *place; /* of the run's pack, once there are enough uses */
+} weight_uses;
+
+/* By step, or NULL. A product with more rows packs as it goes, at little cost. */
+static weight_uses **find_weight_uses(assembler *self) {
+    enum { MOST_ROWS = 32 };
+    wk_program *program = self->program;
+    weight_uses **by_step = WK_NEW(self->arena, weight_uses *, program->step_count),
+                **by_input = WK_NEW(self->arena, weight_uses *, program->signature.input_count);
+    for (int i = 0, call = 0; i < program->step_count; i++) {
+        wk_step *step = &program->steps[i];
+        if (i > call + program->steps[call].companions) call = i;
+        if (!step->pack || step->node.op != WK_OP_matmul || step->gemm.m > MOST_ROWS) continue;
+        const pending_place weight = self->places[i][1];
+        weight_uses **link = &by_input[weight.buffer->port];
+        while (*link && ((*link)->offset != weight.offset || (*link)->first->pack_key != step->pack_key))
+            link = &(*link)->next;
+        if (!*link) {
+            *link = WK_NEW(self->arena, weight_uses, 1);
+            **link = (weight_uses){
+                .first = step, .offset = weight.offset, .buffer.first = program->steps[call].task};
+        }
+        by_step[i] = *link;
+        by_step[i]->count++;
+        by_step[i]->buffer.last = program->steps[call + program->steps[call].companions].task;
+    }
+    return by_step;
+}
+
+/* Whether the step opens a run's pack, which then needs its buffer. */
+static bool plan_run_pack(wk_program *program, wk_step *step, weight_uses *uses) {
+    enum { FEWEST_USES = 4 };
+    if (!uses || uses->count < FEWEST_USES) return false;
+    step->opens_run_pack = step == uses->first;
+    if (step->opens_run_pack) {
+        uses->place = WK_NEW(&program->arena, wk_place, 1);
+        uses->buffer.bytes =
+            WK_ALIGNMENT + (size_t)wk_round_up((int64_t)step->needs.packed_bytes, WK_ALIGNMENT);
+    }
+    step->run_pack = uses->place;
+    return step->opens_run_pack;
+}
+
 static void place_everything(assembler *self, bool reuses_memory) {
     wk_program *program = self->program;
     int count = self->schedule->temporary_count;
-    wk_buffer **buffers = WK_NEW(self->arena, wk_buffer *, count + program->step_count);
+    wk_buffer **buffers = WK_NEW(self->arena, wk_buffer *, count + 2 * program->step_count);
+    weight_uses **uses = find_weight_uses(self);
     memcpy((void *)buffers, (void *)self->schedule->temporaries, sizeof *buffers * (size_t)count);
     for (int i = 0; i < program->step_count; i++) {
         pool_needs(program, &program->steps[i]);
         self->scratch[i].bytes = planned_scratch(program, &program->steps[i]);
         if (self->scratch[i].bytes) buffers[count++] = &self->scratch[i];
+        if (plan_run_pack(program, &program->steps[i], uses[i])) buffers[count++] = &uses[i]->buffer;
     }
     program->temporary_bytes = wk_plan_memory(buffers, count, reuses_memory, self->arena);
     for (int i = 0; i < program->step_count; i++) {
         wk_step *step = &program->steps[i];
         step->shared_offset = self->scratch[i].offset;
+        if (step->opens_run_pack)
+            *uses[i]->place = (wk_place){WK_IN_ARENA, 0, (int64_t)uses[i]->buffer.offset};
         for (int j = 0; j < step->place_count; j++) {
             const wk_buffer *buffer = self->places[i][j].buffer;
             if (buffer)

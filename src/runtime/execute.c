@@ -15,7 +15,7 @@ static void *address_of(const wk_run_state *self, wk_place place) {
     return base + place.offset;
 }
 
-static const float *packed_weight(const wk_run_state *self, const wk_step *step, const wk_call *call) {
+static const float *kept_pack(const wk_run_state *self, const wk_step *step, const wk_call *call) {
     wk_pack_cache *cache = step->pack ? self->inputs[step->places[1].port].packs : NULL;
     if (!cache) return NULL;
     struct wk_pack *unfilled;
@@ -25,6 +25,18 @@ static const float *packed_weight(const wk_run_state *self, const wk_step *step,
         step->pack(step, call, packed);
         wk_pack_publish(unfilled);
     }
+    return packed;
+}
+
+static const float *packed_weight(const wk_run_state *self, const wk_step *step, const wk_call *call) {
+    const float *kept = kept_pack(self, step, call);
+    if (!step->run_pack) return kept;
+    char *is_filled = address_of(self, *step->run_pack);
+    float *packed = (float *)(is_filled + WK_ALIGNMENT);
+    if (step->opens_run_pack) *is_filled = false;
+    if (kept) return kept;
+    if (!*is_filled) step->pack(step, call, packed);
+    *is_filled = true;
     return packed;
 }
 

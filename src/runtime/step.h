@@ -39,6 +39,11 @@ struct wk_step {
     /* Packs the weight at the step's second place; NULL unless that is an input and worth packing. */
     void (*pack)(const wk_step *step, const wk_call *call, float *packed);
     uint64_t pack_key; /* all that decides the packed bytes, the address apart */
+    /* A weight that many steps multiply by a few rows is packed once a run, if nobody keeps it packed. Its
+     * place in the arena starts with a flag for whether it is filled, which the first of those steps clears.
+     */
+    const wk_place *run_pack;
+    bool opens_run_pack;
     wk_kernel_needs needs;
     size_t shared_offset; /* of its shared scratch, in the arena */
     bool has_own_workers; /* the workers' scratch follows that, not the temporaries */

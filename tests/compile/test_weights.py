@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import wick
-from compile_checks import compiled, counter
+from compile_checks import check, compiled, counter
 
 FREEZE = {"freeze": True}
 
@@ -135,3 +135,18 @@ def test_pytorchs_guard_filter_goes_with_freezing():
     net, x = Net(), image()
     options = {**FREEZE, "guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
     assert_close(compiled(net, options=options)(x), net(x))
+
+
+@pytest.mark.parametrize("rows", [1, 8, 20])
+def test_weights_that_a_call_uses_again_and_again_are_read_afresh(rows):
+    def recur(x, weight, other):
+        for step in range(10):
+            gate = x @ weight[40 * (step % 2) :][:40].T
+            x = (gate + x @ other).tanh() * (x @ other.T)
+            if step == 5:
+                other.mul_(0.5)
+        return x
+
+    through = compiled(recur)
+    for _ in range(2):
+        check(recur, torch.randn(rows, 40), torch.randn(80, 40) / 6, torch.randn(40, 40) / 6, through=through)
