@@ -106,6 +106,18 @@ def test_half_weights_are_quantized_too(reduce, dtype):
 
 
 @each_front_end
+@pytest.mark.parametrize(("weights", "most"), [("int8", 2e-2), ("int4", 2e-1)])
+def test_huge_inputs_to_channels_that_barely_vary_cost_the_others_nothing(reduce, weights, most):
+    """As in GPT-2's last layer. What all outputs share is left out, as a softmax would."""
+    model, x = nn.Linear(70, 200, bias=False), torch.randn(5, 70)
+    for channel, centre, spread in ((3, 0.3, 1e-3), (40, 0, 1e-3), (69, -0.2, 0)):
+        model.weight[:, channel] = centre + spread * model.weight[:, channel]
+        x[:, channel] *= 500
+    results = (call(x) for call in (reduce(model, weights=weights), model))
+    assert error(*(result - result.mean(1, keepdim=True) for result in results)) < most
+
+
+@each_front_end
 def test_what_is_not_finite_spoils_its_row_alone_and_zeros_stay(reduce):
     model, x = nn.Linear(64, 32, bias=False), torch.randn(4, 64)
     x[0, 3], x[1, 40], x[2] = torch.nan, torch.inf, 0

@@ -17,10 +17,14 @@ static void gemm_run(const void *gemm, const wk_kernel_operands *operands, const
 static void put_on_grid(float *line, int64_t length, int64_t stride, int64_t low, int64_t high) {
     for (int64_t first = 0; first < length; first += 32) {
         float step = ldexpf(1, (int)random_between(0, 2)) / 4 / (high > 15 ? 128.0f : 8.0f);
-        for (int64_t i = first; i < wk_min(length, first + 32); i++)
-            line[i * stride] = step * (float)(i == first       ? low
-                                              : i == first + 1 ? high
-                                                               : random_between(low, high));
+        int64_t count = wk_min(32, length - first), turn = random_between(0, count - 1);
+        /* The signs differ from line to line, or the channels would get centres. */
+        if (random_between(0, 1)) step = -step;
+        for (int64_t i = 0; i < count; i++)
+            line[(first + (i + turn) % count) * stride] =
+                step * (float)(i == 0   ? low
+                               : i == 1 ? high
+                                        : random_between(low, high));
     }
 }
 

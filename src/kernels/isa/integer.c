@@ -82,7 +82,8 @@ WK_INLINE int multiply_tile(bool as_bytes, int bits, int rows, integer_tile tile
     const int64_t run_bytes = source_run_bytes(as_bytes), run_words = strip_run_words(bits);
     const int words = as_bytes ? RUN_WORDS : 2 * RUN_WORDS;
     vec sums[MOST_ROWS * STRIP_VECTORS];
-    WK_UNROLL for (int i = 0; i < rows * STRIP_VECTORS; i++) sums[i] = vec_zero();
+    WK_UNROLL for (int i = 0; i < rows * STRIP_VECTORS; i++) sums[i] =
+        vec_splat(((const source_run *)(tile.source + i / STRIP_VECTORS * tile.runs * run_bytes))->common);
     for (int64_t run = 0; run < tile.runs; run++, tile.source += run_bytes, tile.strip += run_words) {
         const source_run *sources[MOST_ROWS];
         ivec exact[MOST_ROWS * STRIP_VECTORS];
@@ -144,13 +145,39 @@ static bool integer_suits(const wk_product *product) {
     return product->precision >= WK_INT8_WEIGHT && product->channels >= RUN && product->columns >= 32;
 }
 
+/* A packed weight is its channel runs, as [group][run], and then its strips, as [group][strip]. */
+static int64_t survey_floats(const wk_product *product) {
+    return packed_groups(product) * run_count(product) * (int64_t)(sizeof(channel_run) / sizeof(float));
+}
+
 static wk_scratch integer_scratch(const wk_product *product, int threads) {
     (void)threads;
-    return (wk_scratch){0, (size_t)(4 * strip_words(product) + most_task_rows(product) * row_bytes(product))};
+    return (wk_scratch){sizeof(float) * (size_t)survey_floats(product),
+                        (size_t)(4 * strip_words(product) + most_task_rows(product) * row_bytes(product))};
 }
 
 static int64_t integer_packed_floats(const wk_product *product) {
-    return packed_groups(product) * strip_count(product) * strip_words(product);
+    return survey_floats(product) + packed_groups(product) * strip_count(product) * strip_words(product);
+}
+
+static const channel_run *channels_of(const wk_product *product, const float *survey, int64_t group) {
+    return (const channel_run *)survey + group % packed_groups(product) * run_count(product);
+}
+
+static void survey_task(void *context, int64_t index, int worker) {
+    (void)worker;
+    const weight_packing *job = context;
+    const wk_product *product = job->product;
+    int64_t channel = index % run_count(product) * RUN;
+    weight_block block = {index / run_count(product), channel, wk_min(RUN, product->channels - channel), 0,
+                          product->columns};
+    typed_matrix from = block_matrix(product, job->weight, &block);
+    wk_survey_run((channel_run *)job->packed + index, &from);
+}
+
+static void survey(const wk_product *product, const float *weight, float *to, wk_team *team) {
+    wk_parallel(team, packed_groups(product) * run_count(product), survey_task,
+                &(weight_packing){product, weight, to});
 }
 
 static weight_block strip_block(const wk_product *product, int64_t group, int64_t strip) {
@@ -159,9 +186,9 @@ static weight_block strip_block(const wk_product *product, int64_t group, int64_
 }
 
 static void quantize_block(const wk_product *product, const float *weight, const weight_block *block,
-                           float *to) {
+                           const float *surveyed, float *to) {
     typed_matrix from = block_matrix(product, weight, block);
-    wk_quantize_strip(to, weight_bits(product), &from);
+    wk_quantize_strip(to, weight_bits(product), &from, channels_of(product, surveyed, block->group));
 }
 
 static void pack_task(void *context, int64_t index, int worker) {
@@ -169,10 +196,12 @@ static void pack_task(void *context, int64_t index, int worker) {
     const weight_packing *job = context;
     int64_t strips = strip_count(job->product);
     weight_block block = strip_block(job->product, index / strips, index % strips);
-    quantize_block(job->product, job->weight, &block, job->packed + index * strip_words(job->product));
+    quantize_block(job->product, job->weight, &block, job->packed,
+                   job->packed + survey_floats(job->product) + index * strip_words(job->product));
 }
 
 static void pack_integers(const wk_product *product, const float *weight, float *packed, wk_team *team) {
+    survey(product, weight, packed, team);
     wk_parallel(team, packed_groups(product) * strip_count(product), pack_task,
                 &(weight_packing){product, weight, packed});
 }
@@ -201,10 +230,11 @@ static void run_task(void *context, int64_t number, int worker) {
         wk_min(product->x.result_size, tiles * (index / across % down + 1) / down * MOST_ROWS) - first;
     const bool as_bytes = multiplies_bytes();
     float *buffer = wk_worker_scratch(all->workspace, worker), sums[MOST_ROWS * STRIP_COLUMNS];
+    const float *surveyed = operands->packed ? operands->packed : (const float *)all->workspace->shared;
     char *source = (char *)(buffer + strip_words(product));
     if (all->workers[worker].rows != number - part + 1) {
         typed_matrix from = source_rows(product, operands, group, first, rows);
-        wk_quantize_rows(source, as_bytes, &from);
+        wk_quantize_rows(source, as_bytes, &from, channels_of(product, surveyed, group));
         all->workers[worker].rows = number - part + 1;
     }
     const int64_t strips = strip_count(product), start = strips * part / across,
@@ -213,10 +243,10 @@ static void run_task(void *context, int64_t number, int worker) {
         weight_block block = strip_block(product, group, strip);
         integer_tile tile = {source, run_count(product), buffer, sums};
         if (operands->packed)
-            tile.strip =
-                operands->packed + (group % packed_groups(product) * strips + strip) * strip_words(product);
+            tile.strip = operands->packed + survey_floats(product) +
+                         (group % packed_groups(product) * strips + strip) * strip_words(product);
         else
-            quantize_block(product, operands->second, &block, buffer);
+            quantize_block(product, operands->second, &block, surveyed, buffer);
         tile_job job = block_job(product, &block, (block_panels){0}, operands->result, &operands->epilogue);
         for (int64_t row = 0, done; row < rows; row += done, tile.source += done * row_bytes(product)) {
             done = multiply(as_bytes, weight_bits(product), rows - row, tile);
@@ -229,7 +259,7 @@ static void run_task(void *context, int64_t number, int worker) {
                 wk_min(product->columns, end * STRIP_COLUMNS) - start * STRIP_COLUMNS, product->result.pixel);
 }
 
-static void run_integers(int count, const wk_product *products, const wk_kernel_operands *operands,
+static void run_together(int count, const wk_product *products, const wk_kernel_operands *operands,
                          const wk_workspace *workspace) {
     integer_calls all;
     all.products = products, all.operands = operands, all.workspace = workspace;
@@ -246,6 +276,17 @@ static void run_integers(int count, const wk_product *products, const wk_kernel_
         all.ends[i] = tasks += product->groups * down * all.column_parts[i];
     }
     wk_parallel(workspace->team, tasks, run_task, &all);
+}
+
+/* A weight that is not packed needs the shared scratch to itself. */
+static void run_integers(int count, const wk_product *products, const wk_kernel_operands *operands,
+                         const wk_workspace *workspace) {
+    for (int first = 0, end; first < count; first = end) {
+        if (!operands[first].packed)
+            survey(&products[first], operands[first].second, (float *)workspace->shared, workspace->team);
+        for (end = first + 1; end < count && operands[end].packed;) end++;
+        run_together(end - first, products + first, operands + first, workspace);
+    }
 }
 
 const product_method wk_integer_method = {integer_suits, integer_packed_floats, pack_integers,

@@ -1,8 +1,37 @@
 /* A run that holds a NaN or an infinity gets NaN for its scale, and so spoils all the results that use it. */
 #include "kernels/isa/quantize.h"
+#include "kernels/vec_wide.h"
 #include <float.h>
+#include <math.h>
 
-enum { RUN_VECTORS = RUN / LANES, FITS = 4 };
+enum { RUN_VECTORS = RUN / LANES, FITS = 4, SURVEYED_COLUMNS = 64 };
+
+/* What is not finite fails each comparison, and so leaves its run's channels as they are. */
+void wk_survey_run(channel_run *to, const typed_matrix *from) {
+    _Alignas(vec) float weights[SURVEYED_COLUMNS][RUN] = {0};
+    double sums[RUN] = {0}, squares[RUN] = {0}, variances[RUN], usual = 0;
+    for (int64_t first = 0; first < from->columns; first += SURVEYED_COLUMNS) {
+        typed_matrix part =
+            transposed(some_columns(*from, first, wk_min(from->columns, first + SURVEYED_COLUMNS)));
+        wk_widen_matrix(weights[0], RUN, &part);
+        for (int64_t column = 0; column < part.rows; column++) {
+            for (int k = 0; k < RUN; k++) {
+                double weight = weights[column][k];
+                sums[k] += weight, squares[k] += weight * weight;
+            }
+        }
+    }
+    for (int64_t k = 0; k < from->rows; k++) {
+        sums[k] /= (double)from->columns;
+        variances[k] = fabs(squares[k] / (double)from->columns - sums[k] * sums[k]);
+        usual += variances[k] / (double)from->rows;
+    }
+    for (int64_t k = 0; k < RUN; k++) {
+        bool exists = k < from->rows;
+        to->centres[k] = exists && sums[k] * sums[k] > variances[k] ? (float)sums[k] : 0;
+        to->spreads[k] = exists && 16 * variances[k] < usual ? (float)sqrt(variances[k] / usual) : 1;
+    }
+}
 
 /* The nearest integer from `low` to `high`, and `low` for NaN. */
 WK_INLINE ivec nearest_between(vec value, float low, float high) {
@@ -37,20 +66,29 @@ WK_INLINE void quantize_run(source_run *to, bool as_bytes, const float *from) {
     memcpy(to->words, shorts, sizeof shorts);
 }
 
-void wk_quantize_rows(char *to, bool as_bytes, const typed_matrix *from) {
+void wk_quantize_rows(char *to, bool as_bytes, const typed_matrix *from, const channel_run *channels) {
     bool is_plain = from->dtype == WK_F32 && from->column_stride == 1;
     for (int64_t row = 0; row < from->rows; row++) {
         typed_matrix line = some_rows(*from, row, row + 1);
+        source_run *first = (source_run *)to;
+        vec common = vec_zero();
         for (int64_t channel = 0; channel < from->columns; channel += RUN, to += source_run_bytes(as_bytes)) {
             typed_matrix run = some_columns(line, channel, wk_min(from->columns, channel + RUN));
-            float padded[RUN];
+            const channel_run *own = &channels[channel / RUN];
+            float values[RUN];
             if (!is_plain || run.columns < RUN) {
-                memset(padded, 0, sizeof padded);
-                wk_widen_matrix(padded, RUN, &run);
-                run.first = padded;
+                memset(values, 0, sizeof values);
+                wk_widen_matrix(values, RUN, &run);
+                run.first = values;
             }
-            quantize_run((source_run *)to, as_bytes, run.first);
+            WK_UNROLL for (int k = 0; k < RUN; k += LANES) {
+                vec value = vec_load((const float *)run.first + k);
+                common = vec_fma(value, vec_load(own->centres + k), common);
+                vec_store(values + k, value * vec_load(own->spreads + k));
+            }
+            quantize_run((source_run *)to, as_bytes, values);
         }
+        first->common = (float)dvec_total(dvec_low(common) + dvec_high(common));
     }
 }
 
@@ -119,11 +157,18 @@ static void quantize_columns(float *to, int bits, const float *weights, int64_t 
     }
 }
 
-void wk_quantize_strip(float *to, int bits, const typed_matrix *from) {
+void wk_quantize_strip(float *to, int bits, const typed_matrix *from, const channel_run *channels) {
     _Alignas(vec) float weights[RUN * STRIP_COLUMNS] = {0};
     for (int64_t channel = 0; channel < from->rows; channel += RUN, to += strip_run_words(bits)) {
         typed_matrix run = some_rows(*from, channel, wk_min(from->rows, channel + RUN));
         wk_widen_matrix(weights, STRIP_COLUMNS, &run);
+        for (int64_t k = 0; k < run.rows; k++) {
+            float centre = channels[channel / RUN].centres[k], spread = channels[channel / RUN].spreads[k];
+            if (centre == 0 && spread == 1) continue;
+            for (float *weight = weights + k * STRIP_COLUMNS;
+                 weight < weights + k * STRIP_COLUMNS + run.columns; weight++)
+                *weight = spread > 0 ? (*weight - centre) / spread : 0;
+        }
         for (int64_t column = 0; column < STRIP_COLUMNS; column += LANES)
             quantize_columns(to + column, bits, weights + column, run.rows);
     }
