@@ -5,6 +5,8 @@ count what splitting costs and what stays serial or uneven, and leave out what c
 and the time that a line takes from one to another.
 """
 
+import os
+
 import torch
 
 from bench.entry import Options
@@ -35,6 +37,7 @@ LEAST_SHARE = 0.02
 class Rehearsal:
     def seconds(self, name: str) -> list[dict[str, float]]:
         """By kind of kernel: on one thread, and on many."""
+        os.environ["WICK_DISABLE_PASSES"] = "cascades"  # They form on few threads only, and hide their kernels.
         from wick import _native
 
         workload = WORKLOADS[name]
@@ -66,7 +69,7 @@ def run(options: Options) -> Section:
         ]
         rows.append([f"`{name}`", duration(total), f"{sum(alone.values()) / total:.0f}×", ", ".join(kinds)])
     section.blocks += [
-        f"Kernels are planned for {CORES} threads and run on one, and a step counts as long as its slowest thread's "
+        f"Kernels are planned for {CORES} threads and run on one, without cascades. A step counts as long as its slowest thread's "
         "share, without stealing. Memory's bandwidth and waits between cores are not modelled, so real gains are less.",
         table(["Workload", "Projected", "Speed-up", "By kernel, with its share of the projected time"], rows),
     ]
