@@ -41,7 +41,10 @@ class Breakdown:
         times, profiles = zip(*((step.seconds(), profile_step(step)) for _ in range(RUNS)), strict=True)
         costs = typical(profiles)
         # The host may take a core away for a whole measurement.
-        limits = [max(each) for each in zip(*(_native.measure_limits(torch.get_num_threads()) for _ in range(2)), strict=True)]
+        limits = [
+            max(each)
+            for each in zip(*(_native.measure_limits(torch.get_num_threads()) for _ in range(2)), strict=True)
+        ]
         inside = sum(cost.seconds for cost in costs.values())
         whole = max(inside, median(times))
         kinds = [

@@ -37,7 +37,9 @@ LEAST_SHARE = 0.02
 class Rehearsal:
     def seconds(self, name: str) -> list[dict[str, float]]:
         """By kind of kernel: on one thread, and on many."""
-        os.environ["WICK_DISABLE_PASSES"] = "cascades"  # They form on few threads only, and hide their kernels.
+        os.environ["WICK_DISABLE_PASSES"] = (
+            "cascades"  # They form on few threads only, and hide their kernels.
+        )
         from wick import _native
 
         workload = WORKLOADS[name]

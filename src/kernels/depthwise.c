@@ -80,7 +80,10 @@ static void convolve_share(void *context, int64_t task, int worker) {
 static void convolve(job run) {
     int64_t multiplies = run.plan.tiles * WK_DEPTHWISE_TILE * run.plan.channels * run.plan.taps;
     int64_t tasks = wk_ceil_div(multiplies, TASK_MULTIPLIES), threads = run.workspace->target.threads;
-    if (tasks > threads) tasks = wk_min(tasks / threads, MOST_TASKS_A_THREAD) * threads;
+    if (tasks > threads)
+        tasks = wk_min(tasks / threads, MOST_TASKS_A_THREAD) * threads;
+    else /* a smaller task is still better than an idle thread */
+        tasks = wk_max(tasks, wk_min(threads, 4 * multiplies / TASK_MULTIPLIES));
     run.tasks = wk_min(run.plan.tiles, tasks);
     wk_parallel(run.workspace->team, run.tasks, convolve_share, &run);
 }

@@ -125,20 +125,26 @@ WK_INLINE ivec greater_integers(ivec a, ivec b) {
 #endif
 }
 
-/* As integers, magnitudes keep their order, and NaNs lie above all of them. */
+/* As integers, magnitudes keep their order, and NaNs lie above all of them. The quarters of the rows are read
+ * side by side, since memory delivers more to several streams; they may overlap. */
 WK_INLINE float largest_magnitude(wk_dtype dtype, typed_matrix matrix) {
+    const int64_t quarter = wk_ceil_div(matrix.rows, 4);
     ivec largest = {0};
-    for (int64_t row = 0; row < matrix.rows; row++) {
-        const void *run = element_at(dtype, matrix.first, row * matrix.row_stride);
+    for (int64_t row = 0; row < quarter; row++) {
+        const void *runs[4];
+        WK_UNROLL for (int64_t r = 0; r < 4; r++) runs[r] =
+            element_at(dtype, matrix.first, wk_min(row + r * quarter, matrix.rows - 1) * matrix.row_stride);
         int64_t i = 0;
-        for (; matrix.column_stride == 1 && i + 4 * (int64_t)LANES <= matrix.columns;
-             i += 4 * (int64_t)LANES) {
-            WK_UNROLL for (int64_t v = 0; v < 4; v++) largest = greater_integers(
-                (ivec)vec_load_as(dtype, element_at(dtype, run, i + v * LANES)) & INT32_MAX, largest);
+        for (; matrix.column_stride == 1 && i + LANES <= matrix.columns; i += LANES) {
+            WK_UNROLL for (int r = 0; r < 4; r++) largest = greater_integers(
+                (ivec)vec_load_as(dtype, element_at(dtype, runs[r], i)) & INT32_MAX, largest);
         }
-        for (; i < matrix.columns; i += LANES)
-            largest = greater_integers(
-                (ivec)load_run(dtype, run, i, matrix.columns, matrix.column_stride) & INT32_MAX, largest);
+        for (; i < matrix.columns; i += LANES) {
+            for (int r = 0; r < 4; r++)
+                largest = greater_integers(
+                    (ivec)load_run(dtype, runs[r], i, matrix.columns, matrix.column_stride) & INT32_MAX,
+                    largest);
+        }
     }
     for (int lane = 1; lane < LANES; lane++)
         largest[0] = largest[lane] > largest[0] ? largest[lane] : largest[0];
