@@ -44,7 +44,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 def _library() -> ctypes.CDLL:
     build = "avx2" if os.environ.get("WICK_ISA") == "avx2" else "native"
-    library = ctypes.CDLL(os.environ.get("LLAMA_LIBRARY") or BUILDS / build / "bin/libllama.so")
+    library = ctypes.CDLL(str(os.environ.get("LLAMA_LIBRARY") or BUILDS / build / "bin/libllama.so"))
     for name, (result, *arguments) in _SIGNATURES.items():
         getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
     return library

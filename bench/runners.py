@@ -115,7 +115,7 @@ def openvino(precision: str, tolerance: float) -> Runner:
     return Runner(set_up, OPENVINO_MODULES, {}, tolerance)
 
 
-def reduced(tolerance: float, **options: bool | str) -> Runner:
+def reduced(tolerance: float, **options: Any) -> Runner:
     return Runner(partial(wick_backend, freeze=True, **options), BACKEND_MODULES, {}, tolerance)
 
 

@@ -1,4 +1,4 @@
-"""Where Wick stands among its peers over all whole models: the ratios, their means, and the targets on those."""
+"""Where Wick stands among its peers over all models: the ratios, their means, and the targets on those."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

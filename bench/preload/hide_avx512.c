@@ -1,6 +1,6 @@
 /* Preloaded, this hides AVX-512 from a process, for the peers that have no switch for it. Linux makes CPUID
  * trap, and the handler answers without those bits. A processor that cannot trap ends the process. */
-#define _GNU_SOURCE
+#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
 #include <asm/prctl.h>
 #include <cpuid.h>
 #include <signal.h>

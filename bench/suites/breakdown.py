@@ -64,8 +64,9 @@ def run(options: Options) -> Section:
         except WorkerError as error:
             section.failure = str(error)
     section.blocks += [
-        "Frozen, or training with a compiled optimizer. Each kind of kernel has its share of the step, and how near "
-        "it is to the FMA peak (F) or to memory's bandwidth (B). Winograd's method and data in a cache can pass 100%.",
+        "Frozen, or training with a compiled optimizer. Each kind of kernel has its share of the step, and "
+        "how near it is to the FMA peak (F) or to memory's bandwidth (B). Winograd's method and data in a "
+        "cache can pass 100%.",
         table(["Workload", "Step", "Outside kernels", "Kernels"], rows),
     ]
     return section

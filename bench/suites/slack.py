@@ -1,8 +1,8 @@
 """How far each kind of kernel would speed up on more cores than this machine has.
 
-Programs are planned for that many threads and rehearsed on one (`wk_rehearse` in src/base/team.h). So the figures
-count what splitting costs and what stays serial or uneven, and leave out what cores share: memory's bandwidth,
-and the time that a line takes from one to another.
+Programs are planned for that many threads and rehearsed on one (`wk_rehearse` in src/base/team.h). So the
+figures count what splitting costs and what stays serial or uneven, and leave out what cores share: memory's
+bandwidth, and the time that a line takes from one to another.
 """
 
 import os
@@ -71,8 +71,9 @@ def run(options: Options) -> Section:
         ]
         rows.append([f"`{name}`", duration(total), f"{sum(alone.values()) / total:.0f}×", ", ".join(kinds)])
     section.blocks += [
-        f"Kernels are planned for {CORES} threads and run on one, without cascades. A step counts as long as its slowest thread's "
-        "share, without stealing. Memory's bandwidth and waits between cores are not modelled, so real gains are less.",
+        f"Kernels are planned for {CORES} threads and run on one, without cascades. A step counts as long "
+        "as its slowest thread's share, without stealing. Memory's bandwidth and waits between cores are "
+        "not modelled, so real gains are less.",
         table(["Workload", "Projected", "Speed-up", "By kernel, with its share of the projected time"], rows),
     ]
     return section

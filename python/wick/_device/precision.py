@@ -7,8 +7,8 @@ from wick._device.identity import is_device
 
 
 def set_precision(module: torch.nn.Module, precision: str = "f32", *, weights: str | None = None) -> None:
-    """Lets the products with this module's parameters lose accuracy, as the options of the same names do under
-    `torch.compile`. The module must be on the device. Each call replaces the last."""
+    """Lets the products with this module's parameters lose accuracy, as the options of the same names do
+    under `torch.compile`. The module must be on the device. Each call replaces the last."""
     rounded, quantized = _precision.parse("precision", precision), _precision.parse("weights", weights)
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"wick: set_precision takes a torch.nn.Module, not a {type(module).__name__}")

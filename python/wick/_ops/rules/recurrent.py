@@ -86,7 +86,8 @@ def lstm_layer(
         need(bias.shape == hidden_bias.shape == (4 * width,), "one bias for each gate")
         projected += bias + hidden_bias
     state: Sequence[Any] = [ir.reshape(each, (batch, width)) for each in (hidden, cell)]
-    order, outputs = -1 if reverse else 1, []
+    order = -1 if reverse else 1
+    outputs: list[Any] = []
     for step in range(steps)[::order]:
         recalled = matmul(state[0], ir.transpose(hidden_weight))
         state = lstm(ir.narrow(projected, 0, step * batch, batch), recalled, state[1], None, None)
