@@ -64,8 +64,6 @@ def on_device(model: nn.Module, options: dict[str, Any]) -> Callable[[Tensor], T
 
 
 class Models:
-    """Each request gives a figure for each choice of precision."""
-
     @torch.no_grad()
     def perplexities(self, name: str, choices: list[str]) -> dict[str, float]:
         model, texts = (
@@ -92,15 +90,13 @@ class Models:
         }
 
     @torch.no_grad()
-    def agreements(self) -> dict[str, float]:
+    def bf16_agreement(self) -> float:
         import timm
 
         model, batches = timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), crops()
         exact = torch.cat([model(batch) for batch in batches]).argmax(1)
         call = on_device(model, CHOICES["bf16"])
-        return {
-            "bf16": float((torch.cat([call(batch) for batch in batches]).argmax(1) == exact).float().mean())
-        }
+        return float((torch.cat([call(batch) for batch in batches]).argmax(1) == exact).float().mean())
 
 
 def run(options: Options) -> Section:
@@ -125,7 +121,7 @@ def run(options: Options) -> Section:
             cosines = [f"{cosine:.5f}" for cosine in process.ask("cosines", choices).values()]
             rows.append(["BERT-base", f"Mean cosine of {PASSAGES}×64 hidden states", "1", *cosines])
             if "bf16" in choices:
-                agreement = f"{process.ask('agreements')['bf16']:.1%}"
+                agreement = f"{process.ask('bf16_agreement'):.1%}"
                 rows.append(
                     ["ResNet-50", f"Same class, of {len(PHOTOS) * CROPS} crops", "100%", agreement, "", ""]
                 )

@@ -46,6 +46,12 @@ typedef struct {
     size_t shared, per_worker;
 } wk_scratch;
 
+/* Enough for either of two that run one after the other. */
+static inline wk_scratch wk_scratch_max(wk_scratch a, wk_scratch b) {
+    return (wk_scratch){a.shared > b.shared ? a.shared : b.shared,
+                        a.per_worker > b.per_worker ? a.per_worker : b.per_worker};
+}
+
 /* What a step runs with. Steps never allocate, so they cannot fail halfway. Scratch is aligned to 64
  * bytes and arrives holding garbage. */
 typedef struct {

@@ -98,9 +98,7 @@ static void provide_for(wk_scratch *most, const wk_conv *conv, int64_t rows, wk_
     for (int64_t count = 1; count <= rows; count++) {
         wk_conv band = band_of(*conv, (row_range){0, count});
         if (!band.planar_input) band.in_size[0] = source_row_count(conv, count);
-        wk_scratch own = kernel_of(conv)->needs(&band, alone).scratch;
-        if (own.shared > most->shared) most->shared = own.shared;
-        if (own.per_worker > most->per_worker) most->per_worker = own.per_worker;
+        *most = wk_scratch_max(*most, kernel_of(conv)->needs(&band, alone).scratch);
     }
 }
 

@@ -3,11 +3,8 @@
 
 static wk_kernel_needs needs(const wk_conv *conv, wk_target target) {
     wk_scratch scratch = wk_direct_weight_grad_scratch(conv, target);
-    if (wk_winograd_weight_grad_pays(conv, target.isa)) {
-        wk_scratch other = wk_winograd_weight_grad_scratch(conv, target);
-        if (other.shared > scratch.shared) scratch.shared = other.shared;
-        if (other.per_worker > scratch.per_worker) scratch.per_worker = other.per_worker;
-    }
+    if (wk_winograd_weight_grad_pays(conv, target.isa))
+        scratch = wk_scratch_max(scratch, wk_winograd_weight_grad_scratch(conv, target));
     return (wk_kernel_needs){.scratch = scratch};
 }
 

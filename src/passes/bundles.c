@@ -9,10 +9,6 @@
 /* How many loops a kernel may move ahead of. */
 enum { FARTHEST = 8 };
 
-static const wk_node *node_of(const wk_schedule *schedule, int t) {
-    return &schedule->graph->nodes[schedule->tasks[t].node];
-}
-
 static bool are_siblings(const wk_schedule *schedule, const wk_node *a, const wk_node *b) {
     if (a->op == WK_OP_matmul)
         return b->op == a->op && a->operands[0] == b->operands[0] && a->dtype == WK_F32 &&
@@ -38,7 +34,7 @@ static bool draw_in(wk_schedule *schedule, int first) {
     if (next == schedule->task_count || tasks[next].is_loop) return false;
     for (int t = first; t < next; t++)
         if (feeds(&tasks[t], &tasks[next]) ||
-            (t < end && !are_siblings(schedule, node_of(schedule, t), node_of(schedule, next))))
+            (t < end && !are_siblings(schedule, wk_task_node(schedule, t), wk_task_node(schedule, next))))
             return false;
     wk_task moved = tasks[next];
     memmove(tasks + end + 1, tasks + end, sizeof moved * (size_t)(next - end));
@@ -49,7 +45,8 @@ static bool draw_in(wk_schedule *schedule, int first) {
 void wk_gather_bundles(wk_schedule *schedule) {
     for (int t = 0; t < schedule->task_count; t += 1 + schedule->tasks[t].companions) {
         wk_task *task = &schedule->tasks[t];
-        if (node_of(schedule, t)->op != WK_OP_matmul && !wk_is_attention(node_of(schedule, t)->op)) continue;
+        if (wk_task_node(schedule, t)->op != WK_OP_matmul && !wk_is_attention(wk_task_node(schedule, t)->op))
+            continue;
         while (task->companions + 1 < WK_LARGEST_BUNDLE && draw_in(schedule, t)) task->companions++;
     }
 }
@@ -62,7 +59,7 @@ void wk_seal_bundles(wk_schedule *schedule) {
             if (schedule->buffers[schedule->tasks[t].node]->region == WK_IN_INPUT) last = first;
         schedule->tasks[first].companions = last - first;
         if (last > first) wk_run_together(schedule, first, last);
-        for (int t = first; t < last && node_of(schedule, t)->op == WK_OP_conv; t++)
+        for (int t = first; t < last && wk_task_node(schedule, t)->op == WK_OP_conv; t++)
             schedule->buffers[schedule->tasks[t].node]->bytes = 0; /* a cascade keeps these rows itself */
     }
 }

@@ -10,10 +10,6 @@ enum { FARTHEST = 8 };
 
 _Static_assert((int)WK_LONGEST_CASCADE <= (int)WK_LARGEST_BUNDLE, "a cascade is one call");
 
-static const wk_node *node_of(const wk_schedule *schedule, int t) {
-    return &schedule->graph->nodes[schedule->tasks[t].node];
-}
-
 static bool reads_images_in_epilogue(const wk_graph *graph, const wk_node *node) {
     for (int i = 2; i < node->operand_count; i++)
         if (graph->nodes[node->operands[i]].shape.rank > 1) return true;
@@ -26,10 +22,10 @@ static bool extend(wk_schedule *schedule, const int *uses, int *first, wk_cascad
     wk_task *tasks = schedule->tasks, members[WK_LONGEST_CASCADE];
     int end = *first + cascade->count, next = end;
     while (next < schedule->task_count && next < end + FARTHEST && tasks[next].is_loop) next++;
-    if (next == schedule->task_count || node_of(schedule, next)->op != WK_OP_conv) return false;
+    if (next == schedule->task_count || wk_task_node(schedule, next)->op != WK_OP_conv) return false;
     wk_id between = tasks[end - 1].node;
-    if (node_of(schedule, next)->operands[0] != between || uses[between] != 1 ||
-        reads_images_in_epilogue(schedule->graph, node_of(schedule, end - 1)))
+    if (wk_task_node(schedule, next)->operands[0] != between || uses[between] != 1 ||
+        reads_images_in_epilogue(schedule->graph, wk_task_node(schedule, end - 1)))
         return false;
     wk_cascade longer = *cascade;
     longer.stages[longer.count++] = wk_task_conv(schedule->graph, &tasks[next]);
@@ -46,7 +42,7 @@ static bool extend(wk_schedule *schedule, const int *uses, int *first, wk_cascad
 void wk_gather_cascades(wk_schedule *schedule, int threads, wk_arena *arena) {
     const int *uses = NULL;
     for (int t = 0; t < schedule->task_count; t += 1 + schedule->tasks[t].companions) {
-        if (node_of(schedule, t)->op != WK_OP_conv) continue;
+        if (wk_task_node(schedule, t)->op != WK_OP_conv) continue;
         if (!uses) uses = wk_count_uses(schedule->graph, arena);
         wk_cascade cascade = {.count = 1, .stages = {wk_task_conv(schedule->graph, &schedule->tasks[t])}};
         while (cascade.count < WK_LONGEST_CASCADE && extend(schedule, uses, &t, &cascade, threads)) continue;

@@ -70,6 +70,10 @@ typedef struct {
     wk_buffer **temporaries; /* the buffers in the arena */
 } wk_schedule;
 
+static inline const wk_node *wk_task_node(const wk_schedule *schedule, int t) {
+    return &schedule->graph->nodes[schedule->tasks[t].node];
+}
+
 /* Gives every value strides, and adds copies where a kernel, a view or an output needs other ones. Unless
  * `optimises`, values are row-major wherever they can be. */
 void wk_choose_layouts(wk_schedule *schedule, const wk_graph *graph, bool optimises, wk_arena *arena);

@@ -150,9 +150,7 @@ static void pool_needs(wk_program *program, wk_step *step) {
     wk_scratch *scratch = &step->needs.scratch;
     int places = step->place_count;
     for (wk_step *other = step + 1; other <= step + step->companions; other++) {
-        if (other->needs.scratch.shared > scratch->shared) scratch->shared = other->needs.scratch.shared;
-        if (other->needs.scratch.per_worker > scratch->per_worker)
-            scratch->per_worker = other->needs.scratch.per_worker;
+        *scratch = wk_scratch_max(*scratch, other->needs.scratch);
         other->needs.scratch = (wk_scratch){0};
         places += other->place_count;
     }
@@ -165,8 +163,7 @@ typedef struct weight_uses {
     wk_step *first;
     int64_t offset;
     int count;
-    wk_buffer buffer;
-    wk_place *place; /* of the run's pack, once there are enough uses */
+    wk_buffer buffer; /* of the run's pack, if there are enough uses */
 } weight_uses;
 
 /* By step, or NULL. A product with more rows packs as it goes, at little cost. */
@@ -196,17 +193,13 @@ static weight_uses **find_weight_uses(assembler *self) {
 }
 
 /* Whether the step opens a run's pack, which then needs its buffer. */
-static bool plan_run_pack(wk_program *program, wk_step *step, weight_uses *uses) {
+static bool plan_run_pack(wk_step *step, weight_uses *uses) {
     enum { FEWEST_USES = 4 };
-    if (!uses || uses->count < FEWEST_USES) return false;
-    step->opens_run_pack = step == uses->first;
-    if (step->opens_run_pack) {
-        uses->place = WK_NEW(&program->arena, wk_place, 1);
-        uses->buffer.bytes =
-            WK_ALIGNMENT + (size_t)wk_round_up((int64_t)step->needs.packed_bytes, WK_ALIGNMENT);
-    }
-    step->run_pack = uses->place;
-    return step->opens_run_pack;
+    step->has_run_pack = uses && uses->count >= FEWEST_USES;
+    if (!step->has_run_pack || step != uses->first) return false;
+    step->opens_run_pack = true;
+    uses->buffer.bytes = WK_ALIGNMENT + (size_t)wk_round_up((int64_t)step->needs.packed_bytes, WK_ALIGNMENT);
+    return true;
 }
 
 static void place_everything(assembler *self, bool reuses_memory) {
@@ -219,14 +212,13 @@ static void place_everything(assembler *self, bool reuses_memory) {
         pool_needs(program, &program->steps[i]);
         self->scratch[i].bytes = planned_scratch(program, &program->steps[i]);
         if (self->scratch[i].bytes) buffers[count++] = &self->scratch[i];
-        if (plan_run_pack(program, &program->steps[i], uses[i])) buffers[count++] = &uses[i]->buffer;
+        if (plan_run_pack(&program->steps[i], uses[i])) buffers[count++] = &uses[i]->buffer;
     }
     program->temporary_bytes = wk_plan_memory(buffers, count, reuses_memory, self->arena);
     for (int i = 0; i < program->step_count; i++) {
         wk_step *step = &program->steps[i];
         step->shared_offset = self->scratch[i].offset;
-        if (step->opens_run_pack)
-            *uses[i]->place = (wk_place){WK_IN_ARENA, 0, (int64_t)uses[i]->buffer.offset};
+        if (uses[i]) step->run_pack_offset = uses[i]->buffer.offset;
         for (int j = 0; j < step->place_count; j++) {
             const wk_buffer *buffer = self->places[i][j].buffer;
             if (buffer)

@@ -52,9 +52,7 @@ static const wk_tiled_loop **plan_block(const struct wk_banded_loops *band, cons
     for (int i = 0; i < band->loop_count; advances += band->place_counts[i++]) {
         wk_loop loop = wk_block_loop(&first[i], rows, advances, arena);
         loops[i] = wk_loop_plan(&loop, (wk_target){isa, 1}, arena);
-        wk_scratch scratch = wk_loop_scratch(loops[i]);
-        if (scratch.shared > needs->shared) needs->shared = scratch.shared;
-        if (scratch.per_worker > needs->per_worker) needs->per_worker = scratch.per_worker;
+        *needs = wk_scratch_max(*needs, wk_loop_scratch(loops[i]));
     }
     return loops;
 }

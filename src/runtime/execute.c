@@ -30,8 +30,8 @@ static const float *kept_pack(const wk_run_state *self, const wk_step *step, con
 
 static const float *packed_weight(const wk_run_state *self, const wk_step *step, const wk_call *call) {
     const float *kept = kept_pack(self, step, call);
-    if (!step->run_pack) return kept;
-    char *is_filled = address_of(self, *step->run_pack);
+    if (!step->has_run_pack) return kept;
+    char *is_filled = self->arena + step->run_pack_offset;
     float *packed = (float *)(is_filled + WK_ALIGNMENT);
     if (step->opens_run_pack) *is_filled = false;
     if (kept) return kept;

@@ -42,8 +42,8 @@ struct wk_step {
     /* A weight that many steps multiply by a few rows is packed once a run, if nobody keeps it packed. Its
      * place in the arena starts with a flag for whether it is filled, which the first of those steps clears.
      */
-    const wk_place *run_pack;
-    bool opens_run_pack;
+    bool has_run_pack, opens_run_pack;
+    size_t run_pack_offset;
     wk_kernel_needs needs;
     size_t shared_offset; /* of its shared scratch, in the arena */
     bool has_own_workers; /* the workers' scratch follows that, not the temporaries */

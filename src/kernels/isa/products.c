@@ -49,11 +49,8 @@ static wk_kernel_needs product_needs(const wk_product *given, int threads) {
     for (int i = 0; i < WK_COUNT_OF(layout); i++)
         needs.packed_format = wk_hash(needs.packed_format, (uint64_t)layout[i]);
     if (method->packed_floats) needs.packed_bytes = sizeof(float) * (size_t)method->packed_floats(&product);
-    if (in_place != method) {
-        wk_scratch other = in_place->scratch(&product, threads);
-        if (other.shared > needs.scratch.shared) needs.scratch.shared = other.shared;
-        if (other.per_worker > needs.scratch.per_worker) needs.scratch.per_worker = other.per_worker;
-    }
+    if (in_place != method)
+        needs.scratch = wk_scratch_max(needs.scratch, in_place->scratch(&product, threads));
     return needs;
 }
 
