@@ -10,7 +10,7 @@ from wick._ops.faults import describe_fault
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
 from wick._ops.lowering import lower
 from wick._ops.registry import has_rule
-from wick._ops.rules.views import KEEP_STORAGE
+from wick._ops.rules.structural.views import KEEP_STORAGE
 
 __all__ = [
     "KEEP_STORAGE",

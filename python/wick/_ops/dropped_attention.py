@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from wick._ops.rules.attention import KEEPS_ALL
+from wick._ops.rules.products.attention import KEEPS_ALL
 from wick._torch_private import is_transforming
 
 _WORD = 2**32 - 1

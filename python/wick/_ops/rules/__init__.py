@@ -1,7 +1,7 @@
-"""The lowering rules, one module for each family of ops. Importing a module registers its rules."""
+"""The lowering rules, one package for each family of ops. Importing a module registers its rules."""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

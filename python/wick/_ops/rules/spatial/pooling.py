@@ -15,8 +15,8 @@ from wick._ops import ir
 from wick._ops.lowered import TensorMeta
 from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
-from wick._ops.rules import windows
-from wick._ops.rules.sorting import take_along
+from wick._ops.rules.reducing.sorting import take_along
+from wick._ops.rules.spatial import windows
 from wick._ops.values import Shape, Value, constant, need, node, row_major
 
 

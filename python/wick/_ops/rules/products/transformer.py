@@ -8,10 +8,10 @@ import torch
 from wick._ops import ir
 from wick._ops.probes import full_size
 from wick._ops.registry import lowers
-from wick._ops.rules.attention import MOST_SCORES
-from wick._ops.rules.layer_norm import layer_norm
-from wick._ops.rules.matmul import matmul
-from wick._ops.rules.reductions import softmax
+from wick._ops.rules.products.attention import MOST_SCORES
+from wick._ops.rules.products.matmul import matmul
+from wick._ops.rules.reducing.reductions import softmax
+from wick._ops.rules.training.layer_norm import layer_norm
 from wick._ops.values import Value, need, node
 
 _PADDING_MASK = 1

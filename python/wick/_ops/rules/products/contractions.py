@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from wick._ops import ir
 from wick._ops.registry import lowers
-from wick._ops.rules.matmul import matmul
+from wick._ops.rules.products.matmul import matmul
 from wick._ops.values import Value, need
 
 

@@ -8,7 +8,7 @@ import torch
 
 from wick._ops import ir
 from wick._ops.registry import lowers
-from wick._ops.rules.arithmetic import interpolate
+from wick._ops.rules.elementwise.arithmetic import interpolate
 from wick._ops.values import Number, Value, need
 
 _DOUBLE = torch.float64

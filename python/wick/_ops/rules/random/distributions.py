@@ -9,7 +9,7 @@ from wick._ops.lowered import TensorMeta
 from wick._ops.nesting import call
 from wick._ops.probes import Arguments, contiguous_meta
 from wick._ops.registry import aten, lowers
-from wick._ops.rules.sampling import gaussian, long_words, open_unit, with_generator
+from wick._ops.rules.random.sampling import gaussian, long_words, open_unit, with_generator
 from wick._ops.values import Value, need
 from wick._torch_private import OpOverload
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from wick._ops import ir
-from wick._ops.rules.matmul import matmul
+from wick._ops.rules.products.matmul import matmul
 from wick._ops.values import Shape, Value, constant, node, row_major
 
 

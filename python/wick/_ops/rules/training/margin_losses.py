@@ -5,7 +5,7 @@ import torch
 from wick._ops import ir
 from wick._ops.lowered import TensorMeta
 from wick._ops.registry import lowers
-from wick._ops.rules.losses import reduced, share
+from wick._ops.rules.training.losses import reduced, share
 from wick._ops.values import Number, Value, need
 
 # The multi-label loss looks at every pair of classes. With more, PyTorch's walk over the labels is faster.

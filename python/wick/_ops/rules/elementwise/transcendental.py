@@ -10,7 +10,7 @@ import torch
 from wick._ops import ir
 from wick._ops.approximation import fitted, polynomial
 from wick._ops.registry import lowers
-from wick._ops.rules.unary import elementwise
+from wick._ops.rules.elementwise.unary import elementwise
 from wick._ops.values import Value, node
 
 # From here on, adding 1 to a square changes nothing.

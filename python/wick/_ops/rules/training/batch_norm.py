@@ -6,7 +6,7 @@ import torch
 
 from wick._ops import ir
 from wick._ops.registry import lowers
-from wick._ops.rules.reductions import moments
+from wick._ops.rules.reducing.reductions import moments
 from wick._ops.values import Number, Value, constant, need
 
 Results = tuple[Value, ...]

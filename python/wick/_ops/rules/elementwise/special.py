@@ -10,7 +10,7 @@ from wick._ops import ir
 from wick._ops.approximation import fitted, polynomial
 from wick._ops.nesting import call
 from wick._ops.registry import aten, lowers
-from wick._ops.rules.unary import elementwise
+from wick._ops.rules.elementwise.unary import elementwise
 from wick._ops.values import Number, Value, need, node
 
 _HIGHEST_DERIVATIVE = 32

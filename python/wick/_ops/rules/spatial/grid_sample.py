@@ -11,8 +11,8 @@ import torch
 from wick._ops import ir
 from wick._ops.probes import miniature
 from wick._ops.registry import lowers
-from wick._ops.rules import windows
-from wick._ops.rules.upsampling import cubic_weight
+from wick._ops.rules.spatial import windows
+from wick._ops.rules.spatial.upsampling import cubic_weight
 from wick._ops.values import Value, constant, need, node
 
 _LINEAR, _NEAREST, _CUBIC = range(3)

@@ -4,8 +4,8 @@ import torch
 
 from wick._ops import ir
 from wick._ops.registry import lowers
-from wick._ops.rules.scans import scan
-from wick._ops.rules.sorting import search
+from wick._ops.rules.reducing.scans import scan
+from wick._ops.rules.reducing.sorting import search
 from wick._ops.values import Value, constant, need, node, row_major
 
 

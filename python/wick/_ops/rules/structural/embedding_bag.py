@@ -9,7 +9,7 @@ from wick._ops import ir
 from wick._ops.lowered import TensorMeta
 from wick._ops.probes import miniature
 from wick._ops.registry import lowers
-from wick._ops.rules.sorting import search, take_along
+from wick._ops.rules.reducing.sorting import search, take_along
 from wick._ops.values import Value, constant, need, node
 
 _SUM, _MEAN, _MAX = range(3)

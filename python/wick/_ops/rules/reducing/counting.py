@@ -8,9 +8,9 @@ from wick._ops import ir
 from wick._ops.lowered import TensorMeta
 from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
-from wick._ops.rules.factories import evenly_spaced
-from wick._ops.rules.scans import scan
-from wick._ops.rules.sorting import search
+from wick._ops.rules.reducing.scans import scan
+from wick._ops.rules.reducing.sorting import search
+from wick._ops.rules.structural.factories import evenly_spaced
 from wick._ops.values import Number, Value, constant, need
 
 

@@ -6,7 +6,7 @@ from wick._ops import ir
 from wick._ops.lowered import TensorMeta
 from wick._ops.probes import Arguments, contiguous_meta, miniature
 from wick._ops.registry import aten, lowers
-from wick._ops.rules.reductions import norm
+from wick._ops.rules.reducing.reductions import norm
 from wick._ops.values import Number, Value, need
 from wick._torch_private import OpOverload
 

@@ -10,7 +10,7 @@ import torch
 
 from wick._ops import ir
 from wick._ops.registry import lowers
-from wick._ops.rules.matmul import matmul
+from wick._ops.rules.products.matmul import matmul
 from wick._ops.values import Value, need
 
 _ONEDNN_LSTM = 2

@@ -8,7 +8,7 @@ import torch
 
 from wick._ops import ir
 from wick._ops.approximation import Smooth, fitted, series
-from wick._ops.rules.unary import elementwise
+from wick._ops.rules.elementwise.unary import elementwise
 from wick._ops.values import Value
 
 _EULER_GAMMA = 0.5772156649015329

@@ -11,7 +11,7 @@ import torch
 from wick._ops import ir
 from wick._ops.probes import Arguments, full_size, miniature
 from wick._ops.registry import lowers
-from wick._ops.rules.scans import scan
+from wick._ops.rules.reducing.scans import scan
 from wick._ops.values import Number, Shape, Value, constant, need, row_major
 from wick._torch_private import OpOverload
 

@@ -8,9 +8,9 @@ import torch
 from wick._ops import ir
 from wick._ops.probes import miniature
 from wick._ops.registry import lowers
-from wick._ops.rules.matmul import matmul
-from wick._ops.rules.movement import above_diagonal
-from wick._ops.rules.reductions import masked_softmax
+from wick._ops.rules.products.matmul import matmul
+from wick._ops.rules.reducing.reductions import masked_softmax
+from wick._ops.rules.structural.movement import above_diagonal
 from wick._ops.values import Number, Value, constant, need, node
 
 # Where all scores exist at once, PyTorch's tiled kernel takes over beyond this many.

@@ -9,7 +9,7 @@ import torch
 from wick._ops import ir
 from wick._ops.probes import miniature
 from wick._ops.registry import lowers
-from wick._ops.rules import windows
+from wick._ops.rules.spatial import windows
 from wick._ops.values import Number, Value, constant, need
 
 # The positions that each result along a dimension reads, and their weights, as [taps, results].

@@ -8,7 +8,7 @@ import torch
 from wick._ops import ir
 from wick._ops.probes import Arguments, miniature
 from wick._ops.registry import lowers
-from wick._ops.rules.arithmetic import common_dtype
+from wick._ops.rules.elementwise.arithmetic import common_dtype
 from wick._ops.values import Number, Value, constant, need, node, row_major
 from wick._torch_private import OpOverload
 

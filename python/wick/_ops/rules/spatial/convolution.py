@@ -11,7 +11,7 @@ import torch
 from wick._ops import ir
 from wick._ops.probes import full_size
 from wick._ops.registry import aten, lowers
-from wick._ops.rules.convolution_forms import Geometry, convolve, input_gradient, weight_gradient
+from wick._ops.rules.spatial.convolution_forms import Geometry, convolve, input_gradient, weight_gradient
 from wick._ops.values import Shape, Value, need, row_major
 
 

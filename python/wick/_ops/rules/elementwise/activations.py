@@ -10,8 +10,8 @@ from wick._ops import ir
 from wick._ops.dtypes import compute_dtype
 from wick._ops.probes import full_size
 from wick._ops.registry import lowers
-from wick._ops.rules.arithmetic import dtype_range
-from wick._ops.rules.unary import elementwise, primitive
+from wick._ops.rules.elementwise.arithmetic import dtype_range
+from wick._ops.rules.elementwise.unary import elementwise, primitive
 from wick._ops.values import Number, Value, constant, node
 
 

@@ -1,0 +1,1 @@
+"""Ops that compute each result from the elements at its position."""

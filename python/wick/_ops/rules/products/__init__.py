@@ -1,0 +1,1 @@
+"""Matrix products, and the layers that are made of them."""

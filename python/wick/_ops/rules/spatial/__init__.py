@@ -1,0 +1,1 @@
+"""Ops over the windows of images and volumes."""

@@ -1,0 +1,1 @@
+"""Normalisation, losses and optimizer steps."""
