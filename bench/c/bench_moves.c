@@ -1,9 +1,9 @@
 /* Times the kernels that mostly move memory: pooling, gather and scatter. Usage: bench_moves [THREADS].
  * Rates count each operand and result once. */
-#include "../../tests/c/check.h"
 #include "base/os.h"
-#include "kernels/indexing.h"
-#include "kernels/pool.h"
+#include "check.h"
+#include "kernels/index/indexing.h"
+#include "kernels/pool/pool.h"
 
 enum { RUNS = 15, FLOATS = 8 << 20, ROWS = 8192 };
 

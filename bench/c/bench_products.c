@@ -8,10 +8,10 @@
  * allows rounding to bfloat16, and q and n an int8 and an int4 weight. A LAYER is M,N,K or
  * BATCH,SIZE,INPUTS,OUTPUTS,KERNEL,STRIDE[,GROUPS]. Rates count the operations of the definition, so
  * Winograd's method can exceed the machine's peak. */
-#include "../../tests/c/check.h"
 #include "base/os.h"
-#include "kernels/conv.h"
-#include "kernels/gemm.h"
+#include "check.h"
+#include "kernels/conv/conv.h"
+#include "kernels/gemm/gemm.h"
 
 enum { COLD_FLOATS = 24 << 20, MOST_RUNS = 400, LAYER_NANOSECONDS = 40000000 };
 

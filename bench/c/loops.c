@@ -1,6 +1,6 @@
 /* Times typical fused loops: `loops [threads [part of a name]]`. */
-#include "../../tests/c/loop_builder.h"
 #include "base/os.h"
+#include "loop_builder.h"
 #include <math.h>
 
 #define NANOSECONDS_PER_CASE 20000000

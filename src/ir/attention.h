@@ -1,4 +1,4 @@
-/* The attributes of the attention ops. Their operands are numbered in kernels/attention.h. */
+/* The attributes of the attention ops. Their operands are numbered in kernels/attention/attention.h. */
 #ifndef WK_IR_ATTENTION_H
 #define WK_IR_ATTENTION_H
 

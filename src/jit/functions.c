@@ -1,8 +1,8 @@
-/* The float32 functions of kernels/vec_math.h, which explains them, with the same roundings. */
+/* The float32 functions of kernels/math/vec_math.h, which explains them, with the same roundings. */
 #include "base/numbers.h"
 #include "ir/ops.h"
 #include "jit/section.h"
-#include "kernels/math_constants.h"
+#include "kernels/math/math_constants.h"
 #include <math.h>
 
 #define OP(name, a, b) wk_vector_op(d, WK_V_##name, a, b, 0)

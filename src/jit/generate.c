@@ -1,8 +1,8 @@
 /* Puts a routine's sections into loops: over the rows, and in each over runs of several vectors, single
  * vectors and the tail. */
 #include "base/numbers.h"
-#include "codegen/primitives.h"
 #include "jit/section.h"
+#include "loops/primitives.h"
 
 /* Interleaved vectors hide the latency of a chain of ops. These many are worth a few spills, */
 #define FEWEST_COPIES 4

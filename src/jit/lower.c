@@ -1,6 +1,6 @@
 /* Writes a routine's sections: how each port is read, written or folded into. */
-#include "codegen/primitives.h"
 #include "jit/section.h"
+#include "loops/primitives.h"
 #include <math.h>
 
 #define OP(name, a, b) wk_vector_op(d, WK_V_##name, a, b, 0)
@@ -125,7 +125,7 @@ static int join(wk_draft *d, int op, int x, int total) {
     return is_extreme(op) ? extreme(d, op, x, total, WK_UNUSED) : OP(D_ADD, x, total);
 }
 
-/* Starts a row's totals in registers, and ends them as codegen/isa/reduce.c does. */
+/* Starts a row's totals in registers, and ends them as loops/isa/reduce.c does. */
 static void frame_row(wk_draft *d, const wk_statement *s, int fixed) {
     d->current = &d->sections[WK_AT_ROW];
     for (int part = 0; part < parts_of(s); part++) into(d, fixed + part, OP(MOVE, identity(d, s->op), 0));

@@ -1,7 +1,7 @@
 /* Element-wise ops and casts as vector instructions. What has no entry here stays with the interpreter. */
-#include "codegen/primitives.h"
 #include "jit/section.h"
-#include "kernels/math_constants.h"
+#include "kernels/math/math_constants.h"
+#include "loops/primitives.h"
 
 #define OP(name, a, b) wk_vector_op(d, WK_V_##name, a, b, 0)
 #define SELECT(mask, yes, no) wk_vector_op(d, WK_V_SELECT, mask, yes, no)

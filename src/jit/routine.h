@@ -19,7 +19,7 @@ typedef enum {
     WK_FIXED,
 } wk_motion;
 
-/* SSA, with the ops and types of codegen/primitives.h. A port is an array, and belongs to one statement:
+/* SSA, with the ops and types of loops/primitives.h. A port is an array, and belongs to one statement:
  *   input         loads it;
  *   gather        reads 32-bit elements of it, at operand 0 or operand 1, whichever is lower as unsigned;
  *   update        stores operand 0 to it;

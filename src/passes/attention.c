@@ -2,7 +2,7 @@
  * that takes the place of matmul, softmax and matmul is stepwise, so no bit changes. */
 #include "ir/attention.h"
 #include "base/numbers.h"
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 #include <math.h>

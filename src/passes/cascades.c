@@ -1,6 +1,6 @@
 /* A convolution whose result is too large for the caches, and feeds only another, runs with that as a cascade
- * (kernels/cascade.h). */
-#include "kernels/cascade.h"
+ * (kernels/conv/cascade.h). */
+#include "kernels/conv/cascade.h"
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
 #include <string.h>

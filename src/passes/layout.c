@@ -1,7 +1,7 @@
 /* Convolutions and poolings work in channels-last, and element-wise ops follow their operands, so a network
  * changes layout only at its ends. A copy is an element-wise op: after a loop, it costs nothing. */
 #include "ir/attention.h"
-#include "kernels/conv.h"
+#include "kernels/conv/conv.h"
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
 

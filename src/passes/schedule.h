@@ -3,9 +3,9 @@
 #ifndef WK_PASSES_SCHEDULE_H
 #define WK_PASSES_SCHEDULE_H
 
-#include "codegen/loop.h"
 #include "ir/graph.h"
-#include "kernels/conv.h"
+#include "kernels/conv/conv.h"
+#include "loops/loop.h"
 
 /* Some of the elements of a value that is no view. */
 typedef struct {

@@ -1,7 +1,7 @@
 #include "runtime/limits.h"
 #include "base/os.h"
 #include "base/team.h"
-#include "kernels/peak.h"
+#include "kernels/vec/peak.h"
 #include <string.h>
 
 #define ATTEMPTS 8

@@ -2,16 +2,16 @@
 #ifndef WK_RUNTIME_STEP_H
 #define WK_RUNTIME_STEP_H
 
-#include "codegen/formula.h"
-#include "kernels/attention.h"
-#include "kernels/cascade.h"
-#include "kernels/gemm.h"
-#include "kernels/indexing.h"
-#include "kernels/order.h"
-#include "kernels/pool.h"
-#include "kernels/resample.h"
-#include "kernels/scan.h"
-#include "kernels/wide_gemm.h"
+#include "kernels/attention/attention.h"
+#include "kernels/conv/cascade.h"
+#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/wide_gemm.h"
+#include "kernels/index/indexing.h"
+#include "kernels/index/order.h"
+#include "kernels/index/resample.h"
+#include "kernels/index/scan.h"
+#include "kernels/pool/pool.h"
+#include "loops/formula.h"
 #include "passes/schedule.h"
 #include "runtime/program.h"
 #include <stdatomic.h>

@@ -9,8 +9,8 @@
 #include "passes/passes.h"
 #include "runtime/debug.h"
 #include "spmd/partitioned.h"
-#include "spmd/passes.h"
-#include "spmd/rules.h"
+#include "spmd/partitioner/passes.h"
+#include "spmd/partitioner/rules.h"
 #include <string.h>
 
 typedef struct {

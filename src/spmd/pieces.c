@@ -2,8 +2,8 @@
  * steps read, in whatever layout suits it, and writes what is to be sent straight into its bucket. */
 #include "base/numbers.h"
 #include "base/os.h"
+#include "compiler/compile.h"
 #include "passes/rewrite.h"
-#include "runtime/compile.h"
 #include "spmd/partitioned.h"
 #include <stdlib.h>
 

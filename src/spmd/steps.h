@@ -3,7 +3,7 @@
 #ifndef WK_SPMD_STEPS_H
 #define WK_SPMD_STEPS_H
 
-#include "spmd/exchange.h"
+#include "spmd/partitioner/exchange.h"
 
 enum { WK_NO_STEP = -1 };
 

@@ -1,5 +1,5 @@
 /* Attention and its gradients against their definitions in double precision. */
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 #include "loop_reference.h"
 #include "typed_array.h"
 

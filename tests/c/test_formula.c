@@ -1,7 +1,7 @@
 /* Formulas on parts of a kernel's result, against the same ops as a loop: with machine code, without it, and
  * with an op that only the interpreter has. */
-#include "codegen/formula.h"
 #include "loop_builder.h"
+#include "loops/formula.h"
 
 typedef struct {
     int64_t rows, columns, pitch;

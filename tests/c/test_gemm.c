@@ -1,4 +1,4 @@
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 #include "loop_reference.h"
 #include "typed_array.h"
 

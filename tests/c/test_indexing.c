@@ -1,7 +1,7 @@
 /* Gather, scatter and their bounds check against loops over single elements. */
 #include "base/dtype.h"
 #include "check.h"
-#include "kernels/indexing.h"
+#include "kernels/index/indexing.h"
 
 typedef struct {
     wk_indexing indexing;

@@ -1,6 +1,6 @@
 /* Machine code against the tile interpreter, bit for bit, and the store that keeps it. */
 #include "base/counters.h"
-#include "codegen/tiled.h"
+#include "loops/tiled.h"
 #include "random_loop.h"
 #include "runtime/program.h"
 #include <errno.h>

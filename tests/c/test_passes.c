@@ -1,8 +1,8 @@
 /* What the passes make of small graphs, as text. test_random_graphs.c checks that the results are right. */
 #include "check.h"
+#include "compiler/compile.h"
 #include "ir/print.h"
 #include "passes/passes.h"
-#include "runtime/compile.h"
 #include "runtime/debug.h"
 
 #define SIZES(...)                                                                                           \

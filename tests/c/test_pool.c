@@ -1,6 +1,6 @@
 /* Pooling against plain loops that follow PyTorch's rules. Sums go in the same order, so bits must match. */
 #include "check.h"
-#include "kernels/pool.h"
+#include "kernels/pool/pool.h"
 #include <math.h>
 
 typedef struct {

@@ -1,6 +1,6 @@
 /* Products that may lose accuracy: how much they lose, and that kernel.h's contract still holds. */
 #include "conv_check.h"
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 
 static wk_kernel_needs gemm_needs(const void *gemm, wk_target target) { return wk_gemm_needs(gemm, target); }
 

@@ -1,6 +1,6 @@
 /* The weight's gradient of every kind of convolution, against sums in double precision. */
 #include "conv_check.h"
-#include "kernels/weight_grad.h"
+#include "kernels/conv/weight_grad.h"
 
 typedef struct {
     wk_conv conv;

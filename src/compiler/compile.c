@@ -1,0 +1,89 @@
+#include "compiler/compile.h"
+#include "base/error.h"
+#include "base/memory.h"
+#include "ir/infer.h"
+#include "passes/passes.h"
+#include "runtime/debug.h"
+#include "runtime/describe.h"
+
+static void verify(const wk_graph *graph, wk_arena *arena) {
+    wk_error error;
+    if (wk_verify(graph, &error) == WK_OK) return;
+    error.status = WK_INTERNAL;
+    wk_arena_escape(arena, &error);
+}
+
+static const wk_graph *shown(const char *stage, const wk_graph *graph) {
+    wk_debug_graph(stage, graph);
+    return graph;
+}
+
+void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_settings *settings,
+                       wk_arena *arena) {
+    bool on[WK_PASS_COUNT];
+    for (int pass = 0; pass < WK_PASS_COUNT; pass++) on[pass] = !(settings->disabled_passes >> pass & 1);
+
+    graph = shown("lowering", wk_drop_dead(wk_ignore_shardings(wk_remove_degenerate(graph, arena)), arena));
+    if (on[WK_PASS_SIMPLIFY]) graph = shown("simplify", wk_simplify(graph, arena));
+    if (on[WK_PASS_ATTENTION]) graph = shown("attention", wk_find_attention(graph, arena));
+    if (on[WK_PASS_RECOMPUTE]) graph = shown("recompute", wk_recompute(graph, arena));
+    if (on[WK_PASS_PIECES]) graph = shown("pieces", wk_split_into_pieces(graph, arena));
+    if (on[WK_PASS_EPILOGUE]) graph = shown("epilogue", wk_attach_epilogues(graph, arena));
+    wk_choose_layouts(schedule, wk_hoist_checks(graph, arena), on[WK_PASS_LAYOUT], arena);
+    /* Nodes carry their types along, so one look at the last graph finds a fault of any pass. */
+    verify(shown("layout", schedule->graph), arena);
+    wk_build_tasks(schedule, wk_fuse(schedule, on[WK_PASS_FUSE], arena), arena);
+    if (on[WK_PASS_BUNDLES]) wk_gather_bundles(schedule);
+    if (on[WK_PASS_CASCADES]) wk_gather_cascades(schedule, settings->target.threads, arena);
+    wk_assign_buffers(schedule, on[WK_PASS_IN_PLACE], arena);
+    wk_seal_bundles(schedule);
+    if (on[WK_PASS_BANDS]) wk_form_bands(schedule, settings->target.threads, arena);
+}
+
+typedef struct {
+    const wk_graph *graph;
+    const wk_settings *settings;
+    wk_program *program;
+} request;
+
+static void compile(wk_arena *arena, void *context) {
+    const request *self = context;
+    wk_arena *lasting = &self->program->arena;
+    lasting->escape = arena->escape;
+    lasting->error = arena->error;
+    wk_schedule schedule = {0};
+    wk_build_schedule(&schedule, self->graph, self->settings, arena);
+    wk_assemble(self->program, &schedule, !(self->settings->disabled_passes >> WK_PASS_PLAN & 1), arena);
+    if (self->settings->describes) self->program->description = wk_describe(self->program, &schedule);
+    lasting->escape = NULL;
+    lasting->error = NULL;
+}
+
+wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings, wk_program **program,
+                             wk_error *error) {
+    request wanted = {graph, settings, wk_alloc(sizeof(wk_program))};
+    if (!wanted.program) return wk_fail(error, WK_NO_MEMORY, "out of memory while compiling");
+    atomic_init(&wanted.program->references, 1);
+    wanted.program->target = settings->target;
+    wk_arena arena = {0};
+    wk_status status = wk_arena_try(&arena, compile, &wanted, error);
+    wk_arena_free(&arena);
+    if (status != WK_OK) wk_program_free(wanted.program);
+    *program = status == WK_OK ? wanted.program : NULL;
+    return status;
+}
+
+const wk_signature *wk_program_signature(const wk_program *program) { return &program->signature; }
+
+size_t wk_program_bytes(const wk_program *program) {
+    return program->piece_bytes + wk_arena_bytes(&program->arena);
+}
+
+void wk_program_retain(wk_program *program) { program->references++; }
+
+void wk_program_free(wk_program *program) {
+    if (!program || --program->references > 0) return;
+    if (program->free_pieces) program->free_pieces(program);
+    wk_arena_free(&program->arena);
+    wk_free(program);
+}

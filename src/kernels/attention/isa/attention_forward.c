@@ -1,0 +1,213 @@
+/* A task owns some rows of a sheet. It packs a span of keys and values at a time, and passes its rows over it
+ * in blocks whose scores stay in L1. Each row keeps its largest score so far, and its sums relative to that
+ * (Milakov and Gimelshein, 2018; Dao et al., 2022). */
+#include "kernels/attention/isa/attention_rows.h"
+
+enum {
+    SPAN_KEYS = 256, /* decides the bits */
+    BLOCK_ROWS = 4 * TILE_ROWS,
+    TASK_ROWS = 12 * BLOCK_ROWS,
+};
+
+typedef struct {
+    const wk_attention *problem;
+    const wk_attention_arrays *arrays;
+    const wk_workspace *workspace;
+    int64_t parts, part_rows; /* of a sheet */
+    sheet_bounds bounds[WK_MAX_THREADS];
+} forward_call;
+
+typedef struct {
+    attention_sheet sheet;
+    int64_t span, query_stride, score_stride, sum_stride;
+    attention_row *rows;
+    float *queries, *keys, *values, *scores;
+    /* For each row: its weighted values, its largest score, and the weights' total, lane by lane. */
+    float *sums, *peaks, *totals;
+} forward_task;
+
+/* A stepwise softmax needs all of a row before its first weight. */
+static int64_t span_keys(const wk_attention *problem) {
+    return problem->stepwise ? problem->keys : wk_min(problem->keys, SPAN_KEYS);
+}
+
+static forward_task lay_out(const wk_attention *problem, scratch_carver *carver) {
+    int64_t rows = wk_min(TASK_ROWS, sheet_rows(problem)), span = span_keys(problem);
+    forward_task task = {.sheet = {.problem = problem},
+                         .span = span,
+                         .query_stride = wk_round_up(problem->depth, WK_LINE_FLOATS),
+                         .score_stride = wk_odd_lines(span),
+                         .sum_stride = wk_odd_lines(problem->value_depth)};
+    task.rows = carve(carver, rows, sizeof(attention_row));
+    task.queries = carve(carver, rows * task.query_stride, sizeof(float));
+    task.keys = carve(carver, panel_floats(problem->depth, span), sizeof(float));
+    task.values = carve(carver, panel_floats(span, problem->value_depth), sizeof(float));
+    task.scores = carve(carver, wk_min(BLOCK_ROWS, rows) * task.score_stride, sizeof(float));
+    task.sums = carve(carver, rows * task.sum_stride, sizeof(float));
+    task.peaks = carve(carver, rows, sizeof(float));
+    task.totals = carve(carver, rows * LANES, sizeof(float));
+    task.sheet.words = carve(carver, task.score_stride, sizeof(uint32_t));
+    return task;
+}
+
+static wk_scratch forward_scratch(const wk_attention *problem) {
+    scratch_carver counter = {0};
+    lay_out(problem, &counter);
+    return (wk_scratch){0, counter.used};
+}
+
+/* What a row's scores are measured from. */
+static float origin_of(const wk_attention *problem, float peak) {
+    return peak == -INFINITY && !problem->empty_rows_are_nan ? 0 : peak;
+}
+
+/* Turns the scores of row `r` into weights, and moves its earlier sums to a new peak. */
+static void weigh(const forward_task *task, int64_t r, float *scores, key_range keys, float peak) {
+    const wk_attention *problem = task->sheet.problem;
+    int64_t count = keys.end - keys.first;
+    vec total = vec_load(task->totals + r * LANES);
+    if (peak > task->peaks[r]) {
+        if (task->peaks[r] > -INFINITY) {
+            vec factor = weight_of(vec_splat(task->peaks[r] - peak));
+            float *sums = task->sums + r * task->sum_stride;
+            for (int64_t i = 0; i < problem->value_depth; i += LANES)
+                vec_store(sums + i, vec_load(sums + i) * factor);
+            total *= factor;
+        }
+        task->peaks[r] = peak;
+    }
+    vec origin = vec_splat(task->peaks[r] == -INFINITY ? 0 : task->peaks[r]), added = vec_zero();
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec weight = weight_of(vec_load(scores + i) - origin);
+        vec_store(scores + i, weight);
+        added += weight;
+    }
+    vec_store(task->totals + r * LANES, total + added);
+    if (problem->kept == WK_KEEPS_ALL) return;
+    wk_draw_words(&task->sheet, &task->rows[r], keys);
+    for (int64_t i = 0; i < count; i += LANES)
+        vec_store(scores + i, vec_keep(survives(task->sheet.words + i, problem->kept), vec_load(scores + i)));
+}
+
+/* The same for a whole row, op by op as the IR spells a softmax. */
+static void weigh_stepwise(const forward_task *task, int64_t r, float *scores, int64_t count, float peak) {
+    const wk_attention *problem = task->sheet.problem;
+    vec origin = vec_splat(origin_of(problem, peak));
+    dvec low = {0}, high = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec weight = vec_exp(vec_load(scores + i) - origin);
+        vec_store(scores + i, weight);
+        low += dvec_low(weight);
+        high += dvec_high(weight);
+    }
+    float total = (float)dvec_total(low + high), factor = total == 0 ? 1 : 1 / total;
+    for (int64_t i = 0; i < count; i += LANES) vec_store(scores + i, vec_load(scores + i) * factor);
+    task->peaks[r] = peak;
+    task->totals[r * LANES] = total;
+}
+
+/* The span's keys, transposed, and its values. */
+typedef struct {
+    key_range range;
+    right_factor keys, values;
+} packed_span;
+
+static packed_span pack_span(const forward_task *task, key_range range, int64_t rows) {
+    packed_span span = {.range = range};
+    span.keys = wk_pack_panels(task->keys, transposed(some_rows(task->sheet.keys, range.first, range.end)));
+    typed_matrix values = some_rows(task->sheet.values, range.first, range.end);
+    if (rows <= TILE_ROWS && values.dtype == WK_F32 && values.column_stride == 1 &&
+        values.columns % LANES == 0)
+        span.values = (right_factor){values.first, TILE_COLUMNS, values.row_stride};
+    else
+        span.values = wk_pack_panels(task->values, values);
+    return span;
+}
+
+/* Adds the span's part to the sums of `count` rows from `first` on. */
+static void attend(const forward_task *task, const packed_span *span, int64_t first, int64_t count) {
+    const wk_attention *problem = task->sheet.problem;
+    key_range keys = keys_seen(task->rows + first, count, span->range);
+    if (keys.first >= keys.end) return;
+    wk_multiply_block((product_block){task->scores, count, keys.end - keys.first, task->score_stride, false},
+                      (left_factor){task->queries + first * task->query_stride, task->query_stride, 1},
+                      right_part(span->keys, 0, keys.first - span->range.first), problem->depth);
+    float peaks[BLOCK_ROWS];
+    for (int64_t r = 0; r < count; r++)
+        peaks[r] = wk_finish_scores(&task->sheet, &task->rows[first + r],
+                                    task->scores + r * task->score_stride, keys);
+    for (int64_t r = 0; r < count; r++) {
+        float *scores = task->scores + r * task->score_stride;
+        if (problem->stepwise)
+            weigh_stepwise(task, first + r, scores, keys.end - keys.first, peaks[r]);
+        else
+            weigh(task, first + r, scores, keys, peaks[r]);
+    }
+    int64_t slice = problem->stepwise ? matrix_slice(problem->keys) : SPAN_KEYS;
+    product_block sums = {task->sums + first * task->sum_stride, count, problem->value_depth,
+                          task->sum_stride, true};
+    for (int64_t key = keys.first, end; key < keys.end; key = end) {
+        end = wk_min(keys.end, (key / slice + 1) * slice);
+        wk_multiply_block(sums, (left_factor){task->scores + key - keys.first, task->score_stride, 1},
+                          right_part(span->values, key - span->range.first, 0), end - key);
+    }
+}
+
+static void store_results(const forward_task *task, int64_t r) {
+    const wk_attention *problem = task->sheet.problem;
+    const wk_attention_result *results = task->sheet.arrays->results;
+    vec lanes = vec_load(task->totals + r * LANES);
+    float total = (float)dvec_total(dvec_low(lanes) + dvec_high(lanes));
+    if (total == 0) total = problem->empty_rows_are_nan ? NAN : 1;
+    if (results[WK_OUTPUT].first)
+        wk_store_row(results[WK_OUTPUT].first +
+                         row_offset(&task->sheet, &task->rows[r], results[WK_OUTPUT].strides),
+                     task->sums + r * task->sum_stride, problem->value_depth,
+                     problem->stepwise ? 1 : dropout_factor(problem) / total, false);
+    if (!results[WK_TOTALS].first) return;
+    float *pair =
+        results[WK_TOTALS].first + row_offset(&task->sheet, &task->rows[r], results[WK_TOTALS].strides);
+    pair[0] = origin_of(problem, task->peaks[r]);
+    pair[1] = total;
+}
+
+static void run_task(void *context, int64_t index, int worker) {
+    forward_call *call = context;
+    const wk_attention *problem = call->problem;
+    forward_task task = lay_out(problem, &(scratch_carver){wk_worker_scratch(call->workspace, worker), 0});
+    task.sheet.arrays = call->arrays;
+    wk_open_sheet(&task.sheet, index / call->parts);
+    /* A causal sheet's last rows are the most work, and so go first. */
+    int64_t first = (call->parts - 1 - index % call->parts) * call->part_rows;
+    int64_t count = wk_min(call->part_rows, sheet_rows(problem) - first);
+    wk_list_rows(&task.sheet, task.rows, first, count);
+    int64_t block = wk_may_skip(&task.sheet, task.rows, count, &call->bounds[worker]) ? BLOCK_ROWS : 1;
+    wk_copy_rows(task.queries, task.query_stride, &task.sheet, task.rows, count, WK_QUERY,
+                 problem->stepwise ? 1 : task.sheet.scale);
+    memset(task.sums, 0, sizeof(float) * (size_t)(count * task.sum_stride));
+    memset(task.totals, 0, sizeof(float) * (size_t)(count * LANES));
+    for (int64_t r = 0; r < count; r++) task.peaks[r] = -INFINITY;
+
+    key_range seen = keys_seen(task.rows, count, (key_range){0, problem->keys});
+    for (int64_t key = seen.first / task.span * task.span; key < seen.end; key += task.span) {
+        packed_span span = pack_span(&task, common_keys(seen, (key_range){key, key + task.span}), count);
+        for (int64_t r = 0; r < count; r += block) attend(&task, &span, r, wk_min(block, count - r));
+    }
+    for (int64_t r = 0; r < count; r++) store_results(&task, r);
+}
+
+static void run_forward(const wk_attention *problem, const wk_attention_arrays *arrays,
+                        const wk_workspace *workspace) {
+    forward_call call;
+    call.problem = problem, call.arrays = arrays, call.workspace = workspace;
+    wk_team *team = attention_team(problem, workspace);
+    int64_t threads = team ? workspace->target.threads : 1, rows = sheet_rows(problem),
+            sheets = sheet_count(problem);
+    for (int64_t worker = 0; worker < threads; worker++) call.bounds[worker].sheet = 0;
+    int64_t wanted = sheets % threads ? wk_ceil_div(4 * threads, sheets) : 1;
+    call.part_rows = wk_round_up(wk_ceil_div(rows, wk_max(wanted, wk_ceil_div(rows, TASK_ROWS))), BLOCK_ROWS);
+    call.parts = wk_ceil_div(rows, call.part_rows);
+    wk_parallel(team, sheets * call.parts, run_task, &call);
+}
+
+const wk_attention_kernel WK_PER_ISA(wk_attention_forward) = {forward_scratch, run_forward};

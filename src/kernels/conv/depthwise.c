@@ -1,0 +1,135 @@
+/* Depthwise convolution and its gradients: cutting images into tiles, and sharing those among threads. A
+ * thread's share is a band of rows, most of which the same thread wrote in the layer before. */
+#include "kernels/conv/depthwise_tiles.h"
+#include <string.h>
+
+/* A stolen task works on another core's lines, so there are only enough tasks to even out the threads'
+ * speeds. */
+enum { TASK_MULTIPLIES = 1 << 18, MOST_TASKS_A_THREAD = 8 };
+
+/* The weight gradient is summed in slices of the tiles. Each slice costs a pass over the weights. */
+enum { MOST_SLICES = 32, FEWEST_SLICE_TILES = 8, MOST_SLICE_BYTES = 2 << 20 };
+
+typedef struct {
+    const wk_conv *conv;
+    const wk_kernel_operands *operands;
+    const wk_workspace *workspace;
+    const wk_depthwise_kernels *kernels;
+    wk_depthwise plan;
+    int64_t tasks;
+    bool has_packed[WK_MAX_THREADS];
+} job;
+
+static wk_depthwise plan_tiles(const wk_conv *conv, wk_isa isa, bool transposed) {
+    const int64_t *size = transposed ? conv->in_size : conv->out_size;
+    wk_depthwise plan = {
+        .vertical = WK_AXIS_OF(conv, 0),
+        .horizontal = WK_AXIS_OF(conv, 1),
+        .channels = conv->groups,
+        .blocks = wk_ceil_div(conv->groups, wk_depthwise_tiles(isa)->lanes),
+        .taps = conv->kernel[0] * conv->kernel[1],
+        .transposed = transposed,
+        .height = size[0],
+        .width = size[1],
+        /* Every tile then starts where a window starts, and sees the same pattern of taps. */
+        .lead = transposed && conv->stride[1] == 2 ? conv->padding[1] % 2 : 0,
+    };
+    plan.row_tiles = wk_ceil_div(plan.lead + plan.width, WK_DEPTHWISE_TILE);
+    plan.tiles = conv->batch * plan.height * plan.row_tiles;
+    return plan;
+}
+
+static job new_job(const wk_conv *conv, const wk_kernel_operands *operands, const wk_workspace *workspace,
+                   bool transposed) {
+    wk_isa isa = workspace->target.isa;
+    return (job){conv, operands, workspace, wk_depthwise_tiles(isa), plan_tiles(conv, isa, transposed),
+                 0,    {0}};
+}
+
+static int64_t packed_floats(const wk_conv *conv, wk_isa isa) {
+    return wk_round_up(conv->groups, wk_depthwise_tiles(isa)->lanes) * conv->kernel[0] * conv->kernel[1];
+}
+
+static wk_kernel_needs convolution_needs(const wk_conv *conv, wk_target target) {
+    size_t bytes = sizeof(float) * (size_t)packed_floats(conv, target.isa);
+    uint64_t format = wk_hash(0xde97415e, (uint64_t)wk_depthwise_tiles(target.isa)->lanes);
+    return (wk_kernel_needs){.scratch.per_worker = bytes, .packed_bytes = bytes, .packed_format = format};
+}
+
+static void pack(const wk_conv *conv, const float *weight, float *packed, const wk_workspace *workspace) {
+    wk_depthwise_tiles(workspace->target.isa)->pack(conv, weight, packed);
+}
+
+static void convolve_share(void *context, int64_t task, int worker) {
+    job *run = context;
+    wk_kernel_operands operands = *run->operands;
+    if (!operands.packed) {
+        /* The weights are few: packing one's own is quicker than waiting for them and fetching them from
+         * another core's cache. */
+        float *packed = wk_worker_scratch(run->workspace, worker);
+        if (!run->has_packed[worker]) {
+            run->kernels->pack(run->conv, operands.second, packed);
+            run->has_packed[worker] = true;
+        }
+        operands.packed = packed;
+    }
+    int64_t tiles = run->plan.tiles;
+    run->kernels->convolve(&run->plan, &operands, tiles * task / run->tasks, tiles * (task + 1) / run->tasks);
+}
+
+static void convolve(job run) {
+    int64_t multiplies = run.plan.tiles * WK_DEPTHWISE_TILE * run.plan.channels * run.plan.taps;
+    int64_t tasks = wk_ceil_div(multiplies, TASK_MULTIPLIES), threads = run.workspace->target.threads;
+    if (tasks > threads)
+        tasks = wk_min(tasks / threads, MOST_TASKS_A_THREAD) * threads;
+    else /* a smaller task is still better than an idle thread */
+        tasks = wk_max(tasks, wk_min(threads, 4 * multiplies / TASK_MULTIPLIES));
+    run.tasks = wk_min(run.plan.tiles, tasks);
+    wk_parallel(run.workspace->team, run.tasks, convolve_share, &run);
+}
+
+static void run_forward(const wk_conv *conv, const wk_kernel_operands *operands,
+                        const wk_workspace *workspace) {
+    convolve(new_job(conv, operands, workspace, false));
+}
+
+static void run_input_grad(const wk_conv *conv, const wk_kernel_operands *operands,
+                           const wk_workspace *workspace) {
+    convolve(new_job(conv, operands, workspace, true));
+}
+
+/* From the shapes alone, as the slices decide the rounding. A power of two suits most thread counts. */
+static int64_t count_slices(const wk_conv *conv, wk_isa isa) {
+    int64_t most = wk_min(plan_tiles(conv, isa, false).tiles / FEWEST_SLICE_TILES,
+                          MOST_SLICE_BYTES / (int64_t)sizeof(float) / packed_floats(conv, isa));
+    int64_t slices = MOST_SLICES;
+    while (slices > wk_max(most, 1)) slices /= 2;
+    return slices;
+}
+
+static wk_kernel_needs weight_grad_needs(const wk_conv *conv, wk_target target) {
+    int64_t floats = count_slices(conv, target.isa) * packed_floats(conv, target.isa);
+    return (wk_kernel_needs){.scratch.shared = sizeof(float) * (size_t)floats};
+}
+
+static void sum_slice(void *context, int64_t slice, int worker) {
+    (void)worker;
+    const job *run = context;
+    int64_t floats = packed_floats(run->conv, run->workspace->target.isa), tiles = run->plan.tiles;
+    float *sums = (float *)run->workspace->shared + slice * floats;
+    memset(sums, 0, sizeof(float) * (size_t)floats);
+    run->kernels->correlate(&run->plan, run->operands, tiles * slice / run->tasks,
+                            tiles * (slice + 1) / run->tasks, sums);
+}
+
+static void run_weight_grad(const wk_conv *conv, const wk_kernel_operands *operands,
+                            const wk_workspace *workspace) {
+    job run = new_job(conv, operands, workspace, false);
+    run.tasks = count_slices(conv, workspace->target.isa);
+    wk_parallel(workspace->team, run.tasks, sum_slice, &run);
+    run.kernels->unpack(conv, (float *)workspace->shared, run.tasks, operands->result);
+}
+
+const wk_conv_kernel wk_depthwise_forward = {convolution_needs, pack, run_forward};
+const wk_conv_kernel wk_depthwise_input_grad = {convolution_needs, pack, run_input_grad};
+const wk_conv_kernel wk_depthwise_weight_grad = {weight_grad_needs, NULL, run_weight_grad};

@@ -1,0 +1,228 @@
+/* Schedules Winograd's method in one of two ways, which give the same bits.
+ *
+ * Many patches and a small weight: the weight is transformed once, and each task takes a batch of patches
+ * through all the steps within its own cache.
+ *
+ * Otherwise: the sources of some batches are transformed into shared memory, and each task then multiplies
+ * one batch by one panel, transforming the weights just before it uses them. Transformed weights are four
+ * times as large, and this way they never leave the cache. */
+#include "kernels/conv/isa/winograd_steps.h"
+#include "kernels/gemm/isa/methods.h"
+
+enum {
+    SMALL_WEIGHT_FLOATS = 640 << 10,        /* transformed */
+    OWN_SOURCE_FLOATS = L2_FLOATS * 7 / 16, /* a task's transformed sources, to stay in L2 */
+    SHARED_SOURCE_FLOATS = 1024 << 10,      /* to stay in L3 */
+    /* Up to this many threads work on data of their own, even if that takes more transforms: lines that one
+     * core writes and another reads are slow where the two share no cache. */
+    FEW_THREADS = 4,
+};
+
+static int64_t patch_count(const wk_product *product) {
+    return product->images * axis_patches(&product->y) * axis_patches(&product->x);
+}
+
+static bool axis_suits(const wk_product_axis *axis) {
+    return axis->taps == 3 && axis->source_step == 1 && axis->result_step == 1;
+}
+
+static double axis_positions(const wk_product_axis *axis) {
+    int64_t spare = wk_min(4 * axis_patches(axis) - axis->result_size, 2 * wk_abs(axis->dilation));
+    return (double)(6 * axis_patches(axis) - spare);
+}
+
+/* Compares the two methods' costs, in vector FMAs. */
+static bool winograd_suits(const wk_product *product) {
+    if (!axis_suits(&product->y) || !axis_suits(&product->x) || product->groups > 1 || product->channels < 16)
+        return false;
+    double images = (double)product->images, channels = (double)product->channels;
+    double vectors = (double)wk_ceil_div(product->columns, LANES);
+    double direct = images * (double)(9 * product->y.result_size * product->x.result_size);
+    double products = 1.25 * images * axis_positions(&product->y) * axis_positions(&product->x) + 150;
+    double transforms = (double)patch_count(product) * 300 * (channels / LANES + vectors);
+    return products * channels * vectors + transforms <
+           (product->pairs ? 0.45 : 0.9) * direct * channels * vectors;
+}
+
+typedef struct {
+    winograd_problem problem;
+    const wk_workspace *workspace;
+    bool transforms_first; /* the weight */
+    int64_t patches, batch, batches, panels, slices;
+    int64_t zero_floats, weight_floats, source_floats; /* sources: of one batch */
+    int64_t weight_copies;
+    int64_t round, round_first, source_parts; /* batches whose sources are shared at one time */
+} winograd_call;
+
+static void plan_batches(winograd_call *call, int threads) {
+    int64_t patch_floats = POSITIONS * call->slices * call->problem.slot_floats;
+    int64_t most = SHARED_SOURCE_FLOATS / patch_floats, together = wk_ceil_div(threads, call->panels);
+    if (call->transforms_first)
+        most = OWN_SOURCE_FLOATS / patch_floats, together = threads;
+    else if (threads <= FEW_THREADS && 6 * call->patches >= threads * call->problem.product->columns)
+        most /= threads, together = threads;
+    most = wk_max(2, wk_min(most, MOST_PATCHES) / TILE_ROWS) * TILE_ROWS;
+    call->batch = wk_ceil_div(call->patches, wk_round_up(wk_ceil_div(call->patches, most), together));
+    if (call->patches > together * most) call->batch = wk_round_up(call->batch, TILE_ROWS);
+    call->batches = wk_ceil_div(call->patches, call->batch);
+    call->round = wk_min(call->batches, together);
+    call->source_parts = wk_min(call->batch, wk_ceil_div(2 * (int64_t)threads, call->round));
+}
+
+static winograd_call make_plan(const wk_product *product, int threads) {
+    int64_t slice = slice_channels(product);
+    winograd_call call = {
+        .problem = {.product = product, .slice = slice, .slot_floats = wk_round_up(slice, WK_LINE_FLOATS)},
+        .patches = patch_count(product),
+        .panels = wk_ceil_div(product->columns, TILE_COLUMNS),
+        .slices = wk_ceil_div(product->channels, slice),
+        .zero_floats = wk_round_up(product->channels, WK_LINE_FLOATS),
+        .weight_copies = threads <= FEW_THREADS ? threads : 1,
+    };
+    call.weight_floats = call.panels * call.slices * POSITIONS * WEIGHT_POSITION_FLOATS;
+    call.transforms_first = call.weight_floats <= SMALL_WEIGHT_FLOATS &&
+                            call.patches >= wk_max(2 * MOST_PATCHES, 12 * (int64_t)threads);
+    plan_batches(&call, threads);
+    call.problem.source_position_floats = wk_odd_lines(call.batch * call.problem.slot_floats);
+    call.problem.sum_position_floats = wk_odd_lines(call.batch * TILE_COLUMNS);
+    call.source_floats = call.slices * POSITIONS * call.problem.source_position_floats;
+    return call;
+}
+
+/* A worker's scratch: two panels, the sums of a batch, and then its sources or a row of transformed weights.
+ */
+static int64_t panel_floats(const winograd_call *call) {
+    return 2 * buffer_floats(call->problem.product, TILE_COLUMNS);
+}
+static int64_t sum_floats(const winograd_call *call) { return POSITIONS * call->problem.sum_position_floats; }
+
+static wk_scratch winograd_scratch(const wk_product *product, int threads) {
+    winograd_call call = make_plan(product, threads);
+    int64_t shared = call.zero_floats + (call.transforms_first ? call.weight_copies * call.weight_floats
+                                                               : call.round * call.source_floats);
+    int64_t own = panel_floats(&call) + sum_floats(&call) +
+                  (call.transforms_first ? call.source_floats : 6 * WEIGHT_POSITION_FLOATS);
+    return (wk_scratch){sizeof(float) * (size_t)shared, sizeof(float) * (size_t)own};
+}
+
+static float *shared_floats(const winograd_call *call) {
+    return (float *)call->workspace->shared + call->zero_floats;
+}
+
+static void list_batch(const winograd_call *call, int64_t index, patch_batch *batch) {
+    int64_t first = index * call->batch;
+    wk_list_patches(call->problem.product, first, (int)wk_min(call->batch, call->patches - first), batch);
+}
+
+/* A weight that was transformed ahead is [copy][panel][slice][position][channel][column]. */
+static float *transformed_row(const winograd_call *call, int64_t copy, const weight_block *block, int row) {
+    int64_t index = block->column / TILE_COLUMNS * call->slices + block->channel / call->problem.slice;
+    return shared_floats(call) + copy * call->weight_floats + (index * 6 + row) * 6 * WEIGHT_POSITION_FLOATS;
+}
+
+static void weight_task(void *context, int64_t index, int worker) {
+    const winograd_call *call = context;
+    const winograd_problem *problem = &call->problem;
+    weight_block block = panel_block(problem->product, problem->slice, index % call->slices * problem->slice,
+                                     index / call->slices % call->panels * TILE_COLUMNS);
+    const float *panel = wk_fetch_block(problem->product, BY_CHANNEL, problem->operands, &block,
+                                        wk_worker_scratch(call->workspace, worker))
+                             .first;
+    for (int row = 0; row < 6; row++)
+        wk_transform_weights(&block, panel, row,
+                             transformed_row(call, index / call->slices / call->panels, &block, row),
+                             &(prefetcher){0});
+}
+
+static void batch_task(void *context, int64_t index, int worker) {
+    const winograd_call *call = context;
+    const winograd_problem *problem = &call->problem;
+    const wk_product *product = problem->product;
+    float *buffer = wk_worker_scratch(call->workspace, worker), *sums = buffer + panel_floats(call),
+          *sources = sums + sum_floats(call);
+    patch_batch batch;
+    list_batch(call, index, &batch);
+    wk_transform_sources(problem, &batch, 0, batch.count, sources);
+    for (int64_t column = 0; column < product->columns; column += TILE_COLUMNS) {
+        for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
+            weight_block block = panel_block(product, problem->slice, channel, column);
+            for (int row = 0; row < 6; row++)
+                wk_multiply_positions(problem, &batch, &block, row, sources,
+                                      transformed_row(call, worker % call->weight_copies, &block, row), sums,
+                                      &(prefetcher){0});
+        }
+        wk_transform_sums(problem, &batch, column, sums, buffer);
+    }
+    wk_activate_patches(problem, &batch, 0, product->columns);
+}
+
+static void source_task(void *context, int64_t index, int worker) {
+    (void)worker;
+    const winograd_call *call = context;
+    int64_t part = index % call->source_parts, within = index / call->source_parts;
+    patch_batch batch;
+    list_batch(call, call->round_first + within, &batch);
+    wk_transform_sources(&call->problem, &batch, (int)(batch.count * part / call->source_parts),
+                         (int)(batch.count * (part + 1) / call->source_parts),
+                         shared_floats(call) + within * call->source_floats);
+}
+
+/* The next slice, or else the first of the next panel, which the same worker most likely takes. */
+static prefetcher prefetcher_after(const winograd_problem *problem, const weight_block *block) {
+    int64_t channel = block->channel + block->channels, column = block->column;
+    if (channel == problem->product->channels) channel = 0, column += TILE_COLUMNS;
+    if (column >= problem->product->columns) return (prefetcher){0};
+    weight_block next = panel_block(problem->product, problem->slice, channel, column);
+    return wk_block_prefetcher(problem->product, problem->operands, &next);
+}
+
+static void panel_task(void *context, int64_t index, int worker) {
+    const winograd_call *call = context;
+    const winograd_problem *problem = &call->problem;
+    const wk_product *product = problem->product;
+    float *buffer = wk_worker_scratch(call->workspace, worker), *sums = buffer + panel_floats(call),
+          *weights = sums + sum_floats(call);
+    int64_t column = index % call->panels * TILE_COLUMNS, within = index / call->panels;
+    const float *sources = shared_floats(call) + within * call->source_floats;
+    patch_batch batch;
+    list_batch(call, call->round_first + within, &batch);
+    for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
+        weight_block block = panel_block(product, problem->slice, channel, column);
+        const float *panel = wk_fetch_block(product, BY_CHANNEL, problem->operands, &block, buffer).first;
+        prefetcher ahead = prefetcher_after(problem, &block);
+        /* Most positions take every patch, and transforming a row takes one step for each channel. */
+        pace(&ahead, tile_steps(batch.count, 32 * block.channels * block.columns) + 6 * block.channels);
+        for (int row = 0; row < 6; row++) {
+            wk_transform_weights(&block, panel, row, weights, &ahead);
+            wk_multiply_positions(problem, &batch, &block, row, sources, weights, sums, &ahead);
+        }
+    }
+    wk_transform_sums(problem, &batch, column, sums, buffer);
+    wk_activate_patches(problem, &batch, column, wk_min(TILE_COLUMNS, product->columns - column));
+}
+
+static void run_winograd(int count, const wk_product *product, const wk_kernel_operands *operands,
+                         const wk_workspace *workspace) {
+    (void)count; /* only GEMMs come together */
+    winograd_call call = make_plan(product, workspace->target.threads);
+    call.workspace = workspace;
+    call.problem.operands = operands;
+    call.problem.zeros = memset(workspace->shared, 0, sizeof(float) * (size_t)call.zero_floats);
+    if (call.transforms_first) {
+        wk_parallel(workspace->team, call.weight_copies * call.panels * call.slices, weight_task, &call);
+        wk_parallel(workspace->team, call.batches, batch_task, &call);
+        return;
+    }
+    for (; call.round_first < call.batches; call.round_first += call.round) {
+        int64_t batches = wk_min(call.round, call.batches - call.round_first);
+        wk_parallel(workspace->team, batches * call.source_parts, source_task, &call);
+        wk_parallel(workspace->team, batches * call.panels, panel_task, &call);
+    }
+}
+
+static void pack_by_channel(const wk_product *product, const float *weight, float *packed, wk_team *team) {
+    wk_pack_weight(product, BY_CHANNEL, weight, packed, team);
+}
+
+const product_method wk_winograd_method = {winograd_suits, packed_floats, pack_by_channel, winograd_scratch,
+                                           run_winograd};

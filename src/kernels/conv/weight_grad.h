@@ -1,0 +1,112 @@
+/* What the two ways of computing a convolution's weight gradient share.
+ *
+ * Both are sums of outer products, one for each pixel or Winograd tile. Rows stand for input channels and
+ * taps, and are broadcast; columns stand for output channels, and lie along vectors. Arrays with columns
+ * are cut into panels, each `panel_width` columns wide and stored on its own. */
+#ifndef WK_KERNELS_WEIGHT_GRAD_H
+#define WK_KERNELS_WEIGHT_GRAD_H
+
+#include "kernels/conv/conv.h"
+#include "kernels/lines.h"
+
+/* Column c of step k lies at first[k * step + c / panel_width * panel_step + c % panel_width]. */
+typedef struct {
+    const float *first;
+    int64_t step, panel_step;
+} wk_panels;
+
+/* sums[row][column] = the sum over k of left[row_offsets[row] + depth_offsets[k]] * right[k][column].
+ * With two tables, the left operand can be all the windows of an image without being copied for each. */
+typedef struct {
+    int64_t rows; /* as wk_padded_rows gives them */
+    int64_t columns, depth;
+    const float *left;
+    const int32_t *row_offsets, *depth_offsets;
+    wk_panels right; /* readable to the end of its last vector */
+    float *sums;     /* [panel][rows][panel_width] */
+    bool accumulates;
+    wk_line_list ahead; /* what to bring into the cache meanwhile */
+} wk_outer_products;
+
+/* A part of the weight. Its sums have a row for each tap and input channel, in that order. */
+typedef struct {
+    int64_t out_channel, out_count;
+    int64_t in_channel, in_count; /* within the group */
+} wk_weight_block;
+
+/* Pixels with their channels side by side. */
+typedef struct {
+    const float *first; /* NULL for zeros */
+    int64_t count, step, channels;
+} wk_pixels;
+
+typedef struct {
+    int lanes, panel_width;
+    /* Copy to [panel][pixel][width], where the width is `lanes` for the one and `panel_width` for the other.
+     * The last vector is filled up with zeros. */
+    void (*pack_left)(wk_pixels pixels, float *panels, int64_t panel_step);
+    void (*pack_right)(wk_pixels pixels, float *panels, int64_t panel_step);
+    void (*multiply)(const wk_outer_products *products);
+    /* Adds to the first of `count` panels of sums the others, which follow it `step` apart. */
+    void (*add_up)(float *panels, int64_t count, int64_t step, int64_t rows, int64_t columns);
+    /* Writes a block's sums to the weight, or adds them to it. */
+    void (*write)(const wk_conv *conv, const wk_weight_block *block, const float *sums, bool accumulates,
+                  float *weight);
+} wk_outer_product_kernels;
+
+WK_DECLARE_PER_ISA(wk_outer_product_kernels, wk_outer_product)
+
+enum { WK_WINOGRAD_POINTS = 36 };
+
+/* Up to 6x6 pixels of an image, cut off by its edges. */
+typedef struct {
+    const float *image;
+    int64_t height, width, pixel_step;
+    int64_t row, column; /* of the tile's corner, which may lie in the padding */
+} wk_image_tile;
+
+/* Transformed tiles: [point][panel][slot][width], with gaps. */
+typedef struct {
+    float *first;
+    int64_t width, panel_step, point_step;
+} wk_point_panels;
+
+typedef struct {
+    /* Both transform the first `channels` channels into one slot. */
+    void (*input)(const wk_image_tile *tile, int64_t channels, const wk_point_panels *to, int64_t slot);
+    void (*gradient)(const wk_image_tile *tile, int64_t channels, const wk_point_panels *to, int64_t slot);
+    /* Turns a block's sums for all points into sums for the nine taps, which it stores or adds. Returns
+     * whether they are finite. */
+    bool (*taps)(const wk_weight_block *block, const float *points, int64_t point_step, bool accumulates,
+                 float *taps);
+} wk_weight_grad_transform_kernels;
+
+WK_DECLARE_PER_ISA(wk_weight_grad_transform_kernels, wk_weight_grad_transforms)
+
+/* Register tiles have four or six rows. */
+static inline int64_t wk_padded_rows(int64_t rows) { return wk_max(wk_round_up(rows, 2), 4); }
+
+/* The size of the fewest equal parts, none above `most`, that cover `total`; a multiple of `unit`. */
+static inline int64_t wk_even_part(int64_t total, int64_t most, int64_t unit) {
+    return wk_round_up(wk_ceil_div(total, wk_ceil_div(total, most)), unit);
+}
+
+/* Returns the offset of `bytes` more in a scratch area of size `*used`. */
+static inline size_t wk_reserve(size_t *used, int64_t bytes) {
+    size_t offset = *used;
+    *used += (size_t)wk_round_up(bytes, WK_LINE_BYTES);
+    return offset;
+}
+
+wk_scratch wk_direct_weight_grad_scratch(const wk_conv *conv, wk_target target);
+void wk_direct_weight_grad(const wk_conv *conv, const wk_kernel_operands *operands,
+                           const wk_workspace *workspace);
+
+bool wk_winograd_weight_grad_pays(const wk_conv *conv, wk_isa isa);
+wk_scratch wk_winograd_weight_grad_scratch(const wk_conv *conv, wk_target target);
+/* Returns false, and leaves garbage, if a result is not finite: the transforms spread an infinity or a NaN
+ * to taps that never meet it. */
+bool wk_winograd_weight_grad(const wk_conv *conv, const wk_kernel_operands *operands,
+                             const wk_workspace *workspace);
+
+#endif

@@ -1,0 +1,180 @@
+/* Computes a product as it is defined. A task owns some cells by some columns of some groups, and passes its
+ * tiles over one block of weights after another; the block stays in L2 and a tile's sources in L1. */
+#include "kernels/gemm/isa/direct_plan.h"
+#include "kernels/gemm/isa/methods.h"
+#include "kernels/gemm/isa/pairs.h"
+
+static wk_scratch direct_scratch(const wk_product *product, int threads) {
+    direct_plan plan = wk_plan_direct(product, threads);
+    int64_t own = plan.block_floats + plan.copy_stride * largest_part(plan.cells);
+    return (wk_scratch){sizeof(float) * (size_t)(plan.zero_floats + plan.paired_floats),
+                        (size_t)plan.list_bytes + sizeof(float) * (size_t)own};
+}
+
+typedef struct {
+    const wk_product *product;
+    const wk_kernel_operands *operands;
+    const wk_workspace *workspace;
+    direct_plan plan;
+} direct_call;
+
+typedef struct {
+    direct_call calls[WK_MOST_PRODUCTS];
+    int64_t ends[WK_MOST_PRODUCTS];
+    uint8_t latest[WK_MAX_THREADS]; /* by worker: the call of its last task, plus one */
+} direct_calls;
+
+typedef struct {
+    range groups, cells, columns;
+} direct_task;
+
+static direct_task task_at(const direct_call *call, int64_t index) {
+    const direct_plan *plan = &call->plan;
+    int64_t rest = index / plan->columns.parts, sheet = rest / plan->cells.parts % plan->sheets;
+    range cells = part_of(plan->cells, rest % plan->cells.parts);
+    return (direct_task){part_of(plan->groups, rest / plan->cells.parts / plan->sheets),
+                         {sheet * plan->cells.total + cells.first, sheet * plan->cells.total + cells.end},
+                         part_of(plan->columns, index % plan->columns.parts)};
+}
+
+static weight_block block_at(const direct_call *call, const direct_task *task, int64_t group, int64_t channel,
+                             int64_t column) {
+    return (weight_block){group, channel, wk_min(call->plan.slice, call->product->channels - channel), column,
+                          wk_min(call->plan.block_columns, task->columns.end - column)};
+}
+
+/* Columns vary fastest, then slices, then groups. */
+static weight_block next_block(const direct_call *call, const direct_task *task, const weight_block *block) {
+    int64_t column = block->column + block->columns, channel = block->channel + block->channels;
+    if (column < task->columns.end) return block_at(call, task, block->group, block->channel, column);
+    if (channel < call->product->channels)
+        return block_at(call, task, block->group, channel, task->columns.first);
+    return block_at(call, task, block->group + 1, 0, task->columns.first);
+}
+
+/* After a task's last block comes the first of the next task, which the same worker most likely runs. */
+static prefetcher prefetcher_for(const direct_call *call, const direct_task *task, int64_t index,
+                                 weight_block block) {
+
+    if (block.group == task->groups.end) {
+        if (index + 1 == task_count(&call->plan)) return (prefetcher){0};
+        direct_task next = task_at(call, index + 1);
+        block = block_at(call, &next, next.groups.first, 0, next.columns.first);
+    }
+    return wk_block_prefetcher(call->product, call->operands, &block);
+}
+
+/* A pointwise product needs no list of tiles. */
+static void multiply_rows(const direct_call *call, const direct_task *task, const weight_block *block,
+                          tile_job *job, float *copy) {
+    const wk_product *product = call->product;
+    int64_t first = task->cells.first, cells = task->cells.end - first, stride = product->source.pixel;
+    typed_matrix rows = some_columns(source_rows(product, call->operands, block->group, first, cells),
+                                     block->channel, block->channel + block->channels);
+    const float *source = rows.first;
+    if (copies_source(product)) {
+        if (block->column == task->columns.first)
+            (product->pairs ? wk_pair_columns : wk_widen_matrix)(copy, call->plan.copy_stride, &rows);
+        source = copy;
+        stride = call->plan.copy_stride;
+    }
+    row_matrix matrix = spaced_rows(source, stride, product->result.pixel);
+    job->first += first * product->result.pixel;
+    wk_multiply_rows(job, &matrix, cells);
+}
+
+static void run_task(void *context, int64_t index, int worker) {
+    direct_calls *all = context;
+    int which = find_product(all->ends, &index);
+    const direct_call *call = &all->calls[which];
+    const wk_product *product = call->product;
+    direct_task task = task_at(call, index);
+    int64_t cells = task.cells.end - task.cells.first;
+    char *scratch = wk_worker_scratch(call->workspace, worker);
+    float *buffer = (float *)(scratch + call->plan.list_bytes);
+    tile_list list = {0};
+    if (!wk_product_is_pointwise(product))
+        list = wk_list_windows(product, call->operands->first, (const float *)call->workspace->shared,
+                               task.cells.first, cells, scratch);
+
+    wk_kernel_operands operands = *call->operands;
+    bool first_task = all->latest[worker] != which + 1;
+    if (first_task) all->latest[worker] = (uint8_t)(which + 1);
+    if (call->plan.packs_first && !operands.packed) {
+        if (first_task) wk_pack_weight(product, BY_TAP, operands.second, buffer, NULL);
+        operands.packed = buffer;
+    }
+    bool prefetches = !call->plan.packs_first || (first_task && call->operands->packed);
+
+    weight_block block = block_at(call, &task, task.groups.first, 0, task.columns.first);
+    while (block.group < task.groups.end) {
+        weight_block next = next_block(call, &task, &block);
+        block_panels panels = wk_fetch_block(product, BY_TAP, &operands, &block, buffer);
+        tile_job job = block_job(product, &block, panels, call->operands->result, &call->operands->epilogue);
+        if (prefetches) job.ahead = prefetcher_for(call, &task, index, next);
+        pace(&job.ahead, tile_steps(cells, job.taps * job.depth * block.columns));
+        if (list.tiles)
+            wk_multiply_tiles(&job, list.tiles, list.count);
+        else
+            multiply_rows(call, &task, &block, &job, buffer + call->plan.block_floats);
+        block = next;
+    }
+}
+
+/* A convolution's source, as one row for each pixel and group. */
+typedef struct {
+    typed_matrix from;
+    float *to;
+    int64_t words, task_rows;
+} pairing;
+
+static void pairing_task(void *context, int64_t index, int worker) {
+    (void)worker;
+    const pairing *job = context;
+    int64_t first = index * job->task_rows;
+    typed_matrix rows = some_rows(job->from, first, wk_min(job->from.rows, first + job->task_rows));
+    wk_pair_columns(job->to + first * job->words, job->words, &rows);
+}
+
+/* Windows overlap, so their source is narrowed once. `product` and `operands` become the call's, on the copy.
+ */
+static void pair_source(direct_call *call, wk_product *product, wk_kernel_operands *operands) {
+    *product = *call->product, *operands = *call->operands;
+    int64_t words = channel_rows(product, product->channels), rows = call->plan.paired_floats / words;
+    pairing job = {{operands->first, WK_F32, rows, product->channels, product->channels, 1},
+                   (float *)call->workspace->shared + call->plan.zero_floats,
+                   words,
+                   wk_ceil_div(4096, words)};
+    wk_parallel(call->workspace->team, wk_ceil_div(rows, job.task_rows), pairing_task, &job);
+    product->source.group = words, product->source.pixel = product->groups * words;
+    operands->first = job.to;
+    call->product = product, call->operands = operands;
+}
+
+static void run_direct(int count, const wk_product *products, const wk_kernel_operands *operands,
+                       const wk_workspace *workspace) {
+    direct_calls all;
+    memset(all.latest, 0, sizeof all.latest);
+    int64_t tasks = 0;
+    for (int i = 0; i < count; i++) {
+        direct_plan plan = wk_plan_direct(&products[i], workspace->target.threads);
+        all.calls[i] = (direct_call){&products[i], &operands[i], workspace, plan};
+        all.ends[i] = tasks += task_count(&plan);
+        if (plan.zero_floats) memset(workspace->shared, 0, sizeof(float) * (size_t)plan.zero_floats);
+    }
+    wk_product paired;
+    wk_kernel_operands paired_operands;
+    if (count == 1 && all.calls[0].plan.paired_floats) pair_source(&all.calls[0], &paired, &paired_operands);
+    wk_parallel(workspace->team, tasks, run_task, &all);
+}
+
+/* Halves would double in size. */
+static int64_t direct_packed_floats(const wk_product *product) {
+    return product->half && !product->pairs ? 0 : packed_floats(product);
+}
+
+static void pack_by_tap(const wk_product *product, const float *weight, float *packed, wk_team *team) {
+    wk_pack_weight(product, BY_TAP, weight, packed, team);
+}
+
+const product_method wk_direct_method = {NULL, direct_packed_floats, pack_by_tap, direct_scratch, run_direct};

@@ -1,0 +1,76 @@
+#include "kernels/gemm/isa/methods.h"
+#include "kernels/gemm/isa/pairs.h"
+
+static int64_t row_count(const wk_product *product) {
+    return product->images * product->y.result_size * product->x.result_size;
+}
+
+/* With few rows, memory sets the pace. All groups count, since strides decide whether they are stacked. */
+static bool gains_from_pairs(const wk_product *product) {
+#ifdef HAS_PAIR_PRODUCTS
+    bool is_allowed = product->precision == WK_BF16_OPERANDS && product->channels >= 16 &&
+                      wk_product_taps(product) <= MOST_PAIRED_TAPS;
+    return (is_allowed || (product->half == WK_BF16 && product->half_source)) &&
+           product->groups * row_count(product) > 2 * TILE_ROWS && wk_has_bfloat16_dot();
+#else
+    (void)product;
+    return false;
+#endif
+}
+
+/* Beyond one tile of rows, a packed weight is faster than one read in place. The bits are the same. */
+static const product_method *choose_method(wk_product *product, bool is_packed) {
+    product->pairs = false;
+    if (wk_integer_method.suits(product)) return &wk_integer_method;
+    if (wk_groups_method.suits(product)) return &wk_groups_method;
+    product->pairs = gains_from_pairs(product);
+    if (!product->pairs && (!is_packed || row_count(product) <= TILE_ROWS) && wk_skinny_method.suits(product))
+        return &wk_skinny_method;
+    if (!wk_winograd_method.suits(product)) return &wk_direct_method;
+    product->pairs = false;
+    return &wk_winograd_method;
+}
+
+static wk_kernel_needs product_needs(const wk_product *given, int threads) {
+    wk_product product = *given;
+    const product_method *in_place = choose_method(&product, false), *method = choose_method(&product, true);
+    const int64_t layout[] = {LANES,
+                              method == &wk_integer_method ? product.precision : product.pairs,
+                              method == &wk_winograd_method,
+                              method == &wk_groups_method,
+                              product.x.dilation < 0,
+                              TILE_VECTORS,
+                              packed_groups(&product),
+                              product.channels,
+                              product.columns,
+                              product.y.taps,
+                              product.x.taps};
+    wk_kernel_needs needs = {method->scratch(&product, threads), 0, 0};
+    for (int i = 0; i < WK_COUNT_OF(layout); i++)
+        needs.packed_format = wk_hash(needs.packed_format, (uint64_t)layout[i]);
+    if (method->packed_floats) needs.packed_bytes = sizeof(float) * (size_t)method->packed_floats(&product);
+    if (in_place != method)
+        needs.scratch = wk_scratch_max(needs.scratch, in_place->scratch(&product, threads));
+    return needs;
+}
+
+static void pack_product(const wk_product *given, const float *weight, float *packed, wk_team *team) {
+    wk_product product = *given;
+    choose_method(&product, true)->pack(&product, weight, packed, team);
+}
+
+static void run_products(int count, const wk_product *given, const wk_kernel_operands *operands,
+                         const wk_workspace *workspace) {
+    wk_product products[WK_MOST_PRODUCTS];
+    const product_method *methods[WK_MOST_PRODUCTS];
+    for (int i = 0; i < count; i++) {
+        products[i] = given[i];
+        methods[i] = choose_method(&products[i], operands[i].packed);
+    }
+    for (int first = 0, end; first < count; first = end) {
+        for (end = first + 1; end < count && methods[end] == methods[first];) end++;
+        methods[first]->run(end - first, products + first, operands + first, workspace);
+    }
+}
+
+const wk_product_kernel WK_PER_ISA(wk_products) = {product_needs, pack_product, run_products};

@@ -1,0 +1,172 @@
+#include "kernels/gemm/isa/tiles.h"
+#include "kernels/vec/finish.h"
+
+WK_INLINE void deliver(const tile_job *job, vec *sums, sum_places at) {
+    float *result = job->result;
+    if (job->accumulates) add_elements(sums, result, at);
+    if (job->epilogue) finish_sums(sums, job->epilogue, at);
+    store_elements(sums, result, at);
+}
+
+__attribute__((noinline)) void wk_deliver_row(const tile_job *job, const float *sums, int64_t offset,
+                                              int64_t column) {
+    for (; column < job->columns; column += LANES, sums += LANES) {
+        vec sum = vec_load(sums);
+        int lanes = (int)wk_min(LANES, job->columns - column);
+        deliver(job, &sum, (sum_places){1, 1, lanes, job->channel + column, job->first + column, &offset});
+    }
+}
+
+/* Asks for what deliver will touch in the next tile, `lead` elements on. */
+WK_INLINE void start_tile(const tile_job *job, vec *sums, sum_places at, int64_t lead) {
+    at.first += lead;
+    prefetch_elements(job->result, at, true);
+    if (job->epilogue && job->epilogue->residual) prefetch_elements(job->epilogue->residual, at, false);
+    WK_UNROLL for (int i = 0; i < at.rows * at.vectors; i++) sums[i] = vec_zero();
+}
+
+WK_INLINE void end_tile(const tile_job *job, vec *sums, sum_places at, int64_t column) {
+    int64_t width = (int64_t)at.vectors * LANES;
+    /* Left to itself, the compiler computes each address before the sums and keeps it on the stack. */
+    __asm__("" : "+r"(at.first), "+r"(at.offsets));
+    if (__builtin_expect(column + width <= job->columns, 1)) {
+        deliver(job, sums, at);
+        return;
+    }
+    if (at.vectors == 1 && job->columns - column == LANES / 2) { /* narrow groups, whose sums are short */
+        at.lanes = LANES / 2;
+        deliver(job, sums, at);
+        return;
+    }
+    float spilled[TILE_ROWS * TILE_COLUMNS];
+    WK_UNROLL for (int64_t i = 0; i < width / LANES * at.rows; i++) vec_store(spilled + i * LANES, sums[i]);
+    WK_UNROLL for (int r = 0; r < at.rows; r++)
+        wk_deliver_row(job, spilled + r * width, at.first - job->first - column + at.offsets[r], column);
+}
+
+/* The panels from `column` to `end`, each `vectors` wide. */
+WK_INLINE void multiply_windows(bool pairs, int rows, int vectors, tile_job *job, const pixel_tile *tile,
+                                int64_t column, int64_t end) {
+    const int64_t width = (int64_t)vectors * LANES, depth = job->depth;
+    prefetcher ahead = job->ahead;
+    for (; column < end; column += width) {
+        const float *panel = job->panels + column * job->taps * job->tap_rows;
+        sum_places at = {rows, vectors, LANES, job->channel + column, job->first + column, tile->offsets};
+        vec sums[TILE_ROWS * TILE_VECTORS];
+        start_tile(job, sums, at, job->lead);
+        for (const tile_tap *tap = tile->taps; tap < tile->taps + tile->tap_count; tap++) {
+            const float *sources[TILE_ROWS];
+            WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = tap->rows[r] + job->source_offset;
+            tile_accumulate(pairs, rows, vectors, sums, sources, panel + tap->tap * job->tap_rows * width,
+                            depth, &ahead);
+        }
+        end_tile(job, sums, at, column);
+    }
+    job->ahead = ahead;
+}
+
+/* The same for rows `row` to `row_end`, a whole number of tiles. */
+WK_INLINE void multiply_rows(bool pairs, int rows, int vectors, tile_job *job, const row_matrix *matrix,
+                             int64_t row, int64_t row_end, int64_t first, int64_t end) {
+    const int64_t width = (int64_t)vectors * LANES, depth = job->depth;
+    prefetcher ahead = job->ahead;
+    for (; row < row_end; row += rows) {
+        const float *sources[TILE_ROWS], *panel = job->panels + first * depth;
+        WK_UNROLL for (int r = 0; r < rows; r++) sources[r] =
+            matrix->source + (row + r) * matrix->source_stride;
+        int64_t lead = row + rows < row_end ? rows * matrix->offsets[1] : job->lead;
+        for (int64_t column = first; column < end; column += width, panel += width * depth) {
+            sum_places at = {rows,
+                             vectors,
+                             LANES,
+                             job->channel + column,
+                             job->first + row * matrix->offsets[1] + column,
+                             matrix->offsets};
+            vec sums[TILE_ROWS * TILE_VECTORS];
+            start_tile(job, sums, at, lead);
+            tile_accumulate(pairs, rows, vectors, sums, sources, panel, depth, &ahead);
+            end_tile(job, sums, at, column);
+        }
+    }
+    job->ahead = ahead;
+}
+
+#define DEFINE(name, pairs, rows, vectors)                                                                   \
+    static void name##_windows_##rows##x##vectors(tile_job *job, const pixel_tile *tile, int64_t column,     \
+                                                  int64_t end) {                                             \
+        multiply_windows(pairs, rows, vectors, job, tile, column, end);                                      \
+    }                                                                                                        \
+    static void name##_rows_##rows##x##vectors(tile_job *job, const row_matrix *matrix, int64_t row,         \
+                                               int64_t row_end, int64_t column, int64_t end) {               \
+        multiply_rows(pairs, rows, vectors, job, matrix, row, row_end, column, end);                         \
+    }
+#define ENTRY(name, rows, vectors)                                                                           \
+    [(vectors) - 1][(rows) - 1] = {name##_windows_##rows##x##vectors, name##_rows_##rows##x##vectors},
+
+typedef struct {
+    void (*windows)(tile_job *, const pixel_tile *, int64_t, int64_t);
+    void (*rows)(tile_job *, const row_matrix *, int64_t, int64_t, int64_t, int64_t);
+} tile_shape;
+
+#define DEFINE_FLOATS(rows, vectors) DEFINE(float, false, rows, vectors)
+#define FLOATS_ENTRY(rows, vectors) ENTRY(float, rows, vectors)
+FOR_TILE_SHAPES(DEFINE_FLOATS)
+static const tile_shape float_shapes[TILE_VECTORS][TILE_ROWS] = {FOR_TILE_SHAPES(FLOATS_ENTRY)};
+
+#ifdef HAS_PAIR_PRODUCTS
+#define DEFINE_PAIRS(rows, vectors) DEFINE(pair, true, rows, vectors)
+#define PAIRS_ENTRY(rows, vectors) ENTRY(pair, rows, vectors)
+FOR_TILE_SHAPES(DEFINE_PAIRS)
+static const tile_shape pair_shapes[TILE_VECTORS][TILE_ROWS] = {FOR_TILE_SHAPES(PAIRS_ENTRY)};
+#endif
+
+static const tile_shape *shape_of(const tile_job *job, int rows, int64_t columns) {
+#ifdef HAS_PAIR_PRODUCTS
+    if (job->pairs) return &pair_shapes[columns / LANES - 1][rows - 1];
+#endif
+    (void)job;
+    return &float_shapes[columns / LANES - 1][rows - 1];
+}
+
+static bool activates(const tile_job *job) { return job->epilogue && job->epilogue->activation; }
+
+static void activate(const tile_job *job, int64_t first, const int64_t *offsets, int rows) {
+    float *result = job->result + job->first + first;
+    for (int row = 0, run; row < rows; row += run) {
+        int64_t pitch = row + 1 < rows ? offsets[row + 1] - offsets[row] : 0;
+        for (run = 1; row + run < rows && offsets[row + run] == offsets[row] + run * pitch;) run++;
+        wk_activate(job->epilogue, result + offsets[row], run, job->columns, pitch);
+    }
+}
+
+void wk_activate_tile(const tile_job *job, const pixel_tile *tile) {
+    if (activates(job)) activate(job, 0, tile->offsets, tile->rows);
+}
+
+void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count) {
+    int64_t padded = wk_round_up(job->columns, LANES), whole = padded / TILE_COLUMNS * TILE_COLUMNS;
+    for (const pixel_tile *tile = tiles; tile < tiles + count; tile++) {
+        if (tile->tap_count == 0 && job->accumulates && !job->epilogue) continue;
+        job->lead = tile + 1 < tiles + count ? tile[1].offsets[0] - tile->offsets[0] : 0;
+        if (whole > 0) shape_of(job, tile->rows, TILE_COLUMNS)->windows(job, tile, 0, whole);
+        if (whole < padded) shape_of(job, tile->rows, padded - whole)->windows(job, tile, whole, padded);
+        wk_activate_tile(job, tile);
+    }
+}
+
+void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count) {
+    int64_t padded = wk_round_up(job->columns, LANES), whole = padded / TILE_COLUMNS * TILE_COLUMNS;
+    int64_t tiles = wk_ceil_div(count, TILE_ROWS);
+    /* Tile by tile where a second pass needs its data in L1. */
+    int64_t most = activates(job) || (whole > 0 && whole < padded) ? 1 : tiles;
+    for (int64_t row = 0; row < count;) {
+        int rows = next_tile_rows(count - row);
+        int64_t run = wk_min(most, count - row - tiles * (rows - 1)), end = row + run * rows;
+        job->lead = end < count ? rows * matrix->offsets[1] : 0;
+        if (whole > 0) shape_of(job, rows, TILE_COLUMNS)->rows(job, matrix, row, end, 0, whole);
+        if (whole < padded) shape_of(job, rows, padded - whole)->rows(job, matrix, row, end, whole, padded);
+        if (activates(job)) activate(job, row * matrix->offsets[1], matrix->offsets, rows);
+        row = end;
+        tiles -= run;
+    }
+}

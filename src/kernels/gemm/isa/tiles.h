@@ -1,0 +1,83 @@
+/* Multiplies pixels by a block of weights: tiles that name their sources by pointer, or evenly spaced rows.
+ */
+#ifndef WK_KERNELS_ISA_TILES_H
+#define WK_KERNELS_ISA_TILES_H
+
+#include "kernels/gemm/isa/panels.h"
+
+typedef struct {
+    const float *rows[TILE_ROWS];
+    int64_t tap; /* of the panel */
+} tile_tap;
+
+typedef struct {
+    int rows;
+    int64_t tap_count;
+    tile_tap *taps;
+    int64_t offsets[TILE_ROWS]; /* of each row's pixel in the result */
+} pixel_tile;
+
+typedef struct {
+    const float *panels;
+    int64_t columns;
+    int64_t taps, tap_rows, depth; /* a panel has taps * tap_rows rows, and each tap uses `depth` */
+    int64_t source_offset;         /* added to each of a tile's pointers */
+    float *result;
+    int64_t first, channel; /* of the first column: its element within a pixel, and its epilogue channel */
+    bool pairs;             /* each word of the panels and sources holds two bfloat16s */
+    bool accumulates;       /* adds to what the result holds */
+    const wk_epilogue *epilogue; /* NULL until the last slice */
+    prefetcher ahead;
+    int64_t lead; /* from the tile in hand to the next in the result, or 0 */
+} tile_job;
+
+/* How many taps along x lie side by side in the source, so that they are read as one. */
+static inline int64_t merged_taps(const wk_product *product) {
+    return product->few_channels && product->x.dilation == 1 ? product->x.taps : 1;
+}
+
+static inline tile_job block_job(const wk_product *product, const weight_block *block, block_panels panels,
+                                 float *result, const wk_epilogue *epilogue) {
+    return (tile_job){
+        .panels = panels.first,
+        .columns = block->columns,
+        .taps = wk_product_taps(product) / merged_taps(product),
+        .tap_rows = panels.tap_rows * merged_taps(product),
+        .depth = channel_rows(product, block->channels) * merged_taps(product),
+        .source_offset = block->group * product->source.group +
+                         channel_rows(product, block->channel) * product->source.channel,
+        .result = result,
+        .first = block->group * product->result.group + block->column,
+        .channel = block->group * product->epilogue_group + block->column,
+        .pairs = product->pairs,
+        .accumulates = block->channel > 0,
+        .epilogue = block->channel + block->channels == product->channels ? epilogue : NULL,
+    };
+}
+
+/* Pixels of one tap whose sources and results are evenly spaced. */
+typedef struct {
+    const float *source;
+    int64_t source_stride;
+    int64_t offsets[TILE_ROWS]; /* multiples of the result's stride */
+} row_matrix;
+
+static inline row_matrix spaced_rows(const float *source, int64_t source_stride, int64_t result_stride) {
+    row_matrix matrix = {source, source_stride, {0}};
+    for (int r = 0; r < TILE_ROWS; r++) matrix.offsets[r] = r * result_stride;
+    return matrix;
+}
+
+#define wk_multiply_tiles WK_PER_ISA(wk_multiply_tiles)
+#define wk_multiply_rows WK_PER_ISA(wk_multiply_rows)
+#define wk_activate_tile WK_PER_ISA(wk_activate_tile)
+#define wk_deliver_row WK_PER_ISA(wk_deliver_row)
+
+void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count);
+void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count);
+void wk_activate_tile(const tile_job *job, const pixel_tile *tile);
+
+/* Ends a job for the pixel at `offset`, whose sums from `column` on are in memory. Applies no activation. */
+void wk_deliver_row(const tile_job *job, const float *sums, int64_t offset, int64_t column);
+
+#endif

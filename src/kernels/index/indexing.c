@@ -1,0 +1,331 @@
+/* Gather and scatter. Both walk the elements in runs along the innermost dimension; where the index is
+ * constant along it and both sides are dense, a run is one copy or one vector sum. */
+#include "kernels/index/indexing.h"
+#include "base/dtype.h"
+#include "base/numbers.h"
+#include <math.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+enum { TASK_BYTES = 32768, MOST_PARTS = 32 };
+/* Shorter rows cost more to find than to write, so threads that each look at all of them gain nothing. */
+enum { SHORTEST_SHARED_ROW = 32 };
+
+/* One number for each of the three arrays, in elements. */
+typedef struct {
+    int64_t table, value, index;
+} offsets;
+
+typedef struct {
+    int64_t size;
+    offsets strides;
+} dimension;
+
+/* A loop nest, innermost dimension first, of at least one dimension. */
+typedef struct {
+    int rank;
+    dimension dimensions[WK_MAX_RANK];
+    int64_t count, table_offset;
+} nest;
+
+typedef struct {
+    int64_t coordinates[WK_MAX_RANK];
+    offsets at;
+} cursor;
+
+typedef struct {
+    const wk_indexing *indexing;
+    nest loops;
+    char *table, *values;
+    const int64_t *index;
+    int64_t tasks, share; /* elements for each */
+    atomic_bool has_strayed;
+    struct {
+        int64_t lowest, highest;
+    } reached[MOST_PARTS]; /* the positions that each share of a scatter writes to */
+} transfer;
+
+static bool continues(const dimension *inner, const dimension *outer) {
+    return outer->strides.table == inner->strides.table * inner->size &&
+           outer->strides.value == inner->strides.value * inner->size &&
+           outer->strides.index == inner->strides.index * inner->size;
+}
+
+static void add_outer_dimension(nest *loops, dimension outer) {
+    dimension *inner = &loops->dimensions[loops->rank - 1];
+    loops->count *= outer.size;
+    if (outer.size == 1) return;
+    if (inner->size == 1)
+        *inner = outer;
+    else if (continues(inner, &outer))
+        inner->size *= outer.size;
+    else
+        loops->dimensions[loops->rank++] = outer;
+}
+
+/* Visits the elements in row-major order or, where their order is free, as the values lie in memory. */
+static nest plan_loops(const wk_indexing *indexing, bool in_any_order) {
+    dimension sorted[WK_MAX_RANK];
+    int rank = indexing->shape.rank;
+    for (int done = 0; done < rank; done++) {
+        int d = rank - 1 - done, slot = done;
+        dimension next = {
+            indexing->shape.sizes[d],
+            {indexing->table_map.strides[d], indexing->value_strides[d], indexing->index_strides[d]}};
+        for (; in_any_order && slot > 0 && sorted[slot - 1].strides.value > next.strides.value; slot--)
+            sorted[slot] = sorted[slot - 1];
+        sorted[slot] = next;
+    }
+    nest loops = {
+        .rank = 1, .dimensions = {{.size = 1}}, .count = 1, .table_offset = indexing->table_map.offset};
+    for (int d = 0; d < rank; d++) add_outer_dimension(&loops, sorted[d]);
+    return loops;
+}
+
+INLINE void move(cursor *place, const nest *loops, int d, int64_t steps) {
+    const offsets *strides = &loops->dimensions[d].strides;
+    place->coordinates[d] += steps;
+    place->at.table += steps * strides->table;
+    place->at.value += steps * strides->value;
+    place->at.index += steps * strides->index;
+}
+
+static cursor cursor_at(const nest *loops, int64_t element) {
+    cursor place = {.at.table = loops->table_offset};
+    for (int d = 0; element > 0; element /= loops->dimensions[d++].size)
+        move(&place, loops, d, element % loops->dimensions[d].size);
+    return place;
+}
+
+INLINE void next_run(cursor *place, const nest *loops) {
+    move(place, loops, 0, -place->coordinates[0]);
+    for (int d = 1; d < loops->rank; d++) {
+        if (place->coordinates[d] + 1 < loops->dimensions[d].size) {
+            move(place, loops, d, 1);
+            return;
+        }
+        move(place, loops, d, -place->coordinates[d]);
+    }
+}
+
+static bool runs_are_rows(const nest *loops) {
+    const offsets *strides = &loops->dimensions[0].strides;
+    return strides->index == 0 && strides->table == 1 && strides->value == 1;
+}
+
+/* Calls `visit` for each run of one share of the elements. */
+INLINE void for_each_run(transfer *job, int64_t task, void (*visit)(transfer *, int64_t, offsets, int64_t)) {
+    const nest *loops = &job->loops;
+    cursor place = cursor_at(loops, task * job->share);
+    for (int64_t left = wk_min(job->share, loops->count - task * job->share); left > 0;
+         next_run(&place, loops)) {
+        int64_t count = wk_min(left, loops->dimensions[0].size - place.coordinates[0]);
+        visit(job, task, place.at, count);
+        left -= count;
+    }
+}
+
+/* Unsigned, so that any index gives some position, and one comparison tells whether it is valid. */
+INLINE uint64_t position_of(int64_t start, int64_t shift) { return (uint64_t)start + (uint64_t)shift; }
+
+INLINE bool gather_strided(size_t size, const transfer *job, offsets at, offsets strides, int64_t count) {
+    const uint64_t limit = (uint64_t)job->indexing->table_count;
+    const char *table = job->table;
+    const int64_t *index = job->index + at.index;
+    char *values = job->values + at.value * (int64_t)size;
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i++) {
+        uint64_t position = position_of(at.table + i * strides.table, index[i * strides.index]);
+        if (position >= limit) return false;
+        memcpy(values + i * strides.value * (int64_t)size, table + position * size, size);
+    }
+    return true;
+}
+
+INLINE bool gather_elements(size_t size, const transfer *job, offsets at, int64_t count) {
+    const offsets strides = job->loops.dimensions[0].strides, along_rows = {.value = 1, .index = 1};
+    return memcmp(&strides, &along_rows, sizeof strides) == 0
+               ? gather_strided(size, job, at, along_rows, count)
+               : gather_strided(size, job, at, strides, count);
+}
+
+INLINE bool gather_row(size_t size, const transfer *job, offsets at, int64_t count) {
+    uint64_t start = position_of(at.table, job->index[at.index]),
+             limit = (uint64_t)job->indexing->table_count;
+    if (start >= limit || start + (uint64_t)count > limit) return false;
+    memcpy(job->values + at.value * (int64_t)size, job->table + start * size, (size_t)count * size);
+    return true;
+}
+
+INLINE void gather_run(transfer *job, int64_t task, offsets at, int64_t count) {
+    (void)task;
+    size_t size = (size_t)wk_dtype_size(job->indexing->dtype);
+    bool is_valid = runs_are_rows(&job->loops) ? gather_row(size, job, at, count)
+                    : size == 4                ? gather_elements(4, job, at, count)
+                    : size == 8                ? gather_elements(8, job, at, count)
+                    : size == 2                ? gather_elements(2, job, at, count)
+                                               : gather_elements(1, job, at, count);
+    if (!is_valid) job->has_strayed = true;
+}
+
+static void gather_share(void *context, int64_t task, int worker) {
+    (void)worker;
+    for_each_run(context, task, gather_run);
+}
+
+bool wk_gather(const wk_indexing *indexing, const void *table, const int64_t *index, void *values,
+               const wk_workspace *workspace) {
+    transfer job = {indexing,      plan_loops(indexing, true),
+                    (char *)table, values,
+                    index,         .share = TASK_BYTES / wk_dtype_size(indexing->dtype)};
+    wk_parallel(workspace->team, wk_ceil_div(job.loops.count, job.share), gather_share, &job);
+    return !job.has_strayed;
+}
+
+INLINE void survey_run(transfer *job, int64_t task, offsets at, int64_t count) {
+    const offsets strides = job->loops.dimensions[0].strides;
+    const int64_t *index = job->index + at.index;
+    int64_t lowest = job->reached[task].lowest, highest = job->reached[task].highest;
+    /* Under one index, the run's ends are enough. Two positions a step halve the chains of comparisons. */
+    for (int64_t i = 0, j = count - 1; i <= j && (i == 0 || strides.index); i++, j--) {
+        int64_t first = (int64_t)position_of(at.table + i * strides.table, index[i * strides.index]);
+        int64_t last = (int64_t)position_of(at.table + j * strides.table, index[j * strides.index]);
+        lowest = wk_min(lowest, wk_min(first, last));
+        highest = wk_max(highest, wk_max(first, last));
+    }
+    job->reached[task].lowest = lowest;
+    job->reached[task].highest = highest;
+}
+
+static void survey_share(void *context, int64_t task, int worker) {
+    (void)worker;
+    transfer *job = context;
+    job->reached[task].lowest = INT64_MAX;
+    job->reached[task].highest = INT64_MIN;
+    for_each_run(job, task, survey_run);
+}
+
+/* Sets each `entry` of a run to `expression` of itself and its `value`. */
+#define COMBINE(Type, expression)                                                                            \
+    do {                                                                                                     \
+        typedef Type element __attribute__((may_alias));                                                     \
+        element *table = (element *)job->table;                                                              \
+        const element *values = (const element *)job->values + at.value;                                     \
+        for (int64_t i = 0; i < count; i++) {                                                                \
+            element *place = table + (at.table + i * strides.table + index[i * strides.index]);              \
+            Type entry = *place, value = values[i * strides.value];                                          \
+            (void)entry;                                                                                     \
+            *place = (Type)(expression);                                                                     \
+        }                                                                                                    \
+    } while (0)
+
+/* A NaN passes through a sum, which leaves the comparison to compile without a branch. */
+#define COMBINE_NUMBERS(Type, Wrapping, is_nan)                                                              \
+    switch (job->indexing->combination) {                                                                    \
+    case WK_ADD_TO: COMBINE(Wrapping, entry + value); break;                                                 \
+    case WK_MULTIPLY_BY: COMBINE(Wrapping, (entry * value)); break;                                          \
+    case WK_KEEP_LARGER: COMBINE(Type, (is_nan) ? value + entry : value > entry ? value : entry); break;     \
+    default: COMBINE(Type, (is_nan) ? value + entry : value < entry ? value : entry);                        \
+    }
+
+static void scatter_elements(const transfer *job, offsets at, int64_t count) {
+    const offsets strides = job->loops.dimensions[0].strides;
+    const int64_t *index = job->index + at.index;
+    if (job->indexing->combination == WK_REPLACE) {
+        switch (wk_dtype_size(job->indexing->dtype)) {
+        case 1: COMBINE(uint8_t, value); break;
+        case 2: COMBINE(uint16_t, value); break;
+        case 4: COMBINE(uint32_t, value); break;
+        default: COMBINE(uint64_t, value);
+        }
+        return;
+    }
+    switch (job->indexing->dtype) {
+    case WK_F32: COMBINE_NUMBERS(float, float, isnan(value)) break;
+    case WK_F64: COMBINE_NUMBERS(double, double, isnan(value)) break;
+    case WK_I32: COMBINE_NUMBERS(int32_t, uint32_t, false) break;
+    case WK_I64: COMBINE_NUMBERS(int64_t, uint64_t, false) break;
+    default: COMBINE(uint8_t, entry | value);
+    }
+}
+
+/* Memory sets the pace, so the vectors that every machine has are wide enough. Returns how many it did. */
+static int64_t combine_floats(wk_combination combination, float *entries, const float *values,
+                              int64_t count) {
+    typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+    typedef int32_t flags __attribute__((vector_size(16)));
+    quad *entry = (quad *)entries, *const end = entry + count / 4;
+    const quad *value = (const quad *)values;
+    for (; combination == WK_ADD_TO && entry < end; entry++) *entry += *value++;
+    for (; combination == WK_MULTIPLY_BY && entry < end; entry++) *entry *= *value++;
+    for (; entry < end; entry++, value++) {
+        flags wins =
+            ~(*value >= -INFINITY) | (combination == WK_KEEP_LARGER ? *value > *entry : *value < *entry);
+        *entry = (quad)((wins & (flags)*value) | (~wins & (flags)*entry));
+    }
+    return count - count % 4;
+}
+
+INLINE void scatter_run(transfer *job, int64_t task, offsets at, int64_t count) {
+    (void)task;
+    int64_t size = wk_dtype_size(job->indexing->dtype), done = 0;
+    if (runs_are_rows(&job->loops)) {
+        void *entries = job->table + (at.table + job->index[at.index]) * size;
+        const void *values = job->values + at.value * size;
+        if (job->indexing->combination == WK_REPLACE)
+            memcpy(entries, values, (size_t)((done = count) * size));
+        else if (job->indexing->dtype == WK_F32)
+            done = combine_floats(job->indexing->combination, entries, values, count);
+    }
+    if (done < count)
+        scatter_elements(job, (offsets){at.table + done, at.value + done, at.index}, count - done);
+}
+
+static void scatter_share(void *context, int64_t task, int worker) {
+    (void)worker;
+    for_each_run(context, task, scatter_run);
+}
+
+/* Each task owns a stretch of the table and goes through all the rows, so every entry receives its values in
+ * row-major order. */
+static void scatter_stretch(void *context, int64_t task, int worker) {
+    (void)worker;
+    transfer *job = context;
+    const nest *loops = &job->loops;
+    int64_t stretch = wk_ceil_div(job->indexing->table_count, job->tasks), length = loops->dimensions[0].size;
+    cursor place = cursor_at(loops, 0);
+    for (int64_t done = 0; done < loops->count; done += length, next_run(&place, loops)) {
+        int64_t start = place.at.table + job->index[place.at.index],
+                skipped = wk_max(task * stretch - start, 0);
+        int64_t count = wk_min(length, (task + 1) * stretch - start) - skipped;
+        offsets at = {place.at.table + skipped, place.at.value + skipped, place.at.index};
+        if (count > 0) scatter_run(job, task, at, count);
+    }
+}
+
+/* Whole slices of the outermost dimension, as those often write to places of their own. */
+static int64_t scatter_share_size(const wk_indexing *indexing, const nest *loops) {
+    int64_t slice = loops->count / loops->dimensions[loops->rank - 1].size;
+    int64_t least = TASK_BYTES / wk_dtype_size(indexing->dtype);
+    return wk_round_up(wk_max(least, wk_ceil_div(loops->count, MOST_PARTS)), slice);
+}
+
+bool wk_scatter(const wk_indexing *indexing, void *table, const int64_t *index, const void *values,
+                const wk_workspace *workspace) {
+    transfer job = {indexing, plan_loops(indexing, false), table, (char *)values, .index = index};
+    job.share = scatter_share_size(indexing, &job.loops);
+    int64_t shares = wk_ceil_div(job.loops.count, job.share);
+    wk_parallel(workspace->team, shares, survey_share, &job);
+    bool are_apart = true;
+    for (int64_t i = 0; i < shares; i++) {
+        if (job.reached[i].lowest < 0 || job.reached[i].highest >= indexing->table_count) return false;
+        are_apart = are_apart && (i == 0 || job.reached[i - 1].highest < job.reached[i].lowest);
+    }
+    job.tasks = wk_min(workspace->target.threads, shares);
+    if (!are_apart && runs_are_rows(&job.loops) && job.loops.dimensions[0].size >= SHORTEST_SHARED_ROW)
+        wk_parallel(workspace->team, job.tasks, scatter_stretch, &job);
+    else
+        wk_parallel(are_apart ? workspace->team : NULL, shares, scatter_share, &job);
+    return true;
+}

@@ -1,0 +1,227 @@
+/* Float64 functions on vectors, by the methods of their float32 namesakes. The polynomials are Chebyshev
+ * fits, lowest power first. */
+#ifndef WK_KERNELS_DVEC_MATH_H
+#define WK_KERNELS_DVEC_MATH_H
+
+#include "kernels/math/vec_functions.h"
+
+typedef int64_t wide_mask __attribute__((vector_size(4 * LANES)));
+
+#define WIDE_SIGN_BIT (UINT64_C(1) << 63)
+/* Adding this rounds a number below 2^51 to an integer, which then stands in the sum's low bits. */
+#define WIDE_ROUNDER 0x1.8p52
+#define WIDE_LN2_HIGH 0x1.62e42feep-1
+#define WIDE_LN2_LOW 0x1.a39ef35793c76p-33
+#define WIDE_LOG2_E 1.4426950408889634
+
+WK_INLINE dvec dvec_splat(double value) { return value - (dvec){0}; }
+WK_INLINE dvec dvec_abs(dvec x) { return (dvec)((qvec)x & ~WIDE_SIGN_BIT); }
+WK_INLINE dvec dvec_keep(wide_mask mask, dvec x) { return (dvec)(mask & (wide_mask)x); }
+WK_INLINE dvec dvec_select(wide_mask mask, dvec yes, dvec no) {
+    return (dvec)vec_select((ivec)mask, (vec)yes, (vec)no);
+}
+WK_INLINE dvec dvec_with_sign(dvec magnitude, dvec sign) {
+    return (dvec)((qvec)magnitude | ((qvec)sign & WIDE_SIGN_BIT));
+}
+/* Both leave NaN. */
+WK_INLINE dvec dvec_at_most(dvec x, double high) { return dvec_select(x > high, dvec_splat(high), x); }
+WK_INLINE dvec dvec_between(dvec x, double low, double high) {
+    return dvec_at_most(dvec_select(x < low, dvec_splat(low), x), high);
+}
+
+/* Even and odd powers apart, which halves the chain of dependent operations. */
+WK_INLINE dvec wide_polynomial(dvec x, const double *terms, int count) {
+    dvec square = x * x, sums[2];
+    WK_UNROLL for (int i = count - 1; i >= 0; i--) sums[i & 1] =
+        i >= count - 2 ? dvec_splat(terms[i]) : dvec_fma(sums[i & 1], square, dvec_splat(terms[i]));
+    return dvec_fma(sums[1], x, sums[0]);
+}
+
+WK_INLINE dvec wide_reduce_by_ln2(dvec x, dvec *shifted) {
+    *shifted = dvec_fma(x, dvec_splat(WIDE_LOG2_E), dvec_splat(WIDE_ROUNDER));
+    dvec n = *shifted - WIDE_ROUNDER;
+    return dvec_fma(n, dvec_splat(-WIDE_LN2_LOW), dvec_fma(n, dvec_splat(-WIDE_LN2_HIGH), x));
+}
+
+WK_INLINE dvec wide_expm1_near_zero(dvec r) {
+    static const double terms[] = {0.5,
+                                   0.1666666666666667,
+                                   0.04166666666666667,
+                                   0.008333333333326136,
+                                   0.001388888888888375,
+                                   0.00019841269874815834,
+                                   2.480158732554432e-05,
+                                   2.7557255406285044e-06,
+                                   2.7557273647451087e-07,
+                                   2.5105214474751413e-08,
+                                   2.0914685161418067e-09};
+    return dvec_fma(wide_polynomial(r, terms, WK_COUNT_OF(terms)), r * r, r);
+}
+
+WK_INLINE dvec wide_power_of_two(qvec n, int bias) { return (dvec)((n + (uint64_t)(1023 + bias)) << 52); }
+
+WK_INLINE dvec wide_scaled_exp(dvec r, dvec shifted, wide_mask nonzero) {
+    qvec half = (qvec)shifted >> 1;
+    dvec first = wide_power_of_two(half, 0), second = wide_power_of_two((qvec)shifted - half, 0);
+    return dvec_fma(wide_expm1_near_zero(r), first, first) * dvec_keep(nonzero, second);
+}
+
+WK_INLINE dvec dvec_exp(dvec x) {
+    dvec shifted, r = wide_reduce_by_ln2(dvec_between(x, -746, 710), &shifted);
+    return wide_scaled_exp(r, shifted, x > -746);
+}
+
+WK_INLINE dvec dvec_exp2(dvec x) {
+    dvec bounded = dvec_between(x, -1076, 1025), shifted = bounded + WIDE_ROUNDER;
+    return wide_scaled_exp((bounded - (shifted - WIDE_ROUNDER)) * LN2, shifted, x > -1076);
+}
+
+WK_INLINE dvec wide_scaled_expm1(dvec x, int bias) {
+    dvec shifted, r = wide_reduce_by_ln2(x, &shifted), scale = wide_power_of_two((qvec)shifted, bias);
+    return dvec_fma(wide_expm1_near_zero(r), scale, scale - wide_power_of_two((qvec){0}, bias));
+}
+
+WK_INLINE dvec dvec_expm1(dvec x) {
+    return dvec_select(dvec_abs(x) < 0x1p-54, x, wide_scaled_expm1(dvec_between(x, -40, 710), -1) * 2);
+}
+
+WK_INLINE dvec dvec_tanh(dvec x) {
+    dvec grown = wide_scaled_expm1(dvec_at_most(dvec_abs(x), 20) * 2, 0);
+    return dvec_with_sign(grown / (grown + 2), x);
+}
+
+WK_INLINE dvec dvec_sigmoid(dvec x) { return 1 / (1 + dvec_exp(-x)); }
+WK_INLINE dvec dvec_silu(dvec x) { return x / (1 + dvec_exp(-x)); }
+WK_INLINE dvec dvec_gelu_tanh(dvec x) {
+    return x / (1 + dvec_exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)));
+}
+
+/* erfc of a magnitude, but for the factor exp(-a^2). */
+WK_INLINE dvec wide_scaled_tail(dvec a) {
+    static const double terms[] = {
+        0.23299511862555256,    -0.1396211168405626,     0.015379652102606335,    0.06809705425470826,
+        -0.10103906603558883,   0.09373283499780011,     -0.06633036582719405,    0.03716751554495891,
+        -0.016197733896081708,  0.0050319699333652435,   -0.000757774311953688,   -0.00019925661348791846,
+        0.00015062572040252812, -2.4398824898573882e-05, -1.1232269801279568e-05, 5.707145040289054e-06,
+        3.103102566197293e-07,  -8.189831956867985e-07,  5.845493461944841e-08,   1.0181275012136232e-07,
+        -9.297814102078909e-09, -8.85115922344989e-09};
+    return (1 + wide_polynomial((a - 4) / (a + 4), terms, WK_COUNT_OF(terms))) / (1 + 2 * a);
+}
+
+WK_INLINE dvec dvec_erfc(dvec x) {
+    dvec a = dvec_at_most(dvec_abs(x), 27.5), high = (dvec)((qvec)a >> 27 << 27),
+         excess = (high - a) * (a + high);
+    dvec scaled = wide_scaled_tail(a), correction = excess * (1 + excess * (0.5 + excess * (1.0 / 6)));
+    dvec tail = dvec_fma(correction, scaled, scaled) * dvec_exp(-high * high);
+    return dvec_select(x < 0, 2 - tail, tail);
+}
+
+WK_INLINE dvec dvec_erf(dvec x) {
+    static const double terms[] = {0.12837916709551256,     -0.37612638903183543,   0.11283791670945006,
+                                   -0.02686617064323777,    0.0052239776071164225,  -0.0008548325975389692,
+                                   0.00012055294904839707,  -1.492473690741966e-05, 1.6447424703317362e-06,
+                                   -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10};
+    dvec a = dvec_at_most(dvec_abs(x), 6), square = a * a;
+    dvec result = dvec_fma(wide_polynomial(square, terms, WK_COUNT_OF(terms)), a, a);
+    if (vec_any((ivec)(a >= 1))) {
+        dvec shifted, r = wide_reduce_by_ln2(-square, &shifted);
+        dvec scaled = wide_scaled_tail(a) * wide_power_of_two((qvec)shifted, 0);
+        result = dvec_select(a >= 1, 1 - dvec_fma(wide_expm1_near_zero(r), scaled, scaled), result);
+    }
+    return dvec_with_sign(result, x);
+}
+
+WK_INLINE dvec dvec_gelu(dvec x) { return 0.5 * x * dvec_erfc(x * -0.7071067811865476); }
+
+/* (log(x) + correction) * per_nat, where high + low is that of 2. */
+WK_INLINE dvec wide_log(dvec x, dvec correction, double high, double low, double per_nat) {
+    static const double terms[] = {0.666666666666667,   0.3999999999989945,  0.28571428626001427,
+                                   0.22222211130560726, 0.18182889433757515, 0.15331711346672997,
+                                   0.14616576421644387};
+    const uint64_t root_of_half = 0x3fe6a09e667f3bcd, one = 0x3ff0000000000000,
+                   fraction = (UINT64_C(1) << 52) - 1;
+    wide_mask subnormal = x < 0x1p-1022;
+    qvec bits = (qvec)dvec_select(subnormal, x * 0x1p52, x) + (one - root_of_half);
+    dvec exponent = (dvec)(bits >> 52 | (qvec)dvec_splat(0x1p52)) - (0x1p52 + 1023);
+    exponent -= dvec_keep(subnormal, dvec_splat(52));
+    dvec f = (dvec)((bits & fraction) + root_of_half) - 1, s = f / (f + 2), square = s * s;
+    dvec rest =
+        dvec_fma(s, dvec_fma(wide_polynomial(square, terms, WK_COUNT_OF(terms)), square, -f), correction);
+    dvec small = dvec_fma(f + rest, dvec_splat(per_nat), exponent * low);
+    dvec result = dvec_select(x < INFINITY, dvec_fma(exponent, dvec_splat(high), small), x);
+    return dvec_select(x == 0, dvec_splat(-INFINITY), (dvec)((wide_mask)result | (x < 0)));
+}
+
+WK_INLINE dvec dvec_log(dvec x) { return wide_log(x, (dvec){0}, WIDE_LN2_HIGH, WIDE_LN2_LOW, 1); }
+WK_INLINE dvec dvec_log2(dvec x) { return wide_log(x, (dvec){0}, 1, 0, WIDE_LOG2_E); }
+WK_INLINE dvec dvec_log10(dvec x) {
+    return wide_log(x, (dvec){0}, 0x1.34413509f6p-2, 0x1.9fef311f12b36p-42, 0.4342944819032518);
+}
+
+WK_INLINE dvec dvec_log1p(dvec x) {
+    dvec sum = 1 + x, result = wide_log(sum, (x - (sum - 1)) / sum, WIDE_LN2_HIGH, WIDE_LN2_LOW, 1);
+    return dvec_select(dvec_abs(x) < 0x1p-54, x, result);
+}
+
+/* sin(x + quarter_turns * pi / 2) for 0 <= x < 2^20. The first two parts of pi / 2 have 33 bits each. */
+WK_INLINE dvec wide_shifted_sin(dvec x, unsigned quarter_turns) {
+    static const double odd[] = {-0.16666666666666666,   0.008333333333330946,    -0.000198412698367542,
+                                 2.7557316100283695e-06, -2.5051131372218632e-08, 1.5918095236696272e-10};
+    static const double even[] = {0.041666666666666664,    -0.0013888888888887395, 2.480158729876295e-05,
+                                  -2.7557317270310505e-07, 2.087614597263484e-09,  -1.1382611119011385e-11};
+    dvec shifted = dvec_fma(x, dvec_splat(2 / PI), dvec_splat(WIDE_ROUNDER)), n = shifted - WIDE_ROUNDER;
+    dvec r = x - n * 0x1.921fb544p0 - n * 0x1.0b4611a6p-34 - n * 0x1.3198a2e037073p-69, square = r * r;
+    dvec sine = dvec_fma(wide_polynomial(square, odd, WK_COUNT_OF(odd)), square * r, r);
+    dvec cosine =
+        1 + square * dvec_fma(wide_polynomial(square, even, WK_COUNT_OF(even)), square, dvec_splat(-0.5));
+    qvec quadrant = (qvec)shifted + quarter_turns;
+    return (dvec)((qvec)dvec_select((wide_mask)((quadrant & 1) - 1), sine, cosine) ^ ((quadrant & 2) << 62));
+}
+
+WK_INLINE dvec with_huge_wide_angles(dvec result, dvec x, double (*function)(double)) {
+    wide_mask huge = dvec_abs(x) >= 0x1p20;
+    if (__builtin_expect(!vec_any((ivec)huge), 1)) return result;
+    for (int i = 0; i < WIDE_LANES; i++) result[i] = huge[i] ? function(x[i]) : result[i];
+    return result;
+}
+
+WK_INLINE dvec dvec_sin(dvec x) {
+    return with_huge_wide_angles((dvec)((qvec)wide_shifted_sin(dvec_abs(x), 0) ^ ((qvec)x & WIDE_SIGN_BIT)),
+                                 x, sin);
+}
+
+WK_INLINE dvec dvec_cos(dvec x) { return with_huge_wide_angles(wide_shifted_sin(dvec_abs(x), 1), x, cos); }
+
+WK_INLINE dvec dvec_atan2(dvec y, dvec x) {
+    static const double terms[] = {-0.3333333333333333,    0.19999999999999554,   -0.14285714285648404,
+                                   0.11111111107234799,    -0.09090908969557403,  0.07692305354678655,
+                                   -0.06666636435777692,   0.05882074956371294,   -0.05261265735709454,
+                                   0.04752086773576656,    -0.04308119655330471,  0.03872640214042632,
+                                   -0.033750132001619734,  0.027567942297344678,  -0.020238706986393514,
+                                   0.012756172907694298,   -0.006575683344151699, 0.002622977891906089,
+                                   -0.0007518472526973822, 0.0001368724853148122, -1.1832505417555692e-05};
+    dvec rise = dvec_abs(y), run = dvec_abs(x);
+    wide_mask is_steep = rise > run;
+    dvec ratio = dvec_select(is_steep, run, rise) / dvec_select(is_steep, rise, run);
+    ratio = dvec_select(rise == run, dvec_keep(run > 0, dvec_splat(1)), ratio);
+    dvec square = ratio * ratio;
+    dvec angle = dvec_fma(wide_polynomial(square, terms, WK_COUNT_OF(terms)) * square, ratio, ratio);
+    angle = dvec_select(is_steep, PI / 2 - angle, angle);
+    return dvec_with_sign(dvec_select(-(wide_mask)((qvec)x >> 63), PI - angle, angle), y);
+}
+
+WK_INLINE dvec dvec_rem(dvec x, dvec y) {
+    dvec a = dvec_abs(x), b = dvec_abs(y), quotient = a / b;
+    dvec rest = dvec_fma(WIDE_ROUNDER - (quotient + WIDE_ROUNDER), b, a);
+    dvec result = dvec_with_sign(rest + dvec_keep(rest < 0, b), x);
+#if defined(WK_BUILD_PORTABLE)
+    wide_mask is_hard = ~(wide_mask){0};
+#else
+    wide_mask is_hard = ~((quotient < 0x1p50) & (b < INFINITY));
+#endif
+    if (__builtin_expect(!vec_any((ivec)is_hard), 1)) return result;
+    for (int i = 0; i < WIDE_LANES; i++) result[i] = is_hard[i] ? fmod(x[i], y[i]) : result[i];
+    return result;
+}
+
+#endif

@@ -1,0 +1,41 @@
+/* Ops that give the same bits on small integers and bools as they lie in memory, with more to a vector. */
+#include "loops/isa/elementwise.h"
+
+/* Whole vectors of bytes are longer than a granule, so arrays that are no scalars take a loop of their own.
+ */
+#define NARROW(name, type, expression)                                                                       \
+    WK_ELEMENTWISE(name##_granules, 2, type, type, type, expression)                                         \
+    static void name(void *result, const void *const operands[3], unsigned scalars, int64_t count) {         \
+        enum { BLOCK = 128 };                                                                                \
+        const type *first = operands[0], *second = operands[1];                                              \
+        typedef type element;                                                                                \
+        element *to = result;                                                                                \
+        for (; !scalars && count >= BLOCK; count -= BLOCK, first += BLOCK, second += BLOCK, to += BLOCK) {   \
+            WK_INDEPENDENT for (int i = 0; i < BLOCK; i++) {                                                 \
+                type x = first[i], y = second[i];                                                            \
+                to[i] = (type)(expression);                                                                  \
+            }                                                                                                \
+        }                                                                                                    \
+        name##_granules(to, (const void *[3]){first, second}, scalars, count);                               \
+    }
+
+#define INTEGERS(op, expression) NARROW(op##_u8, u8, expression) NARROW(op##_u16, u16, expression)
+
+INTEGERS(add, x + y)
+INTEGERS(sub, x - y)
+INTEGERS(and, x &y)
+INTEGERS(or, x | y)
+INTEGERS(xor, x ^ y)
+NARROW(and_bool, u8, (x != 0) & (y != 0))
+NARROW(or_bool, u8, (x | y) != 0)
+NARROW(xor_bool, u8, (x != 0) ^ (y != 0))
+
+#define WRAPPING(op) [WK_U8] = op##_u8, [WK_I8] = op##_u8, [WK_I16] = op##_u16
+
+const wk_arithmetic_table WK_PER_ISA(wk_narrow_arithmetic) = {{
+    [WK_OP_add] = {WRAPPING(add)},
+    [WK_OP_sub] = {WRAPPING(sub)},
+    [WK_OP_and] = {[WK_BOOL] = and_bool, WRAPPING(and)},
+    [WK_OP_or] = {[WK_BOOL] = or_bool, WRAPPING(or)},
+    [WK_OP_xor] = {[WK_BOOL] = xor_bool, WRAPPING(xor)},
+}};
