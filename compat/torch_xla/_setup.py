@@ -10,6 +10,7 @@ from torch_xla import _missing
 from wick import _device
 from wick import _torch_private as private
 from wick._device import identity, ledger
+from wick._patches import Patch
 
 
 class DeviceTakenError(ImportError, RuntimeError):
@@ -33,7 +34,7 @@ def prepare() -> None:
     _analysis.start()
     _random.take_over_seeding()
     private.specialize_shapes_and_floats()
-    torch.Tensor.is_xla = property(lambda tensor: tensor.device.type == "xla")  # type: ignore[attr-defined]
+    Patch.IS_XLA.set(torch.Tensor, "is_xla", property(lambda tensor: tensor.device.type == "xla"))
 
 
 def _refuse_the_original() -> None:

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from wick._patches import Patch
+
 OpOverload = torch._ops.OpOverload
 
 
@@ -100,9 +102,9 @@ def claim_private_device(name: str, module: ModuleType) -> None:
         type_ = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__  # type: ignore[assignment]
 
     for query in ("_accelerator_getAccelerator", "_get_accelerator"):
-        setattr(torch._C, query, functools.partial(lambda answer, *_: answer, getattr(torch._C, query)()))
+        Patch.ACCELERATOR.wrap(torch._C, query, lambda ask: partial(lambda answer, *_: answer, ask()))
     # The public function would also steer nn.Transformer to its fused CPU ops and nested tensors.
-    torch._C._rename_privateuse1_backend(name)
+    Patch.CUSTOM_DEVICE.call(torch._C._rename_privateuse1_backend, name)
     torch._register_device_module(name, module)
     torch._C._acc.register_python_privateuseone_hook(Hooks())
     torch._C._acc.register_python_privateuseone_device_guard(Guard())
@@ -112,7 +114,7 @@ def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> N
     """Replaces the function through which `backward` and `grad` enter autograd's engine."""
     wrapped = wrap(torch.autograd.graph._engine_run_backward)
     for module in (torch.autograd, torch.autograd.graph):
-        vars(module)["_engine_run_backward"] = wrapped
+        Patch.BACKWARD.set(module, "_engine_run_backward", wrapped)
 
 
 def follow_profiler(tell: Callable[[Any], None]) -> None:
@@ -124,7 +126,7 @@ def follow_profiler(tell: Callable[[Any], None]) -> None:
         set_enabled(enable)
         tell(torch._C._profiler._RecordFunctionFast if enable else None)
 
-    vars(profiler)["_set_is_profiler_enabled"] = set_and_tell
+    Patch.PROFILER.set(profiler, "_set_is_profiler_enabled", set_and_tell)
     set_and_tell(profiler._is_profiler_enabled)
 
 
@@ -141,7 +143,7 @@ def graph_break_of(module: GraphModule) -> tuple[str, list[tuple[str, int]]] | N
 def prepare_printed_tensors(prepare: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """The elements that `repr` shows of a tensor are those of `prepare(tensor)`."""
     original: Any = torch._tensor_str._tensor_str
-    torch._tensor_str._tensor_str = lambda self, indent: original(prepare(self), indent)
+    Patch.PRINTING.set(torch._tensor_str, "_tensor_str", lambda self, indent: original(prepare(self), indent))
 
 
 def negated_view(tensor: torch.Tensor) -> torch.Tensor:
@@ -248,8 +250,8 @@ def specialize_shapes_and_floats() -> None:
     """Has Dynamo trace again for each new size or float, unless it is told `dynamic=True`."""
     from torch._dynamo import config
 
-    config.automatic_dynamic_shapes = False
-    config.specialize_float = True
+    Patch.DYNAMO_SHAPES.set(config, "automatic_dynamic_shapes", False)
+    Patch.DYNAMO_SHAPES.set(config, "specialize_float", True)
 
 
 def plain_kernel(op: HigherOrderOperator) -> Callable[..., Any]:
@@ -377,8 +379,6 @@ def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers
     Its own treatment of such floats turns a few uses into tensors and compiles anew for any other, such as
     the `alpha` that carries a learning rate.
     """
-    from unittest.mock import patch
-
     from torch._dynamo.utils import flatten_graph_inputs
     from torch._functorch._aot_autograd import graph_compile
     from torch._functorch.aot_autograd import aot_module_simplified
@@ -392,7 +392,7 @@ def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers
     # call with fake tensors, and count them. Both serve its own wrapper of AOTAutograd, which Wick skips.
     if context := torch._guards.TracingContext.try_get():
         context.fakify_first_call, context.ddp_optimizer_ctx = False, None
-    with patch.object(graph_compile, "tensorify_python_scalars", drop_guarded_floats):
+    with Patch.FLOATS.set_meanwhile(graph_compile, "tensorify_python_scalars", drop_guarded_floats):
         if any(isinstance(example, list | tuple | dict) for example in example_inputs):
             return flatten_graph_inputs(module, example_inputs, compile_flat)  # compiled autograd's graphs
         return compile_flat(module, example_inputs)
@@ -538,8 +538,9 @@ def replace_lazy_bindings(
     from torch._lazy import extract_compiled_graph as extracting
 
     for module in (torch._C._lazy, torch._C._lazy_ts_backend):
-        vars(module).update({name: function for name, function in functions.items() if hasattr(module, name)})
-    extracting.extract_compiled_graph = wrap_extract(extracting.extract_compiled_graph)
+        for name in functions.keys() & vars(module):
+            Patch.LAZY_BINDINGS.set(module, name, functions[name])
+    Patch.LAZY_BINDINGS.wrap(extracting, "extract_compiled_graph", wrap_extract)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -557,13 +558,14 @@ def tracing_kernels_replaced(
 ) -> Iterator[None]:
     """Replaces, or removes, the Python kernels that take an op apart before a tracer sees it."""
     keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
-    originals = {key: op.py_kernels.pop(key) for key in keys if key in op.py_kernels}
-    op.py_kernels.update({key: replace(kernel) for key, kernel in originals.items()} if replace else {})
-    op._dispatch_cache.clear()
+    kernels = {key: kernel for key, kernel in op.py_kernels.items() if key not in keys}
+    if replace:
+        kernels |= {key: replace(op.py_kernels[key]) for key in keys if key in op.py_kernels}
     try:
-        yield
+        with Patch.INTERPOLATE.set_meanwhile(op, "py_kernels", kernels):
+            op._dispatch_cache.clear()
+            yield
     finally:
-        op.py_kernels.update(originals)
         op._dispatch_cache.clear()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_xla import _processes, runtime
+from wick._patches import Patch
 
 
 class _ByBackend(type):
@@ -31,5 +32,5 @@ def _meet(url: str, timeout: timedelta | None = None, **_: Any) -> Iterator[tupl
 
 
 # Wick's collectives on device tensors call the group's CPU backend.
-dist.Backend.register_backend("xla", _create, devices=["cpu"])
-dist.register_rendezvous_handler("xla", _meet)
+Patch.XLA_GROUP.call(dist.Backend.register_backend, "xla", _create, devices=["cpu"])
+Patch.XLA_GROUP.call(dist.register_rendezvous_handler, "xla", _meet)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 from wick import _native
 from wick import _torch_private as private
+from wick._patches import Patch
 
 _for_good = ExitStack()
 
@@ -26,7 +27,7 @@ def _interrupts_raise() -> bool:
 
 @functools.cache
 def start() -> None:
-    _native.heed_interrupts(threading.main_thread().ident or 0, _interrupts_raise)
+    Patch.SIGINT.call(_native.heed_interrupts, threading.main_thread().ident or 0, _interrupts_raise)
     checks_ops, explains = checks(), _native.debugs("1")
     private.follow_profiler(_native.show_steps)
     if not (checks_ops or explains):

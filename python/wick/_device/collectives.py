@@ -15,6 +15,7 @@ from wick import _torch_private as private
 from wick._device import pinning, transfers
 from wick._device.identity import is_device
 from wick._ops.probes import leaves, map_tree
+from wick._patches import Patch
 
 # These must return before the other side calls its own.
 _POINT_TO_POINT = frozenset({"send", "recv_", "recv_any_source_"})
@@ -26,7 +27,7 @@ def install(library: Library) -> None:
         private.hide_from_dynamo(kernel, callees_too=True)
         # PyTorch has kernels under the device's own key, which look for a backend that handles its memory.
         with warnings.catch_warnings(action="ignore"):  # PyTorch 2.13 warns of this despite the flag
-            library.impl(name, kernel, "PrivateUse1", allow_override=True)
+            Patch.COLLECTIVES.call(library.impl, name, kernel, "PrivateUse1", allow_override=True)
     _prepare_for_unused_parameters()
 
 
@@ -40,7 +41,7 @@ def _prepare_for_unused_parameters() -> None:
         if is_device(self.device) and (self.find_unused_parameters or self.static_graph):
             pinning.allow_pinned_empty_like()
 
-    DistributedDataParallel.__init__ = initialize  # type: ignore[method-assign]
+    Patch.DATA_PARALLEL.set(DistributedDataParallel, "__init__", initialize)
 
 
 def borrow(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.library import Library
 
+from wick._patches import Patch
 from wick._torch_private import hide_from_dynamo
 
 _pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -25,7 +26,7 @@ def _is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool
 def install(library: Library) -> None:
     for name, kernel in (("_pin_memory", _pin), ("is_pinned", _is_pinned)):
         hide_from_dynamo(kernel, callees_too=True)
-        library.impl(name, kernel, "CPU")
+        Patch.PINNING.call(library.impl, name, kernel, "CPU")
 
 
 @functools.cache
@@ -45,5 +46,5 @@ def allow_pinned_empty_like() -> Library:
     hide_from_dynamo(empty_strided, callees_too=True)
     library = Library("aten", "IMPL")
     # Every call passes this key, under which the op has no kernel to displace.
-    library.impl("empty_strided", empty_strided, "ADInplaceOrView", with_keyset=True)
+    Patch.PINNING.call(library.impl, "empty_strided", empty_strided, "ADInplaceOrView", with_keyset=True)
     return library

@@ -17,6 +17,7 @@ from wick import _native
 from wick import _torch_private as private
 from wick._device import transfers
 from wick._device.identity import current, is_device
+from wick._patches import Patch
 
 aten = torch.ops.aten
 
@@ -163,9 +164,9 @@ def install() -> None:
         **dict.fromkeys(private.RAW_STORAGE_METHODS, _refuse),
     }
     for name, on_device in methods.items():
-        setattr(UntypedStorage, name, _diverted(getattr(UntypedStorage, name), on_device))
+        Patch.STORAGES.set(UntypedStorage, name, _diverted(getattr(UntypedStorage, name), on_device))
     private.hide_from_dynamo(_construct, callees_too=True)
-    UntypedStorage.__new__ = staticmethod(_construct)  # type: ignore[method-assign]
-    torch.TypedStorage.__reduce__ = _diverted(torch.TypedStorage.__reduce__, _reduce)  # type: ignore[method-assign]
-    ForkingPickler.register(UntypedStorage, _diverted(reduce_storage, _reduce))
-    torch.serialization.register_package(5, _saved_location, _restore)  # type: ignore[arg-type]
+    Patch.STORAGES.set(UntypedStorage, "__new__", staticmethod(_construct))
+    Patch.STORAGES.set(torch.TypedStorage, "__reduce__", _diverted(torch.TypedStorage.__reduce__, _reduce))
+    Patch.STORAGES.call(ForkingPickler.register, UntypedStorage, _diverted(reduce_storage, _reduce))
+    Patch.STORAGES.call(torch.serialization.register_package, 5, _saved_location, _restore)  # type: ignore[arg-type]

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from wick import _native
 from wick._device.identity import is_device
+from wick._patches import Patch
 from wick._torch_private import hide_from_dynamo, wrap_backward
 
 _ends_steps = ContextVar("ends_steps", default=True)
@@ -39,7 +40,7 @@ def keep_backward_on_the_calling_thread() -> None:
 def end_steps_with_a_barrier() -> None:
     """That makes a training step one program, which is the same whether or not the loop reads its loss."""
     hide_from_dynamo(_end_step, callees_too=True)
-    register_optimizer_step_post_hook(_end_step)
+    Patch.OPTIMIZERS.call(register_optimizer_step_post_hook, _end_step)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 
 from wick._device.identity import is_device
 from wick._ops.probes import leaves
+from wick._patches import Patch
 
 _exact = torch.nonzero
 _exact_method = torch.Tensor.nonzero
@@ -64,5 +65,5 @@ def is_enabled() -> bool:
 
 def set_enabled(enabled: bool) -> None:
     if enabled != is_enabled():
-        torch.nonzero = _nonzero if enabled else _exact
-        torch.Tensor.nonzero = _nonzero if enabled else _exact_method  # type: ignore[assignment]
+        Patch.NONZERO.set(torch, "nonzero", _nonzero if enabled else _exact)
+        Patch.NONZERO.set(torch.Tensor, "nonzero", _nonzero if enabled else _exact_method)

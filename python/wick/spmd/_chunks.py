@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from wick import _native
 from wick._device import materialize
+from wick._patches import Patch
 from wick.spmd import _shards
 from wick.spmd._sharding import REPLICATED, Shard
 
@@ -112,4 +113,4 @@ def install() -> None:
         ("__create_chunk_list__", _bound_to(_to_load, _chunk_list)),
         ("__get_tensor_shard__", _bound_to(_as_planned, _shard_at)),
     ]:
-        setattr(torch.Tensor, name, attribute)
+        Patch.CHECKPOINT_SHARDS.set(torch.Tensor, name, attribute)
