@@ -2,6 +2,13 @@
 #include "base/numbers.h"
 #include "ir/formula.h"
 #include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+const char *const wk_epilogue_names[] = {"bias", "scale_shift", "residual", "clamp"};
+const char *const wk_precision_names[] = {"", "bf16", "int8", "int4"};
+const char *const wk_combination_names[] = {"", "accumulate", "multiply", "maximum", "minimum"};
 
 void wk_print_map(wk_text *text, int rank, const wk_map *map) {
     wk_shape strides = {.rank = rank};
@@ -11,6 +18,19 @@ void wk_print_map(wk_text *text, int rank, const wk_map *map) {
     wk_text_add(text, "%s", wk_shape_text(&strides).text);
 }
 
+/* With all the digits that it takes to read the same number back. */
+static void print_number(wk_text *text, wk_dtype dtype, int64_t bits) {
+    if (!wk_dtype_is_float(dtype)) {
+        wk_text_add(text, " %" PRId64, bits);
+        return;
+    }
+    double value;
+    memcpy(&value, &bits, sizeof value);
+    char brief[32];
+    (void)snprintf(brief, sizeof brief, "%.9g", value);
+    wk_text_add(text, " %.*g", strtod(brief, NULL) == value ? 9 : 17, value);
+}
+
 static void print_attributes(wk_text *text, const wk_graph *graph, const wk_node *node) {
     wk_op op = node->op;
     if (op == WK_OP_input || op == WK_OP_view || op == WK_OP_gather || op == WK_OP_update ||
@@ -18,11 +38,15 @@ static void print_attributes(wk_text *text, const wk_graph *graph, const wk_node
         bool writes = op == WK_OP_update || op == WK_OP_scatter;
         wk_map map = wk_node_map(node);
         wk_print_map(text, (writes ? &graph->nodes[node->operands[1]] : node)->shape.rank, &map);
-        if (op == WK_OP_scatter && node->attributes[0]) wk_text_add(text, " accumulate");
-    } else if (op == WK_OP_constant && wk_dtype_is_float(node->dtype)) {
-        wk_text_add(text, " %.*g", node->dtype == WK_F64 ? 17 : 9, wk_node_number(node));
+        if (op == WK_OP_scatter && node->attributes[0])
+            wk_text_add(text, " %s", wk_combination_names[node->attributes[0]]);
     } else if (op == WK_OP_constant) {
-        wk_text_add(text, " %" PRId64, node->attributes[1]);
+        print_number(text, node->dtype, node->attributes[1]);
+    } else if (wk_node_class(node) == WK_REDUCTION) {
+        wk_shape axes = {0};
+        for (int d = 0; d < node->shape.rank; d++)
+            if (node->attributes[0] >> d & 1) axes.sizes[axes.rank++] = d;
+        wk_text_add(text, " over %s", wk_shape_text(&axes).text);
     } else if (wk_node_class(node) == WK_KERNEL || op == WK_OP_require) {
         for (int i = 0; i < node->attribute_count; i++)
             wk_text_add(text, "%s%" PRId64, i ? "," : " ", node->attributes[i]);
@@ -30,11 +54,10 @@ static void print_attributes(wk_text *text, const wk_graph *graph, const wk_node
 }
 
 void wk_print_op(wk_text *text, const wk_node *node) {
-    static const char *const parts[] = {"bias", "scale_shift", "residual", "clamp"};
-    static const char *const precisions[WK_PRECISION_COUNT] = {"", ".bf16", ".int8", ".int4"};
-    wk_text_add(text, "%s%s", wk_ops[node->op].name, precisions[node->precision]);
-    for (int i = 0; i < WK_COUNT_OF(parts); i++)
-        if (node->epilogue >> i & 1) wk_text_add(text, "+%s", parts[i]);
+    wk_text_add(text, "%s%s%s", wk_ops[node->op].name, node->precision ? "." : "",
+                wk_precision_names[node->precision]);
+    for (int i = 0; i < WK_COUNT_OF(wk_epilogue_names); i++)
+        if (node->epilogue >> i & 1) wk_text_add(text, "+%s", wk_epilogue_names[i]);
     for (int i = 0; node->formula && i < node->formula->term_count; i++) {
         const wk_op_info *term = &wk_ops[node->formula->terms[i].op];
         if (term->class == WK_POINTWISE) wk_text_add(text, "+%s", term->name);
@@ -49,10 +72,21 @@ void wk_print_node(wk_text *text, const wk_graph *graph, wk_id id) {
     print_attributes(text, graph, node);
 }
 
+static void print_formula(wk_text *text, const wk_formula *formula) {
+    for (int t = 0; formula && t < formula->term_count; t++) {
+        const wk_term *term = &formula->terms[t];
+        wk_text_add(text, "    $%d: %s = %s", t, wk_dtype_name(term->dtype), wk_ops[term->op].name);
+        for (int i = 0; i < wk_ops[term->op].operand_count; i++) wk_text_add(text, " $%d", term->operands[i]);
+        if (term->op == WK_OP_constant) print_number(text, term->dtype, term->immediate);
+        wk_text_add(text, term->op == WK_OP_input && term->immediate ? " scalar\n" : "\n");
+    }
+}
+
 void wk_print_graph(wk_text *text, const wk_graph *graph) {
     for (wk_id id = 0; id < graph->node_count; id++) {
         wk_print_node(text, graph, id);
         wk_text_add(text, "\n");
+        print_formula(text, graph->nodes[id].formula);
     }
     for (int i = 0; i < graph->output_count; i++) {
         const wk_graph_output *output = &graph->outputs[i];

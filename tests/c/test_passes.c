@@ -1,28 +1,24 @@
 /* What the passes make of small graphs, as text. test_random_graphs.c checks that the results are right. */
 #include "check.h"
 #include "compiler/compile.h"
+#include "ir/parse.h"
 #include "ir/print.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
 
-#define SIZES(...)                                                                                           \
-    WK_COUNT_OF(((int64_t[]){__VA_ARGS__})), (int64_t[]) { __VA_ARGS__ }
-#define INPUT(...) wk_input(graph, WK_F32, SIZES(__VA_ARGS__))
-#define APPLY(op, ...) wk_apply(graph, op, WK_COUNT_OF(((wk_id[]){__VA_ARGS__})), (wk_id[]){__VA_ARGS__})
-
 static wk_graph *graph;
 
-static wk_id number(double value) { return wk_scalar(graph, WK_F32, value); }
-
-static wk_id convolve(wk_id image, wk_id weight) {
-    return wk_conv2d(graph, image, weight, (int64_t[]){1, 1}, (int64_t[]){0, 0}, (int64_t[]){1, 1}, 1);
+static void given(const char *text) {
+    wk_error error;
+    wk_graph_free(graph);
+    CHECK(wk_parse_graph(text, &graph, &error) == WK_OK, "%s", error.message);
 }
 
-static void keep(wk_id value) { wk_graph_add_output(graph, &(wk_graph_output){.value = value}); }
-
-static void write_back(wk_id value, int input) {
-    wk_graph_add_output(graph,
-                        &(wk_graph_output){.value = value, .placement = WK_INTO_INPUT, .input = input});
+static void given_repeated(const char *start, const char *middle, int count, const char *end) {
+    wk_text text = {0};
+    for (int i = -1; i <= count; i++) wk_text_add(&text, "%s", i < 0 ? start : i < count ? middle : end);
+    given(text.data);
+    wk_free(text.data);
 }
 
 static void print_simplified(wk_arena *arena, void *text) { wk_print_graph(text, wk_simplify(graph, arena)); }
@@ -38,26 +34,30 @@ static void print_tasks(wk_arena *arena, void *text) {
     }
 }
 
-/* Checks the graph built so far, and starts the next. */
 static void expect(void (*print)(wk_arena *, void *), const char *expected) {
     wk_arena arena = {0};
     wk_text text = {0};
     wk_error error;
-    CHECK(graph->error.status == WK_OK, "%s", graph->error.message);
     CHECK(wk_arena_try(&arena, print, &text, &error) == WK_OK, "%s", error.message);
     CHECK(text.data && strcmp(text.data, expected) == 0, "got\n%sinstead of\n%s", text.data, expected);
     wk_free(text.data);
     wk_arena_free(&arena);
-    wk_graph_free(graph);
-    graph = wk_graph_new();
 }
 
 static void test_equal_nodes_are_shared_and_identities_dropped(void) {
-    wk_id x = INPUT(2, 3), y = INPUT(2, 3);
-    wk_id same = wk_transpose(
-        graph, wk_transpose(graph, APPLY("mul", x, APPLY("sub", number(3), number(2))), 0, 1), 0, 1);
-    APPLY("exp", x);
-    keep(APPLY("sub", APPLY("add", same, y), APPLY("add", y, x)));
+    given("%x: f32[2,3] = input\n"
+          "%y: f32[2,3] = input\n"
+          "%three: f32[] = constant 3\n"
+          "%two: f32[] = constant 2\n"
+          "%one = sub %three %two\n"
+          "%same = mul %x %one\n"
+          "%turned: f32[3,2] = view %same @[1,3]\n"
+          "%back: f32[2,3] = view %turned @[1,2]\n"
+          "%unused = exp %x\n"
+          "%a = add %back %y\n"
+          "%b = add %y %x\n"
+          "%c = sub %a %b\n"
+          "output %c\n");
     expect(print_simplified, "%0: f32[2,3] = input @[3,1]\n"
                              "%1: f32[2,3] = input @[3,1]\n"
                              "%2: f32[2,3] = add %0 %1\n"
@@ -66,7 +66,11 @@ static void test_equal_nodes_are_shared_and_identities_dropped(void) {
 }
 
 static void test_zero_is_no_identity_for_floats(void) {
-    keep(APPLY("mul", APPLY("add", INPUT(2), number(0)), number(0)));
+    given("%x: f32[2] = input\n"
+          "%zero: f32[] = constant 0\n"
+          "%sum = add %x %zero\n"
+          "%product = mul %sum %zero\n"
+          "output %product\n");
     expect(print_simplified, "%0: f32[2] = input @[1]\n"
                              "%1: f32[] = constant 0\n"
                              "%2: f32[2] = add %0 %1\n"
@@ -75,10 +79,20 @@ static void test_zero_is_no_identity_for_floats(void) {
 }
 
 static void test_a_residual_block_is_two_kernels_in_channels_last(void) {
-    wk_id x = INPUT(1, 8, 5, 5), weight = INPUT(8, 8, 1, 1), scale = INPUT(8, 1, 1), shift = INPUT(8, 1, 1);
-    wk_id y = APPLY("silu", APPLY("add", convolve(x, weight), shift));
-    y = APPLY("add", x, APPLY("fma", convolve(y, weight), scale, shift));
-    keep(APPLY("clamp", y, number(0), number(6)));
+    given("%x: f32[1,8,5,5] = input\n"
+          "%weight: f32[8,8,1,1] = input\n"
+          "%scale: f32[8,1,1] = input\n"
+          "%shift: f32[8,1,1] = input\n"
+          "%y = conv %x %weight 1,1,0,0,1,1,1\n"
+          "%y = add %y %shift\n"
+          "%y = silu %y\n"
+          "%y = conv %y %weight 1,1,0,0,1,1,1\n"
+          "%y = fma %y %scale %shift\n"
+          "%y = add %x %y\n"
+          "%low: f32[] = constant 0\n"
+          "%high: f32[] = constant 6\n"
+          "%y = clamp %y %low %high\n"
+          "output %y\n");
     expect(print_tasks,
            "loop [1,8,5,5]: load(%0) store(%5)\n"
            "%6: f32[1,8,5,5] = conv+bias+silu %5 %1 %4 1,1,0,0,1,1,1\n"
@@ -86,17 +100,28 @@ static void test_a_residual_block_is_two_kernels_in_channels_last(void) {
 }
 
 static void test_an_epilogue_reaches_through_a_reshape(void) {
-    wk_id x = INPUT(2, 3, 4), weight = INPUT(4, 4);
-    wk_id product = APPLY("matmul", wk_reshape(graph, x, SIZES(6, 4)), wk_transpose(graph, weight, 0, 1));
-    wk_output(graph, APPLY("gelu", APPLY("add", wk_reshape(graph, product, SIZES(2, 3, 4)), x)));
+    given("%x: f32[2,3,4] = input\n"
+          "%weight: f32[4,4] = input\n"
+          "%rows: f32[6,4] = view %x\n"
+          "%turned: f32[4,4] = view %weight @[1,4]\n"
+          "%y = matmul %rows %turned\n"
+          "%y: f32[2,3,4] = view %y\n"
+          "%y = add %y %x\n"
+          "%y = gelu %y\n"
+          "output %y @[12,4,1]\n");
     expect(print_tasks, "%5: f32[6,4] = matmul+residual+gelu %2 %3 %4\n");
 }
 
 static void test_a_total_of_transposed_products_is_kept_by_their_epilogues(void) {
-    wk_id x = INPUT(2, 3), total = wk_transpose(graph, APPLY("matmul", x, INPUT(3, 4)), 0, 1);
-    for (int i = 0; i < 2; i++)
-        total = APPLY("add", total, wk_transpose(graph, APPLY("matmul", x, INPUT(3, 4)), 0, 1));
-    keep(total);
+    given_repeated("%x: f32[2,3] = input\n"
+                   "%weight: f32[3,4] = input\n"
+                   "%product = matmul %x %weight\n"
+                   "%total: f32[4,2] = view %product @[1,4]\n",
+                   "%weight: f32[3,4] = input\n"
+                   "%product = matmul %x %weight\n"
+                   "%turned: f32[4,2] = view %product @[1,4]\n"
+                   "%total = add %total %turned\n",
+                   2, "output %total\n");
     expect(print_tasks, "%4: f32[2,4] = matmul %0 %1\n"
                         "%5: f32[2,4] = matmul+residual %0 %2 %4\n"
                         "%6: f32[2,4] = matmul+residual %0 %3 %5\n");
@@ -112,50 +137,75 @@ static void print_widest_loop(wk_arena *arena, void *text) {
 }
 
 static void test_a_long_total_keeps_few_products_waiting(void) {
-    wk_id x = INPUT(2, 3), total = INPUT(2, 4);
-    for (int i = 0; i < 40; i++) total = APPLY("sub", total, APPLY("matmul", x, INPUT(3, 4)));
-    keep(total);
+    given_repeated("%x: f32[2,3] = input\n"
+                   "%total: f32[2,4] = input\n",
+                   "%weight: f32[3,4] = input\n"
+                   "%product = matmul %x %weight\n"
+                   "%total = sub %total %product\n",
+                   40, "output %total\n");
     expect(print_widest_loop, "10 arrays");
 }
 
 static void test_sums_of_one_array_share_a_loop(void) {
-    wk_id x = INPUT(6, 4), sum = wk_reduce(graph, "sum", x, 0),
-          squares = wk_reduce(graph, "sum", APPLY("mul", x, x), 0);
-    wk_output(graph, APPLY("div", x, APPLY("sub", squares, sum)));
+    given("%x: f32[6,4] = input\n"
+          "%sum = sum %x over [0]\n"
+          "%square = mul %x %x\n"
+          "%squares = sum %square over [0]\n"
+          "%spread = sub %squares %sum\n"
+          "%y = div %x %spread\n"
+          "output %y @[4,1]\n");
     expect(print_tasks, "loop [6,4]: load(%0) sum(%1) mul sum(%3)\n"
                         "loop [1,4]: load(%3) load(%1) sub store(%4 in place)\n"
                         "loop [6,4]: load(%0) load(%4) div store(%5)\n");
 }
 
 static void test_softmax_runs_a_few_rows_at_a_time(void) {
-    wk_id x = INPUT(4, 96, 256), weights = APPLY("exp", APPLY("sub", x, wk_reduce(graph, "amax", x, 2)));
-    wk_output(graph, APPLY("div", weights, wk_reduce(graph, "sum", weights, 2)));
+    given("%x: f32[4,96,256] = input\n"
+          "%largest = amax %x over [2]\n"
+          "%shifted = sub %x %largest\n"
+          "%weights = exp %shifted\n"
+          "%total = sum %weights over [2]\n"
+          "%y = div %weights %total\n"
+          "output %y @[24576,256,1]\n");
     expect(print_tasks, "loop [4,96,256]: load(%0) amax(%1), by 64 rows\n"
                         "loop [4,96,256]: load(%0) load(%1) sub exp store(%3) sum(%4), by 64 rows\n"
                         "loop [4,96,256]: load(%3) load(%4) div store(%5), by 64 rows\n");
 }
 
 static void test_an_optimizer_step_is_one_loop_in_place(void) {
-    wk_id weight = INPUT(6, 4), momentum = INPUT(6, 4), gradient = INPUT(6, 4);
-    momentum = APPLY("fma", momentum, number(0.9), gradient);
-    write_back(momentum, 1);
-    write_back(APPLY("fma", momentum, number(-0.1), weight), 0);
+    given("%weight: f32[6,4] = input\n"
+          "%momentum: f32[6,4] = input\n"
+          "%gradient: f32[6,4] = input\n"
+          "%decay: f32[] = constant 0.9\n"
+          "%new_momentum = fma %momentum %decay %gradient\n"
+          "%rate: f32[] = constant -0.1\n"
+          "%new_weight = fma %new_momentum %rate %weight\n"
+          "output %new_momentum into %momentum\n"
+          "output %new_weight into %weight\n");
     expect(print_tasks, "loop [6,4]: load(%1) constant load(%2) fma store(%4 in place) constant load(%0) fma "
                         "store(%6 in place)\n");
 }
 
 static void test_writing_a_row_touches_that_row(void) {
-    wk_id cache = INPUT(100, 4), row = APPLY("exp", INPUT(4));
-    write_back(wk_graph_add_update(graph, cache, row, &(wk_map){40, {1}}), 0);
+    given("%cache: f32[100,4] = input\n"
+          "%x: f32[4] = input\n"
+          "%row = exp %x\n"
+          "%written = update %cache %row @40+[1]\n"
+          "output %written into %cache\n");
     expect(print_tasks, "loop [4]: load(%1) exp store(%3)\n");
 }
 
 static void test_slices_among_zeros_are_added_where_they_lie(void) {
-    wk_id zeros = wk_graph_add_constant(graph, WK_F32, &(wk_shape){2, {3, 4}}, 0), column = INPUT(3);
-    wk_id total = wk_graph_add_update(graph, zeros, column, &(wk_map){0, {4}});
-    for (int i = 1; i < 4; i++)
-        total = APPLY("add", total, wk_graph_add_update(graph, zeros, column, &(wk_map){i, {4}}));
-    keep(total);
+    given("%zeros: f32[3,4] = constant 0\n"
+          "%column: f32[3] = input\n"
+          "%total = update %zeros %column @[4]\n"
+          "%next = update %zeros %column @1+[4]\n"
+          "%total = add %total %next\n"
+          "%next = update %zeros %column @2+[4]\n"
+          "%total = add %total %next\n"
+          "%next = update %zeros %column @3+[4]\n"
+          "%total = add %total %next\n"
+          "output %total\n");
     expect(print_tasks, "loop [3,4]: constant store(%2)\n"
                         "loop [3]: load(%0) store(%3)\n"
                         "loop [3,4]: constant store(%4)\n"
@@ -166,23 +216,34 @@ static void test_slices_among_zeros_are_added_where_they_lie(void) {
 }
 
 static void test_a_write_over_its_own_source_is_not_in_place(void) {
-    wk_id x = INPUT(8), head = wk_graph_add_view(graph, x, &(wk_shape){1, {7}}, &(wk_map){0, {1}});
-    write_back(wk_graph_add_update(graph, x, head, &(wk_map){1, {1}}), 0);
+    given("%x: f32[8] = input\n"
+          "%head: f32[7] = view %x @[1]\n"
+          "%shifted = update %x %head @1+[1]\n"
+          "output %shifted into %x\n");
     expect(print_tasks, "loop [7]: load(%0) store(%2), on a copy\n");
 }
 
 static void test_a_cheap_value_is_computed_again_after_a_kernel(void) {
-    wk_id x = INPUT(64, 64), shifted = APPLY("add", x, number(1));
-    wk_id product = APPLY("matmul", APPLY("exp", shifted), x);
-    wk_output(graph, APPLY("sub", APPLY("mul", product, shifted), x));
+    given("%x: f32[64,64] = input\n"
+          "%one: f32[] = constant 1\n"
+          "%shifted = add %x %one\n"
+          "%y = exp %shifted\n"
+          "%y = matmul %y %x\n"
+          "%y = mul %y %shifted\n"
+          "%y = sub %y %x\n"
+          "output %y @[64,1]\n");
     expect(print_tasks, "loop [64,64]: load(%0) constant add exp store(%3)\n"
                         "%4: f32[64,64] = matmul %3 %0\n"
                         "loop [64,64]: load(%0) constant add load(%4) mul sub store(%7)\n");
 }
 
 static void test_frozen_work_is_split_off(void) {
-    wk_id x = INPUT(2, 3), variance = INPUT(3);
-    keep(APPLY("div", x, wk_reshape(graph, APPLY("sqrt", variance), SIZES(1, 3))));
+    given("%x: f32[2,3] = input\n"
+          "%variance: f32[3] = input\n"
+          "%deviation = sqrt %variance\n"
+          "%row: f32[1,3] = view %deviation\n"
+          "%y = div %x %row\n"
+          "output %y\n");
     wk_graph *prelude = wk_graph_new(), *rest = wk_graph_new();
     CHECK(wk_split_frozen(graph, (bool[]){false, true}, prelude, rest, NULL) == WK_OK, "the split failed");
     wk_graph_free(graph);
@@ -224,7 +285,6 @@ static void plan_many_buffers(wk_arena *arena, void *text) {
 }
 
 int main(void) {
-    graph = wk_graph_new();
     test_equal_nodes_are_shared_and_identities_dropped();
     test_zero_is_no_identity_for_floats();
     test_a_residual_block_is_two_kernels_in_channels_last();
