@@ -147,3 +147,13 @@ def test_a_value_that_is_not_finite_spoils_its_own_group_alone(run, value):
     x = randn(3, 4, 6)
     x[1, 2, 3] = value
     agree(run, cases, x, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_norm_of_one_element_is_its_size(run, dtype):
+    def norms(x):
+        return [torch.linalg.vector_norm(x, order, dim=1) for order in (-41, 41, 2, 0.01, 0)]
+
+    info = torch.finfo(dtype)
+    x = torch.tensor([[0.05], [-30], [0], [info.max], [-info.tiny]], dtype=dtype)
+    assert_close(run(norms, x), norms(x), rtol=0, atol=0)

@@ -89,7 +89,11 @@ def is_view(node: Node) -> bool:
     """Whether the result shares the memory of the first argument."""
     if is_item(node):
         return is_view(first_input(node))
-    return is_builtin(node) and (op_of(node).is_view or op_of(node).overloadpacket in _UNDECLARED_VIEWS)
+    if not (is_builtin(node) and (op_of(node).is_view or op_of(node).overloadpacket in _UNDECLARED_VIEWS)):
+        return False
+    # PyTorch's formulas also take views of Python numbers, such as a complex factor's conjugate.
+    viewed = node.args[0] if node.args else node.kwargs.get("self")
+    return isinstance(viewed, Node) and not is_number(viewed)
 
 
 def strip(node: Node, condition: Callable[[Node], bool]) -> Node:

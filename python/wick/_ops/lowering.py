@@ -116,6 +116,9 @@ def _data_parameters(op: OpOverload) -> dict[str, bool]:
 
 def _apply(op: OpOverload, rule: Rule, arguments: Arguments, known: Any) -> Any:
     """The op's results, as values with eager's dtypes and strides."""
+    for position, p in enumerate(parameters(op)):
+        if "Tensor" in p.type and any(isinstance(leaf, Number) for leaf in leaves(arguments[p.name])):
+            need(rule.takes_number_for_tensor(position), f"a tensor as `{p.name}`")
     if rule.probe is None:
         return _invoke(rule, arguments, None)
     trusted = known is not None and rule.probe in (full_size, unfilled)

@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 
 from wick._ops.probes import Probe, miniature
+from wick._ops.values import Number
 from wick._torch_private import OpOverload, schema_of
 
 TENSOR_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory"})
@@ -24,11 +25,19 @@ class Rule:
     keyword-only parameters, for the first result's dtype as `result`, and for the probe's answer as `eager`.
     The rule of an in-place op returns the first argument's new value.
 
+    PyTorch may pass a number for a tensor. The rule gets such a call only if it annotates that parameter as
+    `Value | Number`.
+
     Without a probe, the rule makes all checks itself, and its results carry their strides.
     """
 
     function: Callable[..., Any]
     probe: Probe | None
+
+    def takes_number_for_tensor(self, position: int) -> bool:
+        code = self.function.__code__
+        name = code.co_varnames[position] if position < code.co_argcount else ""
+        return Number in get_args(self.function.__annotations__.get(name))
 
 
 class Parameter(NamedTuple):

@@ -166,7 +166,9 @@ _spread("std", ir.sqrt)
 @lowers("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
 def norm(x: Value, order: Number | None, dims: Dims, keepdim: bool, *, result: torch.dtype) -> Value:
     x, dims, p = ir.promote(x, result), _dims(x, dims), 2 if order is None else order.fixed()
-    if p == 2:
+    if p != 0 and ir.extent(x, dims) == 1:
+        size = abs(x)  # as in eager, which takes no power that could leave the range
+    elif p == 2:
         size = ir.sqrt(ir.dot(x, x, dims, wide=True))
     elif p == 1:
         size = ir.total(abs(x), dims)

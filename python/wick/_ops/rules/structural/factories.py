@@ -68,8 +68,8 @@ def zero(x: Value) -> Value:
 
 @lowers("clone", "_to_copy", "lift_fresh_copy", "lift_fresh", "prims::convert_element_type")
 @lowers("_conj_physical", "conj_physical")
-def clone(x: Value) -> Value:
-    return x
+def clone(x: Value | Number, *, result: torch.dtype) -> Value:
+    return x.to(result)
 
 
 @lowers("copy", "copy_")
