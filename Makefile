@@ -4,6 +4,8 @@ VENV ?= .venv
 JOBS ?= $(shell nproc)
 # Passed on to the target's program: make test ARGS="-k softmax"
 ARGS ?=
+# What `make compare` compares this tree with.
+BASE ?= HEAD
 # How long each fuzzer runs.
 MINUTES ?= 10
 # PyTorch's and PyTorch/XLA's own tests, which are no part of this repository.
@@ -32,7 +34,7 @@ WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir bui
 stage = rm -rf $(1)/python && mkdir $(1)/python && cp -r python/wick $(1)/python && rm -f $(1)/python/wick/*.so && \
 	$(BIN)/cmake --install $(1) --component python --prefix $(1)/python
 
-.PHONY: help demo test lint format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api sweeps tsan coverage conformance models opinfo bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api sweeps tsan coverage conformance models opinfo compare bench wheel build clean configure cross-compiler
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -128,6 +130,9 @@ models: build ## Run pretrained Hugging Face models and the examples on them; do
 
 opinfo: build ## Check PyTorch's operator samples on both front ends; ARGS=--help lists the options
 	@PYTHONPATH=tests OMP_WAIT_POLICY=passive $(BIN)/python -m opinfo $(ARGS)
+
+compare: build ## Compare result bits and schedules with the commit BASE; ARGS=--help lists the options
+	@$(BIN)/python scripts/compare.py $(BASE) $(ARGS)
 
 bench: build ## Time Wick beside its peers; ARGS=--help lists the options
 	-@scripts/system-packages libtcmalloc-minimal4 libjemalloc2
