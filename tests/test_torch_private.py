@@ -160,10 +160,15 @@ def test_higher_order_ops_and_zero_tensors_are_recognised():
     assert isinstance(torch.ops.higher_order.cond, private.HigherOrderOperator)
 
 
-def test_the_version_counter_that_the_extension_reads_counts_writes():
-    x = torch.ones(2)
-    cache = _native.PackCache(x, True)
-    assert cache.serves(x) and not cache.serves(x.add_(1))
+def test_copy_on_write_ends_at_a_write_and_moves_no_memory():
+    x = torch.ones(100)
+    address = x.data_ptr()
+    assert private.make_copy_on_write(x) and x.sum() == 100 and private.is_copy_on_write(x)
+    _native.peek_through(private.read_only_export())
+    assert _native.overlap((x, x[1:]), (True, False)) and private.is_copy_on_write(x)
+    x.data.add_(1)
+    assert not private.is_copy_on_write(x) and x.data_ptr() == address
+    assert not private.make_copy_on_write(x.share_memory_())
 
 
 def test_dynamo_gives_examples_with_hints():

@@ -171,13 +171,17 @@ class Signature:
     ) -> None: ...
     def matches(self, first_arguments: tuple[Any, ...], /) -> bool: ...
 
-class PackCache:
-    """Serves that tensor until its memory moves or, if `versioned`, PyTorch counts a write to it.
+def peek_through(means: object, /) -> None:
+    """From now on, tensors that are only read are read through `_torch_private.read_only_export()`."""
 
-    An `owned` tensor is kept alive, and is trusted to stay as it is and to match any signature.
+class PackCache:
+    """Serves that tensor until its memory, its layout or its contents change.
+
+    `watch` is its storage's alarms, a function that tells whether a tensor is armed, and one that arms it.
+    Without that, the tensor is kept alive, and is trusted to stay as it is.
     """
 
-    def __init__(self, tensor: torch.Tensor, versioned: bool, owned: bool = False, /) -> None: ...
+    def __init__(self, tensor: torch.Tensor, watch: tuple[list[object], Any, Any] = ..., /) -> None: ...
     def serves(self, tensor: torch.Tensor, /) -> bool: ...
 
 class Executable:

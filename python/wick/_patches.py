@@ -33,6 +33,9 @@ class Patch(enum.Enum):
     # While a graph is traced
     FLOATS = "Python floats"
     INTERPOLATE = "`interpolate`"
+    # With `freeze`
+    FROZEN_STEPS = "Fused optimizers"
+    FROZEN_RESIZING = "`resize_`"
     # The device
     CUSTOM_DEVICE = "The custom device"
     ACCELERATOR = "`torch.accelerator`"

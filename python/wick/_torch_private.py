@@ -7,8 +7,9 @@ program that uses only the device should not pay.
 import functools
 import itertools
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from types import FrameType, ModuleType
@@ -354,7 +355,33 @@ def watched(handler: Callable[..., Any]) -> Iterator[None]:
 
 def is_state(placeholder: Node) -> bool:
     """Whether that input of Dynamo's graph is a parameter or a buffer."""
-    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+    source = getattr(placeholder, "_dynamo_source", None)
+    is_buffer = source is not None and re.search(r"\._buffers\b[^.]*$", source.name) is not None
+    return is_buffer or isinstance(dynamo_example(placeholder), torch.nn.Parameter)
+
+
+is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def make_copy_on_write(tensor: torch.Tensor) -> bool:
+    """Until something asks its storage for a mutable pointer. False for memory that is not PyTorch's own."""
+    with plain_dispatch(), suppress(RuntimeError):
+        torch._lazy_clone(tensor.detach())
+    return is_copy_on_write(tensor)
+
+
+def read_only_export() -> object:
+    """What `_native.peek_through` takes. PyTorch 2.13 has no such API, so there an alias is exported."""
+    if hasattr(torch._C, "_const_dlpack_exchange_api"):
+        return torch._C._const_dlpack_exchange_api()
+
+    @functools.lru_cache(maxsize=1 << 14)
+    def alias(address: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> torch.Tensor:
+        with plain_dispatch():
+            unowned = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), 1 << 62)
+            return torch.empty(0, dtype=dtype).set_(unowned, 0, shape, strides)
+
+    return lambda x: alias(x.const_data_ptr(), x.dtype, x.shape, x.stride()) if is_copy_on_write(x) else x
 
 
 def dynamo_example(node: Node) -> object:
@@ -388,6 +415,11 @@ def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers
             flat_module, flat_inputs, keep_inference_input_mutations=True, **compilers
         )
 
+    # Dynamo also marks the other tensors that a module holds.
+    for node in module.graph.find_nodes(op="placeholder"):
+        node.meta.get("tensor_dict", {})["_dynamo_static_input_type"] = (
+            "unguarded" if is_state(node) else None
+        )
     # Where Dynamo has split a DistributedDataParallel model into pieces, it would have each answer its first
     # call with fake tensors, and count them. Both serve its own wrapper of AOTAutograd, which Wick skips.
     if context := torch._guards.TracingContext.try_get():

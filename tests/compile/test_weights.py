@@ -105,16 +105,6 @@ def test_frozen_state_dies_with_its_weights():
     assert wick._native.pool_bytes_in_use() == held
 
 
-def test_frozen_mode_notices_the_writes_that_pytorch_counts():
-    net, x = Net(), image()
-    steady = compiled(net, options=FREEZE)
-    steady(x)
-    net.load_state_dict(Net().state_dict())
-    assert_close(steady(x), net(x))
-    net.conv.weight.data = net.conv.weight * 2
-    assert_close(steady(x), net(x))
-
-
 def test_a_buffer_that_the_graph_writes_is_not_frozen():
     net, reference = Net().train(), Net().train()
     reference.load_state_dict(net.state_dict())

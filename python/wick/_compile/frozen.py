@@ -11,19 +11,18 @@ from typing import Any
 import torch
 
 from wick import _native
+from wick._compile import watch
 from wick._compile.call import Call, flags
 
 
 class _Weight:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.cache = _native.PackCache(tensor, not tensor.is_inference())
-        # Keeps the address from being reused while the cache is, yet lets a parameter die.
-        self.memory = tensor.untyped_storage()
+        self.cache = watch.of(tensor).cache(tensor)
 
 
 class _Folded:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.cache = _native.PackCache(tensor, False, True)
+        self.cache = _native.PackCache(tensor)
         self.tensor = tensor
 
 
@@ -33,7 +32,7 @@ _folded: MutableMapping[Hashable, _Folded] = weakref.WeakValueDictionary()
 
 
 def _shared_weight(tensor: torch.Tensor) -> _Weight:
-    key = id(tensor), tensor.dtype, tensor.shape, tensor.stride()
+    key = id(tensor), watch.of(tensor), tensor.dtype, tensor.shape, tensor.stride()
     known = _weights.get(key)
     if known is None or not known.cache.serves(tensor):
         known = _weights[key] = _Weight(tensor)
@@ -60,7 +59,8 @@ class _Model:
         # What the first program folded. It outlasts that program, so that no other computes it again.
         self.folded: list[_Folded] | None = None
         self.bindings: MutableMapping[int, _Binding] = weakref.WeakValueDictionary()
-        self._watchers = [weakref.ref(tensor, on_death) for tensor in tensors.values()]
+        # `swap_tensors` refuses a tensor that has a weak reference.
+        self._watchers = [weakref.ref(tensor.untyped_storage(), on_death) for tensor in tensors.values()]
         weakref.finalize(self, _release, self.bindings)
 
     def is_unchanged(self, arguments: tuple[Any, ...]) -> bool:

@@ -48,14 +48,12 @@ static const wk_element_type elements[WK_DTYPE_COUNT] = {
     [WK_F64] = {KIND_FLOAT, 64, 1},
 };
 
-static const exchange_api *api;
+static const exchange_api *api, *peeking_api;
+static PyObject *stand_in_for;
 static PyTypeObject *tensor_type;
 
-static const exchange_api *find_api(PyObject *type) {
-    PyObject *capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
-    if (!capsule) return NULL;
+static const exchange_api *find_api(PyObject *capsule) {
     const exchange_api *found = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    Py_DECREF(capsule);
     if (!found) return NULL;
     while (found && found->major != MAJOR_VERSION) found = found->older;
     if (found && found->export_plain) return found;
@@ -69,18 +67,51 @@ bool wk_dlpack_load(void) {
     if (!torch) return false;
     tensor_type = (PyTypeObject *)PyObject_GetAttrString(torch, "Tensor");
     Py_DECREF(torch);
-    if (tensor_type) api = find_api((PyObject *)tensor_type);
+    PyObject *capsule =
+        tensor_type ? PyObject_GetAttrString((PyObject *)tensor_type, "__dlpack_c_exchange_api__") : NULL;
+    if (capsule) api = find_api(capsule);
+    Py_XDECREF(capsule);
     return api != NULL;
+}
+
+bool wk_dlpack_peek_through(PyObject *means) {
+    if (PyCallable_Check(means))
+        stand_in_for = Py_NewRef(means);
+    else
+        peeking_api = find_api(means);
+    return stand_in_for || peeking_api;
 }
 
 bool wk_is_tensor(PyObject *object) { return PyObject_TypeCheck(object, tensor_type); }
 
-bool wk_tensor_read(PyObject *object, wk_tensor *tensor) {
+static bool export(const exchange_api *through, PyObject *object, wk_tensor *tensor) {
     plain_tensor plain;
-    if (!wk_dlpack_load() || api->export_plain(object, &plain) != 0) return false;
+    if (through->export_plain(object, &plain) != 0) return false;
     *tensor = plain.tensor;
     if (plain.byte_offset) tensor->data = (char *)tensor->data + plain.byte_offset;
     return true;
+}
+
+bool wk_tensor_read(PyObject *object, wk_tensor *tensor) {
+    return wk_dlpack_load() && export(api, object, tensor);
+}
+
+bool wk_tensor_peek(PyObject *object, wk_tensor *tensor) {
+    if (peeking_api) return export(peeking_api, object, tensor);
+    PyObject *stand_in =
+        stand_in_for ? PyObject_CallFunctionObjArgs(stand_in_for, object, NULL) : Py_NewRef(object);
+    bool is_read = stand_in && wk_tensor_read(stand_in, tensor);
+    Py_XDECREF(stand_in);
+    return is_read;
+}
+
+size_t wk_tensor_bytes(const wk_tensor *tensor) {
+    int64_t last = 0;
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        if (tensor->sizes[axis] == 0) return 0;
+        last += (tensor->sizes[axis] - 1) * tensor->strides[axis];
+    }
+    return (size_t)(last + 1) * (size_t)wk_element_size(tensor->element);
 }
 
 typedef struct {

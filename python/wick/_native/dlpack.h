@@ -34,6 +34,16 @@ bool wk_is_tensor(PyObject *object);
  * and conjugate bits don't show. */
 bool wk_tensor_read(PyObject *object, wk_tensor *tensor);
 
+/* The same for memory that will not be written. To a frozen weight, wk_tensor_read looks like a write. */
+bool wk_tensor_peek(PyObject *object, wk_tensor *tensor);
+
+/* `means` is the capsule of a read-only exchange API, or a function that gives for a tensor one that
+ * wk_tensor_read may take in its place, and keeps it alive. False with an exception. */
+bool wk_dlpack_peek_through(PyObject *means);
+
+/* From the first element to the end of the last. */
+size_t wk_tensor_bytes(const wk_tensor *tensor);
+
 /* A new tensor over `tensor->data`, whose storage starts there, ends with the last element and cannot be
  * resized. `release(context)` is called exactly once: when the storage dies, on any thread and with or
  * without the GIL, or before this function returns NULL with an exception. */

@@ -1,79 +1,193 @@
-/* _native.PackCache: the packed forms of one frozen tensor, and the means to tell that it is unchanged. */
+/* _native.PackCache: the packed forms of one frozen tensor, and the means to tell that it is unchanged.
+ * _compile/watch.py says how writes come to show. */
 #include "signature.h"
+
+#include "base/numbers.h"
+#include <string.h>
+
+enum { LANES = 4, BLOCK_BYTES = LANES * sizeof(uint64_t), SAMPLES = 8 };
+
+typedef enum {
+    OWNED,    /* nobody else can reach the tensor, so it cannot change */
+    WATCHED,  /* any write disarms its storage; only then are its bytes compared */
+    SAMPLED,  /* its version counter and a few of its bytes are compared */
+    COMPARED, /* all of its bytes are */
+    CHANGED,  /* for good: the packs may be of any state in between */
+} check;
 
 typedef struct {
     PyObject ob_base;
     wk_pack_cache packs;
+    check check;
     PyObject *tensor; /* unless owned, only compared: the cache must not keep a weight alive */
-    bool owned;       /* nobody else can reach the tensor, so it cannot change */
-    void *data;
-    int64_t version; /* -1 for a tensor without a version counter */
+    wk_tensor layout;
+    int64_t sizes[WK_MAX_RANK], strides[WK_MAX_RANK];
+    size_t bytes;
+    PyObject *alarms; /* a list whose one item is replaced when the storage may have been written */
+    PyObject *alarm_seen, *is_armed, *arm;
+    int64_t version;
+    uint64_t digest;
 } pack_cache;
 
 static PyTypeObject *pack_cache_type;
 static PyObject *version_name;
 
-static bool read_version(PyObject *tensor, int64_t *version) {
-    PyObject *number = PyObject_GetAttr(tensor, version_name);
-    if (!number) return false;
-    *version = PyLong_AsLongLong(number);
-    Py_DECREF(number);
-    return *version != -1 || !PyErr_Occurred();
+static void hash_block(uint64_t hashes[LANES], const char *block) {
+    uint64_t words[LANES];
+    memcpy(words, block, sizeof words);
+    for (int lane = 0; lane < LANES; lane++) hashes[lane] = wk_hash(hashes[lane], words[lane]);
 }
 
-int wk_pack_cache_for(PyObject *cache, PyObject *object, const void *data, wk_pack_cache **packs) {
-    if (Py_TYPE(cache) != pack_cache_type) {
-        PyErr_SetString(PyExc_TypeError, "expected a PackCache");
-        return -1;
+static uint64_t digest_of(const pack_cache *self) {
+    const char *data = self->layout.data;
+    size_t blocks = self->bytes / BLOCK_BYTES, rest = self->bytes % BLOCK_BYTES;
+    uint64_t hashes[LANES] = {0}, digest = 0;
+    if (self->check == SAMPLED) {
+        /* Each sample has a part to itself, and its own place there, so that they lie in different columns.
+         */
+        size_t part = blocks / SAMPLES;
+        for (size_t i = 0; i < SAMPLES; i++)
+            hash_block(hashes, data + (i * part + (uint32_t)wk_hash(0, i) % part) * BLOCK_BYTES);
+    } else {
+        for (size_t i = 0; i < blocks; i++) hash_block(hashes, data + i * BLOCK_BYTES);
+        for (size_t i = self->bytes - rest; i < self->bytes; i++) digest = wk_hash(digest, (uint8_t)data[i]);
     }
-    pack_cache *self = (pack_cache *)cache;
-    if (self->tensor != object || self->data != data) return 0;
-    int64_t version = -1;
-    if (self->version != -1 && !read_version(object, &version)) return -1;
-    *packs = &self->packs;
-    return version == self->version;
+    for (int lane = 0; lane < LANES; lane++) digest = wk_hash(digest, hashes[lane]);
+    return digest;
 }
 
-bool wk_pack_cache_owns(PyObject *cache, const PyObject *object, wk_argument *input) {
+/* -1, with an exception, for a tensor without a counter. */
+static int64_t version_of(PyObject *tensor) {
+    PyObject *number = PyObject_GetAttr(tensor, version_name);
+    int64_t version = number ? PyLong_AsLongLong(number) : -1;
+    Py_XDECREF(number);
+    return version;
+}
+
+/* The functions below answer 1, 0, or -1 with an exception. */
+
+static int ask(PyObject *question, PyObject *tensor) {
+    PyObject *answer = PyObject_CallFunctionObjArgs(question, tensor, NULL);
+    int outcome = answer ? answer == Py_True : -1;
+    Py_XDECREF(answer);
+    return outcome;
+}
+
+static bool take_alarm(pack_cache *self) {
+    PyObject *latest = PyList_GetItem(self->alarms, 0), *seen = self->alarm_seen;
+    if (latest == seen) return false;
+    self->alarm_seen = Py_XNewRef(latest);
+    Py_XDECREF(seen);
+    return true;
+}
+
+static int has_same_contents(pack_cache *self, PyObject *object) {
+    if (self->check == WATCHED) {
+        int armed = ask(self->is_armed, object);
+        if (armed == 0) armed = ask(self->arm, object);
+        if (armed != 1) return armed;
+        if (!take_alarm(self)) return 1;
+    } else if (self->check == SAMPLED) {
+        int64_t version = version_of(object);
+        if (version < 0) return -1;
+        if (version != self->version || take_alarm(self)) return 0;
+    }
+    return digest_of(self) == self->digest;
+}
+
+static bool has_same_layout(const wk_tensor *a, const wk_tensor *b) {
+    if (a->data != b->data || a->rank != b->rank || memcmp(&a->element, &b->element, sizeof a->element) != 0)
+        return false;
+    for (int axis = 0; axis < a->rank; axis++)
+        if (a->sizes[axis] != b->sizes[axis] || a->strides[axis] != b->strides[axis]) return false;
+    return true;
+}
+
+int wk_pack_cache_for(PyObject *cache, PyObject *object, wk_argument *input) {
+    if (Py_TYPE(cache) != pack_cache_type)
+        return PyErr_SetString(PyExc_TypeError, "expected a PackCache"), -1;
     pack_cache *self = (pack_cache *)cache;
-    if (Py_TYPE(cache) != pack_cache_type || !self->owned || self->tensor != object) return false;
-    *input = (wk_argument){self->data, &self->packs};
+    if (self->tensor != object || self->check == CHANGED) return 0;
+    *input = (wk_argument){self->layout.data, &self->packs};
+    if (self->check == OWNED) return 1;
+    wk_tensor tensor;
+    if (!wk_is_tensor(object)) return 0;
+    if (!wk_tensor_peek(object, &tensor)) return -1;
+    if (!has_same_layout(&tensor, &self->layout)) return 0;
+    int same = has_same_contents(self, object);
+    if (same == 0) self->check = CHANGED;
+    return same;
+}
+
+static int choose_check(pack_cache *self) {
+    self->check = COMPARED;
+    if (self->bytes <= (size_t)SAMPLES * BLOCK_BYTES) return 1;
+    int armed = ask(self->arm, self->tensor);
+    if (armed < 0) return -1;
+    self->version = armed ? 0 : version_of(self->tensor);
+    if (self->version < 0)
+        PyErr_Clear();
+    else
+        self->check = armed ? WATCHED : SAMPLED;
+    return 1;
+}
+
+static bool describe(pack_cache *self) {
+    wk_tensor *layout = &self->layout;
+    if (!wk_tensor_peek(self->tensor, layout)) return false;
+    if (layout->rank > WK_MAX_RANK) return PyErr_SetString(PyExc_ValueError, "too many dimensions"), false;
+    for (int axis = 0; axis < layout->rank; axis++) {
+        self->sizes[axis] = layout->sizes[axis];
+        self->strides[axis] = layout->strides[axis];
+    }
+    layout->sizes = self->sizes;
+    layout->strides = self->strides;
+    self->bytes = layout->data ? wk_tensor_bytes(layout) : 0;
+    if (!self->alarms) return true;
+    if (choose_check(self) < 0) return false;
+    (void)take_alarm(self);
+    self->digest = digest_of(self);
     return true;
 }
 
 static PyObject *pack_cache_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
-    PyObject *object;
-    int versioned, owned = false;
-    wk_tensor tensor;
-    int64_t version = -1;
-    if (!PyArg_ParseTuple(arguments, "Op|p", &object, &versioned, &owned) || !wk_tensor_read(object, &tensor))
+    PyObject *object, *alarms = NULL, *is_armed = NULL, *arm = NULL;
+    if (!PyArg_ParseTuple(arguments, "O|(O!OO)", &object, &PyList_Type, &alarms, &is_armed, &arm))
         return NULL;
-    if (versioned && !read_version(object, &version)) return NULL;
     pack_cache *self = (pack_cache *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->packs.frozen = true;
-    self->tensor = owned ? Py_NewRef(object) : object;
-    self->owned = owned;
-    self->data = tensor.data;
-    self->version = version;
+    self->tensor = alarms ? object : Py_NewRef(object);
+    self->alarms = Py_XNewRef(alarms);
+    self->is_armed = Py_XNewRef(is_armed);
+    self->arm = Py_XNewRef(arm);
+    if (!describe(self)) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void pack_cache_dealloc(PyObject *object) {
     pack_cache *self = (pack_cache *)object;
     wk_pack_cache_clear(&self->packs);
-    if (self->owned) Py_DECREF(self->tensor);
+    if (!self->alarms) Py_DECREF(self->tensor);
+    Py_XDECREF(self->alarms);
+    Py_XDECREF(self->alarm_seen);
+    Py_XDECREF(self->is_armed);
+    Py_XDECREF(self->arm);
     wk_py_free_instance(object);
 }
 
 static PyObject *pack_cache_serves(PyObject *self, PyObject *object) {
-    wk_tensor tensor;
-    wk_pack_cache *packs;
-    int serves = wk_tensor_read(object, &tensor) ? wk_pack_cache_for(self, object, tensor.data, &packs) : -1;
+    wk_argument input;
+    int serves = wk_pack_cache_for(self, object, &input);
     return serves < 0 ? NULL : PyBool_FromLong(serves);
 }
 
+static PyObject *peek_through(PyObject *Py_UNUSED(module), PyObject *means) {
+    return wk_dlpack_peek_through(means) ? Py_NewRef(Py_None) : NULL;
+}
+
 int wk_py_add_pack_cache(PyObject *module) {
+    static PyMethodDef functions[] = {{"peek_through", peek_through, METH_O, NULL}, {0}};
     static PyMethodDef methods[] = {{"serves", pack_cache_serves, METH_O, NULL}, {NULL, NULL, 0, NULL}};
     static PyType_Slot slots[] = {{Py_tp_new, pack_cache_new},
                                   {Py_tp_dealloc, pack_cache_dealloc},
@@ -82,5 +196,6 @@ int wk_py_add_pack_cache(PyObject *module) {
     static PyType_Spec spec = {"wick._native.PackCache", sizeof(pack_cache), 0, Py_TPFLAGS_DEFAULT, slots};
     version_name = PyUnicode_InternFromString("_version");
     pack_cache_type = version_name ? (PyTypeObject *)PyType_FromSpec(&spec) : NULL;
-    return pack_cache_type ? PyModule_AddType(module, pack_cache_type) : -1;
+    if (!pack_cache_type || PyModule_AddType(module, pack_cache_type) < 0) return -1;
+    return PyModule_AddFunctions(module, functions);
 }

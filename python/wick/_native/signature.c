@@ -42,15 +42,6 @@ typedef struct {
     bool written;
 } span;
 
-static size_t tensor_bytes(const wk_tensor *tensor) {
-    int64_t last = 0;
-    for (int axis = 0; axis < tensor->rank; axis++) {
-        if (tensor->sizes[axis] == 0) return 0;
-        last += (tensor->sizes[axis] - 1) * tensor->strides[axis];
-    }
-    return (size_t)(last + 1) * (size_t)wk_element_size(tensor->element);
-}
-
 static int compare_starts(const void *first, const void *second) {
     const span *a = first, *b = second;
     return (a->start > b->start) - (a->start < b->start);
@@ -86,9 +77,9 @@ static bool read_spans(PyObject *arguments, PyObject *written, span *spans) {
         wk_tensor tensor;
         if (!flag) return false;
         if (!wk_is_tensor(object)) continue;
-        if (!wk_tensor_read(object, &tensor)) return false;
+        if (!wk_tensor_peek(object, &tensor)) return false;
         uintptr_t start = (uintptr_t)tensor.data;
-        spans[i] = (span){start, start + tensor_bytes(&tensor), flag == Py_True};
+        spans[i] = (span){start, start + wk_tensor_bytes(&tensor), flag == Py_True};
     }
     return true;
 }
@@ -144,12 +135,11 @@ static bool tensor_matches(const parameter *expected, const wk_tensor *tensor) {
 
 static int bind_tensor(const parameter *expected, PyObject *object, PyObject *cache, wk_argument *input) {
     wk_tensor tensor;
-    if (wk_pack_cache_owns(cache, object, input)) return 1;
+    if (cache != Py_None) return wk_pack_cache_for(cache, object, input);
     if (!wk_is_tensor(object)) return 0;
-    if (!wk_tensor_read(object, &tensor)) return -1;
-    if (!tensor_matches(expected, &tensor)) return 0;
+    if (!(expected->written ? wk_tensor_read : wk_tensor_peek)(object, &tensor)) return -1;
     *input = (wk_argument){.data = tensor.data};
-    return cache == Py_None ? 1 : wk_pack_cache_for(cache, object, tensor.data, &input->packs);
+    return tensor_matches(expected, &tensor);
 }
 
 size_t wk_signature_bytes(PyObject *object) {
@@ -206,7 +196,7 @@ static PyObject *signature_matches(PyObject *self, PyObject *arguments) {
 
 static bool describe_tensor(PyObject *example, parameter *result, int64_t **free_dimensions) {
     wk_tensor tensor;
-    if (!wk_tensor_read(example, &tensor)) return false;
+    if (!wk_tensor_peek(example, &tensor)) return false;
     if (tensor.rank > WK_MAX_RANK) return PyErr_SetString(PyExc_ValueError, "too many dimensions"), false;
     int64_t *sizes = *free_dimensions, *strides = sizes + tensor.rank;
     *free_dimensions = strides + tensor.rank;
@@ -218,7 +208,7 @@ static bool describe_tensor(PyObject *example, parameter *result, int64_t **free
     result->device_type = tensor.device_type;
     result->rank = tensor.rank;
     result->element = tensor.element;
-    result->bytes = tensor_bytes(&tensor);
+    result->bytes = wk_tensor_bytes(&tensor);
     result->sizes = sizes;
     result->strides = strides;
     if (tensor.data || result->bytes == 0) return true;

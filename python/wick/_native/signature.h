@@ -30,12 +30,8 @@ int wk_signature_bind(PyObject *object, PyObject *const *arguments, int count, P
 /* The same check for a tuple of arguments, as a bool; NULL with an exception. */
 PyObject *wk_signature_matches(PyObject *self, PyObject *arguments, PyObject *packs);
 
-/* Returns 1 and the cache inside a _native.PackCache if `object`, whose memory is at `data`, is still the
- * tensor that it was made for; else 0, or -1 with an exception. */
-int wk_pack_cache_for(PyObject *cache, PyObject *object, const void *data, wk_pack_cache **packs);
-
-/* Fills `input` and returns true if `cache` is a PackCache that owns `object`, which then needs no reading.
- */
-bool wk_pack_cache_owns(PyObject *cache, const PyObject *object, wk_argument *input);
+/* Returns 1, and fills `input`, if `object` is the tensor that a _native.PackCache was made for, with the
+ * same memory, layout and contents; else 0, or -1 with an exception. */
+int wk_pack_cache_for(PyObject *cache, PyObject *object, wk_argument *input);
 
 #endif

@@ -95,7 +95,7 @@ static bool declare_tensor(walk *self, PyObject *argument, PyObject *layout) {
     wk_tensor tensor;
     wk_dtype dtype;
     value *result = next_value(self);
-    if (!result || !wk_tensor_read(argument, &tensor)) return false;
+    if (!result || !wk_tensor_peek(argument, &tensor)) return false;
     if (tensor.rank > WK_MAX_RANK || !wk_element_dtype(tensor.element, &dtype))
         return refuse("a tensor that no program can take");
     wk_shape shape = {.rank = tensor.rank};

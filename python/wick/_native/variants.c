@@ -54,7 +54,7 @@ static bool spell(wk_key *key, const variants *self, const call *given, PyObject
             wk_key_add(key, number.integer);
         } else if (marked[i]) {
             wk_key_add(key, (int64_t)argument);
-        } else if (wk_tensor_read(argument, &tensor)) {
+        } else if (wk_tensor_peek(argument, &tensor)) {
             wk_key_append(key, tensor.sizes, tensor.rank);
             for (int axis = 0; axis < tensor.rank; axis++)
                 if (tensor.sizes[axis] > 1) wk_key_add(key, tensor.strides[axis]);
