@@ -272,7 +272,9 @@ static void run_benchmark(const benchmark *test, wk_target target) {
     test->build(test->variant);
     wk_arena arena = {0};
     int64_t start = wk_os_nanoseconds();
-    timing result = {{wk_loop_plan(&builder.loop, target, &arena), .addresses = builder.addresses}, INFINITY};
+    timing result = {
+        {wk_loop_plan(&builder.loop, target, wk_jit(target.isa), &arena), .addresses = builder.addresses},
+        INFINITY};
     double planning = (double)(wk_os_nanoseconds() - start);
     with_workspace(target, wk_loop_scratch(result.outcome.plan), time_plan, &result);
     double time = result.best_nanoseconds;

@@ -1,6 +1,7 @@
 /* Turns a schedule into a program's steps, and plans the memory of a run. */
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "jit/jit.h"
 #include "passes/rewrite.h"
 #include "runtime/debug.h"
 #include "runtime/step.h"
@@ -108,7 +109,8 @@ static void add_task(assembler *self, int t) {
     step->node.attributes = NULL;
     step->node.formula = NULL;
     if (node->formula)
-        step->formula = wk_formula_plan_of(node->formula, self->program->target.isa, &self->program->arena);
+        step->formula = wk_formula_plan_of(node->formula, self->program->target.isa,
+                                           wk_jit(self->program->target.isa), &self->program->arena);
     step->tag = node->op == WK_OP_require ? node->attributes[0] : -1;
     step->companions = task->companions;
     if (self->labels) step->label = label(self, task, task + task->companions);

@@ -2,6 +2,7 @@
  * the loops, one after the other. */
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "jit/jit.h"
 #include "runtime/step.h"
 #include <string.h>
 
@@ -51,7 +52,7 @@ static const wk_tiled_loop **plan_block(const struct wk_banded_loops *band, cons
     int64_t *advances = band->advances;
     for (int i = 0; i < band->loop_count; advances += band->place_counts[i++]) {
         wk_loop loop = wk_block_loop(&first[i], rows, advances, arena);
-        loops[i] = wk_loop_plan(&loop, (wk_target){isa, 1}, arena);
+        loops[i] = wk_loop_plan(&loop, (wk_target){isa, 1}, wk_jit(isa), arena);
         *needs = wk_scratch_max(*needs, wk_loop_scratch(loops[i]));
     }
     return loops;

@@ -1,5 +1,6 @@
 /* How each kind of task becomes a call. A kernel's places are its operands and then its result. */
 #include "base/numbers.h"
+#include "jit/jit.h"
 #include "passes/rewrite.h"
 #include "runtime/step.h"
 
@@ -12,7 +13,7 @@ static bool run_loop(const wk_step *step, const wk_call *call) {
 
 void wk_prepare_loop(wk_step *step, const wk_loop *loop, wk_target target, wk_arena *arena) {
     step->run = run_loop;
-    step->loop = wk_loop_plan(loop, target, arena);
+    step->loop = wk_loop_plan(loop, target, wk_jit(target.isa), arena);
     step->needs.scratch = wk_loop_scratch(step->loop);
 }
 

@@ -3,7 +3,7 @@
 #include "base/numbers.h"
 #include "base/team.h"
 #include "base/words.h"
-#include "jit/routine.h"
+#include "jit/jit.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
 #include "runtime/observe.h"

@@ -17,7 +17,7 @@ static int size_of(const wk_statement *s) {
 
 static int parts_of(const wk_statement *s) { return size_of(s) == 8 ? 2 : 1; }
 
-bool wk_jit_has(const wk_statement *s) {
+bool wk_can_lower(const wk_statement *s) {
     if (s->op == WK_OP_input || s->op == WK_OP_update) return true;
     if (s->op == WK_OP_gather) return wk_type_size(s->result) == 4;
     return is_reduction(s->op) ? s->op != WK_OP_prod && s->type == WK_F32 : wk_has_pointwise(s);

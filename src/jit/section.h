@@ -5,7 +5,7 @@
 #define WK_JIT_SECTION_H
 
 #include "jit/machine.h"
-#include "jit/routine.h"
+#include "loops/routine.h"
 
 typedef enum {
     WK_AT_ENTRY,  /* spreads the fixed scalars over vectors of the frame */
@@ -71,6 +71,7 @@ typedef int wk_function(wk_draft *draft, int x);
 /* The float32 function of vec_math.h, or NULL. */
 wk_function *wk_function_of(int op);
 
+bool wk_can_lower(const wk_statement *statement);
 void wk_lower(wk_draft *draft);
 
 /* Appends the instruction's code, and returns where it starts. */

@@ -131,7 +131,7 @@ static void run_routine(const wk_cursor *c, const wk_tile_routine *routine) {
         frame.columns = routine->by_rows ? c->tile.columns : wk_tile_count(c->tile);
         for (int i = 0; i < routine->source.port_count; i++)
             frame.ports[i] = find_port(c, &routine->ports[i], layer);
-        wk_routine_run(routine->code, &frame);
+        c->loop->generator->run(routine->code, &frame);
     }
 }
 

@@ -1,6 +1,6 @@
 /* A worker's position in a running loop, and what it does there. */
-#ifndef WK_CODEGEN_CURSOR_H
-#define WK_CODEGEN_CURSOR_H
+#ifndef WK_LOOPS_CURSOR_H
+#define WK_LOOPS_CURSOR_H
 
 #include "loops/tiled.h"
 

@@ -44,7 +44,7 @@ static void run_routine(const wk_activation *self, float *values, int64_t rows, 
                                      : loop->code.constants[port->index - loop->access_count];
         frame.ports[i].pitch = pitch * (int64_t)sizeof(float);
     }
-    wk_routine_run(routine->code, &frame);
+    loop->generator->run(routine->code, &frame);
 }
 
 typedef struct {
@@ -86,7 +86,8 @@ static void run_in_pieces(const wk_activation *self, float *values, int64_t rows
     }
 }
 
-const wk_formula_plan *wk_formula_plan_of(const wk_formula *formula, wk_isa isa, wk_arena *arena) {
+const wk_formula_plan *wk_formula_plan_of(const wk_formula *formula, wk_isa isa,
+                                          const wk_code_generator *generator, wk_arena *arena) {
     wk_formula_plan *plan = WK_NEW(arena, wk_formula_plan, 1);
     wk_instruction instructions[WK_MOST_TERMS + 1];
     wk_access accesses[MOST_ARRAYS + 1];
@@ -106,7 +107,7 @@ const wk_formula_plan *wk_formula_plan_of(const wk_formula *formula, wk_isa isa,
     accesses[loop.access_count] = (wk_access){WK_F32, {1}, 0};
     instructions[formula->term_count] =
         (wk_instruction){WK_OP_update, WK_F32, {formula->term_count - 1}, loop.access_count++, 0};
-    plan->loop = wk_loop_plan(&loop, (wk_target){isa, 1}, arena);
+    plan->loop = wk_loop_plan(&loop, (wk_target){isa, 1}, generator, arena);
     plan->operand_count = formula->operand_count;
     assert(plan->loop->scratch.per_worker <= SCRATCH_BYTES);
     const wk_tile_code *code = &plan->loop->code;

@@ -1,6 +1,6 @@
 /* The loop IR: element-wise ops, stores and reductions over one iteration space, in one pass over memory. */
-#ifndef WK_CODEGEN_LOOP_H
-#define WK_CODEGEN_LOOP_H
+#ifndef WK_LOOPS_LOOP_H
+#define WK_LOOPS_LOOP_H
 
 #include "base/arena.h"
 #include "base/shape.h"
@@ -53,10 +53,12 @@ typedef struct {
 } wk_loop_fault;
 
 typedef struct wk_tiled_loop wk_tiled_loop;
+typedef struct wk_code_generator wk_code_generator;
 
-/* Plans the loop, and finds or generates its machine code. The plan lives in `arena`, whose escape is set,
- * and keeps no pointer into `loop`. */
-const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, wk_arena *arena);
+/* Plans the loop, with machine code from `generator` unless that is NULL. The plan lives in `arena`, whose
+ * escape is set, and keeps no pointer into `loop`. */
+const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, const wk_code_generator *generator,
+                                  wk_arena *arena);
 wk_scratch wk_loop_scratch(const wk_tiled_loop *loop);
 /* Whether a run would use more than the calling thread. */
 bool wk_loop_is_parallel(const wk_tiled_loop *loop);

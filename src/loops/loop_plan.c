@@ -72,11 +72,11 @@ static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling, bool natively) {
     plan_body(plan, tiling, natively);
 }
 
-static bool find_code(const wk_tile_code *code, wk_arena *arena) {
+static bool find_code(const wk_tile_code *code, const wk_tiling *tiling) {
     for (const wk_tile_step *step = code->steps; step < code->steps + code->phase_starts[WK_PHASE_COUNT];
          step++) {
         if (step->kind != WK_STEP_ROUTINE) continue;
-        step->routine->code = wk_routine_get(&step->routine->source, arena);
+        step->routine->code = tiling->generator->get(&step->routine->source, tiling->arena);
         if (!step->routine->code) return false;
     }
     return true;
@@ -84,10 +84,9 @@ static bool find_code(const wk_tile_code *code, wk_arena *arena) {
 
 /* The tile decides the order of a sum, so it is the same whether or not the routines then get code. */
 static void plan_steps(wk_tiled_loop *plan, wk_tiling *tiling) {
-    bool natively =
-        wk_jit_exists(tiling->isa) && wk_shape_count(&tiling->loop->shape) >= SMALLEST_NATIVE_LOOP;
+    bool natively = tiling->generator && wk_shape_count(&tiling->loop->shape) >= SMALLEST_NATIVE_LOOP;
     plan_tile(plan, tiling, natively);
-    if (!natively || find_code(&plan->code, tiling->arena)) return;
+    if (!natively || find_code(&plan->code, tiling)) return;
     if (tiling->space->reduced)
         plan_body(plan, tiling, false);
     else
@@ -179,13 +178,16 @@ static void plan_scratch(wk_tiled_loop *plan) {
     plan->scratch.shared = plan->partials_at + partials * plan->totals_bytes;
 }
 
-const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, wk_arena *arena) {
+const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, const wk_code_generator *generator,
+                                  wk_arena *arena) {
     wk_tiled_loop *plan = WK_NEW(arena, wk_tiled_loop, 1);
     plan->isa = target.isa;
+    plan->generator = generator;
     plan->access_count = loop->access_count;
     wk_space *space = WK_NEW(arena, wk_space, 1);
     *space = wk_space_of(loop, arena);
-    wk_tiling tiling = {.loop = loop, .space = space, .isa = target.isa, .arena = arena};
+    wk_tiling tiling = {
+        .loop = loop, .space = space, .isa = target.isa, .generator = generator, .arena = arena};
     plan_steps(plan, &tiling);
     plan_grid(plan, &tiling);
     plan_tasks(plan, wk_shape_count(&loop->shape), target.threads);

@@ -62,11 +62,11 @@ static wk_statement computing(const wk_tile_node *node) {
     return statement_of(node->op, node->type, node->result_type);
 }
 
-static bool has_code(const wk_tile_node *node) {
+static bool has_code(const wk_tiling *tiling, const wk_tile_node *node) {
     wk_step_kind kind = node->step.kind;
     if (node->phase != WK_PHASE_TILE || kind == WK_STEP_IOTA || kind == WK_STEP_REQUIRE) return false;
     wk_statement statement = computing(node);
-    return wk_jit_has(&statement);
+    return tiling->generator->has(&statement);
 }
 
 static const bool *find_needed(const wk_tile_body *body, wk_arena *arena) {
@@ -85,7 +85,7 @@ void wk_tile_choose_native(const wk_tiling *tiling, wk_tile_body *body) {
     int row_totals = 0;
     for (wk_tile_node *node = body->nodes; node < body->nodes + body->node_count; node++) {
         if (is_transfer(node)) continue;
-        node->is_native = has_code(node) && !folds_dense_arrays(tiling, body, node) &&
+        node->is_native = has_code(tiling, node) && !folds_dense_arrays(tiling, body, node) &&
                           (!is_fold(node) || reaches(tiling, node, by_rows));
         if (node->is_native && is_fold(node) && tiling->folded & WK_COLUMNS) {
             row_totals += 1 + (node->step.kind == WK_STEP_SUM_AND_DOT);

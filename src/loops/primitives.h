@@ -3,8 +3,8 @@
  * Element-wise routines work on whole granules, so their arrays are padded to one; what they compute from
  * the padding is never used. A scalar operand is one granule of equal elements. A result may lie over an
  * operand of the same element size. Inside a loop a bool is a mask: an i32 that is 0 or -1. */
-#ifndef WK_CODEGEN_PRIMITIVES_H
-#define WK_CODEGEN_PRIMITIVES_H
+#ifndef WK_LOOPS_PRIMITIVES_H
+#define WK_LOOPS_PRIMITIVES_H
 
 #include "base/cpu.h"
 #include "base/dtype.h"

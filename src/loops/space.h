@@ -1,6 +1,6 @@
 /* A loop's iteration space, put in the order of its memory and cut into tiles. */
-#ifndef WK_CODEGEN_SPACE_H
-#define WK_CODEGEN_SPACE_H
+#ifndef WK_LOOPS_SPACE_H
+#define WK_LOOPS_SPACE_H
 
 #include "loops/primitives.h"
 

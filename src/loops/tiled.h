@@ -2,10 +2,10 @@
  *
  * A value is kept in a place: a slot of the worker's scratch, a constant of the plan, or, where an access is
  * dense, the array itself. A place holds a tile in row-major order without gaps, or one scalar. */
-#ifndef WK_CODEGEN_TILED_H
-#define WK_CODEGEN_TILED_H
+#ifndef WK_LOOPS_TILED_H
+#define WK_LOOPS_TILED_H
 
-#include "jit/routine.h"
+#include "loops/routine.h"
 #include "loops/space.h"
 
 #define WK_NONE (-1)
@@ -139,6 +139,7 @@ typedef struct {
  * totals, are consecutive. A group is cut into `chunks` by shape alone, and a task takes whole chunks. */
 struct wk_tiled_loop {
     wk_isa isa;
+    const wk_code_generator *generator;
     wk_tile_code code;
     int access_count, axis_count, reduction_count;
     const wk_tile_pitch *pitches; /* for each access */
@@ -163,6 +164,7 @@ typedef struct {
     wk_tile tile;
     unsigned folded;
     wk_isa isa;
+    const wk_code_generator *generator;
     wk_arena *arena;
 } wk_tiling;
 

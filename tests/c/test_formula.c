@@ -64,7 +64,7 @@ int main(void) {
             setenv("WICK_JIT", round % 2 ? "1" : "0", 1);
             wk_arena arena = {0};
             wk_formula formula = gated(ops[round / 2]);
-            const wk_formula_plan *plan = wk_formula_plan_of(&formula, isa, &arena);
+            const wk_formula_plan *plan = wk_formula_plan_of(&formula, isa, wk_jit(isa), &arena);
             for (int64_t columns = 1; columns < 600; columns += columns < 20 ? 1 : 53)
                 check_part(&formula, plan, isa,
                            (part){random_between(1, 7), columns, columns + random_between(0, 2)});

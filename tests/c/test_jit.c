@@ -18,7 +18,7 @@ static int routines_in(const wk_tiled_loop *plan) {
 
 static int count_routines(wk_isa isa) {
     wk_arena arena = {0};
-    int count = routines_in(wk_loop_plan(&builder.loop, (wk_target){isa, 1}, &arena));
+    int count = routines_in(wk_loop_plan(&builder.loop, (wk_target){isa, 1}, wk_jit(isa), &arena));
     wk_arena_free(&arena);
     return count;
 }
@@ -107,7 +107,7 @@ static void test_each_op(wk_isa isa) {
         for (wk_dtype dtype = 0; wk_ops[op].class == WK_POINTWISE && dtype < WK_DTYPE_COUNT; dtype++) {
             int type = dtype == WK_BOOL ? WK_MASK : (int)dtype;
             if (!(wk_ops[op].dtypes >> dtype & 1) ||
-                !wk_jit_has(&(wk_statement){.op = (int16_t)op, (int16_t)type, (int16_t)type}) ||
+                !wk_jit(isa)->has(&(wk_statement){.op = (int16_t)op, (int16_t)type, (int16_t)type}) ||
                 op == WK_OP_copy)
                 continue;
             start_op(op, dtype, wk_ops[op].flags & WK_COMPARES ? WK_BOOL : dtype, random_between(4000, 4016));
@@ -195,7 +195,7 @@ static void test_the_store_is_bounded(wk_isa isa) {
     float from[128] = {[127] = 2}, to[128];
     wk_arena kept = {0};
     start_numbered_chain(1 << 15, from, to);
-    loop_outcome first = {wk_loop_plan(&builder.loop, (wk_target){isa, 1}, &kept),
+    loop_outcome first = {wk_loop_plan(&builder.loop, (wk_target){isa, 1}, wk_jit(isa), &kept),
                           .addresses = builder.addresses};
     for (int number = 0; number < (int)(WK_CODE_LIMIT / 3 / 4096); number++) {
         start_numbered_chain(number, from, to);
@@ -241,8 +241,7 @@ int main(int argument_count, char **arguments) {
     wk_isa best = WK_PORTABLE;
     test_a_mistyped_setting();
     FOR_EACH_ISA(isa) {
-        if (!wk_jit_exists(isa) || (argument_count > 2 && strcmp(arguments[2], wk_isa_name(isa)) != 0))
-            continue;
+        if (!wk_jit(isa) || (argument_count > 2 && strcmp(arguments[2], wk_isa_name(isa)) != 0)) continue;
         test_each_op(isa);
         test_rows_of_every_length(isa);
         test_spills(isa);

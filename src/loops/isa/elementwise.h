@@ -1,6 +1,6 @@
 /* Defines element-wise routines from scalar expressions, in loops that the compiler vectorises. */
-#ifndef WK_CODEGEN_ISA_ELEMENTWISE_H
-#define WK_CODEGEN_ISA_ELEMENTWISE_H
+#ifndef WK_LOOPS_ISA_ELEMENTWISE_H
+#define WK_LOOPS_ISA_ELEMENTWISE_H
 
 #include "loops/primitives.h"
 

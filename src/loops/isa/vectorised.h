@@ -1,6 +1,6 @@
 /* Defines element-wise routines from functions on vectors, and divides integers on vectors. */
-#ifndef WK_CODEGEN_ISA_VECTORISED_H
-#define WK_CODEGEN_ISA_VECTORISED_H
+#ifndef WK_LOOPS_ISA_VECTORISED_H
+#define WK_LOOPS_ISA_VECTORISED_H
 
 #include "kernels/math/dvec_math.h"
 #include "loops/primitives.h"

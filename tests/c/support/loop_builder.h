@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "check.h"
+#include "jit/jit.h"
 #include "loops/loop.h"
 
 #define MOST_INSTRUCTIONS 1024
@@ -81,7 +82,8 @@ static inline void run_plan(const wk_workspace *workspace, void *context) {
 
 static inline loop_outcome run_loop(const loop_builder *builder, wk_target target) {
     wk_arena arena = {0};
-    loop_outcome outcome = {wk_loop_plan(&builder->loop, target, &arena), .addresses = builder->addresses};
+    loop_outcome outcome = {wk_loop_plan(&builder->loop, target, wk_jit(target.isa), &arena),
+                            .addresses = builder->addresses};
     outcome.parallel = wk_loop_is_parallel(outcome.plan);
     if (!outcome.parallel) target.threads = 1;
     with_workspace(target, wk_loop_scratch(outcome.plan), run_plan, &outcome);

@@ -1,11 +1,10 @@
-/* Machine code for element-wise ops, stores and reductions over rows of elements. The tile interpreter
- * defines its bits. Sizes, strides, addresses and constants all come with a run, so loops that differ in
- * those alone share their code. */
-#ifndef WK_JIT_ROUTINE_H
-#define WK_JIT_ROUTINE_H
+/* What a loop asks of a code generator: routines, which run element-wise ops, stores and reductions over rows
+ * of elements. The tile interpreter defines their bits. Sizes, strides, addresses and constants all come with
+ * a run, so loops that differ in those alone share their code. */
+#ifndef WK_LOOPS_ROUTINE_H
+#define WK_LOOPS_ROUTINE_H
 
-#include "base/arena.h"
-#include "base/cpu.h"
+#include "loops/loop.h"
 
 #define WK_MOST_PORTS 128
 /* Each keeps up to two vector registers to itself. */
@@ -56,22 +55,12 @@ typedef struct {
 
 typedef struct wk_routine wk_routine;
 
-/* Fails if WICK_JIT has a value that means nothing. */
-wk_status wk_jit_check_setting(wk_error *error);
-/* Whether the instruction set has an encoder. */
-bool wk_jit_exists(wk_isa isa);
-/* Looks at the op and the types. */
-bool wk_jit_has(const wk_statement *statement);
-
-/* The code, which lasts as long as `owner`, whose escape is set. NULL under WICK_JIT=0, if the routine is too
- * large for a frame, or if there is no executable memory for it. */
-const wk_routine *wk_routine_get(const wk_routine_source *source, wk_arena *owner);
-void wk_routine_run(const wk_routine *routine, wk_frame *frame);
-
-/* The memory of all routines. The store forgets the oldest ones beyond a quarter of the limit; those that an
- * arena owns stay, and at the limit no more are made. */
-#define WK_CODE_LIMIT ((size_t)64 << 20)
-size_t wk_code_bytes(void);
-void wk_code_store_clear(void);
+struct wk_code_generator {
+    /* Looks at the op and the types. */
+    bool (*has)(const wk_statement *statement);
+    /* The code, which lasts as long as `owner`, whose escape is set. With NULL, the loop is interpreted. */
+    const wk_routine *(*get)(const wk_routine_source *source, wk_arena *owner);
+    void (*run)(const wk_routine *routine, wk_frame *frame);
+};
 
 #endif

@@ -1,5 +1,6 @@
 /* The store of routines, which all programs share, and the way into their code. Each routine has pages of its
  * own, so none that may be running is ever made writable again. */
+#include "jit/jit.h"
 #include "base/counters.h"
 #include "base/error.h"
 #include "base/memo.h"
@@ -49,8 +50,6 @@ wk_status wk_jit_check_setting(wk_error *error) {
     return wk_fail(error, WK_BAD_ARGUMENT, "WICK_JIT: '%s' is neither 0 nor 1", value);
 }
 
-bool wk_jit_exists(wk_isa isa) { return encoder_of(isa) != NULL; }
-
 static bool is_switched_off(void) {
     const char *value = getenv("WICK_JIT");
     return value && strcmp(value, "0") == 0;
@@ -95,7 +94,7 @@ static wk_routine *make(const wk_routine_source *source) {
     return routine;
 }
 
-const wk_routine *wk_routine_get(const wk_routine_source *source, wk_arena *owner) {
+static const wk_routine *get_routine(const wk_routine_source *source, wk_arena *owner) {
     if (source->port_count > WK_MOST_PORTS || source->statement_count > INT16_MAX || is_switched_off())
         return NULL;
     void **owned = wk_arena_own(owner, release);
@@ -120,7 +119,7 @@ const wk_routine *wk_routine_get(const wk_routine_source *source, wk_arena *owne
     return *owned = routine;
 }
 
-void wk_routine_run(const wk_routine *routine, wk_frame *frame) {
+static void run_routine(const wk_routine *routine, wk_frame *frame) {
     enum { MOST_LANES = WK_COUNT_OF(frame->tail_lanes) };
     static const int32_t window[2 * MOST_LANES] = {-1, -1, -1, -1, -1, -1, -1, -1,
                                                    -1, -1, -1, -1, -1, -1, -1, -1};
@@ -129,6 +128,11 @@ void wk_routine_run(const wk_routine *routine, wk_frame *frame) {
     frame->tail_bits[1] = frame->tail_bits[0] >> routine->lanes / 2;
     if (frame->tail) memcpy(frame->tail_lanes, window + MOST_LANES - frame->tail, sizeof frame->tail_lanes);
     routine->code(frame, routine->pool);
+}
+
+const wk_code_generator *wk_jit(wk_isa isa) {
+    static const wk_code_generator generator = {wk_can_lower, get_routine, run_routine};
+    return encoder_of(isa) ? &generator : NULL;
 }
 
 size_t wk_code_bytes(void) { return all_bytes; }
