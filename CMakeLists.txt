@@ -74,7 +74,6 @@ function(add_isa_sources target)
   endforeach()
 endfunction()
 add_isa_sources(wick src/*/isa/*.c src/kernels/*/isa/*.c)
-set_source_files_properties(src/loops/isa/chain.c PROPERTIES COMPILE_OPTIONS -fno-jump-tables)
 
 include(GNUInstallDirs)
 install(TARGETS wick)

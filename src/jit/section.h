@@ -67,9 +67,9 @@ typedef struct {
 
 bool wk_has_pointwise(const wk_statement *statement);
 wk_elements wk_lower_pointwise(wk_draft *draft, const wk_statement *statement, const wk_elements *operands);
-typedef int wk_function(wk_draft *draft, int x);
-/* The float32 function of vec_math.h, or NULL. */
-wk_function *wk_function_of(int op);
+/* The ops of kernels/math/float_ops.h. */
+bool wk_is_float_op(int op);
+int wk_lower_float_op(wk_draft *draft, int op, int first, int second, int third);
 
 bool wk_can_lower(const wk_statement *statement);
 void wk_lower(wk_draft *draft);

@@ -1,15 +1,13 @@
-/* From nodes to steps: joins native nodes into routines and other cheap ops into chains, and keeps each value
- * in as few places as it can. */
+/* From nodes to steps: joins native nodes into routines, and keeps each value in as few places as it can. */
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "loops/tiled.h"
 #include <string.h>
 
 #define LARGEST_ELEMENT 8
-/* The most steps that a load moves ahead; each load that moves holds a slot for longer. */
-#define LONGEST_HOIST 8
-/* The same past native nodes, where a second routine would cost more than the slot. */
-#define LONGEST_NATIVE_HOIST 64
+/* The most native nodes that a load moves ahead of. It holds a slot for longer, but spares a second routine.
+ */
+#define LONGEST_HOIST 64
 
 typedef struct {
     bool live;        /* an effect depends on it */
@@ -17,8 +15,6 @@ typedef struct {
     bool silent;      /* it needs no step: a constant, or an access that is used where it lies */
     bool stored;      /* it needs a place; otherwise it lives in registers alone */
     bool pinned;      /* its place is never reused */
-    bool continues;   /* it extends the chain of the step before */
-    int carried;      /* the operand that the carry already holds, or WK_NONE */
     int last_use;     /* the last node that reads it */
     int routine;      /* where in the order its routine starts, or WK_NONE */
     int next_free;    /* the node whose slot follows this one's in a free list */
@@ -36,14 +32,13 @@ typedef struct {
     size_t *slots;
     wk_tile_step *steps;
     int step_count;
-    wk_link *next_link;
 } assigner;
 
 static void find_live_nodes(assigner *a) {
     for (int id = a->body->node_count; id-- > 0;) {
         const wk_tile_node *node = &a->body->nodes[id];
         node_state *state = &a->states[id];
-        a->places[id] = state->carried = state->routine = WK_NONE;
+        a->places[id] = state->routine = WK_NONE;
         state->live |= !wk_node_has_value(node);
         for (int i = 0; state->live && i < node->operand_count; i++) {
             node_state *operand = &a->states[node->step.operands[i]];
@@ -117,16 +112,13 @@ static bool is_in_routine(const wk_tile_node *node) {
     return node->is_native && node->step.kind != WK_STEP_LOAD;
 }
 
-/* Appends a step. One without operands goes ahead of the chain or routine before it, which can then go on. */
+/* Appends a step. One without operands goes ahead of the routine before it, which can then go on. */
 static void append_in_order(assigner *a, int id) {
     const wk_tile_node *nodes = a->body->nodes;
     int position = a->order_count++;
     for (int moved = 0; position > 0 && !nodes[id].operand_count; position--, moved++) {
         const wk_tile_node *previous = &nodes[a->order[position - 1]];
-        int limit = is_in_routine(previous)                ? LONGEST_NATIVE_HOIST
-                    : previous->step.kind == WK_STEP_CHAIN ? LONGEST_HOIST
-                                                           : 0;
-        if (moved >= limit || previous->phase != nodes[id].phase) break;
+        if (moved == LONGEST_HOIST || !is_in_routine(previous) || previous->phase != nodes[id].phase) break;
         a->order[position] = a->order[position - 1];
     }
     a->order[position] = id;
@@ -143,21 +135,12 @@ static void order_by_phase(assigner *a) {
     }
 }
 
-static bool is_square(const wk_tile_node *node) {
-    return node->step.kind == WK_STEP_CHAIN && node->op == WK_OP_mul &&
-           node->step.operands[0] == node->step.operands[1];
-}
-
-static bool is_link(const wk_tile_node *node) { return node->step.kind == WK_STEP_CHAIN && !node->is_native; }
-
 /* Decides which operands come from registers, and so which values need a place and until when. */
-static void find_chains(assigner *a) {
+static void find_routines(assigner *a) {
     for (int position = 0; position < a->order_count; position++) {
         int id = a->order[position], previous = position ? a->order[position - 1] : WK_NONE;
         const wk_tile_node *nodes = a->body->nodes, *node = &nodes[id];
         node_state *state = &a->states[id];
-        state->continues = previous != WK_NONE && is_link(node) && is_link(&nodes[previous]) &&
-                           nodes[previous].phase == node->phase;
         if (is_in_routine(node))
             state->routine = previous != WK_NONE && is_in_routine(&nodes[previous])
                                  ? a->states[previous].routine
@@ -167,13 +150,9 @@ static void find_chains(assigner *a) {
             if (is_in_routine(node) && nodes[value].is_native &&
                 (!is_in_routine(&nodes[value]) || a->states[value].routine == state->routine))
                 continue;
-            if (state->continues && value == previous && (state->carried == WK_NONE || is_square(node))) {
-                state->carried = i;
-                continue;
-            }
             a->states[value].stored = true;
             a->states[value].last_use = id;
-            a->states[value].pinned |= nodes[value].phase != WK_PHASE_TILE;
+            a->states[value].pinned |= nodes[value].phase != node->phase || wk_phase_is_scalar(node->phase);
         }
     }
 }
@@ -190,7 +169,7 @@ static void release_operands(assigner *a, int id) {
     }
 }
 
-/* Only the last phase frees slots, so no value that outlives a tile gets a used one. */
+/* A plane may take a slot that its own phase has freed; no step that runs more often comes before it. */
 static void take_slot(assigner *a, int id) {
     const wk_tile_node *node = &a->body->nodes[id];
     node_state *state = &a->states[id];
@@ -205,52 +184,6 @@ static void take_slot(assigner *a, int id) {
     a->code.footprint += scalar ? 0 : node->step.size;
     a->places[id] = a->tiling->loop->access_count + a->code.constant_count + a->code.slot_count;
     a->slots[a->code.slot_count++] = reserve(a, scalar ? 1 : wk_tile_count(a->tiling->tile), node->step.size);
-}
-
-/* Joins a chain's last two links if they multiply and then add or subtract, and nothing else needs the
- * product. */
-static void join_mul_add(assigner *a) {
-    wk_link *add = a->next_link - 1, *mul = add - 1;
-    bool subtracts = add->code >= WK_LINK_CODE(WK_OP_sub, 0, 0);
-    int mul_scalar = mul->code - WK_LINK_CODE(WK_OP_mul, 0, 0),
-        add_scalar = add->code - WK_LINK_CODE(subtracts ? WK_OP_sub : WK_OP_add, 0, 0);
-    if ((mul_scalar | add_scalar) & ~1 || mul->flags & WK_LINK_STORES) return;
-    mul->code = WK_LINK_CODE(subtracts ? WK_OP_mul_sub : WK_OP_mul_add, 0, mul_scalar + 2 * add_scalar);
-    mul->flags |= add->flags;
-    mul->operands[1] = add->operands[0];
-    mul->destination = add->destination;
-    a->next_link--;
-}
-
-static void emit_link(assigner *a, int id) {
-    const wk_tile_node *node = &a->body->nodes[id];
-    const node_state *state = &a->states[id];
-    wk_link *link = a->next_link++;
-    if (state->continues)
-        link[-1].flags &= ~(unsigned)WK_LINK_ENDS;
-    else
-        a->steps[a->step_count++] = (wk_tile_step){WK_STEP_CHAIN, .links = link};
-
-    *link =
-        (wk_link){.flags = WK_LINK_ENDS | (state->stored ? WK_LINK_STORES : 0), .destination = a->places[id]};
-    int carried = state->carried;
-    if (carried == WK_NONE) {
-        carried = node->operand_count > 1 && (node->step.scalars & 3) == 1;
-        link->flags |= node->step.scalars >> carried & 1 ? WK_LINK_SPLATS : WK_LINK_LOADS;
-        link->source = a->places[node->step.operands[carried]];
-    }
-    bool commutes = node->op == WK_OP_fma || (node->op < WK_OP_COUNT && wk_ops[node->op].flags & WK_COMMUTES);
-    link->code = WK_LINK_CODE(node->op,
-                              is_square(node)            ? WK_BOTH_CARRIED
-                              : commutes && carried == 1 ? 0
-                                                         : carried,
-                              0);
-    for (int i = 0, count = 0; i < node->operand_count && !is_square(node); i++) {
-        if (i == carried) continue;
-        link->code += (int)(node->step.scalars >> i & 1) << count;
-        link->operands[count++] = a->places[node->step.operands[i]];
-    }
-    if (state->carried != WK_NONE) join_mul_add(a);
 }
 
 static void emit_step(assigner *a, int id) {
@@ -280,8 +213,6 @@ static void emit(assigner *a) {
         take_slot(a, id);
         if (is_in_routine(node))
             emit_routine(a, position);
-        else if (is_link(node))
-            emit_link(a, id);
         else
             emit_step(a, id);
         for (int phase = (int)node->phase; phase < WK_PHASE_COUNT; phase++)
@@ -303,11 +234,10 @@ wk_tile_code wk_tile_assign(const wk_tiling *tiling, const wk_tile_body *body) {
     bind_dense_accesses(&a);
     place_constants(&a);
     order_by_phase(&a);
-    find_chains(&a);
+    find_routines(&a);
 
     a.code.slots = a.slots = WK_NEW(arena, size_t, a.order_count);
     a.code.steps = a.steps = WK_NEW(arena, wk_tile_step, a.order_count);
-    a.next_link = WK_NEW(arena, wk_link, a.order_count);
     emit(&a);
     return a.code;
 }

@@ -141,7 +141,6 @@ static void run_step(wk_cursor *c, const wk_tile_step *step, wk_tile tile, bool 
     wk_tile_pitch dense = dense_pitch(tile), source = step->scalars ? no_pitch : dense;
     switch (step->kind) {
     case WK_STEP_ROUTINE: run_routine(c, step->routine); break;
-    case WK_STEP_CHAIN: wk_chains(loop->isa)->run(step->links, places, wk_tile_count(tile)); break;
     case WK_STEP_GATHER: gather(c, step, wk_tile_count(tile)); break;
     case WK_STEP_POINTWISE: {
         const void *operands[3] = {places[step->operands[0]], places[step->operands[1]],

@@ -3,8 +3,7 @@
 #include "base/numbers.h"
 #include "loops/tiled.h"
 
-/* In elements. The largest hides the cost of starting a tile; the smallest still fills a chain's registers.
- */
+/* In elements. The largest hides the cost of starting a tile; the smallest still repays a step's call. */
 #define LARGEST_TILE 4096
 #define SMALLEST_TILE 128
 /* The part of the L1 cache that a tile's values may take. */
@@ -57,7 +56,10 @@ static void plan_body(wk_tiled_loop *plan, wk_tiling *tiling, bool natively) {
 
 /* How many slots the body needs depends a little on the tile, so a first plan sizes the second. */
 static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling, bool natively) {
-    int block = wk_chains(tiling->isa)->block;
+    /* In elements: multiples of these suit a routine's unrolled vectors. */
+    static const int blocks[WK_ISA_COUNT] = {
+        [WK_PORTABLE] = 48, [WK_AVX2] = 96, [WK_AVX512] = 256, [WK_NEON] = 64};
+    int block = blocks[tiling->isa];
     tiling->tile = wk_space_tile(tiling->space, LARGEST_TILE, block, natively);
     plan_body(plan, tiling, natively);
     int64_t fitting = wk_max(SMALLEST_TILE, CACHE_BYTES / bytes_per_element(&plan->code));

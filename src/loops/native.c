@@ -146,6 +146,10 @@ static void add_fold(writer *w, wk_statement statement, int reduction) {
         (wk_tile_port){WK_PORT_TOTALS, reduction, w->body->reductions[reduction].total_size, false});
 }
 
+static bool is_infinity(const wk_tile_node *node) {
+    return node->step.kind == WK_STEP_CONSTANT && node->step.immediate == 0x7f800000;
+}
+
 static void add_node(writer *w, int id) {
     const wk_tile_node *node = &w->body->nodes[id];
     const wk_tile_step *step = &node->step;
@@ -155,7 +159,11 @@ static void add_node(writer *w, int id) {
         return;
     }
     wk_statement statement = computing(node);
-    for (int i = 0; i < node->operand_count; i++) statement.operands[i] = value_of(w, step->operands[i]);
+    bool is_relu =
+        node->op == WK_OP_clamp && node->type == WK_F32 && is_infinity(&w->body->nodes[step->operands[2]]);
+    if (is_relu) statement.op = WK_OP_at_least;
+    for (int i = 0; i < node->operand_count - is_relu; i++)
+        statement.operands[i] = value_of(w, step->operands[i]);
     if (step->kind == WK_STEP_SUM_AND_DOT) {
         statement.op = WK_OP_dot;
         add_fold(w, statement, step->reductions[1]);

@@ -23,7 +23,7 @@ typedef void wk_pointwise(void *result, const void *const operands[3], unsigned 
 /* What an element's index is masked with to read an operand: a scalar is always read from its start. */
 static inline int64_t wk_index_mask(unsigned scalars, int operand) { return scalars >> operand & 1 ? 0 : -1; }
 
-/* Indexed by the dtype that the op computes in. NULL where a chain or another table has the op. */
+/* Indexed by the dtype that the op computes in. NULL where another table has the op. */
 typedef struct {
     wk_pointwise *of[WK_OP_COUNT][WK_DTYPE_COUNT];
 } wk_arithmetic_table;
@@ -84,40 +84,5 @@ typedef struct {
     wk_paired_fold *pair_each_row, *pair_each_column;
 } wk_fold_table;
 WK_DECLARE_PER_ISA(wk_fold_table, wk_reductions)
-
-/* A chain is a run of cheap ops on 32-bit elements. It takes a few vectors at a time through all its links,
- * with the latest value, the carry, in registers. */
-typedef struct {
-    int code;        /* from WK_LINK_CODE */
-    unsigned flags;  /* WK_LINK_ bits */
-    int operands[2]; /* the places of those other than the carry */
-    int source, destination;
-} wk_link;
-
-enum {
-    WK_LINK_LOADS = 1,  /* before the op, the carry is loaded from the tile at `source` */
-    WK_LINK_SPLATS = 2, /* or from the scalar there */
-    WK_LINK_STORES = 4, /* after it, the carry is stored to `destination` */
-    WK_LINK_ENDS = 8,   /* the chain's last link, which also stores */
-};
-
-/* `carried` is the operand that the carry stands for; where the first two commute, it is not the second.
- * Bit i of `scalars` is set if operands[i] is a scalar. */
-#define WK_LINK_CODE(op, carried, scalars) ((op) * 12 + (carried) * 4 + (scalars))
-/* For `carried` in mul: the carry is squared. */
-#define WK_BOTH_CARRIED 2
-
-/* Ops that only chains have; each is a cheaper way to the bits of some of the IR's. */
-#define WK_OP_mul_add ((wk_op)WK_OP_COUNT)        /* x * y + z */
-#define WK_OP_outside ((wk_op)(WK_OP_COUNT + 1))  /* x <= y or z <= x, for scalars y and z */
-#define WK_OP_within ((wk_op)(WK_OP_COUNT + 2))   /* y <= x and x <= z, likewise */
-#define WK_OP_mul_sub ((wk_op)(WK_OP_COUNT + 3))  /* x * y - z */
-#define WK_OP_at_least ((wk_op)(WK_OP_COUNT + 4)) /* clamp(x, y, infinity), for a scalar y */
-
-typedef struct {
-    void (*run)(const wk_link *links, char *const *places, int64_t count);
-    int block; /* counts that are multiples of this run fastest */
-} wk_chain_runner;
-WK_DECLARE_PER_ISA(wk_chain_runner, wk_chains)
 
 #endif

@@ -26,7 +26,6 @@ typedef enum {
     WK_STEP_IOTA,
     WK_STEP_POINTWISE,
     WK_STEP_GATHER,
-    WK_STEP_CHAIN,
     WK_STEP_ROUTINE,
     WK_STEP_STORE, /* this and the rest have no value */
     WK_STEP_REQUIRE,
@@ -57,7 +56,6 @@ typedef struct {
     union {
         wk_pointwise *pointwise;
         wk_move *move;
-        const wk_link *links;
         wk_tile_routine *routine;
         uint64_t immediate; /* a constant's bits, or an iota's first element */
         int reductions[2];  /* one, or a sum and a dot */
@@ -68,7 +66,7 @@ typedef struct {
     };
 } wk_tile_step;
 
-/* One value or effect of the body. A chain's node is a single op; assignment joins them. */
+/* One value or effect of the body. */
 typedef struct {
     wk_tile_step step;
     wk_op op; /* of an element-wise node or a reduction */
@@ -173,7 +171,7 @@ void wk_tile_choose_native(const wk_tiling *tiling, wk_tile_body *body);
 /* The routine, without its code, for these nodes. `places` has each node's, or WK_NONE. */
 wk_tile_routine *wk_tile_write_routine(const wk_tiling *tiling, const wk_tile_body *body, const int *places,
                                        const int *ids, int count);
-/* Orders the nodes, joins chains and routines, and gives each value a place. */
+/* Orders the nodes, joins routines, and gives each value a place. */
 wk_tile_code wk_tile_assign(const wk_tiling *tiling, const wk_tile_body *body);
 
 static inline bool wk_phase_is_scalar(wk_phase phase) { return phase <= WK_PHASE_SCALAR; }

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { CHAIN_COST = 1, MEMORY_COST = 3, PLAIN_COST = 4, MATH_COST = 16, LIBM_COST = 256 };
+enum { SIMPLE_COST = 1, MEMORY_COST = 3, PLAIN_COST = 4, MATH_COST = 16, LIBM_COST = 256 };
 
 typedef struct {
     const wk_tiling *tiling;
@@ -49,8 +49,7 @@ static int as_tile(translator *t, int value) {
 
 /* One op between widenings from `type` and a cast back to it needs none of the three. WK_NONE otherwise. */
 static int add_narrow_op(translator *t, const wk_tile_node *wide, int type) {
-    bool is_op = wide->step.kind == WK_STEP_POINTWISE || wide->step.kind == WK_STEP_CHAIN;
-    if (!is_op || wide->op >= WK_OP_COUNT || type == WK_MASK) return WK_NONE;
+    if (wide->step.kind != WK_STEP_POINTWISE || type == WK_MASK) return WK_NONE;
     wk_tile_step step = {WK_STEP_POINTWISE, .size = wk_type_size(type)};
     step.pointwise = wk_narrow_arithmetic(t->tiling->isa)->of[wide->op][type];
     for (int i = 0; step.pointwise && i < 2; i++) {
@@ -60,7 +59,7 @@ static int add_narrow_op(translator *t, const wk_tile_node *wide, int type) {
         step.operands[i] = cast->step.operands[0];
     }
     if (!step.pointwise) return WK_NONE;
-    return add(t, (wk_tile_node){step, wide->op, 2, CHAIN_COST, .type = type, .result_type = type});
+    return add(t, (wk_tile_node){step, wide->op, 2, SIMPLE_COST, .type = type, .result_type = type});
 }
 
 static int add_direct_cast(translator *t, int value, int from, int to) {
@@ -147,50 +146,10 @@ static void add_store(translator *t, int access, int value) {
     add(t, (wk_tile_node){step, .operand_count = 1, .cost = MEMORY_COST});
 }
 
-static bool is_chained(wk_op op, int type) {
-    switch (op) {
-    case WK_OP_not:
-    case WK_OP_and:
-    case WK_OP_or:
-    case WK_OP_xor:
-    case WK_OP_select: return wk_type_size(type) == 4;
-    default: return type == WK_F32;
-    }
-}
-
-/* `scalars` says which side of the comparison is the bound. */
-static bool is_bound_test(const wk_tile_node *node, unsigned scalars) {
-    return node->step.kind == WK_STEP_CHAIN && node->op == WK_OP_le && node->step.scalars == scalars;
-}
-
-/* Makes one link of two tests of a value against scalar bounds, as the gradients of clamps have them. */
-static void join_bound_tests(const translator *t, wk_tile_node *node) {
-    if (node->op != WK_OP_or && node->op != WK_OP_and) return;
-    int *operands = node->step.operands, flipped = is_bound_test(&t->body.nodes[operands[0]], 1);
-    const wk_tile_node *below = &t->body.nodes[operands[flipped]],
-                       *above = &t->body.nodes[operands[!flipped]];
-    if (!is_bound_test(below, 2) || !is_bound_test(above, 1) ||
-        below->step.operands[0] != above->step.operands[1])
-        return;
-    bool outside = node->op == WK_OP_or;
-    node->op = outside ? WK_OP_outside : WK_OP_within;
-    node->operand_count = 3;
-    operands[0] = below->step.operands[0];
-    operands[outside ? 1 : 2] = below->step.operands[1];
-    operands[outside ? 2 : 1] = above->step.operands[0];
-}
-
-/* A ReLU needs half of a clamp's work. */
-static void drop_infinite_bound(const translator *t, wk_tile_node *node) {
-    const uint64_t infinity = 0x7f800000;
-    if (node->op != WK_OP_clamp) return;
-    const wk_tile_node *nodes = t->body.nodes, *high = &nodes[node->step.operands[2]];
-    if (high->step.kind != WK_STEP_CONSTANT || high->step.immediate != infinity ||
-        wk_phase_is_scalar(nodes[node->step.operands[0]].phase) ||
-        !wk_phase_is_scalar(nodes[node->step.operands[1]].phase))
-        return;
-    node->op = WK_OP_at_least;
-    node->operand_count = 2;
+static int cost_of(wk_op op, int type, bool is_vectorised) {
+    if (type == WK_F32 && (op == WK_OP_div || op == WK_OP_sqrt)) return 2 * PLAIN_COST;
+    if (wk_ops[op].flags & WK_COSTLY) return is_vectorised ? MATH_COST : LIBM_COST;
+    return (type == WK_F32 && op != WK_OP_hardswish) || type == WK_MASK ? SIMPLE_COST : PLAIN_COST;
 }
 
 static int add_pointwise(translator *t, const wk_instruction *instruction) {
@@ -206,20 +165,12 @@ static int add_pointwise(translator *t, const wk_instruction *instruction) {
         node.step.operands[i ^ reversed] = t->values[instruction->operands[i]];
 
     wk_isa isa = t->tiling->isa;
-    bool costly = wk_ops[op].flags & WK_COSTLY;
-    if (op == WK_OP_philox || (type == WK_F32 && wk_math(isa)->of[op])) {
-        node.step.pointwise = op == WK_OP_philox ? wk_generators(isa)->philox : wk_math(isa)->of[op];
-        node.cost = costly ? MATH_COST : PLAIN_COST;
-        return add(t, node);
-    }
-    node.step.pointwise = wk_arithmetic(isa)->of[op][type == WK_MASK ? WK_I32 : type];
-    node.cost = costly ? LIBM_COST : PLAIN_COST;
-    if (!node.step.pointwise && is_chained(op, type)) {
-        node.step.kind = WK_STEP_CHAIN;
-        node.cost = costly || op == WK_OP_div ? 2 * PLAIN_COST : CHAIN_COST;
-        join_bound_tests(t, &node);
-        drop_infinite_bound(t, &node);
-    }
+    wk_pointwise *vectorised = op == WK_OP_philox ? wk_generators(isa)->philox
+                               : type == WK_F32   ? wk_math(isa)->of[op]
+                                                  : NULL;
+    node.step.pointwise =
+        vectorised ? vectorised : wk_arithmetic(isa)->of[op][type == WK_MASK ? WK_I32 : type];
+    node.cost = cost_of(op, type, vectorised);
     return add(t, node);
 }
 

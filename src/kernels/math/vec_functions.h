@@ -1,14 +1,83 @@
-/* More float32 functions on vectors, beside those of vec_math.h. The polynomials are Chebyshev fits. */
+/* The float32 functions that only the interpreter has. The polynomials of sine and cosine are minimax fits,
+ * and the others Chebyshev fits. */
 #ifndef WK_KERNELS_VEC_FUNCTIONS_H
 #define WK_KERNELS_VEC_FUNCTIONS_H
 
 #include "kernels/math/vec_math.h"
 
+/* clang-format off */
+#define WK_INTERPRETED_FLOAT_OPS(UNARY, BINARY) \
+    UNARY(exp2) UNARY(log2) UNARY(log10) UNARY(sin) UNARY(cos) UNARY(erfc) BINARY(pow) BINARY(rem) BINARY(atan2)
+/* clang-format on */
+
 #define PI 3.141592653589793
+#define LN2 0.6931471805599453
+
+/* x - n pi / 2. The first part of pi / 2 has 33 bits, so its product with n < 2^20 is exact. */
+WK_INLINE dvec reduce_by_half_pi(dvec x, dvec n) {
+    return x - n * 0x1.921fb544p0 - n * 0x1.0b4611a626331p-34;
+}
+
+/* sin(x + quarter_turns * pi / 2) for 0 <= x < 2^17. */
+WK_INLINE vec shifted_sin(vec x, unsigned quarter_turns) {
+    static const float odd[] = {-0.166666552f, 0.00833218824f, -0.00019517995f};
+    static const float even[] = {1, -0.5f, 0.0416666456f, -0.00138873013f, 2.4430663e-05f};
+    vec shifted = vec_fma(x, vec_splat(0.636619772f), vec_splat(ROUNDER)), n = shifted - ROUNDER;
+    vec r = vec_narrow(reduce_by_half_pi(dvec_low(x), dvec_low(n)),
+                       reduce_by_half_pi(dvec_high(x), dvec_high(n)));
+    vec square = r * r, sine = vec_fma(polynomial(square, odd, WK_COUNT_OF(odd)), square * r, r);
+    uvec quadrant = (uvec)shifted + quarter_turns;
+    vec value = vec_select((quadrant & 1) == 0, sine, polynomial(square, even, WK_COUNT_OF(even)));
+    return (vec)((uvec)value ^ ((quadrant & 2) << 30));
+}
+
+/* `result`, but libm's value where x is too large for shifted_sin. */
+WK_INLINE vec with_huge_angles(vec result, vec x, double (*function)(double)) {
+    ivec huge = vec_abs(x) >= 0x1p17f;
+    if (__builtin_expect(!vec_any(huge), 1)) return result;
+    for (int i = 0; i < LANES; i++) result[i] = huge[i] ? (float)function(x[i]) : result[i];
+    return result;
+}
+
+WK_INLINE vec vec_sin(vec x) {
+    return with_huge_angles((vec)((uvec)shifted_sin(vec_abs(x), 0) ^ ((uvec)x & SIGN_BIT)), x, sin);
+}
+
+WK_INLINE vec vec_cos(vec x) { return with_huge_angles(shifted_sin(vec_abs(x), 1), x, cos); }
+
+/* log(2^exponent (1 + f)) to 34 bits, by the series of 2 atanh(f / (2 + f)). */
+WK_INLINE dvec precise_log(dvec f, dvec exponent) {
+    dvec s = f / (f + 2), square = s * s, sum = {0};
+    WK_UNROLL for (int power = 11; power > 0; power -= 2) sum =
+        dvec_fma(sum, square, (dvec){0} + 2.0 / power);
+    return dvec_fma(sum, s, exponent * LN2);
+}
+
+/* x^y for a positive, finite x. */
+WK_INLINE vec positive_pow(vec x, vec y) {
+    vec exponent, f = split_exponent(x, &exponent);
+    dvec low = precise_log(dvec_low(f), dvec_low(exponent)) * dvec_low(y);
+    dvec high = precise_log(dvec_high(f), dvec_high(exponent)) * dvec_high(y);
+    vec rough = vec_narrow(low, high),
+        shifted = vec_fma(vec_between(rough, -104, 90), vec_splat(LOG2_E), vec_splat(ROUNDER));
+    vec n = shifted - ROUNDER, r = vec_narrow(low - dvec_low(n) * LN2, high - dvec_high(n) * LN2);
+    return scaled_exp(vec_between(r, -0.5f, 0.5f), shifted, rough, -104);
+}
+
+/* With the special values of C's pow. */
+WK_INLINE vec vec_pow(vec x, vec y) {
+    vec magnitude = vec_abs(x), result = positive_pow(magnitude, y);
+    ivec extreme = (magnitude == 0) | (magnitude == INFINITY);
+    result = vec_select(extreme, vec_keep((magnitude == 0) ^ (y > 0), vec_splat(INFINITY)), result);
+    ivec whole = vec_round(y) == y, odd = whole & (vec_round(y * 0.5f) * 2 != y);
+    ivec undefined = ((x < 0) & ~extreme & ~whole) | vec_is_nan(x) | vec_is_nan(y);
+    result = vec_with_sign(vec_select(magnitude == 1, magnitude, result), vec_keep(odd, x));
+    return vec_select((y == 0) | (x == 1), vec_splat(1), (vec)((ivec)result | undefined));
+}
 
 WK_INLINE vec vec_exp2(vec x) {
     vec bounded = vec_between(x, -151, 129), shifted = bounded + ROUNDER;
-    return scaled_exp((bounded - (shifted - ROUNDER)) * (float)LN2, shifted, x > -151);
+    return scaled_exp((bounded - (shifted - ROUNDER)) * (float)LN2, shifted, x, -151);
 }
 
 /* The logarithm in the base whose log 2 is high + low. `high` is short, so its product with an exponent is
@@ -18,8 +87,7 @@ WK_INLINE vec log_in_base(vec x, float high, float low, float per_nat) {
     vec exponent, f = split_exponent(x, &exponent), s = f / (f + 2), square = s * s;
     vec rest = s * vec_fma(polynomial(square, terms, WK_COUNT_OF(terms)), square, -f);
     vec small = vec_fma(f + rest, vec_splat(per_nat), exponent * low);
-    vec result = vec_select(x < INFINITY, vec_fma(exponent, vec_splat(high), small), x);
-    return vec_select(x == 0, vec_splat(-INFINITY), (vec)((ivec)result | (x < 0)));
+    return with_special_logarithms(x, vec_fma(exponent, vec_splat(high), small));
 }
 
 WK_INLINE vec vec_log2(vec x) { return log_in_base(x, 1, 0, LOG2_E); }

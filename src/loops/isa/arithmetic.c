@@ -1,4 +1,5 @@
-/* The ops that are in neither a chain nor the float32 math: integers, float64, and selects of other sizes. */
+/* The ops that math.c lacks: integers, float64, selects, and the float32 functions that take an element at a
+ * time. */
 #include "kernels/math/transcendental.h"
 #include "loops/isa/elementwise.h"
 #include "loops/isa/vectorised.h"
@@ -47,6 +48,10 @@ static uint64_t common_divisor(int64_t x, int64_t y) {
     ORDERING(type)                                                                                           \
     UNARY(neg, type, -(Unsigned)x)                                                                           \
     UNARY(abs, type, x < 0 ? -(Unsigned)x : (Unsigned)x)                                                     \
+    UNARY(not, type, ~x)                                                                                     \
+    BINARY(and, type, x &y)                                                                                  \
+    BINARY(or, type, x | y)                                                                                  \
+    BINARY(xor, type, x ^ y)                                                                                 \
     BINARY(add, type, (Unsigned)x + (Unsigned)y)                                                             \
     BINARY(sub, type, (Unsigned)x - (Unsigned)y)                                                             \
     BINARY(mul, type, (Unsigned)x *(Unsigned)y)                                                              \
@@ -64,13 +69,10 @@ WK_VECTORISED(div_i64, 2, int64_t, WIDE_LANES, wide_quotient(x, y))
 WK_VECTORISED(rem_i32, 2, int32_t, LANES, ((uvec)x - (uvec)narrow_quotient(x, y) * (uvec)y) & (uvec)(y != 0))
 WK_VECTORISED(rem_i64, 2, int64_t, WIDE_LANES,
               ((qvec)x - (qvec)wide_quotient(x, y) * (qvec)y) & (qvec)(y != 0))
-UNARY(not, i64, ~x)
-BINARY(and, i64, x &y)
-BINARY(or, i64, x | y)
-BINARY(xor, i64, x ^ y)
 
 SELECT(i8)
 SELECT(i16)
+SELECT(i32)
 SELECT(i64)
 
 SLOW_1(lgamma, f32, lgammaf_r(x, &(int){0}))
@@ -146,7 +148,6 @@ BINARY(minimum, f64, (x < y) | (isnan(x) != 0) ? x : y)
 
 #define NUMBERS(op) [WK_OP_##op] = {[WK_I32] = op##_i32, [WK_I64] = op##_i64, [WK_F64] = op##_f64}
 #define INTEGERS(op) [WK_OP_##op] = {[WK_I32] = op##_i32, [WK_I64] = op##_i64}
-#define BITS(op) [WK_OP_##op] = {[WK_I64] = op##_i64}
 #define FLOATS(op) [WK_OP_##op] = {[WK_F64] = op##_f64}
 #define BOTH_FLOATS(op) [WK_OP_##op] = {[WK_F32] = op##_f32, [WK_F64] = op##_f64}
 
@@ -176,10 +177,10 @@ const wk_arithmetic_table WK_PER_ISA(wk_arithmetic) = {{
     BOTH_FLOATS(igamma),
     BOTH_FLOATS(igammac),
     BOTH_FLOATS(orthogonal),
-    BITS(not),
-    BITS(and),
-    BITS(or),
-    BITS(xor),
+    INTEGERS(not),
+    INTEGERS(and),
+    INTEGERS(or),
+    INTEGERS(xor),
     FLOATS(floor),
     FLOATS(ceil),
     FLOATS(trunc),
@@ -211,6 +212,8 @@ const wk_arithmetic_table WK_PER_ISA(wk_arithmetic) = {{
                       [WK_I16] = select_i16,
                       [WK_F16] = select_i16,
                       [WK_BF16] = select_i16,
+                      [WK_I32] = select_i32,
+                      [WK_F32] = select_i32,
                       [WK_I64] = select_i64,
                       [WK_F64] = select_i64},
 }};

@@ -5,18 +5,20 @@
 #include "kernels/math/dvec_math.h"
 #include "loops/primitives.h"
 
-/* `expression` of the vectors x and y, which have `lanes` elements. With one operand, y is x. */
+/* `expression` of the vectors x, y and z, which have `lanes` elements. Those beyond the operands repeat one.
+ */
 #define WK_VECTORISED(name, operand_count, Element, lanes, expression)                                       \
     static void name(void *result, const void *const operands[3], unsigned scalars, int64_t count) {         \
         typedef Element vector                                                                               \
             __attribute__((vector_size((lanes) * sizeof(Element)), aligned(sizeof(Element)), may_alias));    \
-        const Element *first = operands[0], *second = operands[(operand_count) - 1];                         \
+        const Element *first = operands[0], *second = operands[(operand_count) > 1];                         \
+        const Element *third = operands[(operand_count) - 1];                                                \
         const int64_t first_mask = (operand_count) > 1 ? wk_index_mask(scalars, 0) : -1;                     \
-        const int64_t second_mask = wk_index_mask(scalars, (operand_count) - 1);                             \
         for (int64_t i = 0; i < count; i += (lanes)) {                                                       \
             vector x = *(const vector *)(first + (i & first_mask));                                          \
-            vector y = *(const vector *)(second + (i & second_mask));                                        \
-            (void)y;                                                                                         \
+            vector y = *(const vector *)(second + (i & wk_index_mask(scalars, (operand_count) > 1)));        \
+            vector z = *(const vector *)(third + (i & wk_index_mask(scalars, (operand_count) - 1)));         \
+            (void)y, (void)z;                                                                                \
             *(vector *)((Element *)result + i) = (vector)(expression);                                       \
         }                                                                                                    \
     }
