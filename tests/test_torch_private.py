@@ -171,6 +171,17 @@ def test_copy_on_write_ends_at_a_write_and_moves_no_memory():
     assert not private.make_copy_on_write(x.share_memory_())
 
 
+def test_dynamo_resizes_a_storage_by_an_op():
+    found = []
+
+    def backend(module, _):
+        found.extend(node.args[1] for node in module.graph.nodes if private.resizes_storage(node))
+        return module
+
+    torch.compile(lambda x: x.untyped_storage().resize_(0).size(), backend=backend)(torch.ones(2))
+    assert found == [0]
+
+
 def test_dynamo_gives_examples_with_hints():
     hints = []
 
@@ -219,7 +230,7 @@ def test_ends_in_a_break_tells_a_functions_last_graph():
 
 
 def test_a_modules_own_tensors_are_counted():
-    assert private.lifted_state_count(torch.fx.symbolic_trace(torch.nn.Linear(2, 2))) == 2
+    assert len(private.lifted_state(torch.fx.symbolic_trace(torch.nn.Linear(2, 2)))) == 2
 
 
 def test_a_float_stays_a_variable_unless_it_is_guarded():

@@ -32,6 +32,7 @@ class Patch(enum.Enum):
     PROFILER = "The profiler"
     # While a graph is traced
     FLOATS = "Python floats"
+    OVERLAP = "Inputs that overlap"
     INTERPOLATE = "`interpolate`"
     # With `freeze`
     FROZEN_STEPS = "Fused optimizers"

@@ -393,21 +393,27 @@ def ends_in_a_break(module: GraphModule) -> bool:
     return bool(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False))
 
 
-def lifted_state_count(module: GraphModule) -> int:
-    """How many of the module's own tensors AOTAutograd puts before its inputs."""
-    return len(
-        [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-    )
+def lifted_state(module: GraphModule) -> list[torch.Tensor]:
+    """The module's own tensors, which AOTAutograd puts before its inputs."""
+    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    return [tensor for _, tensor in named]
 
 
-def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers: Any) -> Callable[..., Any]:
+def resizes_storage(node: Node) -> bool:
+    """In Dynamo's graph or AOTAutograd's. The arguments are a tensor and a number of bytes."""
+    return str(node.target).startswith("inductor.resize_storage_bytes_")
+
+
+def aot_autograd(
+    module: GraphModule, example_inputs: Sequence[Any], inputs_are_apart: bool = False, **compilers: Any
+) -> Callable[..., Any]:
     """AOTAutograd, with writes to inputs kept in the graphs and with changing Python floats left as they are.
 
     Its own treatment of such floats turns a few uses into tensors and compiles anew for any other, such as
     the `alpha` that carries a learning rate.
     """
     from torch._dynamo.utils import flatten_graph_inputs
-    from torch._functorch._aot_autograd import graph_compile
+    from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
     from torch._functorch.aot_autograd import aot_module_simplified
 
     def compile_flat(flat_module: GraphModule, flat_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -424,7 +430,13 @@ def aot_autograd(module: GraphModule, example_inputs: Sequence[Any], **compilers
     # call with fake tensors, and count them. Both serve its own wrapper of AOTAutograd, which Wick skips.
     if context := torch._guards.TracingContext.try_get():
         context.fakify_first_call, context.ddp_optimizer_ctx = False, None
-    with Patch.FLOATS.set_meanwhile(graph_compile, "tensorify_python_scalars", drop_guarded_floats):
+    overlapping = (
+        (lambda *_: set()) if inputs_are_apart else vars(runtime_wrappers)["compute_overlapping_inputs"]
+    )
+    with (
+        Patch.FLOATS.set_meanwhile(graph_compile, "tensorify_python_scalars", drop_guarded_floats),
+        Patch.OVERLAP.set_meanwhile(runtime_wrappers, "compute_overlapping_inputs", overlapping),
+    ):
         if any(isinstance(example, list | tuple | dict) for example in example_inputs):
             return flatten_graph_inputs(module, example_inputs, compile_flat)  # compiled autograd's graphs
         return compile_flat(module, example_inputs)

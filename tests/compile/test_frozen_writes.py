@@ -136,6 +136,19 @@ def test_reading_the_weights_packs_nothing_again():
 
 
 @torch.no_grad()
+def test_a_compiled_function_can_free_a_frozen_weight():
+    def free(weight):
+        weight.untyped_storage().resize_(0)
+        return weight.dim()
+
+    net = Net()
+    compiled(net, options=FREEZE)(torch.randn(32, 24))
+    compiled(free)(net.first.weight)
+    net.first.weight.untyped_storage().resize_(net.first.weight.nbytes)
+    assert net.first.weight.fill_(1).sum() == 80 * 24
+
+
+@torch.no_grad()
 def test_a_frozen_buffer_can_grow():
     net = Net()
     compiled(net, options=FREEZE)(torch.randn(32, 24))

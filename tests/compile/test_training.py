@@ -174,6 +174,50 @@ def test_nothing_is_recomputed_from_an_input_that_may_change():
     assert_close(torch.autograd.grad(loss, x), expected)
 
 
+class Exposed(nn.Module):
+    """Each product's gradient needs a cheap function of a tensor that eager's backward pass never reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.randn(8))
+        self.table = nn.Parameter(torch.randn(64, 8))
+        self.centre, self.attribute = nn.Buffer(torch.randn(8)), torch.randn(2, 8)
+
+    def forward(self, x):
+        hidden = (x @ self.weight).tanh()
+        self.kept, mean = hidden.exp().sum(0), hidden.mean(0)
+        result = checkpoint(torch.sigmoid, hidden, use_reentrant=False)
+        shifts = (self.bias, self.table, self.centre, self.attribute[1], self.kept, mean, result)
+        return sum(((hidden - shift) @ self.weight).sin().sum() for shift in shifts), mean, result
+
+
+@pytest.mark.parametrize("counted", [False, True], ids=["through .data", "in place"])
+def test_writes_before_the_backward_pass_act_as_in_eager(counted):
+    original, x, gradients = Exposed(), torch.randn(64, 8), []
+    for wrap in (lambda model: model, compiled):
+        model = copy.deepcopy(original)
+        loss, *results = wrap(model)(x)
+        for tensor in (model.bias, model.table, model.centre, model.attribute, model.kept, *results):
+            (tensor.detach() if counted else tensor.data).mul_(0.5)
+        gradients.append(torch.autograd.grad(loss, [*model.parameters()]))
+    assert_close(*gradients, rtol=1e-3, atol=1e-2)
+
+
+def test_nothing_is_recomputed_from_a_weight_that_a_fused_step_changes():
+    def function(x, scale, weight):
+        return ((x.exp() * scale).relu() @ weight).square().sum()
+
+    gradients = []
+    for run in (function, compiled(function)):
+        torch.manual_seed(1)
+        x, scale, weight = (nn.Parameter(torch.randn(shape)) for shape in ((64, 8), (8,), (8, 8)))
+        loss = run(x, scale, weight)
+        scale.grad = torch.ones(8)
+        torch.optim.SGD([scale], lr=1, fused=True).step()
+        gradients.append(torch.autograd.grad(loss, (x, scale, weight)))
+    assert_close(*gradients, rtol=1e-3, atol=1e-2)
+
+
 def test_retain_graph_and_accumulation():
     model, x = block(), images()
     function = compiled(lambda x: model(x).square().sum())

@@ -1,11 +1,14 @@
 """Functions that write to their inputs."""
 
+import random
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import wick
 from compile_checks import check, compiled, counter, double
+from wick._compile import writes
 
 
 def test_an_input_is_updated_in_place_by_the_one_program():
@@ -63,21 +66,77 @@ def shift(target, source):
     return target * source
 
 
-@pytest.mark.parametrize("traced_apart", [False, True])
-def test_inputs_that_overlap(traced_apart):
+PLACES = {
+    "shifted by 1": lambda x: (x[:4], x[1:5]),
+    "shifted by 2": lambda x: (x[:4], x[2:6]),
+    "apart": lambda x: (x[:4], x[4:8]),
+    "two storages on one memory": lambda x: (x[:4], torch.from_dlpack(x)[3:7]),
+}
+
+
+@pytest.mark.parametrize("first", PLACES)
+def test_each_call_has_overlaps_of_its_own(first):
     function = compiled(shift)
-    if traced_apart:
-        function(torch.zeros(4), torch.zeros(4))
-    actual, expected = torch.arange(6.0), torch.arange(6.0)
-    assert_close(function(actual[:4], actual[2:]), shift(expected[:4], expected[2:]))
-    assert_close(actual, expected)
+    for name in (first, *PLACES):
+        wick.metrics.reset()
+        actual, expected = torch.arange(8.0), torch.arange(8.0)
+        assert_close(function(*PLACES[name](actual)), shift(*PLACES[name](expected)))
+        assert_close(actual, expected)
+        assert wick.metrics.fallbacks() == ({} if name == "apart" else {"graph with overlapping inputs": 1})
 
 
-def test_inputs_that_interleave():
-    actual, expected = torch.arange(8.0).view(4, 2), torch.arange(8.0).view(4, 2)
-    assert_close(compiled(shift)(actual[:, 0], actual[:, 1]), shift(expected[:, 0], expected[:, 1]))
-    assert_close(actual, expected)
+def test_overlap_is_exact_for_random_views():
+    generator, memory = random.Random(0), torch.zeros(1024, dtype=torch.uint8)
+
+    def view():
+        rank, dtype = generator.randrange(4), generator.choice((torch.uint8, torch.int16, torch.int32))
+        shape, strides = ([generator.randrange(most) for _ in range(rank)] for most in (5, 12))
+        return memory.view(dtype).as_strided(shape, strides, generator.randrange(12))
+
+    def addresses(x):
+        places = torch.arange(1024).as_strided(x.shape, x.stride(), x.storage_offset()).flatten().tolist()
+        return {place * x.itemsize + byte for place in places for byte in range(x.itemsize)}
+
+    for _ in range(2000):
+        first, second = view(), view()
+        assert writes.overlap((first, second), (True, False)) == bool(addresses(first) & addresses(second))
+
+
+@pytest.mark.parametrize("size", [0, 64])
+def test_a_storage_is_resized_after_its_last_reader(size):
+    def consume(x, other):
+        result = double(x.exp()) + x[1:].sum()
+        other.add_(x)
+        x.untyped_storage().resize_(size)
+        return result
+
+    x, other = torch.arange(6.0), torch.ones(6)
+    assert_close(compiled(consume)(x, other), consume(torch.arange(6.0), torch.ones(6)))
+    assert x.untyped_storage().size() == size and torch.equal(other, torch.arange(6.0) + 1)
+
+
+def test_a_storage_that_is_filled_used_and_freed():
+    def gather(weight, shard, x):
+        weight.untyped_storage().resize_(weight.nbytes)
+        weight.copy_(shard)
+        result = x @ weight
+        weight.untyped_storage().resize_(0)
+        return result
+
+    weight, shard, x = torch.empty(4, 4), torch.randn(4, 4), torch.randn(2, 4)
+    weight.untyped_storage().resize_(0)
+    assert_close(compiled(gather)(weight, shard, x), x @ shard)
+    assert weight.untyped_storage().size() == 0
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_inputs_that_interleave(on_device):
+    function, expected = compiled(shift), torch.arange(8.0).view(4, 2)
+    actual = expected.to(wick.device() if on_device else "cpu", copy=True)
+    assert_close(function(actual[:, 0], actual[:, 1]).cpu(), shift(expected[:, 0], expected[:, 1]))
     assert wick.metrics.fallbacks() == {}
+    assert_close(function(actual[:, 1], actual[:, 1]).cpu(), shift(expected[:, 1], expected[:, 1]))
+    assert_close(actual.cpu(), expected)
 
 
 def test_a_write_to_an_expanded_tensor_is_refused():

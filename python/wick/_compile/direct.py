@@ -69,6 +69,7 @@ def trace_or_explain(module: GraphModule) -> Trace:
 def _check(module: GraphModule) -> list[torch.Tensor]:
     """Declines what Dynamo's own examples show to be out of reach, before any work. Gives those."""
     require(not (torch.is_autocast_enabled("cpu") or private.is_transforming()), "plain execution")
+    require(not nodes.hands_on_symbolic_sizes(module), "static sizes before a graph break")
     *body, output = module.graph.nodes
     for node in body:
         example = private.dynamo_example(node)

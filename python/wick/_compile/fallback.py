@@ -1,16 +1,18 @@
-"""The nodes that PyTorch runs."""
+"""What PyTorch runs: single nodes, and whole graphs."""
 
-from collections.abc import Callable
-from functools import partial
+import warnings
+from collections.abc import Callable, Collection
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from wick import _stats
 from wick import _torch_private as private
 from wick._compile import nodes
 from wick._debug import events, sources
+from wick._device import is_device
 
 aten = torch.ops.aten
 
@@ -47,8 +49,15 @@ def function(node: Node) -> Callable[..., Any]:
     target: Callable[..., Any] = nodes.op_of(node)
     if is_control_flow(node):
         target = private.plain_kernel(nodes.op_of(node))
+    elif private.resizes_storage(node):
+        target = _resize_storage
     name = _counted_name(node)
     return partial(_counted, name, target, sources.traced(node)) if name else target
+
+
+def _resize_storage(tensor: torch.Tensor, size: int) -> None:
+    """Unlike the op, the method is safe for a frozen weight."""
+    tensor.untyped_storage().resize_(size)
 
 
 def _counted(
@@ -80,3 +89,49 @@ def with_eager_strides(node: Node, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.stride() == strides:
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+_WITH_TANGENTS = "graph in forward-mode differentiation"
+
+
+def for_whole_graph(module: GraphModule) -> Callable[..., Any] | None:
+    """What runs Dynamo's graph, if Wick cannot compile it."""
+    # AOTAutograd moves the resizing to the end, and so reads the input while it has no memory.
+    if any(private.resizes_storage(node) and node.args[1] != 0 for node in module.graph.nodes):
+        return partial(run_graph, module, "graph that allocates a storage")
+    examples = [private.dynamo_example(node) for node in module.graph.nodes]
+    for tensor in nodes.tensors_in(examples):
+        if not (tensor.is_cpu or is_device(tensor.device)):
+            _warn_once(tensor.device.type)
+            return partial(run_graph, module, f"graph on {tensor.device.type}")
+    return None
+
+
+def unless_in_forward_mode(run: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
+    """A program would drop the tangents, and none of Dynamo's guards sees them."""
+    is_in_forward_mode = private.is_in_forward_mode
+
+    def call(*arguments: Any) -> Any:
+        return run_graph(module, _WITH_TANGENTS, *arguments) if is_in_forward_mode() else run(*arguments)
+
+    return call
+
+
+def run_graph(graph: Callable[..., Any], reason: str, *arguments: Any) -> Any:
+    _stats.count_fallback(reason)
+    if events.listeners:
+        events.tell_fallback(f"a {reason}", (), {})
+    return graph(*arguments)
+
+
+def run_with_tangents(module: GraphModule, arguments: list[Any], any_layout: Collection[Node]) -> list[Any]:
+    """For a backward graph, whose gradients may be dual tensors."""
+    given = zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
+    restored = [with_eager_strides(node, each) if node in any_layout else each for node, each in given]
+    return list(run_graph(Interpreter(module).run, _WITH_TANGENTS, *restored))
+
+
+@cache
+def _warn_once(device_type: str) -> None:
+    message = f"wick compiles for CPUs: graphs with {device_type} tensors run in PyTorch, uncompiled"
+    warnings.warn(message, stacklevel=1)

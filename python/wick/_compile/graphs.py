@@ -21,14 +21,13 @@ class Compiler:
         self._options = options
         self.mutated_inputs: Sequence[bool] = ()
         self.versioned_inputs: Sequence[int] = ()
-        # An inference graph whose outputs need no more work, with the number of its inputs.
-        self.whole: tuple[_native.Plan, int] | None = None
+        self.whole: _native.Plan | None = None  # an inference graph whose outputs need no more work
 
     def inference(self, module: GraphModule, _: object) -> Boxed:
         trace = self._finish_trace()
         planned = inference_plan(module.graph, _constants(module), trace.state_inputs, self._options)
         if not trace.has_epilogue and _is_on_cpu(module.graph):
-            self.whole = planned, len(_placeholders(module.graph))
+            self.whole = planned
         return _boxed(module.graph, planned)
 
     def forward(self, module: GraphModule, _: object) -> Boxed:
@@ -42,13 +41,16 @@ class Compiler:
         gradients = [
             index for index, node in enumerate(inputs) if private.is_tangent(node) and nodes.is_tensor(node)
         ]
-        run = self._compile(module, any_layout=[node for node in inputs if not private.is_tangent(node)])
+        saved = [node for node in inputs if not private.is_tangent(node)]
+        run = self._compile(module, any_layout=saved)
 
         def run_on_plain_gradients(arguments: list[Any]) -> list[Any]:
             # No guard covers a gradient's negative bit, and a program cannot see it.
             for index in gradients:
                 if arguments[index] is not None:  # the token that orders ops with side effects
                     arguments[index] = arguments[index].resolve_neg()
+            if private.is_in_forward_mode():
+                return fallback.run_with_tangents(module, arguments, _free_layouts(saved))
             return run(arguments)
 
         # Dynamo may be watching, if a compiled function calls backward().
@@ -92,15 +94,17 @@ def _plan(
             inputs=[*_placeholders(graph), *constants],
             nodes=[node for node in graph.nodes if node.op == "call_function"],
             outputs=_outputs(graph),
-            any_layout=frozenset(
-                node
-                for node in any_layout
-                if nodes.is_tensor(node) and nodes.fills_storage(nodes.example(node))
-            ),
+            any_layout=_free_layouts(any_layout),
             frozen=frozenset(filter(nodes.is_tensor, frozen)),
             options=options,
         )
         return plan.make(region, constants)
+
+
+def _free_layouts(candidates: Collection[Node]) -> frozenset[Node]:
+    return frozenset(
+        node for node in candidates if nodes.is_tensor(node) and nodes.fills_storage(nodes.example(node))
+    )
 
 
 def _compile_if_body(node: Node, constant: Any, options: Options) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
 from wick import _native, _ops
 from wick import _torch_private as private
@@ -115,7 +115,9 @@ def is_write(node: Node) -> bool:
 
 def mutates(node: Node) -> bool:
     if isinstance(node.target, private.OpOverload):
-        return private.schema_of(node.target).is_mutable
+        # Some schemas hide it, as that of Inductor's op which frees a storage does.
+        schema = private.schema_of(node.target)
+        return schema.is_mutable or (schema.name.endswith("_") and not schema.returns)
     return isinstance(node.target, private.HigherOrderOperator)
 
 
@@ -140,6 +142,22 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.dim() <= _native.MAX_RANK
         and not (tensor.is_neg() or tensor.is_nested)
     )
+
+
+def is_addressable(tensor: torch.Tensor) -> bool:
+    """Whether its strides and its storage tell where its elements are."""
+    is_strided = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_strided and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    return is_addressable(tensor) and is_plain(tensor)
+
+
+def hands_on_symbolic_sizes(module: GraphModule) -> bool:
+    """AOTAutograd marks such results, which saves Dynamo a trace of the next graph with static sizes."""
+    outputs = [private.dynamo_example(node) for node in module.graph.output_node().all_input_nodes]
+    return private.ends_in_a_break(module) and not all(map(is_static, tensors_in(outputs)))
 
 
 def hint(number: Any) -> Any:

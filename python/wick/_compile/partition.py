@@ -2,10 +2,12 @@
 
 Copies of the nodes to recompute go into the backward half of the joint graph. PyTorch's plain partitioner,
 which saves whatever that half takes from the other, then does the split.
+
+The user may write to an input or a result before the backward pass, so no recomputation reads one.
 """
 
 import operator
-from collections.abc import Sequence
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -47,11 +49,11 @@ _SMALLER = 16
 def partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
     with _stats.compiling():
         shardings.apply(joint.graph)
-        _rewrite(joint.graph, keywords.get("static_lifetime_input_indices") or ())
+        _rewrite(joint.graph)
     return private.default_partition(joint, inputs, **keywords)
 
 
-def _rewrite(graph: Graph, parameter_indices: Sequence[int]) -> None:
+def _rewrite(graph: Graph) -> None:
     for node in private.forward_nodes(graph):
         if node.target in _BATCH_NORMS:
             _correct_statistics(node)
@@ -60,9 +62,14 @@ def _rewrite(graph: Graph, parameter_indices: Sequence[int]) -> None:
             _correct_statistics(node)
         elif node.target is aten.max_pool2d_with_indices.default:
             _narrow_indices(node)
-    forward = private.forward_nodes(graph)
-    parameters = [forward[index] for index in parameter_indices]
-    _copy_into_backward(graph, forward, _Choice(forward, parameters).recomputed)
+    choice = _Choice(graph)
+    for source, users in sorted(choice.copied.items()):
+        first = min(users)
+        with graph.inserting_before(first):
+            copy = nodes.emit(first, aten.clone.default, source)
+        for user in users:
+            user.replace_input_with(source, copy)
+    _copy_into_backward(graph, private.forward_nodes(graph), choice.recomputed)
     for node in graph.nodes:
         private.forget_checkpoint(node)
 
@@ -138,10 +145,14 @@ def _narrow_indices(pool: Node) -> None:
 
 
 class _Choice:
-    def __init__(self, forward: list[Node], parameters: Sequence[Node]) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.recomputed: set[Node] = set()
+        # Small tensors that the user can reach, with the recomputed nodes that must read a copy instead.
+        self.copied: defaultdict[Node, set[Node]] = defaultdict(set)
+        forward = private.forward_nodes(graph)
         self._forward = set(forward)
-        self._parameters = set(parameters)
+        self._reachable = {node for node in forward if node.op != "call_function"}
+        self._reachable.update(map(nodes.owner, graph.output_node().all_input_nodes))
         self._mutated = {node for node in forward if node.op == "placeholder" and nodes.is_mutated(node)}
         self._available: set[Node] = set()
         wanted = {node for node in forward if any(map(self._reads_in_backward, node.users))}
@@ -166,6 +177,7 @@ class _Choice:
         # What leaves a checkpoint is kept, or the whole checkpoint would be redone for a later op's sake.
         users = self._forward.intersection(nodes.readers(node))
         leaves = nodes.is_tensor(node) and any(private.checkpoint_of(user) != checkpoint for user in users)
+        leaves &= node not in self._reachable
         return not leaves and self._is_repeatable(nodes.strip(node, nodes.is_item))
 
     def _is_repeatable(self, node: Node) -> bool:
@@ -177,11 +189,7 @@ class _Choice:
         )
 
     def _recompute_if_cheap(self, node: Node) -> bool:
-        if (
-            not _is_cheap(node)
-            or private.is_kept_by_checkpoint(node)
-            or any(u.op == "output" for u in node.users)
-        ):
+        if not _is_cheap(node) or private.is_kept_by_checkpoint(node) or node in self._reachable:
             return False
         size = nodes.byte_count(node)
         steps, leaves, pending = {node}, set(), list(node.all_input_nodes)
@@ -189,11 +197,16 @@ class _Choice:
             source = pending.pop()
             if nodes.is_number(source) or source in steps:
                 continue
-            if nodes.owner(source) in self._mutated:
+            if not nodes.is_tensor(source) or nodes.owner(source) in self._mutated:
                 return False
-            if source in self._available or self._is_worth_saving(source, size):
+            is_small = nodes.byte_count(source) * _SMALLER <= size
+            if self._is_reachable(source):
+                if not (is_small and nodes.is_plain(nodes.example(source))):
+                    return False
                 leaves.add(source)
-            elif nodes.is_tensor(source) and (nodes.is_view(source) or _is_cheap(source)):
+            elif source in self._available or (is_small and not nodes.is_view(source)):
+                leaves.add(source)
+            elif nodes.is_view(source) or _is_cheap(source):
                 steps.add(source)
                 pending += source.all_input_nodes
             else:
@@ -201,17 +214,12 @@ class _Choice:
         if pending or sum(map(nodes.byte_count, leaves)) > _MOST_READ * size:
             return False
         self.recomputed |= steps
+        for source in filter(self._is_reachable, leaves):
+            self.copied[source] |= steps.intersection(source.users)
         return True
 
-    def _is_worth_saving(self, node: Node, size: int) -> bool:
-        # Saving another input would forbid the user to change it before the backward pass.
-        if not nodes.is_tensor(node) or nodes.is_view(node):
-            return False
-        return (
-            node in self._parameters
-            if node.op == "placeholder"
-            else nodes.byte_count(node) * _SMALLER <= size
-        )
+    def _is_reachable(self, node: Node) -> bool:
+        return nodes.owner(node) in self._reachable
 
 
 def _is_cheap(node: Node) -> bool:

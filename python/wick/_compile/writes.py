@@ -1,15 +1,75 @@
-"""Moves each write to an input up to where its value is made.
+"""Writes to a graph's inputs: where they stand, and whether they would show through another input."""
 
-AOTAutograd leaves the writes at the graph's end. If a fallback lies between, the new value would be a whole
-copy that one program makes and another stores, though one row of a cache may be all that changed.
-"""
+import functools
+from collections import defaultdict
+from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
+from wick import _native
 from wick._compile import nodes
+
+# The first byte's address, and the size and the stride in bytes of each axis, one element's bytes included.
+_Extent = tuple[int, tuple[tuple[int, int], ...]]
+# Beyond this many guesses, two tensors count as overlapping.
+_MOST_GUESSES = 1000
+
+
+def overlap(arguments: tuple[Any, ...], written: tuple[bool, ...]) -> bool:
+    """Whether a written tensor shares a byte with another. Columns of one matrix, for example, do not."""
+    if not _native.overlap(arguments, written):
+        return False
+    tensors = [(x, flag) for x, flag in zip(arguments, written, strict=True) if _has_memory(x)]
+    start = min((x.const_data_ptr() for x, _ in tensors), default=0)
+    return _any_meet(tuple((_extent(x, start), flag) for x, flag in tensors))
+
+
+def _has_memory(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() > 0 and value.untyped_storage().nbytes() > 0
+
+
+def _extent(x: Any, start: int) -> _Extent:
+    axes = ((size, stride * x.itemsize) for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.const_data_ptr() - start, (*axes, (x.itemsize, 1))
+
+
+@functools.lru_cache(maxsize=64)
+def _any_meet(tensors: tuple[tuple[_Extent, bool], ...]) -> bool:
+    return any(
+        (is_written or other_is_written) and _meet(extent, other)
+        for index, (extent, is_written) in enumerate(tensors)
+        for other, other_is_written in tensors[:index]
+    )
+
+
+def _meet(first: _Extent, second: _Extent) -> bool:
+    """Whether steps along the axes of both can add up to the way from one's start to the other's end."""
+    distance, steps = second[0] - first[0], defaultdict[int, int](int)
+    for size, stride in (*first[1], *second[1]):
+        steps[stride] += size - 1
+    distance += sum((size - 1) * stride for size, stride in second[1])
+    reach = sum(stride * most for stride, most in steps.items())
+    left = {distance} if 0 <= distance <= reach else set()
+    for stride, most in sorted(steps.items(), reverse=True):
+        if not (left and stride):
+            continue
+        reach -= stride * most
+        counts = {
+            rest: range(max(0, -((reach - rest) // stride)), min(most, rest // stride) + 1) for rest in left
+        }
+        if sum(map(len, counts.values())) > _MOST_GUESSES:
+            return True
+        left = {rest - count * stride for rest in left for count in counts[rest]}
+    return bool(left)
 
 
 def hoist(graph: Graph) -> None:
+    """Moves each write up to where its value is made.
+
+    AOTAutograd leaves the writes at the graph's end. If a fallback lies between, the new value would be a
+    whole copy that one program makes and another stores, though one row of a cache may be all that changed.
+    """
     writes = [node for node in graph.nodes if nodes.is_write(node)]
     for write in writes:
         write.replace_all_uses_with(nodes.first_input(write))
