@@ -1,6 +1,7 @@
 """Each private PyTorch name in wick._torch_private still does what Wick needs of it."""
 
 import functools
+import subprocess
 import sys
 from datetime import timedelta
 
@@ -454,3 +455,24 @@ def test_a_tracer_sees_resizing_once_its_tracing_kernels_are_removed():
         assert op in traced_ops()
     assert op not in traced_ops()
     assert private.resized_sizes(torch.ones(1, 1, 3, 3), [1.5, 2]) == [4, 6]
+
+
+def test_private_device_guard_has_the_methods_in_the_known_order():
+    wick.device()
+    address, number = private.private_device_guard()
+    assert address and number == int(torch._C._autograd.DeviceType.PrivateUse1)
+    assert torch.Stream(device=wick.device()).device == wick.device()
+
+
+def test_keep_kernels_working_at_exit_spares_libraries_and_shared_tensors():
+    script = """if True:
+        import atexit
+        atexit.register(lambda: print(torch.ops.mine.first(torch.ones(2)).item()))
+        import torch, wick._torch_private as private
+        library = torch.library.Library("mine", "DEF")
+        library.define("first(Tensor x) -> Tensor")
+        library.impl("first", eval("lambda x: (x * 2)[0]", {}), "CPU")  # which must not hold these globals
+        atexit.register(private.keep_kernels_working_at_exit, [library])
+        last = type("Last", (), {"__del__": lambda _: print(torch.ops.mine.first(torch.ones(2)).item())})()
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["2.0", "2.0"]

@@ -39,6 +39,10 @@ class Patch(enum.Enum):
     FROZEN_RESIZING = "`resize_`"
     # The device
     CUSTOM_DEVICE = "The custom device"
+    GUARD = "The device guard"
+    AUTOCAST = "`torch.autocast`"
+    DENORMALS = "`torch.set_flush_denormal`"
+    EXIT = "Exit"
     ACCELERATOR = "`torch.accelerator`"
     BACKWARD = "`backward`"
     OPTIMIZERS = "Optimizers"

@@ -4,14 +4,17 @@ Names from Dynamo and AOTAutograd are imported inside functions: loading those t
 program that uses only the device should not pay.
 """
 
+import ctypes
 import functools
-import itertools
 import operator
 import re
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -99,8 +102,8 @@ def claim_private_device(name: str, module: ModuleType) -> None:
             return True
 
     class Guard(torch._C._acc.DeviceGuard):
-        # C++ calls this where it cannot throw. Python code could, with a KeyboardInterrupt.
-        type_ = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1).__next__  # type: ignore[assignment]
+        def type_(self) -> Any:
+            return torch._C._autograd.DeviceType.PrivateUse1
 
     for query in ("_accelerator_getAccelerator", "_get_accelerator"):
         Patch.ACCELERATOR.wrap(torch._C, query, lambda ask: partial(lambda answer, *_: answer, ask()))
@@ -109,6 +112,48 @@ def claim_private_device(name: str, module: ModuleType) -> None:
     torch._register_device_module(name, module)
     torch._C._acc.register_python_privateuseone_hook(Hooks())
     torch._C._acc.register_python_privateuseone_device_guard(Guard())
+
+
+# The first virtual functions of a device guard, in the order that _native/guard.c relies on.
+GUARD_METHODS = (
+    *("type", "exchangeDevice", "getDevice", "setDevice", "uncheckedSetDevice", "getStream"),
+    *("getDefaultStream", "getStreamFromGlobalPool", "getNewStream", "exchangeStream"),
+)
+
+
+def private_device_guard() -> tuple[int, int] | None:
+    """The C++ guard's address and its device type's number, unless its header shows another order."""
+    header = Path(torch.__file__).with_name("include") / "c10/core/impl/DeviceGuardImplInterface.h"
+    if header.exists():
+        methods = re.findall(r"^\s*virtual .*?(\w+)\(", header.read_text("utf-8"), re.MULTILINE)
+        if tuple(methods[: len(GUARD_METHODS)]) != GUARD_METHODS:
+            return None
+    number = int(torch._C._autograd.DeviceType.PrivateUse1)  # type: ignore[call-overload]
+    guards = ctypes.c_void_p * (number + 1)
+    library = ctypes.CDLL(torch._C.__file__)
+    return guards.in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")[number], number
+
+
+def keep_kernels_working_at_exit(libraries: Sequence[torch.library.Library]) -> None:
+    """For `atexit`. Earlier handlers run after this one, and destructors after those."""
+    # A later handler removes all that was registered from Python. The program's own libraries must still go:
+    # their kernels would keep its globals from being destroyed.
+    for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        library = info.weakref() if info.func is torch.library._del_library else None
+        if library in libraries or (library and library.ns in ("prims", "wick", "xla")):
+            Patch.EXIT.set(finalizer, "atexit", False)
+
+    # While Python shuts down, C++ does not count its references to Python's tensors and storages. A kernel
+    # that is called through Python would leave it with freed ones.
+    kept: list[object] = []
+    is_finalizing = sys.is_finalizing  # module globals may be gone by then
+
+    def keeping_if(count_uses: Callable[[Any], int]) -> Callable[[Any], None]:
+        return lambda self: kept.append(self) if is_finalizing() and count_uses(self) > 1 else None
+
+    count_storage = torch._C._storage_Use_Count
+    Patch.EXIT.set(torch.Tensor, "__del__", keeping_if(torch._C.TensorBase._use_count))
+    Patch.EXIT.set(torch.UntypedStorage, "__del__", keeping_if(lambda storage: count_storage(storage._cdata)))
 
 
 def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

@@ -8,6 +8,8 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
@@ -96,7 +98,21 @@ static void enter_child(void) {
     unlock_all();
 }
 
+/* The ninth field of /proc/self/stat holds the kernel's flags. The second is a name, which may hold anything.
+ */
+static bool was_forked_without_exec(void) {
+    enum { FORKED_WITHOUT_EXEC = 0x40 };
+    char text[256] = {0};
+    FILE *file = fopen("/proc/self/stat", "re");
+    if (!file) return false;
+    const char *field = fread(text, 1, sizeof text - 1, file) ? strrchr(text, ')') : NULL;
+    fclose(file);
+    for (int number = 2; field && number < 9; number++) field = strchr(field + 1, ' ');
+    return field && strtoul(field, NULL, 10) & FORKED_WITHOUT_EXEC;
+}
+
 __attribute__((constructor)) static void set_up(void) {
+    fork_depth = was_forked_without_exec();
     for (int i = 0; i < WK_LOCK_COUNT; i++) pthread_mutex_init(&locks[i], NULL);
     pthread_atfork(lock_all, unlock_all, enter_child);
 }

@@ -41,7 +41,8 @@ typedef enum {
 void wk_os_lock(wk_lock lock);
 void wk_os_unlock(wk_lock lock);
 
-/* How many forks lie between this process and the one that loaded the library. */
+/* How many forks lie between this process and the start of its program. All before the library was loaded
+ * count as one. */
 int wk_os_fork_depth(void);
 
 /* GOMP_parallel, if the host has loaded an OpenMP runtime that can still be used; else NULL. */

@@ -1,6 +1,7 @@
 """The device among threads, forks and programs that don't use it."""
 
 import sys
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,6 +61,99 @@ def test_data_loader_workers(device, on_device):
     dataset = TensorDataset(data.to(device) + 0 if on_device else data)
     loader = DataLoader(dataset, batch_size=2, num_workers=2, pin_memory=not on_device, timeout=120)
     assert_same(torch.cat([batch.to(device, non_blocking=True) for (batch,) in loader]), data)
+
+
+def test_tensors_and_the_device_reach_a_spawned_process(tmp_path):
+    (tmp_path / "main.py").write_text(
+        textwrap.dedent("""
+        import torch
+
+        def work(rank, device, whole, row, empty, model, inbox, outbox):
+            row += 10
+            outbox.put((whole, empty, model(inbox.get()), torch.ones(1, device=device)))
+            inbox.get()
+
+        if __name__ == "__main__":
+            import wick
+            device, context = wick.device(), torch.multiprocessing.get_context("spawn")
+            whole, model = torch.arange(4.0, device=device).view(2, 2), torch.nn.Linear(2, 2).to(device)
+            inbox, outbox = context.SimpleQueue(), context.Queue()
+            model.requires_grad_(False)
+            arguments = device, whole, whole[1], whole.new_empty(0), model, inbox, outbox
+            child = torch.multiprocessing.spawn(work, arguments, join=False)
+            inbox.put(whole + 1)
+            changed, empty, result, one = outbox.get(timeout=200)
+            inbox.put(None)
+            child.join()
+            assert {changed.device, empty.device, result.device, one.device} == {device}
+            assert torch.equal(result, model(whole + 1))
+            print(changed.tolist(), empty.tolist())
+        """)
+    )
+    script = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, sys.argv[1]]))"
+    assert run_script(script, tmp_path / "main.py") == "[[0.0, 1.0], [12.0, 13.0]] []\n"
+
+
+def test_sharing_memory_is_refused(device):
+    x = torch.ones(2, device=device)
+    for share in (
+        x.share_memory_,
+        x.untyped_storage().share_memory_,
+        torch.nn.Linear(1, 1).to(device).share_memory,
+    ):
+        with pytest.raises(RuntimeError, match="no memory to share"):
+            share()
+    assert not x.is_shared()
+    assert x.cpu().share_memory_().is_shared()
+
+
+def test_autocast_defaults_to_bfloat16_in_every_thread():
+    script = """
+        import torch, wick
+        from concurrent.futures import ThreadPoolExecutor
+
+        def dtype(chosen=None):
+            if chosen:
+                torch.set_autocast_dtype("wick", chosen)
+            x = torch.ones(2, 2, device="wick")
+            with torch.autocast("wick"):
+                return (x @ x).dtype
+
+        in_new_thread = lambda *call: ThreadPoolExecutor(1).submit(*call).result()
+        in_new_thread(wick.device)
+        print(dtype(), in_new_thread(dtype), in_new_thread(torch.get_autocast_dtype, "wick"))
+        print(in_new_thread(dtype, torch.float16))
+    """
+    assert run_script(script).split() == ["torch.bfloat16"] * 3 + ["torch.float16"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_autocast_can_still_be_scripted(device):
+    def product(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x.mm(x)
+
+    assert torch.jit.script(product)(torch.ones(2, 2)).tolist() == [[2, 2], [2, 2]]
+
+
+def test_flushing_denormals_holds_for_all_workers_and_from_the_call_on(device):
+    def count(tensor):
+        return int(tensor.cpu().view(torch.int32).count_nonzero())
+
+    tiny, threads = torch.full((1 << 20,), 1e-39), torch.get_num_threads()
+    moved = tiny.to(device)
+    torch.set_num_threads(2)
+    try:
+        count(moved * 2)  # workers that start later would inherit the setting
+        before = moved * 0.5
+        assert torch.set_flush_denormal(True)
+        counts = {count(moved * 0.5) for _ in range(20)}
+        during = moved * 0.5
+    finally:
+        torch.set_flush_denormal(False)
+    on_cpu = count(tiny * 0.5)
+    torch.set_num_threads(threads)
+    assert (count(before), counts, count(during), on_cpu) == (len(tiny), {0}, 0, len(tiny))
 
 
 def test_training_after_a_cpu_backward_and_on_any_thread():

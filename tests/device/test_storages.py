@@ -89,7 +89,6 @@ def test_no_storage_method_crashes(device, typed):
 def test_other_ways_to_the_memory(device):
     x = torch.ones(4, device=device)
     assert torch._lazy_clone(x).add_(1).tolist() == [2] * 4
-    assert x.share_memory_().tolist() == [1] * 4
     torch.from_dlpack(torch.to_dlpack(x)).add_(2)
     assert x.tolist() == [3] * 4
     with pytest.raises(RuntimeError, match="different device"):

@@ -3,7 +3,6 @@
 import atexit
 import functools
 import os
-import signal
 import threading
 from contextlib import ExitStack
 
@@ -21,13 +20,9 @@ def checks() -> bool:
     return value == "1"
 
 
-def _interrupts_raise() -> bool:
-    return signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
 @functools.cache
 def start() -> None:
-    Patch.SIGINT.call(_native.heed_interrupts, threading.main_thread().ident or 0, _interrupts_raise)
+    Patch.SIGINT.call(_native.heed_interrupts, threading.main_thread().ident or 0)
     checks_ops, explains = checks(), _native.debugs("1")
     private.follow_profiler(_native.show_steps)
     if not (checks_ops or explains):

@@ -5,6 +5,7 @@ PyTorch's kernel, which calls simpler ops. Any other op gets a C kernel, which r
 lowered and hands the rest to one of the functions here.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -55,6 +56,7 @@ def install(library: Library, everything: Library) -> None:
     for function in (*hooks, *in_python.values(), *differentiable.values(), *cells.KERNELS.values()):
         private.hide_from_dynamo(function, callees_too=True)
 
+    lower = functools.partial(_native.call_uninterrupted, recipes.lower_call)
     kernels: dict[str, Callable[..., Any]] = {
         **{name: private.cpu_kernel(aten(name)) for name in _CPU_VIEWS},
         "_lazy_clone": torch.clone,
@@ -64,7 +66,7 @@ def install(library: Library, everything: Library) -> None:
     }
     for name in _recorded_ops():
         if name not in kernels:
-            kernel = _native.Kernel(name, recipes.lower_call, _run, name in _SEE_NEGATION)
+            kernel = _native.Kernel(name, lower, _run, name in _SEE_NEGATION)
             kernels[name] = ledger.KERNELS[name] = kernel
     for name in _ops.KEEP_STORAGE:
         kernels[name] = _keeping_storage(name, kernels[name])
@@ -73,9 +75,7 @@ def install(library: Library, everything: Library) -> None:
     for name, function in (differentiable | cells.KERNELS).items():
         library.impl(name, function, "AutogradPrivateUse1")
     for name in dropped_attention.OPS:
-        dropped_attention.library.impl(
-            name, _native.Kernel(name, recipes.lower_call, _run, False), "PrivateUse1"
-        )
+        dropped_attention.library.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
     everything.fallback(_run_any, "PrivateUse1")
 
 

@@ -1,6 +1,10 @@
 """Making the device known to PyTorch, without changing what CPU programs do."""
 
+import atexit
+import functools
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -21,6 +25,7 @@ from wick._device import (
     training,
     transfers,
 )
+from wick._patches import Patch
 
 _ORIGINS = {
     "wick": "wick.device() chose it; use that alone, or in place of it the other interface.",
@@ -36,11 +41,11 @@ _registered: torch.device | None = None
 
 def register(name: str | None = None) -> torch.device:
     """The device, registered as `name` if this is the first call. A process has room for one name."""
-    global _registered
     with _lock:
         if _registered is None:
-            with private.plain_dispatch():
-                _registered = _register(name or "wick")
+            startup.start()
+            _native.call_uninterrupted(_register, name or "wick")  # which could not be tried again
+    assert _registered is not None
     if name not in (None, _registered.type):
         raise RuntimeError(
             f"the device is already registered as {_registered.type!r}, so it cannot be {name!r} too: "
@@ -49,10 +54,11 @@ def register(name: str | None = None) -> torch.device:
     return _registered
 
 
-def _register(name: str) -> torch.device:
+@private.plain_dispatch()
+def _register(name: str) -> None:
+    global _registered
     if taken := private.private_device_name():
         raise RuntimeError(f"PyTorch has room for one custom device in a process, and {taken!r} has taken it")
-    startup.start()
     training.keep_backward_on_the_calling_thread()
     _native.device_start(
         torch.get_num_threads,
@@ -63,18 +69,32 @@ def _register(name: str) -> torch.device:
         (type(None), torch.dtype, torch.device, torch.layout, torch.memory_format, str),
     )
     private.claim_private_device(name, module)
+    if guard := private.private_device_guard():
+        Patch.GUARD.call(_native.replace_guard_methods, *guard)
     device = identity.adopt_name(name)
     module.manual_seed(torch.initial_seed())
 
-    aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    _libraries.extend((aten, everything))
+    _libraries.extend(torch.library.Library(each, "IMPL") for each in ("aten", "_", "c10d"))
+    aten, everything, distributed = _libraries
     kernels.install(aten, everything)
     autocast.install(aten, everything, name)
-    _libraries.append(torch.library.Library("c10d", "IMPL"))
-    collectives.install(_libraries[-1])
+    collectives.install(distributed)
     pinning.install(aten)
     storages.install()
     hub_kernels.install(name)
     private.prepare_printed_tensors(transfers.readable)
+    Patch.DENORMALS.wrap(torch, "set_flush_denormal", _after_a_barrier)
     training.end_steps_with_a_barrier()
-    return device
+    atexit.register(private.keep_kernels_working_at_exit, _libraries)
+    _registered = device
+
+
+def _after_a_barrier(change_setting: Callable[..., Any]) -> Callable[..., Any]:
+    """For a setting that programs read when they run, and not when their ops are recorded."""
+
+    @functools.wraps(change_setting)
+    def change(*args: Any, **kwargs: Any) -> Any:
+        _native.device_sync()
+        return change_setting(*args, **kwargs)
+
+    return change

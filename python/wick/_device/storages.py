@@ -41,9 +41,13 @@ def _resize_storage(storage: UntypedStorage, size: int) -> UntypedStorage:
     if kept := min(size, storage.nbytes()):
         old = _native.device_lend(storage.data_ptr(), False)
         _native.device_lend(resized.data_ptr(), True)[:kept] = old[:kept]
-    private.swap_storages(storage, _new_storage(0, storage.device))
-    private.swap_storages(storage, resized)
+    _native.call_uninterrupted(_take_memory, storage, resized)
     return storage
+
+
+def _take_memory(storage: UntypedStorage, source: UntypedStorage) -> None:
+    private.swap_storages(storage, _new_storage(0, storage.device))
+    private.swap_storages(storage, source)
 
 
 def _make_room(storage: UntypedStorage, offset: int, like: Tensor) -> None:
@@ -111,17 +115,35 @@ def _refuse(storage: UntypedStorage, *_: object) -> None:
     raise RuntimeError(f"a storage on {storage.device} has no memory to share or rearrange; use .cpu() first")
 
 
-def unpickle(contents: Tensor, dtype: torch.dtype | None, device_type: str) -> Any:
+def unpickle_device(name: str) -> torch.device:
+    """A process that is sent the device, or one of its tensors, may not have registered it yet."""
     from wick._device.registration import register  # which imports this module
 
-    uploaded = transfers.upload(contents, register(device_type)).untyped_storage()
+    register(name.partition(":")[0])
+    return torch.device(name)
+
+
+def _reduce_device(device: torch.device) -> Any:
+    return (unpickle_device, (str(device),)) if is_device(device) else device.__reduce__()
+
+
+def unpickle(contents: Tensor | bytearray, dtype: torch.dtype | None, device: str) -> Any:
+    if isinstance(contents, bytearray):
+        contents = torch.frombuffer(contents or bytearray(1), dtype=torch.uint8)[: len(contents)]
+    uploaded = transfers.upload(contents, unpickle_device(device)).untyped_storage()
     return uploaded if dtype is None else private.typed(uploaded, dtype)
 
 
 def _reduce(storage: Any) -> tuple[Any, ...]:
-    """Unlike `torch.save`, a plain pickle keeps the device."""
+    """Unlike `torch.save`, a plain pickle keeps the device.
+
+    The contents are bytes. `multiprocessing` would pass a CPU tensor as a file, which dies with that tensor.
+    """
     plain = private.untyped(storage)
-    return unpickle, (_bytes_of(plain).cpu(), getattr(storage, "dtype", None), plain.device.type)
+    contents = bytearray(plain.nbytes())
+    if contents:
+        torch.frombuffer(contents, dtype=torch.uint8).copy_(_bytes_of(plain))
+    return unpickle, (contents, getattr(storage, "dtype", None), str(plain.device))
 
 
 def _diverted(original: Callable[..., Any], on_device: Callable[..., Any]) -> Callable[..., Any]:
@@ -161,7 +183,8 @@ def install() -> None:
         "new": lambda storage: _new_storage(0, storage.device),
         "resize_": _resize_storage,
         "__reduce__": _reduce,
-        **dict.fromkeys(private.RAW_STORAGE_METHODS, _refuse),
+        "is_shared": lambda storage: False,
+        **dict.fromkeys(("share_memory_", *private.RAW_STORAGE_METHODS), _refuse),
     }
     for name, on_device in methods.items():
         Patch.STORAGES.set(UntypedStorage, name, _diverted(getattr(UntypedStorage, name), on_device))
@@ -169,4 +192,5 @@ def install() -> None:
     Patch.STORAGES.set(UntypedStorage, "__new__", staticmethod(_construct))
     Patch.STORAGES.set(torch.TypedStorage, "__reduce__", _diverted(torch.TypedStorage.__reduce__, _reduce))
     Patch.STORAGES.call(ForkingPickler.register, UntypedStorage, _diverted(reduce_storage, _reduce))
+    Patch.STORAGES.call(ForkingPickler.register, torch.device, _reduce_device)
     Patch.STORAGES.call(torch.serialization.register_package, 5, _saved_location, _restore)  # type: ignore[arg-type]

@@ -23,13 +23,12 @@ static void tell_listener(const wk_program_report *report) {
                                              report->record_count, report->input_count, report->output_count,
                                              PyBool_FromLong(report->compiled), (long long)report->compile_ns,
                                              (long long)report->execute_ns, change_of(&report->change));
-    /* A barrier cannot pass the listener's exception on, but Ctrl-C must not be lost. */
-    if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
-        PyErr_Clear();
-        PyErr_SetInterrupt();
-    } else if (!result) {
+    /* A barrier cannot pass the listener's exception on, but a signal handler's wish to stop must not be
+     * lost. */
+    if (!result && !PyErr_ExceptionMatches(PyExc_Exception))
+        wk_py_raise_later();
+    else if (!result)
         PyErr_WriteUnraisable(listener);
-    }
     Py_XDECREF(result);
     PyErr_Restore(type, value, traceback);
 }

@@ -9,7 +9,7 @@
 
 PyObject *wk_py_raise(const wk_error *error) {
     if (error->status == WK_INTERRUPTED) {
-        if (PyErr_CheckSignals() == 0) PyErr_SetNone(PyExc_KeyboardInterrupt);
+        if (Py_MakePendingCalls() == 0) PyErr_SetNone(PyExc_KeyboardInterrupt);
         return NULL;
     }
     bool is_ours = error->status == WK_INTERNAL || error->status == WK_BAD_VALUE;
@@ -142,6 +142,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         add_tables,           wk_py_add_device,     wk_py_add_graph,    wk_py_add_signature,
         wk_py_add_pack_cache, wk_py_add_executable, wk_py_add_variants, wk_py_add_plan,
         wk_py_add_specialize, wk_py_add_spmd,       wk_py_add_profile,  wk_py_add_interrupts,
+        wk_py_add_guard,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

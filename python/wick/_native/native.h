@@ -14,6 +14,8 @@ PyObject *wk_py_raise(const wk_error *error);
 /* Let go of the GIL to run programs, which Ctrl-C may then stop; and take it back. */
 PyThreadState *wk_py_pause(void);
 void wk_py_resume(PyThreadState *thread);
+/* Takes the current exception, which the main thread raises when it next runs Python code. */
+void wk_py_raise_later(void);
 
 /* The graph inside a _native.Graph, which owns it; NULL with an exception for any other object. */
 wk_graph *wk_py_graph(PyObject *object);
@@ -40,6 +42,7 @@ int wk_py_add_plan(PyObject *module);
 int wk_py_add_specialize(PyObject *module);
 int wk_py_add_profile(PyObject *module);
 int wk_py_add_interrupts(PyObject *module);
+int wk_py_add_guard(PyObject *module);
 int wk_py_add_spmd(PyObject *module);
 
 #endif
