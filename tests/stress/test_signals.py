@@ -219,8 +219,6 @@ def test_the_device_works_in_exit_handlers_and_destructors():
         atexit.register(finish, 5)
         import torch, wick
         device = wick.device()
-        own_library = torch.library.Library("mine", "DEF")
-        own_library.impl(own_library.define("same(Tensor x) -> Tensor"), lambda x: x, "CPU")
         finish(4)
 
         class Logger:
