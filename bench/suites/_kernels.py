@@ -21,7 +21,7 @@ def kind_of(name: str) -> str:
     if op != "conv" or not weight:
         return op
     if ";" in name:
-        return "cascade"
+        return "conv chain"
     return "depthwise" if weight[1] == "1" else f"conv {weight[2]}×{weight[3]}"
 
 

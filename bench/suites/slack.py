@@ -37,9 +37,8 @@ LEAST_SHARE = 0.02
 class Rehearsal:
     def seconds(self, name: str) -> list[dict[str, float]]:
         """By kind of kernel: on one thread, and on many."""
-        os.environ["WICK_DISABLE_PASSES"] = (
-            "cascades"  # They form on few threads only, and hide their kernels.
-        )
+        # Chains of convolutions form on few threads only, and hide their kernels.
+        os.environ["WICK_DISABLE_PASSES"] = "depth_first_tiling"
         from wick import _native
 
         workload = WORKLOADS[name]
@@ -71,7 +70,8 @@ def run(options: Options) -> Section:
         ]
         rows.append([f"`{name}`", duration(total), f"{sum(alone.values()) / total:.0f}×", ", ".join(kinds)])
     section.blocks += [
-        f"Kernels are planned for {CORES} threads and run on one, without cascades. A step counts as long "
+        f"Kernels are planned for {CORES} threads and run on one, without depth-first tiling. "
+        "A step counts as long "
         "as its slowest thread's share, without stealing. Memory's bandwidth and waits between cores are "
         "not modelled, so real gains are less.",
         table(["Workload", "Projected", "Speed-up", "By kernel, with its share of the projected time"], rows),

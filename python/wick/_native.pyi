@@ -118,15 +118,9 @@ class Graph:
     def inline(self, fragment: Graph, inputs: Sequence[int], /) -> tuple[int, ...]: ...
     def reduce_precision(self, weights: bytes, for_all: int, /) -> None:
         """As `wk_reduce_precision`."""
-    def split(self, frozen: Sequence[bool], /) -> tuple[Graph, Graph]:
-        """The part that needs only the frozen inputs, and the rest.
-
-        Both take all the inputs; the rest then takes the first part's outputs, which are row-major.
-        """
+    def freeze(self, flags: builtins.bytes, /) -> None:
+        """Promises that the inputs with a nonzero byte stay as they are."""
     def bytes(self) -> int: ...
-    def formulas(self) -> list[tuple[builtins.bytes, list[int]]]:
-        """For each output, how it is computed and from which inputs. Equal bytes mean equal arithmetic."""
-    def keep_outputs(self, flags: builtins.bytes, /) -> None: ...
     def text(self) -> str: ...
 
 def counters() -> dict[str, int]: ...
@@ -182,16 +176,15 @@ class PackCache:
     """Serves that tensor until its memory, its layout or its contents change.
 
     `watch` is its storage's alarms, a function that tells whether a tensor is armed, and one that arms it.
-    Without that, the tensor is kept alive, and is trusted to stay as it is.
     """
 
-    def __init__(self, tensor: torch.Tensor, watch: tuple[list[object], Any, Any] = ..., /) -> None: ...
+    def __init__(self, tensor: torch.Tensor, watch: tuple[list[object], Any, Any], /) -> None: ...
     def serves(self, tensor: torch.Tensor, /) -> bool: ...
 
 class Executable:
     """Runs a graph, with one input for each argument. An output without an allocator comes from the pool.
 
-    `binding` is [the last inputs' tensors, a PackCache or None for every input]; emptied, it matches no call.
+    `binding` is [a tuple with a PackCache or None for every input]; emptied, it matches no call.
     """
 
     def __init__(

@@ -31,7 +31,7 @@ void wk_os_wake_all(atomic_uint *word);
  */
 typedef enum {
     WK_LOCK_PROGRAMS,
-    WK_LOCK_PACKS,
+    WK_LOCK_STORE,
     WK_LOCK_POOL,
     WK_LOCK_TEAMS,
     WK_LOCK_CODE,

@@ -1,10 +1,11 @@
 /* Turns a schedule into a program's steps, and plans the memory of a run. */
+#include "compiler/assemble.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "jit/jit.h"
+#include "loops/formula.h"
 #include "passes/rewrite.h"
 #include "runtime/debug.h"
-#include "runtime/step.h"
 #include <string.h>
 
 /* A place, while its buffer has no offset yet. */
@@ -18,19 +19,26 @@ typedef struct {
     const wk_schedule *schedule;
     wk_arena *arena;
     pending_place **places; /* by step */
-    wk_buffer *scratch;     /* by step */
+    bool *is_packed;        /* by node */
     bool labels;
 } assembler;
 
-static wk_step *add_step(assembler *self, int t, int place_count) {
+static wk_step *add_step(assembler *self, int first, int last, int place_count) {
     wk_program *program = self->program;
     int index = program->step_count++;
     self->places[index] = WK_NEW(self->arena, pending_place, place_count);
-    self->scratch[index] = (wk_buffer){.first = t, .last = t};
-    program->steps[index].task = t;
-    program->steps[index].place_count = place_count;
-    program->steps[index].places = WK_NEW(&program->arena, wk_place, place_count);
+    program->steps[index] = (wk_step){.place_count = place_count,
+                                      .places = WK_NEW(&program->arena, wk_place, place_count),
+                                      .first_task = first,
+                                      .last_task = last};
+    program->most_places = (int)wk_max(program->most_places, place_count);
     return &program->steps[index];
+}
+
+static pending_place place_of(const wk_schedule *schedule, const wk_reference *reference) {
+    return (pending_place){schedule->buffers[reference->value],
+                           reference->map.offset *
+                               wk_dtype_size(schedule->graph->nodes[reference->value].dtype)};
 }
 
 /* Copies the elements of `value` between two buffers that both hold it in its own layout. */
@@ -41,13 +49,13 @@ static void add_copy(assembler *self, int t, wk_id value, const wk_buffer *from,
     wk_instruction instructions[] = {{.op = WK_OP_input, .dtype = node->dtype, .access = 0},
                                      {.op = WK_OP_update, .dtype = node->dtype, .access = 1}};
     wk_loop loop = {node->shape, 0, 2, 2, (wk_access[]){access, access}, instructions};
-    wk_step *step = add_step(self, t, 2);
+    wk_step *step = add_step(self, t, t, 2);
     pending_place *places = self->places[step - self->program->steps];
-    step->is_copy = true;
+    step->kind = WK_COPIES;
+    step->name = "copy";
     places[0].buffer = from;
     places[1].buffer = to;
-    wk_prepare_loop(step, &loop, self->program->target, &self->program->arena);
-    self->program->is_parallel |= wk_loop_is_parallel(step->loop);
+    step->work = wk_prepare_loop(self->program, &loop);
     if (self->labels) step->label = "copy, as the write cannot be in place";
 }
 
@@ -64,62 +72,97 @@ static const char *label(const assembler *self, const wk_task *first, const wk_t
     return line;
 }
 
-/* Waking a team costs more than a kernel of this size takes. */
-static bool is_small(const wk_graph *graph, const wk_node *node) {
-    int64_t elements = wk_has_base(node) ? 0 : wk_shape_count(&node->shape);
-    for (int i = wk_has_base(node) || node->op == WK_OP_gather; i < node->operand_count; i++)
-        elements += wk_shape_count(&graph->nodes[node->operands[i]].shape);
-    if (node->op != WK_OP_matmul) return elements < 8192;
-    const wk_shape *left = &graph->nodes[node->operands[0]].shape;
-    return elements < 32768 && wk_shape_count(&node->shape) * left->sizes[left->rank - 1] <= 1 << 18;
-}
-
-static void find_places(const wk_schedule *schedule, const wk_task *task, pending_place *places) {
-    for (int i = 0; i < task->reference_count; i++) {
-        const wk_reference *reference = &task->references[i];
-        if (reference->value == WK_NO_VALUE) continue;
-        int64_t offset =
-            reference->map.offset * wk_dtype_size(schedule->graph->nodes[reference->value].dtype);
-        places[i] = (pending_place){schedule->buffers[reference->value], offset};
-    }
-}
-
-static void add_band(assembler *self, const wk_band *band) {
-    const wk_task *first = &self->schedule->tasks[band->first], *last = &self->schedule->tasks[band->last];
-    int place_count = 0;
-    for (const wk_task *task = first; task <= last; task++) place_count += task->reference_count;
-    wk_step *step = add_step(self, band->first, place_count);
-    pending_place *places = self->places[step - self->program->steps];
-    for (const wk_task *task = first; task <= last; places += task++->reference_count)
-        find_places(self->schedule, task, places);
-    if (self->labels) step->label = label(self, first, last);
-    wk_prepare_band(step, first, self->program->target.isa, &self->program->arena);
-    self->program->is_parallel = true;
-}
-
-static void add_task(assembler *self, int t) {
+static const wk_stored_pack *offer_to_store(const assembler *self, wk_id pack, wk_id input) {
     const wk_schedule *schedule = self->schedule;
-    const wk_task *task = &schedule->tasks[t];
-    const wk_node *node = &schedule->graph->nodes[task->node];
-    if (task->copies_base)
-        add_copy(self, t, task->node, schedule->buffers[task->base], schedule->buffers[task->node]);
-    wk_step *step = add_step(self, t, task->reference_count);
-    find_places(schedule, task, self->places[step - self->program->steps]);
-    step->node = *node;
-    step->node.attributes = NULL;
-    step->node.formula = NULL;
-    if (node->formula)
-        step->formula = wk_formula_plan_of(node->formula, self->program->target.isa,
-                                           wk_jit(self->program->target.isa), &self->program->arena);
+    const wk_node *node = &schedule->graph->nodes[pack];
+    const wk_map *layout = &schedule->layouts[pack];
+    uint64_t key = wk_hash((uint64_t)node->attributes[WK_PACK_FORMAT], (uint64_t)layout->offset);
+    for (int d = 0; d < node->shape.rank; d++)
+        key = wk_hash(wk_hash(key, (uint64_t)node->shape.sizes[d]), (uint64_t)layout->strides[d]);
+    key = wk_hash(wk_hash(key, node->dtype), (uint64_t)node->attributes[WK_PACK_BYTES]);
+    int *port = WK_NEW(&self->program->arena, int, 1);
+    *port = schedule->buffers[input]->port;
+    wk_stored_pack *stored = WK_NEW(&self->program->arena, wk_stored_pack, 1);
+    *stored = (wk_stored_pack){{key, (size_t)node->attributes[WK_PACK_BYTES], 1, port},
+                               schedule->graph->nodes[input].promise == WK_FROZEN,
+                               node->attributes[WK_PACK_IS_NEEDED]};
+    return stored;
+}
+
+/* The pack that task `t` reads, unless it has none or an earlier step has made it. */
+static void add_pack(assembler *self, int t, int first_of_group) {
+    const wk_schedule *schedule = self->schedule;
+    wk_id pack = wk_task_pack(schedule, t);
+    if (pack == WK_NO_VALUE || self->is_packed[pack]) return;
+    self->is_packed[pack] = true;
+    const wk_reference *weight = &schedule->tasks[t].references[1];
+    wk_kernel reader = wk_task_kernel(schedule, t);
+    wk_step *step = add_step(self, first_of_group, first_of_group, 2);
+    pending_place *places = self->places[step - self->program->steps];
+    places[0] = place_of(schedule, weight);
+    places[1].buffer = schedule->buffers[pack];
+    step->kind = WK_PACKS;
+    step->work = wk_task_family(schedule, t)->prepare_pack(&reader, &self->program->arena);
+    if (places[1].buffer->region == WK_IN_STORE) step->stored = offer_to_store(self, pack, weight->value);
+}
+
+static wk_work prepare_kernels(const assembler *self, int first, int count) {
+    wk_program *program = self->program;
+    const wk_family *family = wk_task_family(self->schedule, first);
+    wk_kernel kernels[WK_MOST_KERNELS_A_STEP];
+    wk_activation formulas[WK_MOST_KERNELS_A_STEP];
+    for (int i = 0; i < count; i++) {
+        kernels[i] = wk_task_kernel(self->schedule, first + i);
+        program->is_parallel = program->is_parallel || family->cost(&kernels[i]).repays_threads;
+        if (!kernels[i].node->formula) continue;
+        formulas[i] = wk_plan_formula(kernels[i].node->formula, program->target.isa,
+                                      wk_jit(program->target.isa), &program->arena);
+        kernels[i].formula = &formulas[i];
+    }
+    return family->prepare(kernels, count, program->target, &program->arena);
+}
+
+/* A kernel reads a constant operand, such as the bound of a clamp, from the program. */
+static wk_place place_of_constant(const assembler *self, const wk_node *kernel, int i) {
+    const wk_graph *graph = self->schedule->graph;
+    const wk_node *root =
+        i < kernel->operand_count ? &graph->nodes[wk_root(graph, kernel->operands[i])] : NULL;
+    if (!root || root->op != WK_OP_constant || root->dtype != WK_F32) return (wk_place){0};
+    float *number = WK_NEW(&self->program->arena, float, 1);
+    *number = (float)wk_node_number(root);
+    return (wk_place){WK_IN_PROGRAM, 0, (intptr_t)number};
+}
+
+/* One task, or a group. */
+static void add_tasks(assembler *self, int first, int last) {
+    const wk_schedule *schedule = self->schedule;
+    const wk_task *tasks = schedule->tasks, *task = &tasks[first];
+    const wk_node *node = wk_task_node(schedule, first);
+    int count = 0;
+    for (int t = first; t <= last; t++) {
+        if (tasks[t].copies_base)
+            add_copy(self, t, tasks[t].node, schedule->buffers[tasks[t].base],
+                     schedule->buffers[tasks[t].node]);
+        add_pack(self, t, first);
+        count += tasks[t].reference_count;
+    }
+    wk_step *step = add_step(self, first, last, count);
+    pending_place *places = self->places[step - self->program->steps];
+    for (int t = first, place = 0; t <= last; t++) {
+        for (int i = 0; i < tasks[t].reference_count; i++, place++) {
+            if (tasks[t].references[i].value != WK_NO_VALUE)
+                places[place] = place_of(schedule, &tasks[t].references[i]);
+            else if (!task->is_loop)
+                step->places[place] = place_of_constant(self, wk_task_node(schedule, t), i);
+        }
+    }
+    step->work = !task->is_loop ? prepare_kernels(self, first, last - first + 1)
+                 : task->group  ? wk_prepare_row_tiles(self->program, schedule, task->group, self->arena)
+                                : wk_prepare_loop(self->program, &task->loop);
+    step->name = task->is_loop ? "loop" : wk_ops[node->op].name;
+    step->origin = node->origin;
     step->tag = node->op == WK_OP_require ? node->attributes[0] : -1;
-    step->companions = task->companions;
-    if (self->labels) step->label = label(self, task, task + task->companions);
-    if (task->is_loop)
-        wk_prepare_loop(step, &task->loop, self->program->target, &self->program->arena);
-    else
-        wk_prepare_kernel(step, schedule, task, self->program->target);
-    self->program->is_parallel |=
-        task->is_loop ? wk_loop_is_parallel(step->loop) : !is_small(schedule->graph, node);
+    if (self->labels) step->label = label(self, task, &tasks[last]);
 }
 
 static void add_late_copies(assembler *self) {
@@ -138,7 +181,7 @@ static void add_late_copies(assembler *self) {
  * hold has one place for all steps instead, so that it stays there. */
 static size_t planned_scratch(wk_program *program, wk_step *step) {
     enum { LARGEST_CACHED = 1 << 20 };
-    wk_scratch *scratch = &step->needs.scratch;
+    wk_scratch *scratch = &step->work.scratch;
     scratch->shared = (size_t)wk_round_up((int64_t)scratch->shared, WK_ALIGNMENT);
     scratch->per_worker = (size_t)wk_round_up((int64_t)scratch->per_worker, WK_ALIGNMENT);
     step->has_own_workers = scratch->per_worker > LARGEST_CACHED;
@@ -147,83 +190,25 @@ static size_t planned_scratch(wk_program *program, wk_step *step) {
     return scratch->shared;
 }
 
-/* A bundle's first step provides for all. */
-static void pool_needs(wk_program *program, wk_step *step) {
-    wk_scratch *scratch = &step->needs.scratch;
-    int places = step->place_count;
-    for (wk_step *other = step + 1; other <= step + step->companions; other++) {
-        *scratch = wk_scratch_max(*scratch, other->needs.scratch);
-        other->needs.scratch = (wk_scratch){0};
-        places += other->place_count;
-    }
-    program->most_places = (int)wk_max(program->most_places, places);
-}
-
-/* The steps that multiply a few rows by one form of one input. */
-typedef struct weight_uses {
-    struct weight_uses *next; /* of the same input */
-    wk_step *first;
-    int64_t offset;
-    int count;
-    wk_buffer buffer; /* of the run's pack, if there are enough uses */
-} weight_uses;
-
-/* By step, or NULL. A product with more rows packs as it goes, at little cost. */
-static weight_uses **find_weight_uses(assembler *self) {
-    enum { MOST_ROWS = 32 };
-    wk_program *program = self->program;
-    weight_uses **by_step = WK_NEW(self->arena, weight_uses *, program->step_count),
-                **by_input = WK_NEW(self->arena, weight_uses *, program->signature.input_count);
-    for (int i = 0, call = 0; i < program->step_count; i++) {
-        wk_step *step = &program->steps[i];
-        if (i > call + program->steps[call].companions) call = i;
-        if (!step->pack || step->node.op != WK_OP_matmul || step->gemm.m > MOST_ROWS) continue;
-        const pending_place weight = self->places[i][1];
-        weight_uses **link = &by_input[weight.buffer->port];
-        while (*link && ((*link)->offset != weight.offset || (*link)->first->pack_key != step->pack_key))
-            link = &(*link)->next;
-        if (!*link) {
-            *link = WK_NEW(self->arena, weight_uses, 1);
-            **link = (weight_uses){
-                .first = step, .offset = weight.offset, .buffer.first = program->steps[call].task};
-        }
-        by_step[i] = *link;
-        by_step[i]->count++;
-        by_step[i]->buffer.last = program->steps[call + program->steps[call].companions].task;
-    }
-    return by_step;
-}
-
-/* Whether the step opens a run's pack, which then needs its buffer. */
-static bool plan_run_pack(wk_step *step, weight_uses *uses) {
-    enum { FEWEST_USES = 4 };
-    step->has_run_pack = uses && uses->count >= FEWEST_USES;
-    if (!step->has_run_pack || step != uses->first) return false;
-    step->opens_run_pack = true;
-    uses->buffer.bytes = WK_ALIGNMENT + (size_t)wk_round_up((int64_t)step->needs.packed_bytes, WK_ALIGNMENT);
-    return true;
-}
-
 static void place_everything(assembler *self, bool reuses_memory) {
     wk_program *program = self->program;
     int count = self->schedule->temporary_count;
-    wk_buffer **buffers = WK_NEW(self->arena, wk_buffer *, count + 2 * program->step_count);
-    weight_uses **uses = find_weight_uses(self);
+    wk_buffer **buffers = WK_NEW(self->arena, wk_buffer *, count + program->step_count),
+              *scratch = WK_NEW(self->arena, wk_buffer, program->step_count);
     memcpy((void *)buffers, (void *)self->schedule->temporaries, sizeof *buffers * (size_t)count);
     for (int i = 0; i < program->step_count; i++) {
-        pool_needs(program, &program->steps[i]);
-        self->scratch[i].bytes = planned_scratch(program, &program->steps[i]);
-        if (self->scratch[i].bytes) buffers[count++] = &self->scratch[i];
-        if (plan_run_pack(&program->steps[i], uses[i])) buffers[count++] = &uses[i]->buffer;
+        wk_step *step = &program->steps[i];
+        scratch[i] = (wk_buffer){
+            .first = step->first_task, .last = step->first_task, .bytes = planned_scratch(program, step)};
+        if (scratch[i].bytes) buffers[count++] = &scratch[i];
     }
     program->temporary_bytes = wk_plan_memory(buffers, count, reuses_memory, self->arena);
     for (int i = 0; i < program->step_count; i++) {
         wk_step *step = &program->steps[i];
-        step->shared_offset = self->scratch[i].offset;
-        if (uses[i]) step->run_pack_offset = uses[i]->buffer.offset;
+        step->shared_offset = scratch[i].offset;
         for (int j = 0; j < step->place_count; j++) {
             const wk_buffer *buffer = self->places[i][j].buffer;
-            if (buffer)
+            if (buffer && buffer->region != WK_IN_GROUP)
                 step->places[j] = (wk_place){buffer->region, buffer->port,
                                              (int64_t)buffer->offset + self->places[i][j].offset};
         }
@@ -264,34 +249,30 @@ static bool writes_to_input(const wk_schedule *schedule, const wk_task *task) {
 static int count_harmless_steps(const wk_program *program, const wk_schedule *schedule) {
     int t = 0, count = 0;
     while (t < schedule->task_count && !writes_to_input(schedule, &schedule->tasks[t])) t++;
-    if (t < schedule->task_count && schedule->tasks[t].band) t = schedule->tasks[t].band->first;
-    while (count < program->step_count && program->steps[count].task < t) count++;
+    if (t < schedule->task_count && schedule->tasks[t].group) t = schedule->tasks[t].group->first;
+    while (count < program->step_count && program->steps[count].first_task < t) count++;
     return count;
 }
 
 void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena) {
     int most = schedule->task_count;
-    for (int t = 0; t < schedule->task_count; t++) most += schedule->tasks[t].copies_base;
+    for (int t = 0; t < schedule->task_count; t++)
+        most += schedule->tasks[t].copies_base + (wk_task_pack(schedule, t) != WK_NO_VALUE);
     for (int i = 0; i < schedule->graph->output_count; i++)
         most += schedule->graph->outputs[i].placement == WK_INTO_INPUT;
     assembler self = {program,
                       schedule,
                       arena,
                       WK_NEW(arena, pending_place *, most),
-                      WK_NEW(arena, wk_buffer, most),
+                      WK_NEW(arena, bool, schedule->graph->node_count),
                       wk_debugs("times")};
     program->steps = WK_NEW(&program->arena, wk_step, most);
     program->signature = signature_of(schedule, &program->arena);
-    for (int t = 0; t < schedule->task_count; t++) {
-        const wk_band *band = schedule->tasks[t].band;
-        if (!band)
-            add_task(&self, t);
-        else if (t == band->first)
-            add_band(&self, band);
+    program->stored_count = schedule->stored_count;
+    for (int t = 0, last; t < schedule->task_count; t = last + 1) {
+        last = schedule->tasks[t].group ? schedule->tasks[t].group->last : t;
+        add_tasks(&self, t, last);
     }
-    for (wk_step *step = program->steps; step < program->steps + program->step_count; step++)
-        if (step->companions && step->node.op == WK_OP_conv)
-            wk_prepare_cascade(step, program->target, &program->arena);
     add_late_copies(&self);
     place_everything(&self, reuses_memory);
     program->harmless_steps = count_harmless_steps(program, schedule);

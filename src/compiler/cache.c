@@ -15,7 +15,8 @@ static void spell(wk_key *key, const wk_graph *graph, const wk_settings *setting
     wk_key_add(key, (int64_t)settings->describes << 32 | settings->disabled_passes);
     wk_key_add(key, graph->node_count);
     for (const wk_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
-        wk_key_add(key, (int64_t)node->op << 32 | node->precision << 16 | node->attribute_count);
+        wk_key_add(key, (int64_t)node->op << 32 | node->promise << 24 | node->precision << 16 |
+                            node->attribute_count);
         for (int i = 0; i < node->operand_count; i++) wk_key_add(key, node->operands[i]);
         wk_key_append(key, node->attributes, node->attribute_count);
         if (settings->describes) wk_key_add(key, node->source);

@@ -1,10 +1,12 @@
 #include "compiler/compile.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "compiler/assemble.h"
+#include "compiler/describe.h"
+#include "compiler/prelude.h"
 #include "ir/infer.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
-#include "runtime/describe.h"
 
 static void verify(const wk_graph *graph, wk_arena *arena) {
     wk_error error;
@@ -22,22 +24,26 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
                        wk_arena *arena) {
     bool on[WK_PASS_COUNT];
     for (int pass = 0; pass < WK_PASS_COUNT; pass++) on[pass] = !(settings->disabled_passes >> pass & 1);
+    *schedule = (wk_schedule){.backend = &wk_cpu_backend, .target = settings->target};
 
-    graph = shown("lowering", wk_drop_dead(wk_ignore_shardings(wk_remove_degenerate(graph, arena)), arena));
+    graph = shown("lowering", wk_drop_dead(wk_ignore_annotations(wk_remove_degenerate(graph, arena)), arena));
     if (on[WK_PASS_SIMPLIFY]) graph = shown("simplify", wk_simplify(graph, arena));
-    if (on[WK_PASS_ATTENTION]) graph = shown("attention", wk_find_attention(graph, arena));
+    graph = wk_fold_frozen(graph, &schedule->prelude, arena);
+    if (schedule->prelude) shown("freeze", graph);
+    if (on[WK_PASS_ATTENTION]) graph = shown("attention", wk_find_attention(graph, schedule->backend, arena));
     if (on[WK_PASS_RECOMPUTE]) graph = shown("recompute", wk_recompute(graph, arena));
-    if (on[WK_PASS_PIECES]) graph = shown("pieces", wk_split_into_pieces(graph, arena));
+    if (on[WK_PASS_CONCATENATIONS]) graph = shown("concatenations", wk_sink_concatenations(graph, arena));
     if (on[WK_PASS_EPILOGUE]) graph = shown("epilogue", wk_attach_epilogues(graph, arena));
     wk_choose_layouts(schedule, wk_hoist_checks(graph, arena), on[WK_PASS_LAYOUT], arena);
+    wk_pack_weights(schedule, arena);
     /* Nodes carry their types along, so one look at the last graph finds a fault of any pass. */
     verify(shown("layout", schedule->graph), arena);
     wk_build_tasks(schedule, wk_fuse(schedule, on[WK_PASS_FUSE], arena), arena);
-    if (on[WK_PASS_BUNDLES]) wk_gather_bundles(schedule);
-    if (on[WK_PASS_CASCADES]) wk_gather_cascades(schedule, settings->target.threads, arena);
+    if (on[WK_PASS_HORIZONTAL_FUSION]) wk_fuse_horizontally(schedule, arena);
+    if (on[WK_PASS_DEPTH_FIRST_TILING]) wk_tile_depth_first(schedule, arena);
     wk_assign_buffers(schedule, on[WK_PASS_IN_PLACE], arena);
-    wk_seal_bundles(schedule);
-    if (on[WK_PASS_BANDS]) wk_form_bands(schedule, settings->target.threads, arena);
+    if (on[WK_PASS_ROW_TILING]) wk_tile_rows(schedule, arena);
+    wk_seal_groups(schedule);
 }
 
 typedef struct {
@@ -51,9 +57,10 @@ static void compile(wk_arena *arena, void *context) {
     wk_arena *lasting = &self->program->arena;
     lasting->escape = arena->escape;
     lasting->error = arena->error;
-    wk_schedule schedule = {0};
+    wk_schedule schedule;
     wk_build_schedule(&schedule, self->graph, self->settings, arena);
     wk_assemble(self->program, &schedule, !(self->settings->disabled_passes >> WK_PASS_PLAN & 1), arena);
+    if (schedule.prelude) wk_attach_prelude(self->program, schedule.prelude, self->settings, arena);
     if (self->settings->describes) self->program->description = wk_describe(self->program, &schedule);
     lasting->escape = NULL;
     lasting->error = NULL;

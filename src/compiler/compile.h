@@ -1,6 +1,6 @@
 /* From a graph to a program: what lies under wk_program_get. */
-#ifndef WK_RUNTIME_COMPILE_H
-#define WK_RUNTIME_COMPILE_H
+#ifndef WK_COMPILER_COMPILE_H
+#define WK_COMPILER_COMPILE_H
 
 #include "passes/schedule.h"
 #include "runtime/program.h"

@@ -17,10 +17,22 @@ static atomic_int isa_override = NOT_OVERRIDDEN, passes_override = NOT_OVERRIDDE
 static atomic_uint epoch;
 
 static wk_status parse_passes(const char *list, unsigned *mask, wk_error *error) {
-    const char *words[WK_PASS_COUNT + 1] = {[WK_PASS_COUNT] = "all"};
+    /* The other words that the setting takes, and the passes that they stand for. */
+    static const struct {
+        const char *word;
+        unsigned passes;
+    } others[] = {{"all", (1u << WK_PASS_COUNT) - 1},
+                  {"bundles", 1u << WK_PASS_HORIZONTAL_FUSION},
+                  {"cascades", 1u << WK_PASS_DEPTH_FIRST_TILING},
+                  {"bands", 1u << WK_PASS_ROW_TILING},
+                  {"pieces", 1u << WK_PASS_CONCATENATIONS}};
+    const char *words[WK_PASS_COUNT + WK_COUNT_OF(others)];
     memcpy((void *)words, (const void *)wk_pass_names, sizeof wk_pass_names);
+    for (int i = 0; i < WK_COUNT_OF(others); i++) words[WK_PASS_COUNT + i] = others[i].word;
     WK_TRY(wk_read_words("WICK_DISABLE_PASSES", list, words, WK_COUNT_OF(words), mask, error));
-    if (*mask >> WK_PASS_COUNT) *mask = (1u << WK_PASS_COUNT) - 1;
+    for (int i = 0; i < WK_COUNT_OF(others); i++)
+        if (*mask >> (WK_PASS_COUNT + i) & 1) *mask |= others[i].passes;
+    *mask &= others[0].passes;
     return WK_OK;
 }
 

@@ -1,11 +1,27 @@
-/* The attributes of the attention ops. Their operands are numbered in kernels/attention/attention.h. */
+/* The operands and attributes of the attention ops. */
 #ifndef WK_IR_ATTENTION_H
 #define WK_IR_ATTENTION_H
 
-#include "ir/graph.h"
+#include "ir/ops.h"
+#include <stdbool.h>
 
-/* `kept` is the chance to survive dropout, times 2^24. */
+/* The last two are only for gradients. */
+enum {
+    WK_QUERY,
+    WK_KEY,
+    WK_VALUE,
+    WK_SCORE_MASK,
+    WK_SCALE,
+    WK_SEEDS,
+    WK_GRAD,
+    WK_ROWS,
+    WK_ATTENTION_OPERANDS
+};
+
 enum { WK_ATTENTION_FLAGS, WK_ATTENTION_KEPT, WK_ATTENTION_ATTRIBUTES };
+
+/* A weight survives dropout if 24 random bits make a number below `kept`. */
+#define WK_KEEPS_ALL (1 << 24)
 
 enum {
     WK_CAUSAL = 1, /* query i sees keys 0 to i */
@@ -19,14 +35,6 @@ enum {
     WK_ATTENTION_FLAGS_END = 64
 };
 
-static inline bool wk_is_attention(wk_op op) {
-    return op >= WK_OP_attention && op <= WK_OP_attention_value_grad;
-}
-
-/* False for a mask or seeds that the attributes leave unused. */
-static inline bool wk_attention_reads(const wk_node *node, int operand) {
-    if (operand == 3) return node->attributes[WK_ATTENTION_FLAGS] & WK_MASKED;
-    return operand != 5 || node->attributes[WK_ATTENTION_KEPT] < 1 << 24;
-}
+static inline bool wk_is_attention(wk_op op) { return op == WK_OP_attention || op == WK_OP_attention_grad; }
 
 #endif

@@ -12,6 +12,7 @@
 /* In a caller's graph. Passes multiply the nodes by small factors, and all counts stay far inside an int. */
 #define WK_MAX_NODES (1 << 22)
 #define WK_MAX_OPERANDS 8
+#define WK_MAX_RESULTS 3
 #define WK_MAX_ATTRIBUTES (2 + 2 * WK_MAX_RANK)
 
 /* What a kernel node applies to its result, in this order. Each part appends its operands to the node's. */
@@ -35,6 +36,16 @@ enum {
     WK_POOL_DIVISOR = 11,
 };
 
+enum { WK_PACK_FORMAT, WK_PACK_BYTES, WK_PACK_IS_NEEDED, WK_PACK_ATTRIBUTES };
+
+/* What the caller says about an input from run to run. Unless it may change, its argument brings a wk_handle.
+ */
+typedef enum {
+    WK_MAY_CHANGE,
+    WK_UNCHANGED, /* it often stays: it is packed, for keeps, once a second run finds it so */
+    WK_FROZEN,    /* it stays: all that depends on frozen inputs alone is computed once */
+} wk_promise;
+
 typedef struct wk_formula wk_formula;
 
 typedef struct {
@@ -46,6 +57,7 @@ typedef struct {
     const int64_t *attributes;
     unsigned epilogue;         /* WK_WITH_ bits; only the epilogue pass sets this and `formula` */
     wk_precision precision;    /* of a matmul or convolution */
+    wk_promise promise;        /* of an input */
     wk_id origin;              /* the node of the caller's graph that this one came from */
     const wk_formula *formula; /* ends the epilogue, or is NULL */
     int source;                /* the front end's number for the line of the user's that made it, or 0 */

@@ -1,8 +1,7 @@
 #include "ir/infer.h"
 #include "base/numbers.h"
-#include "ir/attention.h"
 #include "ir/formula.h"
-#include "ir/typing.h"
+#include "ir/target.h"
 #include <inttypes.h>
 
 /* Far more than any memory, and small enough that sums of positions and byte counts cannot overflow. */
@@ -20,12 +19,6 @@ static wk_status check_size(const wk_typing *typing) {
                            wk_shape_text(shape).text);
     }
     return WK_OK;
-}
-
-wk_status wk_expect_attributes(const wk_typing *typing, int count) {
-    if (typing->node->attribute_count == count) return WK_OK;
-    return wk_fail(typing->error, WK_BAD_ARGUMENT, "%s: takes %d attributes, not %d", typing->name, count,
-                   typing->node->attribute_count);
 }
 
 /* Takes the shape from the attributes, of which `skipped` come first and `per_dimension` describe each. */
@@ -93,51 +86,6 @@ static wk_status check_index(const wk_typing *typing, const wk_node *index, cons
                    wk_shape_text(&index->shape).text, wk_shape_text(shape).text);
 }
 
-/* The one operand whose dtype is fixed whatever the others are; -1 if the op has none. */
-static int fixed_operand(wk_op op, wk_dtype *dtype) {
-    switch (op) {
-    case WK_OP_select: *dtype = WK_BOOL; return 0;
-    case WK_OP_require: *dtype = WK_BOOL; return 1;
-    case WK_OP_gather:
-    case WK_OP_philox: *dtype = WK_I64; return 1;
-    case WK_OP_scatter: *dtype = WK_I64; return 2;
-    case WK_OP_bag_sum: /* and its offsets */
-    case WK_OP_resample:
-    case WK_OP_spread:
-    case WK_OP_window_max:
-    case WK_OP_window_argmax:
-    case WK_OP_max_pool_grad: *dtype = WK_I32; return 1;
-    default: return -1;
-    }
-}
-
-static bool multiplies_halves(const wk_typing *typing) {
-    if (typing->node->op != WK_OP_matmul) return false;
-    wk_dtype first = typing->operands[0]->dtype, second = typing->operands[1]->dtype;
-    return (second == WK_F16 || second == WK_BF16) && (first == second || first == WK_F32);
-}
-
-/* Gives the node the dtype that its operands share. */
-static wk_status unify_dtypes(const wk_typing *typing) {
-    wk_node *node = typing->node;
-    if (multiplies_halves(typing)) {
-        node->dtype = WK_F32;
-        return WK_OK;
-    }
-    wk_dtype fixed_dtype = WK_BOOL;
-    int fixed = fixed_operand(node->op, &fixed_dtype);
-    node->dtype = node->op == WK_OP_philox ? WK_I64 : typing->operands[fixed == 0]->dtype;
-    for (int i = 0; i < node->operand_count; i++) {
-        wk_dtype expected = i == fixed || (node->op == WK_OP_bag_sum && i == 2) ? fixed_dtype : node->dtype;
-        if (typing->operands[i]->dtype != expected)
-            return wk_fail(typing->error, WK_BAD_DTYPE, "%s: operand %d is %s, not %s", typing->name, i,
-                           wk_dtype_name(typing->operands[i]->dtype), wk_dtype_name(expected));
-    }
-    if (wk_ops[node->op].dtypes >> node->dtype & 1) return WK_OK;
-    return wk_fail(typing->error, WK_BAD_DTYPE, "%s: does not take %s", typing->name,
-                   wk_dtype_name(node->dtype));
-}
-
 static wk_status infer_source(const wk_typing *typing) {
     const wk_node *node = typing->node;
     if (node->op == WK_OP_iota) {
@@ -151,6 +99,7 @@ static wk_status infer_source(const wk_typing *typing) {
 
 static wk_status infer_read(const wk_typing *typing) {
     const wk_shape *shape = &typing->node->shape;
+    WK_TRY(wk_unify_dtypes(typing, 1u << 1, WK_I64));
     WK_TRY(read_shape(typing, 1, 2));
     if (typing->node->op == WK_OP_view) return check_map(typing, shape, &typing->operands[0]->shape);
     WK_TRY(check_map(typing, shape, NULL));
@@ -161,6 +110,7 @@ static wk_status infer_write(const wk_typing *typing) {
     wk_node *node = typing->node;
     const wk_shape *source = &typing->operands[1]->shape;
     node->shape = typing->operands[0]->shape;
+    WK_TRY(wk_unify_dtypes(typing, 1u << 2, WK_I64));
     WK_TRY(wk_expect_attributes(typing, source->rank + (node->op == WK_OP_scatter ? 2 : 1)));
     WK_TRY(check_map(typing, source, node->op == WK_OP_update ? &node->shape : NULL));
     if (node->op == WK_OP_update) return WK_OK;
@@ -173,6 +123,10 @@ static wk_status infer_write(const wk_typing *typing) {
     return check_index(typing, typing->operands[2], source);
 }
 
+wk_status wk_infer_indexing(const wk_typing *typing) {
+    return typing->node->op == WK_OP_gather ? infer_read(typing) : infer_write(typing);
+}
+
 static wk_status broadcast_operands(const wk_typing *typing) {
     for (int i = 0; i < typing->node->operand_count; i++)
         WK_TRY(broadcast_into(typing, &typing->node->shape, &typing->operands[i]->shape));
@@ -181,6 +135,14 @@ static wk_status broadcast_operands(const wk_typing *typing) {
 
 static wk_status infer_pointwise(const wk_typing *typing) {
     wk_node *node = typing->node;
+    if (node->op == WK_OP_philox)
+        WK_TRY(wk_unify_dtypes(typing, 3, WK_I64));
+    else
+        WK_TRY(wk_unify_dtypes(typing,
+                               node->op == WK_OP_select    ? 1
+                               : node->op == WK_OP_require ? 2
+                                                           : 0,
+                               WK_BOOL));
     WK_TRY(wk_expect_attributes(typing, node->op == WK_OP_cast || node->op == WK_OP_require));
     if (node->op == WK_OP_cast) WK_TRY(read_dtype(typing, 0));
     if (node->op == WK_OP_philox) node->dtype = WK_I32;
@@ -190,6 +152,7 @@ static wk_status infer_pointwise(const wk_typing *typing) {
 
 static wk_status infer_reduction(const wk_typing *typing) {
     wk_node *node = typing->node;
+    WK_TRY(wk_unify_dtypes(typing, 0, 0));
     wk_dtype operand = node->dtype;
     bool is_extremum = node->op == WK_OP_amax || node->op == WK_OP_amin;
     WK_TRY(wk_expect_attributes(typing, 2));
@@ -211,25 +174,21 @@ static wk_status infer_reduction(const wk_typing *typing) {
     return WK_OK;
 }
 
-static wk_status infer_matmul(const wk_typing *typing) {
-    const wk_shape *a = &typing->operands[0]->shape, *b = &typing->operands[1]->shape;
-    WK_TRY(wk_expect_attributes(typing, 0));
-    const char *problem = NULL;
-    if (a->rank != b->rank || a->rank < 2 || a->rank > 3)
-        problem = "must both have 2 dimensions, or both 3";
-    else if (a->sizes[a->rank - 1] != b->sizes[b->rank - 2])
-        problem = "differ in the inner dimension";
-    else if (a->rank == 3 && a->sizes[0] != b->sizes[0])
-        problem = "differ in the batch dimension";
-    if (problem)
-        return wk_fail(typing->error, WK_BAD_SHAPE, "matmul: %s and %s %s", wk_shape_text(a).text,
-                       wk_shape_text(b).text, problem);
-    typing->node->shape = *a;
-    typing->node->shape.sizes[a->rank - 1] = b->sizes[b->rank - 1];
+static wk_status infer_result(const wk_graph *graph, const wk_typing *typing) {
+    wk_node *node = typing->node, kernel = *typing->operands[0];
+    WK_TRY(wk_expect_attributes(typing, 1));
+    if (node->attributes[0] < 1 || node->attributes[0] >= wk_result_count(kernel.op))
+        return wk_fail(typing->error, WK_BAD_ARGUMENT, "result: %s has no further result %" PRId64,
+                       wk_ops[kernel.op].name, node->attributes[0]);
+    wk_typing again = {&kernel, {0}, (int)node->attributes[0], wk_ops[kernel.op].name, typing->error};
+    for (int i = 0; i < kernel.operand_count; i++) again.operands[i] = &graph->nodes[kernel.operands[i]];
+    WK_TRY(wk_family_of(&wk_cpu_backend, kernel.op)->infer(&again));
+    node->dtype = kernel.dtype;
+    node->shape = kernel.shape;
     return WK_OK;
 }
 
-static wk_status infer_by_class(const wk_typing *typing) {
+static wk_status infer_by_class(const wk_graph *graph, const wk_typing *typing) {
     switch (wk_node_class(typing->node)) {
     case WK_SOURCE: return infer_source(typing);
     case WK_VIEW: return infer_read(typing);
@@ -238,22 +197,12 @@ static wk_status infer_by_class(const wk_typing *typing) {
     case WK_REDUCTION: return infer_reduction(typing);
     case WK_KERNEL: break;
     }
-    if (wk_ops[typing->node->op].flags & WK_ALONG) return wk_infer_along(typing);
-    switch (typing->node->op) {
-    case WK_OP_search: return wk_infer_search(typing);
-    case WK_OP_bag_sum: return wk_infer_bags(typing);
-    case WK_OP_gather: return infer_read(typing);
-    case WK_OP_scatter: return infer_write(typing);
-    case WK_OP_shard:
-        typing->node->shape = typing->operands[0]->shape;
-        return wk_expect_attributes(typing, 1);
-    case WK_OP_wide_matmul:
-    case WK_OP_matmul: return infer_matmul(typing);
-    case WK_OP_conv:
-    case WK_OP_conv_input_grad:
-    case WK_OP_conv_weight_grad: return wk_infer_conv(typing);
-    default: return wk_infer_pool(typing);
-    }
+    wk_op op = typing->node->op;
+    if (op == WK_OP_result) return infer_result(graph, typing);
+    if (op != WK_OP_shard && op != WK_OP_pack) return wk_family_of(&wk_cpu_backend, op)->infer(typing);
+    typing->node->dtype = typing->operands[0]->dtype;
+    typing->node->shape = typing->operands[0]->shape;
+    return wk_expect_attributes(typing, op == WK_OP_pack ? WK_PACK_ATTRIBUTES : 1);
 }
 
 wk_status wk_infer(const wk_graph *graph, wk_node *node, wk_error *error) {
@@ -270,12 +219,7 @@ wk_status wk_infer(const wk_graph *graph, wk_node *node, wk_error *error) {
         typing.operands[i] = &graph->nodes[node->operands[i]];
     }
     node->shape = (wk_shape){0};
-    if (wk_is_attention(node->op)) {
-        WK_TRY(wk_infer_attention(&typing));
-        return check_size(&typing);
-    }
-    if (node->operand_count) WK_TRY(unify_dtypes(&typing));
-    WK_TRY(infer_by_class(&typing));
+    WK_TRY(infer_by_class(graph, &typing));
     return check_size(&typing);
 }
 

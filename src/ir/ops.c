@@ -12,6 +12,7 @@
 #define WIDE (INTEGER | BIT(WK_F64))
 #define SAMPLED (BIT(WK_I64) | FLOAT)
 #define COMPUTE (BITS | FLOAT)
+#define RESULTS(count) (((count) - 1) * WK_ANOTHER_RESULT)
 
 enum {
     COMMUTES = WK_COMMUTES,
@@ -19,7 +20,6 @@ enum {
     COSTLY = WK_COSTLY,
     CHECKS = WK_CHECKS,
     TAKES_EPILOGUE = WK_TAKES_EPILOGUE,
-    PLAIN = WK_PLAIN,
     ALONG = WK_ALONG,
 };
 

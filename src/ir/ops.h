@@ -17,8 +17,8 @@ enum {
     WK_COSTLY = 4,   /* not worth computing twice */
     WK_CHECKS = 16,  /* may fail the run */
     WK_TAKES_EPILOGUE = 32,
-    WK_PLAIN = 64,  /* a kernel with no packed weight, no epilogue and no wish for channels-last */
-    WK_ALONG = 128, /* a kernel that treats each line along one axis alone */
+    WK_ALONG = 64,           /* a kernel that treats each line along one axis alone */
+    WK_ANOTHER_RESULT = 128, /* counts the results after the first */
 };
 
 typedef struct {
@@ -30,6 +30,8 @@ typedef struct {
 } wk_op_info;
 
 extern const wk_op_info wk_ops[WK_OP_COUNT];
+
+static inline int wk_result_count(wk_op op) { return 1 + (int)(wk_ops[op].flags / WK_ANOTHER_RESULT); }
 
 /* WK_OP_COUNT if there is none of that name. */
 wk_op wk_op_named(const char *name);

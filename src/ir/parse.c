@@ -154,7 +154,10 @@ static wk_status read_value(parser *self, wk_id *id) {
 
 /* The ops after the epilogue's parts only sum up the formula, whose terms follow. */
 static wk_status read_suffixes(parser *self, wk_node *node) {
-    if (take(self, '.')) {
+    if (node->op == WK_OP_input && take(self, '.')) {
+        node->promise = (wk_promise)take_one_of(self, wk_promise_names, WK_COUNT_OF(wk_promise_names));
+        if (node->promise > WK_FROZEN) return expected(self, "a promise");
+    } else if (take(self, '.')) {
         node->precision = (wk_precision)take_one_of(self, wk_precision_names, WK_PRECISION_COUNT);
         if (node->precision == WK_PRECISION_COUNT) return expected(self, "a precision");
     }

@@ -8,6 +8,7 @@
 
 const char *const wk_epilogue_names[] = {"bias", "scale_shift", "residual", "clamp"};
 const char *const wk_precision_names[] = {"", "bf16", "int8", "int4"};
+const char *const wk_promise_names[] = {"", "unchanged", "frozen"};
 const char *const wk_combination_names[] = {"", "accumulate", "multiply", "maximum", "minimum"};
 
 void wk_print_map(wk_text *text, int rank, const wk_map *map) {
@@ -54,8 +55,8 @@ static void print_attributes(wk_text *text, const wk_graph *graph, const wk_node
 }
 
 void wk_print_op(wk_text *text, const wk_node *node) {
-    wk_text_add(text, "%s%s%s", wk_ops[node->op].name, node->precision ? "." : "",
-                wk_precision_names[node->precision]);
+    wk_text_add(text, "%s%s%s", wk_ops[node->op].name, node->precision || node->promise ? "." : "",
+                node->promise ? wk_promise_names[node->promise] : wk_precision_names[node->precision]);
     for (int i = 0; i < WK_COUNT_OF(wk_epilogue_names); i++)
         if (node->epilogue >> i & 1) wk_text_add(text, "+%s", wk_epilogue_names[i]);
     for (int i = 0; node->formula && i < node->formula->term_count; i++) {

@@ -5,9 +5,10 @@
 #include "base/text.h"
 #include "ir/graph.h"
 
-/* The text's words for the parts of an epilogue, the precisions, and a scatter's combinations. */
+/* The text's words for the parts of an epilogue, the precisions, the promises, and a scatter's combinations.
+ */
 extern const char *const wk_epilogue_names[4], *const wk_precision_names[WK_PRECISION_COUNT],
-                                                   *const wk_combination_names[5];
+                                                   *const wk_promise_names[3], *const wk_combination_names[5];
 
 void wk_print_graph(wk_text *text, const wk_graph *graph);
 /* One node, without the end of its line and the terms of its formula. */

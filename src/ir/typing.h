@@ -1,24 +1,30 @@
-/* What infer.c shares with the rules in the other infer_ files. */
+/* What shape rules are written with, those of the kernel families included. */
 #ifndef WK_IR_TYPING_H
 #define WK_IR_TYPING_H
 
 #include "base/error.h"
 #include "ir/graph.h"
 
+/* Keeps every product of a size and an attribute far from overflow. */
+#define WK_MAX_EXTENT (((int64_t)1 << 31) - 1)
+
 /* One node being typed. */
 typedef struct {
     wk_node *node;
     const wk_node *operands[WK_MAX_OPERANDS];
+    int result; /* which of several the node is to get the type of */
     const char *name;
     wk_error *error;
 } wk_typing;
 
+/* Gives the node the dtype that its operands share, but for those in the mask `fixed`, which have `dtype`. */
+wk_status wk_unify_dtypes(const wk_typing *typing, unsigned fixed, wk_dtype dtype);
 wk_status wk_expect_attributes(const wk_typing *typing, int count);
-wk_status wk_infer_attention(const wk_typing *typing);
-wk_status wk_infer_conv(const wk_typing *typing);
-wk_status wk_infer_pool(const wk_typing *typing);
-wk_status wk_infer_along(const wk_typing *typing);
-wk_status wk_infer_search(const wk_typing *typing);
-wk_status wk_infer_bags(const wk_typing *typing);
+/* Of `count` attributes from `first` on. */
+wk_status wk_expect_at_least(const wk_typing *typing, const char *what, int first, int count, int64_t least);
+wk_status wk_expect_images(const wk_typing *typing);
+wk_status wk_mismatch(const wk_typing *typing, const wk_shape *a, const wk_shape *b, const char *problem);
+/* The rule of gather and scatter, which move elements as views and updates do. */
+wk_status wk_infer_indexing(const wk_typing *typing);
 
 #endif

@@ -9,6 +9,8 @@
 typedef struct wk_activation {
     void (*apply)(const struct wk_activation *self, float *values, int64_t rows, int64_t columns,
                   int64_t pitch);
+    const void *plan;
+    void *const *addresses; /* of its other operands, and then of the kernel's result */
 } wk_activation;
 
 /* The parts that are set apply to the finished sum in this order, each rounded as the IR's op is, so that

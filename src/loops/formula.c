@@ -14,25 +14,26 @@ enum {
 };
 
 /* The loop's accesses are the result, the operands, and the result again. */
-struct wk_formula_plan {
+typedef struct {
     const wk_tiled_loop *loop;
     const wk_tile_routine *routine; /* or NULL */
     int operand_count;
     unsigned scalars; /* by access */
-};
+} formula_plan;
 
 /* Where an access has the element that belongs to `value` of the result. */
-static float *element_for(const wk_formula_call *call, int access, float *value) {
-    if (access == 0 || access > call->plan->operand_count) return value;
-    return (float *)call->operands[access - 1] +
-           (call->plan->scalars >> access & 1 ? 0 : value - call->result);
+static float *element_for(const wk_activation *self, int access, float *value) {
+    const formula_plan *plan = self->plan;
+    if (access == 0 || access > plan->operand_count) return value;
+    const float *result = self->addresses[plan->operand_count];
+    return (float *)self->addresses[access - 1] + (plan->scalars >> access & 1 ? 0 : value - result);
 }
 
 static void run_routine(const wk_activation *self, float *values, int64_t rows, int64_t columns,
                         int64_t pitch) {
-    const wk_formula_call *call = (const wk_formula_call *)self;
-    const wk_tiled_loop *loop = call->plan->loop;
-    const wk_tile_routine *routine = call->plan->routine;
+    const formula_plan *plan = self->plan;
+    const wk_tiled_loop *loop = plan->loop;
+    const wk_tile_routine *routine = plan->routine;
     if (rows < 1) return;
     wk_frame frame;
     frame.rows = pitch == columns ? 1 : rows;
@@ -40,7 +41,7 @@ static void run_routine(const wk_activation *self, float *values, int64_t rows, 
     for (int i = 0; i < routine->source.port_count; i++) {
         const wk_tile_port *port = &routine->ports[i];
         frame.ports[i].address = port->kind == WK_PORT_ACCESS
-                                     ? (char *)element_for(call, port->index, values)
+                                     ? (char *)element_for(self, port->index, values)
                                      : loop->code.constants[port->index - loop->access_count];
         frame.ports[i].pitch = pitch * (int64_t)sizeof(float);
     }
@@ -53,11 +54,11 @@ typedef struct {
 } matrix;
 
 /* Copies `count` elements, from the one numbered `first` on, between an access and its buffer. */
-static void copy_piece(const wk_formula_call *call, int access, matrix at, int64_t first, int64_t count,
+static void copy_piece(const wk_activation *self, int access, matrix at, int64_t first, int64_t count,
                        float *buffer, bool reads) {
     for (int64_t row = first / at.columns, column = first % at.columns; count > 0; row++, column = 0) {
         int64_t run = wk_min(count, at.columns - column);
-        float *own = element_for(call, access, at.values + row * at.pitch + column);
+        float *own = element_for(self, access, at.values + row * at.pitch + column);
         memcpy(reads ? buffer : own, reads ? own : buffer, sizeof(float) * (size_t)run);
         buffer += run;
         count -= run;
@@ -66,29 +67,28 @@ static void copy_piece(const wk_formula_call *call, int access, matrix at, int64
 
 static void run_in_pieces(const wk_activation *self, float *values, int64_t rows, int64_t columns,
                           int64_t pitch) {
-    const wk_formula_call *call = (const wk_formula_call *)self;
-    const wk_formula_plan *plan = call->plan;
+    const formula_plan *plan = self->plan;
     _Alignas(WK_ALIGNMENT) char scratch[SCRATCH_BYTES];
     float buffers[MOST_ARRAYS][PIECE];
     void *addresses[MOST_ARRAYS + 1];
     for (int i = 0; i <= plan->operand_count; i++)
         addresses[i] =
-            plan->scalars >> i & 1 ? call->operands[i - 1] : memset(buffers[i], 0, sizeof buffers[i]);
+            plan->scalars >> i & 1 ? self->addresses[i - 1] : memset(buffers[i], 0, sizeof buffers[i]);
     addresses[plan->operand_count + 1] = buffers[0];
     wk_workspace alone = {{plan->loop->isa, 1}, .workers = scratch};
     matrix at = {values, columns, pitch};
     for (int64_t first = 0; first < rows * columns; first += PIECE) {
         int64_t count = wk_min(PIECE, rows * columns - first);
         for (int i = 0; i <= plan->operand_count; i++)
-            if (!(plan->scalars >> i & 1)) copy_piece(call, i, at, first, count, buffers[i], true);
+            if (!(plan->scalars >> i & 1)) copy_piece(self, i, at, first, count, buffers[i], true);
         wk_loop_run(plan->loop, addresses, &alone, NULL);
-        copy_piece(call, 0, at, first, count, buffers[0], false);
+        copy_piece(self, 0, at, first, count, buffers[0], false);
     }
 }
 
-const wk_formula_plan *wk_formula_plan_of(const wk_formula *formula, wk_isa isa,
-                                          const wk_code_generator *generator, wk_arena *arena) {
-    wk_formula_plan *plan = WK_NEW(arena, wk_formula_plan, 1);
+wk_activation wk_plan_formula(const wk_formula *formula, wk_isa isa, const wk_code_generator *generator,
+                              wk_arena *arena) {
+    formula_plan *plan = WK_NEW(arena, formula_plan, 1);
     wk_instruction instructions[WK_MOST_TERMS + 1];
     wk_access accesses[MOST_ARRAYS + 1];
     wk_loop loop = {{1, {PIECE}},
@@ -114,10 +114,5 @@ const wk_formula_plan *wk_formula_plan_of(const wk_formula *formula, wk_isa isa,
     if (code->phase_starts[WK_PHASE_COUNT] == 1 && code->steps[0].kind == WK_STEP_ROUTINE &&
         !code->binding_count)
         plan->routine = code->steps[0].routine;
-    return plan;
-}
-
-wk_formula_call wk_formula_bind(const wk_formula_plan *plan, void *const *addresses) {
-    return (wk_formula_call){
-        {plan->routine ? run_routine : run_in_pieces}, plan, addresses, addresses[plan->operand_count]};
+    return (wk_activation){plan->routine ? run_routine : run_in_pieces, plan, NULL};
 }

@@ -2,13 +2,9 @@
  * that takes the place of matmul, softmax and matmul is stepwise, so no bit changes. */
 #include "ir/attention.h"
 #include "base/numbers.h"
-#include "kernels/attention/attention.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 #include <math.h>
-
-/* A deeper product of queries and keys is summed in slices, which attention does not do. */
-enum { DEEPEST = 512 };
 
 typedef struct {
     const wk_graph *graph;
@@ -152,7 +148,7 @@ static wk_id as_floats(wk_graph *graph, wk_id value) {
 }
 
 /* The attention that this matmul ends, or WK_NO_VALUE. */
-static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *last) {
+static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *last, int64_t deepest) {
     matcher self = {rewrite->from, uses,        last->operands[0], uses[last->operands[0]] == 1,
                     WK_STEPWISE,   WK_NO_VALUE, WK_NO_VALUE,       WK_NO_VALUE};
     skip_reshape(&self);
@@ -165,7 +161,7 @@ static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *la
     const wk_node *first = node_of(&self, self.at);
     if (!self.holds || first->op != WK_OP_matmul) return WK_NO_VALUE;
     int64_t depth = node_of(&self, first->operands[0])->shape.sizes[first->shape.rank - 1];
-    if (depth > DEEPEST || node_of(&self, first->operands[0])->dtype != WK_F32) return WK_NO_VALUE;
+    if (depth > deepest || node_of(&self, first->operands[0])->dtype != WK_F32) return WK_NO_VALUE;
 
     wk_graph *to = rewrite->to;
     const wk_id *renamed = rewrite->renamed;
@@ -226,13 +222,13 @@ static bool is_candidate(const wk_graph *graph, const wk_node *node) {
         return weights->op == WK_OP_mul && (graph->nodes[weights->operands[0]].op == WK_OP_exp ||
                                             graph->nodes[weights->operands[1]].op == WK_OP_exp);
     }
-    if (node->op != WK_OP_attention && node->op != WK_OP_attention_totals) return false;
+    if (node->op != WK_OP_attention) return false;
     const wk_node *key = &graph->nodes[node->operands[WK_KEY]];
     return wk_shape_count(&key->shape) >
            wk_shape_count(&graph->nodes[wk_root(graph, node->operands[WK_KEY])].shape);
 }
 
-const wk_graph *wk_find_attention(const wk_graph *graph, wk_arena *arena) {
+const wk_graph *wk_find_attention(const wk_graph *graph, const wk_backend *backend, wk_arena *arena) {
     wk_id start = 0;
     while (start < graph->node_count && !is_candidate(graph, &graph->nodes[start])) start++;
     if (start == graph->node_count) return graph;
@@ -241,8 +237,9 @@ const wk_graph *wk_find_attention(const wk_graph *graph, wk_arena *arena) {
     for (wk_id id = 0; id < graph->node_count; id++) {
         const wk_node *node = &graph->nodes[id];
         wk_id found = !is_candidate(graph, node) ? WK_NO_VALUE
-                      : node->op == WK_OP_matmul ? add_spelled(&rewrite, uses, node)
-                                                 : wk_rewrite_keep(&rewrite, id);
+                      : node->op == WK_OP_matmul
+                          ? add_spelled(&rewrite, uses, node, backend->deepest_attention)
+                          : wk_rewrite_keep(&rewrite, id);
         rewrite.renamed[id] =
             found == WK_NO_VALUE
                 ? wk_rewrite_keep(&rewrite, id)

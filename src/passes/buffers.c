@@ -109,7 +109,7 @@ static wk_buffer *dying_buffer(const assigner *self, int t, int write, size_t by
 static wk_buffer *new_buffer(const assigner *self, wk_buffer contents) {
     wk_buffer *buffer = WK_NEW(self->arena, wk_buffer, 1);
     *buffer = contents;
-    if (contents.region == WK_IN_ARENA)
+    if (contents.region == WK_IN_ARENA || contents.bytes)
         self->schedule->temporaries[self->schedule->temporary_count++] = buffer;
     return buffer;
 }
@@ -125,6 +125,16 @@ static wk_buffer *choose_buffer(const assigner *self, int t, int write) {
     wk_buffer *reused = port != NOT_AN_OUTPUT ? input_buffer(self, t, write, &self->graph->outputs[port])
                                               : dying_buffer(self, t, write, bytes);
     return reused ? reused : new_buffer(self, (wk_buffer){.region = WK_IN_ARENA, .first = t, .bytes = bytes});
+}
+
+/* A pack is made just before its first reader. */
+static void assign_pack(const assigner *self, int t, wk_id pack) {
+    const wk_node *node = &self->graph->nodes[pack];
+    wk_buffer buffer = {.first = t, .last = self->last_use[pack]};
+    if (node->attributes[WK_PACK_IS_NEEDED]) buffer.bytes = (size_t)node->attributes[WK_PACK_BYTES];
+    if (self->graph->nodes[wk_root(self->graph, node->operands[0])].promise)
+        buffer.region = WK_IN_STORE, buffer.port = self->schedule->stored_count++;
+    self->schedule->buffers[pack] = new_buffer(self, buffer);
 }
 
 static void assign_task(const assigner *self, int t) {
@@ -143,7 +153,8 @@ static void assign_task(const assigner *self, int t) {
                 task->accesses[write].overwrites = i;
         }
     }
-    wk_id base = task->base;
+    wk_id base = task->base, pack = wk_task_pack(self->schedule, t);
+    if (pack != WK_NO_VALUE && !buffers[pack]) assign_pack(self, t, pack);
     task->copies_base = base != WK_NO_VALUE && buffers[base] && buffers[base] != buffers[task->node];
 }
 

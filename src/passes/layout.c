@@ -1,34 +1,21 @@
 /* Convolutions and poolings work in channels-last, and element-wise ops follow their operands, so a network
  * changes layout only at its ends. A copy is an element-wise op: after a loop, it costs nothing. */
 #include "ir/attention.h"
-#include "kernels/conv/conv.h"
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
 
 typedef struct {
     wk_rewrite rewrite;
-    wk_map *layouts; /* by node of the new graph */
-    wk_id *copies;   /* by node of the new graph: its latest copy, or 0 */
-    wk_map *wishes;  /* by node of the old graph: the layout that its users would like, if `has_wish` */
+    const wk_backend *backend;
+    wk_map *layouts;                  /* by node of the new graph */
+    wk_id *copies;                    /* by node of the new graph: its latest copy, or 0 */
+    wk_id (*results)[WK_MAX_RESULTS]; /* by kernel of the old graph: its further results so far, or 0 */
+    wk_map *wishes; /* by node of the old graph: the layout that its users would like, if `has_wish` */
     bool *has_wish;
     bool optimises;
 } chooser;
 
 static const wk_node *node_of(const chooser *self, wk_id id) { return &self->rewrite.to->nodes[id]; }
-
-/* Of an epilogue's operands, those are that have an element for each of the result's. */
-static bool is_image_operand(const wk_graph *graph, const wk_node *node, int i) {
-    if (wk_ops[node->op].flags & WK_PLAIN) return false;
-    switch (node->op) {
-    case WK_OP_matmul:
-    case WK_OP_gather:
-    case WK_OP_scatter: return false;
-    case WK_OP_conv:
-    case WK_OP_conv_input_grad:
-        return i == 0 || (i >= 2 && graph->nodes[node->operands[i]].shape.rank == node->shape.rank);
-    default: return wk_node_class(node) == WK_KERNEL && !wk_is_attention(node->op);
-    }
-}
 
 static bool has_strides(const chooser *self, wk_id id, wk_map wanted) {
     wanted.offset = self->layouts[id].offset;
@@ -128,88 +115,43 @@ static wk_map prepare_base(chooser *self, wk_node *node, wk_id old) {
     return layout;
 }
 
-static bool stays_planar(const chooser *self, const wk_node *node, int i) {
-    if (i != (node->op == WK_OP_conv ? 0 : node->op == WK_OP_conv_weight_grad ? 1 : -1)) return false;
-    const wk_shape *image = &node_of(self, node->operands[i])->shape;
-    wk_conv conv = {.groups = node->attributes[WK_CONV_GROUPS], .in_channels = image->sizes[1]};
-    return wk_conv_reads_planar(&conv) && is_in_memory(self, node->operands[i]) &&
-           has_strides(self, node->operands[i], wk_map_row_major(image));
-}
-
-static wk_map with_dense_rows(const wk_shape *shape, wk_map layout) {
-    int last = shape->rank - 1;
-    return shape->sizes[last] == 1 || layout.strides[last] == 1 ? layout : wk_map_row_major(shape);
-}
-
-/* Lines may lie in any dense order, which the result keeps; but groups of taps need the batch outermost. */
-static bool keeps_order(const chooser *self, const wk_node *node) {
-    const wk_shape *shape = &node_of(self, node->operands[0])->shape;
-    const wk_map *layout = &self->layouts[node->operands[0]];
-    if (!(wk_ops[node->op].flags & WK_ALONG) || !is_in_memory(self, node->operands[0])) return false;
-    bool has_groups = node->operand_count > 1 && node_of(self, node->operands[1])->shape.sizes[0] > 1;
-    return wk_map_is_dense(shape, layout) && shape->sizes[node->attributes[0]] > 1 &&
-           (!has_groups || layout->strides[0] * shape->sizes[0] == wk_shape_count(shape));
-}
-
-/* Many taps over [batch, channels, pixels]: two transpositions cost less than gathering each channel's. */
-static bool wants_channels_innermost(const chooser *self, const wk_node *node) {
-    enum { FEWEST_CHANNELS = 8, FEWEST_TAPS = 4 };
-    return (node->op == WK_OP_resample || node->op == WK_OP_spread) && node->shape.rank == 3 &&
-           node->attributes[0] == 2 && node->shape.sizes[1] >= FEWEST_CHANNELS &&
-           node_of(self, node->operands[1])->shape.sizes[1] >= FEWEST_TAPS;
-}
-
-/* Copies the operand of a kernel along an axis into a better order, which `keeps_order` then accepts. Turning
- * a scan's operand around serves its values and its positions at once. */
-static void reorder_lines(chooser *self, wk_node *node, wk_id old) {
-    const wk_shape shape = node_of(self, node->operands[0])->shape;
-    if (shape.sizes[node->attributes[0]] == 1) return;
-    if (node->op >= WK_OP_cumsum && node->op <= WK_OP_cumargmin && self->has_wish[old])
-        node->operands[0] = in_layout(self, node->operands[0], self->wishes[old]);
-    else if (wants_channels_innermost(self, node))
-        node->operands[0] = in_layout(self, node->operands[0],
-                                      (wk_map){0, {shape.sizes[1] * shape.sizes[2], 1, shape.sizes[1]}});
-}
-
-static wk_map prepare_plain_kernel(chooser *self, wk_node *node, wk_id old) {
-    if (self->optimises && wk_ops[node->op].flags & WK_ALONG) reorder_lines(self, node, old);
-    bool keeps = keeps_order(self, node);
-    for (int i = keeps; i < node->operand_count; i++)
-        if (node->op != WK_OP_wide_matmul || !is_in_memory(self, node->operands[i]))
-            node->operands[i] = in_row_major(self, node->operands[i]);
-    return keeps ? wk_map_dense_like(&node->shape, &self->layouts[node->operands[0]])
-                 : wk_map_row_major(&node->shape);
-}
-
-/* Scatters and gathers walk their index and source along rows; a copy is cheaper than a cache line an
- * element. */
-static bool has_scattered_rows(const chooser *self, const wk_node *node, int i) {
-    const wk_shape *shape = &node_of(self, node->operands[i])->shape;
-    return (node->op == WK_OP_scatter || node->op == WK_OP_gather) && shape->rank > 1 &&
-           shape->sizes[shape->rank - 1] > 1 && self->layouts[node->operands[i]].strides[shape->rank - 1] > 1;
+/* Has the family choose the layouts of the kernel's operands, and that of one result. */
+static wk_layout_choice ask_family(const chooser *self, wk_kernel *kernel, const wk_node *result,
+                                   const wk_map *wish) {
+    const wk_family *family = wk_family_of(self->backend, kernel->node->op);
+    wk_layout_choice choice = {.wish = wish, .optimises = self->optimises};
+    int count = kernel->node->operand_count;
+    kernel->arrays[count] = result;
+    kernel->layouts[count] = wk_map_row_major(&result->shape);
+    if (family->choose_layouts) family->choose_layouts(kernel, &choice);
+    /* An epilogue's operands are dense, and those with an element for each of the result's lie as it does. */
+    for (int i = wk_ops[kernel->node->op].operand_count; i < count; i++) {
+        bool is_like_result = kernel->arrays[i]->shape.rank == result->shape.rank;
+        kernel->layouts[i] =
+            is_like_result ? kernel->layouts[count] : wk_map_row_major(&kernel->arrays[i]->shape);
+        choice.preferred = (choice.preferred & ~(1u << i)) | (is_like_result & choice.preferred >> count)
+                                                                 << i;
+    }
+    return choice;
 }
 
 static wk_map prepare_kernel(chooser *self, wk_node *node, wk_id old) {
-    if (wk_ops[node->op].flags & WK_PLAIN) return prepare_plain_kernel(self, node, old);
-    for (int i = wk_has_base(node); i < node->operand_count; i++) {
-        wk_id *operand = &node->operands[i];
+    const wk_node *producer = node->op == WK_OP_result ? node_of(self, node->operands[0]) : node;
+    wk_kernel kernel = wk_kernel_of(self->rewrite.to, producer, self->layouts);
+    int count = producer->operand_count;
+    for (int i = 0; i < count; i++)
+        if (!is_in_memory(self, producer->operands[i]))
+            kernel.layouts[i] = wk_map_row_major(&kernel.arrays[i]->shape);
+    wk_layout_choice choice =
+        ask_family(self, &kernel, node, self->has_wish[old] ? &self->wishes[old] : NULL);
+    for (int i = wk_has_base(node); producer == node && i < count; i++) {
         bool is_bound =
             i >= wk_epilogue_operand(node, WK_WITH_CLAMP) && i < wk_epilogue_operand(node, WK_EPILOGUE_END);
-        bool must_be_dense = i >= wk_ops[node->op].operand_count || (node->op == WK_OP_gather && i == 0);
-        bool is_unread = wk_is_attention(node->op) && !wk_attention_reads(node, i);
-        if ((is_bound || is_unread) &&
-            node_of(self, wk_root(self->rewrite.to, *operand))->op == WK_OP_constant)
-            continue;
-        if (is_image_operand(self->rewrite.to, node, i) && !stays_planar(self, node, i))
-            *operand = in_layout(self, *operand, wk_map_channels_last(&node_of(self, *operand)->shape));
-        else if (must_be_dense || has_scattered_rows(self, node, i) || !is_in_memory(self, *operand))
-            *operand = in_row_major(self, *operand);
+        bool is_constant = node_of(self, wk_root(self->rewrite.to, node->operands[i]))->op == WK_OP_constant;
+        if (!is_constant || !(is_bound || choice.unread >> i & 1))
+            node->operands[i] = in_layout(self, node->operands[i], kernel.layouts[i]);
     }
-    if (node->op == WK_OP_scatter) return prepare_base(self, node, old);
-    if (wk_is_attention(node->op)) return with_dense_rows(&node->shape, wished_or_row_major(self, old));
-    if (node->op == WK_OP_conv_weight_grad) return wished_or_row_major(self, old);
-    return is_image_operand(self->rewrite.to, node, 0) ? wk_map_channels_last(&node->shape)
-                                                       : wk_map_row_major(&node->shape);
+    return wk_has_base(node) ? prepare_base(self, node, old) : kernel.layouts[count];
 }
 
 static wk_map prepare_view(chooser *self, wk_node *node) {
@@ -249,7 +191,8 @@ static void wish(chooser *self, wk_id old, wk_map layout) {
 
 static bool is_attention_result(const wk_graph *graph, wk_id id) {
     const wk_node *node = &graph->nodes[id];
-    return wk_is_attention(node->op == WK_OP_cast ? graph->nodes[node->operands[0]].op : node->op);
+    if (node->op == WK_OP_cast) node = &graph->nodes[node->operands[0]];
+    return wk_is_attention(node->op == WK_OP_result ? graph->nodes[node->operands[0]].op : node->op);
 }
 
 /* Attention's heads are joined by a permutation and a reshape, which is free if the permuted value is
@@ -269,6 +212,13 @@ static void wish_for_permutation(chooser *self, const wk_node *view) {
     wish(self, view->operands[0], layout);
 }
 
+static void wish_for_kernel(chooser *self, const wk_node *node) {
+    wk_kernel kernel = wk_kernel_of(self->rewrite.from, node, NULL);
+    unsigned preferred = ask_family(self, &kernel, node, NULL).preferred;
+    for (int i = 0; i < node->operand_count; i++)
+        if (preferred >> i & 1) wish(self, node->operands[i], kernel.layouts[i]);
+}
+
 /* Passes the layouts that outputs and kernels need back through element-wise ops and updates. */
 static void gather_wishes(chooser *self) {
     const wk_graph *graph = self->rewrite.from;
@@ -281,13 +231,10 @@ static void gather_wishes(chooser *self) {
             wish_for_permutation(self, node);
         bool passes_on =
             self->has_wish[id] && (wk_node_class(node) == WK_POINTWISE || node->op == WK_OP_update);
-        for (int i = 0; i < node->operand_count; i++) {
-            const wk_shape *shape = &graph->nodes[node->operands[i]].shape;
-            if (is_image_operand(graph, node, i))
-                wish(self, node->operands[i], wk_map_channels_last(shape));
-            else if (passes_on && wk_shape_equal(shape, &node->shape))
+        for (int i = 0; passes_on && i < node->operand_count; i++)
+            if (wk_shape_equal(&graph->nodes[node->operands[i]].shape, &node->shape))
                 wish(self, node->operands[i], self->wishes[id]);
-        }
+        if (wk_node_class(node) == WK_KERNEL && node->op != WK_OP_result) wish_for_kernel(self, node);
     }
 }
 
@@ -320,8 +267,10 @@ void wk_choose_layouts(wk_schedule *schedule, const wk_graph *graph, bool optimi
     int most = graph->output_count, *next_output = WK_NEW(arena, int, graph->output_count);
     for (wk_id id = 0; id < graph->node_count; id++) most += 1 + graph->nodes[id].operand_count;
     chooser self = {wk_rewrite_start(graph, arena),
+                    schedule->backend,
                     WK_NEW(arena, wk_map, most),
                     WK_NEW(arena, wk_id, most),
+                    wk_arena_alloc(arena, sizeof *self.results * (size_t)graph->node_count),
                     WK_NEW(arena, wk_map, graph->node_count),
                     WK_NEW(arena, bool, graph->node_count),
                     optimises};
@@ -338,12 +287,16 @@ void wk_choose_layouts(wk_schedule *schedule, const wk_graph *graph, bool optimi
     wk_graph *to = self.rewrite.to;
     for (wk_id old = 0; old < graph->node_count; old++) {
         wk_node node = graph->nodes[old];
-        if (node.op == WK_OP_undefined) { /* An update makes its own; any other user gets zeros. */
+        wk_id *result = node.op == WK_OP_result ? &self.results[node.operands[0]][node.attributes[0]] : NULL;
+        if (result && *result) { /* A kernel writes each result to one place. */
+            self.rewrite.renamed[old] = *result;
+        } else if (node.op == WK_OP_undefined) { /* An update makes its own; any other user gets zeros. */
             self.rewrite.renamed[old] = wk_graph_add_constant(to, node.dtype, &node.shape, 0);
         } else {
             wk_map layout = prepare(&self, &node, old);
             self.rewrite.renamed[old] = wk_graph_import(to, &node, NULL);
             self.layouts[self.rewrite.renamed[old]] = layout;
+            if (result) *result = self.rewrite.renamed[old];
             if (optimises && checks_an_input(&self, &node)) self.rewrite.renamed[old] = node.operands[0];
         }
         for (int i = first_output[old]; i; i = next_output[i - 1])

@@ -5,7 +5,7 @@
  * memory below that point then stays with the same cores. Where this would cost much memory, each takes the
  * lowest place.
  *
- * That takes quadratic time, so a long program is planned by plan_sweep.c instead. */
+ * That takes quadratic time, so a long program is planned by memory_sweep.c instead. */
 #include "base/memory.h"
 #include "passes/memory_sweep.h"
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 #include "passes/passes.h"
 
-const char *const wk_pass_names[WK_PASS_COUNT] = {"simplify", "attention", "recompute", "epilogue",
-                                                  "layout",   "fuse",      "bundles",   "in_place",
-                                                  "bands",    "plan",      "pieces",    "cascades"};
+const char *const wk_pass_names[WK_PASS_COUNT] = {
+    "simplify",          "attention", "recompute",  "epilogue", "layout",         "fuse",
+    "horizontal_fusion", "in_place",  "row_tiling", "plan",     "concatenations", "depth_first_tiling"};

@@ -3,7 +3,7 @@
 #ifndef WK_PASSES_PASSES_H
 #define WK_PASSES_PASSES_H
 
-#include "ir/graph.h"
+#include "ir/target.h"
 
 /* The optimisations that can be switched off. */
 typedef enum {
@@ -13,12 +13,12 @@ typedef enum {
     WK_PASS_EPILOGUE,
     WK_PASS_LAYOUT,
     WK_PASS_FUSE,
-    WK_PASS_BUNDLES,
+    WK_PASS_HORIZONTAL_FUSION,
     WK_PASS_IN_PLACE,
-    WK_PASS_BANDS,
+    WK_PASS_ROW_TILING,
     WK_PASS_PLAN,
-    WK_PASS_PIECES,
-    WK_PASS_CASCADES,
+    WK_PASS_CONCATENATIONS,
+    WK_PASS_DEPTH_FIRST_TILING,
     WK_PASS_COUNT
 } wk_pass;
 
@@ -26,18 +26,22 @@ extern const char *const wk_pass_names[WK_PASS_COUNT];
 
 /* Drops the nodes that no output needs; inputs stay. Unlike the others, it works in place. */
 wk_graph *wk_drop_dead(wk_graph *graph, wk_arena *arena);
-/* Turns each `shard` into a copy, in place: one device has nothing to split. */
-wk_graph *wk_ignore_shardings(wk_graph *graph);
+/* Turns each `shard` and `pack` into a copy, in place: one device has nothing to split, and packs are chosen
+ * anew. */
+wk_graph *wk_ignore_annotations(wk_graph *graph);
 /* Replaces work on empty values, and reductions over nothing, so that no later stage meets them. */
 wk_graph *wk_remove_degenerate(const wk_graph *graph, wk_arena *arena);
 /* Folds constants, composes views, drops identities and shares equal nodes. */
 wk_graph *wk_simplify(const wk_graph *graph, wk_arena *arena);
+/* Splits off what depends only on frozen inputs, if anything does, as `*prelude`. Both graphs take all the
+ * inputs, and the one returned then takes the prelude's outputs, which are row-major and frozen. */
+const wk_graph *wk_fold_frozen(const wk_graph *graph, const wk_graph **prelude, wk_arena *arena);
 /* Makes one op of matmul, softmax and matmul, and lets grouped queries share their keys. */
-const wk_graph *wk_find_attention(const wk_graph *graph, wk_arena *arena);
+const wk_graph *wk_find_attention(const wk_graph *graph, const wk_backend *backend, wk_arena *arena);
 /* Computes a cheap value again where keeping it for a distant use would cost memory. */
 wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena);
-/* Moves element-wise ops into the pieces of the concatenation before them. */
-const wk_graph *wk_split_into_pieces(const wk_graph *graph, wk_arena *arena);
+/* Moves element-wise ops into the parts of the concatenation before them. */
+const wk_graph *wk_sink_concatenations(const wk_graph *graph, wk_arena *arena);
 /* Moves element-wise ops into the GEMM or convolution before them. */
 wk_graph *wk_attach_epilogues(const wk_graph *graph, wk_arena *arena);
 /* Moves every `require` to the front, so that inputs can be overwritten once nothing can fail. */
@@ -47,10 +51,5 @@ const wk_graph *wk_hoist_checks(const wk_graph *graph, wk_arena *arena);
  * wk_precision for each input: what a product may do with that as its weight, or WK_FULL_PRECISION if it is
  * no weight. Other products get `for_all`. `scratch` has a byte for each node. */
 void wk_reduce_precision(wk_graph *graph, const uint8_t *weights, wk_precision for_all, uint8_t *scratch);
-
-/* Splits off what depends only on the frozen inputs. Both parts take all the inputs, and `rest` then takes
- * the outputs of `prelude`, which are row-major. The two are empty graphs that have no escape. */
-wk_status wk_split_frozen(const wk_graph *graph, const bool *frozen, wk_graph *prelude, wk_graph *rest,
-                          wk_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-/* Writes each fused group in the loop IR. */
+/* Writes each task in the loop IR. */
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
 
@@ -9,7 +9,7 @@ typedef struct {
     const wk_schedule *schedule;
     const wk_membership *members;
     wk_arena *arena;
-    int *results; /* by node: the instruction that computes it in its loop */
+    int *results; /* by node: the instruction that computes it in its loop, or a kernel's task */
     wk_task *task;
     wk_instruction *instructions;
 } builder;
@@ -30,7 +30,7 @@ static int add_access(builder *self, wk_dtype dtype, wk_reference reference) {
     return task->reference_count++;
 }
 
-/* Fusion only forms groups whose maps compose. */
+/* Fusion only forms tasks whose maps compose. */
 static void expect_composed(const builder *self, bool composed) {
     if (!composed)
         wk_arena_escape(self->arena, &(wk_error){WK_INTERNAL, "a fused loop has no affine map to a value"});
@@ -71,7 +71,7 @@ static int operand_instruction(builder *self, wk_id id, int i) {
     const wk_graph *graph = self->schedule->graph;
     const wk_node *node = &graph->nodes[id];
     wk_id root = wk_root(graph, node->operands[i]);
-    if (self->members[root].group == self->members[id].group) return self->results[root];
+    if (self->members[root].task == self->members[id].task) return self->results[root];
     wk_map map;
     expect_composed(self,
                     wk_operand_map(graph, node, i, &self->task->loop.shape, &self->members[id].map, &map));
@@ -90,7 +90,7 @@ static wk_map written_positions(const builder *self, wk_id id) {
 static int add_write(builder *self, wk_id id) {
     const wk_node *node = &self->schedule->graph->nodes[id];
     wk_map map = to_memory(self, written_positions(self, id), id);
-    /* The pieces of a concatenation all write to the last one's value. */
+    /* The parts of a concatenation all write to the last one's value. */
     return add_access(self, node->dtype,
                       (wk_reference){node->op == WK_OP_update ? self->task->node : id, map, true});
 }
@@ -161,43 +161,77 @@ static void build_loop(builder *self, wk_id first, const wk_id *next_member) {
     for (wk_id id = first; id != WK_NO_VALUE; id = next_member[id]) add_member(self, id);
 }
 
+static wk_reference whole_of(const wk_schedule *schedule, wk_id value, bool writes) {
+    return (wk_reference){wk_root(schedule->graph, value), schedule->layouts[value], writes};
+}
+
+/* Further results are entered when their nodes come. */
 static void build_kernel(builder *self) {
     const wk_schedule *schedule = self->schedule;
-    wk_task *task = self->task;
-    const wk_node *node = &schedule->graph->nodes[task->node];
-    task->reference_count = node->operand_count + 1;
-    task->references = WK_NEW(self->arena, wk_reference, task->reference_count);
-    for (int i = 0; i < task->reference_count; i++) {
-        wk_id value = i < node->operand_count ? node->operands[i] : task->node,
-              root = wk_root(schedule->graph, value);
-        /* A base is read through the result, and a constant bound is no array. */
-        bool is_absent = (i == 0 && wk_has_base(node)) || schedule->graph->nodes[root].op == WK_OP_constant;
-        task->references[i] =
-            (wk_reference){is_absent ? WK_NO_VALUE : root, schedule->layouts[value], value == task->node};
+    const wk_node *nodes = schedule->graph->nodes, *node = &nodes[self->task->node];
+    int count = node->operand_count + wk_result_count(node->op);
+    wk_reference *references = WK_NEW(self->arena, wk_reference, count + 1);
+    for (int i = 0; i < count; i++) references[i].value = WK_NO_VALUE;
+    for (int i = 0; i < node->operand_count; i++) {
+        wk_id value = node->operands[i];
+        if (nodes[value].op == WK_OP_pack) {
+            references[count++].value = value;
+            value = nodes[value].operands[0];
+        }
+        references[i] = whole_of(schedule, value, false);
+        /* A base is read through the result, and a constant is no array. */
+        if ((i == 0 && wk_has_base(node)) || nodes[references[i].value].op == WK_OP_constant)
+            references[i].value = WK_NO_VALUE;
     }
+    if (self->members[self->task->node].stored)
+        references[node->operand_count] = whole_of(schedule, self->task->node, true);
+    self->task->references = references;
+    self->task->reference_count = count;
+    self->results[self->task->node] = schedule->task_count - 1;
+}
+
+const wk_family *wk_task_family(const wk_schedule *schedule, int t) {
+    return schedule->tasks[t].is_loop ? NULL : wk_family_of(schedule->backend, wk_task_node(schedule, t)->op);
+}
+
+wk_kernel wk_task_kernel(const wk_schedule *schedule, int t) {
+    const wk_node *node = wk_task_node(schedule, t);
+    wk_kernel kernel = wk_kernel_of(schedule->graph, node, schedule->layouts);
+    for (int i = node->operand_count; i < node->operand_count + wk_result_count(node->op); i++) {
+        const wk_reference *result = &schedule->tasks[t].references[i];
+        kernel.arrays[i] = result->writes ? &schedule->graph->nodes[result->value] : NULL;
+        kernel.layouts[i] = result->map;
+    }
+    return kernel;
 }
 
 void wk_build_tasks(wk_schedule *schedule, const wk_membership *members, wk_arena *arena) {
-    int count = schedule->graph->node_count, groups = 0;
+    int count = schedule->graph->node_count, tasks = 0;
     wk_id *first_member = WK_NEW(arena, wk_id, count), *next_member = WK_NEW(arena, wk_id, count);
     for (wk_id id = count; id-- > 0;) {
-        wk_id group = members[id].group;
-        if (group == WK_NO_VALUE) continue;
-        groups += group == id;
-        next_member[id] = group == id ? WK_NO_VALUE : first_member[group];
-        first_member[group] = id;
+        wk_id task = members[id].task;
+        if (task == WK_NO_VALUE) continue;
+        tasks += task == id;
+        next_member[id] = task == id ? WK_NO_VALUE : first_member[task];
+        first_member[task] = id;
     }
-    schedule->tasks = WK_NEW(arena, wk_task, groups);
+    schedule->tasks = WK_NEW(arena, wk_task, tasks);
     builder self = {schedule, members, arena, WK_NEW(arena, int, count), NULL, NULL};
     for (wk_id id = 0; id < count; id++) {
-        if (members[id].group != id) continue;
+        const wk_node *node = &schedule->graph->nodes[id];
+        if (node->op == WK_OP_result) {
+            wk_task *kernel = &schedule->tasks[self.results[node->operands[0]]];
+            kernel->references[schedule->graph->nodes[kernel->node].operand_count + node->attributes[0]] =
+                whole_of(schedule, id, true);
+        }
+        if (members[id].task != id) continue;
         self.task = &schedule->tasks[schedule->task_count++];
         self.task->node = id;
         wk_id base = id;
-        while (members[base].group == id && wk_has_base(&schedule->graph->nodes[base]))
+        while (members[base].task == id && wk_has_base(&schedule->graph->nodes[base]))
             base = wk_root(schedule->graph, schedule->graph->nodes[base].operands[0]);
         self.task->base = base == id ? WK_NO_VALUE : base;
-        if (wk_node_class(&schedule->graph->nodes[id]) == WK_KERNEL)
+        if (wk_node_class(node) == WK_KERNEL)
             build_kernel(&self);
         else
             build_loop(&self, first_member[id], next_member);

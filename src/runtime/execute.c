@@ -8,54 +8,22 @@
 #include "runtime/step.h"
 #include <inttypes.h>
 
-static void *address_of(const wk_run_state *self, wk_place place) {
-    char *base = place.region == WK_IN_ARENA   ? self->arena
-                 : place.region == WK_IN_INPUT ? self->inputs[place.port].data
-                                               : self->outputs[place.port];
-    return base + place.offset;
-}
-
-static const float *kept_pack(const wk_run_state *self, const wk_step *step, const wk_call *call) {
-    wk_pack_cache *cache = step->pack ? self->inputs[step->places[1].port].packs : NULL;
-    if (!cache) return NULL;
-    struct wk_pack *unfilled;
-    wk_pack_form form = {call->addresses[1], step->pack_key, step->needs.packed_bytes};
-    float *packed = wk_pack_find(cache, form, self->number, &unfilled);
-    if (unfilled) {
-        step->pack(step, call, packed);
-        wk_pack_publish(unfilled);
-    }
-    return packed;
-}
-
-static const float *packed_weight(const wk_run_state *self, const wk_step *step, const wk_call *call) {
-    const float *kept = kept_pack(self, step, call);
-    if (!step->has_run_pack) return kept;
-    char *is_filled = self->arena + step->run_pack_offset;
-    float *packed = (float *)(is_filled + WK_ALIGNMENT);
-    if (step->opens_run_pack) *is_filled = false;
-    if (kept) return kept;
-    if (!*is_filled) step->pack(step, call, packed);
-    *is_filled = true;
-    return packed;
-}
-
 static void find_scratch(const wk_program *program, const wk_run_state *self, const wk_step *step,
                          wk_workspace *workspace) {
-    const wk_scratch *scratch = &step->needs.scratch;
+    const wk_scratch *scratch = &step->work.scratch;
     workspace->shared = self->arena + step->shared_offset;
     workspace->workers =
         step->has_own_workers ? workspace->shared + scratch->shared : self->arena + program->temporary_bytes;
     workspace->worker_stride = step->has_own_workers ? scratch->per_worker : program->worker_bytes;
 }
 
-/* A step's addresses follow the scratch. */
+/* The addresses of the stored packs follow the scratch, and then a step's. */
 static size_t scratch_end(const wk_program *program) {
     return program->temporary_bytes + program->worker_bytes * (size_t)program->target.threads;
 }
 
 size_t wk_run_bytes(const wk_program *program) {
-    return scratch_end(program) + sizeof(void *) * (size_t)program->most_places;
+    return scratch_end(program) + sizeof(void *) * (size_t)(program->stored_count + program->most_places);
 }
 
 uint64_t wk_next_run(void) {
@@ -67,7 +35,41 @@ typedef struct {
     const wk_program *program;
     wk_run_state *run;
     wk_team *team;
+    void **packs;
 } stepper;
+
+static void *address_of(const stepper *self, wk_place place) {
+    switch (place.region) {
+    case WK_IN_INPUT: return (char *)self->run->inputs[place.port].data + place.offset;
+    case WK_IN_OUTPUT: return (char *)self->run->outputs[place.port] + place.offset;
+    case WK_IN_STORE: return self->packs[place.port];
+    case WK_IN_PROGRAM: return (void *)(intptr_t)place.offset; /* NOLINT(performance-no-int-to-ptr) */
+    default: return self->run->arena + place.offset;
+    }
+}
+
+static inline bool do_work(const stepper *self, const wk_step *step) {
+    void **addresses = self->packs + self->program->stored_count;
+    for (int i = 0; i < step->place_count; i++) addresses[i] = address_of(self, step->places[i]);
+    wk_step_call call = {addresses, {.target = self->program->target, .team = self->team}, 0};
+    find_scratch(self->program, self->run, step, &call.workspace);
+    if (step->work.run(step->work.plan, &call)) return true;
+    self->run->fault = (wk_fault){step->origin, step->tag, call.refused};
+    return false;
+}
+
+static void find_or_pack(const stepper *self, const wk_step *step) {
+    const wk_stored_pack *pack = step->stored;
+    const wk_run_state *run = self->run;
+    wk_kept *kept = wk_store_find_pack(&pack->derivation, run->inputs, run->number, pack->is_frozen);
+    wk_place result = step->places[1];
+    self->packs[result.port] = kept ? kept->data : pack->has_room ? run->arena + result.offset : NULL;
+    if (kept ? kept->is_filled : !pack->has_room) return;
+    do_work(self, step);
+    if (!kept) return;
+    kept->is_filled = true;
+    wk_count(WK_COUNTER_weight_packs, 1);
+}
 
 static inline bool run_step(void *context, int index) {
     const stepper *self = context;
@@ -78,22 +80,15 @@ static inline bool run_step(void *context, int index) {
         run->was_interrupted = true;
         return false;
     }
-    wk_workspace workspace = {.target = self->program->target, .team = self->team};
-    find_scratch(self->program, run, step, &workspace);
-    wk_call calls[WK_LARGEST_BUNDLE];
-    void **next = (void **)(run->arena + scratch_end(self->program));
-    for (int member = 0; member <= step->companions; member++) {
-        calls[member] = (wk_call){.addresses = next, .workspace = workspace, .fault = &run->fault};
-        for (int j = 0; j < step[member].place_count; j++) *next++ = address_of(run, step[member].places[j]);
-        calls[member].packed = packed_weight(run, &step[member], &calls[member]);
-    }
-    return step->run(step, calls);
+    if (!step->stored) return do_work(self, step);
+    find_or_pack(self, step);
+    return true;
 }
 
 bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team) {
-    stepper self = {program, run, team};
+    stepper self = {program, run, team, (void **)(run->arena + scratch_end(program))};
     if (wk_is_observed(program)) return wk_run_observed(program, run_step, &self);
-    for (int i = 0; i < program->step_count; i += 1 + program->steps[i].companions)
+    for (int i = 0; i < program->step_count; i++)
         if (!run_step(&self, i)) return false;
     return true;
 }
@@ -142,8 +137,8 @@ static wk_status run_alone(wk_program *program, const wk_argument *inputs, void 
     return self.succeeded ? WK_OK : WK_BAD_VALUE;
 }
 
-wk_status wk_program_execute(wk_program *program, const wk_argument *inputs, void *const *outputs,
-                             wk_fault *fault, wk_error *error) {
+wk_status wk_execute_body(wk_program *program, const wk_argument *inputs, void *const *outputs,
+                          wk_fault *fault, wk_error *error) {
     int64_t start = wk_os_nanoseconds();
     wk_fault found = {0};
     wk_status status =
@@ -155,4 +150,10 @@ wk_status wk_program_execute(wk_program *program, const wk_argument *inputs, voi
     if (found.tag < 0) return wk_fail(error, WK_BAD_VALUE, "an index is out of bounds at %%%d", found.node);
     return wk_fail(error, WK_BAD_VALUE, "the check at %%%d refused the value %" PRId64, found.node,
                    found.value);
+}
+
+wk_status wk_program_execute(wk_program *program, const wk_argument *inputs, void *const *outputs,
+                             wk_fault *fault, wk_error *error) {
+    return (program->prelude ? program->execute_with_prelude : wk_execute_body)(program, inputs, outputs,
+                                                                                fault, error);
 }

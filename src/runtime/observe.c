@@ -33,22 +33,27 @@ wk_timing *wk_profile_end(void) {
 
 void wk_show_steps(const wk_step_viewer *viewer) { the_viewer = viewer; }
 
-static bool has_labels(const wk_program *program) { return program->step_count && program->steps[0].label; }
+static bool has_labels(const wk_program *program) {
+    return program->step_count && program->steps[program->step_count - 1].label;
+}
 
 bool wk_is_observed(const wk_program *program) {
     return the_viewer || program->description || has_labels(program);
 }
 
-static void print_times(const wk_program *program, const int64_t *times) {
-    (void)fprintf(stderr, "wick: ran %d steps with %zu bytes of temporaries\n", program->step_count,
+static void print_times(const wk_program *program, const wk_timing *timing) {
+    (void)fprintf(stderr, "wick: ran %d steps with %zu bytes of temporaries\n", timing->count - 1,
                   program->temporary_bytes);
-    for (int i = 0; i < program->step_count; i += 1 + program->steps[i].companions, times++)
-        (void)fprintf(stderr, "%10.1f us  %s\n", (double)(times[1] - times[0]) / 1e3,
-                      program->steps[i].label);
+    const int64_t *time = timing->times;
+    for (const wk_step *step = program->steps; step < program->steps + program->step_count; step++) {
+        if (step->kind == WK_PACKS) continue;
+        (void)fprintf(stderr, "%10.1f us  %s\n", (double)(time[1] - time[0]) / 1e3, step->label);
+        time++;
+    }
 }
 
 static void hand_in(const wk_program *program, wk_timing *timing) {
-    if (has_labels(program)) print_times(program, timing->times);
+    if (has_labels(program)) print_times(program, timing);
     if (!program->description || !is_open) {
         wk_free(timing);
         return;
@@ -60,19 +65,18 @@ static void hand_in(const wk_program *program, wk_timing *timing) {
     while (!atomic_compare_exchange_weak(&timings, &timing->earlier, timing)) continue;
 }
 
-static const char *name_of(const wk_step *step) {
-    if (step->is_copy) return "copy";
-    return wk_node_class(&step->node) == WK_KERNEL ? wk_ops[step->node.op].name : "loop";
-}
-
 /* Without memory for its times, a run goes untimed. */
 bool wk_run_observed(const wk_program *program, bool (*run_step)(void *context, int step), void *context) {
     const wk_step_viewer *viewer = the_viewer;
     wk_timing *timing = wk_alloc(sizeof *timing + sizeof(int64_t) * (size_t)(program->step_count + 1));
     if (timing) timing->times[timing->count++] = wk_team_nanoseconds();
     bool succeeded = true;
-    for (int i = 0; succeeded && i < program->step_count; i += 1 + program->steps[i].companions) {
-        void *entered = viewer ? viewer->enter(name_of(&program->steps[i])) : NULL;
+    for (int i = 0; succeeded && i < program->step_count; i++) {
+        if (program->steps[i].kind == WK_PACKS) {
+            succeeded = run_step(context, i);
+            continue;
+        }
+        void *entered = viewer ? viewer->enter(program->steps[i].name) : NULL;
         succeeded = run_step(context, i);
         if (viewer) viewer->leave(entered);
         if (timing) timing->times[timing->count++] = wk_team_nanoseconds();

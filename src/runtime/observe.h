@@ -30,8 +30,7 @@ typedef struct {
 /* NULL shows steps to nobody. A viewer lasts for good. */
 void wk_show_steps(const wk_step_viewer *viewer);
 
-/* For a run: whether it must go through wk_run_observed, which calls `run_step` for each step that leads a
- * call. */
+/* For a run: whether it must go through wk_run_observed, which calls `run_step` for each step. */
 bool wk_is_observed(const wk_program *program);
 bool wk_run_observed(const wk_program *program, bool (*run_step)(void *context, int step), void *context);
 

@@ -4,7 +4,7 @@
 
 #include "base/cpu.h"
 #include "ir/graph.h"
-#include "runtime/packs.h"
+#include "runtime/store.h"
 #include <stdatomic.h>
 
 typedef struct {
@@ -48,13 +48,6 @@ typedef struct {
 } wk_signature;
 
 const wk_signature *wk_program_signature(const wk_program *program);
-
-typedef struct {
-    void *data; /* element (0, 0, ...) */
-    /* NULL if the memory may have changed since the last run. Else the owner's promise that it has not
-     * changed since the cache was last cleared, and the place for its packed forms. */
-    wk_pack_cache *packs;
-} wk_argument;
 
 /* Why a run ended with WK_BAD_VALUE. */
 typedef struct {

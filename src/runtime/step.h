@@ -1,17 +1,7 @@
-/* The inside of a program: a list of steps, each a planned loop or a kernel call. */
+/* The inside of a program: a list of steps, each a function, its plan and the places of its arrays. */
 #ifndef WK_RUNTIME_STEP_H
 #define WK_RUNTIME_STEP_H
 
-#include "kernels/attention/attention.h"
-#include "kernels/conv/cascade.h"
-#include "kernels/gemm/gemm.h"
-#include "kernels/gemm/wide_gemm.h"
-#include "kernels/index/indexing.h"
-#include "kernels/index/order.h"
-#include "kernels/index/resample.h"
-#include "kernels/index/scan.h"
-#include "kernels/pool/pool.h"
-#include "loops/formula.h"
 #include "passes/schedule.h"
 #include "runtime/program.h"
 #include <stdatomic.h>
@@ -20,69 +10,34 @@
 typedef struct {
     wk_region region;
     int port;
-    int64_t offset; /* in bytes */
+    int64_t offset; /* in bytes; for WK_IN_PROGRAM, the address */
 } wk_place;
 
-typedef struct wk_step wk_step;
-
-/* What a step is called with. */
+/* A pack that is offered to the store. */
 typedef struct {
-    void *const *addresses; /* one for each of its places */
-    const float *packed;    /* its weight, or NULL */
-    wk_workspace workspace;
-    wk_fault *fault;
-} wk_call;
+    wk_derivation derivation;
+    bool is_frozen;
+    bool has_room; /* in the arena, at the offset of its place, for runs in which the store declines it */
+} wk_stored_pack;
 
-struct wk_step {
-    /* False, with the call's fault filled, if it met a bad value. */
-    bool (*run)(const wk_step *step, const wk_call *call);
-    /* Packs the weight at the step's second place; NULL unless that is an input and worth packing. */
-    void (*pack)(const wk_step *step, const wk_call *call, float *packed);
-    uint64_t pack_key; /* all that decides the packed bytes, the address apart */
-    /* A weight that many steps multiply by a few rows is packed once a run, if nobody keeps it packed. Its
-     * place in the arena starts with a flag for whether it is filled, which the first of those steps clears.
-     */
-    bool has_run_pack, opens_run_pack;
-    size_t run_pack_offset;
-    wk_kernel_needs needs;
-    size_t shared_offset; /* of its shared scratch, in the arena */
-    bool has_own_workers; /* the workers' scratch follows that, not the temporaries */
-    /* So many steps after this one run in its call, on its scratch. Their calls follow its own. */
-    int companions;
-    int task;     /* the schedule's first that it runs... */
-    bool is_copy; /* ...or the one that it precedes */
+typedef struct {
+    wk_work work;
     int place_count;
     wk_place *places;
-    wk_node node;      /* a kernel's, or a loop's last, without attributes or formula */
-    int64_t tag;       /* of a check */
+    size_t shared_offset; /* of its shared scratch, in the arena */
+    bool has_own_workers; /* the workers' scratch follows that, not the temporaries */
+    /* A copy or a pack prepares for the tasks, and runs none of them. A pack is timed with the step after. */
+    enum { WK_RUNS_TASKS, WK_COPIES, WK_PACKS } kind;
+    int first_task, last_task;
+    const wk_stored_pack *stored; /* or NULL */
+    wk_id origin;                 /* for a fault... */
+    int64_t tag;                  /* ...as is this */
+    const char *name;
     const char *label; /* if WICK_DEBUG asks for times */
-    union {
-        const wk_tiled_loop *loop;
-        const struct wk_banded_loops *band;
-        wk_gemm gemm;
-        struct {
-            wk_conv conv;
-            const wk_conv_kernel *conv_kernel;
-            const wk_cascade *cascade; /* if it has companions */
-        };
-        struct {
-            wk_attention attention;
-            int64_t attention_strides[3]; /* of its result */
-        };
-        wk_pool pool;
-        wk_indexing indexing;
-        struct {
-            wk_along along;
-            wk_order order;
-            bool searches_right;
-        };
-        wk_resampling resampling;
-        wk_wide_gemm wide_gemm;
-    };
-    const wk_formula_plan *formula; /* of its epilogue, or NULL */
-    float bounds[2];                /* of an epilogue's clamp, where they are constants */
-    bool is_constant_bound[2];
-};
+} wk_step;
+
+typedef wk_status wk_executor(wk_program *program, const wk_argument *inputs, void *const *outputs,
+                              wk_fault *fault, wk_error *error);
 
 struct wk_program {
     wk_arena arena; /* holds all that the program points to */
@@ -90,17 +45,19 @@ struct wk_program {
     wk_signature signature;
     wk_target target;
     bool is_parallel;
-    int step_count, most_places;
+    int step_count, most_places, stored_count;
     int harmless_steps; /* so many come before the first that writes to an input */
     wk_step *steps;
     const char *description; /* if its settings ask for one */
     /* The arena of a run: the temporaries, and then each worker's scratch. */
     size_t temporary_bytes, worker_bytes;
     /* A program that is made of others has these in place of steps. */
-    wk_status (*run_pieces)(wk_program *program, const wk_argument *inputs, void *const *outputs,
-                            wk_fault *fault, wk_error *error);
+    wk_executor *run_pieces;
     void (*free_pieces)(wk_program *program);
     size_t piece_bytes;
+    /* If it has folded values: what finds them, and calls wk_execute_body with those as further inputs. */
+    const struct wk_prelude *prelude;
+    wk_executor *execute_with_prelude;
 };
 
 /* A run whose memory and threads the caller has found. */
@@ -122,21 +79,6 @@ uint64_t wk_next_run(void);
  * program's threads. */
 bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team);
 
-/* Fills in how a kernel task runs and what it needs; not its places. */
-void wk_prepare_kernel(wk_step *step, const wk_schedule *schedule, const wk_task *task, wk_target target);
-void wk_prepare_attention(wk_step *step, const wk_graph *graph, const wk_task *task, wk_target target);
-/* The part of that for ops that are WK_PLAIN. */
-void wk_prepare_plain_kernel(wk_step *step, const wk_graph *graph, const wk_task *task);
-/* The same for a loop, whose plan goes into `arena`. */
-void wk_prepare_loop(wk_step *step, const wk_loop *loop, wk_target target, wk_arena *arena);
-
-/* Joins a prepared convolution and its companions. */
-void wk_prepare_cascade(wk_step *first, wk_target target, wk_arena *arena);
-
-/* The same for the band that starts with this task; the step knows its number of places. */
-void wk_prepare_band(wk_step *step, const wk_task *first, wk_isa isa, wk_arena *arena);
-
-/* Gives the program its signature and steps. */
-void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena);
+wk_executor wk_execute_body;
 
 #endif

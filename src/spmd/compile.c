@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/os.h"
+#include "compiler/prelude.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
 #include "spmd/partitioned.h"
@@ -19,6 +20,7 @@ typedef struct {
     const wk_settings *settings;
     wk_partitioned *program;
     wk_problem problem;
+    const wk_graph *prelude;
     wk_port *outputs;
     wk_arena scratch; /* for one device at a time */
     int64_t pipeline_ns;
@@ -91,12 +93,14 @@ static wk_grid choose_grid(const wk_problem *problem, wk_arena *arena) {
 
 static void pose_problem(compilation *self, wk_arena *arena) {
     const wk_graph *graph = self->graph;
-    wk_sharding *inputs = WK_NEW(arena, wk_sharding, graph->input_count),
-                *outputs = WK_NEW(arena, wk_sharding, graph->output_count);
-    for (int i = 0; i < graph->input_count; i++) inputs[i] = given_for_input(self->request, i);
+    wk_sharding *outputs = WK_NEW(arena, wk_sharding, graph->output_count);
     for (int i = 0; i < graph->output_count; i++) outputs[i] = given_for_output(graph, self->request, i);
     graph = wk_drop_dead(wk_remove_degenerate(graph, arena), arena);
     if (!(self->settings->disabled_passes >> WK_PASS_SIMPLIFY & 1)) graph = wk_simplify(graph, arena);
+    /* A prelude runs on one device, so it takes whole inputs. */
+    if (!self->request->inputs) graph = wk_fold_frozen(graph, &self->prelude, arena);
+    wk_sharding *inputs = WK_NEW(arena, wk_sharding, graph->input_count);
+    for (int i = 0; i < graph->input_count; i++) inputs[i] = given_for_input(self->request, i);
     self->problem = (wk_problem){.graph = graph, .inputs = inputs, .outputs = outputs};
     self->problem.grid = choose_grid(&self->problem, arena);
     self->problem.wishes = wk_propagate(&self->problem, arena);
@@ -112,7 +116,7 @@ static wk_port whole_port(const compilation *self, const wk_node *node, wk_map l
 }
 
 static void describe_ports(compilation *self) {
-    const wk_graph *graph = self->graph;
+    const wk_graph *graph = self->problem.graph;
     wk_arena *lasting = &self->program->program.arena;
     wk_port *inputs = WK_NEW(lasting, wk_port, graph->input_count);
     self->outputs = WK_NEW(lasting, wk_port, graph->output_count);
@@ -241,6 +245,7 @@ static void compile(wk_arena *arena, void *context) {
     program->everyone = WK_NEW(lasting, int, program->devices.count);
     for (int device = 0; device < program->devices.count; device++) program->everyone[device] = device;
     program->fingerprint = fingerprint(self);
+    if (self->prelude) wk_attach_prelude(&program->program, self->prelude, self->settings, arena);
     lasting->escape = NULL;
     lasting->error = NULL;
 }

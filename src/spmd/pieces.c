@@ -215,6 +215,8 @@ static wk_graph *copy_nodes(planner *self, int step, wk_piece *piece) {
         point_at(self, &piece->inputs[graph->input_count], &self->homes[*id]);
         self->renamed[*id] =
             wk_graph_add_input(graph, node->dtype, &node->shape, self->homes[*id].layout.strides);
+        /* Folding may fail, which a piece cannot; it only packs. */
+        if (node->promise) graph->nodes[self->renamed[*id]].promise = WK_UNCHANGED;
     }
     for (const wk_id *id = self->nodes; id < self->nodes + count; id++) {
         if (comes_from_outside(self, *id, step)) continue;

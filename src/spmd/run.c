@@ -29,7 +29,7 @@ void wk_run_piece(const wk_run_of_pieces *run, int local, wk_team *team) {
     for (int i = 0; i < signature->input_count; i++) {
         wk_place place = piece->inputs[i];
         inputs[i] = (wk_argument){wk_address_of(run, local, place),
-                                  place.region == WK_IN_INPUT ? run->inputs[place.port].packs : NULL};
+                                  place.region == WK_IN_INPUT ? run->inputs[place.port].handle : NULL};
     }
     for (int i = 0; i < signature->output_count; i++)
         outputs[i] = signature->outputs[i].input < 0 ? wk_address_of(run, local, piece->outputs[i]) : NULL;

@@ -241,6 +241,10 @@ static wk_id exchange_under(const scheduler *self, const wk_node *node, int i) {
 
 static void place(scheduler *self, wk_id id) {
     const wk_node *node = node_of(self, id);
+    if (node->op == WK_OP_result) {
+        self->table.timings[id].step = self->table.timings[node->operands[0]].step;
+        return;
+    }
     if (is_kernel(node)) start_open_buckets(self, URGENT);
     for (int i = 0; i < node->operand_count; i++) {
         wk_id exchange = exchange_under(self, node, i);

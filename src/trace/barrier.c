@@ -36,11 +36,11 @@ static wk_argument *list_arguments(wk_batch *batch, const wk_plan *plan) {
     if (!arguments) return NULL;
     int count = 0;
     for (; count < batch->input_count; count++)
-        arguments[count] = (wk_argument){batch->inputs[count]->memory.data, &batch->inputs[count]->packs};
+        arguments[count] = (wk_argument){batch->inputs[count]->memory.data, &batch->inputs[count]->handle};
     for (int i = 0; i < batch->offset_count; i++)
         if (plan->variable[i]) arguments[count++].data = &batch->offsets[i];
     for (int i = 0; i < batch->output_count; i++)
-        if (batch->outputs[i].placement == WK_INTO_INPUT) arguments[batch->outputs[i].input].packs = NULL;
+        if (batch->outputs[i].placement == WK_INTO_INPUT) arguments[batch->outputs[i].input].handle = NULL;
     return arguments;
 }
 

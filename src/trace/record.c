@@ -116,7 +116,7 @@ static void reshape_ahead(const wk_window *window) {
     if (!wk_window_locate(window, storage, &located) ||
         !wk_map_compose(&window->shape, &located, &value->shape, &value->layout, &layout))
         return;
-    wk_pack_cache_clear(&value->packs);
+    wk_handle_clear(&value->handle);
     value->shape = window->shape;
     value->layout = layout;
     storage->placement = wk_window_map(window);

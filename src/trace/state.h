@@ -7,7 +7,7 @@
 #define WK_TRACE_STATE_H
 
 #include "base/error.h"
-#include "runtime/packs.h"
+#include "runtime/store.h"
 #include "spmd/sharding.h"
 #include "trace/trace.h"
 #include <stdatomic.h>
@@ -64,7 +64,7 @@ typedef struct wk_value {
     bool is_result;       /* of a program */
     bool is_placed;       /* by a program or a mark, if only as one whole */
     int writable_loans;   /* how many of the references are those of shards lent for writing */
-    wk_pack_cache packs;
+    wk_handle handle;
     int64_t scalar; /* the memory of a value that was recorded as a number */
 
     /* Scratch for one sweep over the records; stale unless `sweep` is the trace's. */

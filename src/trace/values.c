@@ -21,7 +21,7 @@ void wk_value_give_memory(wk_value *value, wk_memory memory, const wk_map *layou
 }
 
 static void free_value(wk_value *value) {
-    wk_pack_cache_clear(&value->packs);
+    wk_handle_clear(&value->handle);
     if (value->memory.give_back) {
         wk_chore_run_outside(value->memory.give_back);
     } else if (value->memory.data && value->memory.data != &value->scalar) {

@@ -42,15 +42,13 @@ static void run_as_loop(const wk_formula *formula, wk_isa isa, part at, float *c
     run_loop(&builder, (wk_target){isa, 1});
 }
 
-static void check_part(const wk_formula *formula, const wk_formula_plan *plan, wk_isa isa, part at) {
+static void check_part(const wk_formula *formula, wk_activation plan, wk_isa isa, part at) {
     int64_t start = random_between(0, 9), count = start + (at.rows - 1) * at.pitch + at.columns;
     size_t bytes = sizeof(float) * (size_t)count;
     float *result = random_floats(count), *expected = memcpy(malloc(bytes), result, bytes),
           *gate = random_floats(count), *shift = random_floats(1);
-    void *addresses[] = {gate, shift, result};
-    wk_formula_call call = wk_formula_bind(plan, addresses);
-    wk_activate(&(wk_epilogue){.activation = &call.activation}, result + start, at.rows, at.columns,
-                at.pitch);
+    plan.addresses = (void *[]){gate, shift, result};
+    wk_activate(&(wk_epilogue){.activation = &plan}, result + start, at.rows, at.columns, at.pitch);
     run_as_loop(formula, isa, at, (float *[]){expected + start, gate + start, shift});
     CHECK(memcmp(result, expected, bytes) == 0, "%s on %s, %d rows of %d", wk_ops[formula->terms[1].op].name,
           wk_isa_name(isa), (int)at.rows, (int)at.columns);
@@ -64,7 +62,7 @@ int main(void) {
             setenv("WICK_JIT", round % 2 ? "1" : "0", 1);
             wk_arena arena = {0};
             wk_formula formula = gated(ops[round / 2]);
-            const wk_formula_plan *plan = wk_formula_plan_of(&formula, isa, wk_jit(isa), &arena);
+            wk_activation plan = wk_plan_formula(&formula, isa, wk_jit(isa), &arena);
             for (int64_t columns = 1; columns < 600; columns += columns < 20 ? 1 : 53)
                 check_part(&formula, plan, isa,
                            (part){random_between(1, 7), columns, columns + random_between(0, 2)});

@@ -110,15 +110,15 @@ static void check_every_float16(void) {
 typedef struct {
     wk_gemm gemms[WK_MOST_PRODUCTS];
     wk_kernel_operands operands[WK_MOST_PRODUCTS];
-} bundle;
+} siblings;
 
-static void run_bundle(const wk_workspace *workspace, void *context) {
-    const bundle *all = context;
+static void run_siblings(const wk_workspace *workspace, void *context) {
+    const siblings *all = context;
     wk_gemm_run_together(WK_MOST_PRODUCTS, all->gemms, all->operands, workspace);
 }
 
 static void check_together(int64_t m, int64_t k, wk_target target) {
-    bundle all;
+    siblings all;
     product_case alone[WK_MOST_PRODUCTS];
     wk_scratch scratch = {0};
     float *a = random_floats(m * k);
@@ -129,11 +129,11 @@ static void check_together(int64_t m, int64_t k, wk_target target) {
         all.operands[i] = (wk_kernel_operands){a, random_floats(k * n), NULL, random_floats(m * n),
                                                random_epilogue(m * n, n)};
         alone[i] =
-            (product_case){&all.gemms[i], needs, pack, run, all.operands[i], m * n, n, .name = "bundle"};
+            (product_case){&all.gemms[i], needs, pack, run, all.operands[i], m * n, n, .name = "siblings"};
         size_t bytes = wk_gemm_needs(&all.gemms[i], target).scratch.per_worker;
         if (bytes > scratch.per_worker) scratch.per_worker = bytes;
     }
-    with_workspace(target, scratch, run_bundle, &all);
+    with_workspace(target, scratch, run_siblings, &all);
     for (int i = 0; i < WK_MOST_PRODUCTS; i++) {
         check_same_bits(&alone[i], all.operands[i].result, run_case(alone[i], target, false), "alone");
         free_epilogue(&all.operands[i].epilogue);

@@ -28,10 +28,28 @@ static void print_tasks(wk_arena *arena, void *text) {
     wk_build_schedule(&schedule, graph, &(wk_settings){.target.threads = 2}, arena);
     for (int t = 0; t < schedule.task_count; t++) {
         wk_print_task(text, &schedule, &schedule.tasks[t]);
-        if (schedule.tasks[t].band)
-            wk_text_add(text, ", by %d rows", (int)schedule.tasks[t].band->block_rows);
+        if (schedule.tasks[t].group && schedule.tasks[t].is_loop)
+            wk_text_add(text, ", by %d rows", (int)schedule.tasks[t].group->tile_rows);
         wk_text_add(text, schedule.tasks[t].copies_base ? ", on a copy\n" : "\n");
     }
+}
+
+static void print_packs(wk_arena *arena, void *text) {
+    wk_schedule schedule;
+    wk_build_schedule(&schedule, graph, &(wk_settings){.target.threads = 2}, arena);
+    int packs = 0, temporaries = 0;
+    for (wk_id id = 0; id < schedule.graph->node_count; id++)
+        if (schedule.graph->nodes[id].op == WK_OP_pack)
+            packs++, temporaries += schedule.buffers[id]->bytes > 0;
+    wk_text_add(text, "%d packs, %d of them temporaries", packs, temporaries);
+}
+
+static void print_writes(wk_arena *arena, void *text) {
+    wk_schedule schedule;
+    wk_build_schedule(&schedule, graph, &(wk_settings){.target.threads = 2}, arena);
+    for (const wk_task *task = schedule.tasks; task < schedule.tasks + schedule.task_count; task++)
+        for (int i = 0; i < task->reference_count; i++)
+            if (task->references[i].writes) wk_text_add(text, "%%%d ", task->references[i].value);
 }
 
 static void expect(void (*print)(wk_arena *, void *), const char *expected) {
@@ -237,21 +255,49 @@ static void test_a_cheap_value_is_computed_again_after_a_kernel(void) {
                         "loop [64,64]: load(%0) constant add load(%4) mul sub store(%7)\n");
 }
 
+static void print_prelude(wk_arena *arena, void *text) {
+    const wk_graph *prelude = NULL;
+    wk_fold_frozen(graph, &prelude, arena);
+    wk_print_graph(text, prelude);
+}
+
 static void test_frozen_work_is_split_off(void) {
     given("%x: f32[2,3] = input\n"
-          "%variance: f32[3] = input\n"
+          "%variance: f32[3] = input.frozen\n"
           "%deviation = sqrt %variance\n"
           "%row: f32[1,3] = view %deviation\n"
           "%y = div %x %row\n"
           "output %y\n");
-    wk_graph *prelude = wk_graph_new(), *rest = wk_graph_new();
-    CHECK(wk_split_frozen(graph, (bool[]){false, true}, prelude, rest, NULL) == WK_OK, "the split failed");
-    wk_graph_free(graph);
-    graph = prelude;
-    expect(print_tasks, "loop [3]: load(%1) sqrt store(%2)\n");
-    wk_graph_free(graph);
-    graph = rest;
+    expect(print_prelude, "%0: f32[2,3] = input @[3,1]\n"
+                          "%1: f32[3] = input.frozen @[1]\n"
+                          "%2: f32[3] = sqrt %1\n"
+                          "output %2 @[1]\n");
     expect(print_tasks, "loop [2,3]: load(%0) load(%2) div store(%4)\n");
+}
+
+static void test_a_weight_that_one_run_uses_again_and_again_is_packed(void) {
+    given_repeated("%w: f32[64,64] = input\n%x: f32[8,64] = input\n", "%x = matmul %x %w\n", 3,
+                   "output %x\n");
+    expect(print_packs, "0 packs, 0 of them temporaries");
+    given_repeated("%w: f32[64,64] = input\n%x: f32[8,64] = input\n", "%x = matmul %x %w\n", 4,
+                   "output %x\n");
+    expect(print_packs, "1 packs, 1 of them temporaries");
+    given_repeated("%w: f32[64,64] = input.frozen\n%x: f32[8,64] = input\n", "%x = matmul %x %w\n", 3,
+                   "output %x\n");
+    expect(print_packs, "1 packs, 0 of them temporaries");
+}
+
+static void test_a_kernel_writes_only_the_results_that_are_used(void) {
+    given("%q: f32[1,2,4,8] = input\n"
+          "%rows: f32[1,2,4,3] = input\n"
+          "%scale: f32[] = input\n"
+          "%mask: f32[1,1,1,1] = constant 0\n"
+          "%seeds: i64[1,1,1,1] = constant 0\n"
+          "%query_grad = attention_grad %q %q %q %mask %scale %seeds %q %rows 0,16777216\n"
+          "%key_grad = result %query_grad 1\n"
+          "%value_grad = result %query_grad 2\n"
+          "output %value_grad\n");
+    expect(print_writes, "%6 ");
 }
 
 static void plan_three_buffers(wk_arena *arena, void *text) {
@@ -299,6 +345,8 @@ int main(void) {
     test_a_write_over_its_own_source_is_not_in_place();
     test_a_cheap_value_is_computed_again_after_a_kernel();
     test_frozen_work_is_split_off();
+    test_a_weight_that_one_run_uses_again_and_again_is_packed();
+    test_a_kernel_writes_only_the_results_that_are_used();
     expect(plan_three_buffers, "0 640 0 of 768");
     expect(plan_many_buffers, "tight");
     wk_graph_free(graph);

@@ -1,4 +1,4 @@
-/* Errors, the program cache, packed weights, and what a failed run leaves behind. */
+/* Errors, the program cache, and what a failed run leaves behind. */
 #include "base/counters.h"
 #include "check.h"
 #include "runtime/pool.h"
@@ -132,27 +132,6 @@ static void test_large_programs_leave_the_cache_early(void) {
     wk_program_cache_clear();
 }
 
-static void test_a_weight_is_packed_when_a_second_run_sees_it(void) {
-    static float results[3][COUNT];
-    float *x = random_floats(COUNT), *weight = random_floats(COUNT);
-    wk_pack_cache cache = {0};
-    wk_program *program;
-    CHECK(compile_products(&program, NULL) == WK_OK, "no program");
-    wk_counters_reset();
-    for (int run = 0; run < 3; run++) {
-        wk_program_execute(program, (wk_argument[]){{x, NULL}, {weight, &cache}}, (void *[]){results[run]},
-                           NULL, NULL);
-        CHECK(wk_counter_value(WK_COUNTER_weight_packs) == (run > 0), "after run %d", run);
-        for (int i = 0; i < COUNT; i++)
-            CHECK(results[run][i] == results[0][i], "packing changed element %d", i);
-    }
-    wk_pack_cache_clear(&cache);
-    CHECK(wk_pool_bytes_in_use() == 0, "the packed weight outlived its cache");
-    wk_program_free(program);
-    free(x);
-    free(weight);
-}
-
 static void test_a_failed_check_changes_no_input(void) {
     wk_graph *graph = wk_graph_new();
     wk_id state = matrix(graph, 1, 2), label = wk_input(graph, WK_I64, 0, NULL);
@@ -190,6 +169,28 @@ static void test_unknown_settings_are_named(void) {
     CHECK(settings.target.isa == WK_PORTABLE && settings.disabled_passes == 9, "%u",
           settings.disabled_passes);
     wk_settings_override(NULL, NULL, NULL);
+}
+
+static unsigned disabled_by(const char *names) {
+    wk_settings settings;
+    CHECK(wk_settings_override(NULL, names, NULL) == WK_OK &&
+              wk_settings_current(1, &settings, NULL) == WK_OK,
+          "%s", names);
+    wk_settings_override(NULL, NULL, NULL);
+    return settings.disabled_passes;
+}
+
+static void test_four_passes_have_a_second_name(void) {
+    static const char *const names[][2] = {{"horizontal_fusion", "bundles"},
+                                           {"depth_first_tiling", "cascades"},
+                                           {"row_tiling", "bands"},
+                                           {"concatenations", "pieces"}};
+    for (int i = 0; i < WK_COUNT_OF(names); i++)
+        CHECK(disabled_by(names[i][0]) && disabled_by(names[i][0]) == disabled_by(names[i][1]), "%s",
+              names[i][1]);
+    wk_error error;
+    wk_settings_override(NULL, "typo", &error);
+    CHECK(strstr(error.message, "pieces"), "the list is cut short: %s", error.message);
 }
 
 static void test_live_blocks_never_overlap(void) {
@@ -232,9 +233,9 @@ int main(void) {
     test_every_allocation_can_fail();
     test_equal_graphs_share_a_program();
     test_large_programs_leave_the_cache_early();
-    test_a_weight_is_packed_when_a_second_run_sees_it();
     test_a_failed_check_changes_no_input();
     test_unknown_settings_are_named();
+    test_four_passes_have_a_second_name();
     test_live_blocks_never_overlap();
     test_a_small_program_stays_on_the_calling_thread();
     wk_program_cache_clear();

@@ -195,9 +195,13 @@ static void add_random_attention(void) {
                         shaped(keys),    bounded(shaped(mask)),
                         scalar(0.01),    add(WK_OP_iota, NULL, 4, (int64_t[]){batch, heads, 1, 1}),
                         shaped(queries), statistics};
-    wk_op op = (wk_op)random_between(WK_OP_attention, WK_OP_attention_value_grad);
+    wk_op op = (wk_op)random_between(WK_OP_attention, WK_OP_attention_grad);
     wk_id result = add(op, operands, WK_ATTENTION_ATTRIBUTES, (int64_t[]){WK_MASKED, 3 << 22});
-    wk_graph_add_output(graph, &(wk_graph_output){.value = result});
+    int64_t wanted = random_between(1, (1 << wk_result_count(op)) - 1);
+    for (int64_t i = 0; wanted >> i; i++)
+        if (wanted >> i & 1)
+            wk_graph_add_output(graph,
+                                &(wk_graph_output){.value = i ? add(WK_OP_result, &result, 1, &i) : result});
     is_exact = false;
 }
 

@@ -133,7 +133,7 @@ def test_memory_is_linear_in_the_length(run, steps):
     run(lambda q, k, v: attend(q, k, v, is_causal=True), q, k, v).sum().backward()
     labels, temporaries = steps()
     assert temporaries < 1501 * 200
-    assert [label.count("_grad") for label in labels if "_grad" in label] == [3]
+    assert [label.count("_grad") for label in labels if "_grad" in label] == [1]
 
 
 def test_a_decoding_step_copies_no_cache(run, steps):
@@ -208,7 +208,7 @@ def test_an_encoder_layer_trains_without_its_scores(run, steps):
     _fused_random(run, layer)(randn(19, 2, 12).requires_grad_()).square().sum().backward()
     assert layer.self_attn.in_proj_weight.grad.cpu().isfinite().all() and not wick.metrics.fallbacks()
     labels, _ = steps()
-    assert any("attention_key_grad" in label for label in labels)
+    assert any("attention_grad" in label for label in labels)
     assert not any("19,19]" in label for label in labels)
 
 

@@ -59,19 +59,19 @@ def test_a_residual_and_an_rms_norm_are_one_pass(steps):
         return weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5))
 
     # The number of rows is prime, so the last block of them is shorter.
-    (band,) = steps(norm, torch.randn(131, 192), torch.randn(131, 192), torch.randn(192))
-    assert band.count("loop") == 3
+    (tiled,) = steps(norm, torch.randn(131, 192), torch.randn(131, 192), torch.randn(192))
+    assert tiled.count("loop") == 3
 
 
 def test_a_projection_takes_the_residual_and_the_layer_norm_is_one_pass(steps):
     def output(x, weight, bias, skip):
         return F.layer_norm(F.linear(x, weight, bias) + skip, (192,), bias, bias)
 
-    product, band = steps(
+    product, tiled = steps(
         output, torch.randn(128, 24), torch.randn(192, 24), torch.randn(192), torch.randn(128, 192)
     )
     assert "matmul+bias+residual" in product
-    assert band.count("loop") > 1
+    assert tiled.count("loop") > 1
 
 
 def test_a_gated_activation_needs_no_loop(steps):

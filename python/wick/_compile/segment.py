@@ -151,13 +151,13 @@ class _Specializer:
             graph.output(value, None, index if in_place else -1)
         call = Call(self._limits, writes if in_place else (), allocators, self._numbers)
         examples = self._arguments + tuple(draws.empty(draw.meta) for draw in drawn)
-        executable, folded_bytes = (
-            freezer.executable(call, graph, examples) if freezer else (call.executable(graph, examples), 0)
+        executable = (
+            freezer.executable(call, graph, examples) if freezer else call.executable(graph, examples)
         )
         variant: Variant = partial(_with_draws, executable, drawn) if drawn else executable
         if not in_place:
             variant = partial(_with_copies, variant, len(allocators), writes)
-        return variant, executable.compile() + folded_bytes
+        return variant, executable.compile()
 
     def _add_output(self, node: Node, value: int, meta: TensorMeta) -> Callable[[], torch.Tensor] | None:
         """Returns what allocates it: PyTorch, where the user may see it and so resize it; else the pool."""

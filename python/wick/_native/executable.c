@@ -16,10 +16,10 @@ typedef struct {
     PyObject *allocators;     /* for each of the first outputs: what makes its tensor, or None for the pool */
     PyObject *describe_fault; /* (tag, value) -> the exception */
     PyObject *numbers;        /* the results that follow the tensors */
-    /* NULL, or a list: the last inputs' tensors and every input's pack cache. Emptied, it matches no call. */
+    /* NULL, or a list: the tuple of every input's pack cache. Emptied, it matches no call. */
     PyObject *binding;
     int input_count, tensor_count;
-    void *spare;         /* the signature's room, the arguments, and the outputs' addresses */
+    void *spare;         /* the signature's room, and the outputs' addresses */
     wk_program *program; /* compiled for the two below */
     int threads;
     unsigned epoch;
@@ -153,33 +153,29 @@ static bool run(executable *self, const wk_argument *inputs, void **outputs, PyO
 }
 
 static size_t room_bytes(const executable *self) {
-    size_t pointers = (size_t)self->input_count + (size_t)wk_py_graph(self->graph)->output_count;
+    size_t pointers = (size_t)wk_py_graph(self->graph)->output_count;
     return wk_signature_room(self->signature) + pointers * sizeof(void *);
 }
 
-static int bind_and_run(executable *self, PyObject *const *given, int count, PyObject *bound, PyObject *packs,
+static int bind_and_run(executable *self, PyObject *const *given, int count, PyObject *packs,
                         PyObject **results) {
-    if (count + (bound ? PyTuple_Size(bound) : 0) != self->input_count)
+    if (count != self->input_count)
         return PyErr_Format(PyExc_TypeError, "expected %d arguments", self->input_count), -1;
     wk_argument *room = wk_room_take(&self->spare, room_bytes(self));
     if (!room) return -1;
-    PyObject **arguments = (PyObject **)((char *)room + wk_signature_room(self->signature));
-    for (int i = 0; i < self->input_count; i++)
-        arguments[i] = i < count ? given[i] : PyTuple_GetItem(bound, i - count);
-    int outcome = wk_signature_bind(self->signature, arguments, self->input_count, packs, room);
-    if (outcome == 1 && !run(self, room, (void **)(arguments + self->input_count), results)) outcome = -1;
+    void **outputs = (void **)((char *)room + wk_signature_room(self->signature));
+    int outcome = wk_signature_bind(self->signature, given, count, packs, room);
+    if (outcome == 1 && !run(self, room, outputs, results)) outcome = -1;
     wk_room_give(&self->spare, room);
     return outcome;
 }
 
 int wk_executable_run(PyObject *object, PyObject *const *arguments, int count, PyObject **results) {
     executable *self = (executable *)object;
-    if (self->binding && PyList_Size(self->binding) != 2) return 0;
+    if (self->binding && PyList_Size(self->binding) != 1) return 0;
     /* Another thread may empty the binding while the program runs. */
-    PyObject *bound = self->binding ? Py_NewRef(PyList_GetItem(self->binding, 0)) : NULL;
-    PyObject *packs = self->binding ? Py_NewRef(PyList_GetItem(self->binding, 1)) : NULL;
-    int outcome = bind_and_run(self, arguments, count, bound, packs, results);
-    Py_XDECREF(bound);
+    PyObject *packs = self->binding ? Py_NewRef(PyList_GetItem(self->binding, 0)) : NULL;
+    int outcome = bind_and_run(self, arguments, count, packs, results);
     Py_XDECREF(packs);
     for (Py_ssize_t i = 0; outcome == 1 && i < PyTuple_Size(self->numbers); i++)
         results[self->tensor_count + i] = Py_NewRef(PyTuple_GetItem(self->numbers, i));
@@ -206,8 +202,8 @@ static PyObject *executable_call(PyObject *self, PyObject *call, PyObject *Py_UN
 
 static PyObject *executable_matches(PyObject *object, PyObject *arguments) {
     const executable *self = (const executable *)object;
-    if (self->binding && PyList_Size(self->binding) != 2) Py_RETURN_FALSE;
-    PyObject *packs = self->binding ? Py_NewRef(PyList_GetItem(self->binding, 1)) : NULL;
+    if (self->binding && PyList_Size(self->binding) != 1) Py_RETURN_FALSE;
+    PyObject *packs = self->binding ? Py_NewRef(PyList_GetItem(self->binding, 0)) : NULL;
     PyObject *answer = wk_signature_matches(self->signature, arguments, packs);
     Py_XDECREF(packs);
     return answer;

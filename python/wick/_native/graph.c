@@ -1,5 +1,4 @@
 /* _native.Graph: the graph builder, for the lowering and the front ends. */
-#include "base/memo.h"
 #include "base/memory.h"
 #include "ir/print.h"
 #include "native.h"
@@ -109,31 +108,13 @@ static PyObject *inline_fragment(PyObject *self, PyObject *args) {
     return outputs;
 }
 
-static PyObject *split_with(const wk_graph *graph, PyObject *flags, bool *frozen) {
-    for (int i = 0; i < graph->input_count; i++) {
-        PyObject *flag = PySequence_GetItem(flags, i);
-        int truth = flag ? PyObject_IsTrue(flag) : -1;
-        Py_XDECREF(flag);
-        if (truth < 0) return NULL;
-        frozen[i] = truth;
-    }
-    PyObject *prelude = new_graph(graph_type, NULL, NULL), *parts = NULL;
-    PyObject *rest = prelude ? new_graph(graph_type, NULL, NULL) : NULL;
-    wk_error error;
-    if (rest)
-        parts = wk_split_frozen(graph, frozen, graph_of(prelude), graph_of(rest), &error) == WK_OK
-                    ? PyTuple_Pack(2, prelude, rest)
-                    : wk_py_raise(&error);
-    Py_XDECREF(prelude);
-    Py_XDECREF(rest);
-    return parts;
-}
-
-static PyObject *split(PyObject *self, PyObject *flags) {
-    bool *frozen = wk_alloc((size_t)graph_of(self)->input_count * sizeof *frozen);
-    PyObject *parts = frozen ? split_with(graph_of(self), flags, frozen) : PyErr_NoMemory();
-    wk_free(frozen);
-    return parts;
+static PyObject *freeze(PyObject *self, PyObject *flags) {
+    wk_graph *graph = graph_of(self);
+    if (PyBytes_Size(flags) != graph->input_count)
+        return PyErr_Format(PyExc_ValueError, "expected one byte for each input");
+    for (int i = 0; i < graph->input_count; i++)
+        if (PyBytes_AsString(flags)[i]) graph->nodes[graph->inputs[i]].promise = WK_FROZEN;
+    Py_RETURN_NONE;
 }
 
 static PyObject *reduce_precision(PyObject *self, PyObject *args) {
@@ -157,60 +138,6 @@ static PyObject *bytes(PyObject *self, PyObject *Py_UNUSED(args)) {
     return PyLong_FromSize_t(wk_arena_bytes(graph_of(self)->arena));
 }
 
-/* Spells out all that `value` is computed from. `places`, all zero before and after, and `found` have room
- * for every node; `input_numbers` has each input's. */
-static PyObject *formula_of(const wk_graph *graph, wk_id value, const int *input_numbers, int *places,
-                            wk_id *found) {
-    PyObject *inputs = PyList_New(0);
-    wk_key key;
-    wk_key_start(&key);
-    int count = places[found[0] = value] = 1;
-    for (int next = 0; next < count; next++) {
-        const wk_node *node = &graph->nodes[found[next]];
-        wk_key_add(&key, (int64_t)node->op << 32 | node->operand_count << 16 | node->attribute_count);
-        wk_key_append(&key, node->attributes, node->attribute_count);
-        for (int i = 0; i < node->operand_count; i++) {
-            wk_id operand = node->operands[i];
-            if (!places[operand]) found[count++] = operand, places[operand] = count;
-            wk_key_add(&key, places[operand]);
-        }
-        if (!inputs || node->op != WK_OP_input) continue;
-        PyObject *number = PyLong_FromLong(input_numbers[found[next]]);
-        if (!number || PyList_Append(inputs, number) < 0) Py_CLEAR(inputs);
-        Py_XDECREF(number);
-    }
-    while (count > 0) places[found[--count]] = 0;
-    Py_ssize_t bytes = (Py_ssize_t)sizeof *key.words * key.count;
-    PyObject *formula = key.incomplete ? PyErr_NoMemory() : Py_BuildValue("y#O", key.words, bytes, inputs);
-    Py_XDECREF(inputs);
-    wk_key_free(&key);
-    return formula;
-}
-
-static PyObject *formulas(PyObject *self, PyObject *Py_UNUSED(args)) {
-    const wk_graph *graph = graph_of(self);
-    int count = graph->node_count, *room = wk_alloc(3 * sizeof *room * (size_t)count);
-    PyObject *list = room ? PyList_New(graph->output_count) : PyErr_NoMemory();
-    for (int i = 0; list && i < graph->input_count; i++) room[graph->inputs[i]] = i;
-    for (int i = 0; list && i < graph->output_count; i++) {
-        PyObject *item = formula_of(graph, graph->outputs[i].value, room, room + count, room + 2 * count);
-        if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
-    }
-    wk_free(room);
-    return list;
-}
-
-static PyObject *keep_outputs(PyObject *self, PyObject *flags) {
-    wk_graph *graph = graph_of(self);
-    if (PyBytes_Size(flags) != graph->output_count)
-        return PyErr_Format(PyExc_ValueError, "expected one byte for each output");
-    int kept = 0;
-    for (int i = 0; i < graph->output_count; i++)
-        if (PyBytes_AsString(flags)[i]) graph->outputs[kept++] = graph->outputs[i];
-    graph->output_count = kept;
-    Py_RETURN_NONE;
-}
-
 static PyObject *text(PyObject *self, PyObject *Py_UNUSED(args)) {
     wk_text printed = {0};
     wk_print_graph(&printed, graph_of(self));
@@ -227,11 +154,9 @@ int wk_py_add_graph(PyObject *module) {
         {"shape", shape, METH_O, NULL},
         {"output", (PyCFunction)(void (*)(void))output, METH_VARARGS | METH_KEYWORDS, NULL},
         {"inline", inline_fragment, METH_VARARGS, NULL},
-        {"split", split, METH_O, NULL},
+        {"freeze", freeze, METH_O, NULL},
         {"reduce_precision", reduce_precision, METH_VARARGS, NULL},
         {"bytes", bytes, METH_NOARGS, NULL},
-        {"formulas", formulas, METH_NOARGS, NULL},
-        {"keep_outputs", keep_outputs, METH_O, NULL},
         {"text", text, METH_NOARGS, NULL},
         {0},
     };

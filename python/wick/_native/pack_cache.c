@@ -8,7 +8,6 @@
 enum { LANES = 4, BLOCK_BYTES = LANES * sizeof(uint64_t), SAMPLES = 8 };
 
 typedef enum {
-    OWNED,    /* nobody else can reach the tensor, so it cannot change */
     WATCHED,  /* any write disarms its storage; only then are its bytes compared */
     SAMPLED,  /* its version counter and a few of its bytes are compared */
     COMPARED, /* all of its bytes are */
@@ -17,9 +16,9 @@ typedef enum {
 
 typedef struct {
     PyObject ob_base;
-    wk_pack_cache packs;
+    wk_handle handle;
     check check;
-    PyObject *tensor; /* unless owned, only compared: the cache must not keep a weight alive */
+    PyObject *tensor; /* only compared: the cache must not keep a weight alive */
     wk_tensor layout;
     int64_t sizes[WK_MAX_RANK], strides[WK_MAX_RANK];
     size_t bytes;
@@ -108,8 +107,7 @@ int wk_pack_cache_for(PyObject *cache, PyObject *object, wk_argument *input) {
         return PyErr_SetString(PyExc_TypeError, "expected a PackCache"), -1;
     pack_cache *self = (pack_cache *)cache;
     if (self->tensor != object || self->check == CHANGED) return 0;
-    *input = (wk_argument){self->layout.data, &self->packs};
-    if (self->check == OWNED) return 1;
+    *input = (wk_argument){self->layout.data, &self->handle};
     wk_tensor tensor;
     if (!wk_is_tensor(object)) return 0;
     if (!wk_tensor_peek(object, &tensor)) return -1;
@@ -143,7 +141,6 @@ static bool describe(pack_cache *self) {
     layout->sizes = self->sizes;
     layout->strides = self->strides;
     self->bytes = layout->data ? wk_tensor_bytes(layout) : 0;
-    if (!self->alarms) return true;
     if (choose_check(self) < 0) return false;
     (void)take_alarm(self);
     self->digest = digest_of(self);
@@ -151,13 +148,11 @@ static bool describe(pack_cache *self) {
 }
 
 static PyObject *pack_cache_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
-    PyObject *object, *alarms = NULL, *is_armed = NULL, *arm = NULL;
-    if (!PyArg_ParseTuple(arguments, "O|(O!OO)", &object, &PyList_Type, &alarms, &is_armed, &arm))
-        return NULL;
+    PyObject *object, *alarms, *is_armed, *arm;
+    if (!PyArg_ParseTuple(arguments, "O(O!OO)", &object, &PyList_Type, &alarms, &is_armed, &arm)) return NULL;
     pack_cache *self = (pack_cache *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->packs.frozen = true;
-    self->tensor = alarms ? object : Py_NewRef(object);
+    self->tensor = object;
     self->alarms = Py_XNewRef(alarms);
     self->is_armed = Py_XNewRef(is_armed);
     self->arm = Py_XNewRef(arm);
@@ -167,8 +162,7 @@ static PyObject *pack_cache_new(PyTypeObject *type, PyObject *arguments, PyObjec
 
 static void pack_cache_dealloc(PyObject *object) {
     pack_cache *self = (pack_cache *)object;
-    wk_pack_cache_clear(&self->packs);
-    if (!self->alarms) Py_DECREF(self->tensor);
+    wk_handle_clear(&self->handle);
     Py_XDECREF(self->alarms);
     Py_XDECREF(self->alarm_seen);
     Py_XDECREF(self->is_armed);

@@ -5,20 +5,9 @@
 #define WK_KERNELS_ATTENTION_H
 
 #include "base/team.h"
+#include "ir/attention.h"
 
-/* In the order of the IR's operands. The last two are only for gradients. */
-enum {
-    WK_QUERY,
-    WK_KEY,
-    WK_VALUE,
-    WK_SCORE_MASK,
-    WK_SCALE,
-    WK_SEEDS,
-    WK_GRAD,
-    WK_ROWS,
-    WK_ATTENTION_OPERANDS
-};
-/* In the order of the IR's ops. */
+/* Those of attention, and then of attention_grad. */
 enum { WK_OUTPUT, WK_TOTALS, WK_QUERY_GRAD, WK_KEY_GRAD, WK_VALUE_GRAD, WK_ATTENTION_RESULTS };
 
 typedef enum {
@@ -27,9 +16,6 @@ typedef enum {
     WK_SHOWING_MASK, /* bool: the fill, which follows the scale, replaces the score where it is false */
     WK_HIDING_MASK,  /* the same where it is true */
 } wk_mask_kind;
-
-/* A weight survives dropout if 24 random bits make a number below `kept`. */
-#define WK_KEEPS_ALL (1 << 24)
 
 typedef struct {
     int64_t batch, heads, key_heads, queries, keys, depth, value_depth;

@@ -68,6 +68,11 @@ static void forward_run(const wk_conv *conv, const wk_kernel_operands *operands,
     wk_products(workspace->target.isa)->run(1, &product, operands, workspace);
 }
 
+bool wk_conv_can_be_cut(const wk_conv *conv, wk_isa isa) {
+    wk_product product = conv_product(conv, true);
+    return wk_products(isa)->can_be_cut(&product);
+}
+
 static wk_kernel_needs backward_needs(const wk_conv *conv, wk_target target) {
     wk_product product = conv_product(conv, false);
     return wk_products(target.isa)->needs(&product, target.threads);

@@ -28,6 +28,9 @@ extern const wk_conv_kernel wk_conv_forward, wk_conv_input_grad, wk_conv_weight_
 /* The same, for convolutions where wk_conv_is_depthwise holds. */
 extern const wk_conv_kernel wk_depthwise_forward, wk_depthwise_input_grad, wk_depthwise_weight_grad;
 
+/* Whether wk_conv_forward gives any range of an image's rows the bits that they have in the whole. */
+bool wk_conv_can_be_cut(const wk_conv *conv, wk_isa isa);
+
 static inline bool wk_conv_is_depthwise(const wk_conv *conv) {
     return conv->groups > 1 && conv->groups == conv->in_channels && conv->groups == conv->out_channels;
 }

@@ -46,6 +46,8 @@ typedef struct {
     /* More than one only if they are GEMMs. */
     void (*run)(int count, const wk_product *products, const wk_kernel_operands *operands,
                 const wk_workspace *workspace);
+    /* Whether any range of an image's rows gets the bits that it has in the whole. */
+    bool (*can_be_cut)(const wk_product *product);
 } wk_product_kernel;
 
 WK_DECLARE_PER_ISA(wk_product_kernel, wk_products)

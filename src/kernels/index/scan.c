@@ -19,7 +19,7 @@ typedef struct {
 /* `count` lines, `gap` elements apart, of which the first starts at `start`. */
 typedef struct {
     int64_t start, count, gap;
-} bundle;
+} line_set;
 
 /* For log-sum-exp, the sum so far is exp(real) * (1 + rest). */
 typedef struct {
@@ -90,7 +90,8 @@ INLINE void advance(wk_dtype dtype, wk_scan_kind kind, state *line, const void *
 }
 
 /* With a constant count of lines, their states stay in registers. */
-INLINE void scan_bundle(wk_dtype dtype, wk_scan_kind kind, const scanning *job, bundle lines, state *states) {
+INLINE void scan_lines(wk_dtype dtype, wk_scan_kind kind, const scanning *job, line_set lines,
+                       state *states) {
     const int64_t length = job->along->length, inner = job->along->inner;
     const void *from = job->operand;
     void *to = job->result;
@@ -106,15 +107,15 @@ INLINE void scan_unit(wk_dtype dtype, wk_scan_kind kind, const scanning *job, in
     if (inner > 1) {
         state columns[COLUMNS];
         int64_t blocks = wk_ceil_div(inner, COLUMNS), column = unit % blocks * COLUMNS;
-        bundle lines = {unit / blocks * length * inner + column, wk_min(COLUMNS, inner - column), 1};
-        scan_bundle(dtype, kind, job, lines, columns);
+        line_set lines = {unit / blocks * length * inner + column, wk_min(COLUMNS, inner - column), 1};
+        scan_lines(dtype, kind, job, lines, columns);
     } else if (!seeks_extreme(kind) && (unit + 1) * ROWS <= job->along->outer) {
         state rows[ROWS];
-        scan_bundle(dtype, kind, job, (bundle){unit * ROWS * length, ROWS, length}, rows);
+        scan_lines(dtype, kind, job, (line_set){unit * ROWS * length, ROWS, length}, rows);
     } else {
         state alone;
         for (int64_t row = unit * ROWS; row < wk_min((unit + 1) * ROWS, job->along->outer); row++)
-            scan_bundle(dtype, kind, job, (bundle){row * length, 1, 0}, &alone);
+            scan_lines(dtype, kind, job, (line_set){row * length, 1, 0}, &alone);
     }
 }
 

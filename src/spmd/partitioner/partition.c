@@ -52,8 +52,8 @@ static wk_part write_view(partitioner *self, wk_id id, const wk_choice *choice) 
     return wk_localize(&self->local, self->graph, id, choice, &operand);
 }
 
-static void follow_operand(const partitioner *self, const wk_node *view, wk_choice *choice) {
-    wk_choice_follow(self->grid, self->graph, view, choice, 0, &self->values[view->operands[0]].part.split);
+static void follow_operand(const partitioner *self, const wk_node *node, wk_choice *choice) {
+    wk_choice_follow(self->grid, self->graph, node, choice, 0, &self->values[node->operands[0]].part.split);
 }
 
 /* It is better to move a value than a view of all of it, which may be larger or need a copy. */
@@ -147,7 +147,9 @@ static void write_node(partitioner *self, wk_id id) {
     for (int i = 0; i < node->operand_count; i++) offers[i] = offer_of(self, node->operands[i]);
     unsigned passing = passing_axes(self, node);
     wk_choice choice = {.divided = passing, .partial = passing};
-    bool lacks_way = wk_choose(self->problem, id, offers, &choice);
+    /* A further result falls as its kernel's work was divided. */
+    if (node->op == WK_OP_result) follow_operand(self, node, &choice);
+    bool lacks_way = node->op != WK_OP_result && wk_choose(self->problem, id, offers, &choice);
     /* To gather the table of a lookup is one of its ways. */
     self->unpartitioned += lacks_way && wk_node_class(node) == WK_KERNEL && node->op != WK_OP_gather;
 
@@ -223,6 +225,7 @@ static void add_input(partitioner *self, wk_id id, wk_sharding sharding) {
     wk_part *part = &self->values[id].part;
     *part = (wk_part){.id = wk_graph_add_input(self->local.graph, node->dtype, &shape, layout.strides),
                       .shape = node->shape};
+    self->local.graph->nodes[part->id].promise = node->promise;
     if (!wk_split_of_sharding(self->grid, sharding, &node->shape, &part->split))
         part->id = wk_relocate(&self->local, part->id, &node->shape, sharding,
                                spelled(self, &node->shape, &part->split));

@@ -1,5 +1,6 @@
 #include "spmd/partitioner/rules.h"
 #include "ir/attention.h"
+#include "ir/target.h"
 #include "passes/rewrite.h"
 #include "spmd/partitioner/mapping.h"
 #include <string.h>
@@ -141,7 +142,8 @@ bool wk_way_from(const wk_graph *graph, const wk_node *node, int side, wk_cut cu
     if (wk_node_class(node) == WK_POINTWISE || wk_node_class(node) == WK_REDUCTION)
         return loop_way(graph, node, side, cut, way);
     if (wk_ops[node->op].flags & WK_ALONG) return line_way(graph, node, side, cut, way);
-    if (wk_is_attention(node->op)) return attention_way(graph, node, side, cut, way);
+    if (wk_is_attention(node->op == WK_OP_result ? graph->nodes[node->operands[0]].op : node->op))
+        return attention_way(graph, node, side, cut, way);
     switch (node->op) {
     case WK_OP_view: return view_way(graph, node, side, cut, parts, way);
     case WK_OP_update:
@@ -225,29 +227,9 @@ bool wk_is_heavy(const wk_node *node) {
            node->op != WK_OP_shard;
 }
 
-static int64_t filter_size(const wk_shape *weight) {
-    return weight->sizes[1] * weight->sizes[2] * weight->sizes[3];
-}
-
-/* Of the products over all scores, whether masked or not. A gradient forms the scores again. */
-static int64_t attention_multiplies(const wk_graph *graph, const wk_node *node) {
-    const int64_t *query = side_shape(graph, node, 0)->sizes, *value = side_shape(graph, node, 2)->sizes;
-    int64_t depth = query[3];
-    if (node->op != WK_OP_attention_totals) depth += value[3];
-    if (node->op == WK_OP_attention_query_grad || node->op == WK_OP_attention_key_grad) depth += query[3];
-    return query[0] * query[1] * query[2] * value[2] * depth;
-}
-
 int64_t wk_multiplies(const wk_graph *graph, const wk_node *node) {
-    if (!wk_is_heavy(node) || node->operand_count < 2) return 0;
-    if (wk_is_attention(node->op)) return attention_multiplies(graph, node);
-    const wk_shape *first = side_shape(graph, node, 0), *second = side_shape(graph, node, 1);
-    switch (node->op) {
-    case WK_OP_matmul:
-    case WK_OP_wide_matmul: return wk_shape_count(&node->shape) * first->sizes[first->rank - 1];
-    case WK_OP_conv: return wk_shape_count(&node->shape) * filter_size(second);
-    case WK_OP_conv_input_grad: return wk_shape_count(first) * filter_size(second);
-    case WK_OP_conv_weight_grad: return wk_shape_count(first) * filter_size(&node->shape);
-    default: return 0;
-    }
+    const wk_family *family = wk_is_heavy(node) ? wk_family_of(&wk_cpu_backend, node->op) : NULL;
+    if (!family) return 0;
+    wk_kernel kernel = wk_kernel_of(graph, node, NULL);
+    return (int64_t)(family->cost(&kernel).flops / 2);
 }

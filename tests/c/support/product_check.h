@@ -27,7 +27,7 @@ static inline void halve(const wk_activation *self, float *values, int64_t rows,
 }
 
 static inline wk_epilogue random_epilogue(int64_t count, int64_t channels) {
-    static const wk_activation halving = {halve};
+    static const wk_activation halving = {.apply = halve};
     wk_epilogue epilogue = {
         .clamps = random_between(0, 2) == 0, .low = -1, .high = random_between(0, 1) ? 2 : INFINITY};
     if (random_between(0, 1)) epilogue.bias = random_floats(channels);

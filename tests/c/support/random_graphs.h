@@ -38,7 +38,7 @@ static inline wk_shape random_shape(void) {
         shape.sizes[d] = one_in(100) ? 0 : sizes[random_between(0, WK_COUNT_OF(sizes) - 1)];
     if (shape.rank && one_in(12)) shape.sizes[0] *= 17;
     if (one_in(40))
-        shape = (wk_shape){3, {2, random_between(47, 48), 96}}; /* large enough for threads and bands */
+        shape = (wk_shape){3, {2, random_between(47, 48), 96}}; /* large enough for threads and row tiles */
     return shape;
 }
 

@@ -73,4 +73,22 @@ static void run_products(int count, const wk_product *given, const wk_kernel_ope
     }
 }
 
-const wk_product_kernel WK_PER_ISA(wk_products) = {product_needs, pack_product, run_products};
+/* The skinny method has the bits of the direct one. */
+static const product_method *arithmetic_of(wk_product *product) {
+    const product_method *method = choose_method(product, true);
+    return method == &wk_skinny_method ? &wk_direct_method : method;
+}
+
+/* Winograd's patches depend on where the rows start. */
+static bool can_be_cut(const wk_product *given) {
+    wk_product whole = *given, part = *given;
+    const product_method *method = arithmetic_of(&whole);
+    part.images = 1;
+    for (; method != &wk_winograd_method && part.y.result_size > 0; part.y.result_size--) {
+        if (arithmetic_of(&part) != method || part.pairs != whole.pairs) return false;
+        part.y.source_size = wk_max(part.y.source_size - part.y.source_step, 1);
+    }
+    return method != &wk_winograd_method;
+}
+
+const wk_product_kernel WK_PER_ISA(wk_products) = {product_needs, pack_product, run_products, can_be_cut};

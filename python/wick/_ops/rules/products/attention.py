@@ -50,19 +50,18 @@ class _Attention:
         mask = ir.reshape(mask, (*ones[mask.rank :], *mask.shape))
         return [self.query, self.key, self.value, mask, self.scale.to(torch.float32), seeds]
 
-    def _tiled(self, names: tuple[str, ...], *more: Value) -> tuple[Value, ...]:
-        """Ops that share their operands run as one."""
+    def _tiled(self, name: str, result_count: int, *more: Value) -> tuple[Value, ...]:
         flags = _CAUSAL * self.is_causal | _MASKED * (self.mask is not None)
-        operands = [*self._operands(), *more]
-        return tuple(node(name, *operands, attributes=(flags, self.kept)) for name in names)
+        first = node(name, *self._operands(), *more, attributes=(flags, self.kept))
+        return first, *(node("result", first, attributes=(index,)) for index in range(1, result_count))
 
     def forward(self) -> tuple[Value, ...]:
-        return self._tiled(("attention", "attention_totals"))
+        return self._tiled("attention", 2)
 
     def backward(self, grad: Value, output: Value, totals: Value) -> tuple[Value, ...]:
         grad = grad.widened()
         rows = ir.concatenate([totals, ir.dot(grad, output.widened(), [-1])], -1)
-        return self._tiled(("attention_query_grad", "attention_key_grad", "attention_value_grad"), grad, rows)
+        return self._tiled("attention_grad", 3, grad, rows)
 
     def stacked(self, x: Value) -> Value:
         """One matrix for each head of the key. The query heads that share it lie one under the other."""

@@ -1,5 +1,4 @@
-/* The typing rules of scans, order statistics, resampling, searches and bags. */
-#include "ir/typing.h"
+#include "kernels/index/shapes.h"
 #include <inttypes.h>
 
 static wk_status refuse(const wk_typing *typing, int operand, const char *problem) {
@@ -47,7 +46,7 @@ static wk_status infer_resampling(const wk_typing *typing, int64_t *length) {
     return WK_OK;
 }
 
-wk_status wk_infer_along(const wk_typing *typing) {
+static wk_status infer_along(const wk_typing *typing) {
     wk_node *node = typing->node;
     WK_TRY(wk_expect_attributes(typing, attribute_count(node->op)));
     node->shape = typing->operands[0]->shape;
@@ -60,7 +59,7 @@ wk_status wk_infer_along(const wk_typing *typing) {
     return WK_OK;
 }
 
-wk_status wk_infer_search(const wk_typing *typing) {
+static wk_status infer_search(const wk_typing *typing) {
     const wk_shape *boundaries = &typing->operands[0]->shape, *values = &typing->operands[1]->shape;
     WK_TRY(wk_expect_attributes(typing, 1));
     if (boundaries->rank != 2) return refuse(typing, 0, "is no matrix");
@@ -71,7 +70,7 @@ wk_status wk_infer_search(const wk_typing *typing) {
     return WK_OK;
 }
 
-wk_status wk_infer_bags(const wk_typing *typing) {
+static wk_status infer_bags(const wk_typing *typing) {
     const wk_shape *table = &typing->operands[0]->shape, *taps = &typing->operands[1]->shape,
                    *offsets = &typing->operands[2]->shape;
     WK_TRY(wk_expect_attributes(typing, 0));
@@ -81,4 +80,13 @@ wk_status wk_infer_bags(const wk_typing *typing) {
     if (offsets->rank != 1 || offsets->sizes[0] < 1) return refuse(typing, 2, "is no list of offsets");
     typing->node->shape = (wk_shape){2, {offsets->sizes[0] - 1, table->sizes[1]}};
     return WK_OK;
+}
+
+wk_status wk_infer_index_op(const wk_typing *typing) {
+    wk_op op = typing->node->op;
+    if (op == WK_OP_gather || op == WK_OP_scatter) return wk_infer_indexing(typing);
+    /* Taps are the second operand, and a bag's offsets the third. */
+    WK_TRY(wk_unify_dtypes(typing, op == WK_OP_search ? 0 : op == WK_OP_bag_sum ? 6 : 2, WK_I32));
+    if (op == WK_OP_search) return infer_search(typing);
+    return op == WK_OP_bag_sum ? infer_bags(typing) : infer_along(typing);
 }

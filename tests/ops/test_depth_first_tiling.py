@@ -1,4 +1,4 @@
-"""Convolutions that run a band of rows at a time have the bits of those that run one by one."""
+"""Convolutions that run a tile of rows at a time have the bits of those that run one by one."""
 
 import random
 
@@ -58,7 +58,7 @@ def check(model, x, precision="f32"):
     model, x = model.to(wick.device()), x.to(wick.device())
     wick.set_precision(model, precision)
     together, names = run_on_device(model, x, None, 3)
-    apart, plain_names = run_on_device(model, x, "cascades", 2)
+    apart, plain_names = run_on_device(model, x, "depth_first_tiling", 2)
     assert any("; conv" in name for name in names)
     assert not any("; conv" in name for name in plain_names)
     tolerance = 1e-4 if precision == "f32" else 5e-2

@@ -1,0 +1,204 @@
+/* Convolutions and their gradients. */
+#include "kernels/family.h"
+#include "base/numbers.h"
+#include "kernels/conv/depth_first.h"
+
+_Static_assert((int)WK_MOST_KERNELS_A_STEP <= (int)WK_LONGEST_CHAIN, "a step is one chain");
+
+static bool accepts(wk_op op) { return op >= WK_OP_conv && op <= WK_OP_conv_weight_grad; }
+
+static wk_status convolved_shape(const wk_typing *typing, const wk_shape *input, const wk_shape *weight,
+                                 wk_shape *output) {
+    const int64_t *geometry = typing->node->attributes, groups = geometry[WK_CONV_GROUPS];
+    if (input->sizes[1] % groups || input->sizes[1] / groups != weight->sizes[1] || weight->sizes[0] % groups)
+        return wk_mismatch(typing, input, weight, "disagree on the channels of a group");
+    *output = (wk_shape){4, {input->sizes[0], weight->sizes[0]}};
+    for (int axis = 0; axis < 2; axis++) {
+        int64_t window = (weight->sizes[2 + axis] - 1) * geometry[WK_CONV_DILATION + axis] + 1;
+        int64_t padded = input->sizes[2 + axis] + 2 * geometry[WK_CONV_PADDING + axis];
+        if (window < 1 || window > padded)
+            return wk_mismatch(typing, input, weight, "leave no place for a window");
+        output->sizes[2 + axis] = (padded - window) / geometry[WK_CONV_STRIDE + axis] + 1;
+    }
+    return WK_OK;
+}
+
+static wk_status infer(const wk_typing *typing) {
+    wk_node *node = typing->node;
+    WK_TRY(wk_unify_dtypes(typing, 0, 0));
+    WK_TRY(wk_expect_attributes(typing, WK_CONV_SIZE + (node->op == WK_OP_conv ? 0 : 2)));
+    WK_TRY(wk_expect_images(typing));
+    WK_TRY(wk_expect_at_least(typing, "stride", WK_CONV_STRIDE, 2, 1));
+    WK_TRY(wk_expect_at_least(typing, "padding", WK_CONV_PADDING, 2, 0));
+    WK_TRY(wk_expect_at_least(typing, "dilation", WK_CONV_DILATION, 2, 1));
+    WK_TRY(wk_expect_at_least(typing, "number of groups", WK_CONV_GROUPS, 1, 1));
+    const wk_shape *first = &typing->operands[0]->shape, *second = &typing->operands[1]->shape;
+    if (node->op == WK_OP_conv) return convolved_shape(typing, first, second, &node->shape);
+
+    WK_TRY(wk_expect_at_least(typing, "size", WK_CONV_SIZE, 2, 0));
+    const int64_t *size = &node->attributes[WK_CONV_SIZE], groups = node->attributes[WK_CONV_GROUPS];
+    wk_shape output = {0};
+    if (node->op == WK_OP_conv_input_grad) {
+        node->shape = (wk_shape){4, {first->sizes[0], 0, size[0], size[1]}};
+        if (__builtin_mul_overflow(second->sizes[1], groups, &node->shape.sizes[1]))
+            return wk_mismatch(typing, first, second, "have too many channels");
+        WK_TRY(convolved_shape(typing, &node->shape, second, &output));
+    } else {
+        node->shape = (wk_shape){4, {first->sizes[1], second->sizes[1] / groups, size[0], size[1]}};
+        WK_TRY(convolved_shape(typing, second, &node->shape, &output));
+    }
+    if (wk_shape_equal(&output, first)) return WK_OK;
+    return wk_mismatch(typing, first, &output, "differ: the gradient must have the output's shape");
+}
+
+/* Which of the kernel's arrays these are in the forward convolution. */
+typedef struct {
+    int input, weight, output;
+} forward_arrays;
+
+static forward_arrays arrays_of(const wk_node *node) {
+    int result = node->operand_count;
+    if (node->op == WK_OP_conv) return (forward_arrays){0, 1, result};
+    return node->op == WK_OP_conv_input_grad ? (forward_arrays){result, 1, 0}
+                                             : (forward_arrays){1, result, 0};
+}
+
+static wk_conv conv_of(const wk_kernel *kernel) {
+    const int64_t *attributes = kernel->node->attributes;
+    forward_arrays at = arrays_of(kernel->node);
+    const wk_shape *input = &kernel->arrays[at.input]->shape, *output = &kernel->arrays[at.output]->shape;
+    wk_conv conv = {.batch = input->sizes[0],
+                    .groups = attributes[WK_CONV_GROUPS],
+                    .in_channels = input->sizes[1],
+                    .out_channels = output->sizes[1],
+                    .planar_input = kernel->node->op != WK_OP_conv_input_grad &&
+                                    !wk_lies_as(kernel, at.input, wk_map_channels_last(input)),
+                    .precision = kernel->node->precision};
+    for (int axis = 0; axis < 2; axis++) {
+        conv.in_size[axis] = input->sizes[2 + axis];
+        conv.out_size[axis] = output->sizes[2 + axis];
+        conv.kernel[axis] = kernel->arrays[at.weight]->shape.sizes[2 + axis];
+        conv.stride[axis] = attributes[WK_CONV_STRIDE + axis];
+        conv.padding[axis] = attributes[WK_CONV_PADDING + axis];
+        conv.dilation[axis] = attributes[WK_CONV_DILATION + axis];
+    }
+    for (int d = 0; d < 4; d++) conv.weight_strides[d] = kernel->layouts[at.weight].strides[d];
+    return conv;
+}
+
+static const wk_conv_kernel *method_for(wk_op op, const wk_conv *conv) {
+    static const wk_conv_kernel *const methods[][2] = {{&wk_conv_forward, &wk_depthwise_forward},
+                                                       {&wk_conv_input_grad, &wk_depthwise_input_grad},
+                                                       {&wk_conv_weight_grad, &wk_depthwise_weight_grad}};
+    return methods[op - WK_OP_conv][wk_conv_is_depthwise(conv)];
+}
+
+static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
+    const wk_node *node = kernel->node;
+    forward_arrays at = arrays_of(node);
+    const wk_shape *input = &kernel->arrays[at.input]->shape;
+    wk_map planar = wk_map_row_major(input);
+    wk_conv channels = {.groups = node->attributes[WK_CONV_GROUPS], .in_channels = input->sizes[1]};
+    bool stays_planar = node->op != WK_OP_conv_input_grad && wk_conv_reads_planar(&channels) &&
+                        wk_lies_as(kernel, at.input, planar);
+    wk_prefer_channels_last(kernel, choice, at.input);
+    wk_prefer_channels_last(kernel, choice, at.output);
+    if (stays_planar) kernel->layouts[at.input] = planar;
+    if (node->op == WK_OP_conv_weight_grad && choice->wish) kernel->layouts[at.weight] = *choice->wish;
+}
+
+static wk_cost cost(const wk_kernel *kernel) {
+    forward_arrays at = arrays_of(kernel->node);
+    const int64_t *weight = kernel->arrays[at.weight]->shape.sizes;
+    return wk_cost_of(kernel, 2 * (double)wk_shape_count(&kernel->arrays[at.output]->shape) *
+                                  (double)(weight[1] * weight[2] * weight[3]));
+}
+
+typedef struct {
+    wk_conv conv;
+    const wk_conv_kernel *method;
+    wk_operand_plan operands;
+} conv_plan;
+
+static const conv_plan *plan_of(const wk_kernel *kernel, wk_arena *arena) {
+    conv_plan *plan = WK_NEW(arena, conv_plan, 1);
+    plan->conv = conv_of(kernel);
+    plan->method = method_for(kernel->node->op, &plan->conv);
+    plan->operands = wk_plan_operands(kernel);
+    return plan;
+}
+
+static bool run(const void *plan, wk_step_call *call) {
+    const conv_plan *self = plan;
+    wk_activation formula;
+    wk_kernel_operands operands = wk_bind_operands(&self->operands, &call->addresses, &formula);
+    self->method->run(&self->conv, &operands, &call->workspace);
+    return true;
+}
+
+typedef struct {
+    wk_conv_chain chain;
+    wk_operand_plan operands[WK_LONGEST_CHAIN];
+} chain_plan;
+
+static wk_conv_chain chain_of(const wk_kernel *kernels, int count) {
+    wk_conv_chain chain = {.count = count};
+    for (int i = 0; i < count; i++) chain.stages[i] = conv_of(&kernels[i]);
+    return chain;
+}
+
+static bool tiles_depth_first(const wk_kernel *kernels, int count, wk_target target) {
+    const wk_kernel *before = &kernels[count - 2];
+    for (int i = 2; i < before->node->operand_count; i++)
+        if (before->arrays[i]->shape.rank > 1) return false; /* an epilogue that reads an image */
+    if (before->node->op != WK_OP_conv) return false;
+    wk_conv_chain chain = chain_of(kernels, count);
+    return wk_chain_gains(&chain, target);
+}
+
+static bool run_chain(const void *plan, wk_step_call *call) {
+    const chain_plan *self = plan;
+    wk_kernel_operands operands[WK_LONGEST_CHAIN];
+    wk_activation formulas[WK_LONGEST_CHAIN];
+    for (int i = 0; i < self->chain.count; i++)
+        operands[i] = wk_bind_operands(&self->operands[i], &call->addresses, &formulas[i]);
+    wk_chain_run(&self->chain, operands, &call->workspace);
+    return true;
+}
+
+static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk_arena *arena) {
+    if (count == 1) {
+        const conv_plan *plan = plan_of(kernels, arena);
+        return (wk_work){run, plan, plan->method->needs(&plan->conv, target).scratch};
+    }
+    chain_plan *plan = WK_NEW(arena, chain_plan, 1);
+    plan->chain = chain_of(kernels, count);
+    for (int i = 0; i < count; i++) plan->operands[i] = wk_plan_operands(&kernels[i]);
+    return (wk_work){run_chain, plan, wk_chain_plan(&plan->chain, target)};
+}
+
+static wk_packing packing(const wk_kernel *kernel, wk_target target) {
+    if (kernel->node->op == WK_OP_conv_weight_grad) return (wk_packing){0};
+    wk_conv conv = conv_of(kernel);
+    wk_kernel_needs needs = method_for(kernel->node->op, &conv)->needs(&conv, target);
+    return (wk_packing){needs.packed_bytes, wk_hash(needs.packed_format, (uint64_t)conv.groups), false};
+}
+
+static bool run_pack(const void *plan, wk_step_call *call) {
+    const conv_plan *self = plan;
+    self->method->pack(&self->conv, call->addresses[0], call->addresses[1], &call->workspace);
+    return true;
+}
+
+static wk_work prepare_pack(const wk_kernel *kernel, wk_arena *arena) {
+    return (wk_work){run_pack, plan_of(kernel, arena), {0}};
+}
+
+const wk_family wk_conv_family = {.accepts = accepts,
+                                  .infer = infer,
+                                  .choose_layouts = choose_layouts,
+                                  .cost = cost,
+                                  .prepare = prepare,
+                                  .packing = packing,
+                                  .prepare_pack = prepare_pack,
+                                  .tiles_depth_first = tiles_depth_first};

@@ -1,0 +1,39 @@
+/* What the descriptors of the CPU's kernel families share. */
+#ifndef WK_KERNELS_FAMILY_H
+#define WK_KERNELS_FAMILY_H
+
+#include "ir/target.h"
+#include "kernels/kernel.h"
+
+/* Waking a team costs more than a kernel on fewer elements takes. */
+enum { WK_FEWEST_PARALLEL_ELEMENTS = 8192 };
+
+static inline wk_cost wk_cost_of(const wk_kernel *kernel, double flops) {
+    return (wk_cost){flops, wk_kernel_elements(kernel) >= WK_FEWEST_PARALLEL_ELEMENTS};
+}
+
+static inline void wk_prefer_channels_last(wk_kernel *kernel, wk_layout_choice *choice, int array) {
+    kernel->layouts[array] = wk_map_channels_last(&kernel->arrays[array]->shape);
+    choice->preferred |= 1u << array;
+}
+
+/* Whether the array has these strides, at any offset. */
+static inline bool wk_lies_as(const wk_kernel *kernel, int array, wk_map layout) {
+    layout.offset = kernel->layouts[array].offset;
+    return wk_map_equal(&kernel->arrays[array]->shape, &kernel->layouts[array], &layout);
+}
+
+/* How a kernel with a weight and an epilogue finds its operands among a step's addresses. */
+typedef struct {
+    unsigned parts;
+    int operand_count;
+    bool is_packed;
+    wk_activation formula;
+} wk_operand_plan;
+
+wk_operand_plan wk_plan_operands(const wk_kernel *kernel);
+/* Moves `*addresses` on to the next kernel's. The result points to `formula`. */
+wk_kernel_operands wk_bind_operands(const wk_operand_plan *plan, void *const **addresses,
+                                    wk_activation *formula);
+
+#endif

@@ -1,0 +1,129 @@
+/* Matrix products. */
+#include "kernels/family.h"
+#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/wide_gemm.h"
+
+_Static_assert((int)WK_MOST_KERNELS_A_STEP <= (int)WK_MOST_PRODUCTS, "a step is one call");
+
+static bool accepts(wk_op op) { return op == WK_OP_matmul || op == WK_OP_wide_matmul; }
+
+static wk_status infer(const wk_typing *typing) {
+    wk_dtype first = typing->operands[0]->dtype, second = typing->operands[1]->dtype;
+    if (typing->node->op == WK_OP_matmul && (second == WK_F16 || second == WK_BF16) &&
+        (first == second || first == WK_F32))
+        typing->node->dtype = WK_F32;
+    else
+        WK_TRY(wk_unify_dtypes(typing, 0, 0));
+    WK_TRY(wk_expect_attributes(typing, 0));
+    const wk_shape *a = &typing->operands[0]->shape, *b = &typing->operands[1]->shape;
+    if (a->rank != b->rank || a->rank < 2 || a->rank > 3)
+        return wk_mismatch(typing, a, b, "must both have 2 dimensions, or both 3");
+    if (a->sizes[a->rank - 1] != b->sizes[b->rank - 2])
+        return wk_mismatch(typing, a, b, "differ in the inner dimension");
+    if (a->rank == 3 && a->sizes[0] != b->sizes[0])
+        return wk_mismatch(typing, a, b, "differ in the batch dimension");
+    typing->node->shape = *a;
+    typing->node->shape.sizes[a->rank - 1] = b->sizes[b->rank - 1];
+    return WK_OK;
+}
+
+static wk_gemm gemm_of(const wk_kernel *kernel) {
+    const wk_node *a = kernel->arrays[0], *b = kernel->arrays[1];
+    int rank = a->shape.rank;
+    wk_gemm gemm = {.batch = rank == 3 ? a->shape.sizes[0] : 1,
+                    .m = a->shape.sizes[rank - 2],
+                    .n = b->shape.sizes[rank - 1],
+                    .k = a->shape.sizes[rank - 1],
+                    .half = b->dtype == WK_F32 ? 0 : b->dtype,
+                    .half_a = a->dtype != WK_F32,
+                    .precision = kernel->node->precision};
+    for (int d = 0; d < rank; d++) {
+        gemm.a_strides[3 - rank + d] = kernel->layouts[0].strides[d];
+        gemm.b_strides[3 - rank + d] = kernel->layouts[1].strides[d];
+    }
+    return gemm;
+}
+
+static wk_cost cost(const wk_kernel *kernel) {
+    const wk_shape *a = &kernel->arrays[0]->shape;
+    double flops = 2 * (double)wk_shape_count(&kernel->node->shape) * (double)a->sizes[a->rank - 1];
+    if (kernel->node->op == WK_OP_wide_matmul) return wk_cost_of(kernel, flops);
+    return (wk_cost){flops, wk_kernel_elements(kernel) >= 32768 || flops > 1 << 19};
+}
+
+static bool run_wide(const void *plan, wk_step_call *call) {
+    wk_wide_gemm_run(plan, call->addresses[0], call->addresses[1], call->addresses[2], &call->workspace);
+    return true;
+}
+
+static wk_work prepare_wide(const wk_kernel *kernel, wk_arena *arena) {
+    wk_gemm sizes = gemm_of(kernel);
+    const int64_t *a = sizes.a_strides, *b = sizes.b_strides;
+    wk_wide_gemm *gemm = WK_NEW(arena, wk_wide_gemm, 1);
+    *gemm = (wk_wide_gemm){kernel->node->dtype, sizes.batch,       sizes.m, sizes.n, sizes.k,
+                           {a[0], a[1], a[2]},  {b[0], b[1], b[2]}};
+    return (wk_work){run_wide, gemm, wk_wide_gemm_scratch(gemm)};
+}
+
+typedef struct {
+    int count;
+    wk_gemm *gemms;
+    wk_operand_plan *operands;
+} gemm_plan;
+
+static bool run(const void *plan, wk_step_call *call) {
+    const gemm_plan *self = plan;
+    wk_kernel_operands operands[WK_MOST_PRODUCTS];
+    wk_activation formulas[WK_MOST_PRODUCTS];
+    for (int i = 0; i < self->count; i++)
+        operands[i] = wk_bind_operands(&self->operands[i], &call->addresses, &formulas[i]);
+    wk_gemm_run_together(self->count, self->gemms, operands, &call->workspace);
+    return true;
+}
+
+static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk_arena *arena) {
+    if (kernels->node->op == WK_OP_wide_matmul) return prepare_wide(kernels, arena);
+    gemm_plan *plan = WK_NEW(arena, gemm_plan, 1);
+    *plan = (gemm_plan){count, WK_NEW(arena, wk_gemm, count), WK_NEW(arena, wk_operand_plan, count)};
+    wk_scratch scratch = {0};
+    for (int i = 0; i < count; i++) {
+        plan->gemms[i] = gemm_of(&kernels[i]);
+        plan->operands[i] = wk_plan_operands(&kernels[i]);
+        scratch = wk_scratch_max(scratch, wk_gemm_needs(&plan->gemms[i], target).scratch);
+    }
+    return (wk_work){run, plan, scratch};
+}
+
+static wk_packing packing(const wk_kernel *kernel, wk_target target) {
+    /* A product with more rows packs as it goes, at little cost. */
+    enum { FEW_ROWS = 32 };
+    if (kernel->node->op == WK_OP_wide_matmul) return (wk_packing){0};
+    wk_gemm gemm = gemm_of(kernel);
+    wk_kernel_needs needs = wk_gemm_needs(&gemm, target);
+    return (wk_packing){needs.packed_bytes, needs.packed_format, gemm.m <= FEW_ROWS};
+}
+
+static bool run_pack(const void *plan, wk_step_call *call) {
+    wk_gemm_pack(plan, call->addresses[0], call->addresses[1], &call->workspace);
+    return true;
+}
+
+static wk_work prepare_pack(const wk_kernel *kernel, wk_arena *arena) {
+    wk_gemm *gemm = WK_NEW(arena, wk_gemm, 1);
+    *gemm = gemm_of(kernel);
+    return (wk_work){run_pack, gemm, {0}};
+}
+
+/* Projections of one input share a hand-over to the threads. */
+static bool fuses_horizontally(const wk_kernel *first, const wk_kernel *second) {
+    return first->node->op == WK_OP_matmul && first->arrays[0] == second->arrays[0] &&
+           first->arrays[1]->dtype == second->arrays[1]->dtype;
+}
+
+const wk_family wk_gemm_family = {.accepts = accepts,
+                                  .infer = infer,
+                                  .cost = cost,
+                                  .prepare = prepare,
+                                  .packing = packing,
+                                  .prepare_pack = prepare_pack,
+                                  .fuses_horizontally = fuses_horizontally};

@@ -1,0 +1,169 @@
+/* Gather and scatter, searches, bags, and the kernels along an axis. */
+#include "kernels/family.h"
+#include "kernels/index/indexing.h"
+#include "kernels/index/order.h"
+#include "kernels/index/resample.h"
+#include "kernels/index/scan.h"
+#include "kernels/index/shapes.h"
+
+static bool is_indexing(wk_op op) { return op == WK_OP_gather || op == WK_OP_scatter; }
+
+static bool accepts(wk_op op) { return is_indexing(op) || (op >= WK_OP_search && op <= WK_OP_window_argmax); }
+
+/* Many taps over [batch, channels, pixels]: two transpositions cost less than gathering each channel's. */
+static bool wants_channels_innermost(const wk_kernel *kernel) {
+    enum { FEWEST_CHANNELS = 8, FEWEST_TAPS = 4 };
+    const wk_node *node = kernel->node;
+    return (node->op == WK_OP_resample || node->op == WK_OP_spread) && node->shape.rank == 3 &&
+           node->attributes[0] == 2 && node->shape.sizes[1] >= FEWEST_CHANNELS &&
+           kernel->arrays[1]->shape.sizes[1] >= FEWEST_TAPS;
+}
+
+/* Lines may lie in any dense order, which the result keeps; but groups of taps need the batch outermost.
+ * Turning a scan's operand around serves its values and its positions at once. */
+static bool order_lines(wk_kernel *kernel, const wk_layout_choice *choice) {
+    const wk_node *node = kernel->node;
+    const wk_shape *shape = &kernel->arrays[0]->shape;
+    wk_map *layout = &kernel->layouts[0];
+    if (!(wk_ops[node->op].flags & WK_ALONG) || shape->sizes[node->attributes[0]] == 1) return false;
+    if (node->op <= WK_OP_cumargmin && choice->wish)
+        *layout = *choice->wish;
+    else if (choice->optimises && wants_channels_innermost(kernel))
+        *layout = (wk_map){0, {shape->sizes[1] * shape->sizes[2], 1, shape->sizes[1]}};
+    bool has_groups = node->operand_count > 1 && kernel->arrays[1]->shape.sizes[0] > 1;
+    if (!wk_map_is_dense(shape, layout) ||
+        (has_groups && layout->strides[0] * shape->sizes[0] != wk_shape_count(shape)))
+        return false;
+    kernel->layouts[node->operand_count] = wk_map_dense_like(&node->shape, layout);
+    return true;
+}
+
+/* A table is row-major. The index and source of a scatter or gather are walked along rows, where a copy is
+ * cheaper than a cache line an element. */
+static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
+    for (int i = order_lines(kernel, choice); i < kernel->node->operand_count; i++) {
+        const wk_shape *shape = &kernel->arrays[i]->shape;
+        int last = shape->rank - 1;
+        bool has_scattered_rows = last > 0 && shape->sizes[last] > 1 && kernel->layouts[i].strides[last] > 1;
+        if (i == 0 || !is_indexing(kernel->node->op) || has_scattered_rows)
+            kernel->layouts[i] = wk_map_row_major(shape);
+    }
+}
+
+/* Most of a table is left alone. */
+static wk_cost cost(const wk_kernel *kernel) {
+    wk_op op = kernel->node->op;
+    int64_t tables = (is_indexing(op) + (op == WK_OP_scatter)) * wk_shape_count(&kernel->arrays[0]->shape);
+    return (wk_cost){0, wk_kernel_elements(kernel) - tables >= WK_FEWEST_PARALLEL_ELEMENTS};
+}
+
+/* Front ends check indices with `require`, which names the cause. These two only keep memory safe. */
+static bool run_gather(const void *plan, wk_step_call *call) {
+    return wk_gather(plan, call->addresses[0], call->addresses[1], call->addresses[2], &call->workspace);
+}
+
+static bool run_scatter(const void *plan, wk_step_call *call) {
+    return wk_scatter(plan, call->addresses[3], call->addresses[2], call->addresses[1], &call->workspace);
+}
+
+static wk_work prepare_indexing(const wk_kernel *kernel, wk_arena *arena) {
+    const wk_node *node = kernel->node;
+    int values = node->op == WK_OP_gather ? node->operand_count : 1, index = node->operand_count - 1;
+    const wk_shape *positions = &kernel->arrays[index]->shape;
+    wk_indexing *indexing = WK_NEW(arena, wk_indexing, 1);
+    *indexing = (wk_indexing){.dtype = node->dtype,
+                              .shape = kernel->arrays[values]->shape,
+                              .table_map = wk_node_map(node),
+                              .table_count = wk_shape_count(&kernel->arrays[0]->shape),
+                              .combination = node->op == WK_OP_scatter ? node->attributes[0] : WK_REPLACE};
+    for (int d = 0; d < indexing->shape.rank; d++) {
+        int own = d - (indexing->shape.rank - positions->rank);
+        indexing->value_strides[d] = kernel->layouts[values].strides[d];
+        if (own >= 0 && positions->sizes[own] != 1)
+            indexing->index_strides[d] = kernel->layouts[index].strides[own];
+    }
+    return (wk_work){node->op == WK_OP_gather ? run_gather : run_scatter, indexing, {0}};
+}
+
+typedef struct {
+    wk_op op;
+    wk_resampling lines; /* most ops use only its `along` */
+    wk_order order;
+    bool searches_right;
+} line_plan;
+
+static bool run_lines(const void *plan, wk_step_call *call) {
+    const line_plan *self = plan;
+    const wk_along *along = &self->lines.along;
+    const wk_workspace *workspace = &call->workspace;
+    void *const *at = call->addresses;
+    int count = wk_ops[self->op].operand_count;
+    if (self->op == WK_OP_search)
+        wk_search(along, self->searches_right, at[0], at[1], at[2], workspace);
+    else if (self->op == WK_OP_bag_sum)
+        wk_sum_bags(&self->lines, &(wk_resample_arrays){at[0], at[3], at[1], at[2], at[4]}, workspace);
+    else if (self->op >= WK_OP_resample)
+        wk_resample(&self->lines,
+                    &(wk_resample_arrays){at[0], count == 3 ? at[2] : NULL, at[1], NULL, at[count]},
+                    workspace);
+    else if (self->op >= WK_OP_argsort)
+        wk_find_order(along, &self->order, at[0], at[1], workspace);
+    else
+        wk_scan(along, (wk_scan_kind)(self->op - WK_OP_cumsum), at[0], at[1], workspace);
+    return true;
+}
+
+/* The operand and the result are dense, with their dimensions in one order. */
+static wk_along lines_of(const wk_kernel *kernel) {
+    const wk_node *node = kernel->node, *operand = kernel->arrays[0];
+    int64_t axis = node->attributes[0];
+    wk_along along = {operand->dtype, 1, operand->shape.sizes[axis], 1, node->shape.sizes[axis]};
+    if (along.length > 1)
+        along.inner = kernel->layouts[0].strides[axis];
+    else if (along.result_length > 1)
+        along.inner = kernel->layouts[node->operand_count].strides[axis];
+    along.outer = wk_shape_count(&operand->shape) / (along.length * along.inner);
+    return along;
+}
+
+static wk_order order_of(const wk_node *node) {
+    wk_order order = {.kind = (wk_order_kind)(node->op - WK_OP_argsort)};
+    const int64_t *options = node->attributes + 1;
+    if (node->op == WK_OP_argsort) order.descends = options[0], order.is_stable = options[1];
+    if (node->op == WK_OP_argtopk) order.descends = options[1], order.sorts = options[2];
+    if (node->op == WK_OP_argkth) order.rank = options[0] - 1;
+    if (node->op == WK_OP_argmedian) order.skips_nans = options[0];
+    return order;
+}
+
+static wk_work prepare(const wk_kernel *kernel, int count, wk_target target, wk_arena *arena) {
+    (void)count, (void)target;
+    const wk_node *node = kernel->node, *first = kernel->arrays[0];
+    if (is_indexing(node->op)) return prepare_indexing(kernel, arena);
+    const int64_t *sizes = first->shape.sizes, *second = kernel->arrays[1]->shape.sizes;
+    line_plan *plan = WK_NEW(arena, line_plan, 1);
+    wk_work work = {run_lines, plan, {0}};
+    plan->op = node->op;
+    if (node->op == WK_OP_search) {
+        plan->lines.along = (wk_along){first->dtype, sizes[0], sizes[1], 1, second[1]};
+        plan->searches_right = node->attributes[0];
+    } else if (node->op == WK_OP_bag_sum) {
+        wk_along along = {node->dtype, 1, sizes[0], sizes[1], node->shape.sizes[0]};
+        plan->lines = (wk_resampling){along, WK_RESAMPLE_SUM, 1, second[0]};
+    } else if (node->op >= WK_OP_resample) {
+        wk_resample_kind kind = (wk_resample_kind)(node->op - WK_OP_resample);
+        plan->lines = (wk_resampling){lines_of(kernel), kind, second[0], second[1]};
+    } else {
+        plan->lines.along = lines_of(kernel);
+        if (node->op < WK_OP_argsort) return work;
+        plan->order = order_of(node);
+        work.scratch = wk_order_scratch(&plan->lines.along, &plan->order);
+    }
+    return work;
+}
+
+const wk_family wk_index_family = {.accepts = accepts,
+                                   .infer = wk_infer_index_op,
+                                   .choose_layouts = choose_layouts,
+                                   .cost = cost,
+                                   .prepare = prepare};

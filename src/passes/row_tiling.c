@@ -1,0 +1,134 @@
+/* Softmax and layer norm are several loops, since each needs a whole row of the one before. Where
+ * neighbouring loops share data only within rows, they can all run on a few rows at a time, which stay in the
+ * cache. */
+#include "base/numbers.h"
+#include "passes/schedule.h"
+
+enum { FEWEST_TILES_A_THREAD = 2, MOST_LOOPS = 12 };
+
+/* How many leading dimensions of the loop make up `rows`, none of them reduced; 0 if none do. */
+static int row_rank(const wk_loop *loop, int64_t rows) {
+    int64_t product = 1;
+    for (int d = 0; d < loop->shape.rank && (loop->shape.sizes[d] == 1 || !(loop->reduced >> d & 1)); d++) {
+        product *= loop->shape.sizes[d];
+        if (product == rows) return d + 1;
+    }
+    return 0;
+}
+
+/* The loop's space with one dimension, of `size`, for its rows. */
+static wk_shape row_space(const wk_loop *loop, int rank, int64_t size) {
+    wk_shape space = loop->shape;
+    for (int d = 0; d < rank; d++) space.sizes[d] = d ? 1 : size;
+    return space;
+}
+
+/* The reference's map over the row space, if it steps evenly from row to row. */
+static bool by_rows(const wk_task *task, int i, int64_t rows, wk_map *map) {
+    wk_shape space = row_space(&task->loop, row_rank(&task->loop, rows), rows);
+    wk_map reshape = wk_map_row_major(&space);
+    return wk_map_compose(&space, &reshape, &task->loop.shape, &task->references[i].map, map);
+}
+
+static const wk_buffer *buffer_of(const wk_schedule *schedule, const wk_reference *reference) {
+    return reference->value == WK_NO_VALUE ? NULL : schedule->buffers[reference->value];
+}
+
+/* The bytes from row to row, if each row of the loop keeps to its own stretch of the buffer; else 0. */
+static int64_t own_row_bytes(const wk_task *task, int i, int64_t rows) {
+    wk_map map;
+    wk_shape row = row_space(&task->loop, row_rank(&task->loop, rows), 1);
+    int64_t lowest, highest;
+    if (!by_rows(task, i, rows, &map)) return 0;
+    wk_map_range(&row, &map, &lowest, &highest);
+    return highest < map.strides[0] ? map.strides[0] * wk_dtype_size(task->accesses[i].dtype) : 0;
+}
+
+static bool all_agree_on(const wk_schedule *schedule, const wk_task_group *group, const wk_buffer *buffer,
+                         int64_t row_bytes) {
+    for (const wk_task *task = &schedule->tasks[group->first]; task <= &schedule->tasks[group->last]; task++)
+        for (int i = 0; i < task->reference_count; i++)
+            if (buffer_of(schedule, &task->references[i]) == buffer &&
+                own_row_bytes(task, i, group->rows) != row_bytes)
+                return false;
+    return row_bytes > 0;
+}
+
+static bool has_rows(const wk_schedule *schedule, const wk_task *task, int64_t rows) {
+    wk_op op = schedule->graph->nodes[task->node].op;
+    if (!task->is_loop || task->gathers || op == WK_OP_require || op == WK_OP_update ||
+        !row_rank(&task->loop, rows))
+        return false;
+    for (int i = 0; i < task->reference_count; i++) {
+        wk_map map;
+        /* An iota has no address to move. */
+        if (!by_rows(task, i, rows, &map) || (task->references[i].value == WK_NO_VALUE && map.strides[0]))
+            return false;
+    }
+    return true;
+}
+
+static bool is_valid(const wk_schedule *schedule, wk_task_group group) {
+    if (group.first < 0 || group.last >= schedule->task_count || group.last - group.first >= MOST_LOOPS)
+        return false;
+    for (int t = group.first; t <= group.last; t++)
+        if (schedule->tasks[t].group || !has_rows(schedule, &schedule->tasks[t], group.rows)) return false;
+    for (const wk_task *task = &schedule->tasks[group.first]; task <= &schedule->tasks[group.last]; task++)
+        for (int i = 0; i < task->reference_count; i++)
+            if (task->references[i].writes &&
+                !all_agree_on(schedule, &group, buffer_of(schedule, &task->references[i]),
+                              own_row_bytes(task, i, group.rows)))
+                return false;
+    return true;
+}
+
+/* The rows in a tile, or 0 if no number is good. With a divisor, one plan serves all tiles. */
+static int64_t choose_tile(const wk_schedule *schedule, const wk_task_group *group) {
+    const int64_t threads = schedule->target.threads, smallest = schedule->backend->smallest_row_tile;
+    int64_t longest = 0, full_loops = 0;
+    for (int t = group->first; t <= group->last; t++) {
+        int64_t length = wk_shape_count(&schedule->tasks[t].loop.shape) / group->rows;
+        longest = wk_max(longest, length);
+        full_loops += length > 1;
+    }
+    int64_t tile = wk_min(wk_max(schedule->backend->largest_row_tile / wk_max(longest, 1), 1),
+                          group->rows / FEWEST_TILES_A_THREAD / threads);
+    if (full_loops < 2 || tile * longest < smallest) return 0;
+    for (int64_t divisor = tile; 2 * divisor > tile && divisor * longest >= smallest; divisor--)
+        if (group->rows % divisor == 0) return divisor;
+    return wk_ceil_div(group->rows, wk_round_up(wk_ceil_div(group->rows, tile), threads));
+}
+
+void wk_tile_rows(wk_schedule *schedule, wk_arena *arena) {
+    for (int t = 0; t < schedule->task_count; t++) {
+        const wk_loop *loop = &schedule->tasks[t].loop;
+        wk_task_group group = {.first = t, .last = t, .is_tiled = true, .rows = 1};
+        for (int d = 0; loop->reduced && (loop->shape.sizes[d] == 1 || !(loop->reduced >> d & 1)); d++)
+            group.rows *= loop->shape.sizes[d];
+        if (group.rows == 1 || !is_valid(schedule, group)) continue;
+        while (is_valid(schedule, (wk_task_group){group.first, group.last + 1, .rows = group.rows}))
+            group.last++;
+        while (is_valid(schedule, (wk_task_group){group.first - 1, group.last, .rows = group.rows}))
+            group.first--;
+        group.tile_rows = choose_tile(schedule, &group);
+        if (group.tile_rows) wk_add_group(schedule, group, arena);
+    }
+}
+
+wk_loop wk_loop_on_tile(const wk_task *task, int64_t rows, int64_t *advances, wk_arena *arena) {
+    const wk_task_group *group = task->group;
+    int rank = row_rank(&task->loop, group->rows);
+    wk_loop loop = task->loop;
+    wk_access *accesses = WK_NEW(arena, wk_access, loop.access_count);
+    loop.shape = row_space(&task->loop, rank, rows);
+    loop.reduced &= ~0u << rank;
+    loop.accesses = accesses;
+    for (int i = 0; i < loop.access_count; i++) {
+        wk_map map = {0};
+        by_rows(task, i, group->rows, &map);
+        accesses[i] = task->accesses[i];
+        for (int d = 0; d < rank; d++) accesses[i].strides[d] = map.strides[d];
+        advances[i] = map.strides[0] * group->tile_rows * wk_dtype_size(accesses[i].dtype);
+    }
+    return loop;
+}
