@@ -157,3 +157,17 @@ def test_a_norm_of_one_element_is_its_size(run, dtype):
     info = torch.finfo(dtype)
     x = torch.tensor([[0.05], [-30], [0], [info.max], [-info.tiny]], dtype=dtype)
     assert_close(run(norms, x), norms(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("value", [0.1, 1.1e20, 1.7e308])
+def test_equal_doubles_have_no_spread(run, value):
+    def statistics(x):
+        return torch.var_mean(x, 1), x.std(), F.layer_norm(x, [7])
+
+    x = torch.full((3, 7), value, dtype=torch.float64)
+    zeros = torch.zeros_like(x)
+    assert_close(run(statistics, x), ((zeros[:, 0], x[:, 0]), zeros[0, 0], zeros), rtol=0, atol=0)
+
+
+def test_a_histogram_of_equal_large_numbers(run):
+    agree_exactly(run, [lambda x: (x.histc(3), x.histc(10))], torch.full((5,), 1e8))

@@ -70,6 +70,12 @@ def test_incomplete_gamma_functions():
         assert_close(computed(ours, a, x), judged(exact, a, x), rtol=1e-8, atol=1e-9)
 
 
+def test_the_upper_gamma_function_of_a_tiny_shape():
+    a = torch.tensor([1e-300, 1e-20, 1e-10, 9e-4, 2e-3], dtype=torch.float64)[:, None]
+    x = torch.tensor([1e-200, 1e-8, 0.3, 1, 1.5], dtype=torch.float64)
+    assert_close(computed(torch.igammac, a, x), judged(scipy.special.gammaincc, a, x), rtol=1e-11, atol=0)
+
+
 def test_zeta():
     s = torch.tensor([0.5, 1, 1.001, 1.5, 2, 3, 7.5, 40, 300], dtype=torch.float64)[:, None]
     q = torch.tensor([-30.3, -2, -0.25, 0, 1e-3, 0.5, 1, 11, 13, 60, 1e4, 1e9], dtype=torch.float64)

@@ -18,7 +18,7 @@ static double zeta_of_positive(double s, double q) {
         term = pow(++q, -s);
         if (!(term > sum * NEGLIGIBLE) && q < 12 + s) return sum + term;
     }
-    sum += term * (q / (s - 1) + 0.5);
+    sum += pow(q, 1 - s) / (s - 1) + term / 2;
     term *= s / q;
     for (int k = 0; k < (int)(sizeof divisors / sizeof *divisors); k++) {
         sum += term / divisors[k];
@@ -59,6 +59,24 @@ static double lower_by_series(double a, double x) {
     return sum * gamma_weight(a, x) / a;
 }
 
+/* For a tiny a and x below about 1, where the lower function is so near 1 that its complement has no digits.
+ */
+static double upper_of_small_shape(double a, double x) {
+    /* Taylor's series of log(gamma(1 + a)): Euler's constant, and then zeta(k) / k. */
+    static const double coefficients[] = {0.5772156649015329, 0.8224670334241132, 0.4006856343865314,
+                                          0.2705808084277845, 0.2073855510286740};
+    double exponent = a * log(x), power = 1, term = 1, sum = 0;
+    for (int k = 0; k < (int)(sizeof coefficients / sizeof *coefficients); k++) {
+        power *= -a;
+        exponent -= coefficients[k] * power;
+    }
+    for (int k = 1; fabs(term) > NEGLIGIBLE; k++) {
+        term *= -x / k;
+        sum += term / (a + k);
+    }
+    return -expm1(exponent) - a * exp(exponent) * sum;
+}
+
 /* Legendre's continued fraction, by Lentz's method. */
 static double upper_by_fraction(double a, double x) {
     double addend = x + 1 - a, numerators = INFINITY, denominators = 1 / addend, fraction = denominators;
@@ -90,6 +108,7 @@ static double incomplete_gamma(double a, double x, bool is_upper) {
     if (isnan(a) || isnan(x)) return NAN;
     if (a > 2000 && fabs(x - a) < 0.3 * a) return gamma_of_large_shape(a, x, is_upper);
     bool has_upper = x >= a + 1 && x > a;
+    if (is_upper && !has_upper && a < 1e-3) return upper_of_small_shape(a, x);
     double smaller = has_upper ? upper_by_fraction(a, x) : lower_by_series(a, x);
     return has_upper == is_upper ? smaller : 1 - smaller;
 }

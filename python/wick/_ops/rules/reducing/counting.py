@@ -118,7 +118,8 @@ def _elements(x: Value) -> Value:
 def histc(x: Value, bins: int, low: Number, high: Number) -> Value:
     x, bounds = _elements(x), (low.fixed(), high.fixed())
     first, last = _widened_range(*_outer_edges(x, *bounds, from_data=bounds[0] == bounds[1]), 1, x.dtype)
-    bin_of = ((x - first) * bins / (last - first)).to(torch.int64)
+    # The margin of a large number rounds to nothing.
+    bin_of = ir.select(first.eq(last), bins // 2, ((x - first) * bins / (last - first)).to(torch.int64))
     return _counts(bin_of, (x >= first) & (x <= last), bins, constant(1, torch.int64))
 
 

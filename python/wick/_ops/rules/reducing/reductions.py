@@ -133,9 +133,21 @@ _position_of_extreme("max", largest)
 _position_of_extreme("min", smallest)
 
 
+def precise_mean(x: Value, dims: Sequence[int]) -> Value:
+    """In float64. Like the running mean of eager's variance, it is exact for equal elements and stays in range.
+
+    Float64 has no wider accumulator to see to that, so a second pass corrects the first.
+    """
+    if x.dtype != torch.float64:
+        return ir.mean(x, dims, wide=True)
+    rough = ir.total(x / ir.extent(x, dims), dims)
+    error = ir.mean(x - rough, dims)
+    return ir.select(abs(error) < math.inf, rough + error, rough)
+
+
 def moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
-    """The mean, and the sum of squared deviations from it, both in float64. Takes two passes."""
-    mean = ir.mean(x, dims, wide=True)
+    """The mean, and the sum of squared deviations from it, both in float64."""
+    mean = precise_mean(x, dims)
     centre = mean.to(x.dtype)
     deviation, error = x - centre, mean - centre.to(torch.float64)
     squares = ir.dot(deviation, deviation, dims, wide=True) - error * error * ir.extent(x, dims)

@@ -119,8 +119,9 @@ def unfold_backward(grad: Value, shape: list[int], dim: int, size: int, step: in
         return ir.reshape(ir.total(grad.widened(), range(grad.rank)), ())
     dim %= len(shape)
     strides = row_major(shape)
-    need(grad.rank == len(shape) + 1, "a dimension for the windows")
-    grad = ir.expand(grad, (*ir.replaced(shape, dim, (shape[dim] - size) // step + 1), size))
+    need(grad.rank == len(shape) + 1 and grad.shape[-1] == size, "a dimension for the windows")
+    need(grad.shape[dim] == (shape[dim] - size) // step + 1, "a gradient for each window")
+    grad = ir.expand(grad, (*ir.replaced(shape, dim, grad.shape[dim]), size))
     # Windows may overlap, so their starts are a scatter's indices.
     starts = ir.along(ir.iota(grad.shape[dim]) * (step * strides[dim]), dim, grad.rank)
     window_strides = (*ir.replaced(strides, dim, 0), strides[dim])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from wick._ops import ir
 from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
+from wick._ops.rules.reducing.reductions import precise_mean
 from wick._ops.values import Number, Value, need, row_major
 
 Results = tuple[Value, Value, Value]
@@ -15,7 +16,7 @@ _ROWS = miniature("normalized_shape")
 def _standardised(x: Value, dims: Sequence[int], eps: Number) -> Results:
     """Also the mean and the inverse standard deviation. Two passes over a row, which stays in the cache."""
     need(ir.extent(x, dims), "rows with elements")
-    mean = ir.mean(x, dims)
+    mean = precise_mean(x, dims).to(x.dtype)
     centred = x - mean
     inverse_std = 1 / ir.sqrt(ir.dot(centred, centred, dims) / ir.extent(x, dims) + eps)
     return centred * inverse_std, mean, inverse_std
@@ -136,5 +137,5 @@ def weight_norm_backward(
     others, grad, direction = _other_dims(direction, dim), grad.widened(), direction.widened()
     projection = ir.dot(grad, direction, others)
     scale, norm = (ir.reshape(each.widened(), projection.shape) for each in (length, norm))
-    for_direction = (grad - direction * (projection / (norm * norm))) * (scale / norm)
+    for_direction = (grad - direction * (projection / norm / norm)) * (scale / norm)
     return for_direction, ir.reshape(projection / norm, length.shape)

@@ -140,6 +140,7 @@ def binary_cross_entropy_backward(
     grad: Value, x: Value, target: Value, weight: Value | None, reduction: int
 ) -> Value:
     x, target = x.widened(), ir.reshape(target.widened(), x.shape)
+    need(grad.count == 1 or grad.shape == x.shape, "one gradient, or one for each element")
     smallest = constant(1e-12, torch.float32).to(x.dtype)
     slope = (x - target) / ir.maximum((1 - x) * x, smallest)
     return _weighted(slope * share(grad.widened(), x, reduction), weight)
