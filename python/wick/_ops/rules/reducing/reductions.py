@@ -134,7 +134,7 @@ _position_of_extreme("min", smallest)
 
 
 def precise_mean(x: Value, dims: Sequence[int]) -> Value:
-    """In float64. Like the running mean of eager's variance, it is exact for equal elements and stays in range.
+    """In float64. Like the running mean of eager's variance, it is exact for equal elements, and in range.
 
     Float64 has no wider accumulator to see to that, so a second pass corrects the first.
     """
