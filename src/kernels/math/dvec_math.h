@@ -3,10 +3,12 @@
 #ifndef WK_KERNELS_DVEC_MATH_H
 #define WK_KERNELS_DVEC_MATH_H
 
-#include "kernels/math/vec_functions.h"
+#include "kernels/math/vec_math.h"
 
 typedef int64_t wide_mask __attribute__((vector_size(4 * LANES)));
 
+#define PI 3.141592653589793
+#define LN2 0.6931471805599453
 #define WIDE_SIGN_BIT (UINT64_C(1) << 63)
 /* Adding this rounds a number below 2^51 to an integer, which then stands in the sum's low bits. */
 #define WIDE_ROUNDER 0x1.8p52
@@ -37,13 +39,9 @@ WK_INLINE dvec wide_polynomial(dvec x, const double *terms, int count) {
     return dvec_fma(sums[1], x, sums[0]);
 }
 
-WK_INLINE dvec wide_reduce_by_ln2(dvec x, dvec *shifted) {
-    *shifted = dvec_fma(x, dvec_splat(WIDE_LOG2_E), dvec_splat(WIDE_ROUNDER));
-    dvec n = *shifted - WIDE_ROUNDER;
-    return dvec_fma(n, dvec_splat(-WIDE_LN2_LOW), dvec_fma(n, dvec_splat(-WIDE_LN2_HIGH), x));
-}
-
-WK_INLINE dvec wide_expm1_near_zero(dvec r) {
+/* exp(high + low) - 1, for a sum of at most ln 2 / 2. The parts keep the sum's rounding out of the first
+ * term. */
+WK_INLINE dvec wide_expm1_near_zero(dvec high, dvec low) {
     static const double terms[] = {0.5,
                                    0.1666666666666667,
                                    0.04166666666666667,
@@ -55,30 +53,39 @@ WK_INLINE dvec wide_expm1_near_zero(dvec r) {
                                    2.7557273647451087e-07,
                                    2.5105214474751413e-08,
                                    2.0914685161418067e-09};
-    return dvec_fma(wide_polynomial(r, terms, WK_COUNT_OF(terms)), r * r, r);
+    dvec r = high + low;
+    return high + dvec_fma(wide_polynomial(r, terms, WK_COUNT_OF(terms)), r * r, low);
+}
+
+/* exp(x) = 2^n (1 + excess). Returns the excess; `shifted` is n + WIDE_ROUNDER. */
+WK_INLINE dvec wide_excess(dvec x, dvec *shifted) {
+    *shifted = dvec_fma(x, dvec_splat(WIDE_LOG2_E), dvec_splat(WIDE_ROUNDER));
+    dvec n = *shifted - WIDE_ROUNDER;
+    return wide_expm1_near_zero(dvec_fma(n, dvec_splat(-WIDE_LN2_HIGH), x), n * -WIDE_LN2_LOW);
 }
 
 WK_INLINE dvec wide_power_of_two(qvec n, int bias) { return (dvec)((n + (uint64_t)(1023 + bias)) << 52); }
 
-WK_INLINE dvec wide_scaled_exp(dvec r, dvec shifted, wide_mask nonzero) {
+WK_INLINE dvec wide_scaled_exp(dvec excess, dvec shifted, wide_mask nonzero) {
     qvec half = (qvec)shifted >> 1;
     dvec first = wide_power_of_two(half, 0), second = wide_power_of_two((qvec)shifted - half, 0);
-    return dvec_fma(wide_expm1_near_zero(r), first, first) * dvec_keep(nonzero, second);
+    return dvec_fma(excess, first, first) * dvec_keep(nonzero, second);
 }
 
 WK_INLINE dvec dvec_exp(dvec x) {
-    dvec shifted, r = wide_reduce_by_ln2(dvec_between(x, -746, 710), &shifted);
-    return wide_scaled_exp(r, shifted, x > -746);
+    dvec shifted, excess = wide_excess(dvec_between(x, -746, 710), &shifted);
+    return wide_scaled_exp(excess, shifted, x > -746);
 }
 
 WK_INLINE dvec dvec_exp2(dvec x) {
     dvec bounded = dvec_between(x, -1076, 1025), shifted = bounded + WIDE_ROUNDER;
-    return wide_scaled_exp((bounded - (shifted - WIDE_ROUNDER)) * LN2, shifted, x > -1076);
+    dvec excess = wide_expm1_near_zero((bounded - (shifted - WIDE_ROUNDER)) * LN2, (dvec){0});
+    return wide_scaled_exp(excess, shifted, x > -1076);
 }
 
 WK_INLINE dvec wide_scaled_expm1(dvec x, int bias) {
-    dvec shifted, r = wide_reduce_by_ln2(x, &shifted), scale = wide_power_of_two((qvec)shifted, bias);
-    return dvec_fma(wide_expm1_near_zero(r), scale, scale - wide_power_of_two((qvec){0}, bias));
+    dvec shifted, excess = wide_excess(x, &shifted), scale = wide_power_of_two((qvec)shifted, bias);
+    return dvec_fma(excess, scale, scale - wide_power_of_two((qvec){0}, bias));
 }
 
 WK_INLINE dvec dvec_expm1(dvec x) {
@@ -86,8 +93,9 @@ WK_INLINE dvec dvec_expm1(dvec x) {
 }
 
 WK_INLINE dvec dvec_tanh(dvec x) {
-    dvec grown = wide_scaled_expm1(dvec_at_most(dvec_abs(x), 20) * 2, 0);
-    return dvec_with_sign(grown / (grown + 2), x);
+    dvec magnitude = dvec_abs(x), grown = wide_scaled_expm1(dvec_between(magnitude, 1e-8, 20) * 2, 0);
+    dvec quotient = grown / (grown + 2);
+    return dvec_with_sign(dvec_select(quotient < magnitude, quotient, magnitude), x);
 }
 
 WK_INLINE dvec dvec_sigmoid(dvec x) { return 1 / (1 + dvec_exp(-x)); }
@@ -124,9 +132,9 @@ WK_INLINE dvec dvec_erf(dvec x) {
     dvec a = dvec_at_most(dvec_abs(x), 6), square = a * a;
     dvec result = dvec_fma(wide_polynomial(square, terms, WK_COUNT_OF(terms)), a, a);
     if (vec_any((ivec)(a >= 1))) {
-        dvec shifted, r = wide_reduce_by_ln2(-square, &shifted);
+        dvec shifted, excess = wide_excess(-square, &shifted);
         dvec scaled = wide_scaled_tail(a) * wide_power_of_two((qvec)shifted, 0);
-        result = dvec_select(a >= 1, 1 - dvec_fma(wide_expm1_near_zero(r), scaled, scaled), result);
+        result = dvec_select(a >= 1, 1 - dvec_fma(excess, scaled, scaled), result);
     }
     return dvec_with_sign(result, x);
 }
@@ -203,9 +211,9 @@ WK_INLINE dvec dvec_atan2(dvec y, dvec x) {
     dvec rise = dvec_abs(y), run = dvec_abs(x);
     wide_mask is_steep = rise > run;
     dvec ratio = dvec_select(is_steep, run, rise) / dvec_select(is_steep, rise, run);
-    ratio = dvec_select(rise == run, dvec_keep(run > 0, dvec_splat(1)), ratio);
     dvec square = ratio * ratio;
     dvec angle = dvec_fma(wide_polynomial(square, terms, WK_COUNT_OF(terms)) * square, ratio, ratio);
+    angle = dvec_select(rise == run, dvec_keep(run > 0, dvec_splat(PI / 4)), dvec_at_most(angle, PI / 4));
     angle = dvec_select(is_steep, PI / 2 - angle, angle);
     return dvec_with_sign(dvec_select(-(wide_mask)((qvec)x >> 63), PI - angle, angle), y);
 }

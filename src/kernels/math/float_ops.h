@@ -104,9 +104,11 @@ WK_INLINE vec vec_expm1(vec x) {
     return unless_tiny(x, vec_mul(scaled_expm1(vec_between(x, -20, 89), -1), vec_splat(2)));
 }
 
+/* The quotient's error could take it above the argument. Below 2^-12, the result is the argument. */
 WK_INLINE vec vec_tanh(vec x) {
-    vec grown = scaled_expm1(vec_mul(vec_lesser(vec_splat(10), vec_abs(x)), vec_splat(2)), 0);
-    return vec_with_sign(vec_div(grown, vec_add(grown, vec_splat(2))), x);
+    vec magnitude = vec_abs(x), two = vec_splat(2);
+    vec grown = scaled_expm1(vec_mul(vec_between(magnitude, 0x1p-12f, 10), two), 0);
+    return vec_with_sign(vec_lesser(vec_div(grown, vec_add(grown, two)), magnitude), x);
 }
 
 /* 1 + exp(-x). Below -88.4 the power of two is infinite. */

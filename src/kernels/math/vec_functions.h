@@ -3,15 +3,12 @@
 #ifndef WK_KERNELS_VEC_FUNCTIONS_H
 #define WK_KERNELS_VEC_FUNCTIONS_H
 
-#include "kernels/math/vec_math.h"
+#include "kernels/math/dvec_math.h"
 
 /* clang-format off */
 #define WK_INTERPRETED_FLOAT_OPS(UNARY, BINARY) \
     UNARY(exp2) UNARY(log2) UNARY(log10) UNARY(sin) UNARY(cos) UNARY(erfc) BINARY(pow) BINARY(rem) BINARY(atan2)
 /* clang-format on */
-
-#define PI 3.141592653589793
-#define LN2 0.6931471805599453
 
 /* x - n pi / 2. The first part of pi / 2 has 33 bits, so its product with n < 2^20 is exact. */
 WK_INLINE dvec reduce_by_half_pi(dvec x, dvec n) {
@@ -53,15 +50,22 @@ WK_INLINE dvec precise_log(dvec f, dvec exponent) {
     return dvec_fma(sum, s, exponent * LN2);
 }
 
-/* x^y for a positive, finite x. */
+/* exp(x) to 31 bits, by its series; 0 where a float32 would be. */
+WK_INLINE dvec precise_exp(dvec x) {
+    static const double terms[] = {1,         1,         1.0 / 2,    1.0 / 6,    1.0 / 24,
+                                   1.0 / 120, 1.0 / 720, 1.0 / 5040, 1.0 / 40320};
+    dvec bounded = dvec_at_most(x, 90),
+         shifted = dvec_fma(bounded, dvec_splat(WIDE_LOG2_E), dvec_splat(WIDE_ROUNDER));
+    dvec r = dvec_fma(shifted - WIDE_ROUNDER, dvec_splat(-LN2), bounded);
+    return dvec_keep(x > -104,
+                     wide_polynomial(r, terms, WK_COUNT_OF(terms)) * wide_power_of_two((qvec)shifted, 0));
+}
+
+/* x^y for a positive, finite x. It is rounded once, so a power that is a float32 comes out exactly. */
 WK_INLINE vec positive_pow(vec x, vec y) {
     vec exponent, f = split_exponent(x, &exponent);
-    dvec low = precise_log(dvec_low(f), dvec_low(exponent)) * dvec_low(y);
-    dvec high = precise_log(dvec_high(f), dvec_high(exponent)) * dvec_high(y);
-    vec rough = vec_narrow(low, high),
-        shifted = vec_fma(vec_between(rough, -104, 90), vec_splat(LOG2_E), vec_splat(ROUNDER));
-    vec n = shifted - ROUNDER, r = vec_narrow(low - dvec_low(n) * LN2, high - dvec_high(n) * LN2);
-    return scaled_exp(vec_between(r, -0.5f, 0.5f), shifted, rough, -104);
+    return vec_narrow(precise_exp(precise_log(dvec_low(f), dvec_low(exponent)) * dvec_low(y)),
+                      precise_exp(precise_log(dvec_high(f), dvec_high(exponent)) * dvec_high(y)));
 }
 
 /* With the special values of C's pow. */
@@ -110,9 +114,10 @@ WK_INLINE vec vec_atan2(vec y, vec x) {
     vec rise = vec_abs(y), run = vec_abs(x);
     ivec is_steep = rise > run;
     vec ratio = vec_select(is_steep, run, rise) / vec_select(is_steep, rise, run);
-    ratio = vec_select(rise == run, vec_keep(run > 0, vec_splat(1)), ratio);
     vec square = ratio * ratio,
         angle = vec_fma(polynomial(square, terms, WK_COUNT_OF(terms)) * square, ratio, ratio);
+    vec diagonal = vec_splat((float)(PI / 4));
+    angle = vec_select(rise == run, vec_keep(run > 0, diagonal), vec_lesser(diagonal, angle));
     angle = vec_select(is_steep, (float)(PI / 2) - angle, angle);
     return vec_with_sign(vec_select((ivec)x < 0, (float)PI - angle, angle), y);
 }

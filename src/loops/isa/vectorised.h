@@ -2,7 +2,7 @@
 #ifndef WK_LOOPS_ISA_VECTORISED_H
 #define WK_LOOPS_ISA_VECTORISED_H
 
-#include "kernels/math/dvec_math.h"
+#include "kernels/math/vec_functions.h"
 #include "loops/primitives.h"
 
 /* `expression` of the vectors x, y and z, which have `lanes` elements. Those beyond the operands repeat one.

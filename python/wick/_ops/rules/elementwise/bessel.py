@@ -91,10 +91,10 @@ _GROWING: tuple[Smooth, Smooth] = (
 
 def _i(order: int, is_scaled: bool, x: Value) -> Value:
     size = abs(x)
-    near = _ascending(order, x, 1, _I_REACH, lambda k: 1)
-    far = _with_parity(order, x, fitted(_GROWING[order], 1 / size, 0, 1 / _I_REACH) / ir.sqrt(size))
+    near = _ascending(order, size, 1, _I_REACH, lambda k: 1)
+    far = fitted(_GROWING[order], 1 / size, 0, 1 / _I_REACH) / ir.sqrt(size)
     near, far = (near * ir.exp(-size), far) if is_scaled else (near, far * ir.exp(size))
-    return ir.select(size <= _I_REACH, near, far)
+    return _with_parity(order, x, ir.select(size <= _I_REACH, near, far))
 
 
 def _k(order: int, is_scaled: bool, x: Value) -> Value:

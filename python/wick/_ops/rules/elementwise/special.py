@@ -23,9 +23,10 @@ def hypot(x: Value, y: Value, *, result: torch.dtype) -> Value:
         wide_x, wide_y = x.to(torch.float64), y.to(torch.float64)
         length = ir.sqrt(wide_x * wide_x + wide_y * wide_y).to(x.dtype)
     else:
+        # A power of two keeps the squares in range and rounds nothing, so whole lengths are exact.
         larger = ir.maximum(x, y)
-        ratio = ir.select(larger.eq(0), 0, ir.minimum(x, y) / larger)
-        length = larger * ir.sqrt(1 + ratio * ratio)
+        scale = ir.select(larger > 2.0**500, 2.0**-600, ir.select(larger < 2.0**-400, 2.0**600, x.peer(1)))
+        length = ir.sqrt((x * scale) * (x * scale) + (y * scale) * (y * scale)) / scale
     return ir.select(x.eq(math.inf) | y.eq(math.inf), math.inf, length)
 
 
@@ -50,6 +51,7 @@ def _flattened_erfcx(share: torch.Tensor) -> torch.Tensor:
 def _erfcx(x: Value) -> Value:
     size = abs(x)
     tail = fitted(_flattened_erfcx, 4 / (size + 4), 0, 1) / (size + 0.5)
+    tail = ir.select(size + 1 <= 1, 1, ir.minimum(tail, 1))
     return ir.select(x < 0, 2 * ir.exp(x * x) - tail, tail)
 
 

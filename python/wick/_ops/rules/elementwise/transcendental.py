@@ -1,16 +1,18 @@
 """Trigonometric and hyperbolic functions, their inverses, `erfinv` and the gamma functions, as formulas.
 
 Each avoids the cancellation and the early overflow of its textbook form, and stays within a few ulps.
+Where those could take it across its argument, it is held back.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 
 from wick._ops import ir
 from wick._ops.approximation import fitted, polynomial
 from wick._ops.registry import lowers
-from wick._ops.rules.elementwise.unary import elementwise
+from wick._ops.rules.elementwise.unary import Formula, elementwise
 from wick._ops.values import Value, node
 
 # From here on, adding 1 to a square changes nothing.
@@ -21,20 +23,36 @@ def _atan2(y: Value, x: Value) -> Value:
     return node("atan2", y, x)
 
 
+def _odd(at_size: Formula, bound: Callable[[Value, Value], Value]) -> Formula:
+    """A function that starts as x + c x^3 with |c| <= 1/3. `bound` picks its side of the argument."""
+
+    def formula(x: Value) -> Value:
+        is_tiny = abs(x) < math.sqrt(torch.finfo(x.dtype).eps / 2)
+        # A tiny argument's powers would be subnormal, which is slow.
+        size = ir.select(is_tiny, 0, abs(x))
+        return ir.select(is_tiny, x, node("copysign", bound(at_size(size), size), x))
+
+    return formula
+
+
 def _cosine_of_arcsine(x: Value) -> Value:
     return ir.sqrt((1 - x) * (1 + x))
 
 
-def _sinh(x: Value) -> Value:
-    half = ir.expm1(abs(x) * 0.5)
-    inverse = 1 / (half + 1)
-    size = half * (0.5 + 0.5 * (inverse * inverse)) * (half + 2)
-    return ir.select(abs(x) < 2.0**-30, x, node("copysign", size, x))
+def _half_of_exp(size: Value) -> tuple[Value, Value]:
+    """exp(size) / 2, which sinh and cosh share so that they keep their order; and expm1(size / 2)."""
+    excess = ir.expm1(size * 0.5)
+    return 0.5 * (excess + 1) * (excess + 1), excess
+
+
+def _sinh(size: Value) -> Value:
+    half, excess = _half_of_exp(size)
+    quarter = 0.25 / half
+    return ir.select(size < 2, excess * (0.5 + quarter) * (excess + 2), half - quarter)
 
 
 def _cosh(x: Value) -> Value:
-    root = ir.exp(abs(x) * 0.5)
-    half = 0.5 * root * root
+    half, _ = _half_of_exp(abs(x))
     return half + 0.25 / half
 
 
@@ -44,17 +62,12 @@ def _log1p_or_doubled(size: Value, excess: Value) -> Value:
     return ir.log1p(ir.select(is_huge, size, excess)) + ir.select(is_huge, math.log(2) - 1 / size, 0)
 
 
-def _asinh(x: Value) -> Value:
-    return node("copysign", _log1p_or_doubled(abs(x), abs(x) + x * x / (1 + ir.sqrt(1 + x * x))), x)
+def _asinh(size: Value) -> Value:
+    return _log1p_or_doubled(size, size + size * size / (1 + ir.sqrt(1 + size * size)))
 
 
 def _acosh(x: Value) -> Value:
     return ir.select(x < 1, math.nan, _log1p_or_doubled(x, x - 1 + ir.sqrt((x - 1) * (x + 1))))
-
-
-def _atanh(x: Value) -> Value:
-    size = 0.5 * ir.log1p(2 * abs(x) / (1 - abs(x)))
-    return node("copysign", size, x)
 
 
 def _erfinv_slope(depth: torch.Tensor) -> torch.Tensor:
@@ -120,13 +133,13 @@ def atan2(y: Value, x: Value, *, result: torch.dtype) -> Value:
 
 elementwise("tan", lambda x: ir.sin(x) / ir.cos(x))
 elementwise("atan", lambda x: _atan2(x, x.peer(1)))
-elementwise("asin", lambda x: _atan2(x, _cosine_of_arcsine(x)))
+elementwise("asin", _odd(lambda size: _atan2(size, _cosine_of_arcsine(size)), ir.maximum))
 elementwise("acos", lambda x: _atan2(_cosine_of_arcsine(x), x))
-elementwise("sinh", _sinh)
+elementwise("sinh", _odd(_sinh, ir.maximum))
 elementwise("cosh", _cosh)
-elementwise("asinh", _asinh)
+elementwise("asinh", _odd(_asinh, ir.minimum))
 elementwise("acosh", _acosh)
-elementwise("atanh", _atanh)
+elementwise("atanh", _odd(lambda size: 0.5 * ir.log1p(2 * size / (1 - size)), ir.maximum))
 elementwise("erfinv", _erfinv)
 elementwise("lgamma", _lgamma)
 elementwise("digamma", _digamma)
