@@ -1,6 +1,7 @@
 /* The float32 functions keep the errors that docs/numerics.md states, and their special values. */
 #include "loop_builder.h"
 #include "loop_reference.h"
+#include <fenv.h>
 #include <float.h>
 
 #define BATCH 16381
@@ -112,6 +113,26 @@ static double check_batch(const bound *limit, wk_isa isa, wk_dtype dtype, const 
     return worst;
 }
 
+/* An underflow costs some processors a hundred cycles. The portable multiply-add cannot avoid it. */
+static void check_tiny_arguments_underflow_nowhere(wk_op op, wk_isa isa, wk_dtype dtype) {
+    enum { COUNT = 256 };
+    static float narrow[COUNT];
+    static double wide[COUNT], wide_results[COUNT];
+    for (int i = 0; i < COUNT; i++) {
+        narrow[i] = ldexpf(i % 2 ? 1.3f : -1.7f, -120 * i / COUNT);
+        wide[i] = ldexp(i % 2 ? 1.3 : -1.7, -1000 * i / COUNT);
+    }
+    const int64_t dense[] = {1};
+    start_loop(&builder, (wk_shape){1, {COUNT}}, 0);
+    int x = add_load(&builder, dtype, dtype == WK_F32 ? (void *)narrow : wide, dense);
+    add_store(&builder, add_op(&builder, op, dtype, x, add_real(&builder, dtype, 0.75), 0), wide_results,
+              dense);
+    feclearexcept(FE_UNDERFLOW);
+    run_loop(&builder, (wk_target){isa, 1});
+    CHECK(!fetestexcept(FE_UNDERFLOW), "%s underflows in %s on %s", wk_ops[op].name, wk_dtype_name(dtype),
+          wk_isa_name(isa));
+}
+
 /* With an argument, runs that many batches and prints the worst errors. */
 int main(int argument_count, char **arguments) {
     int batches = argument_count > 1 ? (int)strtol(arguments[1], NULL, 10) : 3;
@@ -124,6 +145,8 @@ int main(int argument_count, char **arguments) {
             FOR_EACH_ISA(isa) {
                 worst[k] = fmax(worst[k], check_batch(&bounds[k], isa, WK_F32, exact));
                 if (batch == 0) check_batch(&bounds[k], isa, WK_F64, exact);
+                for (wk_dtype dtype = WK_F32; batch == 0 && isa != WK_PORTABLE && dtype <= WK_F64; dtype++)
+                    check_tiny_arguments_underflow_nowhere(op, isa, dtype);
             }
         }
     }

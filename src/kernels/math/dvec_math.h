@@ -31,9 +31,11 @@ WK_INLINE dvec dvec_between(dvec x, double low, double high) {
     return dvec_at_most(dvec_select(x < low, dvec_splat(low), x), high);
 }
 
+WK_INLINE dvec wide_normal_square(dvec x) { return (x + 0x1p-120) * (x + 0x1p-120); }
+
 /* Even and odd powers apart, which halves the chain of dependent operations. */
 WK_INLINE dvec wide_polynomial(dvec x, const double *terms, int count) {
-    dvec square = x * x, sums[2];
+    dvec square = wide_normal_square(x), sums[2];
     WK_UNROLL for (int i = count - 1; i >= 0; i--) sums[i & 1] =
         i >= count - 2 ? dvec_splat(terms[i]) : dvec_fma(sums[i & 1], square, dvec_splat(terms[i]));
     return dvec_fma(sums[1], x, sums[0]);
@@ -54,7 +56,7 @@ WK_INLINE dvec wide_expm1_near_zero(dvec high, dvec low) {
                                    2.5105214474751413e-08,
                                    2.0914685161418067e-09};
     dvec r = high + low;
-    return high + dvec_fma(wide_polynomial(r, terms, WK_COUNT_OF(terms)), r * r, low);
+    return high + dvec_fma(wide_polynomial(r, terms, WK_COUNT_OF(terms)), wide_normal_square(r), low);
 }
 
 /* exp(x) = 2^n (1 + excess). Returns the excess; `shifted` is n + WIDE_ROUNDER. */
@@ -101,7 +103,7 @@ WK_INLINE dvec dvec_tanh(dvec x) {
 WK_INLINE dvec dvec_sigmoid(dvec x) { return 1 / (1 + dvec_exp(-x)); }
 WK_INLINE dvec dvec_silu(dvec x) { return x / (1 + dvec_exp(-x)); }
 WK_INLINE dvec dvec_gelu_tanh(dvec x) {
-    return x / (1 + dvec_exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)));
+    return x / (1 + dvec_exp(-1.5957691216057308 * dvec_fma(0.044715 * wide_normal_square(x), x, x)));
 }
 
 /* erfc of a magnitude, but for the factor exp(-a^2). */
@@ -117,7 +119,7 @@ WK_INLINE dvec wide_scaled_tail(dvec a) {
 }
 
 WK_INLINE dvec dvec_erfc(dvec x) {
-    dvec a = dvec_at_most(dvec_abs(x), 27.5), high = (dvec)((qvec)a >> 27 << 27),
+    dvec a = dvec_between(dvec_abs(x), 0x1p-60, 27.5), high = (dvec)((qvec)a >> 27 << 27),
          excess = (high - a) * (a + high);
     dvec scaled = wide_scaled_tail(a), correction = excess * (1 + excess * (0.5 + excess * (1.0 / 6)));
     dvec tail = dvec_fma(correction, scaled, scaled) * dvec_exp(-high * high);
@@ -129,7 +131,7 @@ WK_INLINE dvec dvec_erf(dvec x) {
                                    -0.02686617064323777,    0.0052239776071164225,  -0.0008548325975389692,
                                    0.00012055294904839707,  -1.492473690741966e-05, 1.6447424703317362e-06,
                                    -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10};
-    dvec a = dvec_at_most(dvec_abs(x), 6), square = a * a;
+    dvec a = dvec_at_most(dvec_abs(x), 6), square = wide_normal_square(a);
     dvec result = dvec_fma(wide_polynomial(square, terms, WK_COUNT_OF(terms)), a, a);
     if (vec_any((ivec)(a >= 1))) {
         dvec shifted, excess = wide_excess(-square, &shifted);
@@ -178,8 +180,9 @@ WK_INLINE dvec wide_shifted_sin(dvec x, unsigned quarter_turns) {
     static const double even[] = {0.041666666666666664,    -0.0013888888888887395, 2.480158729876295e-05,
                                   -2.7557317270310505e-07, 2.087614597263484e-09,  -1.1382611119011385e-11};
     dvec shifted = dvec_fma(x, dvec_splat(2 / PI), dvec_splat(WIDE_ROUNDER)), n = shifted - WIDE_ROUNDER;
-    dvec r = x - n * 0x1.921fb544p0 - n * 0x1.0b4611a6p-34 - n * 0x1.3198a2e037073p-69, square = r * r;
-    dvec sine = dvec_fma(wide_polynomial(square, odd, WK_COUNT_OF(odd)), square * r, r);
+    dvec r = x - n * 0x1.921fb544p0 - n * 0x1.0b4611a6p-34 - n * 0x1.3198a2e037073p-69;
+    dvec square = wide_normal_square(r), cube = square * dvec_keep(square > 0x1p-120, r);
+    dvec sine = dvec_fma(wide_polynomial(square, odd, WK_COUNT_OF(odd)), cube, r);
     dvec cosine =
         1 + square * dvec_fma(wide_polynomial(square, even, WK_COUNT_OF(even)), square, dvec_splat(-0.5));
     qvec quadrant = (qvec)shifted + quarter_turns;
@@ -211,7 +214,7 @@ WK_INLINE dvec dvec_atan2(dvec y, dvec x) {
     dvec rise = dvec_abs(y), run = dvec_abs(x);
     wide_mask is_steep = rise > run;
     dvec ratio = dvec_select(is_steep, run, rise) / dvec_select(is_steep, rise, run);
-    dvec square = ratio * ratio;
+    dvec square = wide_normal_square(ratio);
     dvec angle = dvec_fma(wide_polynomial(square, terms, WK_COUNT_OF(terms)) * square, ratio, ratio);
     angle = dvec_select(rise == run, dvec_keep(run > 0, dvec_splat(PI / 4)), dvec_at_most(angle, PI / 4));
     angle = dvec_select(is_steep, PI / 2 - angle, angle);

@@ -46,6 +46,16 @@ WK_INLINE ivec vec_is_below(vec x, float bound) { return vec_lt(x, vec_splat(bou
 WK_INLINE vec vec_maximum(vec a, vec b) { return vec_nan_where(vec_is_nan(a), vec_greater(a, b)); }
 WK_INLINE vec vec_minimum(vec a, vec b) { return vec_nan_where(vec_is_nan(a), vec_lesser(a, b)); }
 
+/* x itself from 2^-25 on. A tinier x's square is then not subnormal, which some processors take very long
+ * over. */
+WK_INLINE vec nudged(vec x) { return vec_add(x, vec_splat(0x1p-50f)); }
+
+/* For a term of higher order, which is lost where the nudge shows. */
+WK_INLINE vec normal_square(vec x) {
+    x = nudged(x);
+    return vec_mul(x, x);
+}
+
 WK_INLINE vec polynomial(vec x, const float *coefficients, int count) {
     vec sum = vec_splat(coefficients[count - 1]);
     WK_UNROLL for (int i = count - 2; i >= 0; i--) sum = vec_fma(sum, x, vec_splat(coefficients[i]));
@@ -72,9 +82,10 @@ WK_INLINE vec power_of_two(vec n, int bias) {
 }
 
 /* exp(r) * 2^n. Two factors reach subnormal results and infinity with one rounding. Where `argument` is not
- * above `lowest`, it gives 0 without an underflow, which some processors take very long over. */
+ * above `lowest`, it gives 0 without an underflow. */
 WK_INLINE vec scaled_exp(vec r, vec shifted, vec argument, float lowest) {
-    vec excess = expm1_near_zero(r), half = vec_shift_right(shifted, 1), rest = vec_sub_bits(shifted, half);
+    vec excess = expm1_near_zero(nudged(r));
+    vec half = vec_shift_right(shifted, 1), rest = vec_sub_bits(shifted, half);
     vec first = power_of_two(half, 0), scaled = vec_fma(excess, first, first), second = power_of_two(rest, 0);
     return vec_mul(scaled, vec_keep(vec_lt(vec_splat(lowest), argument), second));
 }
@@ -101,7 +112,7 @@ WK_INLINE vec unless_tiny(vec x, vec value) {
 }
 
 WK_INLINE vec vec_expm1(vec x) {
-    return unless_tiny(x, vec_mul(scaled_expm1(vec_between(x, -20, 89), -1), vec_splat(2)));
+    return unless_tiny(x, vec_mul(scaled_expm1(nudged(vec_between(x, -20, 89)), -1), vec_splat(2)));
 }
 
 /* The quotient's error could take it above the argument. Below 2^-12, the result is the argument. */
@@ -128,7 +139,7 @@ WK_INLINE vec vec_silu(vec x) { return vec_div(x, logistic_divisor(x)); }
 
 /* (1 + tanh u) / 2 is the sigmoid of 2u, and 2u = 2 sqrt(2 / pi) (x + 0.044715 x^3). */
 WK_INLINE vec vec_gelu_tanh(vec x) {
-    vec slope = vec_fma(vec_mul(x, x), vec_splat(0.0713548163f), vec_splat(1.59576912f));
+    vec slope = vec_fma(normal_square(x), vec_splat(0.0713548163f), vec_splat(1.59576912f));
     return vec_div(x, logistic_divisor(vec_mul(x, slope)));
 }
 
@@ -160,8 +171,7 @@ WK_INLINE vec vec_erf(vec x) {
                                 0.00948454533f, -0.00150614721f, 9.69771718e-05f};
     vec magnitude = vec_lesser(vec_splat(4), vec_abs(x)), one = vec_splat(1);
     vec large = vec_sub(one, exp_in_range(polynomial(vec_sub(magnitude, one), far, WK_COUNT_OF(far))));
-    vec small =
-        vec_fma(polynomial(vec_mul(magnitude, magnitude), near, WK_COUNT_OF(near)), magnitude, magnitude);
+    vec small = vec_fma(polynomial(normal_square(magnitude), near, WK_COUNT_OF(near)), magnitude, magnitude);
     return vec_with_sign(vec_select(vec_is_below(magnitude, 1), small, large), x);
 }
 

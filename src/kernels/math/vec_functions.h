@@ -22,7 +22,8 @@ WK_INLINE vec shifted_sin(vec x, unsigned quarter_turns) {
     vec shifted = vec_fma(x, vec_splat(0.636619772f), vec_splat(ROUNDER)), n = shifted - ROUNDER;
     vec r = vec_narrow(reduce_by_half_pi(dvec_low(x), dvec_low(n)),
                        reduce_by_half_pi(dvec_high(x), dvec_high(n)));
-    vec square = r * r, sine = vec_fma(polynomial(square, odd, WK_COUNT_OF(odd)), square * r, r);
+    vec square = normal_square(r), cube = square * vec_keep(square > 0x1p-60f, r);
+    vec sine = vec_fma(polynomial(square, odd, WK_COUNT_OF(odd)), cube, r);
     uvec quadrant = (uvec)shifted + quarter_turns;
     vec value = vec_select((quadrant & 1) == 0, sine, polynomial(square, even, WK_COUNT_OF(even)));
     return (vec)((uvec)value ^ ((quadrant & 2) << 30));
@@ -102,9 +103,9 @@ WK_INLINE vec vec_erfc(vec x) {
     static const float terms[] = {0.276978377f,   -0.0927639562f,  -0.166030427f,  0.16405506f,
                                   -0.0542140764f, -0.00806145042f, 0.00866313716f, 0.00132829174f,
                                   -0.0012623772f, -0.000423322257f};
-    vec a = vec_lesser(vec_splat(10.1f), vec_abs(x)), high = (vec)((uvec)a & 0xfffff000), low = a - high;
+    vec a = vec_between(vec_abs(x), 0x1p-30f, 10.1f), high = (vec)((uvec)a & 0xfffff000), low = a - high;
     vec scaled = (1 + polynomial((a - 2) / (a + 2), terms, WK_COUNT_OF(terms))) / (1 + 2 * a);
-    vec tail = vec_fma(expm1_near_zero(-low * (a + high)), scaled, scaled) * vec_exp(-high * high);
+    vec tail = vec_fma(expm1_near_zero(nudged(-low * (a + high))), scaled, scaled) * vec_exp(-high * high);
     return vec_select(x < 0, 2 - tail, tail);
 }
 
@@ -114,7 +115,7 @@ WK_INLINE vec vec_atan2(vec y, vec x) {
     vec rise = vec_abs(y), run = vec_abs(x);
     ivec is_steep = rise > run;
     vec ratio = vec_select(is_steep, run, rise) / vec_select(is_steep, rise, run);
-    vec square = ratio * ratio,
+    vec square = normal_square(ratio),
         angle = vec_fma(polynomial(square, terms, WK_COUNT_OF(terms)) * square, ratio, ratio);
     vec diagonal = vec_splat((float)(PI / 4));
     angle = vec_select(rise == run, vec_keep(run > 0, diagonal), vec_lesser(diagonal, angle));
