@@ -30,9 +30,12 @@ class Patch(enum.Enum):
     # Either front end
     SIGINT = "`SIGINT`"
     PROFILER = "The profiler"
+    # Once the backend is loaded
+    FAKE_STRIDES = "Fake tensors"
     # While a graph is traced
     FLOATS = "Python floats"
     OVERLAP = "Inputs that overlap"
+    WRITES = "In-place ops"
     INTERPOLATE = "`interpolate`"
     # With `freeze`
     FROZEN_STEPS = "Fused optimizers"

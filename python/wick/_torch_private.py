@@ -365,6 +365,48 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch._subclasses.FakeTensor
 
 
+def wrap_fake_dispatch(wrapper: Callable[..., Any]) -> None:
+    """Every op on fake tensors goes to `wrapper(run, op, args, kwargs)`, where `run()` gives its result."""
+
+    def wrap(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return wrapper(partial(dispatch, mode, op, types, args, kwargs), op, args, kwargs or {})
+
+        hide_from_dynamo(wrapped, callees_too=True)
+        return wrapped
+
+    Patch.FAKE_STRIDES.wrap(torch._subclasses.FakeTensorMode, "dispatch", wrap)
+
+
+def functionalization_wrapped(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Ops that AOTAutograd makes functional go to `wrapper(dispatch, op, args, kwargs)`, which calls
+    `dispatch(op, args, kwargs)` for that op or others."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    original = FunctionalTensorMode.__torch_dispatch__
+
+    def wrapped(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return wrapper(lambda op, *rest: original(mode, op, types, *rest), op, args, kwargs or {})
+
+    return Patch.WRITES.set_meanwhile(FunctionalTensorMode, "__torch_dispatch__", wrapped)
+
+
+def backend_traced_for() -> object:
+    """If Dynamo is tracing on this thread: the function that will get the graph, unwrapped."""
+    tracing = sys.modules.get("torch._dynamo.symbolic_convert")
+    found = getattr(tracing.tls, "current_tx", None) if tracing else None
+    for name in (
+        "output",
+        "compiler_fn",
+        "__self__",
+        "backend_compile_fn",
+        "_torchdynamo_orig_backend",
+        "compiler_fn",
+    ):
+        found = getattr(found, name, found)
+    return found
+
+
 def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 

@@ -4,8 +4,6 @@ import contextlib
 import gc
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -131,19 +129,6 @@ def _geometry(name, x):
     return x.dtype, tuple(x.shape), None if name.endswith(".grad") else strides
 
 
-def _traced_geometry(program):
-    """A compiled graph's results have the strides of PyTorch's trace, which are not always eager's."""
-    if program.front_end not in ("compile", "dynamic"):
-        return {}
-    tensors = program.arguments()
-    try:
-        with FakeTensorMode() as mode, enable_python_dispatcher():
-            results = program.function()(*map(mode.from_tensor, tensors))
-    except programs.ERRORS:
-        return {}
-    return {name: _geometry(name, x) for name, x in zip(program.results, results, strict=True)}
-
-
 def _distance(a, b):
     same = (a == b) | (a.isnan() & b.isnan())
     distance = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
@@ -164,8 +149,6 @@ def _far(actual, expected):
 def _difference(program, actual, expected):
     """An element may stray as far as it does in eager when eager's roundings are disturbed."""
     misshapen = [name for name in actual if actual[name][0] != expected[name][0]]
-    traced = _traced_geometry(program) if misshapen else {}
-    misshapen = [name for name in misshapen if actual[name][0] != traced.get(name)]
     far = {name: _far(x, expected[name][1]) for name, (_, x) in actual.items() if name not in misshapen}
     for seed in range(SHAKES):
         far = {name: distance for name, distance in far.items() if distance.any()}
@@ -218,6 +201,7 @@ def fault(program):
     except (*programs.ERRORS, NameError) as error:
         raise InvalidProgram from error
     found = _fault_of(program, program.front_end, expected)
-    if found and program.front_end in ("compile", "dynamic") and _fault_of(program, "aot_eager", expected):
+    is_traced = found and program.front_end in ("compile", "dynamic") and not found.startswith("geometry")
+    if is_traced and _fault_of(program, "aot_eager", expected):
         raise InvalidProgram
     return found

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from wick import _stats
 from wick import _torch_private as private
-from wick._compile import attention, autograd, direct, fallback, graphs, nodes
+from wick._compile import attention, autograd, direct, fakes, fallback, graphs, nodes
 from wick._compile.options import Options, parse
 from wick._debug import startup
 from wick._debug.graphs import telling_of_break
@@ -34,6 +34,7 @@ def backend(
     return telling_of_break(fallback.unless_in_forward_mode(run, module), module)
 
 
+@fakes.corrected()
 def _compile(module: GraphModule, examples: Sequence[Any], options: Options) -> Callable[..., Any]:
     private.drop_guarded_floats()
     if all(map(nodes.is_ordinary, nodes.tensors_in(examples))):
@@ -41,3 +42,6 @@ def _compile(module: GraphModule, examples: Sequence[Any], options: Options) -> 
     with _stats.compiling():
         traced = direct.trace(module)
     return graphs.inference_plan(*traced, options) if traced else autograd.compile(module, examples, options)
+
+
+fakes.correct_for(backend)
