@@ -1,6 +1,5 @@
 """The C extension. Ops and dtypes are numbered by their place in OPS and DTYPES."""
 
-import builtins
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -105,6 +104,7 @@ def device_capture(
 OPS: tuple[str, ...]
 DTYPES: tuple[str, ...]
 PASSES: tuple[str, ...]
+INSTRUCTIONS: tuple[str, ...]
 MAX_RANK: int
 
 class Graph:
@@ -113,13 +113,8 @@ class Graph:
     def add(self, op: int, operands: Sequence[int], attributes: Sequence[int], /) -> int: ...
     def dtype(self, value: int, /) -> int: ...
     def shape(self, value: int, /) -> tuple[int, ...]: ...
-    def output(self, value: int, strides: Sequence[int] | None = None, into_input: int = -1, /) -> None:
-        """Adds an output: with those strides, over that input, or else laid out as the compiler likes."""
+    def output(self, value: int, /) -> None: ...
     def inline(self, fragment: Graph, inputs: Sequence[int], /) -> tuple[int, ...]: ...
-    def reduce_precision(self, weights: bytes, for_all: int, /) -> None:
-        """As `wk_reduce_precision`."""
-    def freeze(self, flags: builtins.bytes, /) -> None:
-        """Promises that the inputs with a nonzero byte stay as they are."""
     def bytes(self) -> int: ...
     def text(self) -> str: ...
 
@@ -127,7 +122,9 @@ def counters() -> dict[str, int]: ...
 def reset_counters() -> None: ...
 def supported_isas() -> tuple[str, ...]: ...
 def override_settings(isa: str | None, disabled_passes: str | None, /) -> None: ...
-def clear_program_cache() -> None: ...
+def clear_program_cache(byte_limit: int = 0, /) -> int:
+    """As `wk_cache_reset`."""
+
 def fail_new_allocations(armed: bool, /) -> int: ...
 def heed_interrupts(main_thread: int, /) -> None: ...
 def call_uninterrupted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -138,36 +135,34 @@ def fail_allocation_after(count: int, /) -> bool: ...
 def pool_bytes_in_use() -> int: ...
 def pool_most_bytes_in_use() -> int: ...
 
-# A new shape under torch.compile (specialize.c)
+# Functions (function.c, host.c, pack_cache.c)
 
-def specialize(
-    graph: Graph, arguments: tuple[Any, ...], template: tuple[Any, ...], /
-) -> tuple[tuple[Any, ...], tuple[tuple[float, ...] | None, ...], list[Any], int]:
-    """Adds the template's nodes to an empty graph.
+FAULT_TEXTS: int
 
-    Gives its outputs, each a number or (id, dtype, shape, strides); the arguments' limits; the sources of the
-    graph's further inputs; and how far it moves the generator's offset.
-    """
+def start_host(
+    get_num_threads: Callable[[], int],
+    allocators: tuple[Callable[..., torch.Tensor], ...],
+    with_memory: Callable[[torch.Tensor], torch.Tensor],
+    /,
+) -> None:
+    """An allocator for each dtype takes sizes and strides. `with_memory` replaces a tensor without any."""
 
-# The compiled call (signature.c, pack_cache.c, executable.c, variants.c, plan.c)
+def symbolic_graph(example: Graph, tape: bytes, /, *extras: object) -> object: ...
+
+class Function:
+    """A `wk_function` with Python as its host. wick._function writes the description."""
+
+    def __init__(self, words: bytes, objects: list[object], /) -> None: ...
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]: ...
+    def consume(self, inputs: list[Any], /) -> list[Any]:
+        """Empties the list, so that each input can die after its last use."""
+
+def fault_tag(kind: str, message: str, is_real: bool, /) -> int: ...
+def describe_fault(tag: int, word: int, /) -> tuple[str, str]:
+    """The error's kind and message."""
 
 def overlap(arguments: tuple[Any, ...], written: tuple[bool, ...], /) -> bool:
     """Whether the range of memory that a written tensor spans meets another tensor's."""
-
-class Signature:
-    """Matches tensors like the examples, none of which overlaps a written one, and numbers of their types.
-
-    A number's limits are None for the example's value alone, () for any value, or else (low, high).
-    """
-
-    def __init__(
-        self,
-        examples: tuple[Any, ...],
-        limits: tuple[tuple[float, ...] | None, ...],
-        written: tuple[bool, ...],
-        /,
-    ) -> None: ...
-    def matches(self, first_arguments: tuple[Any, ...], /) -> bool: ...
 
 def peek_through(means: object, /) -> None:
     """From now on, tensors that are only read are read through `_torch_private.read_only_export()`."""
@@ -180,61 +175,6 @@ class PackCache:
 
     def __init__(self, tensor: torch.Tensor, watch: tuple[list[object], Any, Any], /) -> None: ...
     def serves(self, tensor: torch.Tensor, /) -> bool: ...
-
-class Executable:
-    """Runs a graph, with one input for each argument. An output without an allocator comes from the pool.
-
-    `binding` is [a tuple with a PackCache or None for every input]; emptied, it matches no call.
-    """
-
-    def __init__(
-        self,
-        signature: Signature,
-        graph: Graph,
-        allocators: tuple[Callable[[], torch.Tensor] | None, ...],
-        describe_fault: Callable[[int, float], Exception],
-        numbers: tuple[Any, ...] = (),
-        binding: list[Any] | None = None,
-        /,
-    ) -> None: ...
-    def matches(self, first_arguments: tuple[Any, ...], /) -> bool: ...
-    def compile(self) -> int:
-        """Does now what the first call would. Gives the bytes that the executable then holds."""
-    def __call__(self, arguments: tuple[Any, ...], /) -> tuple[Any, ...] | None:
-        """The outputs that go into no input, then `numbers`; None, having done nothing, on a mismatch."""
-
-class Variants:
-    """A step of a plan. For arguments that none of its variants takes, `specialize` gives one more.
-
-    A variant is called as an Executable is. With it come its size in bytes, and a byte for each argument that
-    says whether it serves only that number's value, or that very tensor.
-    """
-
-    def __init__(
-        self, specialize: Callable[[tuple[Any, ...]], tuple[Any, bytes, int]], result_count: int, /
-    ) -> None: ...
-
-def variant_bytes() -> int: ...
-def limit_variants(byte_limit: int, /) -> int:
-    """For tests: empties the table of variants and sets its bound. Gives the bound from before."""
-
-class Plan:
-    """A step is a function or a Variants, with the slots that it reads; ~i stands for constant i.
-
-    The inputs fill the first slots, and each step's results the next.
-    """
-
-    def __init__(
-        self,
-        input_count: int,
-        constants: tuple[Any, ...],
-        steps: tuple[tuple[Variants | Callable[..., Any], tuple[int, ...]], ...],
-        outputs: tuple[int, ...],
-        /,
-    ) -> None: ...
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]: ...
-    def consume(self, inputs: list[Any], /) -> list[Any]:
-        """Empties the list, so that each input can die after its last use."""
 
 # Sharding (spmd.c, spmd_peers.c). A sharding is a number of src/spmd's, and a tensor is the device's.
 

@@ -25,11 +25,7 @@ void wk_settings_changed(void);
 wk_status wk_program_get(const wk_graph *graph, const wk_settings *settings, wk_program **program,
                          wk_error *error);
 void wk_program_retain(wk_program *program);
-void wk_program_cache_clear(void);
 
-/* What a cache of programs may hold beside its newest. Generating text compiles a program for each length,
- * and a deep model's takes megabytes. */
-#define WK_PROGRAM_CACHE_BYTES ((size_t)128 << 20)
 /* The memory of the program itself, which a run's is no part of. */
 size_t wk_program_bytes(const wk_program *program);
 

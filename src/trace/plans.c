@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/os.h"
+#include "compiler/cache.h"
 #include "spmd/process.h"
 #include "trace/batch.h"
 

@@ -1,4 +1,5 @@
 /* Random graphs against the reference, with random sets of passes. An argument sets the number of graphs. */
+#include "compiler/cache.h"
 #include "graph_reference.h"
 #include "ir/print.h"
 #include "passes/passes.h"
@@ -60,6 +61,6 @@ int main(int argument_count, char **arguments) {
         }
         wk_graph_free(graph);
     }
-    wk_program_cache_clear();
+    wk_cache_reset(0);
     return 0;
 }

@@ -1,6 +1,7 @@
 /* Errors, the program cache, and what a failed run leaves behind. */
 #include "base/counters.h"
 #include "check.h"
+#include "compiler/cache.h"
 #include "runtime/pool.h"
 #include "runtime/step.h"
 
@@ -79,7 +80,7 @@ static void test_every_allocation_can_fail(void) {
     for (bool reached_the_end = false; !reached_the_end; failures++) {
         wk_program *program;
         wk_error error;
-        wk_program_cache_clear();
+        wk_cache_reset(0);
         result[COUNT - 1] = 0;
         wk_fail_allocation_after(failures);
         wk_status status = compile_products(&program, &error);
@@ -96,7 +97,7 @@ static void test_every_allocation_can_fail(void) {
 
 static void test_equal_graphs_share_a_program(void) {
     wk_program *first, *second;
-    wk_program_cache_clear();
+    wk_cache_reset(0);
     wk_counters_reset();
     CHECK(compile_products(&first, NULL) == WK_OK && compile_products(&second, NULL) == WK_OK, "no program");
     CHECK(first == second && wk_counter_value(WK_COUNTER_compiles) == 1, "compiled twice");
@@ -129,7 +130,7 @@ static void test_large_programs_leave_the_cache_early(void) {
     CHECK(wk_counter_value(WK_COUNTER_compiles) == 0, "a recent program was dropped");
     compile_long_chain(1);
     CHECK(wk_counter_value(WK_COUNTER_compiles) == 1, "the oldest program was kept");
-    wk_program_cache_clear();
+    wk_cache_reset(0);
 }
 
 static void test_a_failed_check_changes_no_input(void) {
@@ -238,6 +239,6 @@ int main(void) {
     test_four_passes_have_a_second_name();
     test_live_blocks_never_overlap();
     test_a_small_program_stays_on_the_calling_thread();
-    wk_program_cache_clear();
+    wk_cache_reset(0);
     return 0;
 }

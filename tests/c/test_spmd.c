@@ -3,6 +3,7 @@
 #include "base/counters.h"
 #include "base/error.h"
 #include "base/numa.h"
+#include "compiler/cache.h"
 #include "runtime/pool.h"
 #include "sharded_runs.h"
 #include <sched.h>
@@ -424,7 +425,7 @@ static void test_every_allocation_may_fail(void) {
     build_checked_update();
     wk_spmd_request request = request_for(0, 4);
     for (int64_t allowed = 0;; allowed++) {
-        wk_program_cache_clear();
+        wk_cache_reset(0);
         all = (process){.devices = request.devices};
         wk_fail_allocation_after(allowed);
         all.status = wk_spmd_compile(graph, &request, &settings, &all.program, &all.error);
@@ -500,6 +501,6 @@ int main(void) {
     CHECK(wk_pool_bytes_in_use() == 0, "a run kept its memory");
     test_a_failed_transport_changes_no_input();
     finish();
-    wk_program_cache_clear();
+    wk_cache_reset(0);
     return 0;
 }

@@ -1,4 +1,5 @@
 /* Random graphs with random shardings match the run on one device. An argument sets the number of graphs. */
+#include "compiler/cache.h"
 #include "ir/attention.h"
 #include "passes/passes.h"
 #include "random_graphs.h"
@@ -257,6 +258,6 @@ static void check_random_graph(void) {
 int main(int argument_count, char **arguments) {
     for (long left = argument_count > 1 ? strtol(arguments[1], NULL, 10) : 500; left > 0; left--)
         check_random_graph();
-    wk_program_cache_clear();
+    wk_cache_reset(0);
     return 0;
 }

@@ -32,25 +32,20 @@ def test_strides_that_change():
         assert_close(steady(x), function(x))
 
 
-@pytest.fixture
-def limit_variants():
-    before = wick._native.limit_variants(1 << 30)
-    yield wick._native.limit_variants
-    wick._native.limit_variants(before)
-
-
-def test_the_programs_that_were_used_longest_ago_go_first(limit_variants):
+def test_the_programs_that_were_used_longest_ago_go_first(request):
+    request.addfinalizer(lambda: wick._native.clear_program_cache(256 << 20))
     steady = compiled(lambda x: x + 1, dynamic=True)
 
     def compiles_for(size):
-        wick._native.clear_program_cache()
         wick.metrics.reset()
         assert steady(torch.zeros(size)).sum() == size
         return counter("compiles")
 
+    wick._native.clear_program_cache()
     compiles_for(9)
-    limit_variants(wick._native.variant_bytes() * 3 // 2)  # room for one beside the newest
-    assert [compiles_for(size) for size in (2, 3, 2, 4, 2, 3)] == [1, 1, 0, 1, 0, 1]
+    # Each size is there twice: by its graph, and by its arguments. This leaves room for two sizes.
+    wick._native.clear_program_cache(wick._native.clear_program_cache() * 7 // 4)
+    assert [compiles_for(size) for size in (2, 3, 2, 4, 5, 3, 5)] == [1, 1, 0, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

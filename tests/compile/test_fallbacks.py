@@ -103,16 +103,16 @@ def test_tensors_that_no_program_can_hold(function):
 
 
 def test_an_op_that_only_a_later_shape_makes_fall_back(monkeypatch):
-    lower = wick._ops.lower
+    splice = wick._ops.splice
 
-    def lower_unless_long(op, args, *rest, **keywords):
+    def splice_unless_long(graph, supply, op, args, *rest, **keywords):
         refused = op is torch.ops.aten.sin.default and args[0].shape[0] > 5
-        return None if refused else lower(op, args, *rest, **keywords)
+        return None if refused else splice(graph, supply, op, args, *rest, **keywords)
 
     def function(x):
         return x.add_(1).t().t().sin() * x.shape[0]
 
-    monkeypatch.setattr(wick._ops, "lower", lower_unless_long)
+    monkeypatch.setattr(wick._ops, "splice", splice_unless_long)
     steady = compiled(function, dynamic=True)
     check(function, torch.randn(4, 3), through=steady)
     check(function, torch.randn(9, 3), through=steady, fallbacks={"aten::sin": 1})

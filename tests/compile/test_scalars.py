@@ -106,31 +106,12 @@ def test_a_number_that_is_a_size_and_an_index_into_a_list():
 
 
 def test_size_arithmetic_runs_once_for_each_shape(monkeypatch):
-    steps, plan = [], wick._native.Plan
-    monkeypatch.setattr(
-        wick._native, "Plan", lambda *arguments: steps.extend(arguments[2]) or plan(*arguments)
-    )
+    calls = []
+    monkeypatch.setattr(wick._function.Description, "call", lambda *arguments: calls.append(arguments))
 
     def function(x):
         rows, columns = x.shape
         return x.view(rows * 2, columns // 2).softmax(0) / (rows + columns)
 
     check(function, torch.randn(3, 8), through=compiled(function, dynamic=True))
-    assert len(steps) == 1
-
-
-def test_a_new_shape_lowers_only_the_calls_that_it_changes(monkeypatch):
-    def function(x, weight):
-        for _ in range(4):
-            x = (x @ weight.exp()).tanh()
-        return x
-
-    steady, weight = compiled(function), torch.randn(4, 4)
-    for rows in (2, 3):
-        steady(torch.randn(rows, 4), weight)
-    lowered, lower = [], wick._ops.lower
-    monkeypatch.setattr(
-        wick._ops, "lower", lambda op, *a, **k: lowered.append(op.name()) or lower(op, *a, **k)
-    )
-    check(function, torch.randn(5, 4), weight, through=steady)
-    assert lowered == ["aten::mm", "aten::tanh"]
+    assert not calls

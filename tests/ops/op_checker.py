@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from wick import _native, _ops
+from wick import _function, _ops
 from wick._ops.lowering import lower_or_explain
 from wick._ops.probes import leaves, map_tree, meta_of
 from wick._ops.values import Unsupported
@@ -23,13 +23,7 @@ def _is_plain(x):
 def execute(lowered, operands):
     """The fragment's outputs, with numbers passed at run time."""
     inputs = tuple(torch.as_tensor(operands[each.leaf], dtype=each.dtype).detach() for each in lowered.inputs)
-    graph, input_op = _native.Graph(), _native.OPS.index("input")
-    values = [graph.add(input_op, (), (_ops.dtype_code(x.dtype), *x.shape, *x.stride())) for x in inputs]
-    outputs = graph.inline(lowered.fragment, values)
-    for output in outputs:
-        graph.output(output)
-    signature = _native.Signature(inputs, (None,) * len(inputs), (False,) * len(inputs))
-    return _native.Executable(signature, graph, (None,) * len(outputs), _ops.describe_fault)(inputs)
+    return _function.of_graph(lowered.fragment, len(inputs), [None] * len(lowered.outputs))(*inputs)
 
 
 def _assert_same(op, actual, expected):

@@ -1,33 +1,52 @@
-"""Turns one FX node into a fragment of the IR, for given shapes."""
+"""Turns one FX node into a symbolic graph. The sizes that the trace knows are plain numbers in it."""
 
-import struct
-from collections.abc import Callable, Hashable, Iterator
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node, map_arg
 
-from wick import _native, _ops
+from wick import _function, _native, _ops
+from wick import _torch_private as private
 from wick._compile import draws, moving, nodes, strided
-from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
+from wick._ops import symbols
+from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Result, TensorMeta
 
 aten = torch.ops.aten
 
-_INPUT, _CONSTANT, _CAST, _ADD, _MUL = map(_native.OPS.index, ("input", "constant", "cast", "add", "mul"))
+_CONSTANT, _CAST, _ADD, _MUL = map(_native.OPS.index, ("constant", "cast", "add", "mul"))
 
 _COUNTER = TensorMeta(torch.int64, (), ())
 
+_MEASURES: dict[Any, Callable[..., Any]] = {
+    aten.sym_size.int: lambda x, axis: x.shape[axis],
+    aten.sym_stride.int: lambda x, axis: x.strides[axis],
+    aten.sym_numel.default: lambda x: math.prod(x.shape),
+}
+# Any other function of numbers gets them pinned.
+_ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
+    **{
+        function: function
+        for function in (*filter(callable, vars(operator).values()), math.floor, math.ceil, math.trunc)
+    },
+    torch.sym_max: symbols.larger,
+    torch.sym_min: symbols.smaller,
+    torch.sym_float: symbols.real,
+    torch.sym_int: math.trunc,
+    torch.sym_sum: sum,
+    **_MEASURES,
+}
+
 # What eager raises for a call that it refuses.
-_EAGER_ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
+_EAGER_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError)
 
 
 class RefusedError(Exception):
     """PyTorch has to run this node: Wick lacks it, or eager would raise."""
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node.name)
-        self.node = node
 
 
 @dataclass(frozen=True)
@@ -38,20 +57,17 @@ class Value:
 
 @dataclass(eq=False)
 class Number:
-    """An input that is a Python number, with what the graph assumes about it."""
+    """An input that is a Python number, with what the program assumes about it."""
 
     id: int
-    value: bool | int | float
+    symbol: Any
     fixed: bool = False
-    bounds: tuple[float, float] | None = None
+    bounds: tuple[Any, Any] | None = None
 
     def restrict(self, low: float, high: float) -> None:
         self.bounds = (max(low, self.bounds[0]), min(high, self.bounds[1])) if self.bounds else (low, high)
-
-    @property
-    def limits(self) -> tuple[float, ...] | None:
-        """As _native.Signature takes them."""
-        return None if self.fixed else self.bounds or ()
+        if not low <= self.symbol <= high:
+            raise RefusedError
 
 
 class Settings(NamedTuple):
@@ -59,16 +75,11 @@ class Settings(NamedTuple):
     fused_random: bool
 
 
-class Fragment(NamedTuple):
-    """Its graph's inputs are the node's operands, less the numbers that are known, and then the `extras`."""
-
-    graph: _native.Graph
-    limits: tuple[tuple[float, ...] | None, ...]  # for each of the former
-    # A draw; SEED or OFFSET, which all fragments share; or None, for the count of random values made before.
-    extras: tuple[draws.Draw | int | None, ...]
-    # Eager's strides for each of the node's results, which are the graph's outputs; or None for no tensor.
-    results: tuple[tuple[int, ...] | None, ...]
-    random_count: int
+def is_arithmetic(node: Node) -> bool:
+    """Whether the node makes a number out of numbers and shapes."""
+    return nodes.is_number(node) and (
+        node.target in _MEASURES or all(map(nodes.is_number, node.all_input_nodes))
+    )
 
 
 def operands_of(node: Node) -> list[Node]:
@@ -79,39 +90,36 @@ def operands_of(node: Node) -> list[Node]:
 
 
 def kind_of(node: Node) -> Hashable:
-    """Equal for nodes that have the same fragment whenever their operands are alike."""
+    """Equal for nodes that the same symbolic graphs serve, and that mostly need the same one."""
     if node.target in strided.OPS or moving.position_of(node):
         return node
     # No argument of an op is a slice, and unlike a number's value its text tells 1 from 1.0.
     places = {operand: slice(index) for index, operand in enumerate(node.all_input_nodes)}
-    return node.target, repr((map_arg((node.args, node.kwargs), places.__getitem__), _known(node)))
-
-
-def fragment(node: Node, settings: Settings, *operands: tuple[Any, ...]) -> Fragment:
-    """An operand is (dtype's code, shape, eager's strides), or (number, whether it is an input).
-
-    The result of a write is its target's new value.
-    """
-    builder = _Builder(settings)
-    for source, operand in zip(operands_of(node), operands, strict=True):
-        builder.declare(source, operand)
-    try:
-        results = list(_flatten(builder.evaluate(node), nodes.example(node)))
-    except _EAGER_ERRORS as error:
-        raise RefusedError(node) from error
-    for result in filter(None, results):
-        builder.graph.output(result.id)
-    inputs = [value for value in builder.values.values() if isinstance(value, Value | Number)]
-    return Fragment(
-        builder.graph,
-        tuple(value.limits if isinstance(value, Number) else () for value in inputs),
-        tuple(builder.extras),
-        tuple(result.meta.strides if result else None for result in results),
-        builder.random_count,
+    text = repr((map_arg((node.args, node.kwargs), places.__getitem__), _known(node), _read_results(node)))
+    return (
+        node.target,
+        text,
+        *(nodes.layout_of(nodes.example(operand)) for operand in places if nodes.is_tensor(operand)),
     )
 
 
-def _flatten(result: Any, example: Any) -> Iterator[Value | None]:
+def _read_results(node: Node) -> list[Any]:
+    return sorted(user.args[1] for user in node.users if nodes.is_item(user) and user.users)
+
+
+def lower(
+    node: Node, settings: Settings, operands: Sequence[_function.Operand], with_symbols: bool = True
+) -> object:
+    """The result of a write is its target's new value."""
+    if with_symbols and not all(
+        nodes.is_tensor(x) and nodes.is_static(nodes.example(x)) for x in operands_of(node)
+    ):
+        with suppress(RefusedError):  # Some rules, and some of PyTorch's functions, take only plain numbers.
+            return _Builder(settings, with_symbols=True).build(node, operands)
+    return _Builder(settings, with_symbols=False).build(node, operands)
+
+
+def _flatten(result: Any, example: Any) -> Iterator[Any]:
     if isinstance(example, list | tuple):
         for pair in zip(result, example, strict=True):
             yield from _flatten(*pair)
@@ -120,33 +128,69 @@ def _flatten(result: Any, example: Any) -> Iterator[Value | None]:
 
 
 class _Builder:
-    def __init__(self, settings: Settings) -> None:
-        self.graph = _native.Graph()
+    def __init__(self, settings: Settings, with_symbols: bool) -> None:
+        self.graph = _function.CallGraph()
         self.values: dict[Node, Any] = {}
-        self.extras: list[draws.Draw | int | None] = []
         self.random_count = 0
+        self._with_symbols = with_symbols
+        self._symbols: dict[Hashable, Any] = {}  # by the trace's formulas
         self._on_cpu = settings.on_cpu
         self._draws_ahead = settings.on_cpu and not settings.fused_random
 
-    def declare(self, node: Node, operand: tuple[Any, ...]) -> None:
-        match operand:
-            case dtype, shape, strides:
-                meta = TensorMeta(_ops.TORCH_DTYPES[dtype], shape, strides)
-                self.values[node] = Value(self._input(meta), meta)
-            case number, True:
-                self.values[node] = Number(self._input(TensorMeta(_dtype_of(number), (), ())), number)
-            case number, False:
-                self.values[node] = number
+    def build(self, node: Node, operands: Sequence[_function.Operand]) -> object:
+        for index, (source, operand) in enumerate(zip(operands_of(node), operands, strict=True)):
+            self.values[source] = self._declare(index, operand, nodes.example(source))
+        try:
+            answer = self.evaluate(node)
+            if any(answer[index] is None for index in _read_results(node)):
+                raise RefusedError  # The rule leaves out a result that is wanted after all.
+            for result in _flatten(answer, nodes.example(node)):
+                self._add_result(result)
+            numbers = [(index, x) for index, x in enumerate(self.values.values()) if isinstance(x, Number)]
+            limits = [(index, None if x.fixed else x.bounds) for index, x in numbers if x.fixed or x.bounds]
+            return self.graph.finish(limits, self.random_count)
+        except _EAGER_ERRORS as error:
+            raise RefusedError from error
+
+    def _declare(self, index: int, operand: _function.Operand, example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            node, symbol = self.graph.number(index, operand)
+            return self._as_traced(symbol, example) if node is None else Number(node, symbol)
+        node, (dtype, shape, strides) = self.graph.tensor(index, operand)
+        if nodes.is_static(example) or not self._with_symbols:
+            strides = tuple(map(symbols.pinned, strides))
+        return Value(node, TensorMeta(dtype, tuple(map(self._as_traced, shape, example.shape)), strides))
+
+    def _as_traced(self, symbol: Any, traced: Any) -> Any:
+        """What is one variable in the trace is one symbol here."""
+        formula = private.expression_of(traced)
+        if not self._with_symbols or isinstance(formula, int | float | torch.SymBool):
+            return symbols.pinned(symbol)
+        if isinstance(formula, torch.SymFloat):
+            return symbol
+        first = self._symbols.setdefault(formula, symbol)
+        return first if first is symbol or first == symbol else symbol
+
+    def _add_result(self, result: Any) -> None:
+        if isinstance(result, Value):
+            self.graph.add_tensor_result(result.id, result.meta.strides)
+        elif result is None:
+            self.graph.emit("no_result")
+        else:
+            self.graph.add_number_result(result)
 
     def evaluate(self, node: Node) -> Any:
         args = tuple(map(self._resolve, node.args))
         kwargs = {name: self._resolve(value) for name, value in node.kwargs.items()}
+        if is_arithmetic(node):
+            function = _ON_SYMBOLS.get(node.target)
+            return function(*_shaping(args)) if function else nodes.op_of(node)(*_fix(args), **_fix(kwargs))
         if node.target in strided.OPS:
             return self._strided(node, args, kwargs)
         if self._draws_ahead and draws.can_draw_ahead(node):
             return self._draw(draws.draw(node.target, _fix(args), _fix(kwargs)))
         if node.target is aten.narrow.default:
-            _fix(args[3])
+            _shaping(args[3])
         return self._at_moving_position(node, args) or self._lower(node, args, kwargs)
 
     def _resolve(self, argument: Any) -> Any:
@@ -157,46 +201,50 @@ class _Builder:
     def _lower(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = nodes.op_of(node)
         if op is aten.narrow.default:
-            op, args = aten.slice.Tensor, _narrow_as_slice(args[0], *_fix(args[1:]))
+            op, args = aten.slice.Tensor, _narrow_as_slice(args[0], *_shaping(args[1:]))
         leaves = [
             leaf for item in (*args, *kwargs.values()) for leaf in (item if type(item) is list else [item])
         ]
         numbers = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, Number)}
-        lowered = _ops.lower(
+        spliced = _ops.splice(
+            self.graph,
+            lambda source: self._operand(source, leaves),
             op,
             _plain(args),
             _plain(kwargs),
             variable_scalars=bool(numbers),
             known=_known(node),
         )
-        if lowered is None or (lowered.writes and not nodes.is_write(node)):
-            raise RefusedError(node)
-        if self._draws_ahead and any(source.leaf == SEED for source in lowered.inputs):
-            raise RefusedError(node)
+        if spliced is None or (spliced[0].writes and not nodes.is_write(node)):
+            raise RefusedError
+        lowered, outputs = spliced
         for index, number in numbers.items():
-            number.fixed |= index not in lowered.variable_leaves
-        outputs = self._inline(lowered, leaves)
+            if index not in lowered.variable_leaves:
+                _fix(number)
+        for source in lowered.inputs:
+            if source.limits and source.leaf in numbers and not numbers[source.leaf].fixed:
+                numbers[source.leaf].restrict(*source.limits)
+        self.random_count = lowered.random_count
         if nodes.is_write(node):
             new = [Value(outputs[output], args[0].meta) for _, output in lowered.writes]
             return new[0] if new else args[0]
         return _result(lowered.result, outputs, leaves)
 
-    def _inline(self, lowered: Lowered, leaves: list[Any]) -> tuple[int, ...]:
-        operands = [self._operand(source, leaves) for source in lowered.inputs]
-        self.random_count = lowered.random_count
-        return self.graph.inline(lowered.fragment, operands)
-
     def _operand(self, source: Input, leaves: list[Any]) -> int:
         if source.leaf == SEED:
-            return self._extra(SEED, _COUNTER)
+            if self._draws_ahead:
+                raise RefusedError
+            return self.graph.extra(draws.PHILOX_SEED if self._on_cpu else SEED, _COUNTER, shared=1)
         if source.leaf == OFFSET:
-            made = self._extra(None, _COUNTER)
-            return made if self._on_cpu else self.graph.add(_ADD, [self._extra(OFFSET, _COUNTER), made], [])
+            made = self._constant(self.graph.symbol(0, "random_count"))
+            return (
+                made
+                if self._on_cpu
+                else self.graph.add(_ADD, [self.graph.extra(OFFSET, _COUNTER, shared=2), made], [])
+            )
         leaf = leaves[source.leaf]
         if isinstance(leaf, Value):
             return leaf.id
-        if isinstance(leaf, Number) and source.limits:
-            leaf.restrict(*source.limits)
         number = leaf.id if isinstance(leaf, Number) else self._constant(leaf)
         return self.graph.add(_CAST, [number], [_ops.TORCH_DTYPES.index(source.dtype)])
 
@@ -205,12 +253,12 @@ class _Builder:
         reads = node.target in strided.READS
         base = nodes.owner(viewed) if reads else viewed
         if not nodes.fills_storage(nodes.example(base)):
-            raise RefusedError(node)
-        sizes, strides, offset, *_ = _fix([*args[1 if reads else 2 :], kwargs.get("storage_offset")])
+            raise RefusedError
+        sizes, strides, offset, *_ = _shaping([*args[1 if reads else 2 :], kwargs.get("storage_offset")])
         if offset is None:
             offset = 0 if viewed is base else nodes.example(viewed).storage_offset()
-        if not isinstance(offset, int):
-            raise RefusedError(node)
+        if isinstance(offset, torch.SymInt):
+            raise RefusedError
         whole = self.values[base]
         if not reads:
             return Value(
@@ -228,8 +276,8 @@ class _Builder:
         if not (window and isinstance(position, Number)):
             return None
         # A negative position counts from the end.
-        first = -window.axis_size if position.value < 0 else 0
-        if not first <= position.value <= first + window.last_position:
+        first = -window.axis_size if position.symbol < 0 else 0
+        if not first <= position.symbol <= first + window.last_position:
             return None
         position.restrict(first, first + window.last_position)
         place = self.graph.add(_ADD, [position.id, self._constant(-first)], [])
@@ -239,18 +287,12 @@ class _Builder:
         return Value(window.read(self.graph, args[0].id, offset), window.result)
 
     def _draw(self, draw: draws.Draw) -> Value:
-        return Value(self._extra(draw, draw.meta), draw.meta)
+        return Value(self.graph.extra(draw, draw.meta), draw.meta)
 
-    def _extra(self, source: draws.Draw | int | None, meta: TensorMeta) -> int:
-        self.extras.append(source)
-        return self._input(meta)
-
-    def _input(self, meta: TensorMeta) -> int:
-        return self.graph.add(_INPUT, [], [_ops.TORCH_DTYPES.index(meta.dtype), *meta.shape, *meta.strides])
-
-    def _constant(self, value: bool | int | float) -> int:
-        bits = struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value)
-        return self.graph.add(_CONSTANT, [], [_ops.TORCH_DTYPES.index(_dtype_of(value)), bits])
+    def _constant(self, number: Any) -> int:
+        return self.graph.add(
+            _CONSTANT, [], [_ops.TORCH_DTYPES.index(_function.dtype_of(symbols.hint(number))), number]
+        )
 
 
 def _narrow_as_slice(x: Value, axis: int, start: int, length: int) -> tuple[Any, ...]:
@@ -259,12 +301,6 @@ def _narrow_as_slice(x: Value, axis: int, start: int, length: int) -> tuple[Any,
     if not 0 <= start <= start + length <= size:
         raise IndexError("narrow leaves its tensor")
     return x, axis, start, start + length
-
-
-def _dtype_of(number: bool | int | float) -> torch.dtype:
-    return (
-        torch.bool if isinstance(number, bool) else torch.int64 if isinstance(number, int) else torch.float64
-    )
 
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -276,13 +312,27 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _plain_leaf(leaf: Any) -> Any:
-    return leaf.meta if isinstance(leaf, Value) else leaf.value if isinstance(leaf, Number) else leaf
+    return (
+        leaf.meta
+        if isinstance(leaf, Value)
+        else symbols.hint(leaf.symbol)
+        if isinstance(leaf, Number)
+        else leaf
+    )
+
+
+def _shaping_leaf(leaf: Any) -> Any:
+    if not isinstance(leaf, Number):
+        return _plain_leaf(leaf)
+    leaf.fixed = True
+    return symbols.pinned(leaf.symbol) if isinstance(leaf.symbol.value, bool) else leaf.symbol
 
 
 def _fixed_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, Number):
-        leaf.fixed = True
-    return _plain_leaf(leaf)
+    leaf = _shaping_leaf(leaf)
+    if isinstance(leaf, TensorMeta):
+        return TensorMeta(leaf.dtype, *(tuple(map(symbols.pinned, numbers)) for numbers in leaf[1:]))
+    return symbols.pinned(leaf)
 
 
 def _plain(arguments: Any) -> Any:
@@ -290,15 +340,20 @@ def _plain(arguments: Any) -> Any:
     return _map(_plain_leaf, arguments)
 
 
+def _shaping(arguments: Any) -> Any:
+    """As `_plain`, for a use that builds each number's present value into the program."""
+    return _map(_shaping_leaf, arguments)
+
+
 def _fix(arguments: Any) -> Any:
-    """As `_plain`, for a use that builds each number's present value into the graph."""
+    """The same, with no symbols."""
     return _map(_fixed_leaf, arguments)
 
 
 def _known(node: Node) -> Any:
     """The result's metadata where the trace has it for every call, which saves the lowering a fake run."""
     result = nodes.example(node)
-    if not all(map(nodes.is_static, nodes.tensors_in(result))):
+    if nodes.is_number(node) or not all(map(nodes.is_static, nodes.tensors_in(result))):
         return None
     return _map(lambda leaf: nodes.meta_of(leaf) if isinstance(leaf, torch.Tensor) else leaf, result)
 

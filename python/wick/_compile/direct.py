@@ -172,7 +172,7 @@ class _Tracer:
 
     def _code_of(self, example: torch.Tensor) -> int:
         if id(example) not in self._example_codes:
-            code = self._code((recording.layout_of(example), example.requires_grad))
+            code = self._code((nodes.layout_of(example), example.requires_grad))
             self._example_codes[id(example)] = code, example
         return self._example_codes[id(example)][0]
 

@@ -1,18 +1,16 @@
-"""Programs whose weights stay as they are: what depends on them alone is computed once, and they are packed.
+"""Weights that stay as they are: what depends on them alone is computed once, and they are packed.
 
-Dynamo uses one graph for every instance of a module class, and a new graph for new shapes. So the state
-belongs to the weights: a program finds it by their identity, and it dies with them.
+Dynamo uses one graph for every instance of a module class, and a new graph for new shapes. So what is kept
+belongs to the weights: a function finds it by their identity, and it dies with them.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, MutableMapping
-from typing import Any
+from collections.abc import Hashable, MutableMapping
 
 import torch
 
 from wick import _native
 from wick._compile import watch
-from wick._compile.call import Call, flags
 
 
 class _Weight:
@@ -20,64 +18,30 @@ class _Weight:
         self.cache = watch.of(tensor).cache(tensor)
 
 
-_weights: MutableMapping[Hashable, _Weight] = weakref.WeakValueDictionary()
+_shared: MutableMapping[Hashable, _Weight] = weakref.WeakValueDictionary()
 
 
-def _shared_weight(tensor: torch.Tensor) -> _Weight:
-    key = id(tensor), watch.of(tensor), tensor.dtype, tensor.shape, tensor.stride()
-    known = _weights.get(key)
-    if known is None or not known.cache.serves(tensor):
-        known = _weights[key] = _Weight(tensor)
-    return known
+class Weights(dict[int, _native.PackCache]):
+    """Those that one segment has met, by their ids."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: dict[int, tuple[_Weight, object]] = {}
 
-class _Binding(list[Any]):
-    """As `_native.Executable` takes it."""
+    def renew(self, tensor: torch.Tensor) -> _native.PackCache:
+        """For a tensor that is new, or has changed."""
+        identity, owner = id(tensor), weakref.ref(self)
+        key = identity, watch.of(tensor), tensor.dtype, tensor.shape, tensor.stride()
+        weight = _shared.get(key)
+        if weight is None or not weight.cache.serves(tensor):
+            weight = _shared[key] = _Weight(tensor)
 
+        def forget(_: object) -> None:
+            if (alive := owner()) is not None:
+                alive.pop(identity, None)
+                alive._held.pop(identity, None)
 
-class _Model:
-    """One set of a segment's weights. When it dies, the programs that are bound to it let go of them."""
-
-    def __init__(self, tensors: dict[int, torch.Tensor], on_death: Callable[[object], None]) -> None:
-        self.weights = {index: _shared_weight(tensor) for index, tensor in tensors.items()}
-        self.bindings: MutableMapping[int, _Binding] = weakref.WeakValueDictionary()
         # `swap_tensors` refuses a tensor that has a weak reference.
-        self._watchers = [weakref.ref(tensor.untyped_storage(), on_death) for tensor in tensors.values()]
-        weakref.finalize(self, _release, self.bindings)
-
-    def is_unchanged(self, arguments: tuple[Any, ...]) -> bool:
-        return all(weight.cache.serves(arguments[index]) for index, weight in self.weights.items())
-
-
-def _release(bindings: MutableMapping[int, _Binding]) -> None:
-    for binding in list(bindings.values()):
-        binding.clear()
-
-
-class Freezer:
-    """For a segment whose inputs at `indices` are frozen."""
-
-    def __init__(self, indices: list[int]) -> None:
-        self.indices = indices
-        self._models: dict[tuple[int, ...], _Model] = {}
-
-    def executable(self, call: Call, graph: _native.Graph, examples: tuple[Any, ...]) -> _native.Executable:
-        """One for these very weights."""
-        weights = (model := self._model(examples)).weights
-        graph.freeze(bytes(flags(self.indices, len(examples))))
-        binding = _Binding([tuple(weights[i].cache if i in weights else None for i in range(len(examples)))])
-        model.bindings[id(binding)] = binding
-        return call.executable(graph, examples, binding)
-
-    def _model(self, arguments: tuple[Any, ...]) -> _Model:
-        key = tuple(id(arguments[index]) for index in self.indices)
-        model = self._models.get(key)
-        if model is None or not model.is_unchanged(arguments):
-            freezer = weakref.ref(self)
-
-            def forget(_: object) -> None:
-                if alive := freezer():
-                    alive._models.pop(key, None)
-
-            model = self._models[key] = _Model({index: arguments[index] for index in self.indices}, forget)
-        return model
+        self._held[identity] = weight, weakref.ref(tensor.untyped_storage(), forget)
+        self[identity] = weight.cache
+        return weight.cache

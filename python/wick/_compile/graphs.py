@@ -21,12 +21,15 @@ class Compiler:
         self._options = options
         self.mutated_inputs: Sequence[bool] = ()
         self.versioned_inputs: Sequence[int] = ()
-        self.whole: _native.Plan | None = None  # an inference graph whose outputs need no more work
+        self.whole: _native.Function | None = None  # an inference graph whose outputs need no more work
 
     def inference(self, module: GraphModule, _: object) -> Boxed:
         trace = self._finish_trace()
         planned = inference_plan(module.graph, _constants(module), trace.state_inputs, self._options)
-        if not trace.has_epilogue and _is_on_cpu(module.graph):
+        takes_tokens = len(_placeholders(module.graph)) > len(
+            trace.mutated_inputs
+        )  # which order side effects
+        if not (trace.has_epilogue or takes_tokens) and _is_on_cpu(module.graph):
             self.whole = planned
         return _boxed(module.graph, planned)
 
@@ -67,7 +70,7 @@ class Compiler:
 
 def inference_plan(
     graph: Graph, constants: dict[Node, Any], state_inputs: Sequence[int], options: Options
-) -> _native.Plan:
+) -> _native.Function:
     """`constants` has each get_attr node's value, and `state_inputs` numbers the parameters and buffers."""
     inputs = _placeholders(graph)
     state = [inputs[index] for index in state_inputs] if options.freeze else []
@@ -80,7 +83,7 @@ def _plan(
     options: Options,
     any_layout: Collection[Node] = (),
     frozen: Collection[Node] = (),
-) -> _native.Plan:
+) -> _native.Function:
     with _stats.compiling():
         shardings.apply(graph)
         counts.make_explicit(graph)
@@ -135,7 +138,7 @@ def _is_on_cpu(graph: Graph) -> bool:
     return all(nodes.device_of(node).type == "cpu" for node in graph.nodes)
 
 
-def _boxed(graph: Graph, planned: _native.Plan) -> Boxed:
+def _boxed(graph: Graph, planned: _native.Function) -> Boxed:
     if _is_on_cpu(graph):
         return private.boxed(planned.consume)
     mutated = [index for index, node in enumerate(_placeholders(graph)) if nodes.is_mutated(node)]

@@ -15,6 +15,7 @@ from wick import _native
 from wick import _torch_private as private
 from wick._compile import nodes
 from wick._ops.lowered import TensorMeta
+from wick._ops.symbols import Graph, Symbol
 
 aten = torch.ops.aten
 
@@ -34,10 +35,10 @@ class Window:
     strides: tuple[int, ...]  # in the row-major order of the whole
     result: TensorMeta
 
-    def read(self, graph: _native.Graph, whole: int, offset: int) -> int:
+    def read(self, graph: Graph, whole: int, offset: int) -> int:
         return graph.add(_GATHER, [whole, offset], [0, *self.sizes, *self.strides])
 
-    def write(self, graph: _native.Graph, whole: int, source: int, offset: int) -> int:
+    def write(self, graph: Graph, whole: int, source: int, offset: int) -> int:
         return graph.add(_SCATTER, [whole, source, offset], [False, 0, *self.strides])
 
 
@@ -75,7 +76,7 @@ def window(node: Node, args: Sequence[Any]) -> Window | None:
         length = args[1].shape[axis]
     elif keeps_axis:
         length = end if node.target is aten.narrow.default else private.expression_of(example.shape[axis])
-    if not isinstance(length, int):
+    if not isinstance(length, int | Symbol):
         return None
 
     def along(numbers: Sequence[int], new: int) -> tuple[int, ...]:

@@ -181,6 +181,12 @@ def meta_of(tensor: torch.Tensor) -> TensorMeta:
     return TensorMeta(tensor.dtype, tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride())))
 
 
+def layout_of(example: torch.Tensor) -> tuple[Any, ...]:
+    """Can be hashed, and compared without adding a guard."""
+    numbers = (*example.shape, *example.stride(), example.storage_offset())
+    return example.dtype, *map(private.expression_of, numbers)
+
+
 def is_static(tensor: torch.Tensor) -> bool:
     return all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride()))
 

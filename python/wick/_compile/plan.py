@@ -1,7 +1,7 @@
 """Makes a region into a list of steps: programs, and the PyTorch calls between them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,38 +9,33 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from wick import _native
-from wick._compile import fallback, nodes, roles, schedule
+from wick import _function, _native
+from wick._compile import fallback, nodes, roles, schedule, segment
 from wick._compile.region import Region
 from wick._compile.roles import Role
-from wick._compile.segment import Segment
+from wick._debug import startup
 
 
 def make(
     region: Region, constants: Mapping[Node, Any], refused: frozenset[Node] = frozenset()
-) -> _native.Plan:
-    """The plan takes the region's inputs, less the `constants`."""
+) -> _native.Function:
+    """The function takes the region's inputs, less the `constants`."""
     planner = _Planner(region, constants, refused)
-    outputs = tuple(map(planner.real_slot, region.outputs))
-    input_count = len(region.inputs) - len(constants)
-    return _native.Plan(input_count, tuple(planner.constants), tuple(planner.steps), outputs)
+    return planner.description.finish([*map(planner.real_slot, region.outputs)])
 
 
 class _Planner:
     """Steps read and fill numbered slots, one for each node that needs a real value."""
 
     def __init__(self, region: Region, constants: Mapping[Node, Any], refused: frozenset[Node]) -> None:
-        self.constants: list[Any] = []
-        self.steps: list[tuple[_native.Variants | Callable[..., Any], tuple[int, ...]]] = []
+        given = [node for node in region.inputs if node not in constants]
+        self.description = _function.Description(len(given))
         self._region = region
         self._refused = refused
         self._roles = roles.assign(region, refused)
         self._place = {node: index for index, node in enumerate(region.nodes)}
-        self._slot_count = 0
-        self._slots = {
-            node: self._constant(constants[node]) if node in constants else self._new_slot()
-            for node in region.inputs
-        }
+        self._slots = {node: slot for slot, node in enumerate(given)}
+        self._slots |= {node: self.description.constant(value) for node, value in constants.items()}
         self._any_layout = self._find_any_layout()
         self._restored: set[Node] = set()
         self._emit_stages(schedule.stages(region.nodes, self._roles))
@@ -48,18 +43,10 @@ class _Planner:
     def real_slot(self, value: Any) -> int:
         """The slot of a value that leaves the programs, after the steps that make it as eager would."""
         if not isinstance(value, Node):
-            return self._constant(value)
+            return self.description.constant(value)
         if value not in self._slots:
             self._emit_call(value)
         return self._slots[value]
-
-    def _constant(self, value: Any) -> int:
-        self.constants.append(value)
-        return -len(self.constants)
-
-    def _new_slot(self) -> int:
-        self._slot_count += 1
-        return self._slot_count - 1
 
     def _find_any_layout(self) -> frozenset[Node]:
         """The tensors that only programs read, and the inputs that arrive in any layout."""
@@ -101,11 +88,17 @@ class _Planner:
     def _emit_segment(self, members: list[Node], exported: set[Node], device: torch.device) -> None:
         region = self._segment_region(members, exported)
         refused = self._refused
-        segment = Segment(region, device, lambda node: make(region, {}, refused | {node}))
-        reads = tuple(self._slots[node] for node in region.inputs)
-        self.steps.append((_native.Variants(segment.specialize, len(region.outputs)), reads))
-        for output in region.outputs:
-            self._slots[output] = self._new_slot()
+        described = segment.describe(region, device, lambda node: make(region, {}, refused | {node}))
+        reads = [self._slots[node] for node in region.inputs]
+        if startup.checks():
+            from wick._debug.check import checked
+
+            slots = self.description.call(
+                partial(checked, region, _function.of_segment(described)), reads, len(region.outputs)
+            )
+        else:
+            slots = self.description.segment(described, reads)
+        self._slots.update(zip(region.outputs, slots, strict=True))
 
     def _segment_region(self, members: list[Node], exported: set[Node]) -> Region:
         inside = set(members)
@@ -136,13 +129,12 @@ class _Planner:
                 nodes.as_function(node, function),
                 tuple(map(self._eager_slot, node.all_input_nodes)),
             )
-        self.steps.append((function, reads))
-        self._slots[node] = self._new_slot()
+        (self._slots[node],) = self.description.call(function, reads)
 
     def _eager_slot(self, value: Any) -> int:
         slot = self.real_slot(value)
         if isinstance(value, Node) and value in self._any_layout and value not in self._restored:
             self._restored.add(value)
-            self.steps.append((partial(fallback.with_eager_strides, value), (slot,)))
-            slot = self._slots[value] = self._new_slot()
+            (slot,) = self.description.call(partial(fallback.with_eager_strides, value), [slot])
+            self._slots[value] = slot
         return slot

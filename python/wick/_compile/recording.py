@@ -86,7 +86,9 @@ class _Recorder:
         require(functional and isinstance(args[0], torch.Tensor), f"a functional form of {op}")
         assert functional is not None
         example = functional(*args, **kwargs)
-        require(layout_of(example) == layout_of(args[0]), "a write that keeps its target's layout")
+        require(
+            nodes.layout_of(example) == nodes.layout_of(args[0]), "a write that keeps its target's layout"
+        )
         self.ops.append(Op(functional, *referred, example, True))
         return args[0]
 
@@ -111,9 +113,3 @@ def _is_simple(op: Any, args: tuple[Any, ...]) -> bool:
     if op is aten.native_batch_norm.default and args[5]:  # training, which writes to the running statistics
         return False
     return _ops.has_rule(op) or not private.is_composite(op)
-
-
-def layout_of(example: torch.Tensor) -> tuple[Any, ...]:
-    """Can be hashed, and compared without adding a guard."""
-    numbers = (*example.shape, *example.stride(), example.storage_offset())
-    return example.dtype, *map(private.expression_of, numbers)

@@ -10,7 +10,6 @@ from torch.fx import Node
 from wick import _ops
 from wick._compile import builder, draws, nodes, strided
 from wick._compile.region import Region
-from wick._compile.template import is_arithmetic
 
 aten = torch.ops.aten
 
@@ -40,7 +39,7 @@ def assign(region: Region, refused: Collection[Node]) -> dict[Node, Role]:
     for node in region.nodes:
         if node in refused or node in foreign:
             roles[node] = Role.PYTHON
-        elif is_arithmetic(node) and node.all_input_nodes and sizes.issuperset(node.all_input_nodes):
+        elif builder.is_arithmetic(node) and node.all_input_nodes and sizes.issuperset(node.all_input_nodes):
             roles[node] = Role.FLOATING
             sizes.add(node)
         else:
@@ -57,7 +56,7 @@ def _role(node: Node, roles: dict[Node, Role], lowers: "_Trials") -> Role:
         parent = roles[nodes.first_input(node)]
         return Role.PYTHON if parent is Role.INPUT else parent
     sources = [roles[base(source, roles)] for source in node.all_input_nodes]
-    if is_arithmetic(node):
+    if builder.is_arithmetic(node):
         # The shapes inside a program are known when it is built, so asking for one need not cut it.
         return Role.COMPILED if Role.COMPILED in sources and node.users else Role.PYTHON
     if node.target in strided.READS and not _storage_is_compiled(nodes.first_input(node), roles):
@@ -139,7 +138,7 @@ class _Trials:
         key = builder.kind_of(node), settings, repr(operands)
         if key not in self._answers:
             try:
-                builder.fragment(node, settings, *operands)
+                builder.lower(node, settings, operands, with_symbols=False)
                 self._answers[key] = True
             except builder.RefusedError:
                 self._answers[key] = False

@@ -8,6 +8,7 @@ import torch
 from wick import _native
 from wick._compile import nodes
 from wick._ops.lowered import TensorMeta
+from wick._ops.symbols import Graph
 
 aten = torch.ops.aten
 
@@ -19,7 +20,7 @@ _UPDATE = _native.OPS.index("update")
 
 
 def read(
-    graph: _native.Graph,
+    graph: Graph,
     base: int,
     meta: TensorMeta,
     sizes: Sequence[int],
@@ -30,15 +31,13 @@ def read(
     return graph.add(_VIEW, [_storage(graph, base, meta)], [offset, *sizes, *strides])
 
 
-def write(
-    graph: _native.Graph, base: int, meta: TensorMeta, source: int, strides: Sequence[int], offset: int
-) -> int:
+def write(graph: Graph, base: int, meta: TensorMeta, source: int, strides: Sequence[int], offset: int) -> int:
     """as_strided_scatter. A window that leaves the base, or overlaps itself, is a ValueError."""
     storage = graph.add(_UPDATE, [_storage(graph, base, meta), source], [offset, *strides])
     return graph.add(_VIEW, [storage], [0, *meta.shape, *meta.strides])
 
 
-def _storage(graph: _native.Graph, base: int, meta: TensorMeta) -> int:
+def _storage(graph: Graph, base: int, meta: TensorMeta) -> int:
     """The value whose row-major order is the order of eager's memory."""
     row_major = nodes.row_major(meta.shape)
     axes = nodes.axis_order(meta)[::-1]

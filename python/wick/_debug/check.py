@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from wick import _native, _ops
+from wick import _function, _ops
 from wick._compile import nodes
-from wick._compile.call import Call
 from wick._compile.fallback import with_eager_strides
 from wick._compile.region import Region
 from wick._debug import sources
@@ -81,13 +80,7 @@ def _in_wick(lowered: _ops.Lowered, flat: list[Any]) -> tuple[Tensor, ...]:
     inputs = tuple(
         x if isinstance(x, Tensor) else torch.tensor(x, dtype=dtype, device="cpu") for x, dtype in given
     )
-    graph, declare = _native.Graph(), _native.OPS.index("input")
-    ids = [graph.add(declare, [], [_ops.TORCH_DTYPES.index(x.dtype), *x.shape, *x.stride()]) for x in inputs]
-    for value in graph.inline(lowered.fragment, ids):
-        graph.output(value)
-    outputs = Call(()).executable(graph, inputs)(inputs)
-    assert outputs is not None
-    return outputs
+    return _function.of_graph(lowered.fragment, len(inputs), [None] * len(lowered.outputs))(*inputs)
 
 
 def _in_eager(op: OpOverload, lowered: _ops.Lowered, call: Arguments) -> dict[int, Tensor]:
@@ -172,14 +165,12 @@ def device_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> No
         check_op(aten(name), (args, kwargs), sources.running)
 
 
-def checked(region: Region, variant: Callable[[Any], Any], arguments: tuple[Any, ...]) -> Any:
-    """Calls one of a segment's programs. Then checks the segment's ops in turn, and the program's results."""
+def checked(region: Region, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a segment. Then checks its ops in turn, and its results."""
     with plain_dispatch(), torch.no_grad():
         given = zip(region.inputs, arguments, strict=True)
         values = {node: _as_in_eager(node, argument, region) for node, argument in given}
-    results = variant(arguments)
-    if results is None:
-        return None
+    results = function(*arguments)
     with plain_dispatch(), torch.no_grad(), torch.random.fork_rng([]):
         for node in region.nodes:
             args, kwargs = _map(lambda tensor: tensor, map_arg((node.args, node.kwargs), values.__getitem__))

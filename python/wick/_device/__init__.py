@@ -12,13 +12,13 @@ from wick import _native
 from wick._device.identity import is_device
 from wick._device.ledger import count_recorded
 from wick._device.precision import set_precision
-from wick._device.recipes import bound_compiled_call, compiled, join_backward_passes
+from wick._device.recipes import bound_compiled_call, delegate, join_backward_passes
 from wick._device.registration import register
 
 __all__ = [
     "bound_compiled_call",
-    "compiled",
     "count_recorded",
+    "delegate",
     "device",
     "is_device",
     "join_backward_passes",

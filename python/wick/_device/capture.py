@@ -5,14 +5,14 @@ import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from wick import _native, _ops
+from wick import _function, _native, _ops
 from wick._device import generator, ledger, recipes
 from wick._device.identity import is_device
-from wick._ops import Fresh, Input, Lowered
 from wick._ops.probes import meta_of
 
 _HELD_BY_GENERATOR = -1  # as in src/trace/inspect.h
@@ -135,19 +135,11 @@ class Replay:
         if self._seeds:  # each run has random numbers of its own
             seed = generator.draw_seed(generator.split_off())
             arguments = [seed if index in self._seeds else given for index, given in enumerate(inputs)]
-        self._run = self._run or recipes.compiled(self._lowered())
+        if self._run is None:
+            strides = [torch.empty_like(_on_meta(meta)).stride() for meta in self._metas]
+            delegate = partial(recipes.delegate, len(inputs), 0)
+            self._run = _function.of_graph(self._graph, len(inputs), strides, delegate=delegate)
         return list(self._run(*arguments))
-
-    def _lowered(self) -> Lowered:
-        dense = (torch.empty_like(_on_meta(meta)) for meta in self._metas)
-        return Lowered(
-            fragment=self._graph,
-            inputs=tuple(Input(leaf, dtype) for leaf, dtype in enumerate(self._dtypes)),
-            variable_leaves=frozenset(),
-            result=tuple(Fresh(index, meta_of(like)) for index, like in enumerate(dense)),
-            writes=(),
-            random_count=0,
-        )
 
 
 def _on_meta(meta: _ops.TensorMeta) -> torch.Tensor:

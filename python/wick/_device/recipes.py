@@ -8,6 +8,7 @@ import torch
 
 from wick import _native, _ops, _stats
 from wick._device.identity import exists, is_device
+from wick._function import Output
 from wick._ops import Argument, Fresh, Lowered, Result, TensorMeta
 from wick._ops.probes import leaves, map_tree, meta_of
 from wick._ops.registry import aten, functional_form, parameters
@@ -118,15 +119,26 @@ def bound_compiled_call(objects: Iterable[object]) -> None:
         _native.device_compute(tuple(objects), False)
 
 
-def compiled(lowered: Lowered, index: int = 0) -> Callable[..., Any]:
-    """A function that runs what its arguments have pending, and then the fragment as a program of its own."""
-    recipe = _recipe_of(lowered, True, index, "wick::compiled")
-    written = [leaf for leaf, _ in lowered.writes]
+def delegate(
+    argument_count: int,
+    index: int,
+    graph: _native.Graph,
+    outputs: Sequence[Output],
+    extras: Sequence[int],
+    random_count: int,
+) -> Callable[..., Any]:
+    """Runs a function's segment on the device: what its arguments have pending, and then the graph as a
+    program of its own."""
+    inputs = [(leaf, None) for leaf in (*range(argument_count), *extras)]
+    targets = [(output, leaf, strides) for output, (_, strides, leaf) in enumerate(outputs)]
+    written = [leaf for _, leaf, _ in targets if leaf >= 0]
+    results = tuple(range(len(targets) - len(written)))
+    recipe = _native.Recipe(graph, [*inputs], targets, results, random_count, True, index, "wick::compiled")
 
     def run(*arguments: Any) -> Any:
         bound_compiled_call(arguments)
         result = recipe(*arguments)
-        bound_compiled_call((*leaves(result), *(arguments[leaf] for leaf in written)))
+        bound_compiled_call((*result, *(arguments[leaf] for leaf in written)))
         return result
 
     return run

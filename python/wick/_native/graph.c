@@ -2,7 +2,6 @@
 #include "base/memory.h"
 #include "ir/print.h"
 #include "native.h"
-#include "passes/passes.h"
 
 typedef struct {
     PyObject base;
@@ -19,13 +18,18 @@ wk_graph *wk_py_graph(PyObject *object) {
     return NULL;
 }
 
-static PyObject *new_graph(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keywords)) {
-    PyObject *self = PyType_GenericAlloc(type, 0);
-    if (!self) return NULL;
-    ((graph_object *)self)->graph = wk_graph_new();
-    if (graph_of(self)) return self;
-    Py_DECREF(self);
-    return PyErr_NoMemory();
+PyObject *wk_py_own_graph(wk_graph *graph) {
+    PyObject *self = graph ? PyType_GenericAlloc(graph_type, 0) : PyErr_NoMemory();
+    if (self)
+        ((graph_object *)self)->graph = graph;
+    else
+        wk_graph_free(graph);
+    return self;
+}
+
+static PyObject *new_graph(PyTypeObject *Py_UNUSED(type), PyObject *Py_UNUSED(args),
+                           PyObject *Py_UNUSED(keywords)) {
+    return wk_py_own_graph(wk_graph_new());
 }
 
 static void free_graph(PyObject *self) {
@@ -68,14 +72,9 @@ static PyObject *shape(PyObject *self, PyObject *value) {
     return node ? wk_py_int_tuple(node->shape.sizes, node->shape.rank) : NULL;
 }
 
-static PyObject *output(PyObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"value", "strides", "into_input", NULL};
+static PyObject *output(PyObject *self, PyObject *args) {
     wk_graph_output added = {.input = -1};
-    PyObject *strides = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "i|Oi", names, &added.value, &strides, &added.input))
-        return NULL;
-    if (strides != Py_None && wk_py_read_ints(strides, added.layout.strides, WK_MAX_RANK) < 0) return NULL;
-    added.placement = added.input >= 0 ? WK_INTO_INPUT : strides != Py_None ? WK_GIVEN_LAYOUT : WK_ANY_LAYOUT;
+    if (!PyArg_ParseTuple(args, "i", &added.value)) return NULL;
     if (wk_graph_add_output(graph_of(self), &added) != WK_OK) return wk_py_raise(&graph_of(self)->error);
     Py_RETURN_NONE;
 }
@@ -108,32 +107,6 @@ static PyObject *inline_fragment(PyObject *self, PyObject *args) {
     return outputs;
 }
 
-static PyObject *freeze(PyObject *self, PyObject *flags) {
-    wk_graph *graph = graph_of(self);
-    if (PyBytes_Size(flags) != graph->input_count)
-        return PyErr_Format(PyExc_ValueError, "expected one byte for each input");
-    for (int i = 0; i < graph->input_count; i++)
-        if (PyBytes_AsString(flags)[i]) graph->nodes[graph->inputs[i]].promise = WK_FROZEN;
-    Py_RETURN_NONE;
-}
-
-static PyObject *reduce_precision(PyObject *self, PyObject *args) {
-    wk_graph *graph = graph_of(self);
-    const uint8_t *weights;
-    Py_ssize_t count;
-    uint8_t for_all;
-    if (!PyArg_ParseTuple(args, "y#b", &weights, &count, &for_all)) return NULL;
-    bool is_valid = count == graph->input_count && for_all < WK_PRECISION_COUNT;
-    for (int i = 0; i < count; i++) is_valid = is_valid && weights[i] < WK_PRECISION_COUNT;
-    if (!is_valid)
-        return PyErr_Format(PyExc_ValueError, "expected a precision for each input, and one for all");
-    uint8_t *scratch = wk_alloc((size_t)graph->node_count);
-    if (!scratch) return PyErr_NoMemory();
-    wk_reduce_precision(graph, weights, for_all, scratch);
-    wk_free(scratch);
-    Py_RETURN_NONE;
-}
-
 static PyObject *bytes(PyObject *self, PyObject *Py_UNUSED(args)) {
     return PyLong_FromSize_t(wk_arena_bytes(graph_of(self)->arena));
 }
@@ -152,10 +125,8 @@ int wk_py_add_graph(PyObject *module) {
         {"add", add, METH_VARARGS, NULL},
         {"dtype", dtype, METH_O, NULL},
         {"shape", shape, METH_O, NULL},
-        {"output", (PyCFunction)(void (*)(void))output, METH_VARARGS | METH_KEYWORDS, NULL},
+        {"output", output, METH_VARARGS, NULL},
         {"inline", inline_fragment, METH_VARARGS, NULL},
-        {"freeze", freeze, METH_O, NULL},
-        {"reduce_precision", reduce_precision, METH_VARARGS, NULL},
         {"bytes", bytes, METH_NOARGS, NULL},
         {"text", text, METH_NOARGS, NULL},
         {0},

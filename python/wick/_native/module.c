@@ -2,6 +2,8 @@
 #include "base/counters.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "compiler/cache.h"
+#include "function/symbolic.h"
 #include "native.h"
 #include "passes/passes.h"
 #include "runtime/pool.h"
@@ -82,10 +84,11 @@ static PyObject *override_settings(PyObject *Py_UNUSED(module), PyObject *args) 
     Py_RETURN_NONE;
 }
 
-static PyObject *clear_program_cache(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+static PyObject *clear_program_cache(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_ssize_t limit = 0;
+    if (!PyArg_ParseTuple(args, "|n", &limit)) return NULL;
     wk_trace_forget_programs();
-    wk_program_cache_clear();
-    Py_RETURN_NONE;
+    return PyLong_FromSize_t(wk_cache_reset((size_t)limit));
 }
 
 static PyObject *fail_allocation_after(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -118,6 +121,7 @@ static int add_tables(PyObject *module) {
     for (int i = 0; i < WK_DTYPE_COUNT; i++) dtypes[i] = wk_dtype_name((wk_dtype)i);
     if (add_names(module, "OPS", ops, WK_OP_COUNT) < 0 ||
         add_names(module, "DTYPES", dtypes, WK_DTYPE_COUNT) < 0 ||
+        add_names(module, "INSTRUCTIONS", wk_tape_names, WK_TAPE_COUNT) < 0 ||
         add_names(module, "PASSES", wk_pass_names, WK_PASS_COUNT) < 0)
         return -1;
     return PyModule_AddIntConstant(module, "MAX_RANK", WK_MAX_RANK);
@@ -129,7 +133,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"reset_counters", reset_counters, METH_NOARGS, NULL},
         {"supported_isas", supported_isas, METH_NOARGS, NULL},
         {"override_settings", override_settings, METH_VARARGS, NULL},
-        {"clear_program_cache", clear_program_cache, METH_NOARGS, NULL},
+        {"clear_program_cache", clear_program_cache, METH_VARARGS, NULL},
         {"fail_allocation_after", fail_allocation_after, METH_VARARGS, NULL},
         {"fail_new_allocations", fail_new_allocations, METH_O, NULL},
         {"pool_bytes_in_use", pool_bytes_in_use, METH_NOARGS, NULL},
@@ -139,10 +143,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wick._native", .m_size = -1,
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
-        add_tables,           wk_py_add_device,     wk_py_add_graph,    wk_py_add_signature,
-        wk_py_add_pack_cache, wk_py_add_executable, wk_py_add_variants, wk_py_add_plan,
-        wk_py_add_specialize, wk_py_add_spmd,       wk_py_add_profile,  wk_py_add_interrupts,
-        wk_py_add_guard,
+        add_tables,         wk_py_add_device, wk_py_add_graph,   wk_py_add_pack_cache, wk_py_add_host,
+        wk_py_add_function, wk_py_add_spmd,   wk_py_add_profile, wk_py_add_interrupts, wk_py_add_guard,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

@@ -19,6 +19,8 @@ void wk_py_raise_later(void);
 
 /* The graph inside a _native.Graph, which owns it; NULL with an exception for any other object. */
 wk_graph *wk_py_graph(PyObject *object);
+/* A _native.Graph that takes over the graph, also on failure. NULL stands for a lack of memory. */
+PyObject *wk_py_own_graph(wk_graph *graph);
 
 /* Reads a sequence of at most `capacity` ints. Returns their count, or -1 with an exception. */
 int wk_py_read_ints(PyObject *sequence, int64_t *values, int capacity);
@@ -34,12 +36,9 @@ static inline void wk_py_free_instance(PyObject *self) {
 /* Each adds one file's types and functions to the module; -1 with an exception on failure. */
 int wk_py_add_device(PyObject *module);
 int wk_py_add_graph(PyObject *module);
-int wk_py_add_signature(PyObject *module);
 int wk_py_add_pack_cache(PyObject *module);
-int wk_py_add_executable(PyObject *module);
-int wk_py_add_variants(PyObject *module);
-int wk_py_add_plan(PyObject *module);
-int wk_py_add_specialize(PyObject *module);
+int wk_py_add_host(PyObject *module);
+int wk_py_add_function(PyObject *module);
 int wk_py_add_profile(PyObject *module);
 int wk_py_add_interrupts(PyObject *module);
 int wk_py_add_guard(PyObject *module);

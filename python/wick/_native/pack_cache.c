@@ -1,6 +1,6 @@
 /* _native.PackCache: the packed forms of one frozen tensor, and the means to tell that it is unchanged.
  * _compile/watch.py says how writes come to show. */
-#include "signature.h"
+#include "host.h"
 
 #include "base/numbers.h"
 #include <string.h>
@@ -102,18 +102,14 @@ static bool has_same_layout(const wk_tensor *a, const wk_tensor *b) {
     return true;
 }
 
-int wk_pack_cache_for(PyObject *cache, PyObject *object, wk_argument *input) {
+int wk_pack_cache_for(PyObject *cache, PyObject *object, const wk_tensor *tensor, wk_argument *argument) {
     if (Py_TYPE(cache) != pack_cache_type)
         return PyErr_SetString(PyExc_TypeError, "expected a PackCache"), -1;
     pack_cache *self = (pack_cache *)cache;
-    if (self->tensor != object || self->check == CHANGED) return 0;
-    *input = (wk_argument){self->layout.data, &self->handle};
-    wk_tensor tensor;
-    if (!wk_is_tensor(object)) return 0;
-    if (!wk_tensor_peek(object, &tensor)) return -1;
-    if (!has_same_layout(&tensor, &self->layout)) return 0;
+    if (self->tensor != object || self->check == CHANGED || !has_same_layout(tensor, &self->layout)) return 0;
     int same = has_same_contents(self, object);
     if (same == 0) self->check = CHANGED;
+    if (same == 1) *argument = (wk_argument){self->layout.data, &self->handle};
     return same;
 }
 
@@ -172,7 +168,8 @@ static void pack_cache_dealloc(PyObject *object) {
 
 static PyObject *pack_cache_serves(PyObject *self, PyObject *object) {
     wk_argument input;
-    int serves = wk_pack_cache_for(self, object, &input);
+    wk_tensor tensor;
+    int serves = wk_tensor_peek(object, &tensor) ? wk_pack_cache_for(self, object, &tensor, &input) : -1;
     return serves < 0 ? NULL : PyBool_FromLong(serves);
 }
 

@@ -8,7 +8,7 @@ from wick._ops import rules  # noqa: F401  (fills the registry)
 from wick._ops.dtypes import TORCH_DTYPES, dtype_code
 from wick._ops.faults import describe_fault
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
-from wick._ops.lowering import lower
+from wick._ops.lowering import lower, splice
 from wick._ops.registry import has_rule
 from wick._ops.rules.structural.views import KEEP_STORAGE
 
@@ -27,4 +27,5 @@ __all__ = [
     "dtype_code",
     "has_rule",
     "lower",
+    "splice",
 ]

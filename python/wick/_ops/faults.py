@@ -1,28 +1,22 @@
-"""The errors that a program can meet while it runs. A `require` node's tag is an index into this table."""
+"""The errors that a program can meet while it runs. src/function/faults.c keeps their texts."""
 
-import threading
+import builtins
+import functools
 
-_faults: list[tuple[type[Exception], str]] = []
-_tags: dict[tuple[type[Exception], str], int] = {}
-_lock = threading.Lock()
+from wick import _native
+from wick._ops.symbols import smaller, word_of
+
+_tag_of = functools.cache(_native.fault_tag)
 
 
-def fault_tag(kind: type[Exception], message: str) -> int:
-    """The tag of an error whose message has `{}` where the offending value goes.
-
-    Equal errors share a tag, so that equal graphs share a program.
-    """
-    fault = (kind, message)
-    with _lock:
-        if fault not in _tags:
-            _tags[fault] = len(_faults)
-            _faults.append(fault)
-        return _tags[fault]
+def fault_tag(kind: type[Exception], message: str, is_real: bool, size: int) -> int:
+    """The tag for a `require` node. Equal errors share one, so that equal graphs share a program."""
+    tag: int = _tag_of(kind.__name__, message, is_real)
+    return tag + int(_native.FAULT_TEXTS) * smaller(size, (2**63 - 1) // _native.FAULT_TEXTS - 1)  # type: ignore[no-any-return]
 
 
 def describe_fault(tag: int, value: float) -> Exception:
-    """What eager PyTorch would have raised where the `require` with this tag failed on `value`."""
-    if not 0 <= tag < len(_faults):
-        return RuntimeError(f"a compiled program met the invalid value {value}")
-    kind, message = _faults[tag]
-    return kind(message.format(value))
+    """What eager PyTorch would have raised where the `require` with this tag failed on that element."""
+    kind, message = _native.describe_fault(tag, word_of(value))
+    error: Exception = getattr(builtins, kind)(message)
+    return error

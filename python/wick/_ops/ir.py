@@ -11,6 +11,7 @@ import torch
 
 from wick._ops.dtypes import accumulator_dtype, compute_dtype
 from wick._ops.faults import fault_tag
+from wick._ops.symbols import same
 from wick._ops.values import Fragment, Number, Operand, Shape, Value, code, constant, need, node, row_major
 
 
@@ -59,9 +60,10 @@ def promote(x: Value | Number, dtype: torch.dtype) -> Value:
     return x.to(dtype).to(compute_dtype(dtype))
 
 
-def require(x: Value, ok: Value, kind: type[Exception], message: str) -> Value:
-    """`x`; the run fails where `ok` is false. The message gets the op's name, and x's element at `{}`."""
-    tag = fault_tag(kind, f"{Fragment.current().op_name}: {message}")
+def require(x: Value, ok: Value, kind: type[Exception], message: str, size: int = 0) -> Value:
+    """`x`; the run fails where `ok` is false. The message gets the op's name, x's element at `{}`, and the
+    size at `{size}`."""
+    tag = fault_tag(kind, f"{Fragment.current().op_name}: {message}", x.is_float, size)
     return node("require", x, ok, attributes=(tag,))
 
 
@@ -105,9 +107,9 @@ def view(x: Value, shape: Sequence[int], strides: Sequence[int], offset: int = 0
     """The strides and offset count x's elements in row-major order."""
     if 0 in shape:
         return zeros(x.dtype, shape)
-    if tuple(shape) == x.shape and tuple(strides) == row_major(shape) and offset == 0:
+    if len(shape) == x.rank and same((offset, *shape, *strides), (0, *x.shape, *row_major(shape))):
         return x
-    return node("view", x, attributes=(offset, *shape, *strides))
+    return Value(node("view", x, attributes=(offset, *shape, *strides)).id, x.dtype, tuple(shape))
 
 
 def update(base: Value, source: Value, strides: Sequence[int], offset: int = 0) -> Value:

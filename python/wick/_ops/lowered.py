@@ -60,6 +60,7 @@ class Lowered:
     """
 
     fragment: _native.Graph
+    outputs: tuple[int, ...]  # its nodes
     inputs: tuple[Input, ...]
     variable_leaves: frozenset[int]
     result: Result

@@ -2,17 +2,30 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from wick import _native
 from wick._ops import ir
 from wick._ops.dtypes import dtype_code
 from wick._ops.lowered import Argument, Fresh, Input, Lowered, Result, TensorMeta
 from wick._ops.memo import Memo, key_of
-from wick._ops.probes import Arguments, full_size, is_sequence, leaves, map_tree, restride, unfilled
+from wick._ops.probes import (
+    Arguments,
+    as_traced,
+    full_size,
+    has_symbols,
+    is_sequence,
+    leaves,
+    map_tree,
+    restride,
+    unfilled,
+)
 from wick._ops.registry import Rule, base_name, functional_form, is_in_place, parameters, rule_for
+from wick._ops.symbols import Graph, Symbol, SymbolicGraph, hints, is_symbolic
 from wick._ops.values import Fragment, Number, Unsupported, Value, need
 from wick._torch_private import OpOverload, plain_dispatch
 
@@ -50,11 +63,47 @@ def lower(
     return _memo.get(key, attempt)
 
 
+def splice(
+    graph: Graph,
+    supply: Callable[[Input], int],
+    op: OpOverload,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    **options: Any,
+) -> tuple[Lowered, tuple[int, ...]] | None:
+    """Adds the call to a graph, in which `supply` gives its inputs, and also returns its outputs there.
+
+    The arguments may hold that graph's symbols. `options` are those of `lower`.
+    """
+    if isinstance(graph, SymbolicGraph):
+        if any(map(has_symbols, leaves([*args, *kwargs.values()]))):
+            fragment = Fragment(base_name(op), options["variable_scalars"], graph, supply)
+            try:
+                direct = _lower_into(fragment, op, args, kwargs, options.get("known"))
+            except Unsupported:
+                return None
+            return direct, direct.outputs
+        args, kwargs = (
+            map_tree(as_traced, args),
+            {name: map_tree(as_traced, item) for name, item in kwargs.items()},
+        )
+    lowered = lower(op, args, kwargs, **options)
+    return lowered and (lowered, graph.inline(lowered.fragment, [*map(supply, lowered.inputs)]))
+
+
 def lower_or_explain(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], variable_scalars: bool, known: Any = None
 ) -> Lowered:
     """As `lower`, but forgetful, and it raises `Unsupported` with the reason."""
-    fragment = Fragment(base_name(op), variable_scalars)
+    lowered = _lower_into(Fragment(base_name(op), variable_scalars, _native.Graph()), op, args, kwargs, known)
+    for node in lowered.outputs:
+        lowered.fragment.output(node)
+    return lowered
+
+
+def _lower_into(
+    fragment: Fragment, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], known: Any
+) -> Lowered:
     with plain_dispatch(), fragment.as_current():
         arguments, numbers = _bind(op, args, kwargs)
         functional = functional_form(op) if rule_for(op) is None else None
@@ -88,9 +137,9 @@ def _bind(
         leaf += 1
         if isinstance(item, TensorMeta):
             return Value.argument(leaf, item)
-        if not (data[name] and isinstance(item, (int, float))):
+        if not (data[name] and isinstance(item, (int, float, Symbol))):
             return None if name in _IGNORED else item
-        if not (is_given and fragment.variable_scalars):
+        if not (is_given and fragment.variable_scalars) or isinstance(item, Symbol):
             return Number(item)
         fragment.variable_leaves.add(leaf)
         return numbers.setdefault(leaf, Number(item, leaf))
@@ -99,7 +148,7 @@ def _bind(
     for p in parameters(op):
         if p.name not in bound:
             bound[p.name] = map_tree(functools.partial(wrap, p.name, False), p.default)
-        if p.type == "List[int]" and isinstance(bound[p.name], int):
+        if p.type == "List[int]" and isinstance(bound[p.name], (int, Symbol)):
             bound[p.name] = [bound[p.name]]
     need(bound.get("layout") in (None, torch.strided), "a strided layout")
     return {name: bound[name] for name in data}, numbers
@@ -121,8 +170,8 @@ def _apply(op: OpOverload, rule: Rule, arguments: Arguments, known: Any) -> Any:
             need(rule.takes_number_for_tensor(position), f"a tensor as `{p.name}`")
     if rule.probe is None:
         return _invoke(rule, arguments, None)
-    trusted = known is not None and rule.probe in (full_size, unfilled)
-    eager = known if trusted else rule.probe(op, arguments)
+    is_exact = rule.probe in (full_size, unfilled)
+    eager = known if known is not None and is_exact else rule.probe(op, arguments)
     metas = [meta for meta in leaves(eager) if isinstance(meta, TensorMeta)]
     need(all(dtype_code(meta.dtype) is not None for meta in metas), "results of the IR's dtypes")
     results = _invoke(rule, arguments, eager)
@@ -132,30 +181,43 @@ def _apply(op: OpOverload, rule: Rule, arguments: Arguments, known: Any) -> Any:
         target = next(iter(arguments.values()))
         ir.write(target, results)
         return target
-    return _conform(results, eager, known)
+    return _conform(results, eager, known, is_exact)
 
 
 def _invoke(rule: Rule, arguments: Arguments, eager: Any) -> Any:
     code = rule.function.__code__
     wanted = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    if "eager" in wanted:  # The rule may read sizes there, which are those of this call alone.
+        need(not any(map(has_symbols, leaves(list(arguments.values())))), "known sizes")
     context = {name: eager if name == "eager" else next(leaves(eager)).dtype for name in wanted}
     takes_all = code.co_flags & inspect.CO_VARARGS
     return rule.function(*list(arguments.values())[: None if takes_all else code.co_argcount], **context)
 
 
-def _conform(results: Any, eager: Any, known: Any) -> Any:
+def _conform(results: Any, eager: Any, known: Any, is_exact: bool) -> Any:
     if is_sequence(eager):
         need(len(results) == len(eager), "as many results as eager's")
-        hints = known if is_sequence(known) and len(known) == len(eager) else [None] * len(eager)
-        conformed = [_conform(*each) for each in zip(results, eager, hints, strict=True)]
+        parts = known if is_sequence(known) and len(known) == len(eager) else [None] * len(eager)
+        conformed = [_conform(*each, is_exact) for each in zip(results, eager, parts, strict=True)]
         return conformed if isinstance(eager, list) else tuple(conformed)
     if eager is None or results is None:
         return None
-    sizes, eager_sizes = ([min(size, 2) for size in shape] for shape in (results.shape, eager.shape))
-    need(sizes == eager_sizes, f"a result like eager's {eager.shape}, not {results.shape}")
-    value = Fragment.current().value(results.to(eager.dtype).id)
-    is_known = isinstance(known, TensorMeta) and known.shape == value.shape
-    value.strides = known.strides if is_known else restride(eager, value.shape)
+    shape = results.shape
+    is_alike = len(shape) == len(eager.shape) and all(
+        size > 1 if like > 1 else size == like for size, like in zip(shape, eager.shape, strict=True)
+    )
+    if not is_alike or (is_exact and hints(shape) != eager.shape):
+        raise Unsupported(f"needs a result like eager's {eager.shape}, not {shape}")
+    value = Value(results.to(eager.dtype).id, eager.dtype, shape)
+    if isinstance(known, TensorMeta) and known.shape == shape:
+        value.strides = known.strides
+    elif has_symbols(eager):
+        value.strides = eager.strides
+    else:
+        value.strides = restride(eager, shape)
+        if is_exact and is_symbolic(shape):
+            span = 1 + sum((size - 1) * step for size, step in zip(*eager[1:], strict=True))
+            need(span == math.prod(eager.shape) and hints(value.strides) == eager.strides, "a dense result")
     return value
 
 
@@ -195,10 +257,9 @@ def _finish(fragment: Fragment, results: Any, numbers: Mapping[int, Number]) -> 
 
     result = map_tree(describe, results)
     writes = tuple((leaf, output(value)) for leaf, value in fragment.writes.items())
-    for node in outputs:
-        fragment.graph.output(node)
     limits = {leaf: numbers[leaf].limits() for leaf in fragment.variable_leaves}
     inputs = tuple(Input(source.leaf, source.dtype, limits.get(source.leaf)) for source in fragment.inputs)
     # A number that no input carries has nowhere to state its limits, and eager may yet check it.
     variable = frozenset(fragment.variable_leaves & {source.leaf for source in inputs})
-    return Lowered(fragment.graph, inputs, variable, result, writes, fragment.random_count)
+    graph = fragment.graph.example if isinstance(fragment.graph, SymbolicGraph) else fragment.graph
+    return Lowered(graph, tuple(outputs), inputs, variable, result, writes, fragment.random_count)

@@ -1,11 +1,11 @@
-"""Lowering an op inside another's rule, by copying its remembered fragment."""
+"""Lowering an op inside another's rule, by copying its remembered fragment where it has one."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wick._ops import ir
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input
-from wick._ops.lowering import lower
+from wick._ops.lowering import splice
 from wick._ops.probes import leaves, map_tree
 from wick._ops.values import Fragment, Number, Unsupported, Value
 from wick._torch_private import OpOverload
@@ -27,14 +27,28 @@ def inline(
     fragment = Fragment.current()
     operands = list(leaves([*args, *kwargs.values()]))
     described = {name: map_tree(_describe, item) for name, item in kwargs.items()}
-    lowered = lower(op, map_tree(_describe, args), described, variable_scalars=fragment.variable_scalars)
-    if lowered is None:
+
+    def supply(source: Input) -> int:
+        with fragment.as_current():
+            return _supply(source, operands).id
+
+    spliced = splice(
+        fragment.graph,
+        supply,
+        op,
+        map_tree(_describe, args),
+        described,
+        variable_scalars=fragment.variable_scalars,
+    )
+    if spliced is None:
         raise Unsupported(f"needs {op.name()}")
+    lowered, outputs = spliced
     for leaf, operand in enumerate(operands):
         if isinstance(operand, Number) and leaf not in lowered.variable_leaves:
-            operand.fixed()
-    inputs = [_supply(source, operands).id for source in lowered.inputs]
-    outputs = fragment.graph.inline(lowered.fragment, inputs)
+            operand.size()
+    for source in lowered.inputs:
+        if source.limits and isinstance(operands[source.leaf], Number):
+            operands[source.leaf].within(*source.limits)
     fragment.random_count += lowered.random_count
 
     def value_of(result: Any) -> Any:
@@ -51,7 +65,9 @@ def inline(
 def _describe(item: Any) -> Any:
     if isinstance(item, Value):
         return item.meta
-    return item.example if isinstance(item, Number) else item
+    if not isinstance(item, Number):
+        return item
+    return item.example if item.symbol is None else item.symbol
 
 
 def _supply(source: Input, operands: Sequence[Any]) -> Value:
@@ -62,5 +78,4 @@ def _supply(source: Input, operands: Sequence[Any]) -> Value:
     operand = operands[source.leaf]
     if isinstance(operand, Value):
         return operand
-    number = operand if isinstance(operand, Number) else Number(operand)
-    return (number.within(*source.limits) if source.limits else number).to(source.dtype)
+    return (operand if isinstance(operand, Number) else Number(operand)).to(source.dtype)

@@ -5,18 +5,24 @@ nothing. To make it cheap, most ops get miniatures: sizes 0 and 1 stay, and the 
 order. Equal sizes stay equal, so the miniature broadcasts, or fails to, as the call does, and its results are
 laid out alike. The true shapes come from the rule. Calls that differ in a length mostly have the same
 miniature, so eager's answers are remembered.
+
+With symbols, a probe guards which sizes are 0 or 1, and the order and density of the strides. It also guards
+that equal sizes stay equal, and their order, unless eager answers alike without that. Other relations between
+sizes are for the rule to check, or have been checked by the trace that the symbols come from.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from wick._ops.lowered import Argument, Fresh, TensorMeta
 from wick._ops.memo import Memo, key_of
+from wick._ops.symbols import hint, hints, is_symbolic, pinned
 from wick._ops.values import Number, Shape, Unsupported, Value, row_major
 from wick._torch_private import OpOverload
 
@@ -55,11 +61,28 @@ def meta_of(result: Any) -> Any:
     return result
 
 
-@functools.lru_cache(maxsize=256)
+def has_symbols(leaf: Any) -> bool:
+    if isinstance(leaf, Value | TensorMeta):
+        return is_symbolic((*leaf.shape, *(leaf.strides or ())))
+    return is_symbolic([leaf.symbol if isinstance(leaf, Number) else leaf])
+
+
+def as_traced(leaf: Any) -> Any:
+    """With this call's values for the symbols, and no guard."""
+    if isinstance(leaf, TensorMeta):
+        return TensorMeta(leaf.dtype, hints(leaf.shape), hints(leaf.strides))
+    return hint(leaf)
+
+
 def restride(like: TensorMeta, shape: Shape) -> Shape:
     """Strides for `shape` with the order, ties, zeros and gaps that those of `like` have."""
-    if like.shape == shape:
-        return like.strides
+    if is_symbolic((*like.shape, *like.strides, *shape)):
+        return _restride.__wrapped__(like, shape)
+    return like.strides if like.shape == shape else _restride(as_traced(like), hints(shape))
+
+
+@functools.lru_cache(maxsize=256)
+def _restride(like: TensorMeta, shape: Shape) -> Shape:
     strides = [0] * len(shape)
     last, like_last, extent, like_extent = 0, 0, 1, 1
     for dim in sorted(range(len(shape)), key=lambda d: (like.strides[d], like.shape[d])):
@@ -83,10 +106,14 @@ def _dummy(meta: TensorMeta, integer: int | None) -> torch.Tensor:
 
 def _run(op: OpOverload, arguments: Arguments, resize: Callable[[Shape], Shape], integer: int | None) -> Any:
     def describe(leaf: Any) -> Any:
-        if isinstance(leaf, Value):
-            shape = resize(leaf.shape)
-            return TensorMeta(leaf.dtype, shape, restride(leaf.meta, shape))
-        return leaf.example if isinstance(leaf, Number) else leaf
+        if not isinstance(leaf, Value):
+            return leaf.example if isinstance(leaf, Number) else hint(leaf)
+        meta, shape = leaf.meta, resize(leaf.shape)
+        for size in meta.shape:
+            if not size > 1:
+                pinned(size)
+        strides = restride(meta, shape)
+        return TensorMeta(leaf.dtype, shape, hints(meta.strides) if shape == hints(meta.shape) else strides)
 
     def realise(leaf: Any) -> Any:
         return _dummy(leaf, integer) if isinstance(leaf, TensorMeta) else leaf
@@ -104,6 +131,17 @@ def _run(op: OpOverload, arguments: Arguments, resize: Callable[[Shape], Shape],
     return _answers.get((op, key_of(described), integer, torch.get_default_dtype()), ask)
 
 
+def _name(size: Any) -> object:
+    """Tells sizes apart without a guard."""
+    return (size.register,) if is_symbolic([size]) else hint(size)
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    if not isinstance(first, TensorMeta):
+        return first is second is None
+    return bool(first.dtype == second.dtype and restride(second, first.shape) == first.strides)
+
+
 def miniature(*sizes: str, keeps: Sequence[int] = (), integer: int = 0, **overrides: Any) -> Probe:
     """A probe on miniatures.
 
@@ -115,28 +153,48 @@ def miniature(*sizes: str, keeps: Sequence[int] = (), integer: int = 0, **overri
         named = [name for name in sizes if arguments.get(name) is not None]
         shapes = [leaf.shape for leaf in leaves(list(arguments.values())) if isinstance(leaf, Value)]
         shapes += [arguments[name] for name in named]
-        kept = {shape[dim] for shape in shapes for dim in keeps if -len(shape) <= dim < len(shape)}
-        large = sorted({size for shape in shapes for size in shape if size > 1} - kept)
-        small = dict(zip(large, (size for size in itertools.count(2) if size not in kept), strict=False))
+        kept = {
+            _name(shape[dim]): hint(shape[dim])
+            for shape in shapes
+            for dim in keeps
+            if -len(shape) <= dim < len(shape)
+        }
+        large = {_name(size): size for shape in shapes for size in shape if size > 1}
+        ordered = sorted((size for name, size in large.items() if name not in kept), key=hint)
 
-        def resize(shape: Shape) -> Shape:
-            return tuple(map(small.get, shape, shape))
+        def ask(groups: Iterable[Iterable[int]]) -> Any:
+            free = (size for size in itertools.count(2) if size not in kept.values())
+            small = {_name(size): new for group, new in zip(groups, free, strict=False) for size in group}
 
-        changed = {name: resize(arguments[name]) for name in named}
-        changed |= {name: value for name, value in overrides.items() if name in arguments}
-        return _run(op, {**arguments, **changed}, resize, integer)
+            def resize(shape: Shape) -> Shape:
+                return tuple(small.get(_name(size), hint(size)) for size in shape)
+
+            changed = {name: resize(arguments[name]) for name in named}
+            changed |= {name: value for name, value in overrides.items() if name in arguments}
+            return _run(op, {**arguments, **changed}, resize, integer)
+
+        if not is_symbolic(ordered):
+            return ask(zip(ordered))
+        by_value = [[*group] for _, group in itertools.groupby(ordered, hint)]
+        for groups in ([[size] for size in ordered], by_value):
+            with suppress(Unsupported):
+                answer, other = ask(groups), ask(reversed(groups))
+                is_alike = all(map(_are_alike, leaves(answer), leaves(other)))
+                if is_alike and all(size == group[0] for group in groups for size in group[1:]):
+                    return answer
+        return ask(group for _, group in itertools.groupby(sorted(ordered)))
 
     return probe
 
 
 def full_size(op: OpOverload, arguments: Arguments) -> Any:
     """For ops whose validity depends on arithmetic between sizes. Costs one eager call."""
-    return _run(op, arguments, tuple, integer=0)
+    return _run(op, arguments, hints, integer=0)
 
 
 def unfilled(op: OpOverload, arguments: Arguments) -> Any:
     """For ops that read no element, such as views."""
-    return _run(op, arguments, tuple, integer=None)
+    return _run(op, arguments, hints, integer=None)
 
 
 def contiguous_meta(dtype: torch.dtype, shape: Sequence[int]) -> TensorMeta:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from wick import _native
 from wick._ops.dtypes import TORCH_DTYPES, compute_dtype, dtype_code
 from wick._ops.lowered import Input, TensorMeta
+from wick._ops.symbols import Graph, Symbol, hint, is_symbolic, pinned, real, word_of
 
 Shape = tuple[int, ...]
 
@@ -45,12 +45,18 @@ def code(dtype: torch.dtype) -> int:
 
 
 class Fragment:
-    """The graph of one call, and what a front end must know about it."""
+    """The graph of one call, and what a front end must know about it.
 
-    def __init__(self, op_name: str, variable_scalars: bool) -> None:
+    A call with symbols has no graph of its own. It adds to its caller's, and `supply` gives its inputs there.
+    """
+
+    def __init__(
+        self, op_name: str, variable_scalars: bool, graph: Graph, supply: Callable[[Input], int] | None = None
+    ) -> None:
         self.op_name = op_name
         self.variable_scalars = variable_scalars
-        self.graph = _native.Graph()
+        self.graph = graph
+        self._supply = supply
         self.inputs: dict[Input, int] = {}
         self.variable_leaves: set[int] = set()
         self.writes: dict[int, Value] = {}
@@ -78,7 +84,11 @@ class Fragment:
 
     def input(self, source: Input, shape: Shape = ()) -> int:
         if source not in self.inputs:
-            self.inputs[source] = self.add("input", (), (code(source.dtype), *shape, *row_major(shape)))
+            self.inputs[source] = (
+                self._supply(source)
+                if self._supply
+                else self.add("input", (), (code(source.dtype), *shape, *row_major(shape)))
+            )
         return self.inputs[source]
 
     def value(self, node: int) -> Value:
@@ -93,10 +103,10 @@ def node(op: str, *operands: Value, attributes: Sequence[int] = ()) -> Value:
 
 def constant(number: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> Value:
     """One value everywhere. It must be exact in `dtype`, unless that is float32."""
-    if dtype == torch.float32:
-        number = ctypes.c_float(number).value
-    bits = struct.unpack("q", struct.pack("d", number))[0] if dtype.is_floating_point else int(number)
-    return node("constant", attributes=(code(dtype), bits, *shape))
+    word: Any = real(number, dtype == torch.float32) if dtype.is_floating_point else math.trunc(number)
+    return node(
+        "constant", attributes=(code(dtype), word if is_symbolic([word]) else word_of(hint(word)), *shape)
+    )
 
 
 class Value:
@@ -229,12 +239,15 @@ class Number:
     """A Python number among a call's arguments.
 
     With variable scalars it reaches the program as an input. A rule that looks at it must do so through
-    `fixed`, `equals` or `within`, which record what the fragment then assumes.
+    `fixed`, `size`, `equals` or `within`, which record what the fragment then assumes.
     """
 
-    __slots__ = ("_leaf", "_limits", "_number")
+    __slots__ = ("_leaf", "_limits", "_number", "symbol")
 
-    def __init__(self, number: float, leaf: int | None = None) -> None:
+    def __init__(self, number: float | Symbol, leaf: int | None = None) -> None:
+        self.symbol: Any = number if is_symbolic([number]) else None
+        number = hint(number)
+        assert not isinstance(number, Symbol)
         need(isinstance(number, float) or -(2**63) <= number < 2**63, "an integer that fits int64")
         self._number = number
         self._leaf = leaf
@@ -247,9 +260,14 @@ class Number:
 
     def fixed(self) -> float:
         """The number; the fragment now serves no other."""
+        number: float = pinned(self.size())
+        return number
+
+    def size(self) -> Any:
+        """The number, for a use that shapes the graph. It stays a symbol if it is one."""
         if self._leaf is not None:
             Fragment.current().variable_leaves.discard(self._leaf)
-        return self._number
+        return self._number if self.symbol is None else self.symbol
 
     def equals(self, special: float) -> bool:
         """Whether to specialise. The general path must give the same bits, as it may meet `special` later."""
@@ -259,7 +277,7 @@ class Number:
         """Narrows the numbers that the fragment serves. If this call's is outside, it serves only that."""
         if self._limits is not None:
             low, high = max(low, self._limits[0]), min(high, self._limits[1])
-        if low <= self._number <= high:
+        if low <= (self._number if self.symbol is None else self.symbol) <= high:
             self._limits = (low, high)
         else:
             self.fixed()
@@ -274,7 +292,7 @@ class Number:
         else:
             carrier = torch.float64 if isinstance(self._number, float) else torch.int64
         if self._leaf is None:
-            return constant(bool(self._number) if dtype == torch.bool else self._number, carrier).to(dtype)
+            return constant(bool(self.size()) if dtype == torch.bool else self.size(), carrier).to(dtype)
         fragment = Fragment.current()
         return fragment.value(fragment.input(Input(self._leaf, carrier))).to(dtype)
 

@@ -4,6 +4,7 @@
 #define WK_TESTS_API_CALLS_H
 
 #include "check.h"
+#include "compiler/cache.h"
 #include "runtime/step.h"
 #include "typed_array.h"
 #include <inttypes.h>
@@ -219,7 +220,7 @@ static inline bool call_the_api(const uint8_t *bytes, size_t count) {
     if (runs) run_both(programs, has_fixed_bits(self.graph));
     for (int p = 0; p < 2; p++) wk_program_free(programs[p]);
     wk_graph_free(self.graph);
-    wk_program_cache_clear();
+    wk_cache_reset(0);
     return runs;
 }
 

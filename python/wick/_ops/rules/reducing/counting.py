@@ -25,8 +25,8 @@ def _running_total(x: Value) -> Value:
 def _places_in_source(mask: Value, count: int) -> Value:
     """For each true element, how many come before it."""
     taken = ir.reshape(_running_total(mask), mask.shape)
-    message = f"the mask asks for element {{}} of a source that has {count}"
-    return ir.require(taken, taken <= count, RuntimeError, message) - 1
+    message = "the mask asks for element {} of a source that has {size}"
+    return ir.require(taken, taken <= count, RuntimeError, message, count) - 1
 
 
 @lowers("masked_scatter")
@@ -60,7 +60,7 @@ def repeated_positions(repeats: Value, length: int | None) -> Value:
     ends = _running_total(ir.require(repeats, repeats >= 0, RuntimeError, "repeats can not be negative: {}"))
     is_valid = (ir.iota(ends.count) < ends.count - 1) | ends.eq(length)
     ends = ir.require(
-        ends, is_valid, RuntimeError, f"output_size is {length}, but the repeats add up to {{}}"
+        ends, is_valid, RuntimeError, "output_size is {size}, but the repeats add up to {}", length
     )
     return _run_numbers(ends, length).to(repeats.dtype)
 

@@ -12,6 +12,7 @@ from wick._ops import ir
 from wick._ops.probes import full_size
 from wick._ops.registry import aten, lowers
 from wick._ops.rules.spatial.convolution_forms import Geometry, convolve, input_gradient, weight_gradient
+from wick._ops.symbols import pinned
 from wick._ops.values import Shape, Value, need, row_major
 
 
@@ -44,7 +45,7 @@ def _output_shape(x: Value, weight: Value, geometry: Geometry, transposed: bool,
             for size, taps, stride, padding, gap, more in axes
         )
     need(weight.shape[0] % geometry.groups == 0 and x.shape[1] == inputs, "matching channels")
-    need(min(sizes) > 0, "a kernel that fits")
+    need(all(size > 0 for size in sizes), "a kernel that fits")
     return (x.shape[0], outputs, *sizes)
 
 
@@ -92,6 +93,8 @@ def _is_channels_last(x: Value, weight: Value, geometry: Geometry, transposed: b
     # Here the layout depends on which of its kernels eager takes.
     lists = {name: each[2 - x.rank :] for name, each in zip(Geometry._fields[:3], geometry[:3], strict=True)}
     rest = {"transposed": transposed, "output_padding": extra[2 - x.rank :], "groups": geometry.groups}
+    for size in (*x.shape, *weight.shape):
+        pinned(size)
     result = full_size(aten("convolution"), {"input": x, "weight": weight, "bias": None, **lists, **rest})
     return bool(result.strides[1] == 1 and result.strides[-1] == result.shape[1])
 

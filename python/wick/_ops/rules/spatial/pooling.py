@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from wick._ops import ir
-from wick._ops.lowered import TensorMeta
 from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
 from wick._ops.rules.reducing.sorting import take_along
 from wick._ops.rules.spatial import windows
+from wick._ops.symbols import smaller
 from wick._ops.values import Shape, Value, constant, need, node, row_major
 
 
@@ -62,14 +62,26 @@ class Adaptive(NamedTuple):
 Axes = Sequence[Fixed | Adaptive]
 
 
-def _fixed(rank: int, large: Shape, small: Shape, *lists: Sequence[int]) -> Axes:
+def _fixed(rank: int, shape: Shape, rounds_up: bool, *lists: Sequence[int]) -> Axes:
     """From the kernel, stride, padding and dilation, each of which may be one number for all dimensions."""
     kernel, stride, *rest = lists
     full = [list(each) * (rank // len(each)) for each in (kernel, stride or kernel, *rest)]
-    return [Fixed(*each) for each in zip(large[-rank:], small[-rank:], *full, strict=True)]
+    return [
+        _counted(Fixed(size, 0, *each), rounds_up) for size, *each in zip(shape[-rank:], *full, strict=True)
+    ]
 
 
-def _adaptive(rank: int, large: Shape, small: Shape) -> Axes:
+def _counted(axis: Fixed, rounds_up: bool) -> Fixed:
+    """A last window that sticks out counts if it starts before the padding."""
+    room = axis.size + 2 * axis.padding - axis.dilation * (axis.kernel - 1) - 1
+    if not rounds_up:
+        return axis._replace(parts=room // axis.stride + 1)
+    return axis._replace(
+        parts=smaller(-(-room // axis.stride), (axis.size + axis.padding - 1) // axis.stride) + 1
+    )
+
+
+def _adaptive(rank: int, large: Shape, small: Sequence[int]) -> Axes:
     need(0 not in (*large[-rank:], *small[-rank:]), "pixels")
     return [
         Adaptive(size, count) if size % count else Fixed(size, count, size // count, size // count)
@@ -188,35 +200,35 @@ def _register_fractional(rank: int) -> None:
 
 
 def _register(rank: int) -> None:
-    probe = miniature(keeps=range(-rank, 0))  # so that its results have their true sizes
+    probe = miniature(keeps=range(-rank, 0))  # the windows must fit
 
     @lowers(f"max_pool{rank}d_with_indices", probe=probe)
-    def max_pool(x: Value, *options: Any, eager: Sequence[TensorMeta]) -> tuple[Value, Value]:
-        return _maxima(x, _fixed(rank, x.shape, eager[0].shape, *options[:4]))
+    def max_pool(x: Value, *options: Any) -> tuple[Value, Value]:
+        return _maxima(x, _fixed(rank, x.shape, options[4], *options[:4]))
 
     @lowers(f"max_pool{rank}d_with_indices_backward", probe=probe)
     def max_pool_backward(grad: Value, x: Value, *options: Any) -> Value:
-        return _maxima_backward(grad, x, options[-1], _fixed(rank, x.shape, grad.shape, *options[:4]))
+        return _maxima_backward(grad, x, options[-1], _fixed(rank, x.shape, options[4], *options[:4]))
 
     @lowers(f"avg_pool{rank}d", probe=probe)
-    def avg_pool(x: Value, *options: Any, eager: TensorMeta) -> Value:
-        return _means(x, _fixed(rank, x.shape, eager.shape, *options[:3]), *options[-2:])
+    def avg_pool(x: Value, *options: Any) -> Value:
+        return _means(x, _fixed(rank, x.shape, options[3], *options[:3]), *options[-2:])
 
     @lowers(f"avg_pool{rank}d_backward", probe=probe)
     def avg_pool_backward(grad: Value, x: Value, *options: Any) -> Value:
-        return _means_backward(grad, _fixed(rank, x.shape, grad.shape, *options[:3]), *options[-2:])
+        return _means_backward(grad, _fixed(rank, x.shape, options[3], *options[:3]), *options[-2:])
 
     @lowers(f"adaptive_max_pool{rank}d", probe=probe)
-    def adaptive_max_pool(x: Value, *, eager: Sequence[TensorMeta]) -> tuple[Value, Value]:
-        return _maxima(x, _adaptive(rank, x.shape, eager[0].shape))
+    def adaptive_max_pool(x: Value, sizes: list[int]) -> tuple[Value, Value]:
+        return _maxima(x, _adaptive(rank, x.shape, sizes))
 
     @lowers(f"adaptive_max_pool{rank}d_backward", probe=probe)
     def adaptive_max_pool_backward(grad: Value, x: Value, index: Value) -> Value:
         return _maxima_backward(grad, x, index, _adaptive(rank, x.shape, grad.shape))
 
     @lowers(f"_adaptive_avg_pool{rank}d", probe=probe)
-    def adaptive_avg_pool(x: Value, *, eager: TensorMeta) -> Value:
-        return _means(x, _adaptive(rank, x.shape, eager.shape))
+    def adaptive_avg_pool(x: Value, sizes: list[int]) -> Value:
+        return _means(x, _adaptive(rank, x.shape, sizes))
 
     @lowers(f"_adaptive_avg_pool{rank}d_backward", probe=probe)
     def adaptive_avg_pool_backward(grad: Value, x: Value) -> Value:

@@ -17,8 +17,8 @@ _SUM, _MEAN, _MAX = range(3)
 
 def _checked_rows(index: Value, rows: int) -> Value:
     index = index.to(torch.int64)
-    message = f"the index {{}} is not in the valid range [0, {rows})"
-    return ir.require(index, (index >= 0) & (index < rows), RuntimeError, message)
+    message = "the index {} is not in the valid range [0, {size})"
+    return ir.require(index, (index >= 0) & (index < rows), RuntimeError, message, rows)
 
 
 def _bounds(offsets: Value, count: int, includes_last: bool) -> Value:
@@ -26,8 +26,8 @@ def _bounds(offsets: Value, count: int, includes_last: bool) -> Value:
     offsets, end = offsets.to(torch.int64), constant(count, torch.int64, (1,))
     following = ir.concatenate([ir.narrow(offsets, 0, 1, offsets.count - 1), end], 0)
     is_valid = (offsets <= following) & ((ir.iota(offsets.count) > 0) | offsets.eq(0))
-    message = f"offsets must start at 0 and rise to at most the input's length {count}, but one is {{}}"
-    offsets = ir.require(offsets, is_valid, RuntimeError, message)
+    message = "offsets must start at 0 and rise to at most the input's length {size}, but one is {}"
+    offsets = ir.require(offsets, is_valid, RuntimeError, message, count)
     return offsets if includes_last else ir.concatenate([offsets, end], 0)
 
 

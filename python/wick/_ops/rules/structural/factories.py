@@ -1,13 +1,16 @@
 """New tensors, fills and copies."""
 
+import math
+
 import torch
 
 from wick._ops import ir
 from wick._ops.dtypes import accumulator_dtype
 from wick._ops.lowered import TensorMeta
-from wick._ops.probes import full_size, miniature, unfilled
+from wick._ops.probes import Arguments, full_size, miniature, unfilled
 from wick._ops.registry import lowers
 from wick._ops.values import Number, Value, constant, need
+from wick._torch_private import OpOverload
 
 SIZED = miniature("size")
 
@@ -35,10 +38,25 @@ def known_zeros(size: list[int], *, result: torch.dtype) -> Value:
     return ir.zeros(result, size)
 
 
-@lowers("empty.memory_format", "empty_strided", "empty_permuted", "empty_like", probe=unfilled)
-@lowers("new_empty", "new_empty_strided", probe=unfilled)
-def empty(*, eager: TensorMeta) -> Value:
-    return ir.undefined(eager.dtype, eager.shape)
+def _with_given_strides(op: OpOverload, arguments: Arguments) -> TensorMeta:
+    return TensorMeta(unfilled(op, arguments).dtype, tuple(arguments["size"]), tuple(arguments["stride"]))
+
+
+@lowers("empty.memory_format", "empty_permuted", probe=unfilled)
+@lowers("empty_strided", probe=_with_given_strides)
+def empty(size: list[int], *, result: torch.dtype) -> Value:
+    return ir.undefined(result, size)
+
+
+@lowers("new_empty", probe=unfilled)
+@lowers("new_empty_strided", probe=_with_given_strides)
+def new_empty(x: Value, size: list[int], *, result: torch.dtype) -> Value:
+    return ir.undefined(result, size)
+
+
+@lowers("empty_like", probe=unfilled)
+def empty_like(x: Value, *, result: torch.dtype) -> Value:
+    return ir.undefined(result, x.shape)
 
 
 @lowers("full", probe=SIZED)
@@ -78,18 +96,20 @@ def copy(target: Value, source: Value | Number) -> Value:
 
 
 @lowers("arange.start", "arange.start_step", probe=full_size)
-def arange(start: Number, end: Number, third: object = None, *, eager: TensorMeta) -> Value:
+def arange(start: Number, end: Number, third: object = None, *, result: torch.dtype) -> Value:
     step = third if isinstance(third, Number) else Number(1)  # one overload has its dtype there
     # All three decide the length, yet they stay inputs: a range that only moves needs no new program.
-    numbers = [number.fixed() for number in (start, end, step)]
-    dtype = accumulator_dtype(eager.dtype)
-    need(dtype.is_floating_point or all(number == int(number) for number in numbers), "whole numbers")
-    return ir.iota(*eager.shape).to(dtype) * step.to(dtype) + start.to(dtype)
+    first, last, stride = numbers = [number.size() for number in (start, end, step)]
+    dtype = accumulator_dtype(result)
+    need(dtype.is_floating_point or all(number == math.floor(number) for number in numbers), "whole numbers")
+    is_whole = not any(isinstance(number.example, float) for number in (start, end, step))
+    length = -((first - last) // stride) if is_whole else math.ceil((last - first) / stride)
+    return ir.iota(length).to(dtype) * step.to(dtype) + start.to(dtype)
 
 
 @lowers("arange", probe=full_size)
-def arange_to(end: Number, *, eager: TensorMeta) -> Value:
-    return arange(Number(0), end, eager=eager)
+def arange_to(end: Number, *, result: torch.dtype) -> Value:
+    return arange(Number(0), end, result=result)
 
 
 def _spaced(name: str) -> list[str]:

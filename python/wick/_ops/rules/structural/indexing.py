@@ -23,7 +23,7 @@ def checked(index: Value, dim: int, size: int, kind: type[Exception], wraps: boo
     index = index.to(torch.int64)
     is_valid = (index >= (-size if wraps else 0)) & (index < size)
     index = ir.require(
-        index, is_valid, kind, f"index {{}} is out of bounds for dimension {dim} with size {size}"
+        index, is_valid, kind, f"index {{}} is out of bounds for dimension {dim} with size {{size}}", size
     )
     return ir.select(index < 0, index + size, index) if wraps else index
 
@@ -61,8 +61,8 @@ def _spread_over_hits(mask: Value, rows: Value) -> Value:
     """One of the rows for each element of the mask: the next one where it is true."""
     hits, count = ir.reshape(mask, (mask.count,)).to(torch.int64), rows.shape[0]
     total = ir.total(hits, [0])
-    message = f"shape mismatch: a value with {count} rows cannot be broadcast to {{}} indexed rows"
-    last = ir.require(total, total.eq(count), RuntimeError, message) - 1
+    message = "shape mismatch: a value with {size} rows cannot be broadcast to {} indexed rows"
+    last = ir.require(total, total.eq(count), RuntimeError, message, count) - 1
     positions = ir.clamp(scan("cumsum", hits, 0) - 1, 0, last)
     return ir.take_slices(rows, 0, ir.reshape(positions, mask.shape))
 

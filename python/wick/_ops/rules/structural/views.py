@@ -1,76 +1,71 @@
 """Views, by value, with their `_copy`, `_scatter` and gradient forms.
 
-PyTorch does the arithmetic: the strides and offset of its view of a row-major tensor are the IR's.
+The strides and offset of a view of a row-major tensor are the IR's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from wick._ops import ir
-from wick._ops.probes import Arguments, contiguous_meta, full_size, map_tree, unfilled
+from wick._ops.lowered import TensorMeta
+from wick._ops.probes import (
+    Arguments,
+    as_traced,
+    contiguous_meta,
+    full_size,
+    has_symbols,
+    leaves,
+    map_tree,
+    unfilled,
+)
 from wick._ops.registry import aten, lowers, parameters
-from wick._ops.values import Unsupported, Value, need, row_major
+from wick._ops.rules.structural.view_maps import VIEWS, Map
+from wick._ops.values import Value, need, row_major
 from wick._torch_private import OpOverload
 
-_VIEWS = (
-    "alias",
-    "detach",
-    "diagonal",
-    "expand",
-    "permute",
-    "select.int",
-    "slice.Tensor",
-    "split.Tensor",
-    "split_with_sizes",
-    "squeeze",
-    "squeeze.dim",
-    "squeeze.dims",
-    "t",
-    "transpose.int",
-    "unbind.int",
-    "unfold",
-    "unsqueeze",
-    "view",
-)
 
-
-def _windows(name: str, shape: Sequence[int], arguments: Sequence[Any]) -> Any:
-    """What the view op makes of a row-major tensor of that shape, whose memory is never touched."""
-    op = aten(name)
-    names = [parameter.name for parameter in parameters(op)[1:]]
-    try:
-        return op(torch.empty(tuple(shape), dtype=torch.bool), **dict(zip(names, arguments, strict=True)))
-    except (RuntimeError, IndexError, ValueError, TypeError) as error:
-        raise Unsupported(f"eager refuses it: {error}") from error
+def _each(function: Callable[[Map], Any], maps: Map | list[Map]) -> Any:
+    return function(maps) if isinstance(maps, Map) else [*map(function, maps)]
 
 
 def _register_view(name: str) -> None:
     def rule(x: Value, *arguments: Any) -> Any:
-        windows = _windows(name, x.shape, arguments)
-        return map_tree(lambda w: ir.view(x, w.shape, w.stride(), w.storage_offset()), windows)
+        return _each(
+            lambda view: ir.view(x, *view), VIEWS[name](Map(x.shape, row_major(x.shape)), *arguments)
+        )
+
+    def probe(op: OpOverload, arguments: Arguments) -> Any:
+        eager, (x, *rest) = unfilled(op, arguments), arguments.values()
+        if not any(map(has_symbols, leaves([x, *rest]))):
+            return eager
+        metas = _each(lambda view: TensorMeta(x.dtype, *view[:2]), VIEWS[name](Map(*x.meta[1:]), *rest))
+        need(map_tree(as_traced, metas) == eager, "eager's strides")
+        return metas
 
     def copied(op: OpOverload, arguments: Arguments) -> Any:
-        x, *rest = (arguments[p.name] for p in parameters(op) if not p.is_out)
         need(not parameters(op)[-1].is_out, "no `out` argument")
-        return map_tree(lambda window: contiguous_meta(x.dtype, window.shape), _windows(name, x.shape, rest))
+        x, *rest = arguments.values()
+        names = [parameter.name for parameter in parameters(aten(name))]
+        views = probe(aten(name), dict(zip(names, (Value(None, x.dtype, x.shape), *rest), strict=True)))
+        return map_tree(lambda view: contiguous_meta(x.dtype, view.shape), views)
 
     packet, dot, overload = name.partition(".")
-    lowers(name, probe=unfilled)(rule)
+    lowers(name, probe=probe)(rule)
     lowers(f"{packet}_copy{dot}{overload}", probe=copied)(rule)
     if name in ("view", "split.Tensor", "split_with_sizes"):
-        lowers("_unsafe_view" if name == "view" else f"unsafe_{name}", probe=unfilled)(rule)
+        lowers("_unsafe_view" if name == "view" else f"unsafe_{name}", probe=probe)(rule)
 
 
 def _written(name: str, base: Value, source: Value, arguments: Sequence[Any]) -> Value:
-    window = _windows(name, base.shape, arguments)
-    source = ir.expand(source.to(base.dtype), window.shape)
-    return ir.update(base, source, window.stride(), window.storage_offset())
+    shape, strides, offset = VIEWS[name](Map(base.shape, row_major(base.shape)), *arguments)
+    return ir.update(base, ir.expand(source.to(base.dtype), shape), strides, offset)
 
 
 def _may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """A `_scatter` op keeps its base's strides, even those of `unfold`, and so writes to several places."""
+    """A `_scatter` op keeps its base's strides, even those of `unfold`, and so writes to several places.
+    Only an expanded base is made dense."""
+    if any(stride == 0 and size > 1 for size, stride in zip(shape, strides, strict=True)):
+        return False
     reach = 0
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride <= reach:
@@ -88,8 +83,8 @@ def _register_inverses(name: str) -> None:
     packet = name.partition(".")[0]
 
     @lowers(f"{packet}_scatter", probe=full_size)
-    def scatter(base: Value, source: Value, *arguments: Any, eager: Any) -> Value:
-        need(not _may_overlap(eager.shape, eager.strides), "a result whose elements share no memory")
+    def scatter(base: Value, source: Value, *arguments: Any) -> Value:
+        need(not _may_overlap(base.shape, base.meta.strides), "a result whose elements share no memory")
         return _written(name, base, source, arguments)
 
     @lowers(f"{packet}_backward", probe=full_size)
@@ -97,7 +92,7 @@ def _register_inverses(name: str) -> None:
         return _written(name, ir.zeros(grad.dtype, shape), grad, arguments)
 
 
-for _name in _VIEWS:
+for _name in VIEWS:
     _register_view(_name)
 for _name in ("diagonal", "select.int", "slice.Tensor"):
     _register_inverses(_name)

@@ -34,8 +34,8 @@ def _labels(x: Value, target: Value, weight: Value | None, ignored: int) -> tupl
     target = ir.reshape(target.to(torch.int64), ir.replaced(x.shape, min(1, x.rank - 1), 1))
     counts = target.ne(ignored)
     is_valid = ~counts | ((target >= 0) & (target < classes))
-    message = f"Target {{}} is out of bounds for {classes} classes."
-    label = ir.select(counts, ir.require(target, is_valid, IndexError, message), 0)
+    message = "Target {} is out of bounds for {size} classes."
+    label = ir.select(counts, ir.require(target, is_valid, IndexError, message, classes), 0)
     if weight is None:
         return label, counts, counts.to(x.dtype)
     weights = ir.gather(weight, label, label.shape, [0] * label.rank)

@@ -1,0 +1,18 @@
+/* Python as the host of functions. Everything needs the GIL. */
+#ifndef WK_NATIVE_HOST_H
+#define WK_NATIVE_HOST_H
+
+#include "dlpack.h"
+#include "function/function.h"
+
+/* NULL, with an exception, until _native.start_host has been called. */
+const wk_function_host *wk_py_host(void);
+
+/* A tuple of the objects; NULL with an exception. */
+PyObject *wk_py_tuple(void *const *objects, int count);
+
+/* Returns 1 and fills `argument` if `object`, which is `tensor`, is still what the _native.PackCache was made
+ * for; else 0, or -1 with an exception. */
+int wk_pack_cache_for(PyObject *cache, PyObject *object, const wk_tensor *tensor, wk_argument *argument);
+
+#endif
