@@ -19,6 +19,14 @@ def test_op_overload_is_the_type_of_an_aten_op():
     assert isinstance(torch.ops.aten.add.Tensor, private.OpOverload)
 
 
+def test_before_saving_sees_the_object_before_the_file_is_opened(tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(torch.serialization, "_check_save_filelike", lambda file: None)
+    private.before_saving(lambda saved, module: seen.append((saved, module.__name__, [*tmp_path.iterdir()])))
+    torch.save([1], tmp_path / "saved")
+    assert seen == [([1], "pickle", [])]
+
+
 def test_schema_of_lists_an_ops_arguments():
     arguments = private.schema_of(torch.ops.aten.add.out).arguments
     assert [(a.name, a.is_out) for a in arguments[-2:]] == [("alpha", False), ("out", True)]

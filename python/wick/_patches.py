@@ -53,6 +53,7 @@ class Patch(enum.Enum):
     COLLECTIVES = "Collectives"
     DATA_PARALLEL = "`DistributedDataParallel`"
     STORAGES = "Storages"
+    SAVING = "`torch.save`"
     PRINTING = "Printing"
     HUB_KERNELS = "Hugging Face's `kernels`"
     # wick.spmd

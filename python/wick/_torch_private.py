@@ -163,6 +163,20 @@ def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> N
         Patch.BACKWARD.set(module, "_engine_run_backward", wrapped)
 
 
+def before_saving(prepare: Callable[[object, Any], None]) -> None:
+    """`torch.save`, under any name, gives `prepare` its object and pickle module before it opens the file."""
+
+    def wrap(check: Callable[[Any], None]) -> Callable[[Any], None]:
+        def check_and_prepare(file: Any) -> None:
+            check(file)
+            arguments = sys._getframe(1).f_locals
+            prepare(arguments["obj"], arguments["pickle_module"])
+
+        return check_and_prepare
+
+    Patch.SAVING.wrap(torch.serialization, "_check_save_filelike", wrap)
+
+
 def follow_profiler(tell: Callable[[Any], None]) -> None:
     """While torch.profiler records, `tell` has been given the C type of its ranges; else None."""
     profiler = torch.autograd.profiler

@@ -45,9 +45,16 @@ bool wk_window_locate(const wk_window *window, const wk_storage *storage, wk_map
 static wk_status set_in_address_order(wk_storage *storage, wk_value *value, wk_trace_error *error) {
     if (!value) return wk_trace_no_memory(error);
     wk_map placement = wk_map_row_major(&value->shape);
-    wk_storage_set(storage, value, &placement);
+    bool is_set = wk_storage_write(storage, value, &placement);
     wk_value_release(value);
-    return WK_OK;
+    return is_set ? WK_OK : wk_trace_no_memory(error);
+}
+
+/* Nothing is built on another thread's pending write, which a failure of that thread's may yet undo. */
+static bool has_foreign_write(const wk_storage *storage) {
+    const wk_record *record = storage->value->record;
+    return record && record->undos && record->thread != wk_trace_thread() &&
+           wk_undo_of(storage, storage->value);
 }
 
 wk_status wk_storage_prepare(wk_storage *storage, const wk_window *window, wk_trace_error *error) {
@@ -55,6 +62,7 @@ wk_status wk_storage_prepare(wk_storage *storage, const wk_window *window, wk_tr
         wk_shape flat = {1, {wk_ceil_div(storage->bytes, wk_dtype_size(window->dtype))}};
         return set_in_address_order(storage, wk_record_zeros(window->dtype, &flat), error);
     }
+    if (has_foreign_write(storage)) WK_TRY(wk_run_storages(&storage, 1, false, error));
     if (storage->value->dtype != window->dtype) return wk_storage_retype(storage, window, error);
     return wk_value_check(storage->value, error);
 }
@@ -90,7 +98,7 @@ wk_status wk_window_read(const wk_window *window, wk_value **value, wk_trace_err
     return *value ? WK_OK : wk_trace_no_memory(error);
 }
 
-void wk_storage_succeed(wk_storage *storage, wk_value *value, const wk_map *placement) {
+bool wk_storage_succeed(wk_storage *storage, wk_value *value, const wk_map *placement) {
     wk_value *old = storage->value;
     const wk_record *record = value->record;
     if (old && record && value->holders == 0 && !value->previous && old->dtype == value->dtype &&
@@ -98,9 +106,8 @@ void wk_storage_succeed(wk_storage *storage, wk_value *value, const wk_map *plac
         wk_map_equal(&old->shape, &storage->placement, placement)) {
         for (int i = 0; i < record->operand_count; i++)
             if (record->operands[i] == old) value->previous = old;
-        value->writer = storage->serial;
     }
-    wk_storage_set(storage, value, placement);
+    return wk_storage_write(storage, value, placement);
 }
 
 static wk_status write_part(const wk_window *window, wk_storage *storage, wk_value *value,
@@ -114,10 +121,9 @@ static wk_status write_part(const wk_window *window, wk_storage *storage, wk_val
         if (status != WK_OK) return status;
     }
     wk_value *updated = wk_record_update(storage->value, value, &map);
-    if (!updated) return wk_trace_no_memory(error);
-    wk_storage_succeed(storage, updated, &storage->placement);
+    bool is_set = updated && wk_storage_succeed(storage, updated, &storage->placement);
     wk_value_release(updated);
-    return WK_OK;
+    return is_set ? WK_OK : wk_trace_no_memory(error);
 }
 
 wk_status wk_window_write(const wk_window *window, wk_value *value, wk_trace_error *error) {
@@ -126,7 +132,7 @@ wk_status wk_window_write(const wk_window *window, wk_value *value, wk_trace_err
     if (!storage) return WK_BAD_ARGUMENT;
     wk_map map = wk_window_map(window);
     if (wk_window_covers(window, storage)) {
-        wk_storage_succeed(storage, value, &map);
+        if (!wk_storage_succeed(storage, value, &map)) return wk_trace_no_memory(error);
     } else if (wk_map_is_injective(&window->shape, &map)) {
         WK_TRY(write_part(window, storage, value, error));
     } else {

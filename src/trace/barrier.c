@@ -1,5 +1,6 @@
 /* Barriers: choosing the records to run, running them as one program, and handing out the results. */
 #include "base/memory.h"
+#include "base/numbers.h"
 #include "runtime/pool.h"
 #include "spmd/process.h"
 #include "trace/batch.h"
@@ -10,6 +11,7 @@ typedef struct {
     int storage_count;
     bool flat;
     int64_t until;
+    int64_t update; /* as in wk_trace_sync */
 } goal;
 
 static void need(const wk_value *value) {
@@ -19,7 +21,7 @@ static void need(const wk_value *value) {
 /* Operands precede their users, so one backward sweep is enough. */
 void wk_mark_needed(int64_t serial) {
     for (wk_record *record = wk_the_trace.last; record; record = record->earlier) {
-        if (record->serial <= serial) record->needed = true;
+        if (record->serial <= serial && !record->is_parked) record->needed = true;
         for (int i = 0; record->needed && i < record->operand_count; i++) need(record->operands[i]);
     }
 }
@@ -97,101 +99,94 @@ static void abandon_checks(wk_batch *batch) {
     wk_records_retire(batch->records, count);
 }
 
-static bool checks_reals(const wk_record *record, int64_t tag) {
-    for (wk_id id = 0; record->fragment && id < record->fragment->graph->node_count; id++) {
-        const wk_node *node = &record->fragment->graph->nodes[id];
-        if (node->op == WK_OP_require && node->attributes[0] == tag) return wk_dtype_is_float(node->dtype);
-    }
-    return false;
-}
-
-/* Reports the failure unless `*first_failed`, the serial of the one reported so far, is earlier. */
-static wk_status blame(wk_batch *batch, const wk_plan *plan, const wk_fault *fault, int64_t *first_failed,
-                       wk_trace_error *error) {
-    wk_record **scratch = WK_NEW(&batch->arena, wk_record *, wk_the_trace.record_count);
-    if (!scratch) return wk_trace_no_memory(error);
-    int r = 0;
-    while (r + 1 < batch->record_count && plan->node_ends[r] <= fault->node) r++;
-    wk_record *failed = batch->records[r];
-    wk_failure failure = {fault->tag, fault->value, checks_reals(failed, fault->tag)};
-    if (failed->serial < *first_failed) {
-        *first_failed = failed->serial;
-        error->failure = failure;
-        error->reported = false;
-    }
-    wk_contain_failure(failed, &failure, scratch);
-    return WK_BAD_VALUE;
-}
-
 /* Compiles the batch if `plan` is NULL. */
-static wk_status run_whole(wk_batch *batch, const wk_plan *plan, int64_t *first_failed,
-                           wk_trace_error *error) {
-    wk_fault fault;
+static wk_status run_whole(wk_batch *batch, const wk_plan *plan, wk_blame *blame) {
+    wk_fault fault = {0};
     wk_effort before = wk_effort_so_far();
-    wk_status status = plan ? WK_OK : wk_plan_make(batch, wk_trace_pause_host(), &plan, &error->error);
-    if (status == WK_OK) {
-        status = execute(batch, plan, &fault, error);
-        if (status == WK_BAD_VALUE) return blame(batch, plan, &fault, first_failed, error);
-    }
+    wk_status status = plan ? WK_OK : wk_plan_make(batch, wk_trace_pause_host(), &plan, &blame->error.error);
+    if (status == WK_OK) status = execute(batch, plan, &fault, &blame->error);
     if (status == WK_OK) {
         wk_report_run(batch, &before);
         wk_records_retire(batch->records, batch->record_count);
+    } else if (status == WK_NO_MEMORY) {
+        wk_blame_size(batch, blame);
+    } else if (plan && status == WK_BAD_VALUE) {
+        wk_blame_check(batch, plan, &fault, blame);
+    } else if (plan && status != WK_INTERRUPTED && wk_process_shares(plan->program)) {
+        wk_blame_peers(batch, blame);
     } else if (status != WK_INTERRUPTED) {
         abandon_checks(batch);
     }
     return status;
 }
 
-static wk_status run_piece(const goal *wanted, wk_record *const *records, int count, int64_t *first_failed,
-                           wk_trace_error *error) {
+static wk_status run_piece(const goal *wanted, wk_record *const *records, int count, wk_blame *blame) {
     wk_batch piece;
     ask_for_flat_layouts(wanted, true);
-    wk_status status = wk_batch_of(&piece, records, count) ? WK_OK : wk_trace_no_memory(error);
+    wk_status status = wk_batch_of(&piece, records, count) ? WK_OK : wk_trace_no_memory(&blame->error);
     ask_for_flat_layouts(wanted, false);
-    if (status == WK_OK)
-        status = run_whole(&piece, wk_plan_find(&piece, wk_trace_pause_host()), first_failed, error);
+    if (status == WK_OK) status = run_whole(&piece, wk_plan_find(&piece, wk_trace_pause_host()), blame);
     wk_batch_free(&piece);
     return status;
 }
 
-static wk_status run_batch(const goal *wanted, wk_batch *batch, int64_t *first_failed,
-                           wk_trace_error *error) {
+static wk_status run_batch(const goal *wanted, wk_batch *batch, wk_blame *blame) {
     const wk_plan *plan = wk_plan_find(batch, wk_trace_pause_host());
     wk_repeat layers;
-    if (plan || !wk_find_layers(batch, &layers)) return run_whole(batch, plan, first_failed, error);
+    /* Pieces of an optimizer's update could not all be undone. */
+    if (plan || wanted->update || !wk_find_layers(batch, &layers)) return run_whole(batch, plan, blame);
     wk_status status = WK_OK;
     for (int done = 0, end = layers.start; status == WK_OK && done < batch->record_count;
          done = end, end += layers.period) {
         if (end > layers.end) end = batch->record_count;
-        if (end > done) status = run_piece(wanted, batch->records + done, end - done, first_failed, error);
+        if (end > done) status = run_piece(wanted, batch->records + done, end - done, blame);
     }
     return status;
 }
 
+static wk_status attempt(const goal *wanted, wk_blame *blame) {
+    wk_batch batch;
+    for (int i = 0; i < wanted->storage_count; i++) need(wanted->storages[i]->value);
+    wk_mark_needed(wanted->until);
+    ask_for_flat_layouts(wanted, true);
+    wk_status status = wk_batch_gather(&batch) ? WK_OK : wk_trace_no_memory(&blame->error);
+    ask_for_flat_layouts(wanted, false);
+    if (status == WK_OK && batch.record_count > 0) status = run_batch(wanted, &batch, blame);
+    wk_batch_free(&batch);
+    return status;
+}
+
 static bool takes_second_chance(wk_status status, bool *has_had_one) {
-    if (status == WK_OK || !wk_process_take_second_chance() || *has_had_one) return false;
+    if (status == WK_BAD_VALUE || !wk_process_take_second_chance() || *has_had_one) return false;
     wk_run_inside_chores(); /* ends the storages that the host has just freed */
     return *has_had_one = true;
 }
 
-/* Each failure removes a record, so trying again comes to an end. */
-static wk_status reach(const goal *wanted, wk_trace_error *error) {
-    int64_t first_failed = INT64_MAX;
+/* After a failure the barrier goes on with what is left, since an earlier call may fail too, and the first is
+ * the one to report. Each round drops a record, so that comes to an end. */
+static wk_status reach(goal wanted, wk_trace_error *error) {
+    int64_t thread = wk_trace_thread(), first_failed = 0;
     bool has_had_second_chance = false;
-    wk_status status;
-    do {
-        wk_batch batch;
-        for (int i = 0; i < wanted->storage_count; i++) need(wanted->storages[i]->value);
-        wk_mark_needed(wanted->until);
-        ask_for_flat_layouts(wanted, true);
-        status = wk_batch_gather(&batch) ? WK_OK : wk_trace_no_memory(error);
-        ask_for_flat_layouts(wanted, false);
-        if (status == WK_OK && batch.record_count > 0)
-            status = run_batch(wanted, &batch, &first_failed, error);
-        wk_batch_free(&batch);
-    } while (status == WK_BAD_VALUE || takes_second_chance(status, &has_had_second_chance));
-    if (first_failed == INT64_MAX) return status;
-    return wk_fail(&error->error, WK_BAD_VALUE, "a call met an invalid value");
+    for (bool goes_on = true; goes_on;) {
+        wk_blame blame = {.since = INT64_MAX, .thread = thread};
+        wk_status status = attempt(&wanted, &blame);
+        if (status == WK_OK) break;
+        if (takes_second_chance(status, &has_had_second_chance)) continue;
+        if (status == WK_NO_MEMORY && wanted.update)
+            blame = (wk_blame){.error = blame.error, .since = wanted.update, .thread = thread};
+        if (blame.culprit && blame.thread == thread && wanted.update)
+            blame.since = wk_min(blame.since, wanted.update);
+        if (blame.culprit || blame.since < INT64_MAX) wk_drop_work(&blame);
+        goes_on = status == WK_BAD_VALUE || (status == WK_NO_MEMORY && blame.since < INT64_MAX);
+        if (blame.thread != thread) wk_tell_of_failure(&blame);
+        if (blame.thread != thread && goes_on) continue;
+        if (!first_failed || blame.since < first_failed) {
+            first_failed = blame.since;
+            *error = blame.error;
+        }
+        if (status == WK_NO_MEMORY) wanted = (goal){.until = blame.since - 1};
+    }
+    return first_failed ? error->error.status : WK_OK;
 }
 
 /* Records a copy of a ready value that is split, or lies in another order than its storage. */
@@ -202,9 +197,9 @@ static bool record_flat_copy(wk_storage *storage) {
         return true;
     wk_map identity = wk_map_row_major(&value->shape);
     wk_value *copy = wk_record_view(value, &value->shape, &identity);
-    if (copy) wk_storage_set(storage, copy, &storage->placement);
+    bool is_set = copy && wk_storage_write(storage, copy, &storage->placement);
     wk_value_release(copy);
-    return copy != NULL;
+    return is_set;
 }
 
 static wk_status run_round(const goal *wanted, wk_trace_error *error) {
@@ -216,23 +211,29 @@ static wk_status run_round(const goal *wanted, wk_trace_error *error) {
         if (wanted->flat && !record_flat_copy(storage)) return wk_trace_no_memory(error);
         pending |= storage->value->record != NULL;
     }
-    return pending ? reach(wanted, error) : WK_OK;
+    if (!pending) return WK_OK;
+    WK_TRY(reach(*wanted, error));
+    for (int i = 0; i < wanted->storage_count; i++) /* another thread's call may have failed */
+        if (wanted->storages[i]->value) WK_TRY(wk_value_check(wanted->storages[i]->value, error));
+    return WK_OK;
 }
 
 wk_status wk_run_storages(wk_storage *const *storages, int count, bool flat, wk_trace_error *error) {
     goal wanted = {.storages = storages, .storage_count = count, .flat = flat};
+    WK_TRY(wk_hear_of_failure(error));
     wk_status status = run_round(&wanted, error);
     /* Storages that share a pending value may place it differently, and only one of them gets its wish. */
     return status == WK_OK && flat ? run_round(&wanted, error) : status;
 }
 
 wk_status wk_run_until(int64_t serial, wk_trace_error *error) {
-    return reach(&(goal){.until = serial}, error);
+    return reach((goal){.until = serial}, error);
 }
 
-wk_status wk_trace_sync(wk_trace_error *error) {
+wk_status wk_trace_sync(int64_t update, wk_trace_error *error) {
     wk_trace_enter();
-    wk_status status = wk_run_until(INT64_MAX, error);
+    wk_status status = wk_hear_of_failure(error);
+    if (status == WK_OK) status = reach((goal){.until = INT64_MAX, .update = update}, error);
     wk_trace_leave();
     return status;
 }

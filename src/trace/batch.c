@@ -59,6 +59,12 @@ static void add_record(wk_batch *batch, wk_record *record) {
     }
 }
 
+/* What is kept to undo a write is not needed once the write has run. */
+static void count_undos(const wk_record *record) {
+    for (const wk_undo *undo = record->undos; undo; undo = undo->next)
+        if (undo->value->sweep == wk_the_trace.sweep) undo->value->uses++;
+}
+
 static wk_sharding wanted_sharding(const wk_value *value) {
     if (value->wanted_layout) return WK_REPLICATED;
     if (value->record->kind == WK_RECORD_SHARD) return value->record->sharding;
@@ -71,7 +77,7 @@ static void place(wk_batch_output *output) {
     wk_value *value = output->value, *origin = value->origin;
     const wk_map *layout = value->wanted_layout ? value->wanted_layout : origin ? &origin->layout : NULL;
     output->sharding = wanted_sharding(value);
-    if (origin && origin->uses == origin->references && origin->memory.data != &origin->scalar &&
+    if (origin && origin->uses == origin->references && !wk_value_is_number(origin) &&
         origin->sharding == output->sharding && wk_map_equal(&value->shape, layout, &origin->layout)) {
         output->placement = WK_INTO_INPUT;
         output->input = ~origin->number;
@@ -116,6 +122,7 @@ static bool fill(wk_batch *batch, wk_record *const *records, int count) {
     wk_the_trace.sweep++;
     wk_key_add(&batch->key, count);
     for (int r = 0; r < count; r++) add_record(batch, records[r]);
+    for (int r = 0; r < count; r++) count_undos(records[r]);
     for (int r = 0, number = 0; r < count; number += records[r++]->output_count)
         add_outputs(batch, records[r], number);
     return true;

@@ -63,6 +63,12 @@ wk_change wk_note_compile(const wk_batch *batch);
  * time up to `end`; the last one takes the rest. */
 bool wk_find_layers(wk_batch *batch, wk_repeat *layers);
 
+/* Each chooses the record to blame for a batch's failure: the one whose check failed; for lack of memory, the
+ * first of the large ones, if any is; for trouble with other processes, the first that needs them. */
+void wk_blame_check(const wk_batch *batch, const wk_plan *plan, const wk_fault *fault, wk_blame *blame);
+void wk_blame_size(const wk_batch *batch, wk_blame *blame);
+void wk_blame_peers(const wk_batch *batch, wk_blame *blame);
+
 /* Readings of the process's counters. */
 typedef struct {
     int64_t compiles, compile_ns, execute_ns;

@@ -14,17 +14,6 @@ bool wk_fragment_set_name(wk_fragment *fragment, const char *name) {
     return fragment->name != NULL;
 }
 
-wk_status wk_trace_describe(wk_address address, int64_t *serial, bool *is_pending, wk_trace_error *error) {
-    wk_trace_enter();
-    const wk_storage *storage = wk_storage_at(address, error);
-    if (storage) {
-        *serial = storage->serial;
-        *is_pending = storage->value && storage->value->record;
-    }
-    wk_trace_leave();
-    return storage ? WK_OK : WK_BAD_ARGUMENT;
-}
-
 static const char *name_of(const wk_record *record) {
     static const char *const names[] = {[WK_RECORD_FRAGMENT] = "",
                                         [WK_RECORD_ZEROS] = "wick::zeros",

@@ -30,7 +30,7 @@ static bool holds_too_much(void) {
     trace->sweep++;
     size_t held = 0;
     for (const wk_record *record = trace->first; record; record = record->later) {
-        for (int i = 0; i < record->operand_count; i++) {
+        for (int i = 0; !record->is_parked && i < record->operand_count; i++) {
             wk_value *value = record->operands[i];
             if (value->holders == 0 && value->sweep != trace->sweep) held += value->memory.bytes;
             value->sweep = trace->sweep;
@@ -66,7 +66,7 @@ wk_status wk_cut_if_due(wk_trace_error *error) {
     if (!items) return wk_trace_no_memory(error);
     wk_item *next = items;
     for (const wk_record *record = wk_the_trace.first; record; record = record->later)
-        *next++ = wk_item_of(record);
+        if (!record->is_parked) *next++ = wk_item_of(record);
     bool has_cut = false;
     wk_status status = cut_periods(items, wk_find_repeat(items, count), &has_cut, error);
     wk_free(items);

@@ -37,8 +37,12 @@ void wk_trace_set_source(int source);
 /* What captures call the fragment's records; false when out of memory. */
 bool wk_fragment_set_name(wk_fragment *fragment, const char *name);
 
-/* A storage's serial is positive, and is never another's. */
-wk_status wk_trace_describe(wk_address address, int64_t *serial, bool *is_pending, wk_trace_error *error);
+typedef struct {
+    int64_t serial; /* positive, and never another's */
+    bool is_pending, is_orphan;
+} wk_storage_facts;
+
+wk_status wk_trace_describe(wk_address address, wk_storage_facts *facts, wk_trace_error *error);
 
 /* Holders that are no storage. */
 enum { WK_HELD_BY_NONE = 0, WK_HELD_BY_GENERATOR = -1 };

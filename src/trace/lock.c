@@ -57,6 +57,12 @@ void wk_trace_enter(void) {
     wk_run_inside_chores();
 }
 
+int64_t wk_trace_thread(void) {
+    static int64_t count;
+    static _Thread_local int64_t number;
+    return number ? number : (number = ++count);
+}
+
 int wk_trace_pause_host(void) {
     pause_host(&current);
     return current.threads;

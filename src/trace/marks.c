@@ -91,10 +91,10 @@ static wk_status reshard_storage(wk_storage *storage, const wk_window *window, w
     wk_value *value = resharded(wk_storage_read(storage, window), sharding);
     if (!value) return wk_trace_no_memory(error);
     wk_map placement = wk_window_map(window);
-    if (value != storage->value) wk_storage_succeed(storage, value, &placement);
+    bool is_set = value == storage->value || wk_storage_succeed(storage, value, &placement);
     value->is_placed = true;
     wk_value_release(value);
-    return WK_OK;
+    return is_set ? WK_OK : wk_trace_no_memory(error);
 }
 
 wk_status wk_marks_enforce(wk_storage *storage, wk_trace_error *error) {

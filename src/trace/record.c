@@ -1,6 +1,7 @@
 /* Recording one call of a fragment. */
 #include "base/counters.h"
 #include "base/memory.h"
+#include "base/numbers.h"
 #include "trace/inspect.h"
 #include "trace/state.h"
 
@@ -27,9 +28,7 @@ wk_fragment *wk_fragment_new(const wk_graph *graph) {
     if (!fragment) return NULL;
     atomic_init(&fragment->references, 1);
     fragment->serial = atomic_fetch_add(&serial, 1);
-    for (wk_id id = 0; id < graph->node_count; id++)
-        if (wk_ops[graph->nodes[id].op].flags & WK_CHECKS) fragment->may_fail = true;
-    if (copy_graph(fragment, graph)) return fragment;
+    if (copy_graph(fragment, graph) && wk_fragment_find_checks(fragment)) return fragment;
     wk_fragment_release(fragment);
     return NULL;
 }
@@ -101,6 +100,39 @@ static wk_status make_writes(const wk_call *call, wk_value *const *operands, wk_
     return WK_OK;
 }
 
+typedef struct {
+    wk_storage *storage;
+    wk_value *value;
+    wk_map placement;
+} saved_storage;
+
+/* Makes all of the writes or none. */
+static wk_status commit_writes(const wk_call *call, wk_value *const *operands, wk_value *const *outputs,
+                               wk_trace_error *error) {
+    saved_storage few[4];
+    saved_storage *saved = call->write_count <= WK_COUNT_OF(few)
+                               ? few
+                               : wk_alloc_array((size_t)call->write_count, sizeof *saved);
+    if (!saved) return wk_trace_no_memory(error);
+    int count = 0;
+    for (int i = 0; i < call->write_count; i++) {
+        const wk_window *window = call->writes[i].window;
+        wk_storage *storage =
+            wk_shape_count(&window->shape) > 0 ? wk_storage_at(window->address, error) : NULL;
+        if (storage && storage->value)
+            saved[count++] = (saved_storage){storage, wk_value_retain(storage->value), storage->placement};
+    }
+    wk_status status = make_writes(call, operands, outputs, error);
+    for (saved_storage *old = saved; old < saved + count; old++) {
+        /* A write may run a barrier, and what that has undone stays so. */
+        bool is_dropped = old->value->failed || (old->value->record && old->value->record->is_parked);
+        if (status != WK_OK && !is_dropped) wk_storage_set(old->storage, old->value, &old->placement);
+        wk_value_release(old->value);
+    }
+    if (saved != few) wk_free(saved);
+    return status;
+}
+
 /* A write that covers a storage gives its value the window's shape. Where that takes only another description
  * of the same memory, the old value gets it first, so that the first such write is like the later ones: in
  * place, and by the same program. A gradient that is the transpose of a product is accumulated so. */
@@ -116,7 +148,7 @@ static void reshape_ahead(const wk_window *window) {
     if (!wk_window_locate(window, storage, &located) ||
         !wk_map_compose(&window->shape, &located, &value->shape, &value->layout, &layout))
         return;
-    wk_handle_clear(&value->handle);
+    wk_value_will_change(value);
     value->shape = window->shape;
     value->layout = layout;
     storage->placement = wk_window_map(window);
@@ -130,11 +162,16 @@ static wk_status record_call(const wk_call *call, wk_value **values, wk_trace_er
     for (int i = 0; i < call->write_count; i++) reshape_ahead(call->writes[i].window);
     while (held < graph->input_count && (status = read_operand(call, held, &values[held], error)) == WK_OK)
         held++;
+    wk_failure failure;
+    wk_check_result checked =
+        status == WK_OK ? wk_check_operands(call->fragment, values, &failure) : WK_CHECK_WAITS;
+    if (checked == WK_CHECK_FAILS) status = wk_fail_on_value(error, &failure, WK_MET_AT_CALL);
     wk_fragment *fragment = wk_fragment_for(call);
     if (status == WK_OK && !(fragment && wk_record_fragment(fragment, values, values + held)))
         status = wk_trace_no_memory(error);
     if (status == WK_OK) {
-        status = make_writes(call, values, values + held, error);
+        wk_the_trace.last->may_fail = checked == WK_CHECK_WAITS;
+        status = commit_writes(call, values, values + held, error);
         held += graph->output_count;
         wk_the_trace.generator.offset =
             (int64_t)((uint64_t)wk_the_trace.generator.offset + (uint64_t)call->random_count);
@@ -151,7 +188,8 @@ wk_status wk_trace_record(const wk_call *call, wk_trace_error *error) {
     wk_value **values = bytes <= sizeof few ? few : wk_alloc(bytes);
     if (!values) return wk_trace_no_memory(error);
     wk_trace_enter();
-    wk_status status = wk_cut_if_due(error);
+    wk_status status = wk_hear_of_failure(error);
+    if (status == WK_OK) status = wk_cut_if_due(error);
     if (status == WK_OK) status = record_call(call, values, error);
     wk_trace_leave();
     if (values != few) wk_free(values);

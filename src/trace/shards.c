@@ -78,7 +78,7 @@ wk_value *wk_value_split(const wk_value *whole, wk_sharding sharding) {
 static wk_status make_writable(wk_storage *storage, wk_trace_error *error) {
     wk_value *value = storage->value;
     if (value->references - value->writable_loans == 1) {
-        wk_handle_clear(&value->handle);
+        wk_value_will_change(value);
         return WK_OK;
     }
     wk_value *copy = blank_like(value, value->sharding, value->memory.bytes);

@@ -7,6 +7,7 @@
 #define WK_TRACE_STATE_H
 
 #include "base/error.h"
+#include "ir/ranges.h"
 #include "runtime/store.h"
 #include "spmd/sharding.h"
 #include "trace/trace.h"
@@ -18,11 +19,14 @@ typedef struct wk_chore {
     void (*run)(struct wk_chore *chore);
 } wk_chore;
 
+typedef struct wk_interval_check wk_interval_check;
+
 struct wk_fragment {
     atomic_int references;
     int64_t serial; /* never reused, so it can stand for the graph in a key */
-    bool may_fail;
-    const char *name; /* may be NULL */
+    wk_interval_check *checks;
+    bool has_other_checks; /* which only a program can make */
+    const char *name;      /* may be NULL */
     wk_arena arena;
     wk_graph *graph;
     const uint8_t *weights;    /* of a variant: the wk_precision of each operand */
@@ -49,9 +53,8 @@ typedef struct wk_value {
 
     wk_record *record;
     int output; /* its number among the record's */
-    /* For an in-place write: the storage's serial, and its earlier value, which is one of the record's
-     * operands. That is the memory to reuse, and the state to return to if the write cannot be made. */
-    int64_t writer;
+    /* For an in-place write: the storage's earlier value, which is one of the record's operands. That is the
+     * memory to reuse. */
     struct wk_value *previous;
     const wk_map *wanted_layout; /* set only during a barrier that asks for it */
 
@@ -65,6 +68,8 @@ typedef struct wk_value {
     bool is_placed;       /* by a program or a mark, if only as one whole */
     int writable_loans;   /* how many of the references are those of shards lent for writing */
     wk_handle handle;
+    bool has_range;
+    wk_range range;
     int64_t scalar; /* the memory of a value that was recorded as a number */
 
     /* Scratch for one sweep over the records; stale unless `sweep` is the trace's. */
@@ -81,15 +86,28 @@ typedef enum {
     WK_RECORD_SHARD,  /* (value), by `sharding` */
 } wk_record_kind;
 
+/* What a storage held before it was given one of a record's outputs. */
+typedef struct wk_undo {
+    struct wk_undo *next;
+    int output;
+    int64_t storage, serial, thread; /* the storage's serial; the trace's at the write; who made that */
+    wk_value *value;                 /* a reference */
+    wk_map placement;
+} wk_undo;
+
 struct wk_record {
     wk_record *earlier, *later;
-    int64_t serial;
+    int64_t serial, thread;
     wk_record_kind kind;
     wk_fragment *fragment;
     wk_map map;
     wk_sharding sharding;
-    int source;  /* as wk_node's; 0 outside a profile */
-    bool needed; /* by the barrier in progress */
+    int source;     /* as wk_node's; 0 outside a profile */
+    bool needed;    /* by the barrier in progress */
+    bool may_fail;  /* it has checks still to make */
+    bool is_parked; /* it was dropped, and runs only if a value of its own is needed */
+    bool is_doomed; /* by the failure in progress */
+    wk_undo *undos;
     int operand_count, output_count, live_outputs;
     wk_value **outputs; /* NULL where nothing refers to one any more */
     wk_value *operands[];
@@ -100,15 +118,17 @@ struct wk_storage {
     uint32_t slot;
     int64_t serial;
     int64_t bytes;
-    wk_value *value;  /* covers the storage; NULL until it is first used */
-    wk_map placement; /* dense, from the value's elements to the storage's */
+    int64_t first_write; /* the trace's serial then */
+    bool is_orphan;      /* as in wk_trace_take_orphans */
+    wk_value *value;     /* covers the storage; NULL until it is first used */
+    wk_map placement;    /* dense, from the value's elements to the storage's */
     wk_mark *marks;
     wk_precision precision; /* of the products that have it as their weight */
 };
 
 typedef struct {
     wk_record *first, *last; /* the pending records, in the order of recording */
-    int record_count;
+    int record_count;        /* less the parked ones */
     int64_t serial, sweep;
     int64_t new_bytes; /* memory that values have gained since automatic barriers last looked */
     wk_generator generator;
@@ -120,6 +140,8 @@ extern wk_trace wk_the_trace;
 
 void wk_trace_enter(void);
 void wk_trace_leave(void);
+/* A number for the calling thread, which is positive and never another's. */
+int64_t wk_trace_thread(void);
 /* Call before long work: pauses the host until wk_trace_leave. Returns how many threads to compute with. */
 int wk_trace_pause_host(void);
 /* From outside: has the chore run inside, now or when the thread that is inside leaves. */
@@ -141,6 +163,11 @@ static inline wk_value *wk_value_retain(wk_value *value) {
     return value;
 }
 
+static inline bool wk_value_is_number(const wk_value *value) { return value->memory.data == &value->scalar; }
+
+/* Forgets what was derived from a ready value, whose memory is about to change. */
+void wk_value_will_change(wk_value *value);
+
 /* Appends a record, which takes references of its own, and stores its outputs. */
 bool wk_record_fragment(wk_fragment *fragment, wk_value *const *operands, wk_value **outputs);
 wk_value *wk_record_zeros(wk_dtype dtype, const wk_shape *shape);
@@ -160,6 +187,10 @@ wk_storage *wk_storage_under(const wk_window *window, wk_trace_error *error);
 wk_storage *wk_storage_next(uint32_t *index);
 /* Takes a reference of its own. */
 void wk_storage_set(wk_storage *storage, wk_value *value, const wk_map *placement);
+/* The same, so that a failure can undo it while the value is pending. False when out of memory. */
+bool wk_storage_write(wk_storage *storage, wk_value *value, const wk_map *placement);
+/* How to undo the write that gave the storage this value, or NULL. */
+const wk_undo *wk_undo_of(const wk_storage *storage, const wk_value *value);
 
 /* access.c */
 
@@ -169,8 +200,8 @@ wk_status wk_window_write(const wk_window *window, wk_value *value, wk_trace_err
 wk_status wk_storage_prepare(wk_storage *storage, const wk_window *window, wk_trace_error *error);
 /* Reads a prepared storage, whatever its marks say. */
 wk_value *wk_storage_read(const wk_storage *storage, const wk_window *window);
-/* Sets the storage's value, and notes if that is an in-place update of the one before. */
-void wk_storage_succeed(wk_storage *storage, wk_value *value, const wk_map *placement);
+/* wk_storage_write, which also notes if the value is an in-place update of the one before. */
+bool wk_storage_succeed(wk_storage *storage, wk_value *value, const wk_map *placement);
 /* Whether the window shows the storage's value just as that is. */
 bool wk_window_is_value(const wk_window *window, const wk_storage *storage);
 /* Whether each of the storage's elements is exactly one of the window's. */
@@ -220,12 +251,35 @@ wk_status wk_run_storages(wk_storage *const *storages, int count, bool flat, wk_
 /* Runs the pending records up to the one with that serial. */
 wk_status wk_run_until(int64_t serial, wk_trace_error *error);
 
+/* checks.c */
+
+typedef enum { WK_CHECK_PASSES, WK_CHECK_FAILS, WK_CHECK_WAITS } wk_check_result;
+
+/* False when out of memory. */
+bool wk_fragment_find_checks(wk_fragment *fragment);
+/* What can be said of the fragment's checks without running anything. */
+wk_check_result wk_check_operands(const wk_fragment *fragment, wk_value *const *operands,
+                                  wk_failure *failure);
+
 /* failures.c */
 
+/* A failure, and the work that it costs: what depends on `culprit`, and what `thread` has recorded from the
+ * serial `since` on. */
+typedef struct {
+    wk_trace_error error;
+    wk_record *culprit; /* may be NULL */
+    int64_t since, thread;
+} wk_blame;
+
+/* Returns WK_BAD_VALUE. */
+wk_status wk_fail_on_value(wk_trace_error *error, const wk_failure *failure, wk_occasion occasion);
 /* Fails if the value has. */
 wk_status wk_value_check(const wk_value *value, wk_trace_error *error);
-/* Retires a record and all that depend on it. `doomed` is scratch with room for every pending record. */
-void wk_contain_failure(wk_record *failed, const wk_failure *failure, wk_record **doomed);
+/* Allocates nothing. */
+void wk_drop_work(const wk_blame *blame);
+/* Keeps the error of another thread for its next wk_hear_of_failure. */
+void wk_tell_of_failure(const wk_blame *blame);
+wk_status wk_hear_of_failure(wk_trace_error *error);
 
 /* cuts.c */
 

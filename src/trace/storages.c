@@ -89,7 +89,62 @@ void wk_storage_set(wk_storage *storage, wk_value *value, const wk_map *placemen
     if (value) wk_value_retain(value)->holders++;
     if (value && value->holder == WK_HELD_BY_NONE) value->holder = storage->serial;
     if (old) old->holders--;
+    if (!old) storage->first_write = wk_the_trace.serial;
     storage->value = value;
     storage->placement = *placement;
     wk_value_release(old);
+}
+
+/* A fill with numbers cannot fail, and keeping what it overwrites would double the memory of gradients that
+ * are zeroed in place. Nor does a record refer to a later one, which might depend on it. */
+static bool is_undoable(const wk_value *old, const wk_record *record) {
+    if (!old || !record || (old->record && old->record->serial >= record->serial)) return false;
+    for (int i = 0; i < record->operand_count; i++)
+        if (record->operands[i]->holder > 0 || !wk_value_is_number(record->operands[i])) return true;
+    return false;
+}
+
+bool wk_storage_write(wk_storage *storage, wk_value *value, const wk_map *placement) {
+    if (is_undoable(storage->value, value->record)) {
+        wk_undo *undo = wk_alloc(sizeof *undo);
+        if (!undo) return false;
+        *undo = (wk_undo){.next = value->record->undos,
+                          .output = value->output,
+                          .storage = storage->serial,
+                          .serial = wk_the_trace.serial,
+                          .thread = wk_trace_thread(),
+                          .value = wk_value_retain(storage->value),
+                          .placement = storage->placement};
+        value->record->undos = undo;
+    }
+    wk_storage_set(storage, value, placement);
+    return true;
+}
+
+const wk_undo *wk_undo_of(const wk_storage *storage, const wk_value *value) {
+    const wk_undo *undo = value->record ? value->record->undos : NULL;
+    while (undo && (undo->storage != storage->serial || undo->output != value->output)) undo = undo->next;
+    return undo;
+}
+
+wk_status wk_trace_describe(wk_address address, wk_storage_facts *facts, wk_trace_error *error) {
+    wk_trace_enter();
+    const wk_storage *storage = wk_storage_at(address, error);
+    if (storage)
+        *facts =
+            (wk_storage_facts){storage->serial, storage->value && storage->value->record, storage->is_orphan};
+    wk_trace_leave();
+    return storage ? WK_OK : WK_BAD_ARGUMENT;
+}
+
+bool wk_trace_reads_may_fail(void) {
+    wk_trace_enter();
+    uint32_t index = 0;
+    const wk_storage *storage;
+    while ((storage = wk_storage_next(&index))) {
+        const wk_value *value = storage->value;
+        if (value && (value->record || value->failed || value->sharding != WK_REPLICATED)) break;
+    }
+    wk_trace_leave();
+    return storage != NULL;
 }

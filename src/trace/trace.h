@@ -19,17 +19,23 @@ typedef struct {
 /* Call once, before anything else. */
 void wk_trace_start(const wk_host *given);
 
-/* A check that failed while a program ran. */
+/* A check that has failed. */
 typedef struct {
     int64_t tag, value; /* as in wk_fault */
     bool is_real;       /* the value holds the bits of a double */
 } wk_failure;
 
+typedef enum {
+    WK_MET_AT_CALL,    /* which has done nothing */
+    WK_MET_AT_BARRIER, /* which has dropped work */
+    WK_MET_AT_USE,     /* of a value that depends on an earlier failure */
+} wk_occasion;
+
 typedef struct {
     wk_error error;
-    /* With WK_BAD_VALUE: what failed, and whether an earlier call has already reported it. */
+    /* With WK_BAD_VALUE: */
     wk_failure failure;
-    bool reported;
+    wk_occasion occasion;
 } wk_trace_error;
 
 /* Storages */
@@ -75,7 +81,8 @@ typedef struct {
     int64_t random_count; /* how far the call moves the generator's offset */
 } wk_call;
 
-/* Notes that the call reads its operands and then makes its writes. May first run an automatic barrier. */
+/* Notes that the call reads its operands and then makes its writes. May first run an automatic barrier.
+ * Operands whose values are at hand are checked. A call that fails has made none of its writes. */
 wk_status wk_trace_record(const wk_call *call, wk_trace_error *error);
 
 typedef struct {
@@ -85,13 +92,30 @@ typedef struct {
 /* Returns the generator's state, then replaces it with `next` unless that is NULL, and adds `advance`. */
 wk_generator wk_trace_exchange_generator(const wk_generator *next, int64_t advance);
 
-/* Barriers. If a check fails, all that doesn't depend on it is still computed. */
+/* Barriers. One that fails drops work, as failures.c says. A thread gets only the errors of its own calls. */
 
-wk_status wk_trace_sync(wk_trace_error *error);
+/* `update`, unless 0, is the time at which an optimizer's update began. That is the first to be dropped if
+ * memory runs out. */
+wk_status wk_trace_sync(int64_t update, wk_trace_error *error);
+/* Makes the checks that this thread's calls have left pending: all, by running those calls, or only those of
+ * labels and indices, by computing just these. */
+wk_status wk_trace_make_checks(bool all, wk_trace_error *error);
 /* Runs only what these storages depend on. With `flat`, their memory ends up in the order of addresses. */
 wk_status wk_trace_compute(const wk_address *addresses, int count, bool flat, wk_trace_error *error);
 int wk_trace_pending_count(void);
 void wk_trace_forget_programs(void);
+
+/* Dropping work */
+
+/* A time between the earlier calls and the later ones; never 0. */
+int64_t wk_trace_now(void);
+/* Drops what this thread has pending from that time on. */
+void wk_trace_drop_since(int64_t time);
+/* Orphans are storages that a thread made after a call that failed, so eager would have none of them. Returns
+ * the time of this thread's first such call since it last asked, or 0. */
+int64_t wk_trace_take_orphans(void);
+/* Whether reading some storage could fail: it is pending, has failed or is split. */
+bool wk_trace_reads_may_fail(void);
 
 /* Moving data */
 

@@ -28,7 +28,7 @@ static wk_status make_private(wk_storage *storage, wk_dtype dtype, const wk_shap
     wk_value *old = storage->value;
     if (old && old->references == 1 &&
         (int64_t)old->memory.bytes == wk_shape_count(shape) * wk_dtype_size(dtype)) {
-        wk_handle_clear(&old->handle);
+        wk_value_will_change(old);
         old->dtype = dtype;
         old->shape = *shape;
         storage->placement = old->layout = *layout;

@@ -20,11 +20,16 @@ void wk_value_give_memory(wk_value *value, wk_memory memory, const wk_map *layou
     wk_the_trace.new_bytes += (int64_t)memory.bytes;
 }
 
+void wk_value_will_change(wk_value *value) {
+    wk_handle_clear(&value->handle);
+    value->has_range = false;
+}
+
 static void free_value(wk_value *value) {
     wk_handle_clear(&value->handle);
     if (value->memory.give_back) {
         wk_chore_run_outside(value->memory.give_back);
-    } else if (value->memory.data && value->memory.data != &value->scalar) {
+    } else if (value->memory.data && !wk_value_is_number(value)) {
         wk_pool_give(value->memory.data, value->memory.bytes);
     }
     wk_free(value);
@@ -35,19 +40,18 @@ static void bury(wk_record *record, wk_record **dead) {
     wk_trace *trace = &wk_the_trace;
     *(record->earlier ? &record->earlier->later : &trace->first) = record->later;
     *(record->later ? &record->later->earlier : &trace->last) = record->earlier;
-    trace->record_count--;
+    trace->record_count -= !record->is_parked;
     record->later = *dead;
     *dead = record;
 }
 
-/* A record that checks its operands stays even when its results are dropped, as eager would have raised. */
+/* A record with checks to make stays even when its results are dropped, as eager would have raised. */
 static void drop_reference(wk_value *value, wk_record **dead) {
     if (--value->references > 0) return;
     wk_record *record = value->record;
     if (record) {
         record->outputs[value->output] = NULL;
-        if (--record->live_outputs == 0 && !(record->fragment && record->fragment->may_fail))
-            bury(record, dead);
+        if (--record->live_outputs == 0 && !record->may_fail) bury(record, dead);
     }
     free_value(value);
 }
@@ -58,6 +62,11 @@ static void free_records(wk_record *dead) {
         wk_record *record = dead;
         dead = record->later;
         for (int i = 0; i < record->operand_count; i++) drop_reference(record->operands[i], &dead);
+        for (wk_undo *undo; (undo = record->undos);) {
+            record->undos = undo->next;
+            drop_reference(undo->value, &dead);
+            wk_free(undo);
+        }
         wk_fragment_release(record->fragment);
         wk_free(record);
     }
@@ -95,6 +104,7 @@ static wk_record *append(wk_record_kind kind, wk_value *const *operands, int ope
         wk_alloc(sizeof *record + sizeof(wk_value *) * (size_t)(operand_count + output_count));
     if (!record) return NULL;
     record->serial = ++trace->serial;
+    record->thread = wk_trace_thread();
     record->kind = kind;
     record->source = wk_profile_is_open() ? next_source : 0;
     record->operand_count = operand_count;

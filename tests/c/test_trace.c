@@ -102,7 +102,7 @@ static void test_random_writes(bool failing) {
         wk_trace_error error;
         if (failing) wk_fail_allocation_after(random_between(0, 30));
         wk_status recorded = add(fragments[kind], &target, &source, step, &error);
-        wk_status synced = random_between(0, 5) == 0 ? wk_trace_sync(&error) : WK_OK;
+        wk_status synced = random_between(0, 5) == 0 ? wk_trace_sync(0, &error) : WK_OK;
         wk_fail_allocation_after(-1);
         CHECK(recorded == WK_OK || (failing && recorded == WK_NO_MEMORY), "%s", error.error.message);
         CHECK(synced == WK_OK || (failing && synced == WK_NO_MEMORY), "%s", error.error.message);
@@ -128,22 +128,31 @@ static void test_overlap_is_never_missed(void) {
     finish(&within);
 }
 
-static void test_a_failed_check_rolls_back_and_spreads(void) {
+static void test_a_failed_check_undoes_later_writes_and_spreads(void) {
     wk_fragment *plain = adding(&whole_shape, false), *checked = adding(&whole_shape, true);
-    array updated = new_array(), spoiled = new_array(), unrelated = new_array();
+    array updated = new_array(), overwritten = new_array(), unrelated = new_array();
     wk_trace_error error;
     add(plain, &updated.whole, &updated.whole, -1, &error);
     add(checked, &updated.whole, &updated.whole, 100, &error);
+    array spoiled = {.whole = updated.whole};
+    wk_storage_new(sizeof spoiled.expected, &spoiled.storage, &spoiled.whole.address, &error);
     add(plain, &spoiled.whole, &updated.whole, 1, &error);
+    add(plain, &overwritten.whole, &updated.whole, 1, &error);
     add(plain, &unrelated.whole, &unrelated.whole, -1, &error);
 
-    CHECK(wk_trace_sync(&error) == WK_BAD_VALUE, "the check passed");
-    CHECK(error.failure.tag == TAG && error.failure.value == -1 && !error.reported, "wrong failure");
+    CHECK(wk_trace_sync(0, &error) == WK_BAD_VALUE, "the check passed");
+    CHECK(error.failure.tag == TAG && error.failure.value == -1 && error.occasion == WK_MET_AT_BARRIER,
+          "wrong failure");
     CHECK(wk_trace_pending_count() == 0, "work was left over");
-    CHECK(wk_trace_compute(&spoiled.whole.address, 1, false, &error) == WK_BAD_VALUE && error.reported,
+    CHECK(wk_trace_compute(&spoiled.whole.address, 1, false, &error) == WK_BAD_VALUE &&
+              error.occasion == WK_MET_AT_USE,
           "a dependent value can be read");
-    for (int i = 0; i < COUNT; i++) updated.expected[i] = unrelated.expected[i] = i - 1;
+    CHECK(add(checked, &unrelated.whole, &updated.whole, 0, &error) == WK_BAD_VALUE &&
+              error.occasion == WK_MET_AT_CALL,
+          "a value at hand was not checked");
+    for (int i = 0; i < COUNT; i++) updated.expected[i] = i - 1;
     finish(&updated);
+    finish(&overwritten);
     finish(&unrelated);
     wk_storage_release(spoiled.storage);
     wk_fragment_release(plain);
@@ -195,7 +204,7 @@ int main(void) {
     test_random_writes(false);
     test_random_writes(true);
     test_overlap_is_never_missed();
-    test_a_failed_check_rolls_back_and_spreads();
+    test_a_failed_check_undoes_later_writes_and_spreads();
     test_a_memo_forgets_its_oldest_items_when_they_are_large();
     test_threads_without_barriers();
     CHECK(wk_trace_pending_count() == 0 && wk_pool_bytes_in_use() == 0, "something outlived its storage");

@@ -17,6 +17,11 @@ def pending():
     return wick._native.device_pending()
 
 
+def computed(indices, device):
+    """Indices whose values, and even their range, only a program can tell."""
+    return torch.tensor(indices, dtype=torch.float32).to(device).long()
+
+
 def assert_same(actual, expected, **tolerances):
     """`actual` is on the device, and has the dtype, shape and values of `expected`."""
     assert actual.device == wick.device()

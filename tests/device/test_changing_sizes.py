@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import wick
+from device_helpers import computed
 
 
 class Block(nn.Module):
@@ -52,7 +53,7 @@ def test_a_bad_index_after_the_layers_spares_their_results():
     for rows, index in ((3, 0), (4, 0), (5, 0), (6, 6), (7, 6)):
         x = torch.randn(rows, 8)
         hidden = moved(x.to(wick.device()))
-        picked = hidden[torch.tensor([index]).to(wick.device())]
+        picked = hidden[computed([index], wick.device())]
         if index < rows:
             torch.testing.assert_close(picked.cpu(), model(x)[[index]], rtol=1e-4, atol=1e-4)
         else:

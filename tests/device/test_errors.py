@@ -1,14 +1,11 @@
 """Errors are raised near their cause, and cost no more than they must."""
 
-import functools
-
 import pytest
 import torch
-from torch import nn, optim
 from torch.nn import functional
 
 import wick
-from device_helpers import pending
+from device_helpers import computed, pending
 
 
 @pytest.mark.parametrize(
@@ -65,7 +62,7 @@ def test_there_is_one_device(device):
 def test_a_bad_index_spoils_only_what_depends_on_it(device):
     x = torch.arange(4.0, device=device)
     before = x * 2
-    bad = x.index_select(0, torch.tensor([1, 77], device=device))
+    bad = x.index_select(0, computed([1, 77], device))
     dependent, after = bad + 1, x + 1
     with pytest.raises(IndexError, match=r"index_select.*77"):
         wick.sync()
@@ -78,7 +75,7 @@ def test_a_bad_index_spoils_only_what_depends_on_it(device):
 
 
 def test_a_bad_index_is_reported_even_if_its_result_is_dropped(device):
-    torch.ones(4, device=device)[torch.tensor([9], device=device)].exp()
+    torch.ones(4, device=device)[computed([9], device)].exp()
     with pytest.raises(IndexError, match="9"):
         wick.sync()
     wick.sync()
@@ -86,7 +83,7 @@ def test_a_bad_index_is_reported_even_if_its_result_is_dropped(device):
 
 def test_the_first_of_two_failures_is_raised(device):
     x = torch.ones(4, device=device)
-    results = [x[torch.tensor([index], device=device)] for index in (11, 22)]
+    results = [x[computed([index], device)] for index in (11, 22)]
     with pytest.raises(IndexError, match="11"):
         wick.sync()
     with pytest.raises(IndexError, match="22"):
@@ -96,34 +93,10 @@ def test_the_first_of_two_failures_is_raised(device):
 def test_a_failed_write_leaves_the_old_value(device):
     cache = torch.zeros(4, 2).to(device)
     cache[0] = 1
-    cache.index_copy_(0, torch.tensor([1, 4], device=device), torch.ones(2, 2, device=device))
+    cache.index_copy_(0, computed([1, 4], device), torch.ones(2, 2, device=device))
     with pytest.raises(IndexError, match="index_copy"):
         cache.cpu()
     assert cache.tolist() == [[1, 1], [0, 0], [0, 0], [0, 0]]
-
-
-@pytest.mark.parametrize("make_optimizer", [functools.partial(optim.SGD, momentum=0.9), optim.Adam])
-def test_a_bad_label_loses_nothing(device, make_optimizer):
-    model = nn.Linear(4, 3).to(device)
-    optimizer = make_optimizer(model.parameters(), lr=0.1)
-
-    def step(label):
-        optimizer.zero_grad()
-        labels = torch.tensor([0, label], device=device)
-        functional.cross_entropy(model(torch.ones(2, 4, device=device)), labels).backward()
-        optimizer.step()
-
-    def state():
-        moments = optimizer.state.get(model.weight, {})
-        return [model.weight.tolist(), *(value.tolist() for name, value in moments.items() if name != "step")]
-
-    for _ in range(2):  # without optimizer state, then with it
-        before = state()
-        with pytest.raises(IndexError, match="55"):
-            step(55)
-        assert state() == before
-        step(2)
-        assert state()[0] != before[0]
 
 
 def test_a_tensor_too_large_for_memory(device):

@@ -12,11 +12,11 @@ import warnings
 import torch
 
 import wick
-from fuzz import judging, programs, shrinking
+from fuzz import judging, programs, shrinking, training
 from wick.spmd import _devices
 
 # Each front end's share of the time.
-SHARES = {"device": 4, "sharded": 2, "compile": 3, "dynamic": 1}
+SHARES = {"device": 4, "sharded": 2, "compile": 3, "dynamic": 1, "training": 1}
 SECONDS_PER_PROGRAM = 600
 
 
@@ -29,11 +29,24 @@ def parse():
     return parser.parse_args()
 
 
+def check_training(seed):
+    loop = training.draw(seed)
+    if not training.fault(loop, wick.device()):
+        return False
+    loop = training.shrink(loop, wick.device())
+    print(
+        f"=== --seed {seed} --front-end training: {training.fault(loop, wick.device())}\n{loop}", flush=True
+    )
+    return True
+
+
 def check(seed, front_end):
     """Whether the program counts, and whether it failed."""
     devices = programs.DEVICES if front_end == "sharded" else 1
     if wick.spmd.device_count() != devices:
         _devices.configure(devices)
+    if front_end == "training":
+        return True, check_training(seed)
     program = programs.draw(seed, front_end)
     try:
         found = judging.fault(program)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import wick
-from fuzz import judging, programs, shrinking
+from fuzz import judging, programs, shrinking, training
 from wick.spmd import _devices
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -26,6 +26,12 @@ def test_random_programs(front_end, count):
     finally:
         _devices.configure(1)
     assert wick.metrics.counters()["executions"] >= count
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_training_loops_that_fail_and_go_on(seed):
+    loop = training.draw(seed)
+    assert training.fault(loop, wick.device()) is None, loop
 
 
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch):

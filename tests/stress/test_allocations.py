@@ -151,7 +151,7 @@ def test_automatic_barriers_and_failed_checks():
     total = moved(torch.zeros(3))
     for _ in range(8300):
         persist(total.add_, 1)
-    persist(total.index_fill_, 0, moved(torch.tensor([7])), 0)
+    persist(total.index_fill_, 0, persist(moved(torch.tensor([7.0])).long), 0)
     with pytest.raises(IndexError):
         persist(wick.sync)
     assert read(total)[0].tolist() == [8300] * 3

@@ -36,8 +36,7 @@ def device() -> torch.device:
 
 def sync() -> None:
     """Runs everything that is pending on the device, and raises the first error that it meets."""
-    if _native.device_pending():
-        _native.device_sync()
+    _native.device_sync()
 
 
 def materialize(tensors: Iterable[object]) -> None:

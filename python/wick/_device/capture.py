@@ -22,7 +22,7 @@ _graphs: OrderedDict[str, "Replay"] = OrderedDict()
 _lock = threading.Lock()
 
 
-def _describe(tensor: torch.Tensor) -> tuple[int, bool]:
+def _describe(tensor: torch.Tensor) -> tuple[int, bool, bool]:
     if not is_device(tensor.device):
         raise RuntimeError(f"expected a tensor on the lazy device, but got one on {tensor.device}")
     return _native.device_describe(tensor.untyped_storage().data_ptr())

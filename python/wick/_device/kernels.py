@@ -14,7 +14,7 @@ from torch.library import Library
 
 from wick import _native, _ops
 from wick import _torch_private as private
-from wick._device import attention, cells, fallback, ledger, recipes, recurrent, storages, transfers
+from wick._device import attention, cells, failures, fallback, ledger, recipes, recurrent, storages, transfers
 from wick._device.identity import index_of, is_device
 from wick._ops import dropped_attention
 from wick._ops.registry import aten, rule_names
@@ -130,8 +130,11 @@ def _run(name: str, args: Args, kwargs: Kwargs) -> Any:
         result = special(op, args, kwargs)
         if result is not None:
             return result
+    if name.startswith("_foreach_"):
+        with failures.all_or_nothing():
+            return private.cpu_kernel(op)(*args, **kwargs)  # a loop over the tensors
     # Dynamo gives zeros_like a fake tensor, which has no memory to lend, to try an op without a meta kernel.
-    if not stays or "empty" in name or name.startswith(("_foreach_", "zeros_like")):
+    if not stays or "empty" in name or name.startswith("zeros_like"):
         return private.cpu_kernel(op)(*args, **kwargs)  # a composite, which calls other ops
     if recipes.size_empty_outs(op, args, kwargs):
         return op(*args, **kwargs)

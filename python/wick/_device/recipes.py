@@ -142,8 +142,3 @@ def delegate(
         return result
 
     return run
-
-
-def describe_failure(tag: int, value: float, reported: bool) -> Exception:
-    error = _ops.describe_fault(tag, value)
-    return type(error)(f"this tensor depends on an earlier call that failed: {error}") if reported else error

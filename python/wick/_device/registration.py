@@ -14,13 +14,13 @@ from wick._debug import startup
 from wick._device import (
     autocast,
     collectives,
+    failures,
     generator,
     hub_kernels,
     identity,
     kernels,
     module,
     pinning,
-    recipes,
     storages,
     training,
     transfers,
@@ -63,7 +63,8 @@ def _register(name: str) -> None:
     _native.device_start(
         torch.get_num_threads,
         torch.get_default_dtype,
-        recipes.describe_failure,
+        failures.describe,
+        failures.recover,
         generator.draw_seed,
         torch.Generator,
         (type(None), torch.dtype, torch.device, torch.layout, torch.memory_format, str),
@@ -85,6 +86,7 @@ def _register(name: str) -> None:
     private.prepare_printed_tensors(transfers.readable)
     Patch.DENORMALS.wrap(torch, "set_flush_denormal", _after_a_barrier)
     training.end_steps_with_a_barrier()
+    failures.guard_checkpoints()
     atexit.register(private.keep_kernels_working_at_exit, _libraries)
     _registered = device
 

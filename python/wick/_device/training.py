@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from wick import _native
+from wick._device import failures
 from wick._device.identity import is_device
 from wick._patches import Patch
 from wick._torch_private import hide_from_dynamo, wrap_backward
@@ -28,18 +31,42 @@ def keep_backward_on_the_calling_thread() -> None:
     def wrap(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run_backward)
         def run_here(*args: Any, **kwargs: Any) -> Any:
+            _begin_backward()
             with torch.autograd.set_multithreading_enabled(False):
-                return run_backward(*args, **kwargs)
+                gradients = run_backward(*args, **kwargs)
+            _end_backward()
+            return gradients
 
         hide_from_dynamo(run_here, callees_too=False)
         return run_here
 
+    for hook in (_begin_backward, _end_backward):
+        hide_from_dynamo(hook, callees_too=True)
     wrap_backward(wrap)
+
+
+def _begin_backward() -> None:
+    """A bad label must not reach the gradients, which may be shared with other batches."""
+    if torch.compiler.is_compiling():
+        return
+    if _ends_steps.get():
+        _native.device_make_checks(False)
+    failures.this_thread.backward_end = math.inf
+
+
+def _end_backward() -> None:
+    """Where a step calls a closure, the update follows that."""
+    if not torch.compiler.is_compiling():
+        failures.this_thread.backward_end = now = _native.device_now()
+        for update in failures.updates_under_way():
+            update.start = now
 
 
 def end_steps_with_a_barrier() -> None:
     """That makes a training step one program, which is the same whether or not the loop reads its loss."""
-    hide_from_dynamo(_end_step, callees_too=True)
+    for hook in (_begin_step, _end_step):
+        hide_from_dynamo(hook, callees_too=True)
+    Patch.OPTIMIZERS.call(register_optimizer_step_pre_hook, _begin_step)
     Patch.OPTIMIZERS.call(register_optimizer_step_post_hook, _end_step)
 
 
@@ -53,24 +80,25 @@ def steps_left_pending() -> Iterator[None]:
         _ends_steps.reset(token)
 
 
+def _is_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    return any(
+        not p.is_cpu and is_device(p.device) for group in optimizer.param_groups for p in group["params"]
+    )
+
+
+def _begin_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling() and _is_on_device(optimizer):
+        frame = inspect.currentframe()
+        failures.updates_under_way().append(failures.Update(optimizer, frame and frame.f_back))
+
+
 def _end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling() or not _native.device_pending() or not _ends_steps.get():
+    if torch.compiler.is_compiling() or not _is_on_device(optimizer):
         return
-    if not any(is_device(p.device) for group in optimizer.param_groups for p in group["params"]):
-        return
+    updates = failures.this_thread.updates
     try:
-        _native.device_sync()
-    except Exception:
-        # State that a failed step created has no earlier value to return to. The next step makes it anew.
-        if not _native.device_pending():  # else it was no check that failed, and nothing is lost
-            for parameter in [p for p, state in optimizer.state.items() if not _is_sound(state)]:
-                del optimizer.state[parameter]
-        raise
-
-
-def _is_sound(state: dict[str, Any]) -> bool:
-    try:
-        _native.device_compute(tuple(state.values()), False)
-    except Exception:
-        return False
-    return True
+        if _ends_steps.get():
+            _native.device_sync(updates[0].start if updates else 0)
+    finally:
+        # What has run cannot be undone, for an optimizer that wraps this one either.
+        failures.this_thread.updates = []

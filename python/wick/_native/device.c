@@ -9,14 +9,27 @@
 
 wk_device_hooks wk_device;
 
+void wk_device_recover(void) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *result = PyObject_CallNoArgs(wk_device.recover);
+    if (!result) wk_py_raise_later(); /* such as Ctrl-C, which must not be lost */
+    Py_XDECREF(result);
+    PyErr_Restore(type, value, traceback);
+}
+
 PyObject *wk_device_raise(const wk_trace_error *error) {
-    if (error->error.status != WK_BAD_VALUE) return wk_py_raise(&error->error);
+    wk_status status = error->error.status;
+    if (status == WK_BAD_VALUE ? error->occasion != WK_MET_AT_CALL
+                               : status == WK_NO_MEMORY || status == WK_INTERNAL)
+        wk_device_recover();
+    if (status != WK_BAD_VALUE) return wk_py_raise(&error->error);
     const wk_failure *failure = &error->failure;
     double real;
     memcpy(&real, &failure->value, sizeof real);
     PyObject *value = failure->is_real ? PyFloat_FromDouble(real) : PyLong_FromLongLong(failure->value);
     PyObject *exception = PyObject_CallFunction(wk_device.describe_failure, "LNi", (long long)failure->tag,
-                                                value, error->reported);
+                                                value, error->occasion == WK_MET_AT_USE);
     if (exception) PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
     Py_XDECREF(exception);
     return NULL;
@@ -38,9 +51,9 @@ static void resume_python(void *paused) { wk_py_resume(paused); }
 
 static PyObject *start(PyObject *Py_UNUSED(module), PyObject *args) {
     wk_device_hooks given;
-    if (!PyArg_ParseTuple(args, "OOOOO!O!", &given.get_num_threads, &given.get_default_dtype,
-                          &given.describe_failure, &given.draw_seed, &PyType_Type, &given.generator_type,
-                          &PyTuple_Type, &given.constant_types) ||
+    if (!PyArg_ParseTuple(args, "OOOOOO!O!", &given.get_num_threads, &given.get_default_dtype,
+                          &given.describe_failure, &given.recover, &given.draw_seed, &PyType_Type,
+                          &given.generator_type, &PyTuple_Type, &given.constant_types) ||
         !wk_dlpack_load())
         return NULL;
     if (!wk_device.get_num_threads) wk_trace_start(&(wk_host){pause_python, resume_python});
@@ -222,9 +235,35 @@ static PyObject *compute(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
-static PyObject *sync_all(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+static PyObject *sync_all(PyObject *Py_UNUSED(module), PyObject *args) {
+    long long update = 0;
+    if (!PyArg_ParseTuple(args, "|L", &update)) return NULL;
     wk_trace_error error;
-    return none_or_raise(wk_trace_sync(&error), &error);
+    return none_or_raise(wk_trace_sync(update, &error), &error);
+}
+
+static PyObject *make_checks(PyObject *Py_UNUSED(module), PyObject *all) {
+    wk_trace_error error;
+    return none_or_raise(wk_trace_make_checks(all == Py_True, &error), &error);
+}
+
+static PyObject *now(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLongLong(wk_trace_now());
+}
+
+static PyObject *drop_since(PyObject *Py_UNUSED(module), PyObject *args) {
+    long long time;
+    if (!PyArg_ParseTuple(args, "L", &time)) return NULL;
+    wk_trace_drop_since(time);
+    Py_RETURN_NONE;
+}
+
+static PyObject *take_orphans(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLongLong(wk_trace_take_orphans());
+}
+
+static PyObject *reads_may_fail(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyBool_FromLong(wk_trace_reads_may_fail());
 }
 
 static PyObject *pending(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
@@ -254,7 +293,12 @@ static PyMethodDef functions[] = {
     {"device_copy_storage", copy_storage, METH_VARARGS, NULL},
     {"device_set_precision", set_precision, METH_VARARGS, NULL},
     {"device_compute", compute, METH_VARARGS, NULL},
-    {"device_sync", sync_all, METH_NOARGS, NULL},
+    {"device_sync", sync_all, METH_VARARGS, NULL},
+    {"device_make_checks", make_checks, METH_O, NULL},
+    {"device_now", now, METH_NOARGS, NULL},
+    {"device_drop_since", drop_since, METH_VARARGS, NULL},
+    {"device_take_orphans", take_orphans, METH_NOARGS, NULL},
+    {"device_reads_may_fail", reads_may_fail, METH_NOARGS, NULL},
     {"device_pending", pending, METH_NOARGS, NULL},
     {"device_advance_generator", advance_generator, METH_VARARGS, NULL},
     {"device_set_generator", set_generator, METH_VARARGS, NULL},

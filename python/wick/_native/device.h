@@ -10,7 +10,7 @@
 
 /* What device_start was given. */
 typedef struct {
-    PyObject *get_num_threads, *get_default_dtype, *describe_failure, *draw_seed;
+    PyObject *get_num_threads, *get_default_dtype, *describe_failure, *recover, *draw_seed;
     PyObject *generator_type, *constant_types;
 } wk_device_hooks;
 
@@ -18,6 +18,8 @@ extern wk_device_hooks wk_device;
 
 /* Raises the error's exception, and returns NULL. */
 PyObject *wk_device_raise(const wk_trace_error *error);
+/* Lets Python undo its part of a failed step, and leaves the exception as it is. */
+void wk_device_recover(void);
 /* False for a dtype or rank that the IR lacks. */
 bool wk_tensor_window(const wk_tensor *tensor, wk_window *window);
 /* A tensor on a new storage, laid out as `window`, whose address this sets. */

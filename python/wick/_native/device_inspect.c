@@ -51,10 +51,10 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *address) {
     wk_address start = PyLong_AsUnsignedLongLong(address);
     if (PyErr_Occurred()) return NULL;
     wk_trace_error error;
-    int64_t serial;
-    bool is_pending;
-    if (wk_trace_describe(start, &serial, &is_pending, &error) != WK_OK) return wk_device_raise(&error);
-    return Py_BuildValue("LN", (long long)serial, PyBool_FromLong(is_pending));
+    wk_storage_facts facts;
+    if (wk_trace_describe(start, &facts, &error) != WK_OK) return wk_device_raise(&error);
+    return Py_BuildValue("LNN", (long long)facts.serial, PyBool_FromLong(facts.is_pending),
+                         PyBool_FromLong(facts.is_orphan));
 }
 
 static PyObject *id_list(const wk_id *ids, int count) {

@@ -150,6 +150,7 @@ static PyObject *call_kernel(PyObject *object, PyObject *args, PyObject *kwargs)
     } else if (recipe || outcome == 0) {
         result = call_python(self->run, self->op, args, kwargs);
     }
+    if (!result && PyErr_ExceptionMatches(PyExc_MemoryError)) wk_device_recover();
     Py_XDECREF(recipe);
     wk_arguments_free(&arguments);
     return result;

@@ -1,8 +1,8 @@
 /* A cut reads one digit of a position: position / weight % parts. It carries over to a dimension that counts
  * through that digit, if all other dimensions stay below the digit or step over it in whole periods. */
 #include "spmd/partitioner/mapping.h"
+#include "ir/ranges.h"
 #include "passes/rewrite.h"
-#include "spmd/partitioner/ranges.h"
 
 /* Whether all that moves the position within a period, dimension `own` apart, stays within one of its steps.
  */

@@ -120,8 +120,8 @@ def _position_of_extreme(name: str, extreme: Callable[[Value, Sequence[int]], Va
             positions = ir.along(ir.iota(x.shape[dim]), dim, x.rank)
         if x.count < 2**31:
             positions = positions.to(torch.int32)
-        # The first NaN wins, or else the first of the ties.
-        first = smallest(ir.select(x.eq(peak) | ir.is_nan(x), positions, x.count), dims)
+        # The first NaN wins, or else the first of the ties. With this filler the result is plainly in range.
+        first = smallest(ir.select(x.eq(peak) | ir.is_nan(x), positions, positions.count - 1), dims)
         return _kept(peak, dims, keepdim), _kept(first, dims, keepdim)
 
     @lowers(f"arg{name}")

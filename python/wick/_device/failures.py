@@ -1,0 +1,126 @@
+"""What a failure on the device means for PyTorch's objects. src/trace/failures.c drops the pending work."""
+
+import gc
+import inspect
+import os
+import pickle
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+
+from wick import _native, _ops
+from wick._device.identity import is_device
+from wick._torch_private import before_saving, hide_from_dynamo, plain_dispatch, untyped
+
+
+def describe(tag: int, value: float, was_reported: bool) -> Exception:
+    error = _ops.describe_fault(tag, value)
+    if was_reported:
+        return type(error)(f"this tensor depends on an earlier call that failed: {error}")
+    return error
+
+
+class Update:
+    """One call of an optimizer's `step`, and the part of its state that is not on the device."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, frame: FrameType | None) -> None:
+        self.frame = frame
+        self.start = _native.device_now()
+        states = optimizer.state.values()
+        tables: list[Any] = [optimizer.state, *optimizer.param_groups, *states]
+        self._tables = [(table, table.copy()) for table in tables if isinstance(table, dict)]
+        self._counts = [
+            (value, value.item())
+            for _, table in self._tables[1:]
+            for value in table.values()
+            if type(value) is torch.Tensor and value.is_cpu and not value.ndim
+        ]
+
+    def undo(self) -> None:
+        _native.device_drop_since(self.start)
+        for table, before in self._tables:
+            table.clear()
+            table.update(before)
+        for count, number in self._counts:
+            if count.item() != number:
+                count.detach().fill_(number)
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.updates: list[Update] = []
+        self.backward_end = 0.0  # on the clock of `device_now`
+
+
+this_thread = _ThisThread()
+
+
+def updates_under_way() -> list[Update]:
+    """An exception skips the hook that ends a step, so only the stack tells which are left."""
+    if this_thread.updates:
+        frames, frame = set(), inspect.currentframe()
+        while frame := frame and frame.f_back:
+            frames.add(frame)
+        this_thread.updates = [update for update in this_thread.updates if update.frame in frames]
+    return this_thread.updates
+
+
+def recover() -> None:
+    """Called before an error that may have dropped work is raised."""
+    with plain_dispatch():
+        for update in reversed(updates_under_way()):
+            update.undo()
+        if 0 < _native.device_take_orphans() < this_thread.backward_end:
+            _forget_orphaned_gradients()
+
+
+def _forget_orphaned_gradients() -> None:
+    """A gradient does not know its leaf, and noting each backward pass's leaves would slow every step."""
+    for tensor in [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]:
+        gradient = tensor.grad if tensor.is_leaf else None
+        if type(gradient) is torch.Tensor and is_device(gradient.device) and gradient.numel():
+            _, _, is_orphan = _native.device_describe(gradient.untyped_storage().data_ptr())
+            if is_orphan:
+                tensor.grad = None
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """For one op that is recorded as several."""
+    start = _native.device_now()
+    try:
+        yield
+    except MemoryError:
+        _native.device_drop_since(start)
+        raise
+
+
+def guard_checkpoints() -> None:
+    for function in (recover, _prepare_to_save):
+        hide_from_dynamo(function, callees_too=True)
+    before_saving(_prepare_to_save)
+
+
+def _prepare_to_save(saved: object, pickle_module: Any) -> None:
+    """`torch.save` empties its file and only then reads the tensors, so their errors must come first."""
+    _native.device_make_checks(True)
+    if not _native.device_reads_may_fail():
+        return
+    storages: list[torch.UntypedStorage] = []
+
+    class Finder(getattr(pickle_module, "Pickler", pickle.Pickler)):  # type: ignore[misc]
+        def persistent_id(self, item: Any) -> int | None:
+            if not torch.is_storage(item):
+                return None
+            storages.append(untyped(item))
+            return 0
+
+    with open(os.devnull, "wb") as nowhere:
+        Finder(nowhere, pickle.HIGHEST_PROTOCOL).dump(saved)
+    for storage in storages:
+        if is_device(storage.device):
+            storage.cpu()  # type: ignore[no-untyped-call]
