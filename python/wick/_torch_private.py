@@ -593,6 +593,7 @@ def finish_trace() -> TraceFacts:
             for info in metadata.input_info
         )
         or any(info.output_type.name != "non_alias" for info in metadata.output_info)
+        or metadata.tokens
         or metadata.num_forward != metadata.num_outputs
         or metadata.grad_enabled_mutation is not None
         or any(hasattr(info.raw_type, "__tensor_flatten__") for info in metadata.output_info)

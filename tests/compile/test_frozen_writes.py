@@ -156,6 +156,15 @@ def test_a_frozen_buffer_can_grow():
     assert net.norm.running_var.resize_as_(torch.empty(1000)).fill_(1).sum() == 1000
 
 
+@torch.no_grad()
+def test_a_graph_with_a_side_effect_freezes_its_weights_and_not_its_inputs():
+    linear, square = nn.Linear(24, 80, bias=False), torch.eye(3)
+    frozen = compiled(lambda x, y: (y.add_(0).inverse(), linear(x)), options=FREEZE)
+    for x in torch.randn(3, 32, 24):
+        assert_close(frozen(x, square)[1], linear(x))
+    assert counter("weight_packs") == 1
+
+
 @pytest.mark.parametrize("writes", [False, True], ids=["direct", "through AOTAutograd"])
 @torch.no_grad()
 def test_only_parameters_and_buffers_are_frozen(writes):

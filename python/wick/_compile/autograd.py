@@ -30,6 +30,9 @@ def compile(module: GraphModule, examples: Sequence[Any], options: Options) -> R
             partition_fn=partition.partition,
             decompositions=draws.DECOMPOSITIONS,
         )
+    checks_overlap &= len(compiler.mutated_inputs) == len(state) + len(
+        examples
+    )  # or it has merged tied state
     if compiler.whole and checks_overlap and not state and _needs_no_prologue(module, examples):
         run = _counting_versions(compiler.whole, compiler.versioned_inputs)
     if checks_overlap and any(compiler.mutated_inputs) and len(nodes.tensors_in([*state, *examples])) > 1:
