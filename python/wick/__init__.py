@@ -7,6 +7,7 @@ import importlib
 from types import ModuleType
 
 from wick import metrics
+from wick._debug import environment  # noqa: F401  (gives the front ends their tools)
 from wick._debug.explanation import explain
 from wick._debug.profiler import profile
 from wick._device import device, set_precision, sync

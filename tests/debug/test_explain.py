@@ -51,7 +51,7 @@ def test_a_recompile_says_what_changed(front_end):
 def test_an_error_passes_through_and_ends_the_listening():
     with pytest.raises(ZeroDivisionError):
         wick.explain(lambda: 1 / 0)
-    assert wick._debug.events.listeners == []
+    assert wick._reports.events.listeners == []
     with pytest.raises(TypeError, match="takes a function"):
         wick.explain(torch.ones(1))
 

@@ -10,7 +10,7 @@ import torch
 import wick
 from wick import __main__ as command
 from wick import _native
-from wick._debug import startup
+from wick._reports import startup
 
 ROOT = Path(__file__).parents[2]
 

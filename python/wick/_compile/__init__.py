@@ -15,8 +15,8 @@ from wick import _stats
 from wick import _torch_private as private
 from wick._compile import attention, autograd, direct, fakes, fallback, graphs, nodes
 from wick._compile.options import Options, parse
-from wick._debug import startup
-from wick._debug.graphs import telling_of_break
+from wick._reports import startup
+from wick._reports.graphs import telling_of_break
 
 __all__ = ["backend"]
 

@@ -11,8 +11,8 @@ from torch.fx import GraphModule, Interpreter, Node
 from wick import _stats
 from wick import _torch_private as private
 from wick._compile import nodes
-from wick._debug import events, sources
 from wick._device import is_device
+from wick._reports import events, sources
 
 aten = torch.ops.aten
 

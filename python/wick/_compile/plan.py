@@ -13,7 +13,7 @@ from wick import _function, _native
 from wick._compile import fallback, nodes, roles, schedule, segment
 from wick._compile.region import Region
 from wick._compile.roles import Role
-from wick._debug import startup
+from wick._reports import startup
 
 
 def make(
@@ -91,10 +91,10 @@ class _Planner:
         described = segment.describe(region, device, lambda node: make(region, {}, refused | {node}))
         reads = [self._slots[node] for node in region.inputs]
         if startup.checks():
-            from wick._debug.check import checked
-
             slots = self.description.call(
-                partial(checked, region, _function.of_segment(described)), reads, len(region.outputs)
+                partial(startup.tools.checked, region, _function.of_segment(described)),
+                reads,
+                len(region.outputs),
             )
         else:
             slots = self.description.segment(described, reads)

@@ -16,8 +16,8 @@ from wick import _function, _native, _stats
 from wick import _torch_private as private
 from wick._compile import builder, frozen, nodes
 from wick._compile.region import Region
-from wick._debug import sources
-from wick._debug.graphs import note_compile
+from wick._reports import sources
+from wick._reports.graphs import note_compile
 
 
 class _Lowerer:

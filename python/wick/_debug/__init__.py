@@ -1,6 +1,5 @@
-"""Showing users what Wick did.
+"""Showing users what Wick did, from what the front ends tell `_reports`.
 
-`sources` finds the user's line behind an op. `device` and `graphs` follow the front ends, and tell `events`
-of barriers, compiles and fallbacks, which `explanation` collects. `profiler` times kernels and `page` draws
-them. `check` runs eager beside Wick. `startup` switches on what the environment asks for.
+`device` follows the device's programs and ops, and `explanation` collects events. `profiler` times kernels
+and `page` draws them. `check` runs eager beside Wick. `environment` obeys WICK_CHECK and WICK_DEBUG.
 """

@@ -17,10 +17,10 @@ from wick import _function, _ops
 from wick._compile import nodes
 from wick._compile.fallback import with_eager_strides
 from wick._compile.region import Region
-from wick._debug import sources
 from wick._device import transfers
 from wick._ops.probes import leaves, map_tree, meta_of
 from wick._ops.registry import aten, base_name
+from wick._reports import sources
 from wick._torch_private import OpOverload, plain_dispatch
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from wick import _native
-from wick._debug import events
 from wick._device import ledger
 from wick._ops import TORCH_DTYPES
+from wick._reports import events
 from wick._torch_private import hide_from_dynamo
 
 Watcher = Callable[[str, Sequence[Any], Mapping[str, Any]], None]

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from wick import _device
-from wick._debug import device, events
-from wick._debug.events import Event
+from wick._debug import device
+from wick._reports import events
+from wick._reports.events import Event
 
 # A loop would fill the screen, so further events of a kind on a line are only counted.
 _MOST_ON_A_LINE = 3

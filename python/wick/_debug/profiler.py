@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from wick import _device, _native
-from wick._debug import device, sources
+from wick._debug import device
+from wick._reports import sources
 
 _MOST_ROWS = 15
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from wick import _native, _stats
-from wick._debug import events
 from wick._device import generator, ledger, transfers
 from wick._device.identity import current, is_device
 from wick._ops.probes import leaves, map_tree
+from wick._reports import events
 from wick._torch_private import OpOverload, schema_of, storage_use_count, takes_numbers_for_tensors
 
 # What these ops write to although their schemas don't say so.

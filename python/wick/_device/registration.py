@@ -10,7 +10,6 @@ import torch
 
 from wick import _native
 from wick import _torch_private as private
-from wick._debug import startup
 from wick._device import (
     autocast,
     collectives,
@@ -26,6 +25,7 @@ from wick._device import (
     transfers,
 )
 from wick._patches import Patch
+from wick._reports import startup
 
 _ORIGINS = {
     "wick": "wick.device() chose it; use that alone, or in place of it the other interface.",

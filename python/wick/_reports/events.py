@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from wick._debug import sources
 from wick._ops.lowering import lower_or_explain
 from wick._ops.probes import map_tree, meta_of
 from wick._ops.registry import has_rule
 from wick._ops.values import Unsupported
+from wick._reports import sources
 from wick._torch_private import OpOverload
 
 Kind = Literal["barrier", "compile", "fallback"]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from wick._debug import events, sources
 from wick._ops.probes import meta_of
+from wick._reports import events, sources
 from wick._torch_private import graph_break_of
 
 # By a segment's place in the code, since Dynamo makes a new graph for new shapes.

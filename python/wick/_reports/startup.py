@@ -1,16 +1,22 @@
 """What each front end sets up when it is first used: Ctrl-C, and the tools that the environment asks for."""
 
-import atexit
 import functools
 import os
 import threading
-from contextlib import ExitStack
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from wick import _native
 from wick import _torch_private as private
 from wick._patches import Patch
 
-_for_good = ExitStack()
+
+class Tools(NamedTuple):
+    start: Callable[[], None]
+    checked: Callable[..., Any]  # calls a segment's program, and compares it with eager
+
+
+tools = Tools(lambda: None, lambda *_: None)  # until `import wick` has loaded `_debug`, which sets them
 
 
 def checks() -> bool:
@@ -23,15 +29,5 @@ def checks() -> bool:
 @functools.cache
 def start() -> None:
     Patch.SIGINT.call(_native.heed_interrupts, threading.main_thread().ident or 0)
-    checks_ops, explains = checks(), _native.debugs("1")
     private.follow_profiler(_native.show_steps)
-    if not (checks_ops or explains):
-        return
-    from wick._debug import check, device, explanation
-
-    if checks_ops:
-        _for_good.enter_context(device.watching_ops(check.device_call))
-    if explains:
-        printer = explanation.Printer()
-        _for_good.enter_context(device.listening(printer))
-        atexit.register(printer.summarise)
+    tools.start()
