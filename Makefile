@@ -121,7 +121,7 @@ ifeq ($(wildcard $(CONFORMANCE)/run),)
 else
 	rm -rf build/compat
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target build/compat ./compat
-	PYTHONPATH=$(CURDIR)/build/compat $(BIN)/python scripts/conformance.py $(CONFORMANCE) $(ARGS)
+	PYTHONPATH=$(CURDIR)/build/compat $(CONFORMANCE)/run $(ARGS)
 endif
 
 models: build ## Run pretrained Hugging Face models and the examples on them; downloads 2.3 GB

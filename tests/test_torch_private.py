@@ -484,3 +484,13 @@ def test_keep_kernels_working_at_exit_spares_libraries_and_shared_tensors():
         last = type("Last", (), {"__del__": lambda _: print(torch.ops.mine.first(torch.ones(2)).item())})()
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["2.0", "2.0"]
+
+
+def test_is_recording_derivatives_except_below_a_formula():
+    assert private.is_recording_derivatives()
+    with torch._C._AutoDispatchBelowAutograd():
+        assert not private.is_recording_derivatives()
+
+
+def test_rank_in_reads_a_boxed_group():
+    assert private.rank_in(torch.distributed.ProcessGroup(torch.distributed.HashStore(), 2, 3).boxed()) == 2

@@ -122,7 +122,7 @@ def _get_tensors_xla_device_data_node(
 ) -> tuple[list[int], list[torch.Tensor]]:
     """The ids and values of the inputs of the tensors' pending work, as `_run_cached_graph` takes them."""
     sources = capture.Capture(tensors).sources
-    return [source.holder for source in sources], [source.tensor for source in sources]
+    return [source.holder for source in sources], [source.tensor.to(tensors[0].device) for source in sources]
 
 
 def _get_graph_hash(tensors: Sequence[torch.Tensor]) -> bytes:
@@ -130,4 +130,6 @@ def _get_graph_hash(tensors: Sequence[torch.Tensor]) -> bytes:
 
 
 def _run_cached_graph(graph_hash: bytes, graph_inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return capture.replay(graph_hash.decode())([tensor.to(_devices.device()) for tensor in graph_inputs])
+    results = capture.replay(graph_hash.decode())([tensor.to(_devices.device()) for tensor in graph_inputs])
+    index = next((tensor.device.index for tensor in graph_inputs if not tensor.is_cpu), 0)
+    return [result.to(_devices.device(index)) for result in results]

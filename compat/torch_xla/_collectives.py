@@ -176,9 +176,9 @@ def _scaled(value: Tensor, scale: float) -> Tensor:
 
 
 def _in_buckets(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Tensor]]:
-    """The tensors of each dtype, and their elements in one row."""
-    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+    """The tensors of each dtype and device, and their elements in one row."""
+    for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors):
+        alike = [tensor for tensor in tensors if (tensor.dtype, tensor.device) == kind]
         yield alike, torch.cat([tensor.reshape(-1) for tensor in alike])
 
 
@@ -225,7 +225,12 @@ def _each(function: Any, values: Tensors, outputs: Tensors | None) -> Any:
         return outputs.copy_(function(values))
     if outputs is not None and (isinstance(outputs, Tensor) or len(outputs) != len(values)):
         raise ValueError(f"`output` must be a list of {len(values)} tensors, as the input is")
-    return [_each(function, value, outputs[i] if outputs else None) for i, value in enumerate(values)]
+    results = [function(value) for value in values]  # all first, as an output may overlap a later value
+    return (
+        [output.copy_(result) for output, result in zip(outputs, results, strict=True)]
+        if outputs
+        else results
+    )
 
 
 def _joined(stacked: Tensor, dim: int) -> Tensor:

@@ -15,6 +15,7 @@ from wick import _native
 from wick._device import ledger, module
 
 _KEY = 0x5851F42D4C957F2D
+_DEFAULT_SEED = 101  # PyTorch/XLA's
 _BLOCK = 4  # positions are multiples of this
 _STATES = 2**60
 _SPREAD = 0x9E3779B97F4A7C15 % _STATES  # odd, and puts neighbouring seeds far apart
@@ -22,9 +23,10 @@ _GATHER = pow(_SPREAD, -1, _STATES)
 
 
 def take_over_seeding() -> None:
-    """Has `torch.manual_seed` set a state of this form."""
+    """Has `torch.manual_seed` set a state of this form. Replicas that were given no seed all start alike."""
     vars(module).update(manual_seed=manual_seed, manual_seed_all=manual_seed)
-    manual_seed(torch.initial_seed())
+    seed = torch.initial_seed()
+    manual_seed(seed if seed < 2**32 else _DEFAULT_SEED)  # unless it was given one, PyTorch draws 64 bits
     ledger.clear_metrics()
 
 

@@ -114,6 +114,7 @@ DTYPES: tuple[str, ...]
 PASSES: tuple[str, ...]
 INSTRUCTIONS: tuple[str, ...]
 MAX_RANK: int
+DEVICE_OFFSET_BITS: int  # the low bits of an address on the device, which count bytes in its storage
 
 class Graph:
     """A graph under construction; src/ir/ops.def says what each op takes. A bad node is a ValueError."""

@@ -49,6 +49,7 @@ class Patch(enum.Enum):
     ACCELERATOR = "`torch.accelerator`"
     BACKWARD = "`backward`"
     OPTIMIZERS = "Optimizers"
+    CHECKPOINT = "`torch.utils.checkpoint`"
     PINNING = "Pinned memory"
     COLLECTIVES = "Collectives"
     DATA_PARALLEL = "`DistributedDataParallel`"

@@ -60,6 +60,11 @@ def is_in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_recording_derivatives() -> bool:
+    """False inside a kernel that was called by an op's autograd formula."""
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -137,7 +142,7 @@ def private_device_guard() -> tuple[int, int] | None:
 def keep_kernels_working_at_exit(libraries: Sequence[torch.library.Library]) -> None:
     """For `atexit`. Earlier handlers run after this one, and destructors after those."""
     # A later handler removes all that was registered from Python. The program's own libraries must still go:
-    # their kernels would keep its globals from being destroyed.
+    # their kernels could keep its globals from being destroyed.
     for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
         library = info.weakref() if info.func is torch.library._del_library else None
         if library in libraries or (library and library.ns in ("prims", "wick", "xla")):
@@ -662,6 +667,11 @@ def collective_ops() -> dict[str, OpOverload]:
 def unboxed_work(work: torch.ScriptObject) -> Any:
     """The `Work` that one of those ops returned, or None."""
     return torch.distributed.Work.unbox(work)
+
+
+def rank_in(group: torch.ScriptObject) -> int:
+    """This process's, in the group that one of those ops was given."""
+    return torch.distributed.ProcessGroup.unbox(group).rank()
 
 
 def boxed_work_of(future: torch.futures.Future[Any]) -> Any:

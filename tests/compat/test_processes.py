@@ -15,6 +15,12 @@ def test_the_torch_xla_suite(python, layer):
     assert " passed" in python(*PYTEST, HERE / "as_xla", path=[layer])
 
 
+@pytest.mark.parametrize(("seeding", "state"), [("", "101"), ("torch.manual_seed(7)", "7")])
+def test_the_generator_starts_alike_in_every_process(python, layer, seeding, state):
+    script = f"import torch\n{seeding}\nimport torch_xla\nprint(torch_xla.xm.get_rng_state())"
+    assert python("-c", script, path=[layer]).split() == [state]
+
+
 def test_the_layer_asks_for_this_release_of_wick(layer):
     (installed,) = importlib.metadata.distributions(path=[str(layer)])
     assert installed.requires == [f"torch-wick=={importlib.metadata.version('torch-wick')}"]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import wick
 from device_helpers import assert_equal, assert_same, pending
@@ -149,3 +150,35 @@ def test_grouped_products_compile_nothing_for_new_group_sizes(device):
         actual = torch.nn.functional.grouped_mm(rows.to(device), weights.to(device), offs=ends.to(device))
         assert_same(actual, torch.nn.functional.grouped_mm(rows, weights, offs=ends))
     assert wick.metrics.counters()["compiles"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*(autograd kernel was not registered|torch.jit)")
+def test_a_custom_op_without_a_formula_has_its_kernels_derivative(device):
+    weight = torch.tensor(3.0, requires_grad=True)
+    library = torch.library.Library("formulaless", "FRAGMENT")
+    for schema, kernel in {
+        "pair(Tensor[] xs) -> (Tensor, Tensor)": lambda xs: (xs[0] * xs[1], xs[0].argmax()),
+        "weigh(Tensor x) -> Tensor": lambda x: x * weight,
+        "triple_(Tensor(a!) x) -> Tensor(a!)": lambda x: x.mul_(3),
+        "tail(Tensor(a) x) -> Tensor(a)": lambda x: x[1:],
+    }.items():
+        library.impl(library.define(schema), kernel, "CPU")
+    ops = torch.ops.formulaless
+
+    def derivatives(place):
+        x = torch.tensor([1.0, 2.0, 3.0], device=place, requires_grad=True)
+        y, _ = ops.pair([x, x + 1])
+        tail = ops.tail(y)
+        assert tail.data_ptr() == y[1:].data_ptr()
+        total = (
+            ops.triple_(y * 1).sum() + tail.square().sum() + ops.weigh(x).sum() + ops.weigh(x.detach()).sum()
+        )
+        first, for_weight = torch.autograd.grad(total, (x, weight), create_graph=True)
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x.detach(), x.detach() * 2)
+            tangent = forward_ad.unpack_dual(ops.pair([dual, dual])[0]).tangent
+        return [
+            each.cpu() for each in (total, first, for_weight, *torch.autograd.grad(first.sum(), x), tangent)
+        ]
+
+    torch.testing.assert_close(derivatives(device), derivatives("cpu"))

@@ -1,7 +1,11 @@
 """Random numbers on the device."""
 
+import contextlib
+
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 import wick
 from device_helpers import count
@@ -66,3 +70,24 @@ def test_values_do_not_depend_on_barriers(device):
 def test_a_wrong_state_is_refused(device):
     with pytest.raises(TypeError, match="16-byte"):
         torch.wick.set_rng_state(torch.get_rng_state())
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_a_checkpoint_without_arguments_on_the_device_replays_its_dropout(device, use_reentrant):
+    weight = torch.ones(64, device=device, requires_grad=True)
+    dummy = torch.ones(1, requires_grad=True)
+    result = checkpoint(
+        lambda _: torch.dropout(weight, 0.5, True).square(), dummy, use_reentrant=use_reentrant
+    )
+    state = torch.wick.get_rng_state()
+    result.sum().backward()
+    assert torch.equal(weight.grad, 2 * result)
+    assert torch.equal(torch.wick.get_rng_state(), state)
+
+
+def test_checkpoints_of_fake_and_meta_tensors_still_run(device):
+    for place, mode in (("cpu", FakeTensorMode()), ("meta", contextlib.nullcontext())):
+        with mode:
+            x = torch.ones(3, device=place, requires_grad=True)
+            checkpoint(torch.sin, x, use_reentrant=False).sum().backward()
+            assert x.grad.shape == (3,)

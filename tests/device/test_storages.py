@@ -1,6 +1,7 @@
 """Storages, saving and loading."""
 
 import contextlib
+import copy
 import pickle
 
 import pytest
@@ -95,3 +96,21 @@ def test_other_ways_to_the_memory(device):
         x.set_(torch.ones(4).untyped_storage())
     with pytest.raises(RuntimeError, match="different device"):
         torch.ones(4).set_(x)
+
+
+@pytest.mark.parametrize("rows", [slice(1, 4), slice(0, 3), slice(2, 5)])
+def test_a_storage_that_is_part_of_another(device, rows):
+    def use(whole):
+        part = torch.from_dlpack(torch.to_dlpack(whole[rows]))
+        storage = part.untyped_storage()
+        copies = (storage.clone(), copy.copy(storage), whole.untyped_storage()[12:48])
+        read = [part.new_empty(0).set_(each) for each in copies] + [pickle.loads(pickle.dumps(part))]
+        read += [torch.linalg.det(part), part[1].to(torch.complex64), part + 0, copy.deepcopy(part)]
+        read += [torch.from_dlpack(torch.to_dlpack(read[5][1:]))]
+        read = [each.to("cpu", copy=True) for each in read]
+        torch.linalg.inv(whole[1:4] * 2, out=part)
+        part.view(-1)[1:].copy_(whole.view(-1)[:1].to(torch.complex64).real.expand(8))
+        return [*read, whole.cpu()]
+
+    x = torch.randn(5, 3, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(use(x.to(device)), use(x))

@@ -65,6 +65,77 @@ def test_collectives_give_what_they_give_on_the_cpu(on_two_ranks):
         assert_close(on_device, on_cpu, rtol=0, atol=0)
 
 
+VIEWS = {
+    "column": lambda base: base[:2, 1:3],
+    "stepped": lambda base: base[::2, ::2],
+    "transposed": lambda base: base.view(-1)[4:8].view(2, 2).t(),
+}
+
+
+def run_each_collective(rank, view, device):
+    """Returns the tensors that were viewed. With no device, the collectives get contiguous copies."""
+    bases, copies = [], []
+
+    def new():
+        bases.append(torch.arange(16.0, device=device).view(4, 4) + 100 * rank + 1000 * len(bases))
+        if device:
+            return view(bases[-1])
+        copies.append((view(bases[-1]), view(bases[-1]).clone(memory_format=torch.contiguous_format)))
+        return copies[-1][1]
+
+    dist.all_reduce(new())
+    dist.all_reduce_coalesced([new(), new()])
+    dist.broadcast(new(), src=1)
+    reduced = new()
+    dist.reduce(reduced if device or rank == 0 else reduced.clone(), dst=0)
+    dist.all_gather([new(), new()], new())
+    dist.all_gather_into_tensor(new(), new()[:1])
+    dist.gather(new(), [new(), new()] if rank == 0 else None, dst=0)
+    dist.scatter(new(), [new(), new()] if rank == 1 else None, src=1)
+    dist.reduce_scatter(new(), [new(), new()])
+    dist.reduce_scatter_tensor(new()[:1], new())
+    dist.all_to_all_single(new(), new())
+    bases.append(torch.zeros(2, 2, device=device))
+    for work in (dist.irecv(bases[-1], 1 - rank), dist.isend(new(), 1 - rank)):
+        work.wait()
+    for place, values in copies:
+        place.copy_(values)
+    return bases
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_collectives_on_views_touch_only_their_elements(on_two_ranks):
+    def work(rank):
+        return [
+            {name: run_each_collective(rank, view, device) for name, view in VIEWS.items()}
+            for device in (wick.device(), None)
+        ]
+
+    for on_device, expected in on_two_ranks(work):
+        assert_close(on_device, expected, rtol=0, atol=0)
+
+
+def test_collectives_on_stacked_and_overlapping_tensors(on_two_ranks):
+    def work(rank):
+        def made(*shape):
+            return (torch.arange(float(torch.Size(shape).numel())).view(shape) + 10 * rank).to(wick.device())
+
+        stacked, scalars, part, gathered, swapped = made(2, 1, 2), made(2), made(2), made(4), made(5)
+        dist.all_gather_into_tensor(stacked, made(1, 2))
+        dist.all_gather_into_tensor(scalars, made())
+        dist.reduce_scatter_tensor(part, made(2, 2))
+        dist.all_gather_into_tensor(gathered, gathered[1:3])
+        dist.all_to_all_single(swapped[1:], swapped[:4])
+        expanded = made(4)
+        dist.all_gather_into_tensor(expanded, made(1).expand(2))
+        return stacked, scalars, part, gathered, swapped, expanded
+
+    first, second = ([tensor.tolist() for tensor in results] for results in on_two_ranks(work))
+    stacked, gathered, expanded = [[[0, 1]], [[10, 11]]], [1, 2, 11, 12], [0, 0, 10, 10]
+    assert first == [stacked, [0, 10], [10, 12], gathered, [0, 0, 1, 10, 11], expanded]
+    assert second == [stacked, [0, 10], [14, 16], gathered, [10, 2, 3, 12, 13], expanded]
+
+
 class Network(nn.Module):
     def __init__(self, has_unused=False):
         super().__init__()

@@ -1,16 +1,23 @@
 """Running an op through PyTorch's CPU kernel, on the device's own memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from wick import _native, _stats
 from wick._device import generator, ledger, transfers
 from wick._device.identity import current, is_device
 from wick._ops.probes import leaves, map_tree
 from wick._reports import events
-from wick._torch_private import OpOverload, schema_of, storage_use_count, takes_numbers_for_tensors
+from wick._torch_private import (
+    OpOverload,
+    is_recording_derivatives,
+    schema_of,
+    storage_use_count,
+    takes_numbers_for_tensors,
+)
 
 # What these ops write to although their schemas don't say so.
 _UNDECLARED_WRITES = {
@@ -33,18 +40,21 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if not takes_numbers_for_tensors(op):
         arguments |= _rewrapped_numbers(op, arguments)
 
-    loans = _Loans(_device_tensors(arguments, list(arguments)), _device_tensors(arguments, written), device)
+    tensors, targets = _device_tensors(arguments, list(arguments)), _device_tensors(arguments, written)
+    loans = _Loans(tensors, targets, device)
     _stats.count_fallback(op.name())
     ledger.count_fallback(op.name())
     if events.listeners:
         events.tell_fallback(op, args, kwargs)
+    if op.namespace != "aten" and is_recording_derivatives() and any(map(_has_derivative, tensors)):
+        return _call_differentiably(op, arguments, tensors, targets, device)
     try:
-        result = _call(op, loans, arguments)
+        result = _call(op, loans.on_cpu, arguments)
     except RuntimeError as error:
         if not written or "not resizable" not in str(error):
             raise
         loans.make_resizable()
-        result = _call(op, loans, arguments)
+        result = _call(op, loans.on_cpu, arguments)
     loans.follow_resizes()
     result = map_tree(
         loans.claim, result
@@ -52,8 +62,46 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return map_tree(loans.adopt, result)
 
 
-def _call(op: OpOverload, loans: "_Loans", arguments: Mapping[str, Any]) -> Any:
-    on_cpu = {name: map_tree(loans.on_cpu, value) for name, value in arguments.items()}
+def _has_derivative(tensor: torch.Tensor) -> bool:
+    return (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor).tangent is not None
+
+
+def _call_differentiably(
+    op: OpOverload,
+    arguments: Mapping[str, Any],
+    tensors: Sequence[torch.Tensor],
+    written: Sequence[torch.Tensor],
+    device: torch.device,
+) -> Any:
+    """An op without a formula has the derivative of the ops in its kernel, so autograd must see those."""
+    copies = {id(tensor): tensor.cpu() for tensor in tensors}
+    result = _call(op, lambda leaf: copies.get(id(leaf), _cpu_for_device(leaf)), arguments)
+    for tensor in written:
+        tensor.copy_(copies[id(tensor)])
+
+    def move_back(leaf: Any) -> Any:
+        if not (isinstance(leaf, torch.Tensor) and leaf.is_cpu):
+            return leaf
+        for tensor in tensors:
+            copy = copies[id(tensor)]
+            if leaf is copy:
+                return tensor
+            is_alike = (copy.stride(), copy.dtype) == (tensor.stride(), leaf.dtype)
+            if is_alike and leaf.untyped_storage() is copy.untyped_storage():
+                return tensor.as_strided(
+                    leaf.shape, leaf.stride(), tensor.storage_offset() + leaf.storage_offset()
+                )
+        return leaf.to(device)
+
+    return map_tree(move_back, result)
+
+
+def _cpu_for_device(leaf: Any) -> Any:
+    return torch.device("cpu") if isinstance(leaf, torch.device) and is_device(leaf) else leaf
+
+
+def _call(op: OpOverload, stand_in: Callable[[Any], Any], arguments: Mapping[str, Any]) -> Any:
+    on_cpu = {name: map_tree(stand_in, value) for name, value in arguments.items()}
     if torch.Tag.nondeterministic_seeded not in op.tags or on_cpu.get("generator") is not None:
         return op(**on_cpu)
     if any(p.name == "generator" for p in schema_of(op).arguments):
@@ -115,7 +163,8 @@ class _Loans:
         _native.device_compute(tuple(tensors), True)
         self._device = device
         self._written = written
-        self._lent: dict[int, torch.UntypedStorage] = {}  # by the device's address
+        self._wholes: dict[int, torch.UntypedStorage] = {}
+        self._lent: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # the CPU's for the device's
         self._owners: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # the device's for the CPU's
         self._stand_ins: dict[int, torch.Tensor] = {}  # by the id of the device tensor
         self._tensors = tensors
@@ -127,20 +176,18 @@ class _Loans:
         if tensor.numel() == 0:
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
         storage = tensor.untyped_storage()
-        if storage.data_ptr() not in self._lent:
-            lent = self._lent[storage.data_ptr()] = transfers.lend(storage, writable)
+        if storage not in self._lent:
+            lent = self._lent[storage] = transfers.lend(storage, writable, self._wholes)
             self._owners[lent] = storage
-        return transfers.placed_like(tensor, self._lent[storage.data_ptr()])
+        return transfers.placed_like(tensor, self._lent[storage])
 
     def on_cpu(self, leaf: Any) -> Any:
-        if isinstance(leaf, torch.device) and is_device(leaf):
-            return torch.device("cpu")
-        return self._stand_ins.get(id(leaf), leaf)
+        return self._stand_ins.get(id(leaf), _cpu_for_device(leaf))
 
     def make_resizable(self) -> None:
         """Lent memory cannot grow, so what the op writes to is replaced by copies in PyTorch's."""
-        for address in {tensor.untyped_storage().data_ptr() for tensor in self._written} & self._lent.keys():
-            self._lent[address] = self._lent[address].clone()
+        for storage in {tensor.untyped_storage() for tensor in self._written} & self._lent.keys():
+            self._lent[storage] = self._lent[storage].clone()
         self._stand_ins = {id(tensor): self._borrow(tensor, writable=False) for tensor in self._tensors}
 
     def follow_resizes(self) -> None:
@@ -160,7 +207,8 @@ class _Loans:
         for tensor in self._tensors:
             if self._stand_ins[id(tensor)] is result:
                 return tensor
-        return result.detach()
+        # A kernel may have used a weight of its own.
+        return result.to(self._device) if result.grad_fn else result.detach()
 
     def adopt(self, result: Any) -> Any:
         if not (isinstance(result, torch.Tensor) and result.is_cpu):

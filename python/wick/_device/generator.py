@@ -3,11 +3,15 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
 
 import torch
 
 from wick import _native
-from wick._torch_private import hide_from_dynamo
+from wick._device import module
+from wick._patches import Patch
+from wick._torch_private import hide_from_dynamo, tree_leaves
 
 _BLOCK = 4  # the counter-based generator's words in a block
 
@@ -32,6 +36,28 @@ def as_default() -> Iterator[None]:
         yield
     finally:
         torch.default_generator.set_state(saved)
+
+
+def replay_in_checkpoints(device_type: str) -> None:
+    """Activation checkpointing restores a device's generator and autocast only if an argument is on it."""
+
+    def extend(checkpoint: ModuleType) -> None:
+        states_of = checkpoint.get_device_states
+
+        def get_device_states(*args: Any) -> Any:
+            devices, states = states_of(*args)
+            if devices or checkpoint.DefaultDeviceType.get_device_type() != device_type or _has_meta(args):
+                return devices, states
+            return [0], [module.get_rng_state()]
+
+        Patch.CHECKPOINT.call(checkpoint.DefaultDeviceType.set_device_type, device_type)
+        Patch.CHECKPOINT.set(checkpoint, "get_device_states", get_device_states)
+
+    Patch.CHECKPOINT.on_import("torch.utils.checkpoint", extend)
+
+
+def _has_meta(args: object) -> bool:
+    return any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves(args))
 
 
 hide_from_dynamo(draw_seed, callees_too=True)

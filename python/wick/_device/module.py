@@ -6,6 +6,7 @@ import torch
 
 from wick import _native
 from wick._device import identity
+from wick._torch_private import plain_dispatch
 
 _Device = torch.device | str | int | None
 
@@ -71,9 +72,10 @@ manual_seed_all = manual_seed
 
 def get_rng_state(device: _Device = None) -> torch.Tensor:
     """The generator's seed and offset, as 16 bytes."""
-    return torch.tensor(_native.device_advance_generator(0), dtype=torch.int64, device="cpu").view(
-        torch.uint8
-    )
+    with plain_dispatch():  # a tracer would make a fake tensor
+        return torch.tensor(_native.device_advance_generator(0), dtype=torch.int64, device="cpu").view(
+            torch.uint8
+        )
 
 
 def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
@@ -81,4 +83,5 @@ def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
         isinstance(new_state, torch.Tensor) and new_state.dtype == torch.uint8 and new_state.shape == (16,)
     ):
         raise TypeError("the state must be the 16-byte tensor that get_rng_state gave")
-    _native.device_set_generator(*new_state.to("cpu", copy=True).view(torch.int64).tolist())
+    with plain_dispatch():
+        _native.device_set_generator(*new_state.to("cpu", copy=True).view(torch.int64).tolist())

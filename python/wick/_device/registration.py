@@ -82,6 +82,7 @@ def _register(name: str) -> None:
     collectives.install(distributed)
     pinning.install(aten)
     storages.install()
+    generator.replay_in_checkpoints(name)
     hub_kernels.install(name)
     private.prepare_printed_tensors(transfers.readable)
     Patch.DENORMALS.wrap(torch, "set_flush_denormal", _after_a_barrier)

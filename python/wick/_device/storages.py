@@ -39,8 +39,7 @@ def _resize_storage(storage: UntypedStorage, size: int) -> UntypedStorage:
     """Every tensor on the storage follows it, as in eager PyTorch."""
     resized = _new_storage(size, storage.device)
     if kept := min(size, storage.nbytes()):
-        old = _native.device_lend(storage.data_ptr(), False)
-        _native.device_lend(resized.data_ptr(), True)[:kept] = old[:kept]
+        transfers.lend(resized, writable=True)[:kept].copy_(transfers.lend(storage, writable=False)[:kept])
     _native.call_uninterrupted(_take_memory, storage, resized)
     return storage
 
@@ -107,7 +106,10 @@ def _upload(storage: UntypedStorage, device: torch.device) -> UntypedStorage:
 
 def _clone(storage: UntypedStorage) -> UntypedStorage:
     copy = _new_storage(storage.nbytes(), storage.device)
-    _native.device_copy_storage(copy.data_ptr(), storage.data_ptr())
+    try:
+        _native.device_copy_storage(copy.data_ptr(), storage.data_ptr())
+    except ValueError:  # it is part of another storage
+        _bytes_of(copy).copy_(_bytes_of(storage))
     return copy
 
 

@@ -49,9 +49,19 @@ def _with_signs(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return negated_view(tensor) if like.is_neg() else tensor
 
 
-def lend(storage: torch.UntypedStorage, writable: bool) -> torch.UntypedStorage:
-    """A CPU storage on the same memory. Writes through it must be done before the device's is next used."""
-    return _native.device_lend(storage.data_ptr(), writable).untyped_storage()
+def lend(
+    storage: torch.UntypedStorage, writable: bool, earlier: dict[int, torch.UntypedStorage] | None = None
+) -> torch.UntypedStorage:
+    """A CPU storage on the same memory. Writes through it must be done before the device's is next used.
+
+    A storage from DLPack may be part of another. Loans with one `earlier` alias as their storages do.
+    """
+    earlier = {} if earlier is None else earlier
+    slot, offset = divmod(storage.data_ptr(), 1 << _native.DEVICE_OFFSET_BITS)
+    if slot not in earlier:
+        earlier[slot] = _native.device_lend(storage.data_ptr(), writable).untyped_storage()
+    whole = earlier[slot]
+    return whole if whole.nbytes() == storage.nbytes() else whole[offset : offset + storage.nbytes()]
 
 
 def readable(tensor: torch.Tensor) -> torch.Tensor:

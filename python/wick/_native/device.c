@@ -307,5 +307,6 @@ static PyMethodDef functions[] = {
 
 int wk_py_add_device(PyObject *module) {
     if (PyModule_AddFunctions(module, functions) < 0 || wk_py_add_recipe(module) < 0) return -1;
+    if (PyModule_AddIntConstant(module, "DEVICE_OFFSET_BITS", WK_OFFSET_BITS) < 0) return -1;
     return wk_py_add_kernel(module) < 0 ? -1 : wk_py_add_inspection(module);
 }

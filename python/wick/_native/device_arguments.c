@@ -65,8 +65,8 @@ static int read_tensor(wk_leaf *leaf, wk_key *signature) {
     }
     wk_key_add(signature, leaf->kind == WK_LEAF_TENSOR ? TENSOR : CPU_SCALAR);
     unsigned loose = leaf->has_loose_stride = has_loose_stride(&tensor);
-    wk_key_add(signature, loose << 16 | (unsigned)tensor.device_index << 16 | window->dtype << 8 |
-                              (unsigned)tensor.rank);
+    wk_key_add(signature,
+               (int64_t)tensor.device_index << 17 | loose << 16 | window->dtype << 8 | (unsigned)tensor.rank);
     wk_key_append(signature, tensor.sizes, tensor.rank);
     wk_key_append(signature, tensor.strides + loose, tensor.rank - (int)loose);
     return 1;

@@ -9,10 +9,16 @@ from wick.spmd import _devices, _picture
 from wick.spmd._sharding import REPLICATED, Shard, Sharding, numbered
 
 
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it stands for another, as those of AOTAutograd and `torch.func` do."""
+    has_own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return has_own_dispatch or torch.func.debug_unwrap(tensor) is not tensor
+
+
 def can_be_split(tensor: torch.Tensor) -> bool:
     return (
         is_device(tensor.device)
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not is_traced(tensor)
         and dtype_code(tensor.dtype) is not None
         and tensor.dim() <= _native.MAX_RANK
         and tensor.numel() > 0

@@ -1,6 +1,7 @@
 """Devices, seeds, and what the layer lacks."""
 
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -48,6 +49,27 @@ def test_tensors_stay_on_the_device_that_they_were_put_on(device, monkeypatch):
         weight + x.to(device)
     with pytest.raises(RuntimeError, match="only xla:0 to xla:2"):
         x.to("xla:3")
+
+
+def test_an_index_is_kept_whatever_ran_on_the_others(device, monkeypatch):
+    monkeypatch.setenv("CPU_NUM_DEVICES", "4")
+    for each in torch_xla.devices():
+        token = torch.ones(1, 4, 3, device=each)[:, -1]
+        storage, doubled = token.untyped_storage(), token * 2
+        _, inputs = torch_xla._XLAC._get_tensors_xla_device_data_node([doubled])
+        made = torch_xla._XLAC._run_cached_graph(torch_xla._XLAC._get_graph_hash([doubled]), inputs)
+        made += [doubled, token.contiguous() * 2, storage.clone(), pickle.loads(pickle.dumps(storage))]
+        made += pickle.loads(ForkingPickler.dumps([token, storage]))
+        assert {thing.device for thing in made} == {each}
+    listed = [torch.ones(2, device=each) for each in torch_xla.devices()]
+    xm.all_reduce(xm.REDUCE_SUM, listed, scale=2)
+    assert [tensor.tolist() for tensor in listed] == [[2, 2]] * 4
+
+
+def test_an_output_may_overlap_a_later_input_of_a_collective(device):
+    x = torch.arange(6.0, device=device).view(2, 3)
+    xm.all_gather([x[:, 0], x[:, 1]], output=[x[:, 1], x[:, 2]])
+    assert x.tolist() == [[0, 0, 1], [3, 3, 4]]
 
 
 def test_a_bad_device_count_is_named(monkeypatch):

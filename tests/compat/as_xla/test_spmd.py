@@ -7,8 +7,10 @@ import gc
 import numpy
 import pytest
 import torch
+from functorch.compile import aot_function, nop
 from torch import nn
 from torch.distributed import checkpoint
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torch_xla
@@ -210,3 +212,26 @@ def test_pictures_are_printed(capsys):
     assert "devices 1, 3" in from_tensor
     visualize_sharding("{devices=[2,2]0,2,1,3 last_tile_dim_replicate}", use_color=False)
     assert capsys.readouterr().out == from_tensor
+
+
+@pytest.mark.parametrize(
+    "mark", [xs.mark_sharding, xs.mark_sharding_with_gradients, xs.annotate_custom_sharding]
+)
+@pytest.mark.parametrize("tracer", ["aot_function", "make_fx", "grad", "openxla"])
+def test_marks_can_be_traced(device, mark, tracer):
+    mesh, source = xs.Mesh(range(4), (4,)), torch.linspace(-1, 1, 12)
+    x = source.to(device).requires_grad_()
+
+    def total(t):
+        return (mark(t.exp(), mesh, (0,)) * 3).sum()
+
+    if tracer == "grad":
+        gradient = torch.func.grad(total)(x)
+    else:
+        traced = {
+            "aot_function": lambda: aot_function(total, nop),
+            "make_fx": lambda: make_fx(total, tracing_mode="fake")(x),
+            "openxla": lambda: torch.compile(total, backend="openxla", fullgraph=True),
+        }[tracer]()
+        (gradient,) = torch.autograd.grad(traced(x), x)
+    assert_close(gradient.cpu(), source.exp() * 3)

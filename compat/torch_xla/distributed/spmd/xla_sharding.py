@@ -20,6 +20,7 @@ from torch_xla.distributed.spmd.mesh import (
 from torch_xla.distributed.spmd.xla_sharded_tensor import ShardingType, XLAShard, XLAShardedTensor
 from wick import spmd
 from wick._device import is_device
+from wick.spmd import _shards
 
 __all__ = [
     "HybridMesh",
@@ -78,7 +79,12 @@ def mark_sharding(
     if not runtime.is_spmd():
         runtime.use_spmd()
     spmd.mark_sharding(tensor, mesh._mesh, partition_spec)
-    return wrap_as_sharded_tensor(t)
+    return _as_marked(t)
+
+
+def _as_marked(t: torch.Tensor) -> Any:
+    """A tracer's tensor cannot be given another class."""
+    return t if torch.compiler.is_compiling() or _shards.is_traced(t) else wrap_as_sharded_tensor(t)
 
 
 def mark_sharding_with_gradients(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> torch.Tensor:
@@ -91,10 +97,10 @@ class MarkShardingFunction:
     apply = staticmethod(mark_sharding_with_gradients)
 
 
-def annotate_custom_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLAShardedTensor:
+def annotate_custom_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Any:
     """As `mark_sharding`, but it replaces an earlier mark."""
     spmd.mark_sharding(unwrap_sharded_tensor(t), mesh._mesh, partition_spec)
-    return wrap_as_sharded_tensor(t)
+    return _as_marked(t)
 
 
 def clear_sharding(t: torch.Tensor) -> torch.Tensor:
