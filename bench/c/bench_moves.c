@@ -42,12 +42,17 @@ static void time_pool(const wk_workspace *workspace, const arrays *data, int64_t
     char title[80];
     snprintf(title, sizeof title, "%ldx%ldx%ldx%ld, %ld by %ld", (long)batch, (long)size, (long)size,
              (long)channels, (long)kernel, (long)stride);
-    REPORT(title, "max", floats, wk_max_pool(&pool, data->large, data->small, workspace));
-    REPORT(title, "max index", floats, wk_max_pool_index(&pool, data->large, data->maxima, workspace));
+    REPORT(title, "max", floats,
+           wk_pool_run((wk_pool_job){&pool, WK_POOL_MAX, data->large, NULL, data->small}, workspace));
+    REPORT(title, "max index", floats,
+           wk_pool_run((wk_pool_job){&pool, WK_POOL_MAX_INDEX, data->large, NULL, data->maxima}, workspace));
     REPORT(title, "max gradient", floats + outputs,
-           wk_max_pool_grad(&pool, data->small, data->maxima, data->large, workspace));
-    REPORT(title, "average", floats, wk_avg_pool(&pool, data->large, data->small, workspace));
-    REPORT(title, "average gradient", floats, wk_avg_pool_grad(&pool, data->small, data->large, workspace));
+           wk_pool_run((wk_pool_job){&pool, WK_POOL_MAX_GRAD, data->small, data->maxima, data->large},
+                       workspace));
+    REPORT(title, "average", floats,
+           wk_pool_run((wk_pool_job){&pool, WK_POOL_AVG, data->large, NULL, data->small}, workspace));
+    REPORT(title, "average gradient", floats,
+           wk_pool_run((wk_pool_job){&pool, WK_POOL_AVG_GRAD, data->small, NULL, data->large}, workspace));
 }
 
 static void time_rows(const wk_workspace *workspace, const arrays *data, int64_t count, int64_t width) {

@@ -44,7 +44,7 @@ static void describe_gemm(layer *at, int64_t m, int64_t n, int64_t k, wk_target 
                          : has(at, 'h') ? WK_BF16
                                         : 0,
                          has(at, 'f') || has(at, 'h'),
-                         precision(at)};
+                         .precision = precision(at)};
     at->needs = wk_gemm_needs(&at->gemm, target);
     at->source_count = m * k, at->weight_count = k * n, at->result_count = m * n, at->channels = n;
     at->operations = 2.0 * (double)(m * n * k);
@@ -113,7 +113,7 @@ static void time_layer(const wk_workspace *workspace, void *context) {
         if (at->kernel)
             at->kernel->run(&at->conv, &operands, workspace);
         else
-            wk_gemm_run(&at->gemm, &operands, workspace);
+            wk_gemm_run(1, &at->gemm, &operands, workspace);
         times[runs] = wk_os_nanoseconds() - start;
     }
     qsort(times, (size_t)runs, sizeof times[0], by_value);

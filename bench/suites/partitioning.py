@@ -89,7 +89,7 @@ def run(options: Options) -> Section:
         section.failure = str(error)
     section.blocks += [
         f"An SGD step of {LAYERS} transformer blocks of width {WIDTH}: the time to make one process's "
-        "program, less that of compiling its pieces.",
+        "program, less that of compiling its subprograms.",
         table(["Split", f"{FEW} devices", f"{MANY:,} devices"], rows),
     ]
     return section

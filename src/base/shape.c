@@ -53,9 +53,10 @@ static void order_by_stride(const wk_shape *shape, const wk_map *map, int *order
 }
 
 wk_map wk_map_row_major(const wk_shape *shape) {
-    int order[WK_MAX_RANK] = {0};
-    for (int i = 0; i < shape->rank; i++) order[i] = shape->rank - 1 - i;
-    return dense_in_order(shape, order);
+    wk_map map = {0};
+    int64_t stride = 1;
+    for (int d = shape->rank; d-- > 0; stride *= wk_max(shape->sizes[d], 1)) map.strides[d] = stride;
+    return map;
 }
 
 wk_map wk_map_channels_last(const wk_shape *shape) {
@@ -122,6 +123,11 @@ static int find_digits(const wk_shape *middle, const wk_map *inner, int64_t *rad
     return count;
 }
 
+/* Most maps have one digit, which then needs no division. */
+static int64_t digit_of(int64_t position, int64_t weight, int64_t radix) {
+    return weight == 1 && position >= 0 && position < radix ? position : position / weight % radix;
+}
+
 bool wk_map_compose(const wk_shape *shape, const wk_map *outer, const wk_shape *middle, const wk_map *inner,
                     wk_map *result) {
     wk_map composed = {.offset = inner->offset};
@@ -133,10 +139,10 @@ bool wk_map_compose(const wk_shape *shape, const wk_map *outer, const wk_shape *
     int digits = find_digits(middle, inner, radixes, strides);
     for (int i = 0; i < digits; weight *= radixes[i++]) {
         /* How this digit starts, and what one step along each dimension does to it. */
-        wk_map digit = {.offset = outer->offset / weight % radixes[i]};
+        wk_map digit = {.offset = digit_of(outer->offset, weight, radixes[i])};
         for (int d = 0; d < shape->rank; d++) {
             if (shape->sizes[d] == 1) continue;
-            digit.strides[d] = (outer->offset + outer->strides[d]) / weight % radixes[i] - digit.offset;
+            digit.strides[d] = digit_of(outer->offset + outer->strides[d], weight, radixes[i]) - digit.offset;
             composed.strides[d] += digit.strides[d] * strides[i];
         }
         composed.offset += digit.offset * strides[i];

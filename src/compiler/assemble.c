@@ -21,6 +21,7 @@ typedef struct {
     pending_place **places; /* by step */
     bool *is_packed;        /* by node */
     bool labels;
+    wk_loop_planner loops;
 } assembler;
 
 static wk_step *add_step(assembler *self, int first, int last, int place_count) {
@@ -44,18 +45,22 @@ static pending_place place_of(const wk_schedule *schedule, const wk_reference *r
 /* Copies the elements of `value` between two buffers that both hold it in its own layout. */
 static void add_copy(assembler *self, int t, wk_id value, const wk_buffer *from, const wk_buffer *to) {
     const wk_node *node = &self->schedule->graph->nodes[value];
-    wk_access access = {.dtype = node->dtype, .overwrites = WK_NO_ACCESS};
-    memcpy(access.strides, self->schedule->layouts[value].strides, sizeof access.strides);
-    wk_instruction instructions[] = {{.op = WK_OP_input, .dtype = node->dtype, .access = 0},
-                                     {.op = WK_OP_update, .dtype = node->dtype, .access = 1}};
-    wk_loop loop = {node->shape, 0, 2, 2, (wk_access[]){access, access}, instructions};
+    wk_access *accesses = WK_NEW(self->arena, wk_access, 2);
+    wk_instruction *instructions = WK_NEW(self->arena, wk_instruction, 2);
+    for (int i = 0; i < 2; i++) {
+        accesses[i] = (wk_access){.dtype = node->dtype, .overwrites = WK_NO_ACCESS};
+        memcpy(accesses[i].strides, self->schedule->layouts[value].strides, sizeof accesses[i].strides);
+        instructions[i] =
+            (wk_instruction){.op = i ? WK_OP_update : WK_OP_input, .dtype = node->dtype, .access = i};
+    }
+    wk_loop loop = {node->shape, 0, 2, 2, accesses, instructions};
     wk_step *step = add_step(self, t, t, 2);
     pending_place *places = self->places[step - self->program->steps];
     step->kind = WK_COPIES;
     step->name = "copy";
     places[0].buffer = from;
     places[1].buffer = to;
-    step->work = wk_prepare_loop(self->program, &loop);
+    step->work = wk_prepare_loop(&self->loops, &loop);
     if (self->labels) step->label = "copy, as the write cannot be in place";
 }
 
@@ -157,8 +162,8 @@ static void add_tasks(assembler *self, int first, int last) {
         }
     }
     step->work = !task->is_loop ? prepare_kernels(self, first, last - first + 1)
-                 : task->group  ? wk_prepare_row_tiles(self->program, schedule, task->group, self->arena)
-                                : wk_prepare_loop(self->program, &task->loop);
+                 : task->group  ? wk_prepare_row_tiles(&self->loops, schedule, task->group)
+                                : wk_prepare_loop(&self->loops, &task->loop);
     step->name = task->is_loop ? "loop" : wk_ops[node->op].name;
     step->origin = node->origin;
     step->tag = node->op == WK_OP_require ? node->attributes[0] : -1;
@@ -265,7 +270,8 @@ void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_m
                       arena,
                       WK_NEW(arena, pending_place *, most),
                       WK_NEW(arena, bool, schedule->graph->node_count),
-                      wk_debugs("times")};
+                      wk_debugs("times"),
+                      {program, arena, {0}}};
     program->steps = WK_NEW(&program->arena, wk_step, most);
     program->signature = signature_of(schedule, &program->arena);
     program->stored_count = schedule->stored_count;

@@ -1,4 +1,4 @@
-/* From a schedule to a program's steps. The escapes of all arenas are set. */
+/* From a schedule to a program. The escapes of all arenas are set. */
 #ifndef WK_COMPILER_ASSEMBLE_H
 #define WK_COMPILER_ASSEMBLE_H
 
@@ -6,11 +6,26 @@
 
 /* Gives the program its signature and steps. */
 void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena);
+/* Has the program take its last inputs, which wk_fold_frozen added, from the store. They leave its signature.
+ */
+void wk_attach_prelude(wk_program *program, const wk_graph *prelude, const wk_settings *settings,
+                       wk_arena *arena);
+/* For profiles: JSON, in the program's arena. "tasks" have a name, a source, flops, and the [value, bytes]
+ * that they read and write. "steps" are [first task, last task, is a copy], packs apart. "buffers" are
+ * [offset, bytes, first task, last task]. */
+const char *wk_describe(wk_program *program, const wk_schedule *schedule);
 
-/* These two plan into the program's arena, and note whether it needs its threads. */
-wk_work wk_prepare_loop(wk_program *program, const wk_loop *loop);
+/* Plans loops into the program's arena, and notes whether it needs its threads. The layers of a model have
+ * the same loops, so the latest are remembered: their tables must last as long as `arena`. */
+typedef struct {
+    wk_program *program;
+    wk_arena *arena;
+    struct wk_planned_loop *latest[256];
+} wk_loop_planner;
+
+wk_work wk_prepare_loop(wk_loop_planner *planner, const wk_loop *loop);
 /* The addresses are those of the group's loops, one after the other. */
-wk_work wk_prepare_row_tiles(wk_program *program, const wk_schedule *schedule, const wk_task_group *group,
-                             wk_arena *arena);
+wk_work wk_prepare_row_tiles(wk_loop_planner *planner, const wk_schedule *schedule,
+                             const wk_task_group *group);
 
 #endif

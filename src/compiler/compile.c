@@ -2,22 +2,18 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "compiler/assemble.h"
-#include "compiler/describe.h"
-#include "compiler/prelude.h"
 #include "ir/infer.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
 
-static void verify(const wk_graph *graph, wk_arena *arena) {
-    wk_error error;
-    if (wk_verify(graph, &error) == WK_OK) return;
-    error.status = WK_INTERNAL;
-    wk_arena_escape(arena, &error);
-}
-
+/* For WICK_DEBUG=ir, which also finds the pass that leaves a graph ill-typed. */
 static const wk_graph *shown(const char *stage, const wk_graph *graph) {
+    if (!wk_debugs("ir")) return graph;
     wk_debug_graph(stage, graph);
-    return graph;
+    wk_error error;
+    if (wk_verify(graph, &error) == WK_OK) return graph;
+    error.status = WK_INTERNAL;
+    wk_arena_escape(graph->arena, &error);
 }
 
 void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_settings *settings,
@@ -36,8 +32,7 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
     if (on[WK_PASS_EPILOGUE]) graph = shown("epilogue", wk_attach_epilogues(graph, arena));
     wk_choose_layouts(schedule, wk_hoist_checks(graph, arena), on[WK_PASS_LAYOUT], arena);
     wk_pack_weights(schedule, arena);
-    /* Nodes carry their types along, so one look at the last graph finds a fault of any pass. */
-    verify(shown("layout", schedule->graph), arena);
+    shown("layout", schedule->graph);
     wk_build_tasks(schedule, wk_fuse(schedule, on[WK_PASS_FUSE], arena), arena);
     if (on[WK_PASS_HORIZONTAL_FUSION]) wk_fuse_horizontally(schedule, arena);
     if (on[WK_PASS_DEPTH_FIRST_TILING]) wk_tile_depth_first(schedule, arena);
@@ -83,14 +78,14 @@ wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings,
 const wk_signature *wk_program_signature(const wk_program *program) { return &program->signature; }
 
 size_t wk_program_bytes(const wk_program *program) {
-    return program->piece_bytes + wk_arena_bytes(&program->arena);
+    return program->subprogram_bytes + wk_arena_bytes(&program->arena);
 }
 
 void wk_program_retain(wk_program *program) { program->references++; }
 
 void wk_program_free(wk_program *program) {
     if (!program || --program->references > 0) return;
-    if (program->free_pieces) program->free_pieces(program);
+    if (program->free_subprograms) program->free_subprograms(program);
     wk_arena_free(&program->arena);
     wk_free(program);
 }

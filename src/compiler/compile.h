@@ -12,7 +12,7 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
 wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings, wk_program **program,
                              wk_error *error);
 
-/* As wk_program_get, but counts nothing: for the pieces of a program. */
+/* As wk_program_get, but counts nothing: for the subprograms of a program. */
 wk_status wk_program_find_or_compile(const wk_graph *graph, const wk_settings *settings, wk_program **program,
                                      bool *is_new, wk_error *error);
 

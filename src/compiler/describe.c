@@ -1,6 +1,7 @@
-#include "compiler/describe.h"
+/* A program's description, for profiles. */
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "compiler/assemble.h"
 #include "ir/print.h"
 #include "passes/rewrite.h"
 #include <inttypes.h>

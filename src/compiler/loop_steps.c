@@ -3,6 +3,37 @@
 #include "base/numbers.h"
 #include "compiler/assemble.h"
 #include "jit/jit.h"
+#include <string.h>
+
+struct wk_planned_loop {
+    wk_loop loop;
+    int threads;
+    const wk_tiled_loop *plan;
+};
+
+static bool are_equal(const wk_loop *a, const wk_loop *b) {
+    bool equal = wk_shape_equal(&a->shape, &b->shape) && a->reduced == b->reduced &&
+                 a->access_count == b->access_count && a->instruction_count == b->instruction_count;
+    for (int i = 0; equal && i < a->access_count; i++) {
+        const wk_access *x = &a->accesses[i], *y = &b->accesses[i];
+        equal = x->dtype == y->dtype && x->overwrites == y->overwrites &&
+                !memcmp(x->strides, y->strides, sizeof x->strides);
+    }
+    return equal &&
+           !memcmp(a->instructions, b->instructions, sizeof(wk_instruction) * (size_t)a->instruction_count);
+}
+
+static const wk_tiled_loop *plan_loop(wk_loop_planner *self, const wk_loop *loop, int threads) {
+    uint64_t hash = wk_hash(wk_hash(0, (uint64_t)wk_shape_count(&loop->shape)), (uint64_t)loop->access_count);
+    for (int i = 0; i < loop->instruction_count; i++) hash = wk_hash(hash, loop->instructions[i].op);
+    struct wk_planned_loop **known = &self->latest[hash % WK_COUNT_OF(self->latest)];
+    if (*known && (*known)->threads == threads && are_equal(&(*known)->loop, loop)) return (*known)->plan;
+    wk_target target = {self->program->target.isa, threads};
+    *known = WK_NEW(self->arena, struct wk_planned_loop, 1);
+    **known = (struct wk_planned_loop){*loop, threads,
+                                       wk_loop_plan(loop, target, wk_jit(target.isa), &self->program->arena)};
+    return (*known)->plan;
+}
 
 static bool run_loop(const void *plan, wk_step_call *call) {
     wk_loop_fault fault;
@@ -11,10 +42,9 @@ static bool run_loop(const void *plan, wk_step_call *call) {
     return false;
 }
 
-wk_work wk_prepare_loop(wk_program *program, const wk_loop *loop) {
-    const wk_tiled_loop *plan =
-        wk_loop_plan(loop, program->target, wk_jit(program->target.isa), &program->arena);
-    program->is_parallel |= wk_loop_is_parallel(plan);
+wk_work wk_prepare_loop(wk_loop_planner *planner, const wk_loop *loop) {
+    const wk_tiled_loop *plan = plan_loop(planner, loop, planner->program->target.threads);
+    planner->program->is_parallel |= wk_loop_is_parallel(plan);
     return (wk_work){run_loop, plan, wk_loop_scratch(plan)};
 }
 
@@ -83,11 +113,10 @@ static int64_t place_private_buffers(row_tiles *plan, const wk_schedule *schedul
     return end;
 }
 
-wk_work wk_prepare_row_tiles(wk_program *program, const wk_schedule *schedule, const wk_task_group *group,
-                             wk_arena *arena) {
+wk_work wk_prepare_row_tiles(wk_loop_planner *planner, const wk_schedule *schedule,
+                             const wk_task_group *group) {
     const wk_task *tasks = &schedule->tasks[group->first];
-    const wk_target alone = {program->target.isa, 1};
-    wk_arena *lasting = &program->arena;
+    wk_arena *lasting = &planner->program->arena;
     row_tiles *plan = WK_NEW(lasting, row_tiles, 1);
     plan->loop_count = group->last - group->first + 1;
     for (int i = 0; i < plan->loop_count; i++) plan->place_count += tasks[i].reference_count;
@@ -99,19 +128,16 @@ wk_work wk_prepare_row_tiles(wk_program *program, const wk_schedule *schedule, c
     wk_scratch needs = {0};
     int64_t rest = group->rows % group->tile_rows, *advances = plan->advances;
     for (int i = 0; i < plan->loop_count; advances += tasks[i++].reference_count) {
+        wk_loop whole = wk_loop_on_tile(&tasks[i], advances, planner->arena), last = whole;
+        if (rest) last.shape.sizes[0] = rest;
         member *made = &plan->loops[i];
-        wk_loop loop = wk_loop_on_tile(&tasks[i], group->tile_rows, advances, arena);
-        made->place_count = tasks[i].reference_count;
-        made->whole = made->last = wk_loop_plan(&loop, alone, wk_jit(alone.isa), lasting);
-        if (rest) {
-            loop = wk_loop_on_tile(&tasks[i], rest, advances, arena);
-            made->last = wk_loop_plan(&loop, alone, wk_jit(alone.isa), lasting);
-        }
+        *made =
+            (member){plan_loop(planner, &whole, 1), plan_loop(planner, &last, 1), tasks[i].reference_count};
         needs =
             wk_scratch_max(needs, wk_scratch_max(wk_loop_scratch(made->whole), wk_loop_scratch(made->last)));
     }
     plan->shared_at = (size_t)place_private_buffers(plan, schedule, tasks);
     plan->own_at = plan->shared_at + (size_t)wk_round_up((int64_t)needs.shared, WK_ALIGNMENT);
-    program->is_parallel = true;
+    planner->program->is_parallel = true;
     return (wk_work){run_tiles, plan, {.per_worker = plan->own_at + needs.per_worker}};
 }

@@ -1,7 +1,9 @@
-#include "compiler/prelude.h"
+/* The part of a graph that depends on frozen inputs alone. It runs only for the values that the store lacks.
+ */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "compiler/assemble.h"
 #include <string.h>
 
 struct wk_prelude {
@@ -129,8 +131,9 @@ void wk_attach_prelude(wk_program *program, const wk_graph *graph, const wk_sett
     for (int i = 0; i < graph->output_count; i++) {
         wk_graph_add_output(prelude->graph, &graph->outputs[i]);
         prelude->outputs[i] = derive(graph, graph->outputs[i].value, &self, lasting);
-        /* Arithmetic differs between instruction sets. */
-        prelude->outputs[i].key = wk_hash(prelude->outputs[i].key, settings->target.isa);
+        /* Settings can change the arithmetic. */
+        prelude->outputs[i].key =
+            wk_hash(wk_hash(prelude->outputs[i].key, settings->target.isa), settings->disabled_passes);
     }
     program->prelude = prelude;
     program->execute_with_prelude = execute;

@@ -11,9 +11,11 @@
 /* Longer code would fall out of the cache of decoded instructions. */
 #define MOST_UNROLLED_OPS 1536
 
-static wk_address in_frame(size_t offset) { return (wk_address){WK_FRAME, WK_UNUSED, 1, (int)offset}; }
+static wk_memory_operand in_frame(size_t offset) {
+    return (wk_memory_operand){WK_FRAME, WK_UNUSED, 1, (int)offset};
+}
 
-static void general(wk_draft *d, wk_machine_op op, int reg, wk_address address) {
+static void general(wk_draft *d, wk_machine_op op, int reg, wk_memory_operand address) {
     wk_emit(d, (wk_machine_instruction){op, reg, {reg}, .address = address});
 }
 
@@ -73,8 +75,8 @@ static void copy_tails(wk_draft *d, bool reads) {
             increase(d, WK_LEFT, -1);
         }
         wk_home stand_in = d->stand_ins[s->port];
-        wk_address own = wk_emit_address(d, (wk_home){WK_AT_COLUMN, s->port, stand_in.size, 0}),
-                   copy = {WK_FRAME, WK_LEFT, stand_in.size, stand_in.offset};
+        wk_memory_operand own = wk_emit_address(d, (wk_home){WK_AT_COLUMN, s->port, stand_in.size, 0}),
+                          copy = {WK_FRAME, WK_LEFT, stand_in.size, stand_in.offset};
         int reg = d->fixed_registers;
         wk_emit(d, (wk_machine_instruction){WK_V_BROADCAST, reg, .address = reads ? own : copy,
                                             .size = stand_in.size});
@@ -112,7 +114,7 @@ static void emit_row(wk_draft *d) {
 }
 
 static void advance_row(wk_draft *d, int port) {
-    wk_address address = in_frame((size_t)wk_port_offset(port)), pitch = address;
+    wk_memory_operand address = in_frame((size_t)wk_port_offset(port)), pitch = address;
     pitch.offset += (int)offsetof(wk_routine_port, pitch);
     int pointer = d->pointers[port];
     if (pointer == WK_TEMPORARY) general(d, WK_G_LOAD, pointer, address);
@@ -144,7 +146,7 @@ static int usable_registers(const wk_draft *d) {
 }
 
 void wk_generate(wk_draft *d) {
-    const wk_address rows = in_frame(offsetof(wk_frame, rows));
+    const wk_memory_operand rows = in_frame(offsetof(wk_frame, rows));
     d->frame_end = (int)offsetof(wk_frame, vectors);
     d->registers = usable_registers(d);
     wk_lower(d);

@@ -105,7 +105,7 @@ enum { WK_FRAME, WK_POOL, WK_COLUMN, WK_LEFT, WK_TEMPORARY, WK_FIRST_POINTER };
 /* base + index * scale + offset. A vector's offset is not negative, and a multiple of what it moves. */
 typedef struct {
     int base, index, scale, offset;
-} wk_address;
+} wk_memory_operand;
 
 /* Which lanes a load or store touches: all, or those of a row's tail. 64-bit elements take two vectors. */
 typedef enum { WK_ALL_LANES, WK_TAIL_LANES, WK_HIGH_TAIL_LANES } wk_lanes;
@@ -113,7 +113,7 @@ typedef enum { WK_ALL_LANES, WK_TAIL_LANES, WK_HIGH_TAIL_LANES } wk_lanes;
 typedef struct {
     wk_machine_op op;
     int result, sources[3]; /* registers; a source that is WK_UNUSED lies at the address */
-    wk_address address;
+    wk_memory_operand address;
     int immediate; /* for a masked load or store, where in the frame the mask lies as a vector */
     int size;
     wk_lanes lanes;

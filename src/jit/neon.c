@@ -103,7 +103,7 @@ static void put(uint8_t **next, uint32_t bits, int result, int first, int second
     for (int shift = 0; shift < 32; shift += 8) *(*next)++ = (uint8_t)(bits >> shift);
 }
 
-static void access(uint8_t **next, uint32_t bits, int bytes, int reg, wk_address at) {
+static void access(uint8_t **next, uint32_t bits, int bytes, int reg, wk_memory_operand at) {
     if (at.index != WK_UNUSED) {
         put(next, ADD_REGISTER | (uint32_t)__builtin_ctz((unsigned)at.scale) << 10, ADDRESS, at.base,
             at.index);
@@ -111,7 +111,7 @@ static void access(uint8_t **next, uint32_t bits, int bytes, int reg, wk_address
     }
     if (at.offset / bytes >= 4096) {
         put(next, ADD_IMMEDIATE | SHIFTED_BY_12 | (uint32_t)at.offset / 4096 << 10, ADDRESS, at.base, 0);
-        at = (wk_address){.base = ADDRESS, .offset = at.offset % 4096};
+        at = (wk_memory_operand){.base = ADDRESS, .offset = at.offset % 4096};
     }
     put(next, bits | (uint32_t)(at.offset / bytes) << 10, reg, at.base, 0);
 }
@@ -138,14 +138,14 @@ static void extreme(uint8_t **next, bool highest, int result, int a, int b) {
     select_lanes(next, result, mask, a, b);
 }
 
-static void load(uint8_t **next, int result, int size, wk_address at) {
+static void load(uint8_t **next, int result, int size, wk_memory_operand at) {
     int bytes = size < 4 ? 4 * size : 16;
     access(next, stores[bytes] | READS, bytes, result, at);
     if (size == 1) put(next, WIDEN_BYTES, result, result, 0);
     if (size < 4) put(next, WIDEN_WORDS, result, result, 0);
 }
 
-static void store(uint8_t **next, int source, int size, wk_address at) {
+static void store(uint8_t **next, int source, int size, wk_memory_operand at) {
     int bytes = size < 4 ? 4 * size : 16;
     if (size < 4) put(next, NARROW_TO_WORDS, TEMPORARY, source, 0);
     if (size == 1) put(next, NARROW_TO_BYTES, TEMPORARY, TEMPORARY, 0);

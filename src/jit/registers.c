@@ -56,7 +56,7 @@ int wk_section_pressure(const wk_draft *draft, const wk_section *section) {
 }
 
 static void move(allocator *self, wk_machine_op op, int reg, wk_home home) {
-    wk_address address = wk_emit_address(self->draft, home);
+    wk_memory_operand address = wk_emit_address(self->draft, home);
     wk_emit(self->draft, (wk_machine_instruction){op, reg, {reg}, address, .size = 4});
 }
 

@@ -78,8 +78,8 @@ int wk_emit(wk_draft *draft, wk_machine_instruction instruction) {
 
 int wk_port_offset(int port) { return (int)offsetof(wk_frame, ports) + port * (int)sizeof(wk_routine_port); }
 
-wk_address wk_emit_address(wk_draft *draft, wk_home home) {
-    wk_address address = {home.region == WK_IN_POOL ? WK_POOL : WK_FRAME, WK_UNUSED, 1, home.offset};
+wk_memory_operand wk_emit_address(wk_draft *draft, wk_home home) {
+    wk_memory_operand address = {home.region == WK_IN_POOL ? WK_POOL : WK_FRAME, WK_UNUSED, 1, home.offset};
     if (home.region < WK_AT_PORT) return address;
     address.base = draft->pointers[home.port];
     if (address.base == WK_TEMPORARY)

@@ -77,7 +77,7 @@ void wk_lower(wk_draft *draft);
 /* Appends the instruction's code, and returns where it starts. */
 int wk_emit(wk_draft *draft, wk_machine_instruction instruction);
 /* Reaches the home, with an instruction if its port's pointer has no register. */
-wk_address wk_emit_address(wk_draft *draft, wk_home home);
+wk_memory_operand wk_emit_address(wk_draft *draft, wk_home home);
 /* The most registers that one copy of the section's computed values needs. */
 int wk_section_pressure(const wk_draft *draft, const wk_section *section);
 /* Interleaves the copies, which take consecutive vectors. Escapes if the frame overflows. */

@@ -131,8 +131,8 @@ typedef struct {
     uint8_t *next;
     bool evex;
     int temporary;
-    wk_address address; /* in the machine's registers; what the operand WK_UNUSED stands for */
-    int mask;           /* EVEX's field for the next instruction */
+    wk_memory_operand address; /* in the machine's registers; what the operand WK_UNUSED stands for */
+    int mask;                  /* EVEX's field for the next instruction */
     bool zeroes;
 } writer;
 
@@ -146,7 +146,7 @@ static int bit(int value, int position) { return value > 0 ? value >> position &
 
 /* A short displacement counts in `unit`s; 0 if it cannot be used. */
 static void operands(writer *w, int reg, int last, int unit) {
-    wk_address at = w->address;
+    wk_memory_operand at = w->address;
     if (last != WK_UNUSED) {
         byte(w, 0xc0 | (reg & 7) << 3 | (last & 7));
         return;
@@ -278,8 +278,8 @@ static void transfer(writer *w, const wk_machine_instruction *in) {
     bool reads = in->op == WK_V_LOAD;
     int reg = reads ? in->result : in->sources[0];
     if (in->lanes != WK_ALL_LANES && !w->evex) {
-        wk_address elements = w->address;
-        w->address = (wk_address){generals[WK_FRAME], WK_UNUSED, 1, in->immediate};
+        wk_memory_operand elements = w->address;
+        w->address = (wk_memory_operand){generals[WK_FRAME], WK_UNUSED, 1, in->immediate};
         move(w, w->temporary, WK_UNUSED);
         w->address = elements;
         vector(w, reads ? MASKED_LOAD : MASKED_STORE, reg, w->temporary, WK_UNUSED, 0);

@@ -23,11 +23,15 @@ static wk_shape row_space(const wk_loop *loop, int rank, int64_t size) {
     return space;
 }
 
-/* The reference's map over the row space, if it steps evenly from row to row. */
-static bool by_rows(const wk_task *task, int i, int64_t rows, wk_map *map) {
-    wk_shape space = row_space(&task->loop, row_rank(&task->loop, rows), rows);
-    wk_map reshape = wk_map_row_major(&space);
-    return wk_map_compose(&space, &reshape, &task->loop.shape, &task->references[i].map, map);
+/* The reference's stride from row to row, if it steps evenly. */
+static bool row_stride(const wk_task *task, int i, int64_t rows, int64_t *stride) {
+    const int64_t *sizes = task->loop.shape.sizes, *strides = task->references[i].map.strides;
+    int64_t count = 1;
+    for (int d = row_rank(&task->loop, rows); d-- > 0; count *= sizes[d]) {
+        if (count == 1) *stride = strides[d];
+        if (sizes[d] > 1 && strides[d] != *stride * count) return false;
+    }
+    return count > 1;
 }
 
 static const wk_buffer *buffer_of(const wk_schedule *schedule, const wk_reference *reference) {
@@ -36,12 +40,11 @@ static const wk_buffer *buffer_of(const wk_schedule *schedule, const wk_referenc
 
 /* The bytes from row to row, if each row of the loop keeps to its own stretch of the buffer; else 0. */
 static int64_t own_row_bytes(const wk_task *task, int i, int64_t rows) {
-    wk_map map;
     wk_shape row = row_space(&task->loop, row_rank(&task->loop, rows), 1);
-    int64_t lowest, highest;
-    if (!by_rows(task, i, rows, &map)) return 0;
-    wk_map_range(&row, &map, &lowest, &highest);
-    return highest < map.strides[0] ? map.strides[0] * wk_dtype_size(task->accesses[i].dtype) : 0;
+    int64_t stride, lowest, highest;
+    if (!row_stride(task, i, rows, &stride)) return 0;
+    wk_map_range(&row, &task->references[i].map, &lowest, &highest);
+    return highest < stride ? stride * wk_dtype_size(task->accesses[i].dtype) : 0;
 }
 
 static bool all_agree_on(const wk_schedule *schedule, const wk_task_group *group, const wk_buffer *buffer,
@@ -56,13 +59,11 @@ static bool all_agree_on(const wk_schedule *schedule, const wk_task_group *group
 
 static bool has_rows(const wk_schedule *schedule, const wk_task *task, int64_t rows) {
     wk_op op = schedule->graph->nodes[task->node].op;
-    if (!task->is_loop || task->gathers || op == WK_OP_require || op == WK_OP_update ||
-        !row_rank(&task->loop, rows))
-        return false;
+    if (!task->is_loop || task->gathers || op == WK_OP_require || op == WK_OP_update) return false;
     for (int i = 0; i < task->reference_count; i++) {
-        wk_map map;
+        int64_t stride;
         /* An iota has no address to move. */
-        if (!by_rows(task, i, rows, &map) || (task->references[i].value == WK_NO_VALUE && map.strides[0]))
+        if (!row_stride(task, i, rows, &stride) || (task->references[i].value == WK_NO_VALUE && stride))
             return false;
     }
     return true;
@@ -115,20 +116,20 @@ void wk_tile_rows(wk_schedule *schedule, wk_arena *arena) {
     }
 }
 
-wk_loop wk_loop_on_tile(const wk_task *task, int64_t rows, int64_t *advances, wk_arena *arena) {
+wk_loop wk_loop_on_tile(const wk_task *task, int64_t *advances, wk_arena *arena) {
     const wk_task_group *group = task->group;
     int rank = row_rank(&task->loop, group->rows);
     wk_loop loop = task->loop;
     wk_access *accesses = WK_NEW(arena, wk_access, loop.access_count);
-    loop.shape = row_space(&task->loop, rank, rows);
+    loop.shape = row_space(&task->loop, rank, group->tile_rows);
     loop.reduced &= ~0u << rank;
     loop.accesses = accesses;
     for (int i = 0; i < loop.access_count; i++) {
-        wk_map map = {0};
-        by_rows(task, i, group->rows, &map);
+        int64_t stride = 0;
+        row_stride(task, i, group->rows, &stride);
         accesses[i] = task->accesses[i];
-        for (int d = 0; d < rank; d++) accesses[i].strides[d] = map.strides[d];
-        advances[i] = map.strides[0] * group->tile_rows * wk_dtype_size(accesses[i].dtype);
+        for (int d = 0; d < rank; d++) accesses[i].strides[d] = d ? 0 : stride;
+        advances[i] = stride * group->tile_rows * wk_dtype_size(accesses[i].dtype);
     }
     return loop;
 }

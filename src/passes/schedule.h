@@ -123,8 +123,9 @@ void wk_add_group(wk_schedule *schedule, wk_task_group group, wk_arena *arena);
 int wk_next_like_kernel(const wk_schedule *schedule, int t);
 /* To an earlier place. */
 void wk_move_task(wk_schedule *schedule, int from, int to);
-/* The task's loop on a tile of `rows` of its group, and for each access the bytes from tile to tile. */
-wk_loop wk_loop_on_tile(const wk_task *task, int64_t rows, int64_t *advances, wk_arena *arena);
+/* The task's loop on one tile, whose rows are its first dimension, and for each access the bytes from tile to
+ * tile. */
+wk_loop wk_loop_on_tile(const wk_task *task, int64_t *advances, wk_arena *arena);
 
 /* Sets the buffers' offsets, and returns the arena's size. If `reuses`, those that are never alive together
  * may share memory. Reorders `buffers`. */

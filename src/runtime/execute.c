@@ -141,8 +141,8 @@ wk_status wk_execute_body(wk_program *program, const wk_argument *inputs, void *
                           wk_fault *fault, wk_error *error) {
     int64_t start = wk_os_nanoseconds();
     wk_fault found = {0};
-    wk_status status =
-        (program->run_pieces ? program->run_pieces : run_alone)(program, inputs, outputs, &found, error);
+    wk_status status = (program->run_subprograms ? program->run_subprograms
+                                                 : run_alone)(program, inputs, outputs, &found, error);
     wk_count(WK_COUNTER_executions, status != WK_NO_MEMORY && status != WK_INTERRUPTED);
     wk_count(WK_COUNTER_execute_ns, wk_os_nanoseconds() - start);
     if (status != WK_BAD_VALUE) return status;

@@ -52,9 +52,9 @@ struct wk_program {
     /* The arena of a run: the temporaries, and then each worker's scratch. */
     size_t temporary_bytes, worker_bytes;
     /* A program that is made of others has these in place of steps. */
-    wk_executor *run_pieces;
-    void (*free_pieces)(wk_program *program);
-    size_t piece_bytes;
+    wk_executor *run_subprograms;
+    void (*free_subprograms)(wk_program *program);
+    size_t subprogram_bytes;
     /* If it has folded values: what finds them, and calls wk_execute_body with those as further inputs. */
     const struct wk_prelude *prelude;
     wk_executor *execute_with_prelude;
@@ -65,7 +65,7 @@ typedef struct {
     const wk_argument *inputs;
     void *const *outputs;
     char *arena;     /* of wk_run_bytes */
-    uint64_t number; /* from wk_next_run; the pieces of one run share it */
+    uint64_t number; /* from wk_next_run; the subprograms of one run share it */
     wk_fault fault;
     /* If set, the run stops among its harmless steps once this count of interrupts leaves the one seen. */
     const atomic_uint *interrupts;

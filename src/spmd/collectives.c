@@ -7,7 +7,7 @@
 enum { TILE_BYTES = 4096, TASK_BYTES = 16 * TILE_BYTES, LINE_BYTES = 64 };
 
 typedef struct {
-    const wk_run_of_pieces *run;
+    const wk_partitioned_run *run;
     int bucket, device;
     const wk_transfer *transfer;
     size_t begin, end; /* the bytes of a block that this device works on */
@@ -84,7 +84,7 @@ static void run_task(void *context, int64_t index, int worker) {
         self, begin, end);
 }
 
-void wk_move_blocks(const wk_run_of_pieces *run, int bucket, int device, wk_team *team) {
+void wk_move_blocks(const wk_partitioned_run *run, int bucket, int device, wk_team *team) {
     const wk_transfer *transfer = &run->program->plans[device].transfers[bucket];
     int64_t begin = 0, end = (int64_t)wk_block_bytes(transfer);
     if (transfer->kind == WK_all_reduce) {

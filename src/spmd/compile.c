@@ -1,12 +1,12 @@
 /* The way from a graph of whole values to a partitioned program. Each local device gets a graph of its own,
- * so that its shards have their exact sizes and its slices are plain views. Pieces that come out the same
- * share one program. */
+ * so that its shards have their exact sizes and its slices are plain views. Subprograms that come out the
+ * same share one program. */
 #include "base/counters.h"
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/os.h"
-#include "compiler/prelude.h"
+#include "compiler/assemble.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
 #include "spmd/partitioned.h"
@@ -250,11 +250,11 @@ static void compile(wk_arena *arena, void *context) {
     lasting->error = NULL;
 }
 
-static void free_pieces(wk_program *whole) {
+static void free_subprograms(wk_program *whole) {
     wk_partitioned *program = (wk_partitioned *)whole;
     for (int local = 0; program->plans && local < program->devices.local_count; local++)
-        for (int step = 0; program->plans[local].pieces && step < program->step_count; step++)
-            wk_program_free(program->plans[local].pieces[step].program);
+        for (int step = 0; program->plans[local].subprograms && step < program->step_count; step++)
+            wk_program_free(program->plans[local].subprograms[step].program);
 }
 
 wk_status wk_spmd_compile(const wk_graph *graph, const wk_spmd_request *request, const wk_settings *settings,
@@ -266,8 +266,8 @@ wk_status wk_spmd_compile(const wk_graph *graph, const wk_spmd_request *request,
     if (!program) return wk_fail(error, WK_NO_MEMORY, "out of memory while compiling");
     atomic_init(&program->program.references, 1);
     program->program.target = settings->target;
-    program->program.run_pieces = wk_run_partitioned;
-    program->program.free_pieces = free_pieces;
+    program->program.run_subprograms = wk_run_partitioned;
+    program->program.free_subprograms = free_subprograms;
     program->devices = request->devices;
     program->transport = request->transport;
     program->threads_each = (int)wk_max(settings->target.threads / request->devices.local_count, 1);
@@ -289,10 +289,4 @@ wk_status wk_spmd_compile(const wk_graph *graph, const wk_spmd_request *request,
     wk_count(WK_COUNTER_unpartitioned_ops, program->plans[0].cost.unpartitioned_ops);
     *result = &program->program;
     return WK_OK;
-}
-
-bool wk_graph_is_annotated(const wk_graph *graph) {
-    for (wk_id id = 0; id < graph->node_count; id++)
-        if (graph->nodes[id].op == WK_OP_shard) return true;
-    return false;
 }

@@ -7,7 +7,7 @@ enum { MOST_MEMBERS_SHOWN = 8 };
 static const wk_partitioned *inside(const wk_program *program) { return (const wk_partitioned *)program; }
 
 bool wk_program_is_partitioned(const wk_program *program) {
-    return program->run_pieces == wk_run_partitioned;
+    return program->run_subprograms == wk_run_partitioned;
 }
 
 uint64_t wk_spmd_fingerprint(const wk_program *program) { return inside(program)->fingerprint; }
@@ -35,9 +35,10 @@ void wk_spmd_describe(const wk_program *program, wk_text *text) {
     const wk_device_plan *plan = &self->plans[0];
     for (int i = 0; i < self->step_count; i++) {
         const wk_action *step = &self->steps[i];
-        const wk_program *piece = plan->pieces[i].program;
-        if (piece)
-            wk_text_add(text, "compute %d step%s\n", piece->step_count, piece->step_count == 1 ? "" : "s");
+        const wk_program *subprogram = plan->subprograms[i].program;
+        if (subprogram)
+            wk_text_add(text, "compute %d step%s\n", subprogram->step_count,
+                        subprogram->step_count == 1 ? "" : "s");
         if (step->kind == WK_WAIT) wk_text_add(text, "wait #%d\n", step->bucket);
         if (step->kind != WK_START) continue;
         wk_text_add(text, "start #%d: ", step->bucket);

@@ -12,7 +12,7 @@ typedef struct {
     wk_place *inputs, *outputs;
     int64_t run_offset; /* of the program's own arena */
     wk_id *origins;     /* for each node that can fail, the caller's node */
-} wk_piece;
+} wk_subprogram;
 
 /* The devices that differ from one only along some axes. */
 typedef struct wk_group {
@@ -37,8 +37,8 @@ typedef struct {
 } wk_transfer;
 
 typedef struct {
-    wk_piece *pieces;       /* by step */
-    wk_transfer *transfers; /* by bucket */
+    wk_subprogram *subprograms; /* by step */
+    wk_transfer *transfers;     /* by bucket */
     int most_inputs, most_outputs;
     size_t bytes; /* of its arena */
     wk_spmd_cost cost;
@@ -64,9 +64,9 @@ typedef struct {
     wk_device_plan *plans; /* by local device */
 } wk_partitioned;
 
-/* pieces.c */
+/* subprograms.c */
 
-/* Compiles the pieces of a local device and plans its memory. The first device settles the layouts of
+/* Compiles the subprograms of a local device and plans its memory. The first device settles the layouts of
  * `outputs` that the graph leaves open. `whole` is the graph that the origins of the table's nodes refer to.
  * Returns the time that went into the pipeline. */
 int64_t wk_plan_device(wk_partitioned *program, int local, const wk_timetable *table, const wk_device *device,

@@ -9,7 +9,7 @@
 #include <string.h>
 
 typedef struct {
-    wk_run_of_pieces *run;
+    wk_partitioned_run *run;
     const wk_partitioned *program;
     const wk_transport *transport;
     wk_verdict *told; /* the device's own, as it was sent */
@@ -101,7 +101,7 @@ static wk_status hear_verdicts(remote *self, wk_error *error) {
     return finish(self, self->hearing, error);
 }
 
-static void compute(wk_team *team, void *run) { wk_run_piece(run, 0, team); }
+static void compute(wk_team *team, void *run) { wk_run_subprogram(run, 0, team); }
 
 static wk_status take_step(remote *self, wk_error *error) {
     const wk_partitioned *program = self->program;
@@ -113,8 +113,9 @@ static wk_status take_step(remote *self, wk_error *error) {
         WK_TRY(hear_verdicts(self, error));
         if (wk_first_verdict(self->run)) return WK_OK;
     }
-    const wk_program *piece = program->plans[0].pieces[number].program;
-    if (piece) wk_with_team(piece->is_parallel ? piece->target.threads : 1, compute, self->run);
+    const wk_program *subprogram = program->plans[0].subprograms[number].program;
+    if (subprogram)
+        wk_with_team(subprogram->is_parallel ? subprogram->target.threads : 1, compute, self->run);
     return number == program->last_check ? tell_verdict(self, error) : WK_OK;
 }
 
@@ -129,7 +130,7 @@ static void wind_down(remote *self) {
                 wait_for(self, steps[late].bucket, &ignored);
 }
 
-wk_status wk_run_with_transport(wk_run_of_pieces *run, bool *is_in_use, wk_error *error) {
+wk_status wk_run_with_transport(wk_partitioned_run *run, bool *is_in_use, wk_error *error) {
     remote self = {.run = run,
                    .program = run->program,
                    .transport = run->program->transport,

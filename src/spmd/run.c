@@ -12,31 +12,32 @@
 /* For a device's own verdict and the copy that it sends, where the others' arrive from elsewhere. */
 enum { SPARE_VERDICTS = 2 };
 
-/* A piece's arguments follow the device's arena. */
+/* A subprogram's arguments follow the device's arena. */
 static size_t arguments_offset(const wk_device_plan *plan) {
     return (size_t)wk_round_up((int64_t)plan->bytes, WK_ALIGNMENT);
 }
 
-void wk_run_piece(const wk_run_of_pieces *run, int local, wk_team *team) {
+void wk_run_subprogram(const wk_partitioned_run *run, int local, wk_team *team) {
     const wk_device_plan *plan = &run->program->plans[local];
-    const wk_piece *piece = &plan->pieces[run->step];
+    const wk_subprogram *subprogram = &plan->subprograms[run->step];
     wk_verdict *verdict = &run->own_verdicts[local];
-    if (!piece->program || verdict->step != INT64_MAX) return;
+    if (!subprogram->program || verdict->step != INT64_MAX) return;
     char *arena = run->arenas + run->pitch * (size_t)local;
     wk_argument *inputs = (wk_argument *)(arena + arguments_offset(plan));
     void **outputs = (void **)(inputs + plan->most_inputs);
-    const wk_signature *signature = &piece->program->signature;
+    const wk_signature *signature = &subprogram->program->signature;
     for (int i = 0; i < signature->input_count; i++) {
-        wk_place place = piece->inputs[i];
+        wk_place place = subprogram->inputs[i];
         inputs[i] = (wk_argument){wk_address_of(run, local, place),
                                   place.region == WK_IN_INPUT ? run->inputs[place.port].handle : NULL};
     }
     for (int i = 0; i < signature->output_count; i++)
-        outputs[i] = signature->outputs[i].input < 0 ? wk_address_of(run, local, piece->outputs[i]) : NULL;
+        outputs[i] =
+            signature->outputs[i].input < 0 ? wk_address_of(run, local, subprogram->outputs[i]) : NULL;
     wk_run_state state = {
-        .inputs = inputs, .outputs = outputs, .arena = arena + piece->run_offset, .number = run->number};
-    if (!wk_run_steps(piece->program, &state, team))
-        *verdict = (wk_verdict){run->step, piece->origins[state.fault.node], state.fault.value};
+        .inputs = inputs, .outputs = outputs, .arena = arena + subprogram->run_offset, .number = run->number};
+    if (!wk_run_steps(subprogram->program, &state, team))
+        *verdict = (wk_verdict){run->step, subprogram->origins[state.fault.node], state.fault.value};
 }
 
 /* Neighbouring devices share a node. One that would span several is left to the system. */
@@ -45,7 +46,7 @@ static int node_of(const wk_partitioned *program, int local) {
     return nodes > 1 && devices >= nodes ? local * nodes / devices : WK_ANY_NODE;
 }
 
-static void bring_memory_near(const wk_run_of_pieces *run, int local, int node) {
+static void bring_memory_near(const wk_partitioned_run *run, int local, int node) {
     const wk_signature *signature = &run->program->program.signature;
     wk_numa_move(run->arenas + run->pitch * (size_t)local, run->pitch, node);
     for (int i = 0; i < signature->input_count; i++) {
@@ -56,19 +57,19 @@ static void bring_memory_near(const wk_run_of_pieces *run, int local, int node) 
 }
 
 static void take_step(wk_team *team, void *context, int local) {
-    const wk_run_of_pieces *run = context;
+    const wk_partitioned_run *run = context;
     const wk_action *step = &run->program->steps[run->step];
     if (step->kind == WK_WAIT)
         wk_move_blocks(run, step->bucket, local, team);
     else
-        wk_run_piece(run, local, team);
+        wk_run_subprogram(run, local, team);
 }
 
 static const wk_verdict *earlier(const wk_verdict *a, const wk_verdict *b) {
     return b->step < a->step || (b->step == a->step && b->node < a->node) ? b : a;
 }
 
-const wk_verdict *wk_first_verdict(const wk_run_of_pieces *run) {
+const wk_verdict *wk_first_verdict(const wk_partitioned_run *run) {
     const wk_verdict *first = run->verdicts;
     for (int device = 1; device < run->program->devices.count; device++)
         first = earlier(first, &run->verdicts[device]);
@@ -78,29 +79,29 @@ const wk_verdict *wk_first_verdict(const wk_run_of_pieces *run) {
 
 static bool has_work(const wk_partitioned *program, int step) {
     for (int local = 0; local < program->devices.local_count; local++)
-        if (program->plans[local].pieces[step].program) return true;
+        if (program->plans[local].subprograms[step].program) return true;
     return program->steps[step].kind == WK_WAIT;
 }
 
 static int group_node(void *context, int local) {
-    return node_of(((const wk_run_of_pieces *)context)->program, local);
+    return node_of(((const wk_partitioned_run *)context)->program, local);
 }
 
 static void run_together(wk_team *team, void *context) {
-    wk_run_of_pieces *run = context;
+    wk_partitioned_run *run = context;
     const wk_partitioned *program = run->program;
     wk_groups devices = {program->devices.local_count, program->threads_each, run->groups, group_node};
     for (run->step = 0; run->step < program->step_count; run->step++) {
         if (!has_work(program, run->step)) continue;
         if (run->step == program->shared_commit)
-            wk_run_piece(run, 0, team);
+            wk_run_subprogram(run, 0, team);
         else
             wk_parallel_groups(team, &devices, take_step, run);
         if (run->step <= program->last_check && wk_first_verdict(run)) return;
     }
 }
 
-static void run_in_process(wk_run_of_pieces *run) {
+static void run_in_process(wk_partitioned_run *run) {
     const wk_partitioned *program = run->program;
     for (int local = 0; local < program->devices.local_count; local++)
         if (node_of(program, local) != WK_ANY_NODE) bring_memory_near(run, local, node_of(program, local));
@@ -108,7 +109,7 @@ static void run_in_process(wk_run_of_pieces *run) {
 }
 
 /* Lays the run's memory out from `block` on, and returns its size. */
-static size_t lay_out(wk_run_of_pieces *run, char *block) {
+static size_t lay_out(wk_partitioned_run *run, char *block) {
     const wk_partitioned *program = run->program;
     for (const wk_device_plan *plan = program->plans; plan < program->plans + program->devices.local_count;
          plan++) {
@@ -131,7 +132,7 @@ static size_t lay_out(wk_run_of_pieces *run, char *block) {
     return pending + sizeof(void *) * (size_t)program->bucket_count;
 }
 
-static wk_status report(const wk_run_of_pieces *run, wk_fault *fault) {
+static wk_status report(const wk_partitioned_run *run, wk_fault *fault) {
     const wk_partitioned *program = run->program;
     const wk_verdict *verdict = wk_first_verdict(run);
     if (verdict) {
@@ -155,7 +156,7 @@ wk_status wk_run_partitioned(wk_program *whole, const wk_argument *inputs, void 
         return wk_fail(error, WK_BAD_ARGUMENT,
                        "the program is for %d devices, and has no way to reach the others",
                        program->devices.count);
-    wk_run_of_pieces run = {
+    wk_partitioned_run run = {
         .program = program, .inputs = inputs, .outputs = outputs, .number = wk_next_run()};
     size_t bytes = lay_out(&run, NULL);
     char *block = wk_pool_take(bytes);

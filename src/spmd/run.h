@@ -22,9 +22,9 @@ typedef struct {
     void *groups;             /* for wk_parallel_groups */
     uint64_t number;
     int step;
-} wk_run_of_pieces;
+} wk_partitioned_run;
 
-static inline char *wk_address_of(const wk_run_of_pieces *run, int local, wk_place place) {
+static inline char *wk_address_of(const wk_partitioned_run *run, int local, wk_place place) {
     char *base = place.region == WK_IN_ARENA   ? run->arenas + run->pitch * (size_t)local
                  : place.region == WK_IN_INPUT ? run->inputs[place.port].data
                                                : run->outputs[place.port];
@@ -34,15 +34,15 @@ static inline char *wk_address_of(const wk_run_of_pieces *run, int local, wk_pla
 /* run.c */
 
 /* The earliest, as what other devices met later may come from it; or NULL. */
-const wk_verdict *wk_first_verdict(const wk_run_of_pieces *run);
-/* Runs the device's piece of the current step, unless it has met a bad value. */
-void wk_run_piece(const wk_run_of_pieces *run, int local, wk_team *team);
+const wk_verdict *wk_first_verdict(const wk_partitioned_run *run);
+/* Runs the device's subprogram of the current step, unless it has met a bad value. */
+void wk_run_subprogram(const wk_partitioned_run *run, int local, wk_team *team);
 
 /* collectives.c: the share of a collective that falls to one device, when all are in this process. */
-void wk_move_blocks(const wk_run_of_pieces *run, int bucket, int device, wk_team *team);
+void wk_move_blocks(const wk_partitioned_run *run, int bucket, int device, wk_team *team);
 
 /* remote.c: all steps, for a process that runs one device of several. Stores whether the transport may still
  * be using the run's memory. */
-wk_status wk_run_with_transport(wk_run_of_pieces *run, bool *is_in_use, wk_error *error);
+wk_status wk_run_with_transport(wk_partitioned_run *run, bool *is_in_use, wk_error *error);
 
 #endif

@@ -10,7 +10,7 @@
 enum { PAGE_ENTRIES = 256, MOST_PAGES = 4096, OWN_PAGES_FROM = 64 << 10, MEMORY_PAGE = 4096 };
 
 typedef struct {
-    wk_tiling tiling;
+    wk_tile_assignment tiling;
     wk_digits digits;
     uint64_t hash;
     int numbers[]; /* what the tiling points to */
@@ -46,10 +46,10 @@ static void fill_tiling(entry *self) {
         devices[tile * replicas + filled[tile]++] = device;
         self->hash = wk_hash(self->hash, (uint64_t)tile);
     }
-    self->tiling = (wk_tiling){tiles, count, replicas, devices, tile_of};
+    self->tiling = (wk_tile_assignment){tiles, count, replicas, devices, tile_of};
 }
 
-static bool same_tiling(const wk_tiling *a, const wk_tiling *b) {
+static bool same_tiling(const wk_tile_assignment *a, const wk_tile_assignment *b) {
     return a->device_count == b->device_count && wk_shape_equal(&a->tiles, &b->tiles) &&
            memcmp(a->tile_of, b->tile_of, sizeof(int) * (size_t)a->device_count) == 0;
 }
@@ -176,7 +176,7 @@ wk_status wk_sharding_get(const wk_mesh *mesh, const wk_spec *spec, wk_sharding 
     return wk_sharding_of_digits(&digits, sharding, error);
 }
 
-const wk_tiling *wk_sharding_tiling(wk_sharding sharding) {
+const wk_tile_assignment *wk_sharding_tiling(wk_sharding sharding) {
     return entry_of(sharding) ? &entry_of(sharding)->tiling : NULL;
 }
 
@@ -186,7 +186,7 @@ uint64_t wk_sharding_hash(wk_sharding sharding) { return entry_of(sharding) ? en
 
 wk_status wk_sharding_check(wk_sharding sharding, const wk_shape *shape, int device_count, wk_error *error) {
     if (sharding == WK_REPLICATED) return WK_OK;
-    const wk_tiling *tiling = wk_sharding_tiling(sharding);
+    const wk_tile_assignment *tiling = wk_sharding_tiling(sharding);
     if (!tiling) return wk_fail(error, WK_BAD_ARGUMENT, "%d is no sharding", (int)sharding);
     if (tiling->tiles.rank != shape->rank)
         return wk_fail(error, WK_BAD_SHAPE, "a sharding of %d dimensions does not fit the shape %s",
@@ -197,7 +197,8 @@ wk_status wk_sharding_check(wk_sharding sharding, const wk_shape *shape, int dev
     return WK_OK;
 }
 
-static wk_shape tile_shape(const wk_tiling *tiling, const wk_shape *shape, int64_t tile, int64_t *starts) {
+static wk_shape tile_shape(const wk_tile_assignment *tiling, const wk_shape *shape, int64_t tile,
+                           int64_t *starts) {
     wk_shape part = *shape;
     for (int d = shape->rank; d-- > 0;) {
         int64_t tiles = tiling ? tiling->tiles.sizes[d] : 1, size = wk_ceil_div(shape->sizes[d], tiles);
@@ -210,7 +211,7 @@ static wk_shape tile_shape(const wk_tiling *tiling, const wk_shape *shape, int64
 }
 
 wk_shape wk_shard_shape(wk_sharding sharding, const wk_shape *shape, int device, int64_t *starts) {
-    const wk_tiling *tiling = wk_sharding_tiling(sharding);
+    const wk_tile_assignment *tiling = wk_sharding_tiling(sharding);
     return tile_shape(tiling, shape, tiling ? tiling->tile_of[device] : 0, starts);
 }
 

@@ -41,10 +41,10 @@ typedef struct {
     int device_count, replicas;
     const int *devices; /* [tile, in row-major order][replica]; each tile's replicas ascend */
     const int *tile_of; /* by device */
-} wk_tiling;
+} wk_tile_assignment;
 
 /* Lasts until the process ends. NULL for WK_REPLICATED, and for a number that is no sharding. */
-const wk_tiling *wk_sharding_tiling(wk_sharding sharding);
+const wk_tile_assignment *wk_sharding_tiling(wk_sharding sharding);
 
 /* Whether a value of this shape can have the sharding on that many devices. */
 wk_status wk_sharding_check(wk_sharding sharding, const wk_shape *shape, int device_count, wk_error *error);

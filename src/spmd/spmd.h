@@ -70,9 +70,6 @@ typedef struct {
 wk_status wk_spmd_compile(const wk_graph *graph, const wk_spmd_request *request, const wk_settings *settings,
                           wk_program **result, wk_error *error);
 
-/* Whether the graph has a `shard` node. wk_program_get ignores those. */
-bool wk_graph_is_annotated(const wk_graph *graph);
-
 /* Whether wk_spmd_compile made this program; the functions below take no other. */
 bool wk_program_is_partitioned(const wk_program *program);
 
@@ -87,7 +84,7 @@ typedef struct {
     int64_t multiplies;                   /* in products and convolutions */
     int64_t temporary_bytes;              /* all its memory but the inputs and outputs */
     int unpartitioned_ops;                /* have no rule, so that their operands are gathered */
-    int64_t partition_ns;                 /* the time that all but compiling the pieces took, once */
+    int64_t partition_ns;                 /* the time that all but compiling the subprograms took, once */
 } wk_spmd_cost;
 
 /* `local` counts from the process's first device. */

@@ -48,7 +48,7 @@ typedef struct {
     int *scatters, scatters_started, scatters_ended;
     int prefetched_count, next_prefetch; /* these buckets come first */
     int64_t limits[PACE_COUNT][WK_COLLECTIVE_COUNT];
-    int current; /* the piece that nodes join, or WK_NO_STEP */
+    int current; /* the subprogram that nodes join, or WK_NO_STEP */
 } scheduler;
 
 int64_t wk_block_count(const wk_graph *graph, wk_id exchange) {
@@ -140,7 +140,7 @@ static int add_step(scheduler *self, wk_action_kind kind, int bucket) {
     return step;
 }
 
-static int current_piece(scheduler *self) {
+static int current_subprogram(scheduler *self) {
     return self->current != WK_NO_STEP ? self->current : add_step(self, WK_COMPUTE, 0);
 }
 
@@ -207,11 +207,11 @@ static void start_open_buckets(scheduler *self, pace wanted) {
     }
 }
 
-/* Returns whether the prefetched bucket has yet to start; it is then filled in the current piece. */
+/* Returns whether the prefetched bucket has yet to start; it is then filled in the current subprogram. */
 static bool fill_in_time(scheduler *self, int bucket) {
     if (bucket == self->prefetched_count || self->table.buckets[bucket].start != WK_NO_STEP) return false;
     for (wk_id id = self->fillings[bucket].last; id != WK_NO_VALUE; id = self->traits[id].next_in_bucket)
-        self->table.timings[id].step = current_piece(self);
+        self->table.timings[id].step = current_subprogram(self);
     return true;
 }
 
@@ -250,7 +250,7 @@ static void place(scheduler *self, wk_id id) {
         wk_id exchange = exchange_under(self, node, i);
         if (exchange != WK_NO_VALUE) await(self, self->table.timings[exchange].bucket);
     }
-    self->table.timings[id].step = current_piece(self);
+    self->table.timings[id].step = current_subprogram(self);
     if (wk_is_exchange(node) && join_bucket(self, id)) start(self, self->table.timings[id].bucket);
 }
 
@@ -296,11 +296,11 @@ static void take_turns(scheduler *self, wk_arena *arena) {
     for (int bucket = 0; bucket < self->table.bucket_count; bucket++) await(self, bucket);
 }
 
-static void place_floating_nodes(scheduler *self, int last_piece) {
+static void place_floating_nodes(scheduler *self, int last_subprogram) {
     for (wk_id id = self->graph->node_count; id-- > 0;) {
         const wk_node *node = node_of(self, id);
         int *step = &self->table.timings[id].step,
-            first_use = (int)wk_min(self->traits[id].first_use, last_piece);
+            first_use = (int)wk_min(self->traits[id].first_use, last_subprogram);
         /* Indices are small, and the sooner their checks are over, the sooner inputs can be written. */
         if (wk_may_fail(node) && node->dtype == WK_I64) first_use = 0;
         if (self->traits[id].floats && needs_step(self, id)) *step = first_use;
@@ -329,7 +329,7 @@ static void place_outputs(scheduler *self, const wk_writing *writings) {
 }
 
 static void find_last_uses(scheduler *self) {
-    wk_timing *timings = self->table.timings;
+    wk_node_timing *timings = self->table.timings;
     for (wk_id id = self->graph->node_count; id-- > 0;) {
         const wk_node *node = node_of(self, id);
         int step = timings[id].step != WK_NO_STEP ? timings[id].step : timings[id].last_use;
@@ -364,7 +364,7 @@ wk_timetable wk_order_steps(const wk_graph *graph, const wk_grid *grid, const wk
                       .table = {.graph = graph,
                                 .steps = WK_NEW(arena, wk_action, 4 * exchanges + 3),
                                 .buckets = WK_NEW(arena, wk_bucket, exchanges),
-                                .timings = WK_NEW(arena, wk_timing, graph->node_count),
+                                .timings = WK_NEW(arena, wk_node_timing, graph->node_count),
                                 .output_steps = WK_NEW(arena, int, graph->output_count),
                                 .last_check = WK_NO_STEP,
                                 .shared_commit = WK_NO_STEP},
@@ -374,14 +374,15 @@ wk_timetable wk_order_steps(const wk_graph *graph, const wk_grid *grid, const wk
                       .scatters = WK_NEW(arena, int, exchanges),
                       .current = WK_NO_STEP};
     for (wk_id id = 0; id < graph->node_count; id++)
-        self.table.timings[id] = (wk_timing){WK_NO_STEP, WK_NO_STEP, -1, 0};
+        self.table.timings[id] = (wk_node_timing){WK_NO_STEP, WK_NO_STEP, -1, 0};
     look_at_users(&self);
     look_at_operands(&self);
     set_limits(&self);
     take_turns(&self, arena);
-    int last_piece = current_piece(&self);
-    place_floating_nodes(&self, last_piece);
-    self.table.commit = self.table.last_check == last_piece ? add_step(&self, WK_COMPUTE, 0) : last_piece;
+    int last_subprogram = current_subprogram(&self);
+    place_floating_nodes(&self, last_subprogram);
+    self.table.commit =
+        self.table.last_check == last_subprogram ? add_step(&self, WK_COMPUTE, 0) : last_subprogram;
     place_outputs(&self, writings);
     find_last_uses(&self);
     write_in_place(&self, writings);

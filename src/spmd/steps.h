@@ -1,4 +1,4 @@
-/* Cutting one device's graph into steps: pieces of computing, and between them the starts and waits of
+/* Cutting one device's graph into steps: subprograms that compute, and between them the starts and waits of
  * collectives. The result depends on nothing that differs between devices, so all have the same steps. */
 #ifndef WK_SPMD_STEPS_H
 #define WK_SPMD_STEPS_H
@@ -24,20 +24,20 @@ typedef struct {
 
 typedef struct {
     /* Where the node is computed, or an exchange's operand is written into its bucket. WK_NO_STEP for inputs,
-     * and for nodes that each piece computes for itself: views, sources and the arithmetic of the last
+     * and for nodes that each subprogram computes for itself: views, sources and the arithmetic of the last
      * writes. */
     int step;
     int last_use;
     int bucket;     /* an exchange's */
     int64_t offset; /* in a block of the bucket */
-} wk_timing;
+} wk_node_timing;
 
 typedef struct {
     const wk_graph *graph;
     int step_count, bucket_count;
     wk_action *steps;
     wk_bucket *buckets;
-    wk_timing *timings; /* by node */
+    wk_node_timing *timings; /* by node */
     int *output_steps;
     int last_check; /* the last step that can meet a bad value, or WK_NO_STEP */
     /* These follow all checks and waits, and write the outputs that are left. The second runs once, for those

@@ -96,7 +96,6 @@ const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_plan *plan)
     for (int i = 0; i < batch->input_count; i++) {
         const wk_value *input = batch->inputs[i];
         values[~i] = wk_graph_add_input(graph, input->dtype, &input->shape, input->layout.strides);
-        if (values[~i] != WK_NO_VALUE) graph->nodes[values[~i]].promise = WK_UNCHANGED;
     }
     builder build = {batch, graph, values, values + batch->value_count};
     return graph->error.status == WK_OK && add_records(&build, plan) ? values : NULL;
@@ -104,6 +103,7 @@ const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_plan *plan)
 
 static bool build_graph(wk_batch *batch, wk_graph *graph, wk_plan *plan) {
     const wk_id *values = wk_batch_add_nodes(batch, graph, plan);
+    for (int i = 0; values && i < batch->input_count; i++) graph->nodes[values[~i]].promise = WK_UNCHANGED;
     for (int i = 0; values && i < batch->output_count; i++) {
         const wk_batch_output *output = &batch->outputs[i];
         wk_graph_output added = {.value = values[output->number],

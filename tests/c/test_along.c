@@ -141,7 +141,7 @@ static void check_resampling(const wk_workspace *workspace, void *context) {
 }
 
 static void check_product(const wk_workspace *workspace, void *context) {
-    const wk_wide_gemm *gemm = context;
+    const wk_gemm *gemm = context;
     const wk_dtype dtype = gemm->dtype;
     const int64_t count = gemm->batch * gemm->m * gemm->n, *as = gemm->a_strides, *bs = gemm->b_strides;
     void *a = new_array(dtype, gemm->batch * as[0], -9, 9), *b = new_array(dtype, gemm->batch * bs[0], -9, 9);
@@ -195,7 +195,7 @@ static void check_vector_kernels(int round, wk_target target) {
     with_workspace(target, (wk_scratch){0}, check_resampling, &test);
     int64_t m = random_between(1, 14), n = random_between(1, round % 8 ? 35 : 140),
             k = random_between(1, round % 9 ? 9 : 270);
-    wk_wide_gemm gemm = {dtypes[random_between(1, 3)], groups, m, n, k, {m * k, k, 1}, {k * n, n, 1}};
+    wk_gemm gemm = {groups, m, n, k, {m * k, k, 1}, {k * n, n, 1}, .dtype = dtypes[random_between(1, 3)]};
     if (round & 1) gemm.a_strides[1] = 1, gemm.a_strides[2] = m;
     if (round & 2) gemm.b_strides[1] = 1, gemm.b_strides[2] = k;
     with_workspace(target, wk_wide_gemm_scratch(&gemm), check_product, &gemm);

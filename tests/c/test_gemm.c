@@ -9,7 +9,7 @@ static void pack(const void *gemm, const float *b, float *packed, const wk_works
 }
 
 static void run(const void *gemm, const wk_kernel_operands *operands, const wk_workspace *workspace) {
-    wk_gemm_run(gemm, operands, workspace);
+    wk_gemm_run(1, gemm, operands, workspace);
 }
 
 static double *reference(const wk_gemm *gemm, const float *a, const float *b) {
@@ -45,7 +45,7 @@ static void check_gemm(int64_t batch, int64_t m, int64_t n, int64_t k, bool non_
                     {b_sizes[1] == 1 ? 0 : k * n, n, 1},
                     b_dtype == WK_F32 ? 0 : b_dtype,
                     a_dtype != WK_F32,
-                    WK_FULL_PRECISION},
+                    .precision = WK_FULL_PRECISION},
             other = gemm;
     typed_array plain_a = lay_out_as(a_dtype, a, a_sizes, row_major, false);
     typed_array plain_b = lay_out_as(b_dtype, b, b_sizes, row_major, false);
@@ -100,7 +100,15 @@ static void check_every_float16(void) {
             for (int64_t k = 0; k < depth; k++)
                 sums[column] += source[k] * decode_f16(weight[column * depth + k]);
         }
-        wk_gemm gemm = {1, 1, columns, depth, {0, depth, 1}, {0, 1, depth}, WK_F16, false, WK_FULL_PRECISION};
+        wk_gemm gemm = {1,
+                        1,
+                        columns,
+                        depth,
+                        {0, depth, 1},
+                        {0, 1, depth},
+                        WK_F16,
+                        false,
+                        .precision = WK_FULL_PRECISION};
         product_case test = {&gemm,   needs,   pack, run, {.first = source, .second = (const void *)weight},
                              columns, columns, sums, 0,   "every float16"};
         if (picked % 15 < 2 || depth == 1) check_case(&test, &test);
@@ -114,7 +122,7 @@ typedef struct {
 
 static void run_siblings(const wk_workspace *workspace, void *context) {
     const siblings *all = context;
-    wk_gemm_run_together(WK_MOST_PRODUCTS, all->gemms, all->operands, workspace);
+    wk_gemm_run(WK_MOST_PRODUCTS, all->gemms, all->operands, workspace);
 }
 
 static void check_together(int64_t m, int64_t k, wk_target target) {
@@ -124,8 +132,9 @@ static void check_together(int64_t m, int64_t k, wk_target target) {
     float *a = random_floats(m * k);
     for (int i = 0; i < WK_MOST_PRODUCTS; i++) {
         int64_t n = random_between(1, 90), transposes = random_between(0, 1);
-        all.gemms[i] = (wk_gemm){
-            1, m, n, k, {0, k, 1}, {0, transposes ? 1 : n, transposes ? k : 1}, 0, false, WK_FULL_PRECISION};
+        all.gemms[i] = (wk_gemm){1, m,         n,
+                                 k, {0, k, 1}, {0, transposes ? 1 : n, transposes ? k : 1},
+                                 0, false,     .precision = WK_FULL_PRECISION};
         all.operands[i] = (wk_kernel_operands){a, random_floats(k * n), NULL, random_floats(m * n),
                                                random_epilogue(m * n, n)};
         alone[i] =

@@ -80,11 +80,15 @@ static results reference(const problem *test) {
 
 static void run_all(const wk_workspace *workspace, void *context) {
     const problem *test = context;
-    wk_max_pool(&test->pool, test->input, test->actual.max, workspace);
-    wk_max_pool_index(&test->pool, test->input, test->actual.index, workspace);
-    wk_avg_pool(&test->pool, test->input, test->actual.avg, workspace);
-    wk_max_pool_grad(&test->pool, test->gradient, test->index, test->actual.max_grad, workspace);
-    wk_avg_pool_grad(&test->pool, test->gradient, test->actual.avg_grad, workspace);
+    wk_pool_run((wk_pool_job){&test->pool, WK_POOL_MAX, test->input, NULL, test->actual.max}, workspace);
+    wk_pool_run((wk_pool_job){&test->pool, WK_POOL_MAX_INDEX, test->input, NULL, test->actual.index},
+                workspace);
+    wk_pool_run((wk_pool_job){&test->pool, WK_POOL_AVG, test->input, NULL, test->actual.avg}, workspace);
+    wk_pool_run(
+        (wk_pool_job){&test->pool, WK_POOL_MAX_GRAD, test->gradient, test->index, test->actual.max_grad},
+        workspace);
+    wk_pool_run((wk_pool_job){&test->pool, WK_POOL_AVG_GRAD, test->gradient, NULL, test->actual.avg_grad},
+                workspace);
 }
 
 static void check_floats(const char *name, const float *actual, const float *expected, int64_t count) {

@@ -9,7 +9,7 @@ static void gemm_pack(const void *gemm, const float *b, float *packed, const wk_
 }
 
 static void gemm_run(const void *gemm, const wk_kernel_operands *operands, const wk_workspace *workspace) {
-    wk_gemm_run(gemm, operands, workspace);
+    wk_gemm_run(1, gemm, operands, workspace);
 }
 
 /* Values that quantizing keeps: each run of 32 along `stride` holds the ends of its grid, whose step is a

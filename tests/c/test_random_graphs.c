@@ -1,6 +1,8 @@
 /* Random graphs against the reference, with random sets of passes. An argument sets the number of graphs. */
 #include "compiler/cache.h"
+#include "compiler/compile.h"
 #include "graph_reference.h"
+#include "ir/infer.h"
 #include "ir/print.h"
 #include "passes/passes.h"
 #include "random_graphs.h"
@@ -17,19 +19,33 @@ static void check_port(const wk_port *port, const float *array, const double *ex
     }
 }
 
+static void verify_passes(wk_arena *arena, void *settings) {
+    wk_schedule schedule;
+    wk_error error;
+    wk_build_schedule(&schedule, graph, settings, arena);
+    CHECK(wk_verify(schedule.graph, &error) == WK_OK, "%s", error.message);
+}
+
 static void check_graph(wk_settings settings) {
     wk_program *program;
     wk_error error;
+    wk_handle handles[MOST_PORTS] = {0};
+    for (int i = 0; i < graph->input_count; i++) {
+        bool is_written = i < graph->written_count && graph->is_written[i];
+        graph->nodes[graph->inputs[i]].promise =
+            is_written ? WK_MAY_CHANGE : (wk_promise)random_between(0, WK_FROZEN);
+    }
     CHECK(wk_program_get(graph, &settings, &program, &error) == WK_OK, "%s", error.message);
     const wk_signature *signature = wk_program_signature(program);
     float *inputs[MOST_PORTS] = {0};
     wk_argument arguments[MOST_PORTS] = {0};
     void *outputs[MOST_PORTS] = {0};
     for (int i = 0; i < signature->input_count; i++)
-        arguments[i].data = inputs[i] = small_integers(signature->inputs[i].bytes);
+        arguments[i] = (wk_argument){inputs[i] = small_integers(signature->inputs[i].bytes), &handles[i]};
     for (int i = 0; i < signature->output_count; i++)
         outputs[i] = small_integers(signature->outputs[i].bytes);
     wk_arena arena = {0};
+    CHECK(wk_arena_try(&arena, verify_passes, &settings, &error) == WK_OK, "%s", error.message);
     double **expected = evaluate(graph, inputs, &arena);
     CHECK(wk_program_execute(program, arguments, outputs, NULL, &error) == WK_OK, "%s", error.message);
 
@@ -48,6 +64,7 @@ static void check_graph(wk_settings settings) {
         free(inputs[i]);
     }
     wk_arena_free(&arena);
+    for (int i = 0; i < MOST_PORTS; i++) wk_handle_clear(&handles[i]);
     wk_program_free(program);
 }
 

@@ -113,7 +113,7 @@ static void test_equal_placements_are_one_sharding(void) {
     wk_sharding_get(&(wk_mesh){2, mesh_sizes, in_order}, &(wk_spec){2, {2}, {{X, Y}}}, &by_both, NULL);
     begin(4, 1);
     CHECK(by_both == split(X, Y) && by_both != rows && split(Y, WHOLE) == WK_REPLICATED, "numbers differ");
-    const wk_tiling *tiling = wk_sharding_tiling(rows);
+    const wk_tile_assignment *tiling = wk_sharding_tiling(rows);
     CHECK(tiling->replicas == 2 && tiling->tile_of[1] == 0 && tiling->tile_of[2] == 1, "not split by x");
     int64_t starts[2];
     for (int device = 0; device < 4; device++) {

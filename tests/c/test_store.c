@@ -1,6 +1,7 @@
 /* What is kept between runs: folded values and packed weights, who shares them, and when they are freed. */
 #include "base/counters.h"
 #include "check.h"
+#include "compiler/cache.h"
 #include "ir/parse.h"
 #include "runtime/pool.h"
 #include "runtime/program.h"
@@ -135,7 +136,7 @@ static void test_every_allocation_of_a_frozen_run_can_fail(void) {
     wk_program *program = compiled(scaled_product, 40, ".frozen");
     wk_handle handles[2] = {0};
     for (int64_t countdown = 0, has_failed = true; has_failed; countdown++) {
-        wk_program_cache_clear();
+        wk_cache_reset(0);
         wk_fail_allocation_after(countdown);
         wk_status status = run(program, handles, result);
         has_failed = !wk_fail_allocation_after(-1);
@@ -155,6 +156,6 @@ int main(void) {
     test_a_check_of_frozen_values_fails_every_run();
     test_every_allocation_of_a_frozen_run_can_fail();
     free(x), free(weight), free(scale);
-    wk_program_cache_clear();
+    wk_cache_reset(0);
     return 0;
 }

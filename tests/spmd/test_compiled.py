@@ -130,3 +130,21 @@ def test_a_bad_spec_is_named_while_tracing():
     mesh = line()
     with pytest.raises(RuntimeError, match="no axis 'y'"):
         compiled(lambda x: spmd.mark_sharding(x + 1, mesh, ("y",)))(torch.ones(4))
+
+
+def test_frozen_values_are_folded_once_for_a_partitioned_program():
+    layers = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Linear(32, 8)).eval()
+    layers[1].running_var.uniform_(0.5, 2)
+    mesh, x = line(), torch.randn(8, 16)
+
+    def forward(x):
+        spmd.mark_sharding(x, mesh, ("x", None))
+        return layers(x)
+
+    function = torch.compile(forward, backend="wick", fullgraph=True, options={"freeze": True})
+    with torch.no_grad():
+        for programs in (2, 1):
+            wick.metrics.reset()
+            assert_close(function(x), layers(x))
+            assert wick.metrics.counters()["executions"] == programs
+    assert [cost.multiplies for cost in last_costs()] == [2 * (16 * 32 + 32 * 8)] * 4

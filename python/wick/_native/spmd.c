@@ -76,7 +76,7 @@ static PyObject *sharding(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *tiling(PyObject *Py_UNUSED(module), PyObject *args) {
     int number;
     if (!PyArg_ParseTuple(args, "i", &number)) return NULL;
-    const wk_tiling *found = wk_sharding_tiling(number);
+    const wk_tile_assignment *found = wk_sharding_tiling(number);
     if (!found) return PyErr_Format(PyExc_ValueError, "%d is no sharding that splits", number);
     return Py_BuildValue("NN", wk_py_int_tuple(found->tiles.sizes, found->tiles.rank),
                          wk_py_device_tuple(found->devices, found->device_count));

@@ -36,7 +36,8 @@ static wk_gemm gemm_of(const wk_kernel *kernel) {
                     .k = a->shape.sizes[rank - 1],
                     .half = b->dtype == WK_F32 ? 0 : b->dtype,
                     .half_a = a->dtype != WK_F32,
-                    .precision = kernel->node->precision};
+                    .precision = kernel->node->precision,
+                    .dtype = kernel->node->dtype};
     for (int d = 0; d < rank; d++) {
         gemm.a_strides[3 - rank + d] = kernel->layouts[0].strides[d];
         gemm.b_strides[3 - rank + d] = kernel->layouts[1].strides[d];
@@ -56,15 +57,6 @@ static bool run_wide(const void *plan, wk_step_call *call) {
     return true;
 }
 
-static wk_work prepare_wide(const wk_kernel *kernel, wk_arena *arena) {
-    wk_gemm sizes = gemm_of(kernel);
-    const int64_t *a = sizes.a_strides, *b = sizes.b_strides;
-    wk_wide_gemm *gemm = WK_NEW(arena, wk_wide_gemm, 1);
-    *gemm = (wk_wide_gemm){kernel->node->dtype, sizes.batch,       sizes.m, sizes.n, sizes.k,
-                           {a[0], a[1], a[2]},  {b[0], b[1], b[2]}};
-    return (wk_work){run_wide, gemm, wk_wide_gemm_scratch(gemm)};
-}
-
 typedef struct {
     int count;
     wk_gemm *gemms;
@@ -77,17 +69,18 @@ static bool run(const void *plan, wk_step_call *call) {
     wk_activation formulas[WK_MOST_PRODUCTS];
     for (int i = 0; i < self->count; i++)
         operands[i] = wk_bind_operands(&self->operands[i], &call->addresses, &formulas[i]);
-    wk_gemm_run_together(self->count, self->gemms, operands, &call->workspace);
+    wk_gemm_run(self->count, self->gemms, operands, &call->workspace);
     return true;
 }
 
 static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk_arena *arena) {
-    if (kernels->node->op == WK_OP_wide_matmul) return prepare_wide(kernels, arena);
     gemm_plan *plan = WK_NEW(arena, gemm_plan, 1);
     *plan = (gemm_plan){count, WK_NEW(arena, wk_gemm, count), WK_NEW(arena, wk_operand_plan, count)};
     wk_scratch scratch = {0};
     for (int i = 0; i < count; i++) {
         plan->gemms[i] = gemm_of(&kernels[i]);
+        if (kernels->node->op == WK_OP_wide_matmul)
+            return (wk_work){run_wide, plan->gemms, wk_wide_gemm_scratch(plan->gemms)};
         plan->operands[i] = wk_plan_operands(&kernels[i]);
         scratch = wk_scratch_max(scratch, wk_gemm_needs(&plan->gemms[i], target).scratch);
     }

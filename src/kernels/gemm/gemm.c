@@ -31,12 +31,8 @@ void wk_gemm_pack(const wk_gemm *gemm, const float *b, float *packed, const wk_w
     wk_products(workspace->target.isa)->pack(&product, b, packed, workspace->team);
 }
 
-void wk_gemm_run(const wk_gemm *gemm, const wk_kernel_operands *operands, const wk_workspace *workspace) {
-    wk_gemm_run_together(1, gemm, operands, workspace);
-}
-
-void wk_gemm_run_together(int count, const wk_gemm *gemms, const wk_kernel_operands *operands,
-                          const wk_workspace *workspace) {
+void wk_gemm_run(int count, const wk_gemm *gemms, const wk_kernel_operands *operands,
+                 const wk_workspace *workspace) {
     wk_product products[WK_MOST_PRODUCTS];
     for (int i = 0; i < count; i++) products[i] = gemm_product(&gemms[i]);
     wk_products(workspace->target.isa)->run(count, products, operands, workspace);

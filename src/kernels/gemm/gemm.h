@@ -12,14 +12,14 @@ typedef struct {
     wk_dtype half; /* WK_F16 or WK_BF16 if `b` holds that in place of floats; else 0 */
     bool half_a;   /* `a` does too */
     wk_precision precision;
+    wk_dtype dtype; /* only for wide_gemm.h: i32, i64 or f64 */
 } wk_gemm;
 
 wk_kernel_needs wk_gemm_needs(const wk_gemm *gemm, wk_target target);
 void wk_gemm_pack(const wk_gemm *gemm, const float *b, float *packed, const wk_workspace *workspace);
-void wk_gemm_run(const wk_gemm *gemm, const wk_kernel_operands *operands, const wk_workspace *workspace);
-/* Several whose results are apart from all operands, handed to the threads at once. The scratch is the
+/* Products whose results are apart from all operands, handed to the threads at once. The scratch is the
  * largest that one of them needs. */
-void wk_gemm_run_together(int count, const wk_gemm *gemms, const wk_kernel_operands *operands,
-                          const wk_workspace *workspace);
+void wk_gemm_run(int count, const wk_gemm *gemms, const wk_kernel_operands *operands,
+                 const wk_workspace *workspace);
 
 #endif

@@ -11,7 +11,7 @@
 enum { ROWS = WK_WIDE_TILE_ROWS, SLICE = 256, BLOCK_COLUMNS = 128, BLOCK_ROWS = 96 * ROWS };
 
 typedef struct {
-    const wk_wide_gemm *gemm;
+    const wk_gemm *gemm;
     const char *a, *b;
     char *result;
     const wk_workspace *workspace;
@@ -82,7 +82,7 @@ static void multiply_tiles(const product *job, const char *a, const char *b, cha
 
 static void multiply_block(void *context, int64_t task, int worker) {
     const product *job = context;
-    const wk_wide_gemm *gemm = job->gemm;
+    const wk_gemm *gemm = job->gemm;
     const int64_t size = wk_dtype_size(gemm->dtype), *as = gemm->a_strides, *bs = gemm->b_strides;
     const int64_t width = wk_wide_tiles(job->workspace->target.isa)->tile_bytes / size;
     const int64_t column = task % job->column_blocks * BLOCK_COLUMNS, block = task / job->column_blocks;
@@ -106,12 +106,12 @@ static void multiply_block(void *context, int64_t task, int worker) {
     }
 }
 
-wk_scratch wk_wide_gemm_scratch(const wk_wide_gemm *gemm) {
+wk_scratch wk_wide_gemm_scratch(const wk_gemm *gemm) {
     return (wk_scratch){
         .per_worker = (size_t)(wk_min(SLICE, gemm->k) * (BLOCK_COLUMNS + ROWS) * wk_dtype_size(gemm->dtype))};
 }
 
-void wk_wide_gemm_run(const wk_wide_gemm *gemm, const void *a, const void *b, void *result,
+void wk_wide_gemm_run(const wk_gemm *gemm, const void *a, const void *b, void *result,
                       const wk_workspace *workspace) {
     product job = {gemm, a, b, result, workspace, .column_blocks = wk_ceil_div(gemm->n, BLOCK_COLUMNS)};
     int64_t for_threads = wk_ceil_div(workspace->target.threads, gemm->batch * job.column_blocks);

@@ -2,17 +2,10 @@
 #ifndef WK_KERNELS_WIDE_GEMM_H
 #define WK_KERNELS_WIDE_GEMM_H
 
-#include "base/team.h"
+#include "kernels/gemm/gemm.h"
 
-/* [batch][m][k] x [batch][k][n] with any strides, into a dense result. No size is 0. */
-typedef struct {
-    wk_dtype dtype; /* i32, i64 or f64 */
-    int64_t batch, m, n, k;
-    int64_t a_strides[3], b_strides[3];
-} wk_wide_gemm;
-
-wk_scratch wk_wide_gemm_scratch(const wk_wide_gemm *gemm);
-void wk_wide_gemm_run(const wk_wide_gemm *gemm, const void *a, const void *b, void *result,
+wk_scratch wk_wide_gemm_scratch(const wk_gemm *gemm);
+void wk_wide_gemm_run(const wk_gemm *gemm, const void *a, const void *b, void *result,
                       const wk_workspace *workspace);
 
 enum { WK_WIDE_TILE_ROWS = 6, WK_WIDE_MOST_TILE_BYTES = 128 };

@@ -43,19 +43,19 @@ static bool is_nan(wk_dtype dtype, uint64_t ascending_key) {
 
 /* Loads those of `count` elements whose keys are at most `bound`, and returns how many they are. */
 INLINE int64_t load_as(wk_dtype dtype, const ordering *job, const char *line, int64_t first, int64_t count,
-                       uint64_t bound, wk_item *items) {
+                       uint64_t bound, wk_ranked *items) {
     const int64_t step = job->along->inner * wk_dtype_size(dtype);
     const uint64_t flips = -(uint64_t)job->order->descends;
-    wk_item *next = items;
+    wk_ranked *next = items;
     for (int64_t i = first; i < first + count; i++) {
         uint64_t key = key_of(dtype, line + i * step) ^ flips;
-        if (key <= bound) *next++ = (wk_item){key, i};
+        if (key <= bound) *next++ = (wk_ranked){key, i};
     }
     return next - items;
 }
 
 static int64_t load_below(const ordering *job, const char *line, int64_t first, int64_t count, uint64_t bound,
-                          wk_item *items) {
+                          wk_ranked *items) {
     switch (job->along->dtype) {
     case WK_F32: return load_as(WK_F32, job, line, first, count, bound, items);
     case WK_F64: return load_as(WK_F64, job, line, first, count, bound, items);
@@ -64,7 +64,7 @@ static int64_t load_below(const ordering *job, const char *line, int64_t first, 
     }
 }
 
-static void load(const ordering *job, const char *line, int64_t count, wk_item *items) {
+static void load(const ordering *job, const char *line, int64_t count, wk_ranked *items) {
     load_below(job, line, 0, count, UINT64_MAX, items);
 }
 
@@ -87,7 +87,7 @@ static int64_t skip_floats(const float *line, int64_t first, int64_t length, flo
     return first;
 }
 
-static const wk_item *top_by_heap(const ordering *job, const char *line, wk_item *heap) {
+static const wk_ranked *top_by_heap(const ordering *job, const char *line, wk_ranked *heap) {
     const int64_t size = job->along->result_length, length = job->along->length;
     const bool skips = job->along->dtype == WK_F32 && job->along->inner == 1;
     const float *floats = (const float *)line;
@@ -104,10 +104,10 @@ static const wk_item *top_by_heap(const ordering *job, const char *line, wk_item
 
 /* Without ties every method agrees, and the stable one is the quickest. Long lines nearly always have ties.
  */
-static const wk_item *sorted(const ordering *job, const char *line, wk_item *items) {
+static const wk_ranked *sorted(const ordering *job, const char *line, wk_ranked *items) {
     const int64_t length = job->along->length;
     if (job->order->is_stable || length <= LONGEST_WITHOUT_TIES) {
-        const wk_item *result = wk_sort_stably(items, items + length, length);
+        const wk_ranked *result = wk_sort_stably(items, items + length, length);
         bool has_ties = false;
         for (int64_t i = 1; !job->order->is_stable && i < length; i++)
             has_ties |= result[i].key == result[i - 1].key;
@@ -119,7 +119,7 @@ static const wk_item *sorted(const ordering *job, const char *line, wk_item *ite
 }
 
 /* The lower median, where equal elements rank by position; but the first NaN, unless NaNs are skipped. */
-static const wk_item *median(const ordering *job, const char *line, wk_item *items) {
+static const wk_ranked *median(const ordering *job, const char *line, wk_ranked *items) {
     int64_t length = job->along->length, numbers = 0;
     for (int64_t i = 0; i < length; i++) {
         if (!is_nan(job->along->dtype, items[i].key))
@@ -140,7 +140,7 @@ static const wk_item *median(const ordering *job, const char *line, wk_item *ite
 }
 
 /* The last item of the first longest run. No NaN equals another. */
-static const wk_item *mode(wk_dtype dtype, wk_item *items, int64_t length) {
+static const wk_ranked *mode(wk_dtype dtype, wk_ranked *items, int64_t length) {
     wk_sort_quickly(items, length);
     int64_t best = 0, longest = 1, run = 1;
     for (int64_t i = 1; i < length && !is_nan(dtype, items[i].key); i++) {
@@ -150,7 +150,7 @@ static const wk_item *mode(wk_dtype dtype, wk_item *items, int64_t length) {
     return &items[best];
 }
 
-static const wk_item *chosen_items(const ordering *job, const char *line, wk_item *items) {
+static const wk_ranked *chosen_items(const ordering *job, const char *line, wk_ranked *items) {
     const int64_t length = job->along->length, last = job->along->result_length - 1;
     if (uses_heap(job->along, job->order)) return top_by_heap(job, line, items);
     load(job, line, length, items);
@@ -172,7 +172,7 @@ static void order_lines(const void *context, int64_t first, int64_t end, int wor
     for (int64_t line = first; line < end; line++) {
         int64_t outer = line / inner, column = line % inner;
         int64_t start = (outer * job->along->length * inner + column) * wk_dtype_size(job->along->dtype);
-        const wk_item *items =
+        const wk_ranked *items =
             chosen_items(job, job->operand + start, wk_worker_scratch(job->workspace, worker));
         int64_t *positions = job->positions + outer * count * inner + column;
         for (int64_t i = 0; i < count; i++) positions[i * inner] = items[i].position;
@@ -185,7 +185,7 @@ wk_scratch wk_order_scratch(const wk_along *along, const wk_order *order) {
     int64_t items = uses_heap(along, order)        ? along->result_length + BATCH
                     : order->kind == WK_ORDER_SORT ? 2 * along->length
                                                    : along->length;
-    size_t bytes = sizeof(wk_item) * (size_t)items;
+    size_t bytes = sizeof(wk_ranked) * (size_t)items;
     return is_one_line(along) ? (wk_scratch){.shared = bytes} : (wk_scratch){.per_worker = bytes};
 }
 

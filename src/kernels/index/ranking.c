@@ -3,15 +3,15 @@
 
 enum { SHORT_FOR_RADIX = 48, SHORT_FOR_QUICKSORT = 16, SHORT_FOR_SELECTION = 3, BLOCK = 32, DIGITS = 256 };
 
-static inline void exchange(wk_item *a, wk_item *b) {
-    wk_item kept = *a;
+static inline void exchange(wk_ranked *a, wk_ranked *b) {
+    wk_ranked kept = *a;
     *a = *b;
     *b = kept;
 }
 
-static void sort_by_insertion(wk_item *items, int64_t count) {
+static void sort_by_insertion(wk_ranked *items, int64_t count) {
     for (int64_t i = 1; i < count; i++) {
-        wk_item item = items[i];
+        wk_ranked item = items[i];
         int64_t hole = i;
         for (; hole > 0 && item.key < items[hole - 1].key; hole--) items[hole] = items[hole - 1];
         items[hole] = item;
@@ -19,7 +19,7 @@ static void sort_by_insertion(wk_item *items, int64_t count) {
 }
 
 /* Counts each item's predecessors, which takes no branch that depends on the keys. */
-static void sort_by_counting(const wk_item *items, wk_item *sorted, int64_t count) {
+static void sort_by_counting(const wk_ranked *items, wk_ranked *sorted, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         int64_t rank = 0;
         for (int64_t j = 0; j < i; j++) rank += items[j].key <= items[i].key;
@@ -28,7 +28,8 @@ static void sort_by_counting(const wk_item *items, wk_item *sorted, int64_t coun
     }
 }
 
-static void sort_by_digit(const wk_item *items, wk_item *sorted, int64_t count, uint64_t least, int shift) {
+static void sort_by_digit(const wk_ranked *items, wk_ranked *sorted, int64_t count, uint64_t least,
+                          int shift) {
     int64_t starts[DIGITS] = {0}, total = 0;
     for (int64_t i = 0; i < count; i++) starts[(items[i].key - least) >> shift & (DIGITS - 1)]++;
     for (int digit = 0; digit < DIGITS; digit++) {
@@ -39,7 +40,7 @@ static void sort_by_digit(const wk_item *items, wk_item *sorted, int64_t count, 
         sorted[starts[(items[i].key - least) >> shift & (DIGITS - 1)]++] = items[i];
 }
 
-wk_item *wk_sort_stably(wk_item *items, wk_item *spare, int64_t count) {
+wk_ranked *wk_sort_stably(wk_ranked *items, wk_ranked *spare, int64_t count) {
     if (count <= SHORT_FOR_RADIX) {
         sort_by_counting(items, spare, count);
         return spare;
@@ -51,7 +52,7 @@ wk_item *wk_sort_stably(wk_item *items, wk_item *spare, int64_t count) {
         int shift = __builtin_ctzll(varying);
         sort_by_digit(items, spare, count, least, shift);
         varying &= ~((uint64_t)(DIGITS - 1) << shift);
-        wk_item *sorted = spare;
+        wk_ranked *sorted = spare;
         spare = items;
         items = sorted;
     }
@@ -59,7 +60,7 @@ wk_item *wk_sort_stably(wk_item *items, wk_item *spare, int64_t count) {
 }
 
 /* Moves the hole at `top` down to a leaf, and then up again to where `item` belongs. */
-static void refill(wk_item *heap, int64_t size, int64_t top, wk_item item) {
+static void refill(wk_ranked *heap, int64_t size, int64_t top, wk_ranked item) {
     int64_t hole = top;
     for (int64_t child = 2 * hole + 1; child < size; hole = child, child = 2 * hole + 1) {
         child += child + 1 < size && heap[child + 1].key >= heap[child].key;
@@ -70,42 +71,42 @@ static void refill(wk_item *heap, int64_t size, int64_t top, wk_item item) {
     heap[hole] = item;
 }
 
-static void exchange_with_top(wk_item *heap, int64_t size, wk_item *outsider) {
-    wk_item item = *outsider;
+static void exchange_with_top(wk_ranked *heap, int64_t size, wk_ranked *outsider) {
+    wk_ranked item = *outsider;
     *outsider = heap[0];
     refill(heap, size, 0, item);
 }
 
-void wk_heap_make(wk_item *heap, int64_t size) {
+void wk_heap_make(wk_ranked *heap, int64_t size) {
     for (int64_t parent = size / 2; parent-- > 0;) refill(heap, size, parent, heap[parent]);
 }
 
-void wk_heap_offer(wk_item *heap, int64_t size, wk_item *candidates, int64_t count) {
+void wk_heap_offer(wk_ranked *heap, int64_t size, wk_ranked *candidates, int64_t count) {
     for (int64_t i = 0; i < count; i++)
         if (candidates[i].key < heap[0].key) exchange_with_top(heap, size, &candidates[i]);
 }
 
-void wk_heap_sort(wk_item *heap, int64_t size) {
+void wk_heap_sort(wk_ranked *heap, int64_t size) {
     while (--size > 0) exchange_with_top(heap, size, &heap[size]);
 }
 
-static wk_item *middle_of(wk_item *a, wk_item *b, wk_item *c) {
+static wk_ranked *middle_of(wk_ranked *a, wk_ranked *b, wk_ranked *c) {
     if (a->key < b->key) return b->key < c->key ? b : a->key < c->key ? c : a;
     return a->key < c->key ? a : b->key < c->key ? c : b;
 }
 
 /* The items of one block that lie on the wrong side of a pivot. */
 typedef struct {
-    wk_item *items[BLOCK];
+    wk_ranked *items[BLOCK];
     int next, count;
 } strays;
 
 /* Makes the first exchanges of Hoare's partition, finding them a block at a time without branches. Leaves
  * `*low` and `*high` where the plain method would go on. */
-static void partition_blocks(wk_item **low, wk_item **high, uint64_t pivot) {
+static void partition_blocks(wk_ranked **low, wk_ranked **high, uint64_t pivot) {
     strays left, right;
     left.next = left.count = right.next = right.count = 0;
-    wk_item *first = *low, *last = *high;
+    wk_ranked *first = *low, *last = *high;
     while (last - first >= 2 * BLOCK) {
         if (left.next == left.count) {
             left.next = left.count = 0;
@@ -125,10 +126,10 @@ static void partition_blocks(wk_item **low, wk_item **high, uint64_t pivot) {
 }
 
 /* Splits more than three items around the median of three of them. Returns the first part's length. */
-static int64_t partition(wk_item *items, int64_t count) {
+static int64_t partition(wk_ranked *items, int64_t count) {
     exchange(items, middle_of(items + 1, items + count / 2, items + count - 1));
     const uint64_t pivot = items[0].key;
-    wk_item *low = items + 1, *high = items + count;
+    wk_ranked *low = items + 1, *high = items + count;
     partition_blocks(&low, &high, pivot);
     for (;; exchange(low++, high)) {
         while (low->key < pivot) low++;
@@ -140,7 +141,7 @@ static int64_t partition(wk_item *items, int64_t count) {
 /* After this many partitions the pivots have been bad, and a heap takes over. */
 static int patience_for(int64_t count) { return 2 * (63 - __builtin_clzll((uint64_t)count | 1)); }
 
-static void sort_within(wk_item *items, int64_t count, int patience) {
+static void sort_within(wk_ranked *items, int64_t count, int patience) {
     while (count > SHORT_FOR_QUICKSORT) {
         if (patience-- == 0) {
             wk_heap_make(items, count);
@@ -154,9 +155,9 @@ static void sort_within(wk_item *items, int64_t count, int patience) {
     sort_by_insertion(items, count);
 }
 
-void wk_sort_quickly(wk_item *items, int64_t count) { sort_within(items, count, patience_for(count)); }
+void wk_sort_quickly(wk_ranked *items, int64_t count) { sort_within(items, count, patience_for(count)); }
 
-void wk_select_rank(wk_item *items, int64_t count, int64_t rank) {
+void wk_select_rank(wk_ranked *items, int64_t count, int64_t rank) {
     for (int patience = patience_for(count); count > SHORT_FOR_SELECTION; patience--) {
         if (patience == 0) {
             wk_heap_make(items, rank + 1);
@@ -173,12 +174,12 @@ void wk_select_rank(wk_item *items, int64_t count, int64_t rank) {
     sort_by_insertion(items, count);
 }
 
-static inline void order_pair(wk_item *lesser, wk_item *greater) {
+static inline void order_pair(wk_ranked *lesser, wk_ranked *greater) {
     if (lesser->key > greater->key) exchange(lesser, greater);
 }
 
-void wk_quickselect(wk_item *items, int64_t count, int64_t rank) {
-    wk_item *first = items, *end = items + count, *const wanted = items + rank;
+void wk_quickselect(wk_ranked *items, int64_t count, int64_t rank) {
+    wk_ranked *first = items, *end = items + count, *const wanted = items + rank;
     while (end - first > 2) {
         /* The median of three goes first, and the other two bound the scans. */
         exchange(first + (end - first - 1) / 2, first + 1);
@@ -186,7 +187,7 @@ void wk_quickselect(wk_item *items, int64_t count, int64_t rank) {
         order_pair(first, end - 1);
         order_pair(first + 1, first);
         const uint64_t pivot = first->key;
-        wk_item *low = first + 2, *high = end - 1;
+        wk_ranked *low = first + 2, *high = end - 1;
         partition_blocks(&low, &high, pivot);
         for (;; exchange(low++, high)) {
             while (low->key < pivot) low++;

@@ -10,20 +10,20 @@
 typedef struct {
     uint64_t key;
     int64_t position;
-} wk_item;
+} wk_ranked;
 
 /* Keeps the order of equal keys. Returns `items` or `spare`, which is as long: whichever holds the result. */
-wk_item *wk_sort_stably(wk_item *items, wk_item *spare, int64_t count);
-void wk_sort_quickly(wk_item *items, int64_t count);
+wk_ranked *wk_sort_stably(wk_ranked *items, wk_ranked *spare, int64_t count);
+void wk_sort_quickly(wk_ranked *items, int64_t count);
 /* Puts the item of that rank in its place, with none larger before it and none smaller after it. */
-void wk_select_rank(wk_item *items, int64_t count, int64_t rank);
+void wk_select_rank(wk_ranked *items, int64_t count, int64_t rank);
 /* The same by Sedgewick's quickselect, as PyTorch's kthvalue. */
-void wk_quickselect(wk_item *items, int64_t count, int64_t rank);
+void wk_quickselect(wk_ranked *items, int64_t count, int64_t rank);
 
 /* A heap keeps the smallest items that it has met, the largest of them first. */
-void wk_heap_make(wk_item *heap, int64_t size);
+void wk_heap_make(wk_ranked *heap, int64_t size);
 /* Exchanges each candidate that is smaller for the heap's largest. */
-void wk_heap_offer(wk_item *heap, int64_t size, wk_item *candidates, int64_t count);
-void wk_heap_sort(wk_item *heap, int64_t size);
+void wk_heap_offer(wk_ranked *heap, int64_t size, wk_ranked *candidates, int64_t count);
+void wk_heap_sort(wk_ranked *heap, int64_t size);
 
 #endif

@@ -47,20 +47,16 @@ static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
 static wk_cost cost(const wk_kernel *kernel) { return wk_cost_of(kernel, 0); }
 
 typedef struct {
-    wk_op op;
+    wk_pool_kind kind;
     wk_pool pool;
 } pool_plan;
 
 static bool run(const void *plan, wk_step_call *call) {
     const pool_plan *self = plan;
     void *const *at = call->addresses;
-    switch (self->op) {
-    case WK_OP_max_pool: wk_max_pool(&self->pool, at[0], at[1], &call->workspace); break;
-    case WK_OP_max_pool_index: wk_max_pool_index(&self->pool, at[0], at[1], &call->workspace); break;
-    case WK_OP_max_pool_grad: wk_max_pool_grad(&self->pool, at[0], at[1], at[2], &call->workspace); break;
-    case WK_OP_avg_pool: wk_avg_pool(&self->pool, at[0], at[1], &call->workspace); break;
-    default: wk_avg_pool_grad(&self->pool, at[0], at[1], &call->workspace); break;
-    }
+    bool has_index = self->kind == WK_POOL_MAX_GRAD;
+    wk_pool_run((wk_pool_job){&self->pool, self->kind, at[0], has_index ? at[1] : NULL, at[1 + has_index]},
+                &call->workspace);
     return true;
 }
 
@@ -70,7 +66,8 @@ static wk_work prepare(const wk_kernel *kernel, int count, wk_target target, wk_
     const wk_shape *input = is_gradient(node) ? &node->shape : &kernel->arrays[0]->shape,
                    *output = is_gradient(node) ? &kernel->arrays[0]->shape : &node->shape;
     pool_plan *plan = WK_NEW(arena, pool_plan, 1);
-    *plan = (pool_plan){node->op, {.batch = input->sizes[0], .channels = input->sizes[1]}};
+    *plan = (pool_plan){(wk_pool_kind)(node->op - WK_OP_max_pool),
+                        {.batch = input->sizes[0], .channels = input->sizes[1]}};
     wk_pool *pool = &plan->pool;
     for (int axis = 0; axis < 2; axis++) {
         pool->in_size[axis] = input->sizes[2 + axis];

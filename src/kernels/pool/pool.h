@@ -13,15 +13,17 @@ typedef struct {
     int64_t divisor;     /* averages: replaces the count, unless 0 */
 } wk_pool;
 
-void wk_max_pool(const wk_pool *pool, const float *input, float *output, const wk_workspace *workspace);
-/* h * W + w of each window's maximum. */
-void wk_max_pool_index(const wk_pool *pool, const float *input, int32_t *index,
-                       const wk_workspace *workspace);
-/* An index outside its window adds to nothing. */
-void wk_max_pool_grad(const wk_pool *pool, const float *output_grad, const int32_t *index, float *input_grad,
-                      const wk_workspace *workspace);
-void wk_avg_pool(const wk_pool *pool, const float *input, float *output, const wk_workspace *workspace);
-void wk_avg_pool_grad(const wk_pool *pool, const float *output_grad, float *input_grad,
-                      const wk_workspace *workspace);
+/* In the order of their ops in ops.def, which says what each gives. */
+typedef enum { WK_POOL_MAX, WK_POOL_MAX_INDEX, WK_POOL_MAX_GRAD, WK_POOL_AVG, WK_POOL_AVG_GRAD } wk_pool_kind;
+
+typedef struct {
+    const wk_pool *pool;
+    wk_pool_kind kind;
+    const float *source;  /* the input, or the output's gradient */
+    const int32_t *index; /* WK_POOL_MAX_GRAD only; one outside its window adds to nothing */
+    void *result;
+} wk_pool_job;
+
+void wk_pool_run(wk_pool_job job, const wk_workspace *workspace);
 
 #endif

@@ -246,7 +246,7 @@ wk_part wk_reshard(const wk_local *local, wk_part part, const wk_split *to, unsi
 }
 
 /* The device that holds the same tile under `other`, and is the same replica of it. */
-static int counterpart(const wk_tiling *own, const wk_tiling *other, int device) {
+static int counterpart(const wk_tile_assignment *own, const wk_tile_assignment *other, int device) {
     int at = own->tile_of[device] * own->replicas;
     while (own->devices[at] != device) at++;
     return other->devices[at];
@@ -255,7 +255,7 @@ static int counterpart(const wk_tiling *own, const wk_tiling *other, int device)
 wk_id wk_relocate(const wk_local *local, wk_id shard, const wk_shape *shape, wk_sharding from,
                   wk_sharding to) {
     if (from == to) return shard;
-    const wk_tiling *old = wk_sharding_tiling(from), *new = wk_sharding_tiling(to);
+    const wk_tile_assignment *old = wk_sharding_tiling(from), *new = wk_sharding_tiling(to);
     int device = local->device->number;
     wk_shape block = wk_shard_shape(from, shape, old->devices[0], NULL),
              arriving = wk_shard_shape(to, shape, device, NULL);

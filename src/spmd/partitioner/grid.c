@@ -102,7 +102,7 @@ static wk_split cuts_of_digits(const wk_grid *grid, const wk_digits *digits, boo
 
 /* A sharding that was first spelled on another mesh may be this grid's all the same. It is if each step along
  * an axis moves the tile by the same amount, within one dimension. */
-static bool cuts_of_placement(const wk_grid *grid, const wk_tiling *tiling, wk_split *split) {
+static bool cuts_of_placement(const wk_grid *grid, const wk_tile_assignment *tiling, wk_split *split) {
     const int *devices = grid->order->devices;
     int steps[WK_MAX_AXES];
     wk_map units = wk_map_row_major(&tiling->tiles);
@@ -127,7 +127,7 @@ bool wk_split_of_sharding(const wk_grid *grid, wk_sharding sharding, const wk_sh
     *split = (wk_split){0};
     if (sharding == WK_REPLICATED || wk_shape_count(shape) == 0) return true;
     const wk_digits *digits = wk_sharding_digits(sharding);
-    const wk_tiling *tiling = wk_sharding_tiling(sharding);
+    const wk_tile_assignment *tiling = wk_sharding_tiling(sharding);
     wk_grid finer = *grid;
     bool is_spelled_here = make_room(&finer, digits) && finer.axis_count == grid->axis_count;
     bool is_found = !is_spelled_here && cuts_of_placement(grid, tiling, split);

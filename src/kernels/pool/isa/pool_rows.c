@@ -41,19 +41,19 @@ WK_INLINE float divisor_at(const wk_pool *pool, int64_t row, int64_t column) {
     return (float)wk_max(counted_taps(pool, 0, row) * counted_taps(pool, 1, column), 1);
 }
 
-WK_INLINE summary empty_summary(wk_pool_role role, const pixel *at) {
-    summary seen = {role == WK_POOL_MAX || role == WK_POOL_MAX_INDEX ? vec_splat(-INFINITY) : vec_zero(),
+WK_INLINE summary empty_summary(wk_pool_kind kind, const pixel *at) {
+    summary seen = {kind == WK_POOL_MAX || kind == WK_POOL_MAX_INDEX ? vec_splat(-INFINITY) : vec_zero(),
                     {0}};
-    if (role == WK_POOL_MAX_INDEX)
+    if (kind == WK_POOL_MAX_INDEX)
         seen.mark += (int32_t)(at->rows.position * at->source_width + at->columns.position);
     return seen;
 }
 
-WK_INLINE summary include(wk_pool_role role, summary seen, const pixel *at, int64_t position, int64_t channel,
+WK_INLINE summary include(wk_pool_kind kind, summary seen, const pixel *at, int64_t position, int64_t channel,
                           int lanes, float divisor) {
     int64_t element = position * at->channels + channel;
     vec value = load_lanes(at->source + element, lanes);
-    switch (role) {
+    switch (kind) {
     case WK_POOL_MAX: return (summary){vec_greater(value, seen.value), seen.mark | (value != value)};
     case WK_POOL_MAX_INDEX: {
         /* Once the maximum is NaN, only a later NaN replaces it. */
@@ -70,8 +70,8 @@ WK_INLINE summary include(wk_pool_role role, summary seen, const pixel *at, int6
     return seen;
 }
 
-WK_INLINE vec conclude(wk_pool_role role, summary seen, const pixel *at) {
-    switch (role) {
+WK_INLINE vec conclude(wk_pool_kind kind, summary seen, const pixel *at) {
+    switch (kind) {
     case WK_POOL_MAX: return vec_select(seen.mark, vec_splat(NAN), seen.value);
     case WK_POOL_MAX_INDEX: return (vec)seen.mark;
     case WK_POOL_AVG: return seen.value / at->divisor;
@@ -79,35 +79,35 @@ WK_INLINE vec conclude(wk_pool_role role, summary seen, const pixel *at) {
     }
 }
 
-WK_INLINE void fill_channels(wk_pool_role role, const pixel *at, int64_t channel, int vectors, int lanes) {
+WK_INLINE void fill_channels(wk_pool_kind kind, const pixel *at, int64_t channel, int vectors, int lanes) {
     summary seen[MOST_VECTORS];
-    WK_UNROLL for (int v = 0; v < vectors; v++) seen[v] = empty_summary(role, at);
+    WK_UNROLL for (int v = 0; v < vectors; v++) seen[v] = empty_summary(kind, at);
     for (int64_t i = 0, row = at->rows.position; i < at->rows.count; i++, row += at->rows.step) {
         for (int64_t j = 0, column = at->columns.position; j < at->columns.count;
              j++, column += at->columns.step) {
-            float divisor = role == WK_POOL_AVG_GRAD ? divisor_at(at->pool, row, column) : 1;
+            float divisor = kind == WK_POOL_AVG_GRAD ? divisor_at(at->pool, row, column) : 1;
             int64_t position = row * at->source_width + column;
             WK_UNROLL for (int v = 0; v < vectors; v++) {
-                seen[v] = include(role, seen[v], at, position, channel + v * LANES, lanes, divisor);
+                seen[v] = include(kind, seen[v], at, position, channel + v * LANES, lanes, divisor);
             }
         }
     }
     WK_UNROLL for (int v = 0; v < vectors; v++) {
-        store_lanes(at->result + channel + v * LANES, conclude(role, seen[v], at), lanes);
+        store_lanes(at->result + channel + v * LANES, conclude(kind, seen[v], at), lanes);
     }
 }
 
-WK_INLINE void fill_pixel(wk_pool_role role, const pixel *at) {
+WK_INLINE void fill_pixel(wk_pool_kind kind, const pixel *at) {
     int64_t channel = 0;
     for (; channel + MOST_VECTORS * LANES <= at->channels; channel += MOST_VECTORS * LANES)
-        fill_channels(role, at, channel, MOST_VECTORS, LANES);
-    for (; channel + LANES <= at->channels; channel += LANES) fill_channels(role, at, channel, 1, LANES);
-    if (channel < at->channels) fill_channels(role, at, channel, 1, (int)(at->channels - channel));
+        fill_channels(kind, at, channel, MOST_VECTORS, LANES);
+    for (; channel + LANES <= at->channels; channel += LANES) fill_channels(kind, at, channel, 1, LANES);
+    if (channel < at->channels) fill_channels(kind, at, channel, 1, (int)(at->channels - channel));
 }
 
-WK_INLINE void fill_row_as(wk_pool_role role, const wk_pool_job *job, int64_t batch_row) {
+WK_INLINE void fill_row_as(wk_pool_kind kind, const wk_pool_job *job, int64_t batch_row) {
     const wk_pool *pool = job->pool;
-    const bool is_grad = wk_pool_is_grad(role);
+    const bool is_grad = wk_pool_is_grad(kind);
     const int64_t *size = is_grad ? pool->in_size : pool->out_size;
     const int64_t *source_size = is_grad ? pool->out_size : pool->in_size;
     const wk_axis vertical = WK_AXIS_OF(pool, 0), horizontal = WK_AXIS_OF(pool, 1);
@@ -116,7 +116,7 @@ WK_INLINE void fill_row_as(wk_pool_role role, const wk_pool_job *job, int64_t ba
     pixel at = {
         .pool = pool,
         .source = job->source + image_start,
-        .index = role == WK_POOL_MAX_GRAD ? (const float *)(job->index + image_start) : NULL,
+        .index = kind == WK_POOL_MAX_GRAD ? (const float *)(job->index + image_start) : NULL,
         .source_width = source_size[1],
         .channels = pool->channels,
         .rows = is_grad ? wk_walk_outputs(&vertical, row) : wk_walk_inputs(&vertical, row),
@@ -125,13 +125,13 @@ WK_INLINE void fill_row_as(wk_pool_role role, const wk_pool_job *job, int64_t ba
     for (int64_t column = 0; column < width; column++, at.result += at.channels) {
         at.columns = is_grad ? wk_walk_outputs(&horizontal, column) : wk_walk_inputs(&horizontal, column);
         at.position = (int32_t)(row * width + column);
-        if (role == WK_POOL_AVG) at.divisor = divisor_at(pool, row, column);
-        fill_pixel(role, &at);
+        if (kind == WK_POOL_AVG) at.divisor = divisor_at(pool, row, column);
+        fill_pixel(kind, &at);
     }
 }
 
 static void fill_row(const wk_pool_job *job, int64_t row) {
-    switch (job->role) {
+    switch (job->kind) {
     case WK_POOL_MAX: fill_row_as(WK_POOL_MAX, job, row); break;
     case WK_POOL_MAX_INDEX: fill_row_as(WK_POOL_MAX_INDEX, job, row); break;
     case WK_POOL_AVG: fill_row_as(WK_POOL_AVG, job, row); break;

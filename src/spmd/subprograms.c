@@ -14,7 +14,7 @@ typedef struct {
     wk_map layout;
 } home;
 
-/* Something that a piece writes. */
+/* Something that a subprogram writes. */
 typedef struct product {
     struct product *next;
     wk_id value;
@@ -46,7 +46,7 @@ typedef struct {
     int buffer_count;
     promise *promises;
     int64_t pipeline_ns;
-    /* For the piece in the making. */
+    /* For the subprogram in the making. */
     int *visited; /* by node: the step, plus 1 */
     wk_id *nodes, *renamed;
 } planner;
@@ -84,7 +84,7 @@ static void add_product(planner *self, int step, product wanted) {
 /* An exchange's share of a buffer that has one block, or one for each member. */
 static home share_of(const planner *self, wk_id exchange, wk_id value, wk_buffer *buffer, bool has_many) {
     const wk_node *node = &self->graph->nodes[value];
-    const wk_timing *timing = &self->table->timings[exchange];
+    const wk_node_timing *timing = &self->table->timings[exchange];
     home share = {{WK_IN_ARENA, 0, timing->offset * wk_dtype_size(node->dtype)},
                   buffer,
                   wk_map_row_major(&node->shape)};
@@ -138,7 +138,7 @@ static void plan_buckets(planner *self) {
     }
     for (wk_id id = self->graph->node_count; id-- > 0;) {
         const wk_node *node = &self->graph->nodes[id];
-        const wk_timing *timing = &table->timings[id];
+        const wk_node_timing *timing = &table->timings[id];
         if (!wk_is_exchange(node)) continue;
         int64_t kind = node->attributes[WK_EXCHANGE_KIND];
         wk_buffer *outbox = sent[timing->bucket].buffer, *inbox = received[timing->bucket].buffer;
@@ -163,7 +163,7 @@ static void list_products(planner *self) {
         is_written[value] |= step == self->table->timings[value].step;
     }
     for (wk_id id = graph->node_count; id-- > 0;) {
-        const wk_timing *timing = &self->table->timings[id];
+        const wk_node_timing *timing = &self->table->timings[id];
         if (timing->step != WK_NO_STEP && timing->last_use > timing->step && !is_written[id] &&
             !wk_is_exchange(&graph->nodes[id]))
             add_product(self, timing->step, (product){NULL, id, FOR_LATER, 0});
@@ -203,26 +203,26 @@ static int list_nodes(planner *self, int step) {
 }
 
 /* Inputs come first, so that each one's name is its number. */
-static wk_graph *copy_nodes(planner *self, int step, wk_piece *piece) {
+static wk_graph *copy_nodes(planner *self, int step, wk_subprogram *subprogram) {
     int count = list_nodes(self, step), inputs = 0;
     wk_graph *graph = wk_graph_in(self->arena);
     for (int i = 0; i < count; i++) inputs += comes_from_outside(self, self->nodes[i], step);
-    piece->inputs = WK_NEW(self->lasting, wk_place, inputs);
-    piece->origins = WK_NEW(self->lasting, wk_id, count);
+    subprogram->inputs = WK_NEW(self->lasting, wk_place, inputs);
+    subprogram->origins = WK_NEW(self->lasting, wk_id, count);
     for (const wk_id *id = self->nodes; id < self->nodes + count; id++) {
         const wk_node *node = &self->graph->nodes[*id];
         if (!comes_from_outside(self, *id, step)) continue;
-        point_at(self, &piece->inputs[graph->input_count], &self->homes[*id]);
+        point_at(self, &subprogram->inputs[graph->input_count], &self->homes[*id]);
         self->renamed[*id] =
             wk_graph_add_input(graph, node->dtype, &node->shape, self->homes[*id].layout.strides);
-        /* Folding may fail, which a piece cannot; it only packs. */
+        /* Folding may fail, which a subprogram cannot; it only packs. */
         if (node->promise) graph->nodes[self->renamed[*id]].promise = WK_UNCHANGED;
     }
     for (const wk_id *id = self->nodes; id < self->nodes + count; id++) {
         if (comes_from_outside(self, *id, step)) continue;
         wk_id copy = self->renamed[*id] = wk_graph_import_from(graph, self->graph, *id, self->renamed);
         wk_node *node = &graph->nodes[copy];
-        if (wk_may_fail(node)) piece->origins[copy] = self->whole->nodes[node->origin].origin;
+        if (wk_may_fail(node)) subprogram->origins[copy] = self->whole->nodes[node->origin].origin;
         node->origin = copy;
     }
     return graph;
@@ -239,22 +239,23 @@ static wk_graph_output output_for(const planner *self, const product *made) {
     return output;
 }
 
-static void compile(planner *self, const wk_graph *graph, int step, wk_piece *piece) {
+static void compile(planner *self, const wk_graph *graph, int step, wk_subprogram *subprogram) {
     wk_settings settings = self->settings;
     if (step != self->table->shared_commit) settings.target.threads = self->program->threads_each;
     int64_t start = wk_os_nanoseconds();
     wk_error error;
     bool is_new;
-    wk_program_free(piece->program);
-    if (wk_program_find_or_compile(graph, &settings, &piece->program, &is_new, &error) != WK_OK)
+    wk_program_free(subprogram->program);
+    if (wk_program_find_or_compile(graph, &settings, &subprogram->program, &is_new, &error) != WK_OK)
         wk_arena_escape(self->arena, &error);
-    /* Devices mostly share their pieces. */
-    if (is_new || self->local == 0) self->program->program.piece_bytes += wk_program_bytes(piece->program);
+    /* Devices mostly share their subprograms. */
+    if (is_new || self->local == 0)
+        self->program->program.subprogram_bytes += wk_program_bytes(subprogram->program);
     self->pipeline_ns += wk_os_nanoseconds() - start;
 }
 
-/* All shards of an output lie alike, as the first device chose. Returns whether that binds the piece to a
- * layout other than the one it has. */
+/* All shards of an output lie alike, as the first device chose. Returns whether that binds the subprogram to
+ * a layout other than the one it has. */
 static bool agree_on_layouts(planner *self, int step, wk_graph *graph, const wk_port *ports) {
     bool changes = false;
     wk_graph_output *output = graph->outputs;
@@ -286,24 +287,25 @@ static home house(planner *self, const product *made, int step, const wk_port *p
     return found;
 }
 
-static void plan_piece(planner *self, int step) {
-    wk_piece *piece = &self->plan->pieces[step];
-    wk_graph *graph = copy_nodes(self, step, piece);
+static void plan_subprogram(planner *self, int step) {
+    wk_subprogram *subprogram = &self->plan->subprograms[step];
+    wk_graph *graph = copy_nodes(self, step, subprogram);
     for (const product *made = self->products[step]; made; made = made->next) {
         wk_graph_output output = output_for(self, made);
         wk_graph_add_output(graph, &output);
     }
-    compile(self, graph, step, piece);
-    if (agree_on_layouts(self, step, graph, piece->program->signature.outputs))
-        compile(self, graph, step, piece);
+    compile(self, graph, step, subprogram);
+    if (agree_on_layouts(self, step, graph, subprogram->program->signature.outputs))
+        compile(self, graph, step, subprogram);
 
-    piece->outputs = WK_NEW(self->lasting, wk_place, graph->output_count);
+    subprogram->outputs = WK_NEW(self->lasting, wk_place, graph->output_count);
     int number = 0;
     for (const product *made = self->products[step]; made; made = made->next, number++) {
-        home found = house(self, made, step, &piece->program->signature.outputs[number]);
-        point_at(self, &piece->outputs[number], &found);
+        home found = house(self, made, step, &subprogram->program->signature.outputs[number]);
+        point_at(self, &subprogram->outputs[number], &found);
     }
-    add_offset_later(self, &piece->run_offset, add_buffer(self, wk_run_bytes(piece->program), step, step));
+    add_offset_later(self, &subprogram->run_offset,
+                     add_buffer(self, wk_run_bytes(subprogram->program), step, step));
     self->plan->most_inputs = (int)wk_max(self->plan->most_inputs, graph->input_count);
     self->plan->most_outputs = (int)wk_max(self->plan->most_outputs, graph->output_count);
 }
@@ -332,7 +334,7 @@ int64_t wk_plan_device(wk_partitioned *program, int local, const wk_timetable *t
                     .visited = WK_NEW(arena, int, nodes),
                     .nodes = WK_NEW(arena, wk_id, nodes),
                     .renamed = WK_NEW(arena, wk_id, nodes)};
-    self.plan->pieces = WK_NEW(self.lasting, wk_piece, table->step_count);
+    self.plan->subprograms = WK_NEW(self.lasting, wk_subprogram, table->step_count);
     self.plan->transfers = WK_NEW(self.lasting, wk_transfer, table->bucket_count);
     for (int i = 0; i < graph->input_count; i++)
         self.homes[graph->inputs[i]] =
@@ -341,7 +343,7 @@ int64_t wk_plan_device(wk_partitioned *program, int local, const wk_timetable *t
     plan_buckets(&self);
     list_products(&self);
     for (int step = 0; step < table->step_count; step++)
-        if (self.products[step]) plan_piece(&self, step);
+        if (self.products[step]) plan_subprogram(&self, step);
     self.plan->bytes = wk_plan_memory(self.buffers, self.buffer_count, true, arena);
     for (const promise *made = self.promises; made; made = made->next)
         *made->offset += (int64_t)made->buffer->offset;
