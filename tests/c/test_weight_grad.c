@@ -1,61 +1,6 @@
 /* The weight's gradient of every kind of convolution, against sums in double precision. */
-#include "conv_check.h"
 #include "kernels/conv/weight_grad.h"
-
-typedef struct {
-    wk_conv conv;
-    int64_t sizes[4], count;
-    const float *gradient, *input;
-} problem;
-
-static double *weight_reference(const problem *test) {
-    const wk_conv *conv = &test->conv;
-    const int64_t inputs = test->sizes[1], taps = test->sizes[2] * test->sizes[3];
-    double *sums = calloc((size_t)test->count, sizeof(double));
-    CHECK(sums, "out of memory");
-    for (int64_t pixel = 0; pixel < output_count(conv) / conv->out_channels; pixel++) {
-        for (int64_t tap = 0; tap < taps; tap++) {
-            int64_t source = pixel_under_tap(conv, pixel, tap);
-            for (int64_t o = 0; source >= 0 && o < conv->out_channels; o++) {
-                double gradient = test->gradient[pixel * conv->out_channels + o];
-                const float *input =
-                    test->input + source * conv->in_channels + o * conv->groups / conv->out_channels * inputs;
-                for (int64_t i = 0; i < inputs; i++)
-                    sums[(o * inputs + i) * taps + tap] += gradient * input[i];
-            }
-        }
-    }
-    return sums;
-}
-
-typedef struct {
-    conv_problem problem;
-    wk_kernel_operands operands;
-} call;
-
-static void run_call(const wk_workspace *workspace, void *context) {
-    const call *made = context;
-    run(&made->problem, &made->operands, workspace);
-}
-
-/* Computes the gradient at the strides that `order` and `irregular` give, and returns it row-major. */
-static float *compute(const problem *test, wk_target target, const int order[4], bool irregular) {
-    float *result = random_floats(test->count);
-    strided_array weight = lay_out(result, test->sizes, order, irregular);
-    call made = {
-        {test->conv, wk_conv_is_depthwise(&test->conv) ? &wk_depthwise_weight_grad : &wk_conv_weight_grad},
-        {.first = test->gradient, .second = test->input, .result = (float *)weight.first}};
-    memcpy(made.problem.conv.weight_strides, weight.strides, sizeof weight.strides);
-    with_workspace(target, needs(&made.problem, target).scratch, run_call, &made);
-    for (int64_t i = 0; i < test->count; i++) {
-        int64_t at = 0;
-        for (int64_t axis = 3, rest = i; axis >= 0; rest /= test->sizes[axis--])
-            at += rest % test->sizes[axis] * weight.strides[axis];
-        result[i] = weight.first[at];
-    }
-    free(weight.memory);
-    return result;
-}
+#include "weight_grad_check.h"
 
 static void check_accuracy(const product_case *named, const float *result, const double *expected,
                            int64_t terms) {
@@ -80,16 +25,17 @@ static void check_weight_grad(wk_conv conv, bool non_finite) {
     float *gradient = random_floats(output_count(&conv)), *input = random_floats(input_count(&conv));
     for (int i = 0; non_finite && i < 3; i++)
         input[random_between(0, input_count(&conv) - 1)] = (float[]){NAN, INFINITY, -INFINITY}[i];
-    problem test = {conv,
-                    {conv.out_channels, conv.in_channels / conv.groups, conv.kernel[0], conv.kernel[1]},
-                    1,
-                    gradient,
-                    input};
+    gradient_problem test = {
+        conv,
+        {conv.out_channels, conv.in_channels / conv.groups, conv.kernel[0], conv.kernel[1]},
+        1,
+        gradient,
+        input};
     for (int axis = 0; axis < 4; axis++) test.count *= test.sizes[axis];
     product_case named = {.count = test.count};
     name_conv(&named, "weight gradient", &conv);
 
-    problem relaid = test;
+    gradient_problem relaid = test;
     strided_array image = {0};
     if (wk_conv_reads_planar(&conv)) {
         image = lay_out(input, (int64_t[4]){conv.batch, conv.in_size[0], conv.in_size[1], conv.in_channels},
@@ -99,9 +45,10 @@ static void check_weight_grad(wk_conv conv, bool non_finite) {
     }
     double *expected = weight_reference(&test);
     FOR_EACH_ISA(isa) {
-        float *result = compute(&test, (wk_target){isa, 1}, row_major, false);
+        float *result = compute_gradient(&test, (wk_target){isa, 1}, row_major, false);
         check_accuracy(&named, result, expected, output_count(&conv) / conv.out_channels);
-        float *other = compute(&relaid, (wk_target){isa, 3}, channels_last, random_between(0, 3) == 0);
+        float *other =
+            compute_gradient(&relaid, (wk_target){isa, 3}, channels_last, random_between(0, 3) == 0);
         check_same_bits(&named, result, other, "other threads and strides");
         free(result);
     }
@@ -140,10 +87,12 @@ int main(void) {
     check_weight_grad(square_depthwise(2, 40, 20, 3, 1), false);
     check_weight_grad(square_conv(2, 61, 3, 10, 7, 2), false);
     check_weight_grad(square_conv(3, 33, 10, 40, 1, 1), false);
-    check_weight_grad((wk_conv){1, 2, 6, 4, {2, 700}, {0}, {2, 5}, {1, 1}, {0, 2}, {1, 1}, {0}, false, 0},
+    check_weight_grad((wk_conv){1, 2, 6, 4, .in_size = {2, 700}, .kernel = {2, 5}, .stride = {1, 1},
+                                .padding = {0, 2}, .dilation = {1, 1}},
                       false);
     check_weight_grad(square_conv(2, 29, 24, 32, 1, 1), false);
-    check_weight_grad((wk_conv){1, 6, 24, 12, {9, 9}, {0}, {7, 5}, {1, 1}, {3, 2}, {1, 1}, {0}, false, 0},
+    check_weight_grad((wk_conv){1, 6, 24, 12, .in_size = {9, 9}, .kernel = {7, 5}, .stride = {1, 1},
+                                .padding = {3, 2}, .dilation = {1, 1}},
                       false);
     check_weight_grad(square_conv(3, 5, 210, 200, 1, 2), false);
     check_weight_grad(square_conv(1, 7, 70, 150, 3, 2), true);

@@ -48,6 +48,7 @@ static wk_product conv_product(const wk_conv *conv, bool forward) {
         .few_channels = forward && wk_conv_reads_planar(conv),
         .planar = forward && conv->planar_input,
         .precision = conv->precision,
+        .avoids_winograd = conv->avoids_winograd,
     };
 }
 

@@ -14,6 +14,7 @@ typedef struct {
     int64_t weight_strides[4];
     bool planar_input; /* the input is [N][C][H][W]; only where wk_conv_reads_planar allows it */
     wk_precision precision;
+    bool avoids_winograd;
 } wk_conv;
 
 typedef struct {

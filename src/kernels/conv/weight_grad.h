@@ -61,9 +61,30 @@ enum { WK_WINOGRAD_POINTS = 36 };
 /* Up to 6x6 pixels of an image, cut off by its edges. */
 typedef struct {
     const float *image;
-    int64_t height, width, pixel_step;
-    int64_t row, column; /* of the tile's corner, which may lie in the padding */
+    int64_t row_step, pixel_step;
+    int64_t corner;   /* the element of `image` where the tile starts, which may lie in the padding */
+    uint64_t present; /* bit 6 * y + x for each pixel in the image */
 } wk_image_tile;
+
+/* The images start at a region's first channels. */
+typedef struct {
+    wk_image_tile input, gradient;
+    uint64_t interior; /* the input's pixels that all nine taps read, in this tile or its neighbours */
+} wk_tile_pair;
+
+/* For each input channel of a region, sums of squares: of all tiles, and of the interior pixels among the
+ * central 4x4 of each. Each tap's window holds the latter. */
+typedef struct {
+    float *all, *interior;
+} wk_channel_squares;
+
+/* The tiles whose sums are transformed back together, for one region of the weight. */
+typedef struct {
+    wk_weight_block region;
+    int64_t count;
+    const wk_tile_pair *tiles;
+    wk_channel_squares squares;
+} wk_round;
 
 /* Transformed tiles: [point][panel][slot][width], with gaps. */
 typedef struct {
@@ -72,13 +93,16 @@ typedef struct {
 } wk_point_panels;
 
 typedef struct {
-    /* Both transform the first `channels` channels into one slot. */
-    void (*input)(const wk_image_tile *tile, int64_t channels, const wk_point_panels *to, int64_t slot);
-    void (*gradient)(const wk_image_tile *tile, int64_t channels, const wk_point_panels *to, int64_t slot);
-    /* Turns a block's sums for all points into sums for the nine taps, which it stores or adds. Returns
-     * whether they are finite. */
-    bool (*taps)(const wk_weight_block *block, const float *points, int64_t point_step, bool accumulates,
-                 float *taps);
+    /* Transforms a tile into its slot, and adds to the round's squares. */
+    void (*tile)(const wk_round *round, int64_t slot, const wk_point_panels *left,
+                 const wk_point_panels *right);
+    /* False if the gradient has a pixel of zeros in all its `channels`, or one of the region's channels has
+     * no fractions. */
+    bool (*suits)(const wk_round *round, int64_t channels);
+    /* Turns a block's sums for all points into sums for the nine taps, which it stores or adds. Those in
+     * doubt are summed again directly; returns how many vectors that were. */
+    int64_t (*taps)(const wk_round *round, const wk_weight_block *block, const float *points,
+                    int64_t point_step, bool accumulates, float *taps);
 } wk_weight_grad_transform_kernels;
 
 WK_DECLARE_PER_ISA(wk_weight_grad_transform_kernels, wk_weight_grad_transforms)
@@ -104,8 +128,7 @@ void wk_direct_weight_grad(const wk_conv *conv, const wk_kernel_operands *operan
 
 bool wk_winograd_weight_grad_pays(const wk_conv *conv, wk_isa isa);
 wk_scratch wk_winograd_weight_grad_scratch(const wk_conv *conv, wk_target target);
-/* Returns false, and leaves garbage, if a result is not finite: the transforms spread an infinity or a NaN
- * to taps that never meet it. */
+/* Returns false, and leaves garbage, if the guards leave the whole gradient to the direct method. */
 bool wk_winograd_weight_grad(const wk_conv *conv, const wk_kernel_operands *operands,
                              const wk_workspace *workspace);
 

@@ -5,9 +5,13 @@
  * blocks, and takes its tiles in rounds that bound its scratch. In a round it transforms each tile's gradient
  * and 6x6 input to 36 points. Then, block by block, it sums outer products over the tiles for every point and
  * transforms the sums back to nine taps. Tasks share no transformed tiles: making them twice is cheaper than
- * fetching them from another core. */
+ * fetching them from another core.
+ *
+ * The guards judge each round, and rounds come from the shapes alone, so no verdict depends on the threads.
+ */
 #include "kernels/conv/weight_grid.h"
 #include <stdatomic.h>
+#include <string.h>
 
 enum { POINTS = WK_WINOGRAD_POINTS, LEFT_WIDTH = WK_LINE_FLOATS };
 
@@ -17,6 +21,10 @@ enum { BLOCK_CHANNELS = 48, BLOCK_COLUMNS = 64, LINES_AHEAD = 2048 };
 /* Costs in vector multiply-adds, trips to memory included: of transforming a vector of a tile's input and of
  * its gradient, and of finishing a vector of 3x3 weights by either method. */
 enum { INPUT_COST = 400, GRADIENT_COST = 250, TAPS_COST = 350, DIRECT_WRITE_COST = 90 };
+
+/* Summing one result again costs several times its share of the direct method, so if the guards doubt more
+ * than one in so many, that method takes over. */
+enum { RESULTS_PER_DOUBT = 16 };
 
 /* In blocks. */
 typedef struct {
@@ -30,7 +38,8 @@ typedef struct {
     wk_point_panels left, right;
     int64_t right_start, sums_point_step;
     wk_scratch scratch;
-    size_t points_at, sums_at, taps_at, lines_at;
+    size_t points_at, sums_at, taps_at, lines_at, squares_at;
+    int64_t square_floats;
 } plan;
 
 typedef struct {
@@ -39,15 +48,15 @@ typedef struct {
     const wk_workspace *workspace;
     const wk_weight_grad_transform_kernels *transforms;
     int32_t depth_offsets[MOST_ROUND_TILES], row_offsets[BLOCK_CHANNELS];
-    atomic_bool failed;
+    atomic_llong spare_doubts; /* in vectors; negative once the method has failed */
 } job;
 
 /* One task in one round. */
 typedef struct {
     char *scratch;
-    int64_t slice, first_tile, tiles;
+    int64_t slice, first_tile;
     bool is_first;
-    wk_weight_block region;
+    wk_round round;
     wk_point_panels left, right;
 } round_state;
 
@@ -77,7 +86,7 @@ static double tile_cost(int64_t inputs, int64_t outputs, int lanes) {
 bool wk_winograd_weight_grad_pays(const wk_conv *conv, wk_isa isa) {
     for (int axis = 0; axis < 2; axis++)
         if (conv->kernel[axis] != 3 || conv->stride[axis] != 1 || conv->dilation[axis] != 1) return false;
-    if (conv->groups != 1 || wk_conv_reads_planar(conv)) return false;
+    if (conv->avoids_winograd || conv->groups != 1 || wk_conv_reads_planar(conv)) return false;
 
     const plan self = plan_rounds(conv, isa);
     const int lanes = self.grid.kernels->lanes;
@@ -128,6 +137,8 @@ static void plan_scratch(plan *self) {
     self->sums_at = wk_reserve(used, word * POINTS * self->sums_point_step);
     self->taps_at = wk_reserve(used, grid->slices == 1 ? word * wk_block_floats(grid) : 0);
     self->lines_at = wk_reserve(used, LINES_AHEAD * sizeof(uintptr_t));
+    self->square_floats = wk_round_up(inputs, WK_LINE_FLOATS);
+    self->squares_at = wk_reserve(used, word * 2 * self->square_floats);
     self->scratch.shared = wk_slices_bytes(grid);
 }
 
@@ -141,33 +152,56 @@ static plan make_plan(const wk_conv *conv, wk_target target) {
     return self;
 }
 
-static void transform_tile(const job *run, const round_state *now, int64_t slot) {
+/* A bit for each of the first `size` positions from `start` that lie from `low` to below `high`, `step` bits
+ * apart. The product of a tile's rows and its columns has a bit for each pixel. */
+static uint64_t positions_within(int64_t start, int size, int64_t low, int64_t high, int step) {
+    uint64_t bits = 0;
+    for (int i = 0; i < size; i++) bits |= (uint64_t)(start + i >= low && start + i < high) << i * step;
+    return bits;
+}
+
+static wk_image_tile image_tile(const float *images, int64_t image, const int64_t extents[2],
+                                int64_t channels, int64_t row, int64_t column, int size) {
+    return (wk_image_tile){images + image * extents[0] * extents[1] * channels, extents[1] * channels,
+                           channels, (row * extents[1] + column) * channels,
+                           positions_within(row, size, 0, extents[0], 6) *
+                               positions_within(column, size, 0, extents[1], 1)};
+}
+
+static wk_tile_pair tile_at(const job *run, const wk_weight_block *region, int64_t tile) {
     const wk_conv *conv = run->plan.grid.conv;
-    const int64_t *in = conv->in_size, *out = conv->out_size;
-    const int64_t tile_rows = wk_ceil_div(out[0], 4), tile_columns = wk_ceil_div(out[1], 4);
-    const int64_t tile = now->first_tile + slot, band = tile / tile_columns, image = band / tile_rows;
+    const int64_t *out = conv->out_size, tile_rows = wk_ceil_div(out[0], 4),
+                  tile_columns = wk_ceil_div(out[1], 4);
+    const int64_t band = tile / tile_columns, image = band / tile_rows;
     const int64_t row = band % tile_rows * 4, column = tile % tile_columns * 4;
-    const float *input =
-        run->operands->second + image * in[0] * in[1] * conv->in_channels + now->region.in_channel;
-    const float *gradient =
-        run->operands->first + image * out[0] * out[1] * conv->out_channels + now->region.out_channel;
-    run->transforms->input(&(wk_image_tile){input, in[0], in[1], conv->in_channels, row - conv->padding[0],
-                                            column - conv->padding[1]},
-                           now->region.in_count, &now->left, slot);
-    run->transforms->gradient(&(wk_image_tile){gradient, out[0], out[1], conv->out_channels, row, column},
-                              now->region.out_count, &now->right, slot);
+    return (wk_tile_pair){
+        image_tile(run->operands->second + region->in_channel, image, conv->in_size, conv->in_channels,
+                   row - conv->padding[0], column - conv->padding[1], 6),
+        image_tile(run->operands->first + region->out_channel, image, out, conv->out_channels, row, column,
+                   4),
+        positions_within(row, 6, 2, out[0], 6) * positions_within(column, 6, 2, out[1], 1),
+    };
+}
+
+static void transform_round(job *run, const round_state *now, wk_tile_pair *tiles) {
+    memset(now->round.squares.all, 0, sizeof(float) * 2 * (size_t)run->plan.square_floats);
+    for (int64_t slot = 0; slot < now->round.count; slot++) {
+        tiles[slot] = tile_at(run, &now->round.region, now->first_tile + slot);
+        run->transforms->tile(&now->round, slot, &now->left, &now->right);
+    }
+    if (!run->transforms->suits(&now->round, run->plan.grid.out_channels)) run->spare_doubts = -1;
 }
 
 /* The products for a block's first point. Padded rows read lanes that the transform has filled with zeros. */
 static wk_outer_products first_products(const job *run, const round_state *now,
                                         const wk_weight_block *block) {
     const wk_point_panels *left = &now->left, *right = &now->right;
-    const int64_t left_panel = (block->in_channel - now->region.in_channel) / left->width;
-    const int64_t right_panel = (block->out_channel - now->region.out_channel) / right->width;
+    const int64_t left_panel = (block->in_channel - now->round.region.in_channel) / left->width;
+    const int64_t right_panel = (block->out_channel - now->round.region.out_channel) / right->width;
     wk_outer_products products = {
         .rows = wk_padded_rows(block->in_count),
         .columns = block->out_count,
-        .depth = now->tiles,
+        .depth = now->round.count,
         .left = left->first + left_panel * left->panel_step,
         .row_offsets = run->row_offsets,
         .depth_offsets = run->depth_offsets,
@@ -176,9 +210,9 @@ static wk_outer_products first_products(const job *run, const round_state *now,
         .ahead = {(uintptr_t *)(now->scratch + run->plan.lines_at), .capacity = LINES_AHEAD},
     };
     wk_list_lines(&products.ahead, products.left, wk_ceil_div(block->in_count, left->width),
-                  now->tiles * left->width, left->panel_step);
+                  now->round.count * left->width, left->panel_step);
     wk_list_lines(&products.ahead, products.right.first, wk_ceil_div(block->out_count, right->width),
-                  now->tiles * right->width, right->panel_step);
+                  now->round.count * right->width, right->panel_step);
     return products;
 }
 
@@ -211,8 +245,9 @@ static void sum_block(job *run, const round_state *now, int64_t index) {
     float *taps = is_sliced ? wk_slice_sums(grid, run->workspace, now->slice, index)
                             : (float *)(now->scratch + self->taps_at);
     sum_points(run, now, &block);
-    if (!run->transforms->taps(&block, sums, self->sums_point_step, is_sliced && !now->is_first, taps))
-        run->failed = true;
+    int64_t doubts = run->transforms->taps(&now->round, &block, sums, self->sums_point_step,
+                                           is_sliced && !now->is_first, taps);
+    if (doubts) run->spare_doubts -= doubts;
     if (!is_sliced) grid->kernels->write(grid->conv, &block, taps, !now->is_first, run->operands->result);
 }
 
@@ -227,20 +262,25 @@ static void sum_region(void *context, int64_t task, int worker) {
                         wk_min(first.out + self->region.out, wk_out_blocks(grid))};
     round_state now = {wk_worker_scratch(run->workspace, worker), row / self->regions.out, .left = self->left,
                        .right = self->right};
+    wk_tile_pair tiles[MOST_ROUND_TILES];
+    float *squares = (float *)(now.scratch + self->squares_at);
+    now.round = (wk_round){.tiles = tiles, .squares = {squares, squares + self->square_floats}};
     now.left.first = (float *)(now.scratch + self->points_at);
     now.right.first = now.left.first + self->right_start;
-    now.region = wk_block_at(grid, first.out * wk_in_blocks(grid) + first.in);
-    now.region.in_count = wk_min(end.in * grid->in_count, grid->in_channels) - now.region.in_channel;
-    now.region.out_count = wk_min(end.out * grid->out_count, grid->out_channels) - now.region.out_channel;
+    now.round.region = wk_block_at(grid, first.out * wk_in_blocks(grid) + first.in);
+    now.round.region.in_count =
+        wk_min(end.in * grid->in_count, grid->in_channels) - now.round.region.in_channel;
+    now.round.region.out_count =
+        wk_min(end.out * grid->out_count, grid->out_channels) - now.round.region.out_channel;
 
-    for (int64_t round = now.slice * self->rounds; round < (now.slice + 1) * self->rounds && !run->failed;
-         round++) {
+    for (int64_t round = now.slice * self->rounds;
+         round < (now.slice + 1) * self->rounds && run->spare_doubts >= 0; round++) {
         now.is_first = round % self->rounds == 0;
         now.first_tile = self->tiles * round / all_rounds;
-        now.tiles = self->tiles * (round + 1) / all_rounds - now.first_tile;
-        for (int64_t slot = 0; slot < now.tiles; slot++) transform_tile(run, &now, slot);
+        now.round.count = self->tiles * (round + 1) / all_rounds - now.first_tile;
+        transform_round(run, &now, tiles);
         for (int64_t out = first.out; out < end.out; out++)
-            for (int64_t in = first.in; in < end.in; in++)
+            for (int64_t in = first.in; in < end.in && run->spare_doubts >= 0; in++)
                 sum_block(run, &now, out * wk_in_blocks(grid) + in);
     }
 }
@@ -254,11 +294,13 @@ bool wk_winograd_weight_grad(const wk_conv *conv, const wk_kernel_operands *oper
     job run = {make_plan(conv, workspace->target), operands, workspace,
                .transforms = wk_weight_grad_transforms(workspace->target.isa)};
     const plan *self = &run.plan;
+    run.spare_doubts = self->grid.slices * self->rounds * 9 * conv->in_channels *
+                       wk_ceil_div(conv->out_channels, self->grid.kernels->lanes) / RESULTS_PER_DOUBT;
     for (int tile = 0; tile < self->round_tiles; tile++) run.depth_offsets[tile] = tile * LEFT_WIDTH;
     for (int row = 0; row < self->grid.in_count; row++)
         run.row_offsets[row] = (int32_t)(row / LEFT_WIDTH * self->left.panel_step + row % LEFT_WIDTH);
     wk_parallel(workspace->team, self->grid.slices * self->regions.in * self->regions.out, sum_region, &run);
-    if (run.failed) return false;
+    if (run.spare_doubts < 0) return false;
     wk_write_slices(&self->grid, workspace, operands->result);
     return true;
 }

@@ -37,7 +37,8 @@ typedef struct {
     wk_dtype half;          /* only for a GEMM, as wk_gemm has them */
     bool half_source;
     wk_precision precision; /* what is allowed */
-    bool pairs;             /* set with the method: operands are multiplied as pairs of bfloat16 */
+    bool avoids_winograd;
+    bool pairs; /* set with the method: operands are multiplied as pairs of bfloat16 */
 } wk_product;
 
 typedef struct {

@@ -1,5 +1,6 @@
 /* Winograd's transforms for a weight gradient, F(3x3, 4x4). The input's is that of the forward convolution;
  * the other two are the transposes of its output's and its weight's. */
+#include "kernels/conv/isa/weight_grad_guards.h"
 #include "kernels/conv/isa/winograd_transforms.h"
 #include "kernels/conv/weight_grad.h"
 #include "kernels/gemm/isa/microkernel.h"
@@ -34,24 +35,37 @@ WK_INLINE void spread(int size, const vec *in, vec out[6]) {
         winograd_gradient(in, out);
 }
 
+/* The bits of a 6x6 tile's central 4x4 pixels, which no other tile has at its centre. */
+#define CENTRAL_PIXELS 003636363600ull
+
 /* The element need not exist. */
 WK_INLINE void prefetch_float(const float *array, int64_t element) {
     prefetch_soon((intptr_t)array + element * (int64_t)sizeof(float));
 }
 
-/* `present` has a bit for each pixel of the size x size tile that lies in the image. Prefetches what the next
+/* Transforms a vector of channels of the input's 6x6 tile or the gradient's 4x4. Prefetches what the next
  * tile reads and writes, as there are too many streams for the hardware to follow. */
-WK_INLINE void transform_vector(int size, const wk_image_tile *tile, uint64_t present, int64_t element,
-                                int lanes, float *to, int64_t point_step) {
-    const int64_t step = tile->pixel_step, row_step = tile->width * step;
-    vec half[6][6];
-    for (int y = 0; y < size; y++, element += row_step, present >>= size) {
+WK_INLINE void transform_vector(int size, const wk_tile_pair *pair, int64_t channel, int lanes,
+                                wk_channel_squares squares, float *to, int64_t point_step) {
+    const wk_image_tile *tile = size == 6 ? &pair->input : &pair->gradient;
+    const int64_t step = tile->pixel_step, row_step = tile->row_step;
+    uint64_t present = tile->present, interior = pair->interior & CENTRAL_PIXELS;
+    int64_t element = tile->corner + channel;
+    vec half[6][6], all[3], inner[2] = {vec_splat(WINDOW_FLOOR), vec_splat(WINDOW_FLOOR)};
+    WK_UNROLL for (int i = 0; i < 3; i++) all[i] = vec_splat(PATCH_FLOOR);
+    for (int y = 0; y < size; y++, element += row_step, present >>= 6, interior >>= 6) {
         vec row[6];
         WK_UNROLL for (int x = 0; x < size; x++) {
             row[x] = present >> x & 1 ? load_lanes(tile->image + element + x * step, lanes) : vec_zero();
+            all[x % 3] = vec_fma(row[x], row[x], all[x % 3]);
+            if (x > 0 && x < 5 && interior >> x & 1) inner[x % 2] = vec_fma(row[x], row[x], inner[x % 2]);
         }
         WK_UNROLL for (int x = size; x < size + 4; x++) prefetch_float(tile->image, element + x * step);
         spread(size, row, half[y]);
+    }
+    if (size == 6) {
+        vec_store(squares.all + channel, vec_load(squares.all + channel) + all[0] + all[1] + all[2]);
+        vec_store(squares.interior + channel, vec_load(squares.interior + channel) + inner[0] + inner[1]);
     }
     for (int x = 0; x < 6; x++) {
         vec column[6], points[6];
@@ -64,20 +78,15 @@ WK_INLINE void transform_vector(int size, const wk_image_tile *tile, uint64_t pr
     }
 }
 
-WK_INLINE void transform_tile(int size, const wk_image_tile *tile, int64_t count, const wk_point_panels *to,
-                              int64_t slot) {
-    uint64_t columns = 0, present = 0;
-    for (int i = 0; i < size; i++)
-        columns |= (uint64_t)(tile->column + i >= 0 && tile->column + i < tile->width) << i;
-    for (int i = 0; i < size; i++)
-        if (tile->row + i >= 0 && tile->row + i < tile->height) present |= columns << i * size;
-    const int64_t corner = (tile->row * tile->width + tile->column) * tile->pixel_step;
+WK_INLINE void transform_channels(int size, const wk_round *round, int64_t slot, int64_t count,
+                                  const wk_point_panels *to) {
+    const wk_tile_pair pair = round->tiles[slot];
     float *panel = to->first + slot * to->width;
     for (int64_t done = 0, lane = 0; done < count; done += LANES) {
         if (count - done >= LANES)
-            transform_vector(size, tile, present, corner + done, LANES, panel + lane, to->point_step);
+            transform_vector(size, &pair, done, LANES, round->squares, panel + lane, to->point_step);
         else
-            transform_vector(size, tile, present, corner + done, (int)(count - done), panel + lane,
+            transform_vector(size, &pair, done, (int)(count - done), round->squares, panel + lane,
                              to->point_step);
         lane += LANES;
         if (lane == to->width) {
@@ -87,53 +96,89 @@ WK_INLINE void transform_tile(int size, const wk_image_tile *tile, int64_t count
     }
 }
 
-static void transform_input(const wk_image_tile *tile, int64_t count, const wk_point_panels *to,
-                            int64_t slot) {
-    transform_tile(6, tile, count, to, slot);
+static void transform_tile(const wk_round *round, int64_t slot, const wk_point_panels *left,
+                           const wk_point_panels *right) {
+    transform_channels(6, round, slot, round->region.in_count, left);
+    transform_channels(4, round, slot, round->region.out_count, right);
 }
 
-static void transform_gradient(const wk_image_tile *tile, int64_t count, const wk_point_panels *to,
-                               int64_t slot) {
-    transform_tile(4, tile, count, to, slot);
+/* The same sum as winograd_taps, with magnitudes, and with the largest factor that any tap gives a point. */
+WK_INLINE vec reach_of(const vec magnitudes[6]) {
+    vec ends = add_scaled(magnitudes[5], 1.14, magnitudes[0]);
+    return add_scaled(add_scaled(ends, 0.69, magnitudes[1] + magnitudes[2]), 0.27,
+                      magnitudes[3] + magnitudes[4]);
 }
 
-/* Points are numbered column by column, as transform_vector stores them, and taps row by row. */
-WK_INLINE vec gather_taps(const float *points, int64_t point_step, bool accumulates, float *taps,
-                          int64_t tap_step) {
-    vec half[6][3], total = vec_zero();
-    for (int x = 0; x < 6; x++) {
-        vec column[6];
-        WK_UNROLL for (int y = 0; y < 6; y++, points += point_step) column[y] = vec_load(points);
-        winograd_taps(column, half[x]);
-    }
-    WK_UNROLL for (int y = 0; y < 3; y++) {
-        vec row[6], sums[3];
-        WK_UNROLL for (int x = 0; x < 6; x++) row[x] = half[x][y];
-        winograd_taps(row, sums);
-        WK_UNROLL for (int x = 0; x < 3; x++, taps += tap_step) {
-            vec_store(taps, accumulates ? vec_load(taps) + sums[x] : sums[x]);
+/* Points are numbered column by column, as transform_vector stores them, and taps row by row. Returns how
+ * large the taps could be if nothing cancelled, which is the scale of their rounding errors. */
+WK_INLINE vec gather_taps(const float *points, int64_t point_step, vec taps[9]) {
+    vec half[6][3], reach[6];
+    WK_UNROLL for (int x = 0; x < 6; x++) {
+        vec column[6], magnitudes[6];
+        WK_UNROLL for (int y = 0; y < 6; y++, points += point_step) {
+            column[y] = vec_load(points);
+            magnitudes[y] = vec_abs(column[y]);
         }
-        total += sums[0] + sums[1] + sums[2];
+        winograd_taps(column, half[x]);
+        reach[x] = reach_of(magnitudes);
     }
-    return total;
+    WK_UNROLL for (int64_t y = 0; y < 3; y++) {
+        vec row[6];
+        WK_UNROLL for (int x = 0; x < 6; x++) row[x] = half[x][y];
+        winograd_taps(row, taps + 3 * y);
+    }
+    return reach_of(reach);
 }
 
-static bool transform_taps(const wk_weight_block *block, const float *points, int64_t point_step,
-                           bool accumulates, float *taps) {
+/* The lanes that are not clear of `noise`, or not finite. */
+WK_INLINE ivec is_in_doubt(vec magnitude, vec noise) { return ~(magnitude - noise >= 0); }
+
+/* For one input channel and a vector of output channels, both within the region. Returns how many taps it has
+ * summed again. */
+WK_INLINE int settle_taps(const wk_round *round, int64_t input, int64_t output, vec noise, vec taps[9]) {
+    vec least = vec_abs(taps[0]);
+    WK_UNROLL for (int tap = 1; tap < 9; tap++) least = vec_lesser(vec_abs(taps[tap]), least);
+    if (__builtin_expect(!vec_any(is_in_doubt(least, noise)), 1)) return 0;
+    int doubts = 0;
+    WK_UNROLL for (int tap = 0; tap < 9; tap++) {
+        if (!vec_any(is_in_doubt(vec_abs(taps[tap]), noise))) continue;
+        taps[tap] = wk_sum_tap(round, input, output, tap);
+        doubts++;
+    }
+    return doubts;
+}
+
+/* The share of its reach that a tap must exceed. Within 4 epsilons of that it may be nothing but rounding
+ * error, in place of a zero or with the wrong sign. If the channel's windows do not cover its tiles, no tap
+ * will do. */
+WK_INLINE float noise_share(const wk_round *round, int64_t input) {
+    return window_covers(round->squares.interior[input], round->squares.all[input]) ? 0x1p-21f : 2;
+}
+
+static int64_t transform_taps(const wk_round *round, const wk_weight_block *block, const float *points,
+                              int64_t point_step, bool accumulates, float *taps) {
     const int64_t tap_step = block->in_count * TILE_COLUMNS;
-    vec zero_if_finite = vec_zero();
+    const int64_t first_input = block->in_channel - round->region.in_channel,
+                  first_output = block->out_channel - round->region.out_channel;
+    int64_t doubts = 0;
     for (int64_t column = 0; column < block->out_count; column += TILE_COLUMNS) {
         const float *from = points + column * wk_padded_rows(block->in_count);
         float *to = taps + column * wk_padded_rows(9 * block->in_count);
         const int64_t columns = wk_min(TILE_COLUMNS, block->out_count - column);
-        for (int64_t row = 0; row < tap_step; row += TILE_COLUMNS)
-            for (int64_t at = row; at < row + columns; at += LANES)
-                zero_if_finite += gather_taps(from + at, point_step, accumulates, to + at, tap_step) * 0;
+        for (int64_t row = 0; row < block->in_count; row++, from += TILE_COLUMNS, to += TILE_COLUMNS) {
+            const float share = noise_share(round, first_input + row);
+            for (int64_t at = 0; at < columns; at += LANES) {
+                vec sums[9], noise = share * gather_taps(from + at, point_step, sums);
+                doubts += settle_taps(round, first_input + row, first_output + column + at, noise, sums);
+                WK_UNROLL for (int tap = 0; tap < 9; tap++) {
+                    float *place = to + at + tap * tap_step;
+                    vec_store(place, accumulates ? vec_load(place) + sums[tap] : sums[tap]);
+                }
+            }
+        }
     }
-    for (int lane = 0; lane < LANES; lane++)
-        if (zero_if_finite[lane] != 0) return false;
-    return true;
+    return doubts;
 }
 
 const wk_weight_grad_transform_kernels WK_PER_ISA(wk_weight_grad_transforms) = {
-    transform_input, transform_gradient, transform_taps};
+    transform_tile, wk_gradient_suits, transform_taps};

@@ -5,7 +5,9 @@
  *
  * Otherwise: the sources of some batches are transformed into shared memory, and each task then multiplies
  * one batch by one panel, transforming the weights just before it uses them. Transformed weights are four
- * times as large, and this way they never leave the cache. */
+ * times as large, and this way they never leave the cache.
+ *
+ * The guards' verdicts are on one patch, one panel or one patch in one panel, so no schedule changes them. */
 #include "kernels/conv/isa/winograd_steps.h"
 #include "kernels/gemm/isa/methods.h"
 
@@ -33,7 +35,8 @@ static double axis_positions(const wk_product_axis *axis) {
 
 /* Compares the two methods' costs, in vector FMAs. */
 static bool winograd_suits(const wk_product *product) {
-    if (!axis_suits(&product->y) || !axis_suits(&product->x) || product->groups > 1 || product->channels < 16)
+    if (product->avoids_winograd || !axis_suits(&product->y) || !axis_suits(&product->x) ||
+        product->groups > 1 || product->channels < 16)
         return false;
     double images = (double)product->images, channels = (double)product->channels;
     double vectors = (double)wk_ceil_div(product->columns, LANES);
@@ -43,6 +46,17 @@ static bool winograd_suits(const wk_product *product) {
     return products * channels * vectors + transforms <
            (product->pairs ? 0.45 : 0.9) * direct * channels * vectors;
 }
+
+/* One slice of one panel of a weight that was transformed ahead. */
+typedef struct {
+    _Alignas(WK_LINE_BYTES) float rows[6][6 * WEIGHT_POSITION_FLOATS];
+    bool suits; /* if not, the rows hold nothing */
+} transformed_block;
+
+typedef struct {
+    patch_marks marks;
+    float values[];
+} transformed_sources;
 
 typedef struct {
     winograd_problem problem;
@@ -79,13 +93,14 @@ static winograd_call make_plan(const wk_product *product, int threads) {
         .zero_floats = wk_round_up(product->channels, WK_LINE_FLOATS),
         .weight_copies = threads <= FEW_THREADS ? threads : 1,
     };
-    call.weight_floats = call.panels * call.slices * POSITIONS * WEIGHT_POSITION_FLOATS;
+    call.weight_floats = call.panels * call.slices * (int64_t)(sizeof(transformed_block) / sizeof(float));
     call.transforms_first = call.weight_floats <= SMALL_WEIGHT_FLOATS &&
                             call.patches >= wk_max(2 * MOST_PATCHES, 12 * (int64_t)threads);
     plan_batches(&call, threads);
     call.problem.source_position_floats = wk_odd_lines(call.batch * call.problem.slot_floats);
     call.problem.sum_position_floats = wk_odd_lines(call.batch * TILE_COLUMNS);
-    call.source_floats = call.slices * POSITIONS * call.problem.source_position_floats;
+    call.source_floats = (int64_t)(sizeof(transformed_sources) / sizeof(float)) +
+                         call.slices * POSITIONS * call.problem.source_position_floats;
     return call;
 }
 
@@ -114,10 +129,28 @@ static void list_batch(const winograd_call *call, int64_t index, patch_batch *ba
     wk_list_patches(call->problem.product, first, (int)wk_min(call->batch, call->patches - first), batch);
 }
 
-/* A weight that was transformed ahead is [copy][panel][slice][position][channel][column]. */
-static float *transformed_row(const winograd_call *call, int64_t copy, const weight_block *block, int row) {
+/* A weight that was transformed ahead is [copy][panel][slice]. */
+static transformed_block *block_ahead(const winograd_call *call, int64_t copy, const weight_block *block) {
     int64_t index = block->column / TILE_COLUMNS * call->slices + block->channel / call->problem.slice;
-    return shared_floats(call) + copy * call->weight_floats + (index * 6 + row) * 6 * WEIGHT_POSITION_FLOATS;
+    return (transformed_block *)(shared_floats(call) + copy * call->weight_floats) + index;
+}
+
+static transformed_sources *shared_sources(const winograd_call *call, int64_t within) {
+    return (transformed_sources *)(shared_floats(call) + within * call->source_floats);
+}
+
+static bool has_unmarked(const patch_batch *batch, const patch_marks *marks) {
+    return memchr(marks->is_direct, false, (size_t)batch->count);
+}
+
+/* Stores a panel's results: from `sums` where there are any, and directly where not or where marked. */
+static void finish_panel(const winograd_problem *problem, const patch_batch *batch, int64_t column,
+                         const float *sums, patch_marks marks, float *buffer) {
+    if (sums)
+        wk_transform_sums(problem, batch, column, sums, &marks);
+    else
+        memset(marks.is_direct, true, sizeof marks.is_direct);
+    wk_convolve_marked(problem, batch, column, &marks, buffer);
 }
 
 static void weight_task(void *context, int64_t index, int worker) {
@@ -128,30 +161,32 @@ static void weight_task(void *context, int64_t index, int worker) {
     const float *panel = wk_fetch_block(problem->product, BY_CHANNEL, problem->operands, &block,
                                         wk_worker_scratch(call->workspace, worker))
                              .first;
-    for (int row = 0; row < 6; row++)
-        wk_transform_weights(&block, panel, row,
-                             transformed_row(call, index / call->slices / call->panels, &block, row),
-                             &(prefetcher){0});
+    transformed_block *to = block_ahead(call, index / call->slices / call->panels, &block);
+    to->suits = wk_weights_suit(&block, panel);
+    for (int row = 0; row < 6 && to->suits; row++)
+        wk_transform_weights(&block, panel, row, to->rows[row], &(prefetcher){0});
 }
 
 static void batch_task(void *context, int64_t index, int worker) {
     const winograd_call *call = context;
     const winograd_problem *problem = &call->problem;
     const wk_product *product = problem->product;
-    float *buffer = wk_worker_scratch(call->workspace, worker), *sums = buffer + panel_floats(call),
-          *sources = sums + sum_floats(call);
+    float *buffer = wk_worker_scratch(call->workspace, worker), *sums = buffer + panel_floats(call);
+    transformed_sources *sources = (transformed_sources *)(sums + sum_floats(call));
     patch_batch batch;
     list_batch(call, index, &batch);
-    wk_transform_sources(problem, &batch, 0, batch.count, sources);
+    wk_transform_sources(problem, &batch, 0, batch.count, sources->values, &sources->marks);
     for (int64_t column = 0; column < product->columns; column += TILE_COLUMNS) {
-        for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
+        bool suits = has_unmarked(&batch, &sources->marks);
+        for (int64_t channel = 0; channel < product->channels && suits; channel += problem->slice) {
             weight_block block = panel_block(product, problem->slice, channel, column);
-            for (int row = 0; row < 6; row++)
-                wk_multiply_positions(problem, &batch, &block, row, sources,
-                                      transformed_row(call, worker % call->weight_copies, &block, row), sums,
+            const transformed_block *weights = block_ahead(call, worker % call->weight_copies, &block);
+            suits = weights->suits;
+            for (int row = 0; row < 6 && suits; row++)
+                wk_multiply_positions(problem, &batch, &block, row, sources->values, weights->rows[row], sums,
                                       &(prefetcher){0});
         }
-        wk_transform_sums(problem, &batch, column, sums, buffer);
+        finish_panel(problem, &batch, column, suits ? sums : NULL, sources->marks, buffer);
     }
     wk_activate_patches(problem, &batch, 0, product->columns);
 }
@@ -162,9 +197,10 @@ static void source_task(void *context, int64_t index, int worker) {
     int64_t part = index % call->source_parts, within = index / call->source_parts;
     patch_batch batch;
     list_batch(call, call->round_first + within, &batch);
+    transformed_sources *sources = shared_sources(call, within);
     wk_transform_sources(&call->problem, &batch, (int)(batch.count * part / call->source_parts),
-                         (int)(batch.count * (part + 1) / call->source_parts),
-                         shared_floats(call) + within * call->source_floats);
+                         (int)(batch.count * (part + 1) / call->source_parts), sources->values,
+                         &sources->marks);
 }
 
 /* The next slice, or else the first of the next panel, which the same worker most likely takes. */
@@ -183,21 +219,23 @@ static void panel_task(void *context, int64_t index, int worker) {
     float *buffer = wk_worker_scratch(call->workspace, worker), *sums = buffer + panel_floats(call),
           *weights = sums + sum_floats(call);
     int64_t column = index % call->panels * TILE_COLUMNS, within = index / call->panels;
-    const float *sources = shared_floats(call) + within * call->source_floats;
+    const transformed_sources *sources = shared_sources(call, within);
     patch_batch batch;
     list_batch(call, call->round_first + within, &batch);
-    for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
+    bool suits = has_unmarked(&batch, &sources->marks);
+    for (int64_t channel = 0; channel < product->channels && suits; channel += problem->slice) {
         weight_block block = panel_block(product, problem->slice, channel, column);
         const float *panel = wk_fetch_block(product, BY_CHANNEL, problem->operands, &block, buffer).first;
+        suits = wk_weights_suit(&block, panel);
         prefetcher ahead = prefetcher_after(problem, &block);
         /* Most positions take every patch, and transforming a row takes one step for each channel. */
         pace(&ahead, tile_steps(batch.count, 32 * block.channels * block.columns) + 6 * block.channels);
-        for (int row = 0; row < 6; row++) {
+        for (int row = 0; row < 6 && suits; row++) {
             wk_transform_weights(&block, panel, row, weights, &ahead);
-            wk_multiply_positions(problem, &batch, &block, row, sources, weights, sums, &ahead);
+            wk_multiply_positions(problem, &batch, &block, row, sources->values, weights, sums, &ahead);
         }
     }
-    wk_transform_sums(problem, &batch, column, sums, buffer);
+    finish_panel(problem, &batch, column, suits ? sums : NULL, sources->marks, buffer);
     wk_activate_patches(problem, &batch, column, wk_min(TILE_COLUMNS, product->columns - column));
 }
 

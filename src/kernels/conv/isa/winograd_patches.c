@@ -1,4 +1,5 @@
 /* The steps of Winograd's method that touch the images. */
+#include "kernels/conv/isa/winograd_guards.h"
 #include "kernels/conv/isa/winograd_steps.h"
 #include "kernels/conv/isa/winograd_transforms.h"
 #include "kernels/gemm/isa/tiles.h"
@@ -77,13 +78,49 @@ static int64_t next_patch(const wk_product *product, int64_t pixel_stride) {
     return 4 * wk_abs(product->x.dilation) * pixel_stride;
 }
 
+/* Sums of squares: of a patch's four central pixels, and of each of its columns' other pixels. */
+typedef struct {
+    vec centre[4], columns[6];
+} patch_squares;
+
+WK_INLINE patch_squares no_squares(void) {
+    patch_squares squares;
+    WK_UNROLL for (int i = 0; i < 4; i++) squares.centre[i] = vec_splat(WINDOW_FLOOR);
+    WK_UNROLL for (int x = 0; x < 6; x++) squares.columns[x] = vec_splat(PATCH_FLOOR);
+    return squares;
+}
+
+WK_INLINE void add_square(patch_squares *squares, int y, int x, vec values) {
+    vec *sum = y / 2 == 1 && x / 2 == 1 ? &squares->centre[y % 2 * 2 + x % 2] : &squares->columns[x];
+    *sum = vec_fma(values, values, *sum);
+}
+
+/* Each window holds one of the central pixels, so this spares most patches a look at their windows. */
+WK_INLINE bool centre_covers(const patch_squares *squares) {
+    vec all = squares->columns[0];
+    WK_UNROLL for (int x = 1; x < 6; x++) all += squares->columns[x];
+    WK_UNROLL for (int i = 0; i < 4; i++) all += squares->centre[i];
+    float total = lane_total(all);
+    bool covers = true;
+    WK_UNROLL for (int i = 0; i < 4; i++) covers &= window_covers(lane_total(squares->centre[i]), total);
+    return covers;
+}
+
+static __attribute__((noinline)) bool windows_cover(const wk_product *product, const patch *at,
+                                                    const float *const *pixels) {
+    int64_t results[16];
+    find_results(product, at, results);
+    return wk_patch_suits(pixels, product->channels, results);
+}
+
 /* Also asks for what follows: the pixels `next` bytes on, and the lines to be written soon. */
 WK_INLINE void transform_source(const float *const *pixels, int64_t channel, int lanes, int64_t next,
-                                float *to, const int64_t *offsets) {
+                                float *to, const int64_t *offsets, patch_squares *squares) {
     vec halfway[6][6], in[6], out[6];
     WK_UNROLL for (int y = 0; y < 6; y++) {
         WK_UNROLL for (int x = 0; x < 6; x++) {
             in[x] = load_lanes(pixels[y * 6 + x] + channel, lanes);
+            add_square(squares, y, x, in[x]);
             if (x >= 2) prefetch_address((intptr_t)(pixels[y * 6 + x] + channel) + next);
         }
         winograd_input(in, out);
@@ -100,7 +137,7 @@ WK_INLINE void transform_source(const float *const *pixels, int64_t channel, int
 }
 
 void wk_transform_sources(const winograd_problem *problem, const patch_batch *batch, int first, int end,
-                          float *sources) {
+                          float *sources, patch_marks *marks) {
     int64_t channels = problem->product->channels, offsets[POSITIONS];
     const float *pixels[POSITIONS];
     int64_t next = (int64_t)sizeof(float) * next_patch(problem->product, problem->product->source.pixel);
@@ -108,13 +145,17 @@ void wk_transform_sources(const winograd_problem *problem, const patch_batch *ba
         find_source_pixels(problem, at, pixels);
         position_offsets(at, problem->source_position_floats, problem->slot_floats, offsets);
         float *slice = sources;
+        patch_squares squares = no_squares();
         for (int64_t channel = 0, within = 0; channel < channels; channel += LANES, within += LANES) {
             if (within == problem->slice) within = 0, slice += POSITIONS * problem->source_position_floats;
             if (channel + LANES <= channels)
-                transform_source(pixels, channel, LANES, next, slice + within, offsets);
+                transform_source(pixels, channel, LANES, next, slice + within, offsets, &squares);
             else
-                transform_source(pixels, channel, (int)(channels - channel), next, slice + within, offsets);
+                transform_source(pixels, channel, (int)(channels - channel), next, slice + within, offsets,
+                                 &squares);
         }
+        marks->is_direct[at - batch->patches] =
+            !centre_covers(&squares) && !windows_cover(problem->product, at, pixels);
     }
 }
 
@@ -128,20 +169,62 @@ WK_INLINE void transform_sum(const float *sums, const int64_t *offsets, vec resu
     WK_UNROLL for (int64_t y = 0; y < 4; y++) winograd_output(halfway[y], results + 4 * y);
 }
 
-/* Returns the sum of the results before the epilogue, which is finite only if they all are. */
-WK_INLINE vec deliver(const wk_kernel_operands *operands, vec *results, sum_places at) {
-    vec total = results[0];
-    WK_UNROLL for (int i = 1; i < at.rows; i++) total += results[i];
+/* Of the magnitudes of a patch's results, before the epilogue. */
+typedef struct {
+    vec total, least;
+} result_range;
+
+WK_INLINE void deliver(const wk_kernel_operands *operands, vec *results, sum_places at, result_range *range) {
+    vec total = vec_abs(results[0]), least = total;
+    WK_UNROLL for (int i = 1; i < at.rows; i++) {
+        total += vec_abs(results[i]);
+        least = vec_lesser(vec_abs(results[i]), least);
+    }
+    *range = (result_range){range->total + total, vec_lesser(least, range->least)};
     finish_sums(results, &operands->epilogue, at);
     store_elements(results, operands->result, at);
-    return total;
 }
 
-static bool all_finite(vec values) {
-    vec zeros = values * vec_zero();
-    float total = 0;
-    WK_UNROLL for (int i = 0; i < LANES; i++) total += zeros[i];
-    return total == 0;
+/* A column votes for the direct method with 1 if a result is tiny beside the others, and with NaN if one is
+ * not finite: the transforms may overflow where plain sums don't. One column in 25 votes by chance. Most do
+ * where a large value hides from the norms of the windows, in a channel of small values and large weights. */
+WK_INLINE vec votes_of(result_range range) {
+    return vec_keep(range.least * 4096 < range.total, vec_splat(1)) + range.total * 0;
+}
+
+void wk_transform_sums(const winograd_problem *problem, const patch_batch *batch, int64_t first,
+                       const float *sums, patch_marks *marks) {
+    int64_t end = wk_min(problem->product->columns, first + TILE_COLUMNS), offsets[POSITIONS], places[16];
+    int64_t next = next_patch(problem->product, problem->product->result.pixel);
+    const float *residual = problem->operands->epilogue.residual;
+    for (int index = 0; index < batch->count; index++) {
+        if (marks->is_direct[index]) continue;
+        const patch *at = &batch->patches[index];
+        bool inside = find_results(problem->product, at, places);
+        position_offsets(at, problem->sum_position_floats, TILE_COLUMNS, offsets);
+        sum_places upcoming = {16, TILE_VECTORS, .first = first + next, .offsets = places};
+        prefetch_elements(problem->operands->result, upcoming, true);
+        if (residual) prefetch_elements(residual, upcoming, false);
+        vec votes = vec_zero(), results[16];
+        for (int64_t column = first; column < end; column += LANES) {
+            transform_sum(sums + (column - first), offsets, results);
+            int lanes = (int)wk_min(LANES, end - column);
+            result_range range = {vec_zero(), vec_splat(INFINITY)};
+            if (inside && lanes == LANES) {
+                WK_UNROLL for (int i = 0; i < 16; i += 8)
+                    deliver(problem->operands, results + i,
+                            (sum_places){8, 1, LANES, column, column, places + i}, &range);
+            } else {
+                for (int i = 0; i < 16; i++) {
+                    if (places[i] >= 0)
+                        deliver(problem->operands, results + i,
+                                (sum_places){1, 1, lanes, column, column, places + i}, &range);
+                }
+            }
+            votes += vec_keep(vec_lane_numbers() < lanes, votes_of(range));
+        }
+        marks->is_direct[index] = !(2 * lane_total(votes) <= (float)(end - first));
+    }
 }
 
 static block_panels fetch_by_tap(const winograd_problem *problem, const weight_block *block, float *buffer) {
@@ -154,63 +237,39 @@ static block_panels fetch_by_tap(const winograd_problem *problem, const weight_b
     return (block_panels){reordered, block->channels};
 }
 
-/* The transforms spread an infinity or a NaN over the whole patch, and may overflow where the plain sums
- * don't. Such a patch is computed again as the convolution is defined. */
-static __attribute__((noinline)) void recompute(const winograd_problem *problem, const patch *at,
-                                                const int64_t *results, int64_t column, float *buffer) {
-    const wk_product *product = problem->product;
+/* Adds a patch's results to the tile, which is multiplied and emptied whenever it is full. */
+static void feed_tile(const winograd_problem *problem, const patch *at, tile_job *job, pixel_tile *tile) {
     const float *pixels[POSITIONS];
+    int64_t results[16];
     find_source_pixels(problem, at, pixels);
-    pixel_tile tiles[3];
-    tile_tap taps[3][9];
-    int inside = 0;
+    find_results(problem->product, at, results);
     for (int i = 0; i < 16; i++) {
         if (results[i] < 0) continue;
-        int tile = inside / TILE_ROWS, row = inside++ % TILE_ROWS;
-        if (row == 0) tiles[tile] = (pixel_tile){.tap_count = 9, .taps = taps[tile]};
-        tiles[tile].offsets[tiles[tile].rows++] = results[i];
-        for (int tap = 0; tap < 9; tap++) {
-            taps[tile][tap].rows[row] = pixels[(i / 4 + tap / 3) * 6 + i % 4 + tap % 3];
-            taps[tile][tap].tap = tap;
-        }
-    }
-    wk_epilogue epilogue = problem->operands->epilogue;
-    epilogue.activation = NULL;
-    for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
-        weight_block block = panel_block(product, problem->slice, channel, column);
-        tile_job job = block_job(product, &block, fetch_by_tap(problem, &block, buffer),
-                                 problem->operands->result, &epilogue);
-        wk_multiply_tiles(&job, tiles, wk_ceil_div(inside, TILE_ROWS));
+        WK_UNROLL for (int tap = 0; tap < 9; tap++) tile->taps[tap].rows[tile->rows] =
+            pixels[pixel_under_tap(i, tap)];
+        tile->offsets[tile->rows++] = results[i];
+        if (tile->rows < TILE_ROWS) continue;
+        wk_multiply_tiles(job, tile, 1);
+        tile->rows = 0;
     }
 }
 
-void wk_transform_sums(const winograd_problem *problem, const patch_batch *batch, int64_t first,
-                       const float *sums, float *buffer) {
-    int64_t end = wk_min(problem->product->columns, first + TILE_COLUMNS), offsets[POSITIONS], places[16];
-    int64_t next = next_patch(problem->product, problem->product->result.pixel);
-    const float *residual = problem->operands->epilogue.residual;
-    for (const patch *at = batch->patches; at < batch->patches + batch->count; at++) {
-        bool inside = find_results(problem->product, at, places);
-        position_offsets(at, problem->sum_position_floats, TILE_COLUMNS, offsets);
-        sum_places upcoming = {16, TILE_VECTORS, .first = first + next, .offsets = places};
-        prefetch_elements(problem->operands->result, upcoming, true);
-        if (residual) prefetch_elements(residual, upcoming, false);
-        vec total = vec_zero(), results[16];
-        for (int64_t column = first; column < end; column += LANES) {
-            transform_sum(sums + (column - first), offsets, results);
-            int lanes = (int)wk_min(LANES, end - column);
-            if (inside && lanes == LANES) {
-                WK_UNROLL for (int i = 0; i < 16; i += 8) total += deliver(
-                    problem->operands, results + i, (sum_places){8, 1, LANES, column, column, places + i});
-                continue;
-            }
-            for (int i = 0; i < 16; i++) {
-                if (places[i] >= 0)
-                    total += deliver(problem->operands, results + i,
-                                     (sum_places){1, 1, lanes, column, column, places + i});
-            }
-        }
-        if (!all_finite(total)) recompute(problem, at, places, first, buffer);
+void wk_convolve_marked(const winograd_problem *problem, const patch_batch *batch, int64_t first,
+                        const patch_marks *marks, float *buffer) {
+    if (!memchr(marks->is_direct, true, (size_t)batch->count)) return;
+    const wk_product *product = problem->product;
+    tile_tap taps[9];
+    for (int tap = 0; tap < 9; tap++) taps[tap].tap = tap;
+    wk_epilogue epilogue = problem->operands->epilogue;
+    epilogue.activation = NULL;
+    for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
+        weight_block block = panel_block(product, problem->slice, channel, first);
+        tile_job job = block_job(product, &block, fetch_by_tap(problem, &block, buffer),
+                                 problem->operands->result, &epilogue);
+        pixel_tile tile = {.tap_count = 9, .taps = taps};
+        for (int i = 0; i < batch->count; i++)
+            if (marks->is_direct[i]) feed_tile(problem, &batch->patches[i], &job, &tile);
+        if (tile.rows) wk_multiply_tiles(&job, &tile, 1);
     }
 }
 

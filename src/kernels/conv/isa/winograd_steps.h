@@ -30,6 +30,11 @@ static inline int64_t axis_overhang(const wk_product_axis *axis) {
 
 WK_INLINE int position_kind(int position) { return position == 0 ? 0 : position < 5 ? 1 : 2; }
 
+/* Which of a patch's pixels one of its results reads through a tap. */
+WK_INLINE int pixel_under_tap(int result, int tap) {
+    return (result / 4 + tap / 3) * 6 + result % 4 + tap % 3;
+}
+
 static inline weight_block panel_block(const wk_product *product, int64_t slice, int64_t channel,
                                        int64_t column) {
     return (weight_block){0, channel, wk_min(slice, product->channels - channel), column,
@@ -48,6 +53,11 @@ typedef struct {
     patch patches[MOST_PATCHES];
 } patch_batch;
 
+/* For each patch of a batch, whether the guards have left it to the direct method. */
+typedef struct {
+    _Alignas(WK_LINE_BYTES) bool is_direct[MOST_PATCHES];
+} patch_marks;
+
 typedef struct {
     const wk_product *product;
     const wk_kernel_operands *operands;
@@ -59,17 +69,27 @@ typedef struct {
 } winograd_problem;
 
 #define wk_list_patches WK_PER_ISA(wk_list_patches)
+#define wk_weights_suit WK_PER_ISA(wk_weights_suit)
+#define wk_patch_suits WK_PER_ISA(wk_patch_suits)
 #define wk_transform_sources WK_PER_ISA(wk_transform_sources)
 #define wk_transform_weights WK_PER_ISA(wk_transform_weights)
 #define wk_multiply_positions WK_PER_ISA(wk_multiply_positions)
 #define wk_transform_sums WK_PER_ISA(wk_transform_sums)
+#define wk_convolve_marked WK_PER_ISA(wk_convolve_marked)
 #define wk_activate_patches WK_PER_ISA(wk_activate_patches)
 
 void wk_list_patches(const wk_product *product, int64_t first, int count, patch_batch *batch);
 
-/* Patches `first` to `end` of the batch. */
+/* False if a filter in one panel, in BY_CHANNEL order, has a zero, values of one sign or without fractions,
+ * or taps that differ widely. */
+bool wk_weights_suit(const weight_block *block, const float *panel);
+
+/* Whether the window of each result covers the patch. A result that the image lacks is -1. */
+bool wk_patch_suits(const float *const pixels[POSITIONS], int64_t channels, const int64_t results[16]);
+
+/* Transforms patches `first` to `end` of the batch, and sets their marks. */
 void wk_transform_sources(const winograd_problem *problem, const patch_batch *batch, int first, int end,
-                          float *sources);
+                          float *sources, patch_marks *marks);
 
 /* From one panel, in BY_CHANNEL order, to the six positions of `row`. */
 void wk_transform_weights(const weight_block *block, const float *panel, int row, float *weights,
@@ -80,10 +100,14 @@ void wk_multiply_positions(const winograd_problem *problem, const patch_batch *b
                            const weight_block *block, int row, const float *sources, const float *weights,
                            float *sums, prefetcher *ahead);
 
-/* Stores the results of the panel at `first`, with all of the epilogue but its activation. `buffer` holds two
- * panels. */
+/* Stores the unmarked patches' results in the panel at `first`, with all of the epilogue but its activation.
+ * Marks those patches whose results are in doubt. */
 void wk_transform_sums(const winograd_problem *problem, const patch_batch *batch, int64_t first,
-                       const float *sums, float *buffer);
+                       const float *sums, patch_marks *marks);
+
+/* Stores the same for the marked patches, by the direct method. `buffer` holds two panels. */
+void wk_convolve_marked(const winograd_problem *problem, const patch_batch *batch, int64_t first,
+                        const patch_marks *marks, float *buffer);
 
 void wk_activate_patches(const winograd_problem *problem, const patch_batch *batch, int64_t column,
                          int64_t columns);
