@@ -78,12 +78,19 @@ typedef struct {
     float *all, *interior;
 } wk_channel_squares;
 
+/* An input channel's taps, a bit each: those whose windows in a round hold only zeros, and those whose windows
+ * are too small beside the tiles. */
+typedef struct {
+    uint16_t empty, uncovered;
+} wk_tap_marks;
+
 /* The tiles whose sums are transformed back together, for one region of the weight. */
 typedef struct {
     wk_weight_block region;
     int64_t count;
     const wk_tile_pair *tiles;
     wk_channel_squares squares;
+    wk_tap_marks *marks; /* for each of the region's input channels */
 } wk_round;
 
 /* Transformed tiles: [point][panel][slot][width], with gaps. */
@@ -96,9 +103,9 @@ typedef struct {
     /* Transforms a tile into its slot, and adds to the round's squares. */
     void (*tile)(const wk_round *round, int64_t slot, const wk_point_panels *left,
                  const wk_point_panels *right);
-    /* False if the gradient has a pixel of zeros in all its `channels`, or one of the region's channels has
-     * no fractions. */
-    bool (*suits)(const wk_round *round, int64_t channels);
+    /* Sets the round's marks. Returns false if the gradient has a pixel of zeros in all its `channels`, or no
+     * fractions in one of the region's. */
+    bool (*guard)(const wk_round *round, int64_t channels);
     /* Turns a block's sums for all points into sums for the nine taps, which it stores or adds. Those in
      * doubt are summed again directly; returns how many vectors that were. */
     int64_t (*taps)(const wk_round *round, const wk_weight_block *block, const float *points,

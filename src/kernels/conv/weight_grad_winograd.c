@@ -38,7 +38,7 @@ typedef struct {
     wk_point_panels left, right;
     int64_t right_start, sums_point_step;
     wk_scratch scratch;
-    size_t points_at, sums_at, taps_at, lines_at, squares_at;
+    size_t points_at, sums_at, taps_at, lines_at, squares_at, marks_at;
     int64_t square_floats;
 } plan;
 
@@ -139,6 +139,7 @@ static void plan_scratch(plan *self) {
     self->lines_at = wk_reserve(used, LINES_AHEAD * sizeof(uintptr_t));
     self->square_floats = wk_round_up(inputs, WK_LINE_FLOATS);
     self->squares_at = wk_reserve(used, word * 2 * self->square_floats);
+    self->marks_at = wk_reserve(used, inputs * (int64_t)sizeof(wk_tap_marks));
     self->scratch.shared = wk_slices_bytes(grid);
 }
 
@@ -189,7 +190,7 @@ static void transform_round(job *run, const round_state *now, wk_tile_pair *tile
         tiles[slot] = tile_at(run, &now->round.region, now->first_tile + slot);
         run->transforms->tile(&now->round, slot, &now->left, &now->right);
     }
-    if (!run->transforms->suits(&now->round, run->plan.grid.out_channels)) run->spare_doubts = -1;
+    if (!run->transforms->guard(&now->round, run->plan.grid.out_channels)) run->spare_doubts = -1;
 }
 
 /* The products for a block's first point. Padded rows read lanes that the transform has filled with zeros. */
@@ -264,7 +265,7 @@ static void sum_region(void *context, int64_t task, int worker) {
                        .right = self->right};
     wk_tile_pair tiles[MOST_ROUND_TILES];
     float *squares = (float *)(now.scratch + self->squares_at);
-    now.round = (wk_round){.tiles = tiles, .squares = {squares, squares + self->square_floats}};
+    now.round = (wk_round){.tiles = tiles, .squares = {squares, squares + self->square_floats}, .marks = (wk_tap_marks *)(now.scratch + self->marks_at)};
     now.left.first = (float *)(now.scratch + self->points_at);
     now.right.first = now.left.first + self->right_start;
     now.round.region = wk_block_at(grid, first.out * wk_in_blocks(grid) + first.in);

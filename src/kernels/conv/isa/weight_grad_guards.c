@@ -48,7 +48,48 @@ static bool has_exact_channel(const wk_round *round, int64_t output) {
     return vec_any(exact & nonzero);
 }
 
-bool wk_gradient_suits(const wk_round *round, int64_t channels) {
+/* Measures the windows of up to WIDE_LANES channels. No square of a float overflows or underflows a double. */
+static void mark_taps(const wk_round *round, int64_t input, int lanes) {
+    dvec windows[9] = {0}, all = {0};
+    for (const wk_tile_pair *tile = round->tiles; tile < round->tiles + round->count; tile++) {
+        dvec squares[6][6], total = {0};
+        WK_UNROLL for (int i = 0; i < 36; i++) {
+            const int y = i / 6, x = i % 6;
+            dvec values = dvec_low(is_present(&tile->input, y, x) ? vec_load_first(pixel_at(&tile->input, y, x) + input, lanes) : vec_zero());
+            total += squares[y][x] = values * values;
+        }
+        all += total;
+        WK_UNROLL for (int i = 0; i < 16; i++) {
+            if (!is_present(&tile->gradient, i / 4, i % 4)) continue;
+            WK_UNROLL for (int tap = 0; tap < 9; tap++) windows[tap] += squares[i / 4 + tap / 3][i % 4 + tap % 3];
+        }
+    }
+    for (int lane = 0; lane < lanes; lane++) {
+        wk_tap_marks *marks = &round->marks[input + lane];
+        for (int tap = 0; tap < 9; tap++) {
+            if (windows[tap][lane] == 0)
+                marks->empty |= 1 << tap;
+            else if (!window_covers(windows[tap][lane], all[lane]))
+                marks->uncovered |= 1 << tap;
+        }
+    }
+}
+
+/* Only channels that are tiny, or that live on the image's border, need a look at each window. */
+static void mark_channels(const wk_round *round) {
+    const int64_t count = round->region.in_count;
+    memset(round->marks, 0, sizeof *round->marks * (size_t)count);
+    for (int64_t first = 0; first < count; first += WIDE_LANES) {
+        const int lanes = (int)wk_min(WIDE_LANES, count - first);
+        bool covers = true;
+        for (int64_t input = first; input < first + lanes; input++)
+            covers &= window_covers(round->squares.interior[input], round->squares.all[input]);
+        if (!covers) mark_taps(round, first, lanes);
+    }
+}
+
+bool wk_guard_round(const wk_round *round, int64_t channels) {
+    mark_channels(round);
     for (int64_t output = 0; output < round->region.out_count; output += LANES)
         if (has_exact_channel(round, output)) return false;
     return !has_masked_pixel(round, channels);

@@ -5,11 +5,11 @@
 #include "kernels/conv/isa/winograd_guards.h"
 #include "kernels/conv/weight_grad.h"
 
-#define wk_gradient_suits WK_PER_ISA(wk_gradient_suits)
+#define wk_guard_round WK_PER_ISA(wk_guard_round)
 #define wk_sum_tap WK_PER_ISA(wk_sum_tap)
 
-/* `suits` of wk_weight_grad_transform_kernels. */
-bool wk_gradient_suits(const wk_round *round, int64_t channels);
+/* `guard` of wk_weight_grad_transform_kernels. */
+bool wk_guard_round(const wk_round *round, int64_t channels);
 
 /* A round's sum for one tap, as it is defined: for the region's channel `input`, and a vector of its channels
  * from `output` on. */

@@ -130,29 +130,28 @@ WK_INLINE vec gather_taps(const float *points, int64_t point_step, vec taps[9]) 
     return reach_of(reach);
 }
 
-/* The lanes that are not clear of `noise`, or not finite. */
-WK_INLINE ivec is_in_doubt(vec magnitude, vec noise) { return ~(magnitude - noise >= 0); }
+/* Whether a lane is not finite, or within 4 epsilons of its reach: it may then be nothing but rounding error, in
+ * place of a zero or with the wrong sign. */
+WK_INLINE bool is_in_doubt(vec magnitude, vec reach) { return vec_any(~(add_scaled(magnitude, -0x1p-21, reach) >= 0)); }
 
 /* For one input channel and a vector of output channels, both within the region. Returns how many taps it has
  * summed again. */
-WK_INLINE int settle_taps(const wk_round *round, int64_t input, int64_t output, vec noise, vec taps[9]) {
+WK_INLINE int settle_taps(const wk_round *round, int64_t input, int64_t output, vec reach, vec taps[9]) {
+    const wk_tap_marks marks = round->marks[input];
     vec least = vec_abs(taps[0]);
     WK_UNROLL for (int tap = 1; tap < 9; tap++) least = vec_lesser(vec_abs(taps[tap]), least);
-    if (__builtin_expect(!vec_any(is_in_doubt(least, noise)), 1)) return 0;
+    if (__builtin_expect(!(marks.empty | marks.uncovered) && !is_in_doubt(least, reach), 1)) return 0;
+    const int zeros = vec_any(~(reach < INFINITY)) ? 0 : marks.empty;
     int doubts = 0;
     WK_UNROLL for (int tap = 0; tap < 9; tap++) {
-        if (!vec_any(is_in_doubt(vec_abs(taps[tap]), noise))) continue;
-        taps[tap] = wk_sum_tap(round, input, output, tap);
-        doubts++;
+        if (zeros >> tap & 1) {
+            taps[tap] = vec_zero();
+        } else if (marks.uncovered >> tap & 1 || is_in_doubt(vec_abs(taps[tap]), reach)) {
+            taps[tap] = wk_sum_tap(round, input, output, tap);
+            doubts++;
+        }
     }
     return doubts;
-}
-
-/* The share of its reach that a tap must exceed. Within 4 epsilons of that it may be nothing but rounding
- * error, in place of a zero or with the wrong sign. If the channel's windows do not cover its tiles, no tap
- * will do. */
-WK_INLINE float noise_share(const wk_round *round, int64_t input) {
-    return window_covers(round->squares.interior[input], round->squares.all[input]) ? 0x1p-21f : 2;
 }
 
 static int64_t transform_taps(const wk_round *round, const wk_weight_block *block, const float *points,
@@ -166,10 +165,9 @@ static int64_t transform_taps(const wk_round *round, const wk_weight_block *bloc
         float *to = taps + column * wk_padded_rows(9 * block->in_count);
         const int64_t columns = wk_min(TILE_COLUMNS, block->out_count - column);
         for (int64_t row = 0; row < block->in_count; row++, from += TILE_COLUMNS, to += TILE_COLUMNS) {
-            const float share = noise_share(round, first_input + row);
             for (int64_t at = 0; at < columns; at += LANES) {
-                vec sums[9], noise = share * gather_taps(from + at, point_step, sums);
-                doubts += settle_taps(round, first_input + row, first_output + column + at, noise, sums);
+                vec sums[9], reach = gather_taps(from + at, point_step, sums);
+                doubts += settle_taps(round, first_input + row, first_output + column + at, reach, sums);
                 WK_UNROLL for (int tap = 0; tap < 9; tap++) {
                     float *place = to + at + tap * tap_step;
                     vec_store(place, accumulates ? vec_load(place) + sums[tap] : sums[tap]);
@@ -181,4 +179,4 @@ static int64_t transform_taps(const wk_round *round, const wk_weight_block *bloc
 }
 
 const wk_weight_grad_transform_kernels WK_PER_ISA(wk_weight_grad_transforms) = {
-    transform_tile, wk_gradient_suits, transform_taps};
+    transform_tile, wk_guard_round, transform_taps};

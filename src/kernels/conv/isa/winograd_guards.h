@@ -15,7 +15,7 @@
 
 /* Whether a patch has at most 16 times the norm of a window, given their sums of squares. False if the
  * patch's is not finite. */
-WK_INLINE bool window_covers(float window, float patch) { return patch / (16 * 16) < window; }
+WK_INLINE bool window_covers(double window, double patch) { return patch / (16 * 16) < window; }
 
 /* The lanes that are no multiples of 1/256. Sums of the others' products are often exact. */
 WK_INLINE ivec has_fraction(vec values) { return values + 0x1.8p15f - 0x1.8p15f != values; }
