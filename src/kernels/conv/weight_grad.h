@@ -78,8 +78,8 @@ typedef struct {
     float *all, *interior;
 } wk_channel_squares;
 
-/* An input channel's taps, a bit each: those whose windows in a round hold only zeros, and those whose windows
- * are too small beside the tiles. */
+/* An input channel's taps, a bit each: those whose windows in a round hold only zeros, and those whose
+ * windows are too small beside the tiles. */
 typedef struct {
     uint16_t empty, uncovered;
 } wk_tap_marks;

@@ -265,7 +265,9 @@ static void sum_region(void *context, int64_t task, int worker) {
                        .right = self->right};
     wk_tile_pair tiles[MOST_ROUND_TILES];
     float *squares = (float *)(now.scratch + self->squares_at);
-    now.round = (wk_round){.tiles = tiles, .squares = {squares, squares + self->square_floats}, .marks = (wk_tap_marks *)(now.scratch + self->marks_at)};
+    now.round = (wk_round){.tiles = tiles,
+                           .squares = {squares, squares + self->square_floats},
+                           .marks = (wk_tap_marks *)(now.scratch + self->marks_at)};
     now.left.first = (float *)(now.scratch + self->points_at);
     now.right.first = now.left.first + self->right_start;
     now.round.region = wk_block_at(grid, first.out * wk_in_blocks(grid) + first.in);

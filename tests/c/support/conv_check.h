@@ -89,6 +89,9 @@ static inline void check_direction(wk_conv conv, bool forward, bool non_finite) 
         round_to_halves(source, source_count), round_to_halves(weight, sizes[0] * sizes[1] * taps);
     for (int i = 0; non_finite && i < 3; i++)
         source[random_between(0, source_count - 1)] = (float[]){NAN, INFINITY, -INFINITY}[i];
+    /* Going forward, the padding's zeros are multiplied. */
+    for (int i = 0; non_finite && !forward && i < 2; i++)
+        weight[random_between(0, sizes[0] * sizes[1] * taps - 1)] = i ? NAN : -INFINITY;
 
     conv_problem problem = {conv, forward ? &wk_conv_forward : &wk_conv_input_grad};
     if (wk_conv_is_depthwise(&conv))

@@ -119,35 +119,53 @@ static wk_scratch groups_scratch(const wk_product *product, int threads) {
                         (size_t)wk_window_bytes(product, largest_part(plan_call(product, threads).cells))};
 }
 
+static void multiply_tile(const groups_call *call, const tile_job *job, range vectors, pixel_tile *tile) {
+    const wk_product *product = call->product;
+    const int64_t taps = wk_product_taps(product);
+    const float *panel = job->panels;
+    fill_up(tile);
+    for (int64_t vector = vectors.first; vector < vectors.end; vector++) {
+        const int64_t channel = first_channel(product, vector);
+        const sum_places at = {TILE_ROWS, 1, LANES, channel, channel, tile->offsets};
+        vec totals[TILE_ROWS];
+        add_turns(totals, tile, channel, panel, 0);
+        panel += taps * TILE_COLUMNS;
+        for (int turn = TURNS; turn < product->channels; turn += TURNS, panel += taps * TILE_COLUMNS)
+            add_turns(totals, tile, channel, panel, turn);
+        finish_sums(totals, job->epilogue, at);
+        store_elements(totals, job->result, at);
+    }
+    wk_activate_tile(job, tile);
+}
+
+static bool are_finite(const float *weights, int64_t vectors) {
+    return wk_weights_are_finite(
+        &(tile_job){.panels = weights, .columns = LANES, .taps = 1, .depth = vectors});
+}
+
 static void run_task(void *context, int64_t index, int worker) {
     const groups_call *call = context;
     const wk_product *product = call->product;
     const wk_kernel_operands *operands = call->operands;
     const range cells = part_of(call->cells, index / call->vectors.parts),
                 vectors = part_of(call->vectors, index % call->vectors.parts);
-    const int64_t taps = wk_product_taps(product), first = vectors.first * LANES;
-    const tile_job job = {.result = operands->result,
+    const int64_t first = vectors.first * LANES;
+    const tile_job job = {.panels = call->packed + vectors.first * vector_floats(product),
+                          .result = operands->result,
                           .first = first,
                           .epilogue = &operands->epilogue,
                           .columns = wk_min(all_channels(product), vectors.end * LANES) - first};
-    tile_list list =
-        wk_list_windows(product, operands->first, (const float *)call->workspace->shared, cells.first,
-                        cells.end - cells.first, wk_worker_scratch(call->workspace, worker));
+    const float *zeros = (const float *)call->workspace->shared;
+    tile_list list = wk_list_windows(product, operands->first, zeros, cells.first, cells.end - cells.first,
+                                     wk_worker_scratch(call->workspace, worker));
+    const bool splits =
+        list.is_padded && skips_padding(product) &&
+        !are_finite(job.panels, (vectors.end - vectors.first) * vector_floats(product) / LANES);
     for (pixel_tile *tile = list.tiles; tile < list.tiles + list.count; tile++) {
-        fill_up(tile);
-        const float *panel = call->packed + vectors.first * vector_floats(product);
-        for (int64_t vector = vectors.first; vector < vectors.end; vector++) {
-            const int64_t channel = first_channel(product, vector);
-            const sum_places at = {TILE_ROWS, 1, LANES, channel, channel, tile->offsets};
-            vec totals[TILE_ROWS];
-            add_turns(totals, tile, channel, panel, 0);
-            panel += taps * TILE_COLUMNS;
-            for (int turn = TURNS; turn < product->channels; turn += TURNS, panel += taps * TILE_COLUMNS)
-                add_turns(totals, tile, channel, panel, turn);
-            finish_sums(totals, &operands->epilogue, at);
-            store_elements(totals, operands->result, at);
+        for (int row = 0; row < (splits ? tile->rows : 1); row++) {
+            pixel_tile part = splits ? unpadded_row(tile, row, zeros, list.spare) : *tile;
+            multiply_tile(call, &job, vectors, &part);
         }
-        wk_activate_tile(&job, tile);
     }
 }
 

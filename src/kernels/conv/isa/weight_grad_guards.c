@@ -48,20 +48,24 @@ static bool has_exact_channel(const wk_round *round, int64_t output) {
     return vec_any(exact & nonzero);
 }
 
-/* Measures the windows of up to WIDE_LANES channels. No square of a float overflows or underflows a double. */
+/* Measures the windows of up to WIDE_LANES channels. No square of a float overflows or underflows a double.
+ */
 static void mark_taps(const wk_round *round, int64_t input, int lanes) {
     dvec windows[9] = {0}, all = {0};
     for (const wk_tile_pair *tile = round->tiles; tile < round->tiles + round->count; tile++) {
         dvec squares[6][6], total = {0};
         WK_UNROLL for (int i = 0; i < 36; i++) {
             const int y = i / 6, x = i % 6;
-            dvec values = dvec_low(is_present(&tile->input, y, x) ? vec_load_first(pixel_at(&tile->input, y, x) + input, lanes) : vec_zero());
+            dvec values = dvec_low(is_present(&tile->input, y, x)
+                                       ? vec_load_first(pixel_at(&tile->input, y, x) + input, lanes)
+                                       : vec_zero());
             total += squares[y][x] = values * values;
         }
         all += total;
         WK_UNROLL for (int i = 0; i < 16; i++) {
             if (!is_present(&tile->gradient, i / 4, i % 4)) continue;
-            WK_UNROLL for (int tap = 0; tap < 9; tap++) windows[tap] += squares[i / 4 + tap / 3][i % 4 + tap % 3];
+            WK_UNROLL for (int tap = 0; tap < 9; tap++) windows[tap] +=
+                squares[i / 4 + tap / 3][i % 4 + tap % 3];
         }
     }
     for (int lane = 0; lane < lanes; lane++) {

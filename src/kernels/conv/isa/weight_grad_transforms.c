@@ -130,9 +130,11 @@ WK_INLINE vec gather_taps(const float *points, int64_t point_step, vec taps[9]) 
     return reach_of(reach);
 }
 
-/* Whether a lane is not finite, or within 4 epsilons of its reach: it may then be nothing but rounding error, in
- * place of a zero or with the wrong sign. */
-WK_INLINE bool is_in_doubt(vec magnitude, vec reach) { return vec_any(~(add_scaled(magnitude, -0x1p-21, reach) >= 0)); }
+/* Whether a lane is not finite, or within 4 epsilons of its reach: it may then be nothing but rounding error,
+ * in place of a zero or with the wrong sign. */
+WK_INLINE bool is_in_doubt(vec magnitude, vec reach) {
+    return vec_any(~(add_scaled(magnitude, -0x1p-21, reach) >= 0));
+}
 
 /* For one input channel and a vector of output channels, both within the region. Returns how many taps it has
  * summed again. */

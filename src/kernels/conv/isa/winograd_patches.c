@@ -237,8 +237,25 @@ static block_panels fetch_by_tap(const winograd_problem *problem, const weight_b
     return (block_panels){reordered, block->channels};
 }
 
+/* The direct method's work on one block of weights. */
+typedef struct {
+    tile_job job;
+    pixel_tile tile;
+    const float *skipped; /* the padding, if it must not be multiplied */
+} tile_feed;
+
+static void empty_tile(tile_feed *feed) {
+    tile_tap spare[9];
+    if (feed->skipped)
+        wk_multiply_unpadded(&feed->job, &feed->tile, 1, feed->skipped, spare);
+    else if (feed->tile.rows)
+        wk_multiply_tiles(&feed->job, &feed->tile, 1);
+    feed->tile.rows = 0;
+}
+
 /* Adds a patch's results to the tile, which is multiplied and emptied whenever it is full. */
-static void feed_tile(const winograd_problem *problem, const patch *at, tile_job *job, pixel_tile *tile) {
+static void feed_tile(const winograd_problem *problem, const patch *at, tile_feed *feed) {
+    pixel_tile *tile = &feed->tile;
     const float *pixels[POSITIONS];
     int64_t results[16];
     find_source_pixels(problem, at, pixels);
@@ -248,9 +265,7 @@ static void feed_tile(const winograd_problem *problem, const patch *at, tile_job
         WK_UNROLL for (int tap = 0; tap < 9; tap++) tile->taps[tap].rows[tile->rows] =
             pixels[pixel_under_tap(i, tap)];
         tile->offsets[tile->rows++] = results[i];
-        if (tile->rows < TILE_ROWS) continue;
-        wk_multiply_tiles(job, tile, 1);
-        tile->rows = 0;
+        if (tile->rows == TILE_ROWS) empty_tile(feed);
     }
 }
 
@@ -264,12 +279,13 @@ void wk_convolve_marked(const winograd_problem *problem, const patch_batch *batc
     epilogue.activation = NULL;
     for (int64_t channel = 0; channel < product->channels; channel += problem->slice) {
         weight_block block = panel_block(product, problem->slice, channel, first);
-        tile_job job = block_job(product, &block, fetch_by_tap(problem, &block, buffer),
-                                 problem->operands->result, &epilogue);
-        pixel_tile tile = {.tap_count = 9, .taps = taps};
+        tile_feed feed = {block_job(product, &block, fetch_by_tap(problem, &block, buffer),
+                                    problem->operands->result, &epilogue),
+                          .tile = {.tap_count = 9, .taps = taps}};
+        if (skips_padding(product) && !wk_weights_are_finite(&feed.job)) feed.skipped = problem->zeros;
         for (int i = 0; i < batch->count; i++)
-            if (marks->is_direct[i]) feed_tile(problem, &batch->patches[i], &job, &tile);
-        if (tile.rows) wk_multiply_tiles(&job, &tile, 1);
+            if (marks->is_direct[i]) feed_tile(problem, &batch->patches[i], &feed);
+        empty_tile(&feed);
     }
 }
 

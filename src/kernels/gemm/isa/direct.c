@@ -113,7 +113,10 @@ static void run_task(void *context, int64_t index, int worker) {
         tile_job job = block_job(product, &block, panels, call->operands->result, &call->operands->epilogue);
         if (prefetches) job.ahead = prefetcher_for(call, &task, index, next);
         pace(&job.ahead, tile_steps(cells, job.taps * job.depth * block.columns));
-        if (list.tiles)
+        if (list.is_padded && skips_padding(product) && !wk_weights_are_finite(&job))
+            wk_multiply_unpadded(&job, list.tiles, list.count, (const float *)call->workspace->shared,
+                                 list.spare);
+        else if (list.tiles)
             wk_multiply_tiles(&job, list.tiles, list.count);
         else
             multiply_rows(call, &task, &block, &job, buffer + call->plan.block_floats);

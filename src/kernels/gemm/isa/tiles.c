@@ -1,4 +1,5 @@
 #include "kernels/gemm/isa/tiles.h"
+#include "kernels/math/vec_math.h"
 #include "kernels/vec/finish.h"
 
 WK_INLINE void deliver(const tile_job *job, vec *sums, sum_places at) {
@@ -152,6 +153,31 @@ void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count) {
         if (whole < padded) shape_of(job, tile->rows, padded - whole)->windows(job, tile, whole, padded);
         wk_activate_tile(job, tile);
     }
+}
+
+void wk_multiply_unpadded(tile_job *job, const pixel_tile *tiles, int64_t count, const float *zeros,
+                          tile_tap *spare) {
+    for (const pixel_tile *tile = tiles; tile < tiles + count; tile++) {
+        for (int row = 0; row < tile->rows; row++) {
+            pixel_tile alone = unpadded_row(tile, row, zeros, spare);
+            wk_multiply_tiles(job, &alone, 1);
+        }
+    }
+}
+
+bool wk_weights_are_finite(const tile_job *job) {
+    /* Only an exponent of all ones carries into the sign. */
+    const uint32_t exponents = job->pairs ? 0x7f807f80 : 0x7f800000, ones = exponents & ~(exponents << 1);
+    uvec carries = {0};
+    for (int64_t column = 0; column < job->columns; column += TILE_COLUMNS) {
+        const int64_t width = wk_min(TILE_COLUMNS, wk_round_up(job->columns - column, LANES));
+        for (int64_t tap = 0; tap < job->taps; tap++) {
+            const float *rows = job->panels + (column * job->taps + tap * width) * job->tap_rows;
+            for (int64_t i = 0; i < job->depth * width; i += LANES)
+                carries |= ((uvec)vec_load(rows + i) & exponents) + ones;
+        }
+    }
+    return !vec_any((ivec)(carries & 0x80008000));
 }
 
 void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count) {

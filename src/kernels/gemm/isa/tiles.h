@@ -55,6 +55,18 @@ static inline tile_job block_job(const wk_product *product, const weight_block *
     };
 }
 
+/* An input gradient has no padding by its definition, so the zeros that stand in for pixels outside the
+ * source must not meet a weight that is not finite. */
+static inline bool skips_padding(const wk_product *product) { return product->x.dilation < 0; }
+
+/* One row of a tile, without the taps that read `zeros`. The others are listed in `taps`. */
+static inline pixel_tile unpadded_row(const pixel_tile *tile, int row, const float *zeros, tile_tap *taps) {
+    pixel_tile alone = {1, 0, taps, {tile->offsets[row]}};
+    for (const tile_tap *tap = tile->taps; tap < tile->taps + tile->tap_count; tap++)
+        if (tap->rows[row] != zeros) taps[alone.tap_count++] = (tile_tap){{tap->rows[row]}, tap->tap};
+    return alone;
+}
+
 /* Pixels of one tap whose sources and results are evenly spaced. */
 typedef struct {
     const float *source;
@@ -69,11 +81,17 @@ static inline row_matrix spaced_rows(const float *source, int64_t source_stride,
 }
 
 #define wk_multiply_tiles WK_PER_ISA(wk_multiply_tiles)
+#define wk_multiply_unpadded WK_PER_ISA(wk_multiply_unpadded)
+#define wk_weights_are_finite WK_PER_ISA(wk_weights_are_finite)
 #define wk_multiply_rows WK_PER_ISA(wk_multiply_rows)
 #define wk_activate_tile WK_PER_ISA(wk_activate_tile)
 #define wk_deliver_row WK_PER_ISA(wk_deliver_row)
 
 void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count);
+/* The same, a row at a time and without the taps that read `zeros`. `spare` has room for a tile's taps. */
+void wk_multiply_unpadded(tile_job *job, const pixel_tile *tiles, int64_t count, const float *zeros,
+                          tile_tap *spare);
+bool wk_weights_are_finite(const tile_job *job);
 void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count);
 void wk_activate_tile(const tile_job *job, const pixel_tile *tile);
 

@@ -5,12 +5,6 @@ typedef struct {
     int64_t tap, y, x, offset;
 } phase_tap;
 
-typedef struct {
-    pixel_tile *tiles;
-    int64_t count;
-    tile_tap *free_taps;
-} listing;
-
 /* The source as the windows see it: the tensor itself, or a padded band of one image. */
 typedef struct {
     const float *pixels;
@@ -37,7 +31,8 @@ static scratch_layout lay_out(const wk_product *product, int64_t cells) {
         band = axis_reach(&product->y, lines) * axis_reach(&product->x, width) * product->channels;
     }
     scratch_layout at = {.taps = product_phases(product) * tiles * (int64_t)sizeof(pixel_tile)};
-    at.phase_taps = at.taps + tiles * taps * (int64_t)sizeof(tile_tap); /* each tap belongs to one phase */
+    at.phase_taps =
+        at.taps + (tiles + 1) * taps * (int64_t)sizeof(tile_tap); /* each tap belongs to one phase */
     at.band = at.phase_taps + taps * (int64_t)sizeof(phase_tap);
     at.total = wk_round_up(at.band + band * (int64_t)sizeof(float), WK_LINE_BYTES);
     return at;
@@ -154,8 +149,9 @@ typedef struct {
     int64_t image, y, x;
 } cell;
 
-/* Fills `count` rows of a tile, from `row` on, with cells that lie side by side. */
-WK_INLINE void list_run(const source_view *view, const phase *at, cell first, int row, int count,
+/* Fills `count` rows of a tile, from `row` on, with cells that lie side by side. Returns whether all that
+ * they read is inside the source. */
+WK_INLINE bool list_run(const source_view *view, const phase *at, cell first, int row, int count,
                         int64_t *offsets, tile_tap *taps) {
     int64_t line = first.image * view->y.result_size + first.y * view->y.result_step + at->y;
     int64_t result =
@@ -181,24 +177,25 @@ WK_INLINE void list_run(const source_view *view, const phase *at, cell first, in
             rows[r] =
                 inside || (uint64_t)(x + r * step + tap.x) < width ? view->pixels + offset : view->zeros;
     }
+    return inside;
 }
 
-static void list_phase(source_view view, phase at, int64_t first, int64_t cells, listing *list) {
+static void list_phase(source_view view, phase at, int64_t first, int64_t cells, tile_list *list) {
     int64_t pixel = pixels_before(&view, &at, first), end = pixels_before(&view, &at, first + cells);
     cell next = {pixel / at.width / at.height, pixel / at.width % at.height, pixel % at.width};
     while (pixel < end) {
         pixel_tile *tile = &list->tiles[list->count++];
         tile->rows = next_tile_rows(end - pixel);
         tile->tap_count = at.tap_count;
-        tile->taps = list->free_taps;
+        tile->taps = list->spare;
         for (int row = 0, count; row < tile->rows; row += count) {
             count = (int)wk_min(tile->rows - row, at.width - next.x);
-            list_run(&view, &at, next, row, count, tile->offsets, list->free_taps);
+            list->is_padded |= !list_run(&view, &at, next, row, count, tile->offsets, tile->taps);
             next.x += count;
             if (next.x == at.width) next.x = 0, next.y++;
             if (next.y == at.height) next.y = 0, next.image++;
         }
-        list->free_taps += at.tap_count;
+        list->spare += at.tap_count;
         pixel += tile->rows;
     }
 }
@@ -207,7 +204,7 @@ tile_list wk_list_windows(const wk_product *product, const float *source, const 
                           int64_t cells, char *scratch) {
     const wk_product_axis *y = &product->y, *x = &product->x;
     scratch_layout at = lay_out(product, cells);
-    listing list = {(pixel_tile *)scratch, 0, (tile_tap *)(scratch + at.taps)};
+    tile_list list = {(pixel_tile *)scratch, .spare = (tile_tap *)(scratch + at.taps)};
     source_view view = {source,
                         zeros,
                         y->source_size * x->source_size * product->source.pixel,
@@ -221,5 +218,5 @@ tile_list wk_list_windows(const wk_product *product, const float *source, const 
             list_phase(view, find_phase(&view, phase_y, phase_x, (phase_tap *)(scratch + at.phase_taps)),
                        first, cells, &list);
     }
-    return (tile_list){list.tiles, list.count};
+    return list;
 }
