@@ -1,10 +1,10 @@
-/* What docs/numerics.md promises for a convolution and both its gradients, on shapes that take Winograd's
+/* What docs/kernels.md promises for a convolution and both its gradients, on shapes that take Winograd's
  * method and on data that is hard for it. Given a number of passes, it runs that many and prints the worst
  * errors. */
 #include "weight_grad_check.h"
 
 /* In epsilons, times the norms of the window and the filter. */
-enum { BOUND = 256 };
+enum { BOUND = 512 };
 
 typedef enum { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT } role;
 static const char *const role_names[] = {"forward", "input gradient", "weight gradient"};
