@@ -20,7 +20,8 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
                        wk_arena *arena) {
     bool on[WK_PASS_COUNT];
     for (int pass = 0; pass < WK_PASS_COUNT; pass++) on[pass] = !(settings->disabled_passes >> pass & 1);
-    *schedule = (wk_schedule){.backend = &wk_cpu_backend, .target = settings->target};
+    *schedule = (wk_schedule){
+        .backend = &wk_cpu_backend, .target = settings->target, .avoids_winograd = !on[WK_PASS_WINOGRAD]};
 
     graph = shown("lowering", wk_drop_dead(wk_ignore_annotations(wk_remove_degenerate(graph, arena)), arena));
     if (on[WK_PASS_SIMPLIFY]) graph = shown("simplify", wk_simplify(graph, arena));

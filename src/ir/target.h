@@ -11,6 +11,7 @@ typedef struct {
     const wk_node *arrays[WK_MAX_OPERANDS + WK_MAX_RESULTS]; /* NULL for a result that is not wanted */
     wk_map layouts[WK_MAX_OPERANDS + WK_MAX_RESULTS];
     const struct wk_activation *formula; /* the node's, once it is planned */
+    bool avoids_winograd;                /* as the schedule does */
 } wk_kernel;
 
 typedef struct {

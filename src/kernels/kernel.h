@@ -1,7 +1,7 @@
 /* What the kernels with a weight operand have in common.
  *
  * A kernel never allocates and touches no memory outside its operands, which are aligned only to their
- * element. No dimension is empty. Its bits depend on the shapes and the instruction set alone: not on the
+ * element. No dimension is empty. Its bits depend on the operands and the instruction set alone: not on the
  * threads, on the weight's strides, or on whether the weight was packed ahead. */
 #ifndef WK_KERNELS_KERNEL_H
 #define WK_KERNELS_KERNEL_H

@@ -23,6 +23,7 @@ static bool is_same_view(const wk_schedule *schedule, wk_id a, wk_id b) {
 /* The form that the node would read, among its input's `forms`; or NULL. */
 static form *note_use(const wk_schedule *schedule, const wk_node *node, form **forms, wk_arena *arena) {
     wk_kernel kernel = wk_kernel_of(schedule->graph, node, schedule->layouts);
+    kernel.avoids_winograd = schedule->avoids_winograd;
     wk_packing packing = wk_family_of(schedule->backend, node->op)->packing(&kernel, schedule->target);
     if (!packing.bytes) return NULL;
     int64_t format = (int64_t)wk_hash(wk_hash(packing.format, node->op), schedule->target.isa);

@@ -19,6 +19,7 @@ typedef enum {
     WK_PASS_PLAN,
     WK_PASS_CONCATENATIONS,
     WK_PASS_DEPTH_FIRST_TILING,
+    WK_PASS_WINOGRAD,
     WK_PASS_COUNT
 } wk_pass;
 

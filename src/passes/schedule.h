@@ -57,6 +57,7 @@ typedef struct {
 typedef struct {
     const wk_backend *backend;
     wk_target target;
+    bool avoids_winograd;    /* in convolutions, by the user's choice */
     const wk_graph *prelude; /* from wk_fold_frozen, or NULL */
 
     /* From the layout pass. Each output is a value of its own, or a view of all of one. */

@@ -197,6 +197,7 @@ const wk_family *wk_task_family(const wk_schedule *schedule, int t) {
 wk_kernel wk_task_kernel(const wk_schedule *schedule, int t) {
     const wk_node *node = wk_task_node(schedule, t);
     wk_kernel kernel = wk_kernel_of(schedule->graph, node, schedule->layouts);
+    kernel.avoids_winograd = schedule->avoids_winograd;
     for (int i = node->operand_count; i < node->operand_count + wk_result_count(node->op); i++) {
         const wk_reference *result = &schedule->tasks[t].references[i];
         kernel.arrays[i] = result->writes ? &schedule->graph->nodes[result->value] : NULL;

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import wick
+
 IMAGES, WEIGHT = (2, 48, 24, 24), (48, 48, 3, 3)
 
 
@@ -57,6 +59,23 @@ def test_a_causal_filter_does_not_see_the_future(run):
     later.view(2, 48, -1)[..., 250:] += 1
     first, second = (run(all_three, image, weight, grad)[0].flatten(2) for image in (x, later))
     assert torch.equal(first[..., :251], second[..., :251])
+
+
+def test_the_switch_leaves_no_trace_of_other_windows(run):
+    x, weight, grad = normal_operands()
+    other = x.clone()
+    other[:, :, 10:] += 1
+
+    def upper_rows_agree():
+        first, second = (run(all_three, image, weight, grad)[0] for image in (x, other))
+        return torch.equal(first[:, :, :9], second[:, :, :9])
+
+    assert not upper_rows_agree()
+    wick._native.override_settings(None, "winograd")
+    try:
+        assert upper_rows_agree()
+    finally:
+        wick._native.override_settings(None, None)
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(3, 1), (32, 1), (16, 4), (8, 8)])

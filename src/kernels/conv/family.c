@@ -73,7 +73,8 @@ static wk_conv conv_of(const wk_kernel *kernel) {
                     .out_channels = output->sizes[1],
                     .planar_input = kernel->node->op != WK_OP_conv_input_grad &&
                                     !wk_lies_as(kernel, at.input, wk_map_channels_last(input)),
-                    .precision = kernel->node->precision};
+                    .precision = kernel->node->precision,
+                    .avoids_winograd = kernel->avoids_winograd};
     for (int axis = 0; axis < 2; axis++) {
         conv.in_size[axis] = input->sizes[2 + axis];
         conv.out_size[axis] = output->sizes[2 + axis];

@@ -22,7 +22,7 @@ static ivec exact_filters(const float *taps, int64_t channels, int64_t width, iv
     return filters;
 }
 
-static bool filters_suit(const float *taps, int64_t channels, int64_t width) {
+static bool filters_suit(const float *taps, int64_t channels, int64_t width, ivec filters) {
     vec sums[9] = {0}, least[3] = {vec_splat(1), vec_splat(1), vec_splat(1)};
     for (const float *at = taps; at < taps + 9 * channels * width; at += 9 * width) {
         WK_UNROLL for (int tap = 0; tap < 9; tap++) {
@@ -36,16 +36,17 @@ static bool filters_suit(const float *taps, int64_t channels, int64_t width) {
         heaviest = vec_greater(sums[tap], heaviest);
         lightest = vec_lesser(sums[tap], lightest);
     }
-    /* Filters of zeros, such as those that pad a panel, give zeros by either method. */
-    ivec filters = heaviest != 0, masked = (least[0] == 0) | (least[1] == 0) | (least[2] == 0);
+    ivec masked = (least[0] == 0) | (least[1] == 0) | (least[2] == 0);
     return !vec_any(filters & (masked | (heaviest > TAP_RANGE * lightest))) &&
            !vec_any(exact_filters(taps, channels, width, filters));
 }
 
 bool wk_weights_suit(const weight_block *block, const float *panel) {
     int64_t width = wk_round_up(block->columns, LANES);
-    for (int64_t column = 0; column < width; column += LANES)
-        if (!filters_suit(panel + column, block->channels, width)) return false;
+    for (int64_t column = 0; column < width; column += LANES) {
+        ivec filters = vec_lane_numbers() < (int32_t)(block->columns - column);
+        if (!filters_suit(panel + column, block->channels, width, filters)) return false;
+    }
     return true;
 }
 
