@@ -46,7 +46,8 @@ test: build ## Run the C and Python tests
 	$(CTEST) build/release
 	$(PYTEST) $(ARGS)
 
-lint: configure ## Check formatting, lint and types
+lint: configure ## Check formatting, lint, types and layers
+	$(BIN)/python scripts/layers.py
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
