@@ -21,6 +21,27 @@ def test_istft_of_a_batch(run):
     assert_close(run(restore, spectrum, window), restore(spectrum, window))
 
 
+@pytest.mark.parametrize("shape", [(1, 3, 4, 3), (2, 3, 1, 3), (1, 3, 1, 3)], ids=str)
+def test_folding_windows_that_broadcast(run, shape):
+    def fold(windows):
+        return aten.unfold_backward(windows, [2, 7, 4], 1, 3, 2)
+
+    windows = torch.randn(shape)
+    assert_close(run(fold, windows), fold(windows))
+    assert wick.metrics.fallbacks() == {}
+
+
+@pytest.mark.parametrize("function", [torch.quantile, torch.nanquantile])
+def test_the_device_checks_a_tensor_of_quantiles(function):
+    x, q = torch.arange(5.0, requires_grad=True), torch.tensor([0.3, 1.0])
+    moved = x.to(wick.device())
+    with pytest.raises(RuntimeError, match="must be in the range"):
+        function(moved, torch.tensor([0.5, -0.1], device=wick.device()))
+    for each in (function, torch.compile(function, backend="wick")):
+        results = each(moved, q.to(wick.device())).cpu(), function(x, q)
+        assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in results))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
 def test_vmap_over_scalars_with_python_numbers(run, dtype):
     def mapped(x):

@@ -47,13 +47,6 @@ KNOWN = (
         front_ends="device",
     ),
     Known(
-        "unchecked quantile",
-        "PyTorch checks that a tensor of quantiles lies in [0, 1] only on the CPU",
-        "(nan)?quantile",
-        "error: .*q values must be in the range",
-        front_ends="device",
-    ),
-    Known(
         "traced strides",
         "PyTorch's fake kernel has other strides than its real one, and the graph relies on the fake's",
         r"native_group_norm|nn\.functional\.group_norm|nn\.GroupNorm",

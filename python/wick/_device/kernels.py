@@ -36,6 +36,7 @@ _DEVICE_ONLY = (
     *("_thnn_fused_lstm_cell", "_thnn_fused_lstm_cell_backward_impl"),
     *("_thnn_fused_gru_cell", "_thnn_fused_gru_cell_backward"),
 )
+_QUANTILES = ("quantile", "quantile.out", "nanquantile", "nanquantile.out")
 _SEE_NEGATION = frozenset({"copy_", "clone", "_to_copy"})
 
 
@@ -50,6 +51,7 @@ def install(library: Library, everything: Library) -> None:
         "_has_compatible_shallow_copy_type": _can_swap,
         "scaled_dot_product_attention": attention.attention,
         "tensor_split.tensor_indices_or_sections": _split_by_tensor,
+        **{name: _checking_quantiles(name) for name in _QUANTILES},
         **recurrent.KERNELS,
     }
     hooks: tuple[Callable[..., Any], ...] = (recipes.lower_call, _run, _run_any)
@@ -216,6 +218,19 @@ def _split_by_tensor(tensor: torch.Tensor, points: torch.Tensor, dim: int = 0) -
     """PyTorch reads the points from a CPU tensor, and from no other."""
     op = aten("tensor_split.tensor_indices_or_sections")
     return private.call_composite(op, tensor, points.cpu(), dim)
+
+
+def _checking_quantiles(name: str) -> Callable[..., Any]:
+    """PyTorch checks a tensor of quantiles on the CPU alone, and elsewhere extrapolates."""
+
+    def kernel(tensor: torch.Tensor, q: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(q) in (torch.Tensor, torch.nn.Parameter):  # a traced tensor has no values
+            values = q.detach().cpu()
+            if not ((values >= 0) & (values <= 1)).all():
+                raise RuntimeError("quantile() q values must be in the range [0, 1]")
+        return private.call_composite(aten(name), tensor, q, *args, **kwargs)
+
+    return kernel
 
 
 def _ignore_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:

@@ -234,8 +234,10 @@ def rrelu(x: Value, noise: Value, low: Number, high: Number, training: bool) -> 
 
 
 @lowers("rrelu_with_noise_backward")
-def rrelu_backward(grad: Value, x: Value, noise: Value, low: Number, high: Number, training: bool) -> Value:
-    grad = grad.widened()
+def rrelu_backward(
+    grad: Value, x: Value, noise: Value, low: Number, high: Number, training: bool, *, result: torch.dtype
+) -> Value:
+    grad = ir.promote(grad, result)
     if training:
         return grad * noise.to(grad.dtype)
     return ir.select(x.widened() > 0, grad, grad * _leaky(grad, low, high))
