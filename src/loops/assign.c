@@ -5,8 +5,7 @@
 #include <string.h>
 
 #define LARGEST_ELEMENT 8
-/* The most native nodes that a load moves ahead of. It holds a slot for longer, but spares a second routine.
- */
+/* The most native nodes that a load moves ahead of: it holds a slot longer, but spares a routine. */
 #define LONGEST_HOIST 64
 
 typedef struct {

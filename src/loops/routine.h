@@ -21,9 +21,11 @@ typedef enum {
 /* clamp(x, y, infinity), which takes half the work. */
 #define WK_OP_at_least ((wk_op)WK_OP_COUNT)
 
-/* SSA, with the ops of ops.def and the types of loops/primitives.h. A port is an array, and belongs to one
- * statement: input         loads it; gather        reads 32-bit elements of it, at operand 0 or operand 1,
- * whichever is lower as unsigned; update        stores operand 0 to it; a reduction   folds into its totals.
+/* SSA, with the ops of ops.def and the types of primitives.h. A port is an array, and has one statement:
+ *   input         loads it;
+ *   gather        reads 32-bit elements of it, at operand 0 or operand 1, whichever is lower as unsigned;
+ *   update        stores operand 0 to it;
+ *   a reduction   folds into its totals.
  * Each element passes the statements in order, so a store may lie over a load that has no later use. */
 typedef struct {
     int16_t op;
