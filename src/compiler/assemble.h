@@ -6,9 +6,10 @@
 
 /* Gives the program its signature and steps. */
 void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena);
-/* Has the program take its last inputs, which wk_fold_frozen added, from the store. They leave its signature.
+/* Has the program take its last inputs, the outputs of wk_fold_frozen's prelude `graph`, from the store. They
+ * leave its signature.
  */
-void wk_attach_prelude(wk_program *program, const wk_graph *prelude, const wk_settings *settings,
+void wk_attach_prelude(wk_program *program, const wk_graph *graph, const wk_settings *settings,
                        wk_arena *arena);
 /* For profiles: JSON, in the program's arena. "tasks" have a name, a source, flops, and the [value, bytes]
  * that they read and write. "steps" are [first task, last task, is a copy], packs apart. "buffers" are

@@ -7,7 +7,7 @@
  *
  * That takes quadratic time, so a long program is planned by memory_sweep.c instead. */
 #include "base/memory.h"
-#include "passes/memory_sweep.h"
+#include "passes/schedule.h"
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* Goes through the tasks as an allocator would: a buffer takes a hole that fits it well, and leaves one that
  * merges with its neighbours. Holes are listed by size, eight classes to a doubling. */
-#include "passes/memory_sweep.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "passes/schedule.h"
 
 enum { CLASSES = 8 * 64 };
 

@@ -131,6 +131,8 @@ wk_loop wk_loop_on_tile(const wk_task *task, int64_t *advances, wk_arena *arena)
 /* Sets the buffers' offsets, and returns the arena's size. If `reuses`, those that are never alive together
  * may share memory. Reorders `buffers`. */
 size_t wk_plan_memory(wk_buffer **buffers, int count, bool reuses, wk_arena *arena);
+/* The same, with reuse, in time that is linear in the buffers and the tasks. */
+size_t wk_plan_by_sweep(wk_buffer *const *buffers, int count, wk_arena *arena);
 
 /* From the first element of a value with this layout to the end of its last. */
 size_t wk_layout_bytes(const wk_node *node, const wk_map *layout);
