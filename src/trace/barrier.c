@@ -162,6 +162,16 @@ static bool takes_second_chance(wk_status status, bool *has_had_one) {
     return *has_had_one = true;
 }
 
+/* An optimizer's update is dropped whole. Where memory is short it goes first, as the rest may then fit. */
+static void blame_update(int64_t start, wk_blame *blame) {
+    if (blame->error.error.status == WK_NO_MEMORY) {
+        blame->culprit = NULL;
+        blame->since = start;
+    } else if (blame->culprit) {
+        blame->since = wk_min(blame->since, start);
+    }
+}
+
 /* After a failure the barrier goes on with what is left, since an earlier call may fail too, and the first is
  * the one to report. Each round drops a record, so that comes to an end. */
 static wk_status reach(goal wanted, wk_trace_error *error) {
@@ -172,10 +182,7 @@ static wk_status reach(goal wanted, wk_trace_error *error) {
         wk_status status = attempt(&wanted, &blame);
         if (status == WK_OK) break;
         if (takes_second_chance(status, &has_had_second_chance)) continue;
-        if (status == WK_NO_MEMORY && wanted.update)
-            blame = (wk_blame){.error = blame.error, .since = wanted.update, .thread = thread};
-        if (blame.culprit && blame.thread == thread && wanted.update)
-            blame.since = wk_min(blame.since, wanted.update);
+        if (wanted.update && blame.thread == thread) blame_update(wanted.update, &blame);
         if (blame.culprit || blame.since < INT64_MAX) wk_drop_work(&blame);
         goes_on = status == WK_BAD_VALUE || (status == WK_NO_MEMORY && blame.since < INT64_MAX);
         if (blame.thread != thread) wk_tell_of_failure(&blame);

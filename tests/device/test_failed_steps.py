@@ -239,6 +239,17 @@ def test_only_the_thread_that_made_a_bad_call_hears_of_it(device):
         assert other.submit(lambda: weight.neg().tolist()).result() == [-1, -1, -1]
 
 
+def test_one_threads_oversized_work_does_not_fail_anothers_step(device):
+    weight = torch.ones(3).to(device).requires_grad_()
+    with ThreadPoolExecutor(1) as other, scarce_memory():
+        result = other.submit(oversized, TABLE.to(device)).result()
+        weight.sum().backward()
+        optim.SGD([weight], 0.5).step()
+        assert weight.tolist() == [0.5] * 3
+        with pytest.raises(MemoryError):
+            other.submit(torch.neg, result).result()
+
+
 @pytest.mark.parametrize("kind", ["pending", "not saved", "reported before", "memory"])
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_a_failing_save_leaves_the_file(device, tmp_path, kind, is_zip):

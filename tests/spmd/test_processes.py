@@ -168,6 +168,40 @@ def test_a_process_that_hangs_is_named_after_the_timeout(tmp_path):
     assert again == first
 
 
+def fail_steps(rank, path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(wick.device())
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(label):
+        x, labels = sharded(torch.randn(4, 4), line(), "x", None), torch.tensor([0, 1, 2, label])
+        nn.functional.cross_entropy(model(x), sharded(labels, line(), "x")).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def saved():
+        assert all(parameter.grad is None for parameter in model.parameters())
+        torch.save([dict(model.named_parameters()), optimizer.state_dict()["state"]], f"{path}{rank}")
+        return torch.load(f"{path}{rank}")
+
+    step(3)
+    before = saved()
+    assert "Target 9" in failure_of(lambda: step(9))
+    torch.testing.assert_close(saved(), before, rtol=0, atol=0)
+    step(3)
+    before, statistics = saved(), [buffer.tolist() for buffer in model.buffers()]
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    assert "process 1" in failure_of(lambda: step(3))
+    torch.testing.assert_close(saved(), before, rtol=0, atol=0)
+    assert [buffer.tolist() for buffer in model.buffers()] == statistics
+    return before[1][0]["step"].item()
+
+
+def test_a_bad_label_or_a_dead_peer_leaves_the_last_step_to_be_saved(tmp_path):
+    assert run_job(2, tmp_path, fail_steps, tmp_path / "saved", ranks=[0]) == [2]
+
+
 class Fatal:
     """Ends the process that writes it."""
 
