@@ -304,6 +304,7 @@ static void check_role(role direction) {
         check_method(direction, large[i]);
         check_masks(direction, large[i]);
         check_bound(direction, large[i], SPIKES, UNIFORM);
+        check_bound(direction, large[i], SPARSE, RECTIFIED);
         check_bound(direction, large[i], LOUD_BORDER, MILD_SPIKES);
         if (direction == FORWARD) check_hidden_spike(large[i]);
     }

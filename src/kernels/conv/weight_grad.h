@@ -91,6 +91,11 @@ typedef struct {
     const wk_tile_pair *tiles;
     wk_channel_squares squares;
     wk_tap_marks *marks; /* for each of the region's input channels */
+    /* If the gradient is sparse: a bit for each pixel that is not zero, in words that hold 4x4 pixels of two
+     * tiles. The input's are [vector of channels][pair of tiles][tap][lane], and the gradient's have one tap.
+     */
+    bool is_sparse;
+    uint32_t *input_bits, *gradient_bits;
 } wk_round;
 
 /* Transformed tiles: [point][panel][slot][width], with gaps. */
@@ -103,9 +108,9 @@ typedef struct {
     /* Transforms a tile into its slot, and adds to the round's squares. */
     void (*tile)(const wk_round *round, int64_t slot, const wk_point_panels *left,
                  const wk_point_panels *right);
-    /* Sets the round's marks. Returns false if the gradient has a pixel of zeros in all its `channels`, or no
-     * fractions in one of the region's. */
-    bool (*guard)(const wk_round *round, int64_t channels);
+    /* Sets the round's marks and bits. Returns false if the gradient has a pixel of zeros in all its
+     * `channels`, or no fractions in one of the region's. */
+    bool (*guard)(wk_round *round, int64_t channels);
     /* Turns a block's sums for all points into sums for the nine taps, which it stores or adds. Those in
      * doubt are summed again directly; returns how many vectors that were. */
     int64_t (*taps)(const wk_round *round, const wk_weight_block *block, const float *points,

@@ -38,7 +38,7 @@ typedef struct {
     wk_point_panels left, right;
     int64_t right_start, sums_point_step;
     wk_scratch scratch;
-    size_t points_at, sums_at, taps_at, lines_at, squares_at, marks_at;
+    size_t points_at, sums_at, taps_at, lines_at, squares_at, marks_at, input_bits_at, gradient_bits_at;
     int64_t square_floats;
 } plan;
 
@@ -140,6 +140,9 @@ static void plan_scratch(plan *self) {
     self->square_floats = wk_round_up(inputs, WK_LINE_FLOATS);
     self->squares_at = wk_reserve(used, word * 2 * self->square_floats);
     self->marks_at = wk_reserve(used, inputs * (int64_t)sizeof(wk_tap_marks));
+    const int64_t pairs = wk_ceil_div(self->round_tiles, 2);
+    self->input_bits_at = wk_reserve(used, word * 9 * pairs * self->square_floats);
+    self->gradient_bits_at = wk_reserve(used, word * pairs * wk_round_up(outputs, WK_LINE_FLOATS));
     self->scratch.shared = wk_slices_bytes(grid);
 }
 
@@ -184,7 +187,7 @@ static wk_tile_pair tile_at(const job *run, const wk_weight_block *region, int64
     };
 }
 
-static void transform_round(job *run, const round_state *now, wk_tile_pair *tiles) {
+static void transform_round(job *run, round_state *now, wk_tile_pair *tiles) {
     memset(now->round.squares.all, 0, sizeof(float) * 2 * (size_t)run->plan.square_floats);
     for (int64_t slot = 0; slot < now->round.count; slot++) {
         tiles[slot] = tile_at(run, &now->round.region, now->first_tile + slot);
@@ -252,6 +255,15 @@ static void sum_block(job *run, const round_state *now, int64_t index) {
     if (!is_sliced) grid->kernels->write(grid->conv, &block, taps, !now->is_first, run->operands->result);
 }
 
+static wk_round new_round(const plan *self, char *scratch, const wk_tile_pair *tiles) {
+    float *squares = (float *)(scratch + self->squares_at);
+    return (wk_round){.tiles = tiles,
+                      .squares = {squares, squares + self->square_floats},
+                      .marks = (wk_tap_marks *)(scratch + self->marks_at),
+                      .input_bits = (uint32_t *)(scratch + self->input_bits_at),
+                      .gradient_bits = (uint32_t *)(scratch + self->gradient_bits_at)};
+}
+
 static void sum_region(void *context, int64_t task, int worker) {
     job *run = context;
     const plan *self = &run->plan;
@@ -264,10 +276,7 @@ static void sum_region(void *context, int64_t task, int worker) {
     round_state now = {wk_worker_scratch(run->workspace, worker), row / self->regions.out, .left = self->left,
                        .right = self->right};
     wk_tile_pair tiles[MOST_ROUND_TILES];
-    float *squares = (float *)(now.scratch + self->squares_at);
-    now.round = (wk_round){.tiles = tiles,
-                           .squares = {squares, squares + self->square_floats},
-                           .marks = (wk_tap_marks *)(now.scratch + self->marks_at)};
+    now.round = new_round(self, now.scratch, tiles);
     now.left.first = (float *)(now.scratch + self->points_at);
     now.right.first = now.left.first + self->right_start;
     now.round.region = wk_block_at(grid, first.out * wk_in_blocks(grid) + first.in);

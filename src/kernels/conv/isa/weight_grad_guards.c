@@ -92,14 +92,62 @@ static void mark_channels(const wk_round *round) {
     }
 }
 
-bool wk_guard_round(const wk_round *round, int64_t channels) {
+/* Whether the gradient has many zeros, as after a ReLU. The sample is the same for every region. */
+static bool is_sparse(const wk_round *round, int64_t channels) {
+    const int lanes = (int)wk_min(LANES, channels);
+    vec nonzeros = vec_zero();
+    for (const wk_tile_pair *tile = round->tiles; tile < round->tiles + round->count; tile++)
+        nonzeros +=
+            vec_keep(load_lanes(pixel_at(&tile->gradient, 0, 0) - round->region.out_channel, lanes) != 0,
+                     vec_splat(1));
+    return 4 * lane_total(nonzeros) < (float)(3 * round->count * lanes);
+}
+
+/* For each 4x4 window of a size x size tile, 16 bits that tell its nonzero pixels. */
+WK_INLINE void find_nonzeros(int size, const wk_image_tile *tile, int64_t channel, int lanes, uvec *windows) {
+    const int taps = size - 3;
+    uvec columns[3] = {0};
+    WK_UNROLL for (int y = 0; y < size; y++) {
+        uvec row = {0};
+        WK_UNROLL for (int x = 0; x < size; x++) {
+            if (is_present(tile, y, x))
+                row |= (uvec)(load_lanes(pixel_at(tile, y, x) + channel, lanes) != 0) & 1u << x;
+        }
+        WK_UNROLL for (int x = 0; x < taps; x++) columns[x] |= (row >> x & 15) << 4 * y;
+    }
+    WK_UNROLL for (int tap = 0; tap < taps * taps; tap++) windows[tap] =
+        columns[tap % taps] >> 4 * (tap / taps) & 0xffff;
+}
+
+static int64_t pair_count(const wk_round *round) { return wk_ceil_div(round->count, 2); }
+
+WK_INLINE void set_bits(int size, const wk_round *round, int64_t channels, uvec *bits) {
+    const int64_t taps = size == 6 ? 9 : 1;
+    for (int64_t slot = 0; slot < round->count; slot++) {
+        const wk_image_tile *tile = size == 6 ? &round->tiles[slot].input : &round->tiles[slot].gradient;
+        for (int64_t channel = 0; channel < channels; channel += LANES) {
+            uvec windows[9], *to = bits + (channel / LANES * pair_count(round) + slot / 2) * taps;
+            find_nonzeros(size, tile, channel, (int)wk_min(LANES, channels - channel), windows);
+            WK_UNROLL for (int tap = 0; tap < taps; tap++) to[tap] =
+                slot % 2 ? to[tap] | windows[tap] << 16 : windows[tap];
+        }
+    }
+}
+
+bool wk_guard_round(wk_round *round, int64_t channels) {
+    round->is_sparse = is_sparse(round, channels);
+    if (round->is_sparse) {
+        set_bits(6, round, round->region.in_count, (uvec *)round->input_bits);
+        set_bits(4, round, round->region.out_count, (uvec *)round->gradient_bits);
+    }
     mark_channels(round);
     for (int64_t output = 0; output < round->region.out_count; output += LANES)
         if (has_exact_channel(round, output)) return false;
     return !has_masked_pixel(round, channels);
 }
 
-vec wk_sum_tap(const wk_round *round, int64_t input, int64_t output, int tap) {
+/* A round's sum for one tap, as it is defined. */
+static vec sum_tap(const wk_round *round, int64_t input, int64_t output, int tap) {
     const int lanes = output_lanes(round, output), down = tap / 3, across = tap % 3;
     vec sums[4] = {0};
     for (const wk_tile_pair *tile = round->tiles; tile < round->tiles + round->count; tile++) {
@@ -112,4 +160,37 @@ vec wk_sum_tap(const wk_round *round, int64_t input, int64_t output, int tap) {
         }
     }
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+/* For each tap, the lanes that are known to have a zero factor in every term. */
+WK_INLINE void find_zero_sums(const wk_round *round, int64_t input, int64_t output, ivec zeros[9]) {
+    const int64_t pairs = pair_count(round);
+    const uint32_t *windows = round->input_bits + input / LANES * pairs * 9 * LANES + input % LANES;
+    const uvec *gradient = (const uvec *)round->gradient_bits + output / LANES * pairs;
+    uvec terms[9] = {0};
+    for (int64_t pair = 0; pair < pairs && round->is_sparse; pair++) {
+        WK_UNROLL for (int tap = 0; tap < 9; tap++) terms[tap] |=
+            gradient[pair] & windows[(pair * 9 + tap) * LANES];
+    }
+    WK_UNROLL for (int tap = 0; tap < 9; tap++) zeros[tap] =
+        round->is_sparse ? terms[tap] == 0 : (ivec){0} - (round->marks[input].empty >> tap & 1);
+}
+
+int wk_settle_taps(const wk_round *round, int64_t input, int64_t output, vec reach, vec taps[9]) {
+    const int uncovered = round->marks[input].uncovered;
+    ivec zeros[9], doubtful[9], any = {0};
+    find_zero_sums(round, input, output, zeros);
+    WK_UNROLL for (int tap = 0; tap < 9; tap++) {
+        const ivec stays = ~(zeros[tap] & (reach < INFINITY));
+        any |= doubtful[tap] = stays & (is_in_doubt(vec_abs(taps[tap]), reach) | -(uncovered >> tap & 1));
+        taps[tap] = vec_keep(stays, taps[tap]);
+    }
+    if (!vec_any(any)) return 0;
+    int doubts = 0;
+    for (int tap = 0; tap < 9; tap++) {
+        if (!vec_any(doubtful[tap])) continue;
+        taps[tap] = sum_tap(round, input, output, tap);
+        doubts++;
+    }
+    return doubts;
 }

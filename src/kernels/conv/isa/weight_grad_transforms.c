@@ -109,8 +109,8 @@ WK_INLINE vec reach_of(const vec magnitudes[6]) {
                       magnitudes[3] + magnitudes[4]);
 }
 
-/* Points are numbered column by column, as transform_vector stores them, and taps row by row. Returns how
- * large the taps could be if nothing cancelled, which is the scale of their rounding errors. */
+/* Points are numbered column by column, as transform_vector stores them, and taps row by row. Returns the
+ * taps' reach. */
 WK_INLINE vec gather_taps(const float *points, int64_t point_step, vec taps[9]) {
     vec half[6][3], reach[6];
     WK_UNROLL for (int x = 0; x < 6; x++) {
@@ -130,29 +130,16 @@ WK_INLINE vec gather_taps(const float *points, int64_t point_step, vec taps[9]) 
     return reach_of(reach);
 }
 
-/* Whether a lane is not finite, or within 4 epsilons of its reach: it may then be nothing but rounding error,
- * in place of a zero or with the wrong sign. */
-WK_INLINE bool is_in_doubt(vec magnitude, vec reach) {
-    return vec_any(~(add_scaled(magnitude, -0x1p-21, reach) >= 0));
-}
-
-/* For one input channel and a vector of output channels, both within the region. Returns how many taps it has
- * summed again. */
 WK_INLINE int settle_taps(const wk_round *round, int64_t input, int64_t output, vec reach, vec taps[9]) {
     const wk_tap_marks marks = round->marks[input];
-    vec least = vec_abs(taps[0]);
+    vec least = vec_abs(taps[0]), copies[9];
     WK_UNROLL for (int tap = 1; tap < 9; tap++) least = vec_lesser(vec_abs(taps[tap]), least);
-    if (__builtin_expect(!(marks.empty | marks.uncovered) && !is_in_doubt(least, reach), 1)) return 0;
-    const int zeros = vec_any(~(reach < INFINITY)) ? 0 : marks.empty;
-    int doubts = 0;
-    WK_UNROLL for (int tap = 0; tap < 9; tap++) {
-        if (zeros >> tap & 1) {
-            taps[tap] = vec_zero();
-        } else if (marks.uncovered >> tap & 1 || is_in_doubt(vec_abs(taps[tap]), reach)) {
-            taps[tap] = wk_sum_tap(round, input, output, tap);
-            doubts++;
-        }
-    }
+    if (__builtin_expect(!(marks.empty | marks.uncovered) && !vec_any(is_in_doubt(least, reach)), 1))
+        return 0;
+    /* The copies let the usual case stay in registers. */
+    WK_UNROLL for (int tap = 0; tap < 9; tap++) copies[tap] = taps[tap];
+    int doubts = wk_settle_taps(round, input, output, reach, copies);
+    WK_UNROLL for (int tap = 0; tap < 9; tap++) taps[tap] = copies[tap];
     return doubts;
 }
 
