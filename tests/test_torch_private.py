@@ -180,6 +180,27 @@ def test_copy_on_write_ends_at_a_write_and_moves_no_memory():
     assert not private.make_copy_on_write(x.share_memory_())
 
 
+def test_dynamo_tells_which_backend_it_traces_for():
+    def backend(module, _):
+        found.append(private.backend_traced_for())
+        return module
+
+    found = [private.backend_traced_for()]
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
+    assert found == [None, backend]
+
+
+def test_a_write_can_be_replaced_as_it_is_made_functional():
+    def replace(dispatch, op, args, kwargs):
+        return dispatch(
+            torch.ops.aten.cos_.default if op is torch.ops.aten.sin_.default else op, args, kwargs
+        )
+
+    with private.functionalization_wrapped(replace):
+        result = torch.compile(lambda x: x.neg().sin_(), backend="aot_eager")(torch.zeros(2))
+    assert result.tolist() == [1, 1]
+
+
 def test_dynamo_resizes_a_storage_by_an_op():
     found = []
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 from compile_checks import assert_same_layout, compiled, significant_strides
 from wick._compile import backend
@@ -166,6 +167,14 @@ def test_views_of_such_results(training):
         for results in (actual, expected):
             results[0].zero_(), results[1].zero_()
     assert_close(actual, expected)
+
+
+def test_a_write_to_a_tensor_subclass():
+    x = TwoTensor(*(LAYOUTS["transposed"]() for _ in range(2)))
+    function = WRITES["tril in place"]
+    actual, expected = compiled(function)(x), function(x)
+    assert_close((actual.a, actual.b), (expected.a, expected.b))
+    assert_same_layout((actual.a, actual.b), (expected.a, expected.b))
 
 
 def test_a_backend_that_calls_wicks():

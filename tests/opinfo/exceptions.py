@@ -47,13 +47,6 @@ KNOWN = (
         front_ends="device",
     ),
     Known(
-        "traced strides",
-        "PyTorch's fake kernel has other strides than its real one, and the graph relies on the fake's",
-        r"native_group_norm|nn\.functional\.group_norm|nn\.GroupNorm",
-        "strides",
-        front_ends="compile",
-    ),
-    Known(
         "mean of infinities",
         "With an infinite input, Wick's mean is infinite, and eager's running update makes it NaN",
         r"(var|std)_mean.*|native_(group|layer|batch)_norm|_native_batch_norm_legit|_batch_norm_with_update",

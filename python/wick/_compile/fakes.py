@@ -66,10 +66,12 @@ def _write_keeping_layout(
 ) -> Any:
     """AOTAutograd puts a functional op in place of a write, and the target takes on that result's strides."""
     is_write = _tracing.is_in_backend and op.namespace == "aten" and private.schema_of(op).is_mutable
-    target = kwargs.get("out", args[0] if args and is_in_place(op) else None) if is_write else None
+    target: Any = kwargs.get("out", args[0] if args and is_in_place(op) else None) if is_write else None
     functional = _functional_form(op) if isinstance(target, torch.Tensor) else None
     if functional and _may_be_relaid(target, functional, nodes.tensors_in([*args, *kwargs.values()])):
         result = dispatch(functional, args, {name: value for name, value in kwargs.items() if name != "out"})
+        if result is NotImplemented:  # a tensor subclass goes first
+            return result
         made, wanted = nodes.meta_of(result), nodes.meta_of(target)
         if made[:2] == wanted[:2] and not _lie_alike(made, wanted):
             return dispatch(aten.copy_.default, (target, result), {})
@@ -154,9 +156,8 @@ def _eager_results(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
 def _blank(leaf: Any) -> Any:
     if not isinstance(leaf, TensorMeta):
         return leaf
-    blank = torch.empty_strided(leaf.shape, leaf.strides, dtype=leaf.dtype)
-    blank.untyped_storage().fill_(0)
-    return blank
+    last = sum(max(size - 1, 0) * stride for size, stride in zip(leaf.shape, leaf.strides, strict=True))
+    return torch.zeros(last + 1, dtype=leaf.dtype).as_strided(leaf.shape, leaf.strides)
 
 
 def _restrided(fake: Any, eager: Any) -> Any:
