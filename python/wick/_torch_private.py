@@ -157,7 +157,7 @@ def keep_kernels_working_at_exit(libraries: Sequence[torch.library.Library]) -> 
         return lambda self: kept.append(self) if is_finalizing() and count_uses(self) > 1 else None
 
     count_storage = torch._C._storage_Use_Count
-    Patch.EXIT.set(torch.Tensor, "__del__", keeping_if(torch._C.TensorBase._use_count))
+    Patch.EXIT.set(torch.Tensor, "__del__", keeping_if(vars(torch._C.TensorBase)["_use_count"]))
     Patch.EXIT.set(torch.UntypedStorage, "__del__", keeping_if(lambda storage: count_storage(storage._cdata)))
 
 

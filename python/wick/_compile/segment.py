@@ -28,7 +28,9 @@ class _Lowerer:
         self._cuts: dict[Node, _native.Function] = {}
 
     def lower(self, call: int, operands: tuple[_function.Operand, ...]) -> object:
-        node = self.nodes[call]
+        return _native.call_uninterrupted(self._lower, self.nodes[call], operands)
+
+    def _lower(self, node: Node, operands: tuple[_function.Operand, ...]) -> object:
         with _stats.compiling(), private.plain_dispatch():
             try:
                 return builder.lower(node, self._settings, operands)

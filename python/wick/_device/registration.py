@@ -54,9 +54,13 @@ def register(name: str | None = None) -> torch.device:
     return _registered
 
 
-@private.plain_dispatch()
 def _register(name: str) -> None:
     global _registered
+    with private.plain_dispatch():
+        _registered = _install(name)
+
+
+def _install(name: str) -> torch.device:
     if taken := private.private_device_name():
         raise RuntimeError(f"PyTorch has room for one custom device in a process, and {taken!r} has taken it")
     training.keep_backward_on_the_calling_thread()
@@ -89,7 +93,7 @@ def _register(name: str) -> None:
     training.end_steps_with_a_barrier()
     failures.guard_checkpoints()
     atexit.register(private.keep_kernels_working_at_exit, _libraries)
-    _registered = device
+    return device
 
 
 def _after_a_barrier(change_setting: Callable[..., Any]) -> Callable[..., Any]:
