@@ -79,13 +79,13 @@ def test_the_switch_leaves_no_trace_of_other_windows(run):
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(3, 1), (32, 1), (16, 4), (8, 8)])
-@pytest.mark.parametrize(("stride", "padding", "extra"), [(1, 0, 0), (2, 1, 1)])
-def test_infinite_transposed_weights_meet_no_padding(on_device, channels, groups, stride, padding, extra):
+@pytest.mark.parametrize(("geometry", "dilation"), [((1, 0, 0), 1), ((2, 1, 1), 1), ((1, (2, 0), 1), 2)])
+def test_infinite_transposed_weights_meet_no_padding(on_device, channels, groups, geometry, dilation):
     x, weight = torch.randn(2, channels, 12, 12), torch.randn(channels, channels // groups, 3, 3)
     weight[1, 0, 0, 0], weight[2, -1, 2, 1] = torch.inf, torch.nan
 
     def transposed(x, weight):
-        return F.conv_transpose2d(x, weight, None, stride, padding, extra, groups)
+        return F.conv_transpose2d(x, weight, None, *geometry, groups, dilation)
 
     assert_close(
         on_device(transposed, x, weight), transposed(x, weight), rtol=1e-4, atol=1e-4, equal_nan=True

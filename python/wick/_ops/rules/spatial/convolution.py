@@ -55,6 +55,21 @@ def _extended(x: Value, size: Shape) -> Value:
     return x if shape == x.shape else ir.update(ir.zeros(x.dtype, shape), x, row_major(shape))
 
 
+def _transposed(x: Value, weight: Value, size: Shape, geometry: Geometry) -> Value:
+    if geometry.result_size(size, weight.shape[2:]) == x.shape[2:]:
+        return input_gradient(x, weight, size, geometry)
+    # Zeros added to x would make NaNs of an infinite weight, so the uncropped result is extended instead.
+    axes = zip(x.shape[2:], weight.shape[2:], geometry.stride, geometry.dilation, strict=True)
+    reach = tuple(
+        (length - 1) * stride + (taps - 1) * dilation + 1 for length, taps, stride, dilation in axes
+    )
+    y = input_gradient(x, weight, reach, geometry._replace(padding=(0,) * len(size)))
+    for dim, (start, length) in enumerate(zip(geometry.padding, size, strict=True), 2):
+        room = ir.replaced(y.shape, dim, max(y.shape[dim], start + length))
+        y = ir.narrow(_extended(y, room[2:]), dim, start, length)
+    return y
+
+
 def _check_operands(x: Value, weight: Value) -> None:
     need(x.dtype == weight.dtype and (x.is_float or x.dtype == torch.int64), "floats or int64")
     need(x.rank == weight.rank and weight.count and 0 not in x.shape[1:], "one rank, and elements")
@@ -127,8 +142,7 @@ def convolution(
     if not x.count:
         y = ir.zeros(image.dtype, shape)
     elif transposed:
-        image = _extended(image, geometry.result_size(shape[2:], kernel.shape[2:]))
-        y = input_gradient(image, kernel, shape[2:], geometry)
+        y = _transposed(image, kernel, shape[2:], geometry)
     else:
         y = convolve(image, kernel, geometry)
     if bias is not None:
