@@ -61,6 +61,8 @@ def digest(tensors: Iterable[Tensor], text: str = "") -> str:
     for tensor in tensors:
         state.update(f"{tensor.dtype}{tensor.shape}".encode())
         dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().flatten())
+        if dense.is_floating_point():
+            dense.masked_fill_(dense.isnan(), torch.nan)  # A NaN's sign and payload are unspecified.
         state.update(dense.view(torch.uint8).numpy().data)
     return state.hexdigest()[:16]
 
