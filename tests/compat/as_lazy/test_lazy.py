@@ -139,7 +139,7 @@ def test_a_graph_is_found_by_its_hash_and_run_on_other_inputs():
     assert computation.run_cached_graph(key, inputs)[0].tolist() == [1, 0, -1]
     with pytest.raises(RuntimeError, match="takes .* inputs, but got 0"):
         computation.run_cached_graph(key, [])
-    with pytest.raises(ValueError, match=r"expected f32\[3\], but got f32\[4\]"):
+    with pytest.raises(ValueError, match=r"got f32\[4\] for f32\[3\]"):
         computation.run_cached_graph(key, [torch.ones(4) for _ in inputs])
     with pytest.raises(RuntimeError, match="no graph with the hash"):
         computation.run_cached_graph("other", inputs)
