@@ -1,4 +1,5 @@
-/* Wick's C API: build a graph, compile it, run it. examples/c_api.c shows all three.
+/* Wick's C API: open a saved model and run it; or build a graph, compile it and run it, as examples/c_api.c
+ * does.
  *
  * Nothing here aborts. A builder call that fails returns WK_NO_VALUE and stores its error in the graph;
  * later calls pass that on and wk_compile reports it, so one check is enough. */
@@ -19,6 +20,7 @@ typedef enum {
     WK_BAD_VALUE, /* found while running: an index out of range, for one */
     WK_NO_MEMORY,
     WK_INTERNAL,
+    WK_BAD_FILE, /* a model that cannot be opened, or is truncated, corrupted or too new */
 } wk_status;
 
 typedef struct {
@@ -27,6 +29,69 @@ typedef struct {
 } wk_error;
 
 typedef enum { WK_BOOL, WK_U8, WK_I8, WK_I16, WK_I32, WK_I64, WK_F16, WK_BF16, WK_F32, WK_F64 } wk_dtype;
+
+/* Saved models, which `wick.export` writes. A `wk_error *` may be NULL. */
+
+#define WK_MAX_RANK 8
+
+/* A dense row-major array. A bool is one byte, 0 or 1. */
+typedef struct {
+    wk_dtype dtype;
+    int rank;
+    int64_t sizes[WK_MAX_RANK];
+    void *data;
+} wk_array;
+
+/* A size that is fixed has `least` equal to `most`, and an empty name. Any other has a name such as "batch",
+ * or a formula of such names. */
+typedef struct {
+    const char *name;
+    int64_t least, most;
+} wk_size_info;
+
+typedef struct {
+    const char *name;
+    wk_dtype dtype;
+    int rank;
+    wk_size_info sizes[WK_MAX_RANK];
+} wk_array_info;
+
+typedef struct {
+    const char *name;
+    int input_count, output_count;
+    const wk_array_info *inputs, *outputs;
+} wk_function_info;
+
+typedef struct wk_model wk_model;
+typedef struct wk_state wk_state;
+
+/* Maps the file and checks all of it. Each run uses `threads` threads, or every core if 0. While the model is
+ * open, its file may be replaced or deleted, but not written to. */
+wk_status wk_model_open(const char *path, int threads, wk_model **model, wk_error *error);
+/* No run may be under way, and no state of the model's may be used afterwards, other than to free it. */
+void wk_model_close(wk_model *model);
+
+int wk_model_function_count(const wk_model *model);
+/* NULL if there is no function of that number. It lasts as long as the model. */
+const wk_function_info *wk_model_function(const wk_model *model, int function);
+/* The number of the function of that name, or -1. */
+int wk_model_find(const wk_model *model, const char *name);
+
+/* The arrays that the model's functions update, such as a cache, with the values that they had at export. */
+wk_status wk_state_new(const wk_model *model, wk_state **state, wk_error *error);
+void wk_state_free(wk_state *state);
+/* The name of one of the state's arrays, or NULL past the last. Its data may be read and written between
+ * runs. */
+const char *wk_state_array(wk_state *state, int index, wk_array *array);
+
+/* Fills `outputs` with new arrays, each for wk_array_free. `state` may be NULL for a function that uses none.
+ * A run that fails leaves it as it was. Several threads may run one model at once, each with its own state.
+ */
+wk_status wk_model_run(const wk_model *model, wk_state *state, int function, const wk_array *inputs,
+                       wk_array *outputs, wk_error *error);
+void wk_array_free(wk_array *array);
+
+/* Graphs */
 
 typedef struct wk_graph wk_graph;
 typedef struct wk_program wk_program;

@@ -1,22 +1,43 @@
-"""Wick: a lazy-tensor device and `torch.compile` backend for CPU PyTorch.
+"""Wick: a lazy-tensor device and `torch.compile` backend for CPU PyTorch, and a runtime for saved models.
 
-Importing it changes nothing in PyTorch. `torch.compile(backend="wick")` needs no import at all.
+Importing it changes nothing in PyTorch, and does not import it. `torch.compile(backend="wick")` needs no
+import at all.
 """
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from wick import metrics
-from wick._debug import environment  # noqa: F401  (gives the front ends their tools)
-from wick._debug.explanation import explain
-from wick._debug.profiler import profile
-from wick._device import device, set_precision, sync
 
-__all__ = ["device", "explain", "metrics", "profile", "set_precision", "sync"]
+if TYPE_CHECKING:
+    from wick._debug.explanation import explain
+    from wick._debug.profiler import profile
+    from wick._device import device, set_precision, sync
+    from wick._export import export
+    from wick._model import Model, load
+
+__all__ = ["Model", "device", "explain", "export", "load", "metrics", "profile", "set_precision", "sync"]
+
+# Each module is imported when one of its names is first asked for, so that `load` works without PyTorch.
+_HOMES = {
+    "Model": "_model",
+    "device": "_device",
+    "explain": "_debug.explanation",
+    "export": "_export",
+    "load": "_model",
+    "profile": "_debug.profiler",
+    "set_precision": "_device",
+    "sync": "_device",
+}
 
 
-def __getattr__(name: str) -> ModuleType:
-    """`wick.spmd` defines ops in PyTorch, so it is imported only when it is asked for."""
+def __getattr__(name: str) -> Any:
     if name == "spmd":
         return importlib.import_module("wick.spmd")
-    raise AttributeError(f"module 'wick' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'wick' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module(f"wick.{_HOMES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -34,6 +34,7 @@ class CallGraph(SymbolicGraph):
     def __init__(self) -> None:
         super().__init__()
         self._extras: list[object] = []
+        self.native: object = None  # once it is finished
 
     def _input(self, meta: TensorMeta) -> int:
         return self.example.add(_INPUT, [], [_ops.TORCH_DTYPES.index(meta.dtype), *meta.shape, *meta.strides])
@@ -74,7 +75,7 @@ class CallGraph(SymbolicGraph):
         self, limits: Iterable[tuple[int, tuple[Any, Any] | None]] = (), random_count: int = 0
     ) -> object:
         """`limits` has bounds for some operands that are inputs, or None for one that is fixed."""
-        last = [
+        last: list[Any] = [
             ("fix", index)
             if bounds is None
             else ("bound", index, *(self.register(real(each)) for each in bounds))
@@ -82,7 +83,8 @@ class CallGraph(SymbolicGraph):
         ]
         for instruction in (*last, ("randomize", self.register(random_count))):
             self.emit(*instruction)
-        return _native.symbolic_graph(self.example, array("q", self.tape).tobytes(), *self._extras)
+        self.native = _native.symbolic_graph(self.example, array("q", self.tape).tobytes(), *self._extras)
+        return self.native
 
 
 class Parameter(NamedTuple):
@@ -127,12 +129,12 @@ class Description:
 
     def __init__(self, input_count: int) -> None:
         self.slot_count = self._input_count = input_count
-        self._objects: list[object] = []
+        self.objects: list[object] = []
         self._steps: list[list[int]] = []
 
     def _object(self, value: object) -> int:
-        self._objects.append(value)
-        return len(self._objects) - 1
+        self.objects.append(value)
+        return len(self.objects) - 1
 
     def _optional(self, value: object) -> int:
         return -1 if value is None else self._object(value)
@@ -163,11 +165,13 @@ class Description:
         words += len(segment.writes), *(word for write in segment.writes for word in write)
         return self._step(reads, len(segment.results), words)
 
+    def words(self, outputs: Sequence[int]) -> list[int]:
+        steps = (word for step in self._steps for word in step)
+        return [self._input_count, len(self._steps), *steps, len(outputs), *outputs]
+
     def finish(self, outputs: Sequence[int]) -> _native.Function:
         _start_host()
-        steps = (word for step in self._steps for word in step)
-        words = array("q", [self._input_count, len(self._steps), *steps, len(outputs), *outputs])
-        return _native.Function(words.tobytes(), self._objects)
+        return _native.Function(array("q", self.words(outputs)).tobytes(), self.objects)
 
 
 def of_segment(segment: Segment) -> _native.Function:

@@ -125,6 +125,8 @@ class Graph:
     def output(self, value: int, /) -> None: ...
     def inline(self, fragment: Graph, inputs: Sequence[int], /) -> tuple[int, ...]: ...
     def bytes(self) -> int: ...
+    def nodes(self) -> list[tuple[str, tuple[int, ...], tuple[int, ...]]]:
+        """Each node's op, operands and attributes."""
     def text(self) -> str: ...
 
 def counters() -> dict[str, int]: ...
@@ -157,6 +159,7 @@ def start_host(
     """An allocator for each dtype takes sizes and strides. `with_memory` replaces a tensor without any."""
 
 def symbolic_graph(example: Graph, tape: bytes, /, *extras: object) -> object: ...
+def any_serves(graphs: list[object], operands: tuple[Any, ...], result_count: int, /) -> bool: ...
 
 class Function:
     """A `wk_function` with Python as its host. wick._function writes the description."""
@@ -167,6 +170,7 @@ class Function:
         """Empties the list, so that each input can die after its last use."""
 
 def fault_tag(kind: str, message: str, is_real: bool, /) -> int: ...
+def fault_text(tag: int, /) -> tuple[str, str, int]: ...
 def describe_fault(tag: int, word: int, /) -> tuple[str, str]:
     """The error's kind and message."""
 
@@ -184,6 +188,23 @@ class PackCache:
 
     def __init__(self, tensor: torch.Tensor, watch: tuple[list[object], Any, Any], /) -> None: ...
     def serves(self, tensor: torch.Tensor, /) -> bool: ...
+
+# Saved models (model.c). A port is a name, a dtype, and each size's name and range.
+
+FORMAT_VERSION: int
+
+def checksum(file: Any, place: int, /) -> int: ...
+
+class Model:
+    def __init__(self, path: bytes, threads: int, /) -> None: ...
+    def describe(self) -> tuple[int, int, int, list[tuple[str, str, list[Any], list[Any]]]]:
+        """The format's version, the threads, the weights' bytes, and each function's name, structure and
+        ports."""
+    def new_state(self) -> object: ...
+    def read_state(self, state: object, /) -> list[tuple[str, int, tuple[int, ...], memoryview]]:
+        """The memory is the state's own, and lasts as long as that."""
+    def run(self, function: int, state: object, inputs: list[Any], /) -> list[tuple[tuple[int, ...], Any]]:
+        """The inputs are buffers of the ports' dtypes. Gives each result's shape and memory."""
 
 # Sharding (spmd.c, spmd_peers.c). A sharding is a number of src/spmd's, and a tensor is the device's.
 

@@ -4,6 +4,7 @@ Names from Dynamo and AOTAutograd are imported inside functions: loading those t
 program that uses only the device should not pay.
 """
 
+import collections
 import ctypes
 import functools
 import operator
@@ -15,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -536,7 +537,7 @@ def aot_autograd(
     # call with fake tensors, and count them. Both serve its own wrapper of AOTAutograd, which Wick skips.
     if context := torch._guards.TracingContext.try_get():
         context.fakify_first_call, context.ddp_optimizer_ctx = False, None
-    overlapping = (
+    overlapping: Callable[..., set[int]] = (
         (lambda *_: set()) if inputs_are_apart else vars(runtime_wrappers)["compute_overlapping_inputs"]
     )
     with (
@@ -731,3 +732,134 @@ def resized_sizes(x: torch.Tensor, scales: Sequence[float]) -> list[int]:
 
     sizes: list[int] = upsample_compute_output_size(x.size(), None, scales)
     return sizes
+
+
+# torch.export
+
+
+def fake_mode_of(graph: Graph) -> AbstractContextManager[Any]:
+    from torch._guards import detect_fake_mode
+    from torch._subclasses import FakeTensorMode
+
+    return detect_fake_mode([node.meta.get("val") for node in graph.nodes]) or FakeTensorMode()
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any]:
+    """What takes the op apart while a graph is traced."""
+    return op.py_kernels.get(torch._C.DispatchKey.CompositeImplicitAutograd, partial(call_composite, op))
+
+
+def branches_of(spec: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
+    """What kind of container a part of a pytree is, and its branches with their keys; None for a leaf."""
+    if spec.is_leaf():
+        return None
+    branches, context = spec.children(), spec.context
+    if spec.type in (dict, collections.OrderedDict):
+        return "dict", [*zip(context, branches, strict=True)]
+    if hasattr(context, "_fields"):
+        return "fields", [*zip(context._fields, branches, strict=True)]
+    # A dataclass lists its fields with values, and those without.
+    keys = context[0] if isinstance(context, list) and context and isinstance(context[0], list) else context
+    if isinstance(keys, list) and len(keys) == len(branches) and all(isinstance(key, str) for key in keys):
+        return "record", [*zip(keys, branches, strict=True)]
+    return "list" if spec.type is list else "tuple", [*enumerate(branches)]
+
+
+def arguments_of(program: Any) -> list[tuple[str, Any]]:
+    """Each argument's name and pytree, in the order of the graph's inputs."""
+    positional, named = program.call_spec.in_spec.children()
+    names = program.module_call_graph[0].signature.forward_arg_names or []
+    numbered = [names[i] if i < len(names) else f"arg{i}" for i in range(positional.num_children)]
+    return [*zip([*numbered, *named.context], [*positional.children(), *named.children()], strict=True)]
+
+
+def dimensions_of(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Any]:
+    """The part of `dynamic_shapes` for each leaf of the arguments; none if it has another form than those."""
+    import inspect
+
+    if not isinstance(dynamic_shapes, dict | list | tuple):
+        return []
+    try:
+        if isinstance(dynamic_shapes, dict):
+            names = [*inspect.signature(model.forward).bind_partial(*args).arguments, *kwargs]
+            dynamic_shapes = [dynamic_shapes[name] for name in names]
+        spec = torch.utils._pytree.tree_structure([*args, *kwargs.values()])
+        return [*spec.flatten_up_to([*dynamic_shapes])]
+    except (KeyError, TypeError, ValueError):
+        return []
+
+
+def export_guards(program: Any, functions: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    """What the trace assumed about the inputs' sizes beyond their ranges and formulas: texts, each with its
+    test of the inputs. `functions` take the place of `torch.sym_max` and its like."""
+    from unittest.mock import patch
+
+    from torch.export import _unlift
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    if not program._guards_code:
+        return {}
+    # Only `module` knows how the guards' names for the inputs map to those, and it puts them last.
+    with patch.object(
+        _unlift, "_convert_guards_code_to_fn", wraps=_unlift._convert_guards_code_to_fn
+    ) as convert:
+        program.module()
+    if not convert.called:
+        raise ValueError("wick: the program has guards, which cannot be kept without its example inputs")
+    texts, paths = convert.call_args.args
+    scope, guards = {**SYMPY_INTERP, "torch": SimpleNamespace(**functions)}, {}
+    for text in texts[-len(program._guards_code) :]:
+        shown = re.sub(r"L\['(\w+)'\]", r"\1", text).replace(".size()", ".shape").replace("torch.sym_", "")
+        for index, path in enumerate(paths):
+            text = text.replace(f"L{torch.utils._pytree.keystr(path)}", f"args[{index}]")
+        guards[shown] = eval(f"lambda *args: {text}", scope)  # as `module` has just done
+    return guards
+
+
+def bounds_of(number: Any) -> tuple[float, float]:
+    bounds = number.node.shape_env.bound_sympy(number.node.expr)
+    low, high = (int(end) if end.is_Integer else float(end) for end in (bounds.lower, bounds.upper))
+    return low, high
+
+
+def free_symbols(numbers: Iterable[Any]) -> dict[Any, Any]:
+    """The variables on which these numbers depend, each with the symbolic number that is only that."""
+    found = {}
+    for number in numbers:
+        if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+            environment: Any = number.node.shape_env
+            for symbol in sorted(number.node.expr.free_symbols, key=str):
+                hint = environment.backed_var_to_val.get(symbol)
+                make = environment.create_symintnode if symbol.is_integer else environment.create_symfloatnode
+                found[symbol] = make(
+                    symbol, hint=None if hint is None else (int if symbol.is_integer else float)(hint)
+                )
+    return found
+
+
+def evaluated(number: Any, values: Mapping[Any, Any]) -> Any:
+    """The number where its variables have those values; None if it has none there."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    formula = number.node.expr
+    return _evaluated(
+        formula, number.node.pytype, *((each, values.get(each)) for each in formula.free_symbols)
+    )
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _evaluated(formula: Any, kind: type, *values: tuple[Any, Any]) -> Any:
+    import sympy
+
+    try:
+        return kind(formula.xreplace({symbol: sympy.sympify(value, strict=True) for symbol, value in values}))
+    except (TypeError, ValueError, ArithmeticError, AssertionError):
+        return None
+
+
+def spelled(formula: Any, names: Mapping[Any, str]) -> str:
+    import sympy
+
+    return re.sub(
+        r"\w+", lambda word: {str(k): v for k, v in names.items()}.get(word[0], word[0]), sympy.sstr(formula)
+    )

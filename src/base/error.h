@@ -5,7 +5,7 @@
 #include "wick.h"
 
 /* A run gave way to an interrupt, and changed no input. The C API never returns this. */
-#define WK_INTERRUPTED ((wk_status)(WK_INTERNAL + 1))
+#define WK_INTERRUPTED ((wk_status)(WK_BAD_FILE + 1))
 
 /* Fills `error`, which may be NULL, and returns `status`. */
 wk_status wk_fail(wk_error *error, wk_status status, const char *format, ...)

@@ -2,7 +2,9 @@
 #include "base/os.h"
 #include "base/numbers.h"
 #include <dlfcn.h>
+#include <errno.h>
 #include <execinfo.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -13,6 +15,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -50,6 +53,28 @@ void wk_os_prefer_huge_pages(void *block, size_t bytes) {
 }
 
 void wk_os_unmap(void *pages, size_t bytes) { munmap(pages, bytes); }
+
+int wk_os_map_file(const char *path, const void **pages, size_t *bytes) {
+    /* Opening a pipe would wait for its writer. */
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0) return errno;
+    struct stat facts;
+    int code = fstat(file, &facts) != 0 ? errno
+               : S_ISDIR(facts.st_mode) ? EISDIR
+               : S_ISREG(facts.st_mode) ? 0
+                                        : ENODEV;
+    *bytes = code ? 0 : (size_t)facts.st_size;
+    *pages = *bytes ? mmap(NULL, *bytes, PROT_READ, MAP_PRIVATE, file, 0) : NULL;
+    if (*pages == MAP_FAILED) code = errno;
+    close(file);
+    return code;
+}
+
+void wk_os_drop_file_pages(const void *start, size_t bytes) {
+    size_t page = wk_os_page_size(), skipped = -(uintptr_t)start % page;
+    if (bytes >= skipped + page)
+        madvise((char *)start + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
+}
 
 void *wk_os_map_code(const void *code, size_t bytes) {
     char *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -16,6 +16,10 @@ void *wk_os_map(size_t bytes);
 /* Asks for huge pages under memory that is about to be filled: one fault then does the work of hundreds. */
 void wk_os_prefer_huge_pages(void *block, size_t bytes);
 void wk_os_unmap(void *pages, size_t bytes);
+/* Maps a whole file for reading; an empty one gives NULL. Returns 0, or the reason as an errno. */
+int wk_os_map_file(const char *path, const void **pages, size_t *bytes);
+/* The pages inside this part of a mapped file leave the process's memory, until they are read again. */
+void wk_os_drop_file_pages(const void *start, size_t bytes);
 
 /* An executable copy of machine code, in pages that are never writable and executable at once; or NULL. */
 void *wk_os_map_code(const void *code, size_t bytes);

@@ -2,10 +2,9 @@
 #ifndef WK_BASE_SHAPE_H
 #define WK_BASE_SHAPE_H
 
+#include "wick.h"
 #include <stdbool.h>
 #include <stdint.h>
-
-#define WK_MAX_RANK 8
 
 typedef struct {
     int rank;

@@ -96,7 +96,9 @@ static void read_segment(reader *self, wk_function_step *step) {
     segment->writes.count = read_count(self);
     segment->writes.items = self->words + self->next;
     for (int i = 0; i < segment->writes.count; i++) {
-        segment->parameters[read_int(self, 0, segment->parameter_count)].is_written = true;
+        wk_parameter *written = &segment->parameters[read_int(self, 0, segment->parameter_count)];
+        if (written->flags & WK_IS_FROZEN) refuse(self);
+        written->is_written = true;
         (void)read_int(self, 0, segment->term_count);
     }
 }

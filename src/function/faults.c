@@ -52,12 +52,16 @@ static int print_real(char *text, size_t room, int64_t word) {
                     strpbrk(digits, ".en") ? "" : ".0");
 }
 
-const char *wk_fault_describe(int64_t tag, int64_t word, wk_error *error) {
+const wk_fault_text *wk_fault_text_of(int64_t tag) {
     static const wk_fault_text unknown = {"RuntimeError", "a compiled program met the invalid value {}",
                                           false};
     const entry *found = latest;
     while (found && found->number != tag % WK_FAULT_TEXTS) found = found->earlier;
-    const wk_fault_text *text = found ? &found->text : &unknown;
+    return found ? &found->text : &unknown;
+}
+
+const char *wk_fault_describe(int64_t tag, int64_t word, wk_error *error) {
+    const wk_fault_text *text = wk_fault_text_of(tag);
     *error = (wk_error){.status = WK_BAD_VALUE};
     size_t length = 0;
     for (const char *next = text->message; *next && length + 1 < sizeof error->message;) {

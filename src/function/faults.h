@@ -18,6 +18,8 @@ typedef struct {
 /* The number of an equal text, or of a copy of this one; -1 when out of memory or of numbers. */
 int64_t wk_fault_number(const wk_fault_text *text);
 
+const wk_fault_text *wk_fault_text_of(int64_t tag);
+
 /* Writes the message for a check that failed on the element `word`, and gives its kind. */
 const char *wk_fault_describe(int64_t tag, int64_t word, wk_error *error);
 

@@ -10,7 +10,7 @@
 #include "runtime/program.h"
 
 /* The host has failed, and keeps the reason itself. The C API never returns this. */
-#define WK_HOST_FAILED ((wk_status)(WK_INTERNAL + 2))
+#define WK_HOST_FAILED ((wk_status)(WK_BAD_FILE + 2))
 
 /* What a function sees of one of the host's objects. */
 typedef struct {
@@ -35,9 +35,10 @@ typedef struct {
     void *(*new_tensor)(const wk_port *port, const int64_t *strides, void **data);
     /* A `result_count` of -1 asks for the callee's answer as one object, whatever it is. */
     bool (*call)(void *callee, void *const *arguments, int count, void **results, int result_count);
-    /* Gives a symbolic graph of the segment's call that serves these operands; or else a callee, which is to
-     * take the whole segment's place for its present arguments. */
-    bool (*lower)(void *lowerer, int call, const wk_graph *graph, const wk_terms *terms,
+    /* Gives a symbolic graph for the segment's call; or else a callee, which is to take the whole segment's
+     * place for its present arguments. It is asked again, with the next `attempt`, if the graph does not
+     * serve. */
+    bool (*lower)(void *lowerer, int call, int attempt, const wk_graph *graph, const wk_terms *terms,
                   wk_symbolic_graph **symbolic, void **callee);
     /* For a segment that the host runs itself. Takes the assembly's graph, and gives a callee that makes the
      * segment's tensors. */

@@ -90,20 +90,20 @@ static wk_status add_call(builder *self, int index, wk_term *results) {
     const wk_terms terms = {self->operands, results, call->operands.count, call->result_count};
     self->assembly.graph->source = call->source;
     wk_status status = apply_known(self, &segment->lowerings[call->kind], &terms);
-    if (status == WK_BAD_SHAPE) {
+    for (int attempt = 0; status == WK_BAD_SHAPE; attempt++) {
         wk_symbolic_graph *symbolic = NULL;
         int64_t before = wk_os_nanoseconds();
-        if (!segment->host->lower(segment->lowerer, index, self->assembly.graph, &terms, &symbolic,
+        if (!segment->host->lower(segment->lowerer, index, attempt, self->assembly.graph, &terms, &symbolic,
                                   &self->variant->callee))
             return WK_HOST_FAILED;
         self->start += wk_os_nanoseconds() - before;
         if (!symbolic) return WK_OK;
         status = wk_symbolic_apply(symbolic, &self->assembly, &terms);
-        keep(&segment->lowerings[call->kind], symbolic);
+        if (status == WK_OK)
+            keep(&segment->lowerings[call->kind], symbolic);
+        else
+            wk_symbolic_release(symbolic);
     }
-    if (status == WK_BAD_SHAPE)
-        return wk_fail(self->error, WK_INTERNAL, "call %d was lowered for other operands than its own",
-                       index);
     return status == WK_OK ? WK_OK : no_memory(self);
 }
 

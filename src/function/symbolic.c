@@ -229,9 +229,10 @@ static bool run(machine *self, const wk_instruction *next, wk_number *result) {
         return fabs(a.real) < 0x1p63;
     case WK_TAPE_guard: return a.integer == b.integer;
     case WK_TAPE_set:
+    case WK_TAPE_increase:
         if (!add_nodes_before(self, next->a) || self->next != next->a) return false;
-        self->attributes[next->b] = self->registers[next->c].integer;
-        return true;
+        return compute_integer(WK_TAPE_add, next->op == WK_TAPE_set ? 0 : self->attributes[next->b],
+                               self->registers[next->c].integer, &self->attributes[next->b]);
     case WK_TAPE_result:
         if (!added(self, next->a)) return false;
         *self->next_result++ = (wk_term){.id = self->renamed[next->a]};

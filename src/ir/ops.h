@@ -33,6 +33,12 @@ extern const wk_op_info wk_ops[WK_OP_COUNT];
 
 static inline int wk_result_count(wk_op op) { return 1 + (int)(wk_ops[op].flags / WK_ANOTHER_RESULT); }
 
+/* Whether a model file may hold the op. Such an op keeps its name, operands, attributes and meaning for good.
+ */
+static inline int wk_op_is_stored(wk_op op) {
+    return op != WK_OP_pack && op != WK_OP_shard && op != WK_OP_copy;
+}
+
 /* WK_OP_COUNT if there is none of that name. */
 wk_op wk_op_named(const char *name);
 

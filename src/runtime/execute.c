@@ -67,7 +67,7 @@ static void find_or_pack(const stepper *self, const wk_step *step) {
     if (kept ? kept->is_filled : !pack->has_room) return;
     do_work(self, step);
     if (!kept) return;
-    kept->is_filled = true;
+    wk_store_filled(kept, &pack->derivation, run->inputs);
     wk_count(WK_COUNTER_weight_packs, 1);
 }
 

@@ -130,10 +130,18 @@ static void evict(uint64_t run) {
     }
 }
 
+void wk_store_filled(wk_kept *kept, const wk_derivation *value, const wk_argument *inputs) {
+    kept->is_filled = true;
+    for (int i = 0; i < value->input_count; i++) {
+        const wk_handle *handle = inputs[value->inputs[i]].handle;
+        if (handle) wk_os_drop_file_pages(handle->mapping, handle->mapped_bytes);
+    }
+}
+
 void wk_store_publish(wk_kept *kept, const wk_derivation *value, const wk_argument *inputs, uint64_t run) {
     uint64_t key;
     wk_handle *first = inputs[*value->inputs].handle;
-    kept->is_filled = true;
+    wk_store_filled(kept, value, inputs);
     wk_os_lock(WK_LOCK_STORE);
     if (key_of(value, inputs, &key) && !find(first, key, &(int){0})) {
         kept->references++;

@@ -13,6 +13,9 @@
 typedef struct {
     struct wk_link *links; /* to the values that depend on it */
     uint64_t first_run;    /* that gave it one */
+    /* Where the array is part of a mapped file. Once a value is derived from it, it is seldom read again. */
+    const void *mapping;
+    size_t mapped_bytes;
 } wk_handle;
 
 /* For when the array changes or dies: frees all that depends on it. No run may be using the handle. */
@@ -52,6 +55,8 @@ typedef struct wk_kept {
  * the caller's alone, who may fill and then publish it. */
 wk_kept *wk_store_take(const wk_derivation *value, const wk_argument *inputs, uint64_t run);
 void wk_store_publish(wk_kept *kept, const wk_derivation *value, const wk_argument *inputs, uint64_t run);
+/* Says that the value is filled, so that its inputs need not stay in memory if they are mapped. */
+void wk_store_filled(wk_kept *kept, const wk_derivation *value, const wk_argument *inputs);
 /* Entries may be NULL. */
 void wk_store_release(wk_kept *const *kept, int count);
 

@@ -64,9 +64,9 @@ static bool call(void *callee, void *const *arguments, int count, void **results
 }
 
 /* Reverses a vector, and gives twice its size too. Short and long vectors are lowered apart. */
-static bool lower(void *lowerer, int index, const wk_graph *graph, const wk_terms *terms,
+static bool lower(void *lowerer, int index, int attempt, const wk_graph *graph, const wk_terms *terms,
                   wk_symbolic_graph **symbolic, void **callee) {
-    CHECK(lowerer && index == 0 && !*callee, "another call than the description's");
+    CHECK(lowerer && index == 0 && attempt == 0 && !*callee, "another call than the description's");
     bool is_short = graph->nodes[terms->operands[0]->id].shape.sizes[0] < 10;
     const wk_instruction tape[] = {
         {WK_TAPE_tensor, 0, 0, 0},

@@ -28,7 +28,7 @@ _MEASURES: dict[Any, Callable[..., Any]] = {
     aten.sym_numel.default: lambda x: math.prod(x.shape),
 }
 # Any other function of numbers gets them pinned.
-_ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
+ON_SYMBOLS: dict[Any, Any] = {
     **{
         function: function
         for function in (*filter(callable, vars(operator).values()), math.floor, math.ceil, math.trunc)
@@ -73,6 +73,11 @@ class Number:
 class Settings(NamedTuple):
     on_cpu: bool
     fused_random: bool
+    is_standalone: bool
+
+
+def is_assertion(node: Node) -> bool:
+    return node.target is aten._assert_scalar.default
 
 
 def is_arithmetic(node: Node) -> bool:
@@ -109,7 +114,7 @@ def _read_results(node: Node) -> list[Any]:
 
 def lower(
     node: Node, settings: Settings, operands: Sequence[_function.Operand], with_symbols: bool = True
-) -> object:
+) -> _function.CallGraph:
     """The result of a write is its target's new value."""
     if with_symbols and not all(
         nodes.is_tensor(x) and nodes.is_static(nodes.example(x)) for x in operands_of(node)
@@ -134,12 +139,12 @@ class _Builder:
         self.random_count = 0
         self._with_symbols = with_symbols
         self._symbols: dict[Hashable, Any] = {}  # by the trace's formulas
-        self._on_cpu = settings.on_cpu
+        self._on_cpu, self._is_standalone = settings.on_cpu, settings.is_standalone
         self._draws_ahead = settings.on_cpu and not settings.fused_random
 
-    def build(self, node: Node, operands: Sequence[_function.Operand]) -> object:
+    def build(self, node: Node, operands: Sequence[_function.Operand]) -> _function.CallGraph:
         for index, (source, operand) in enumerate(zip(operands_of(node), operands, strict=True)):
-            self.values[source] = self._declare(index, operand, nodes.example(source))
+            self.values[source] = self._declare(index, operand, nodes.example(source), node)
         try:
             answer = self.evaluate(node)
             if any(answer[index] is None for index in _read_results(node)):
@@ -148,18 +153,24 @@ class _Builder:
                 self._add_result(result)
             numbers = [(index, x) for index, x in enumerate(self.values.values()) if isinstance(x, Number)]
             limits = [(index, None if x.fixed else x.bounds) for index, x in numbers if x.fixed or x.bounds]
-            return self.graph.finish(limits, self.random_count)
+            self.graph.finish(limits, self.random_count)
         except _EAGER_ERRORS as error:
             raise RefusedError from error
+        return self.graph
 
-    def _declare(self, index: int, operand: _function.Operand, example: Any) -> Any:
+    def _declare(self, index: int, operand: _function.Operand, example: Any, user: Node) -> Any:
         if not isinstance(example, torch.Tensor):
             node, symbol = self.graph.number(index, operand)
             return self._as_traced(symbol, example) if node is None else Number(node, symbol)
         node, (dtype, shape, strides) = self.graph.tensor(index, operand)
-        if nodes.is_static(example) or not self._with_symbols:
+        shape = tuple(map(self._as_traced, shape, example.shape))
+        if self._is_standalone and user.target in strided.OPS:
+            strides = nodes.dense_strides(shape, nodes.axis_order(nodes.meta_of(example)))
+        elif self._is_standalone:
+            strides = nodes.row_major(shape)
+        elif nodes.is_static(example) or not self._with_symbols:
             strides = tuple(map(symbols.pinned, strides))
-        return Value(node, TensorMeta(dtype, tuple(map(self._as_traced, shape, example.shape)), strides))
+        return Value(node, TensorMeta(dtype, shape, strides))
 
     def _as_traced(self, symbol: Any, traced: Any) -> Any:
         """What is one variable in the trace is one symbol here."""
@@ -173,7 +184,10 @@ class _Builder:
 
     def _add_result(self, result: Any) -> None:
         if isinstance(result, Value):
-            self.graph.add_tensor_result(result.id, result.meta.strides)
+            _, shape, strides = result.meta
+            self.graph.add_tensor_result(
+                result.id, nodes.row_major(shape) if self._is_standalone else strides
+            )
         elif result is None:
             self.graph.emit("no_result")
         else:
@@ -182,8 +196,12 @@ class _Builder:
     def evaluate(self, node: Node) -> Any:
         args = tuple(map(self._resolve, node.args))
         kwargs = {name: self._resolve(value) for name, value in node.kwargs.items()}
+        if is_assertion(node):
+            if not _fix(args[0]):
+                raise RefusedError
+            return None
         if is_arithmetic(node):
-            function = _ON_SYMBOLS.get(node.target)
+            function = nodes.op_of(node) if node.meta.get("takes_symbols") else ON_SYMBOLS.get(node.target)
             return function(*_shaping(args)) if function else nodes.op_of(node)(*_fix(args), **_fix(kwargs))
         if node.target in strided.OPS:
             return self._strided(node, args, kwargs)

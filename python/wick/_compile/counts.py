@@ -32,7 +32,7 @@ def make_explicit(graph: Graph) -> None:
 
 def _emit(like: Node, op: Any, args: tuple[Any, ...], example: Any, **kwargs: Any) -> Node:
     node = like.graph.call_function(op, args, kwargs)
-    node.meta["val"] = example
+    node.meta.update(val=example, stack_trace=like.meta.get("stack_trace"))
     return node
 
 

@@ -1,7 +1,7 @@
 """Makes a region into a list of steps: programs, and the PyTorch calls between them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,11 +20,11 @@ def make(
     region: Region, constants: Mapping[Node, Any], refused: frozenset[Node] = frozenset()
 ) -> _native.Function:
     """The function takes the region's inputs, less the `constants`."""
-    planner = _Planner(region, constants, refused)
+    planner = Planner(region, constants, refused)
     return planner.description.finish([*map(planner.real_slot, region.outputs)])
 
 
-class _Planner:
+class Planner:
     """Steps read and fill numbered slots, one for each node that needs a real value."""
 
     def __init__(self, region: Region, constants: Mapping[Node, Any], refused: frozenset[Node]) -> None:
@@ -38,7 +38,7 @@ class _Planner:
         self._slots |= {node: self.description.constant(value) for node, value in constants.items()}
         self._any_layout = self._find_any_layout()
         self._restored: set[Node] = set()
-        self._emit_stages(schedule.stages(region.nodes, self._roles))
+        self._emit_stages(schedule.stages(region.nodes, self._roles, region.is_standalone))
 
     def real_slot(self, value: Any) -> int:
         """The slot of a value that leaves the programs, after the steps that make it as eager would."""
@@ -90,15 +90,13 @@ class _Planner:
         refused = self._refused
         described = segment.describe(region, device, lambda node: make(region, {}, refused | {node}))
         reads = [self._slots[node] for node in region.inputs]
-        if startup.checks():
-            slots = self.description.call(
-                partial(startup.tools.checked, region, _function.of_segment(described)),
-                reads,
-                len(region.outputs),
-            )
-        else:
-            slots = self.description.segment(described, reads)
-        self._slots.update(zip(region.outputs, slots, strict=True))
+        self._slots.update(zip(region.outputs, self._add_segment(region, described, reads), strict=True))
+
+    def _add_segment(self, region: Region, described: _function.Segment, reads: list[int]) -> Sequence[int]:
+        if not startup.checks():
+            return self.description.segment(described, reads)
+        checked = partial(startup.tools().checked, region, _function.of_segment(described))
+        return self.description.call(checked, reads, len(region.outputs))
 
     def _segment_region(self, members: list[Node], exported: set[Node]) -> Region:
         inside = set(members)

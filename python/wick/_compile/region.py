@@ -21,6 +21,8 @@ class Region:
     # The inputs that are promised to keep their values.
     frozen: frozenset[Node]
     options: Options
+    # No PyTorch will be there to run it. Programs then do all arithmetic and checks, and no strides matter.
+    is_standalone: bool = False
 
     def size_inputs(self) -> set[Node]:
         """The inputs that are numbers which the shapes decide."""

@@ -39,6 +39,8 @@ def assign(region: Region, refused: Collection[Node]) -> dict[Node, Role]:
     for node in region.nodes:
         if node in refused or node in foreign:
             roles[node] = Role.PYTHON
+        elif region.is_standalone and (builder.is_arithmetic(node) or builder.is_assertion(node)):
+            roles[node] = Role.COMPILED
         elif builder.is_arithmetic(node) and node.all_input_nodes and sizes.issuperset(node.all_input_nodes):
             roles[node] = Role.FLOATING
             sizes.add(node)
@@ -126,11 +128,13 @@ class _Trials:
     """Tries a node alone, at the traced shapes. Should other shapes be refused, the segment is cut then."""
 
     def __init__(self, region: Region) -> None:
-        self._fused_random = region.options.fused_random
+        self._region = region
         self._answers: dict[Hashable, bool] = {}
 
     def __call__(self, node: Node) -> bool:
-        settings = builder.Settings(nodes.device_of(node).type == "cpu", self._fused_random)
+        settings = builder.Settings(
+            nodes.device_of(node).type == "cpu", self._region.options.fused_random, self._region.is_standalone
+        )
         try:
             operands = [_as_traced(nodes.example(source)) for source in builder.operands_of(node)]
         except nodes.NoHintError:

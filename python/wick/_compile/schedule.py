@@ -15,11 +15,15 @@ from wick._compile.roles import Role
 _LARGE_BYTES = 1 << 20
 
 
-def stages(order: list[Node], roles: dict[Node, Role]) -> dict[Node, int]:
-    """The stage of each node that is not floating."""
+def stages(order: list[Node], roles: dict[Node, Role], writes_last: bool) -> dict[Node, int]:
+    """The stage of each node that is not floating. With `writes_last`, nothing can fail after a write."""
     placed = [node for node in order if roles[node] is not Role.FLOATING]
     units = [node for node in placed if _unit(node, roles) is node]
     before = _predecessors(units, roles)
+    others = [node for node in units if not nodes.is_write(node)]
+    for write in filter(nodes.is_write, units if writes_last else ()):
+        before[write].update(others)
+        others = [write]
     stage, reached = _as_early_as_possible(units, before, roles)
     _sink(units, before, roles, stage, reached)
     return {node: stage[_unit(node, roles)] for node in placed}

@@ -20,10 +20,10 @@ from wick._reports import sources
 from wick._reports.graphs import note_compile
 
 
-class _Lowerer:
+class Lowerer:
     def __init__(self, settings: builder.Settings, cut_around: Callable[[Node], _native.Function]) -> None:
         self.nodes: list[Node] = []  # by call
-        self._settings = settings
+        self.settings = settings
         self._cut_around = cut_around
         self._cuts: dict[Node, _native.Function] = {}
 
@@ -33,7 +33,7 @@ class _Lowerer:
     def _lower(self, node: Node, operands: tuple[_function.Operand, ...]) -> object:
         with _stats.compiling(), private.plain_dispatch():
             try:
-                return builder.lower(node, self._settings, operands)
+                return builder.lower(node, self.settings, operands).native
             except builder.RefusedError:  # With these arguments PyTorch has to run that node.
                 if node not in self._cuts:
                     self._cuts[node] = self._cut_around(node)
@@ -44,7 +44,7 @@ def describe(
     region: Region, device: torch.device, cut_around: Callable[[Node], _native.Function]
 ) -> _function.Segment:
     on_cpu, options = device.type == "cpu", region.options
-    lowerer = _Lowerer(builder.Settings(on_cpu, options.fused_random), cut_around)
+    lowerer = Lowerer(builder.Settings(on_cpu, options.fused_random, region.is_standalone), cut_around)
     calls = _Calls(region, lowerer.nodes)
     for node in region.nodes:
         # A view is not read until it is used, since a write may come between.

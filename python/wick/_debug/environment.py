@@ -11,7 +11,7 @@ from wick._reports import startup
 _for_good = ExitStack()
 
 
-def _start() -> None:
+def start() -> None:
     if startup.checks():
         from wick._debug import check
 
@@ -22,10 +22,7 @@ def _start() -> None:
         atexit.register(printer.summarise)
 
 
-def _checked(*arguments: Any) -> Any:
+def checked(*arguments: Any) -> Any:
     from wick._debug import check  # which loads the torch.compile backend
 
     return check.checked(*arguments)
-
-
-startup.tools = startup.Tools(_start, _checked)

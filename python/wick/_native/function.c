@@ -12,9 +12,7 @@ typedef struct {
 static PyObject *raise_failure(wk_status status, const wk_fault *fault, wk_error *error) {
     if (status == WK_HOST_FAILED) return NULL;
     if (status != WK_BAD_VALUE || fault->tag < 0) return wk_py_raise(error);
-    PyObject *kind =
-        PyDict_GetItemString(PyEval_GetBuiltins(), wk_fault_describe(fault->tag, fault->value, error));
-    return PyErr_Format(kind ? kind : PyExc_RuntimeError, "%s", error->message);
+    return wk_py_raise_fault(wk_fault_describe(fault->tag, fault->value, error), error);
 }
 
 /* `inputs` is a tuple; or a list, which this empties so that each input can die after its last use. */
@@ -97,6 +95,11 @@ static PyObject *describe_fault(PyObject *Py_UNUSED(module), PyObject *args) {
     return Py_BuildValue("ss", kind, error.message);
 }
 
+static PyObject *fault_text(PyObject *Py_UNUSED(module), PyObject *number) {
+    const wk_fault_text *text = wk_fault_text_of(PyLong_AsLongLong(number));
+    return PyErr_Occurred() ? NULL : Py_BuildValue("ssi", text->kind, text->message, text->is_real);
+}
+
 static bool read_spans(PyObject *arguments, PyObject *written, wk_span *spans) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(arguments); i++) {
         PyObject *object = PyTuple_GetItem(arguments, i), *flag = PyTuple_GetItem(written, i);
@@ -126,6 +129,7 @@ static PyObject *overlap(PyObject *Py_UNUSED(module), PyObject *pair) {
 
 int wk_py_add_function(PyObject *module) {
     static PyMethodDef functions[] = {{"fault_tag", fault_tag, METH_VARARGS, NULL},
+                                      {"fault_text", fault_text, METH_O, NULL},
                                       {"describe_fault", describe_fault, METH_VARARGS, NULL},
                                       {"overlap", overlap, METH_VARARGS, NULL},
                                       {0}};

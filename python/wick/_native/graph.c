@@ -111,6 +111,21 @@ static PyObject *bytes(PyObject *self, PyObject *Py_UNUSED(args)) {
     return PyLong_FromSize_t(wk_arena_bytes(graph_of(self)->arena));
 }
 
+static PyObject *nodes(PyObject *self, PyObject *Py_UNUSED(args)) {
+    const wk_graph *graph = graph_of(self);
+    PyObject *list = PyList_New(graph->node_count);
+    for (wk_id id = 0; list && id < graph->node_count; id++) {
+        const wk_node *node = &graph->nodes[id];
+        int64_t operands[WK_MAX_OPERANDS];
+        for (int i = 0; i < node->operand_count; i++) operands[i] = node->operands[i];
+        PyObject *item =
+            Py_BuildValue("sNN", wk_ops[node->op].name, wk_py_int_tuple(operands, node->operand_count),
+                          wk_py_int_tuple(node->attributes, node->attribute_count));
+        if (!item || PyList_SetItem(list, id, item) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
 static PyObject *text(PyObject *self, PyObject *Py_UNUSED(args)) {
     wk_text printed = {0};
     wk_print_graph(&printed, graph_of(self));
@@ -128,6 +143,7 @@ int wk_py_add_graph(PyObject *module) {
         {"output", output, METH_VARARGS, NULL},
         {"inline", inline_fragment, METH_VARARGS, NULL},
         {"bytes", bytes, METH_NOARGS, NULL},
+        {"nodes", nodes, METH_NOARGS, NULL},
         {"text", text, METH_NOARGS, NULL},
         {0},
     };

@@ -164,8 +164,11 @@ static PyObject *describe(const wk_graph *graph, const wk_term *term) {
                          wk_py_int_tuple(term->strides, node->shape.rank));
 }
 
-static bool lower(void *lowerer, int index, const wk_graph *graph, const wk_terms *terms,
+static bool lower(void *lowerer, int index, int attempt, const wk_graph *graph, const wk_terms *terms,
                   wk_symbolic_graph **symbolic, void **callee) {
+    if (attempt)
+        return PyErr_Format(PyExc_RuntimeError, "wick: call %d was lowered for other operands than its own",
+                            index);
     PyObject *operands = PyTuple_New(terms->operand_count);
     for (int i = 0; operands && i < terms->operand_count; i++) {
         PyObject *operand = describe(graph, terms->operands[i]);
@@ -176,6 +179,56 @@ static bool lower(void *lowerer, int index, const wk_graph *graph, const wk_term
     wk_symbolic_retain(*symbolic = PyCapsule_GetPointer(answer, symbolic_name));
     Py_DECREF(answer);
     return true;
+}
+
+/* The reverse of `describe`. */
+static bool declare(wk_graph *graph, PyObject *operand, wk_term *term) {
+    PyObject *first, *second, *strides = NULL;
+    wk_host_value value = {0};
+    wk_shape shape = {0};
+    if (!PyArg_ParseTuple(operand, "OO|O", &first, &second, &strides)) return false;
+    if (strides) value.dtype = (wk_dtype)PyLong_AsLong(first);
+    if (strides ? (shape.rank = wk_py_read_ints(second, shape.sizes, WK_MAX_RANK)) < 0 ||
+                      wk_py_read_ints(strides, term->strides, WK_MAX_RANK) < 0
+                : !read_number(first, &value))
+        return false;
+    term->id = wk_graph_add_input(graph, value.dtype, &shape, term->strides);
+    if (term->id == WK_NO_VALUE) return wk_py_raise(&graph->error);
+    if (!strides)
+        *term = (wk_term){second == Py_True ? term->id : WK_NO_VALUE, true, .dtype = value.dtype,
+                          .number = value.number};
+    return true;
+}
+
+static PyObject *try_symbolic(wk_graph *graph, PyObject *capsules, PyObject *operands, int result_count) {
+    int count = (int)PyTuple_Size(operands);
+    wk_term *terms = WK_NEW(graph->arena, wk_term, count + result_count),
+            **pointers = WK_NEW(graph->arena, wk_term *, count);
+    if (!terms || !pointers) return PyErr_NoMemory();
+    for (int i = 0; i < count; i++)
+        if (!declare(graph, PyTuple_GetItem(operands, i), pointers[i] = &terms[i])) return NULL;
+    void *extras[WK_MAX_EXTRAS];
+    wk_assembly assembly = {graph, 0, extras, 0, WK_MAX_EXTRAS, {WK_NO_VALUE, WK_NO_VALUE}};
+    wk_status status = WK_BAD_SHAPE;
+    for (Py_ssize_t i = 0; status == WK_BAD_SHAPE && i < PyList_Size(capsules); i++) {
+        const wk_symbolic_graph *symbolic = PyCapsule_GetPointer(PyList_GetItem(capsules, i), symbolic_name);
+        if (!symbolic) return NULL;
+        status =
+            wk_symbolic_apply(symbolic, &assembly, &(wk_terms){pointers, terms + count, count, result_count});
+    }
+    while (assembly.extra_count > 0) release(extras[--assembly.extra_count]);
+    return status == WK_NO_MEMORY ? PyErr_NoMemory() : PyBool_FromLong(status == WK_OK);
+}
+
+static PyObject *any_serves(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *capsules, *operands;
+    int result_count;
+    if (!PyArg_ParseTuple(args, "O!O!i", &PyList_Type, &capsules, &PyTuple_Type, &operands, &result_count))
+        return NULL;
+    wk_graph *graph = wk_graph_new();
+    PyObject *answer = graph ? try_symbolic(graph, capsules, operands, result_count) : PyErr_NoMemory();
+    wk_graph_free(graph);
+    return answer;
 }
 
 static void *delegate(void *callee, wk_assembly *assembly) {
@@ -223,6 +276,7 @@ const wk_function_host *wk_py_host(void) {
 int wk_py_add_host(PyObject *module) {
     static PyMethodDef functions[] = {{"start_host", start_host, METH_VARARGS, NULL},
                                       {"symbolic_graph", symbolic_graph, METH_VARARGS, NULL},
+                                      {"any_serves", any_serves, METH_VARARGS, NULL},
                                       {0}};
     return PyModule_AddFunctions(module, functions);
 }

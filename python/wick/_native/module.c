@@ -8,6 +8,7 @@
 #include "passes/passes.h"
 #include "runtime/pool.h"
 #include "trace/trace.h"
+#include <string.h>
 
 PyObject *wk_py_raise(const wk_error *error) {
     if (error->status == WK_INTERRUPTED) {
@@ -19,6 +20,13 @@ PyObject *wk_py_raise(const wk_error *error) {
                      : is_ours                     ? PyExc_RuntimeError
                                                    : PyExc_ValueError;
     return PyErr_Format(type, "wick: %s", error->message);
+}
+
+PyObject *wk_py_raise_fault(const char *kind, const wk_error *error) {
+    PyObject *type = strcmp(kind, "IndexError") == 0   ? PyExc_IndexError
+                     : strcmp(kind, "ValueError") == 0 ? PyExc_ValueError
+                                                       : PyExc_RuntimeError;
+    return PyErr_Format(type, "%s", error->message);
 }
 
 int wk_py_read_ints(PyObject *sequence, int64_t *values, int capacity) {
@@ -143,8 +151,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wick._native", .m_size = -1,
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
-        add_tables,         wk_py_add_device, wk_py_add_graph,   wk_py_add_pack_cache, wk_py_add_host,
-        wk_py_add_function, wk_py_add_spmd,   wk_py_add_profile, wk_py_add_interrupts, wk_py_add_guard,
+        add_tables,           wk_py_add_device,   wk_py_add_graph, wk_py_add_pack_cache,
+        wk_py_add_host,       wk_py_add_function, wk_py_add_spmd,  wk_py_add_profile,
+        wk_py_add_interrupts, wk_py_add_guard,    wk_py_add_model,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

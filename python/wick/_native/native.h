@@ -10,6 +10,8 @@
 
 /* Raises the exception that suits the error, and returns NULL. */
 PyObject *wk_py_raise(const wk_error *error);
+/* The same for a check that failed, with the kind of its text. */
+PyObject *wk_py_raise_fault(const char *kind, const wk_error *error);
 
 /* Let go of the GIL to run programs, which Ctrl-C may then stop; and take it back. */
 PyThreadState *wk_py_pause(void);
@@ -38,6 +40,7 @@ int wk_py_add_device(PyObject *module);
 int wk_py_add_graph(PyObject *module);
 int wk_py_add_pack_cache(PyObject *module);
 int wk_py_add_host(PyObject *module);
+int wk_py_add_model(PyObject *module);
 int wk_py_add_function(PyObject *module);
 int wk_py_add_profile(PyObject *module);
 int wk_py_add_interrupts(PyObject *module);

@@ -2,17 +2,19 @@
 
 import builtins
 import functools
+from typing import Any
 
 from wick import _native
-from wick._ops.symbols import smaller, word_of
+from wick._ops.symbols import Increased, is_symbolic, smaller, word_of
 
-_tag_of = functools.cache(_native.fault_tag)
+_number_of = functools.cache(_native.fault_tag)
 
 
-def fault_tag(kind: type[Exception], message: str, is_real: bool, size: int) -> int:
+def fault_tag(kind: type[Exception], message: str, is_real: bool, size: int) -> Any:
     """The tag for a `require` node. Equal errors share one, so that equal graphs share a program."""
-    tag: int = _tag_of(kind.__name__, message, is_real)
-    return tag + int(_native.FAULT_TEXTS) * smaller(size, (2**63 - 1) // _native.FAULT_TEXTS - 1)  # type: ignore[no-any-return]
+    number = _number_of(kind.__name__, message, is_real)
+    amount = _native.FAULT_TEXTS * smaller(size, 2**63 // _native.FAULT_TEXTS - 1)
+    return Increased(number, amount) if is_symbolic([amount]) else number + amount
 
 
 def describe_fault(tag: int, value: float) -> Exception:

@@ -88,7 +88,7 @@ def splice(
             {name: map_tree(as_traced, item) for name, item in kwargs.items()},
         )
     lowered = lower(op, args, kwargs, **options)
-    return lowered and (lowered, graph.inline(lowered.fragment, [*map(supply, lowered.inputs)]))
+    return (lowered, graph.inline(lowered.fragment, [*map(supply, lowered.inputs)])) if lowered else None
 
 
 def lower_or_explain(

@@ -14,7 +14,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from wick import _native
 
@@ -28,6 +28,13 @@ def word_of(number: float) -> int:
 
 def _fits(number: float) -> bool:
     return isinstance(number, float) or -(2**63) <= number < 2**63
+
+
+class Increased(NamedTuple):
+    """An attribute whose base stays in the graph, where a loader can renumber it."""
+
+    base: int
+    amount: Symbol
 
 
 class SymbolicGraph:
@@ -60,10 +67,13 @@ class SymbolicGraph:
         return number.register if isinstance(number, Symbol) else self.once("constant", word_of(number))
 
     def add(self, op: int, operands: Sequence[int], attributes: Sequence[Any]) -> int:
-        node = self.example.add(op, operands, [word_of(hint(each)) for each in attributes])
+        words = [each.base if isinstance(each, Increased) else word_of(hint(each)) for each in attributes]
+        node = self.example.add(op, operands, words)
         for index, attribute in enumerate(map(plain, attributes)):
             if isinstance(attribute, Symbol):
                 self.emit("set", node, index, attribute.register)
+            elif isinstance(attribute, Increased):
+                self.emit("increase", node, index, self.register(attribute.amount))
         return node
 
     def dtype(self, node: int) -> int:
@@ -119,7 +129,7 @@ def _comparison(instruction: str, function: Callable[[Any, Any], Any]) -> Any:
     return lambda first, second: pinned(compare(first, second))
 
 
-def _pinning(function: Callable[..., Any]) -> Any:
+def _pinning(function: Any) -> Any:
     def apply(*operands: Any) -> Any:
         is_numeric = all(isinstance(each, Symbol | int | float) for each in operands)
         return function(*map(pinned, operands)) if is_numeric else NotImplemented

@@ -13,7 +13,7 @@ import torch
 from wick import _native
 from wick._ops.dtypes import TORCH_DTYPES, compute_dtype, dtype_code
 from wick._ops.lowered import Input, TensorMeta
-from wick._ops.symbols import Graph, Symbol, hint, is_symbolic, pinned, real, word_of
+from wick._ops.symbols import Graph, hint, is_symbolic, pinned, real, word_of
 
 Shape = tuple[int, ...]
 
@@ -244,12 +244,11 @@ class Number:
 
     __slots__ = ("_leaf", "_limits", "_number", "symbol")
 
-    def __init__(self, number: float | Symbol, leaf: int | None = None) -> None:
+    def __init__(self, number: Any, leaf: int | None = None) -> None:
         self.symbol: Any = number if is_symbolic([number]) else None
         number = hint(number)
-        assert not isinstance(number, Symbol)
         need(isinstance(number, float) or -(2**63) <= number < 2**63, "an integer that fits int64")
-        self._number = number
+        self._number: float = number
         self._leaf = leaf
         self._limits: tuple[float, float] | None = None
 

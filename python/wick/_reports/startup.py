@@ -1,22 +1,19 @@
 """What each front end sets up when it is first used: Ctrl-C, and the tools that the environment asks for."""
 
 import functools
+import importlib
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from wick import _native
 from wick import _torch_private as private
 from wick._patches import Patch
 
 
-class Tools(NamedTuple):
-    start: Callable[[], None]
-    checked: Callable[..., Any]  # calls a segment's program, and compares it with eager
-
-
-tools = Tools(lambda: None, lambda *_: None)  # until `import wick` has loaded `_debug`, which sets them
+def tools() -> Any:
+    """A plug-in, loaded only where the environment asks for it: the front ends work without it."""
+    return importlib.import_module("wick._debug.environment")
 
 
 def checks() -> bool:
@@ -30,4 +27,5 @@ def checks() -> bool:
 def start() -> None:
     Patch.SIGINT.call(_native.heed_interrupts, threading.main_thread().ident or 0)
     private.follow_profiler(_native.show_steps)
-    tools.start()
+    if checks() or _native.debugs("1"):
+        tools().start()

@@ -13,7 +13,7 @@ def _positions(is_hit: Value, size: int) -> Value:
     """The first `size` row-major positions at which it holds; -1 past the last."""
     hits = ir.reshape(is_hit, (is_hit.count,))
     number = scan("cumsum", hits.to(torch.int32 if max(hits.count, size) < 2**31 else torch.int64), 0)
-    if size * hits.count.bit_length() < hits.count:  # a search for each hit costs less than one more pass
+    if size * 16 < hits.count:  # a search for each hit costs less than one more pass
         found = search(number, ir.iota(size).to(number.dtype), right=True)
         return ir.select(found < hits.count, found, -1)
     place = ir.select(hits & (number <= size), number - 1, size).to(torch.int64)
