@@ -486,6 +486,30 @@ def test_a_tracer_sees_resizing_once_its_tracing_kernels_are_removed():
     assert private.resized_sizes(torch.ones(1, 1, 3, 3), [1.5, 2]) == [4, 6]
 
 
+def test_replaced_decompositions_serve_tracers_and_fake_tensors():
+    op, calls = torch.ops.aten.gru.input, []
+    original = private.decomposition_of(op)
+
+    def counted(decomposition):
+        return lambda *arguments: calls.append(arguments) or decomposition(*arguments)
+
+    def layer(x, state, weight):
+        assert all(map(private.is_plain_or_traced, (x, state, weight)))
+        return op(x, state, [weight, weight], False, 1, 0.0, False, False, False)
+
+    with private.decompositions_replaced(op, counted):
+        make_fx(layer, tracing_mode="symbolic")(torch.ones(2, 1, 1), torch.ones(1, 1, 1), torch.ones(3, 1))
+        assert len(calls) == 1 and private.decomposition_of(op) is not original
+    assert private.decomposition_of(op) is original
+
+
+def test_subclasses_and_sparse_tensors_are_not_plain():
+    x = torch.ones(2)
+    assert private.is_plain_or_traced(x) and private.is_plain_or_traced(torch.nn.Parameter(x))
+    assert not private.is_plain_or_traced(x.as_subclass(type("Subclass", (torch.Tensor,), {})))
+    assert not private.is_plain_or_traced(x.to_sparse())
+
+
 def test_private_device_guard_has_the_methods_in_the_known_order():
     wick.device()
     address, number = private.private_device_guard()

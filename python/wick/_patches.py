@@ -32,6 +32,7 @@ class Patch(enum.Enum):
     PROFILER = "The profiler"
     # Once the backend is loaded
     FAKE_STRIDES = "Fake tensors"
+    RECURRENT = "Recurrent layers"
     # While a graph is traced
     FLOATS = "Python floats"
     OVERLAP = "Inputs that overlap"

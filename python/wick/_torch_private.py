@@ -385,6 +385,13 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch._subclasses.FakeTensor
 
 
+def is_plain_or_traced(tensor: torch.Tensor) -> bool:
+    """Whether it is a strided tensor of no subclass, or what a tracer puts in the place of one."""
+    traced = (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
+    is_strided = tensor.layout == torch.strided and not tensor.is_nested
+    return is_strided and type(tensor) in (torch.Tensor, torch.nn.Parameter, *traced)
+
+
 def wrap_fake_dispatch(wrapper: Callable[..., Any]) -> None:
     """Every op on fake tensors goes to `wrapper(run, op, args, kwargs)`, where `run()` gives its result."""
 
@@ -711,7 +718,9 @@ tree_map = torch.utils._pytree.tree_map
 
 @contextmanager
 def tracing_kernels_replaced(
-    op: OpOverload, replace: Callable[[Callable[..., Any]], Callable[..., Any]] | None
+    op: OpOverload,
+    replace: Callable[[Callable[..., Any]], Callable[..., Any]] | None,
+    patch: Patch = Patch.INTERPOLATE,
 ) -> Iterator[None]:
     """Replaces, or removes, the Python kernels that take an op apart before a tracer sees it."""
     keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
@@ -719,11 +728,26 @@ def tracing_kernels_replaced(
     if replace:
         kernels |= {key: replace(op.py_kernels[key]) for key in keys if key in op.py_kernels}
     try:
-        with Patch.INTERPOLATE.set_meanwhile(op, "py_kernels", kernels):
+        with patch.set_meanwhile(op, "py_kernels", kernels):
             op._dispatch_cache.clear()
             yield
     finally:
         op._dispatch_cache.clear()
+
+
+@contextmanager
+def decompositions_replaced(
+    op: OpOverload, replace: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> Iterator[None]:
+    """As `tracing_kernels_replaced`, and also the one that gives fake tensors a recurrent layer's shapes."""
+    table = torch._decomp.decomposition_table
+    original = table[op]
+    try:
+        table[op] = replace(original)
+        with tracing_kernels_replaced(op, replace, Patch.RECURRENT):
+            yield
+    finally:
+        table[op] = original
 
 
 def resized_sizes(x: torch.Tensor, scales: Sequence[float]) -> list[int]:

@@ -31,6 +31,23 @@ def test_a_column_then_row_mlp_has_one_all_reduce_and_shares_its_multiplies(devi
     assert_close(result.cpu(), model(x))
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize(
+    ("batch", "spec"), [(8, ("x", None, None)), (3, ("x", None, None)), (8, (None, "x", None))]
+)
+def test_a_recurrent_layer_is_split_by_its_batch(kind, batch, spec):
+    layer, x = (
+        kind(3, 5, 2, bidirectional=True, batch_first=True).requires_grad_(False),
+        torch.randn(batch, 4, 3),
+    )
+    expected = layer(x)
+    actual = layer.to(wick.device())(sharded(x, line(), *spec))
+    wick.sync()
+    if (batch, spec[0]) == (8, "x"):
+        assert [cost.counts for cost in last_costs()] == [{}] * 4
+    assert_close(actual, expected, check_device=False)
+
+
 def test_a_result_has_the_sharding_that_propagates_to_it():
     x, w = torch.randn(4, 6, 5), torch.randn(8, 5)
     result = nn.functional.linear(sharded(x, square(), "x", None, None), sharded(w, square(), "y", None))

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from wick import _stats
 from wick import _torch_private as private
-from wick._compile import attention, autograd, direct, fakes, fallback, graphs, nodes
+from wick._compile import attention, autograd, direct, fakes, fallback, graphs, nodes, recurrent
 from wick._compile.options import Options, parse
 from wick._reports import startup
 from wick._reports.graphs import telling_of_break
@@ -45,3 +45,4 @@ def _compile(module: GraphModule, examples: Sequence[Any], options: Options) -> 
 
 
 fakes.correct_for(backend)
+recurrent.keep_whole_if(lambda: fakes.is_tracing_for(backend))

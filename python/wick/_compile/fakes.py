@@ -33,11 +33,15 @@ class _Tracing(threading.local):
 _tracing = _Tracing()
 
 
+def is_tracing_for(backend: Callable[..., Any]) -> bool:
+    return _tracing.is_in_backend or private.backend_traced_for() is backend
+
+
 def correct_for(backend: Callable[..., Any]) -> None:
     """From now on. Traces for other backends stay as they are."""
 
     def dispatch(run: Callable[[], Any], op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if _tracing.is_in_op or not (_tracing.is_in_backend or private.backend_traced_for() is backend):
+        if _tracing.is_in_op or not is_tracing_for(backend):
             return run()
         if not _may_need_correcting(op):
             return run()

@@ -52,7 +52,8 @@ def is_item(node: Node) -> bool:
 def is_builtin(node: Node) -> bool:
     op = node.target
     return isinstance(op, private.OpOverload) and (
-        op.namespace in ("aten", "prims") or op.name().startswith(("wick::shard", "wick::attention"))
+        op.namespace in ("aten", "prims")
+        or op.name().startswith(("wick::shard", "wick::attention", "wick::recurrent"))
     )
 
 

@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 from wick import _ops
 from wick import _torch_private as private
 from wick._compile import draws, nodes
+from wick._ops import recurrent_layers
 from wick._ops.registry import functional_form, is_in_place
 
 aten = torch.ops.aten
@@ -104,7 +105,7 @@ class _Recorder:
 
 def _is_simple(op: Any, args: tuple[Any, ...]) -> bool:
     """Whether its schema tells all that it does, and AOTAutograd would leave it as it is."""
-    if op.namespace != "aten" or op in draws.DECOMPOSITIONS:
+    if (op.namespace != "aten" and op.name() not in recurrent_layers.OPS) or op in draws.DECOMPOSITIONS:
         return False
     if torch.Tag.data_dependent_output in op.tags or torch.Tag.inplace_view in op.tags:
         return False

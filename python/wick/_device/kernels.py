@@ -16,7 +16,7 @@ from wick import _native, _ops
 from wick import _torch_private as private
 from wick._device import attention, cells, failures, fallback, ledger, recipes, recurrent, storages, transfers
 from wick._device.identity import index_of, is_device
-from wick._ops import dropped_attention
+from wick._ops import dropped_attention, recurrent_layers
 from wick._ops.registry import aten, rule_names
 
 Args = Sequence[Any]
@@ -76,8 +76,9 @@ def install(library: Library, everything: Library) -> None:
         library.impl(name, function, "PrivateUse1")
     for name, function in (differentiable | cells.KERNELS).items():
         library.impl(name, function, "AutogradPrivateUse1")
-    for name in dropped_attention.OPS:
-        dropped_attention.library.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
+    for own in (dropped_attention, recurrent_layers):
+        for name in own.OPS:
+            own.library.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
     everything.fallback(_run_any, "PrivateUse1")
 
 

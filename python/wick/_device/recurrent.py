@@ -1,4 +1,4 @@
-"""Recurrent layers, in ops that autograd knows.
+"""Recurrent layers: one op where they need no gradient, and else in ops that autograd knows.
 
 PyTorch's definition projects the input one step at a time on a custom device. Here a layer projects the whole
 sequence in one product, which leaves two ops to record for each step.
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from wick._device import cells
+from wick._ops import recurrent_layers
 from wick._ops.registry import aten
 from wick._torch_private import call_composite
 
@@ -52,15 +53,20 @@ def _sweep(
     return torch.stack(outputs[::order]), state
 
 
-def _layers(name: str, step: Step) -> Callable[..., Any]:
+def _layers(kind: str, step: Step) -> Callable[..., Any]:
     def kernel(x: Tensor, initial: Tensor | State, parameters: Sequence[Tensor], *options: Any) -> Any:
+        # The one op would widen half weights at every call, where a step reads them as they are.
+        if x.dtype == torch.float32 and (
+            whole := recurrent_layers.run_whole(kind, x, initial, parameters, *options)
+        ):
+            return whole
         has_biases, layers, dropout, trains, is_bidirectional, batch_first = options
         states = [initial] if isinstance(initial, Tensor) else initial
         directions, group = 1 + is_bidirectional, 4 if has_biases else 2
         sweeps = layers * directions
         is_usual = len(parameters) == group * sweeps and all(state.shape[:1] == (sweeps,) for state in states)
         if not (is_usual and x.dim() == 3 and x.numel()):  # an LSTM with projections, or a mistake
-            return call_composite(aten(name), x, initial, parameters, *options)
+            return call_composite(aten(f"{kind}.input"), x, initial, parameters, *options)
         x = x.transpose(0, 1).contiguous() if batch_first else x
         finals = []
         for first in range(0, sweeps, directions):
@@ -93,6 +99,6 @@ _STEPS: dict[str, Step] = {
     "rnn_relu": _plain_step(torch.relu),
 }
 KERNELS: dict[str, Callable[..., Any]] = {
-    **{f"{name}.input": _layers(f"{name}.input", step) for name, step in _STEPS.items()},
+    **{f"{name}.input": _layers(name, step) for name, step in _STEPS.items()},
     **{f"{name}.data": _packed(f"{name}.data") for name in _STEPS},
 }

@@ -28,7 +28,7 @@ static bool loop_way(const wk_graph *graph, const wk_node *node, int side, wk_cu
 /* A letter for each dimension of each operand, and then of the result. Dimensions with the same letter are
  * cut together, and one that the result lacks is summed over. A dot stays whole. */
 typedef struct {
-    const char *operands[4], *result;
+    const char *operands[5], *result;
 } formula;
 
 static bool formula_way(const wk_node *node, formula letters, int side, wk_cut cut, wk_way *way) {
@@ -159,6 +159,14 @@ bool wk_way_from(const wk_graph *graph, const wk_node *node, int side, wk_cut cu
     case WK_OP_max_pool_grad:
     case WK_OP_avg_pool:
     case WK_OP_avg_pool_grad: return formula_way(node, (formula){{"nc..", "nc.."}, "nc.."}, side, cut, way);
+    case WK_OP_rnn_tanh:
+    case WK_OP_rnn_relu:
+    case WK_OP_gru: return formula_way(node, (formula){{".b.", "..", "b.", "."}, ".b."}, side, cut, way);
+    case WK_OP_lstm:
+    case WK_OP_lstm_projected:
+        return formula_way(node, (formula){{".b.", "..", "b.", "b.", ".."}, ".b."}, side, cut, way);
+    case WK_OP_result: /* an LSTM's last cell */
+        return formula_way(node, (formula){{".b."}, "b."}, side, cut, way);
     case WK_OP_search: return formula_way(node, (formula){{"r.", "rm"}, "rm"}, side, cut, way);
     case WK_OP_bag_sum: return formula_way(node, (formula){{".c", ".", ".", "."}, ".c"}, side, cut, way);
     default: return false;

@@ -1,9 +1,7 @@
-"""The fused LSTM and GRU cells, which PyTorch calls on the device, and the LSTM layer of a traced graph.
+"""LSTM, GRU and RNN layers without a gradient: for each layer and direction, one product over all steps and
+one op for the recurrence."""
 
-The cells have no CPU kernel to probe. The last result of each holds what its backward op needs.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,50 +9,117 @@ import torch
 from wick._ops import ir
 from wick._ops.registry import lowers
 from wick._ops.rules.products.matmul import matmul
-from wick._ops.values import Value, need
+from wick._ops.values import Number, Value, need, node, row_major
 
+# By the name that PyTorch's op and the IR's share.
+GATE_COUNTS = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _ONEDNN_LSTM = 2
-# A layer is unrolled, which takes about a millisecond a step.
-_MOST_STEPS = 1024
-
-Results = tuple[Value | None, ...]
 
 
-def _parts(x: Value, count: int, state: Value, bias: Value | None = None) -> list[Value]:
-    """The `count` matrices shaped like `state` that lie side by side in `x`."""
-    need(state.rank == 2 and state.is_float, "a matrix of floats")
-    need(x.widened().dtype == state.widened().dtype, "one dtype to compute in")  # autocast mixes them
-    batch, width = state.shape
-    need(x.shape == (batch, count * width), "gates that match the state")
-    x = x.widened()
-    if bias is not None:
-        need(bias.shape == x.shape[1:] and bias.widened().dtype == x.dtype, "one bias for each gate")
-        x = x + bias.widened()
-    return [ir.narrow(x, 1, part * width, width) for part in range(count)]
+def fit(
+    kind: str,
+    x: Any,
+    states: Sequence[Any],
+    parameters: Sequence[Any],
+    has_biases: bool,
+    layers: int,
+    is_bidirectional: bool,
+    batch_first: bool,
+) -> bool:
+    """Whether these tensors or values make a valid call, and one that the kernel can compute."""
+    if not (
+        x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and all(each.dtype == x.dtype for each in (*states, *parameters))
+        and len(states) == 1 + (kind == "lstm")
+        and all(len(each.shape) == 3 and 0 not in each.shape for each in (x, *states))
+    ):
+        return False
+    directions, batch = 1 + is_bidirectional, x.shape[0 if batch_first else 1]
+    width, units = states[0].shape[2], states[-1].shape[2]
+    rows, expected = GATE_COUNTS[kind] * units, []
+    for sweep in range(layers * directions):
+        inputs = x.shape[2] if sweep < directions else directions * width
+        expected += [(rows, inputs), (rows, width), *[(rows,)] * 2 * has_biases]
+        expected += [(width, units)] if width != units else []
+    return [tuple(each.shape) for each in parameters] == expected and all(
+        tuple(state.shape[:2]) == (layers * directions, batch) for state in states
+    )
 
 
-def _joined(parts: Sequence[Value], like: Value) -> Value:
-    return ir.concatenate([part.to(like.dtype) for part in parts], 1)
+def _at(x: Value, index: int) -> Value:
+    return ir.view(x, x.shape[1:], row_major(x.shape[1:]), index * row_major(x.shape)[0])
 
 
-def _for_bias(grad: Value, has_bias: bool) -> Value | None:
-    return ir.drop(ir.total(grad.widened(), [0]), [0]).to(grad.dtype) if has_bias else None
+def _reversed(x: Value) -> Value:
+    step, *others = row_major(x.shape)
+    return ir.view(x, x.shape, (-step, *others), (x.shape[0] - 1) * step)
 
 
-@lowers("_thnn_fused_lstm_cell", probe=None)
-def lstm(
-    from_input: Value, from_hidden: Value, cell: Value, bias: Value | None, hidden_bias: Value | None
-) -> Results:
-    pairs = zip(_parts(from_input, 4, cell, bias), _parts(from_hidden, 4, cell, hidden_bias), strict=True)
-    curves = (ir.sigmoid, ir.sigmoid, ir.tanh, ir.sigmoid)
-    gates = admit, keep, candidate, emit = [curve(a + b) for curve, (a, b) in zip(curves, pairs, strict=True)]
-    new_cell = keep * cell.widened() + admit * candidate
-    dtype = torch.promote_types(from_input.dtype, cell.dtype)
-    return (emit * ir.tanh(new_cell)).to(dtype), new_cell.to(dtype), ir.concatenate(gates, 1)
+def _sweep(
+    kind: str, x: Value, state: Sequence[Value], parameters: Sequence[Value], reverse: bool, batch_first: bool
+) -> tuple[Value, list[Value]]:
+    """One direction of one layer, in float32: its outputs, with the steps first, and its last state."""
+    input_weight, weight, *biases = parameters
+    projection = [biases.pop()] if len(biases) % 2 else []
+    biases = [each.widened() for each in biases]
+    inputs = matmul(ir.reshape(x, (x.shape[0] * x.shape[1], x.shape[2])), ir.transpose(input_weight))
+    if biases:  # A GRU's reset gate scales its second bias.
+        inputs += biases[0] if kind == "gru" else biases[0] + biases[1]
+    inputs = ir.reshape(inputs, (*x.shape[:2], weight.shape[0]))
+    inputs = ir.permute(inputs, (1, 0, 2)) if batch_first else inputs
+    operands = [_reversed(inputs) if reverse else inputs, weight, *state, *projection]
+    if kind == "gru":
+        operands.append(biases[1] if biases else ir.zeros(torch.float32, weight.shape[:1]))
+    outputs = node("lstm_projected" if projection else kind, *(each.widened() for each in operands))
+    last = [_at(outputs, outputs.shape[0] - 1)]
+    if kind == "lstm":
+        last.append(node("result", outputs, attributes=(1,)))
+    return _reversed(outputs) if reverse else outputs, last
+
+
+def _layers(kind: str) -> Callable[..., tuple[Value, ...]]:
+    def rule(
+        x: Value,
+        initial: Value | Sequence[Value],
+        parameters: Sequence[Value],
+        has_biases: bool,
+        layers: int,
+        dropout: Number,
+        trains: bool,
+        is_bidirectional: bool,
+        batch_first: bool,
+    ) -> tuple[Value, ...]:
+        states = [initial] if isinstance(initial, Value) else initial
+        need(
+            fit(kind, x, states, parameters, has_biases, layers, is_bidirectional, batch_first),
+            "weights and states that fit the input, in float32 or a half dtype",
+        )
+        need(not (trains and layers > 1 and dropout.fixed()), "eval mode, or no dropout")
+        dtype, directions = x.dtype, 1 + is_bidirectional
+        group, finals = len(parameters) // (layers * directions), []
+        for first in range(0, layers * directions, directions):
+            outputs = []
+            for sweep in range(first, first + directions):
+                own, state = parameters[sweep * group : (sweep + 1) * group], [_at(s, sweep) for s in states]
+                output, last = _sweep(kind, x, state, own, sweep > first, batch_first and not first)
+                outputs.append(output)
+                finals.append([ir.unsqueeze(each, 0) for each in last])
+            x = ir.concatenate(outputs, 2).to(dtype)
+        if batch_first:
+            step, row, _ = row_major(x.shape)
+            x = ir.permute(x, (1, 0, 2))
+            x.strides = (row, step, 1)
+        return x, *(ir.concatenate(parts, 0).to(dtype) for parts in zip(*finals, strict=True))
+
+    return rule
+
+
+for _kind in GATE_COUNTS:
+    lowers(f"{_kind}.input", f"wick::recurrent_{_kind}", probe=None)(_layers(_kind))
 
 
 @lowers("mkldnn_rnn_layer", probe=None)
-def lstm_layer(
+def onednn_layer(
     x: Value,
     weight: Value,
     hidden_weight: Value,
@@ -65,87 +130,19 @@ def lstm_layer(
     reverse: bool,
     batch_sizes: Sequence[int],
     mode: int,
-    width: int,
+    _width: int,
     _layers: int,
     has_biases: bool,
     _bidirectional: bool,
     batch_first: bool,
     _trains: bool,
-) -> Results:
-    """One direction of one layer, without the workspace that oneDNN's own backward op would read."""
-    need(mode == _ONEDNN_LSTM and not batch_sizes and not batch_first and x.rank == 3, "a plain LSTM")
-    steps, batch, inputs = x.shape
-    operands = (x, weight, hidden_weight, hidden, cell, *(bias, hidden_bias) * has_biases)
-    need(all(each.dtype == torch.float32 and each.count for each in operands), "float32 and no empty operand")
-    need(weight.shape == (4 * width, inputs) and hidden_weight.shape == (4 * width, width), "four gates")
-    need(
-        hidden.count == cell.count == batch * width and steps <= _MOST_STEPS, "a state, and a short sequence"
-    )
-    projected = matmul(ir.reshape(x, (steps * batch, inputs)), ir.transpose(weight))
-    if has_biases:
-        need(bias.shape == hidden_bias.shape == (4 * width,), "one bias for each gate")
-        projected += bias + hidden_bias
-    state: Sequence[Any] = [ir.reshape(each, (batch, width)) for each in (hidden, cell)]
-    order = -1 if reverse else 1
-    outputs: list[Any] = []
-    for step in range(steps)[::order]:
-        recalled = matmul(state[0], ir.transpose(hidden_weight))
-        state = lstm(ir.narrow(projected, 0, step * batch, batch), recalled, state[1], None, None)
-        outputs.append(state[0])
-    output = ir.reshape(ir.concatenate(outputs[::order], 0), (steps, batch, width))
-    return output, ir.reshape(state[0], hidden.shape), ir.reshape(state[1], cell.shape), None
-
-
-@lowers("_thnn_fused_lstm_cell_backward_impl", probe=None)
-def lstm_backward(
-    hidden_grad: Value | None,
-    cell_grad: Value | None,
-    cell: Value,
-    new_cell: Value,
-    gates: Value,
-    has_bias: bool,
-) -> Results:
-    admit, keep, candidate, emit = _parts(gates, 4, cell)
-    for_hidden, for_cell = (
-        admit.peer(0) if each is None else each.widened() for each in (hidden_grad, cell_grad)
-    )
-    squashed = ir.tanh(new_cell.widened())
-    for_cell = for_hidden * emit * (1 - squashed * squashed) + for_cell
-    parts = (
-        for_cell * candidate * (1 - admit) * admit,
-        for_cell * cell.widened() * (1 - keep) * keep,
-        for_cell * admit * (1 - candidate * candidate),
-        for_hidden * squashed * (1 - emit) * emit,
-    )
-    for_gates = _joined(parts, new_cell)
-    return for_gates, (for_cell * keep).to(cell.dtype), _for_bias(for_gates, has_bias)
-
-
-@lowers("_thnn_fused_gru_cell", probe=None)
-def gru(
-    from_input: Value, from_hidden: Value, hidden: Value, bias: Value | None, hidden_bias: Value | None
-) -> Results:
-    inputs, hiddens = _parts(from_input, 3, hidden, bias), _parts(from_hidden, 3, hidden, hidden_bias)
-    reset, keep = (ir.sigmoid(inputs[gate] + hiddens[gate]) for gate in range(2))
-    candidate = ir.tanh(inputs[2] + reset * hiddens[2])
-    new_hidden = candidate + keep * (hidden.widened() - candidate)
-    saved = ir.concatenate([reset, keep, candidate, hidden.widened(), hiddens[2]], 1)
-    return new_hidden.to(torch.promote_types(from_input.dtype, hidden.dtype)), saved
-
-
-@lowers("_thnn_fused_gru_cell_backward", probe=None)
-def gru_backward(grad: Value, saved: Value, has_bias: bool) -> Results:
-    reset, keep, candidate, hidden, recalled = _parts(saved, 5, grad)
-    for_candidate = grad.widened() * (1 - keep) * (1 - candidate * candidate)
-    for_keep = grad.widened() * (hidden - candidate) * (1 - keep) * keep
-    for_reset = for_candidate * recalled * (1 - reset) * reset
-    for_inputs = _joined((for_reset, for_keep, for_candidate), grad)
-    for_hiddens = _joined((for_reset, for_keep, for_candidate * reset), grad)
-    for_hidden = (grad.widened() * keep).to(grad.dtype)
-    return (
-        for_inputs,
-        for_hiddens,
-        for_hidden,
-        _for_bias(for_inputs, has_bias),
-        _for_bias(for_hiddens, has_bias),
-    )
+) -> tuple[Value | None, ...]:
+    """What PyTorch's tracer makes of an LSTM whose weights require a gradient. The result lacks the workspace
+    that oneDNN's backward op would read."""
+    need(mode == _ONEDNN_LSTM and not batch_sizes and not batch_first, "a plain LSTM")
+    parameters = (weight, hidden_weight, *(bias, hidden_bias) * has_biases)
+    states = [each if each.rank == 3 else ir.unsqueeze(each, 0) for each in (hidden, cell)]
+    need(fit("lstm", x, states, parameters, has_biases, 1, False, False), "weights and states that fit")
+    need(x.dtype == torch.float32, "float32")
+    outputs, last = _sweep("lstm", x, [_at(each, 0) for each in states], parameters, reverse, False)
+    return outputs, ir.reshape(last[0], hidden.shape), ir.reshape(last[1], cell.shape), None
