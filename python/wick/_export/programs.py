@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from wick import _ops
 from wick import _torch_private as private
-from wick._compile import builder, nodes, resizing
+from wick._compile import builder, nodes, recurrent, resizing
 from wick._export import signature
 
 aten = torch.ops.aten
@@ -54,7 +54,7 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 def trace(
     model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    with torch.no_grad():
+    with torch.no_grad(), recurrent.kept_whole():
         return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
@@ -68,7 +68,7 @@ def prepare(named: Mapping[str, ExportedProgram], dimensions: Sequence[Any]) -> 
         for op in ops:
             if isinstance(op, private.OpOverload) and private.is_composite(op) and not _ops.has_rule(op):
                 table[op] = private.composite_kernel(op)
-    with torch.no_grad():
+    with torch.no_grad(), recurrent.kept_whole():
         functional = {name: program.run_decompositions(dict(table)) for name, program in named.items()}
     written = {
         _identity(_tensor(named[name], spec.target))
