@@ -115,8 +115,8 @@ class Segment(NamedTuple):
     writes: Sequence[tuple[int, int]] = ()  # a parameter, and the term that is its new value
     precision: int = 0
     observer: Callable[..., object] | None = None
-    # A dict from a frozen tensor's id to its PackCache, whose method `renew` makes one.
-    weights: dict[int, _native.PackCache] | None = None
+    # A dict from a frozen tensor's id to its Weight, whose method `renew` makes one.
+    weights: dict[int, _native.Weight] | None = None
     # Takes a graph, its outputs, the sources of its extra inputs and its count of random values, and gives a
     # function that runs it. Without one, the segment runs on the CPU.
     delegate: (

@@ -146,7 +146,7 @@ def fail_allocation_after(count: int, /) -> bool: ...
 def pool_bytes_in_use() -> int: ...
 def pool_most_bytes_in_use() -> int: ...
 
-# Functions (function.c, host.c, pack_cache.c)
+# Functions (function.c, host.c, weight.c)
 
 FAULT_TEXTS: int
 
@@ -180,7 +180,7 @@ def overlap(arguments: tuple[Any, ...], written: tuple[bool, ...], /) -> bool:
 def peek_through(means: object, /) -> None:
     """From now on, tensors that are only read are read through `_torch_private.read_only_export()`."""
 
-class PackCache:
+class Weight:
     """Serves that tensor until its memory, its layout or its contents change.
 
     `watch` is its storage's alarms, a function that tells whether a tensor is armed, and one that arms it.

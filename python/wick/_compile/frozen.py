@@ -21,14 +21,14 @@ class _Weight:
 _shared: MutableMapping[Hashable, _Weight] = weakref.WeakValueDictionary()
 
 
-class Weights(dict[int, _native.PackCache]):
+class Weights(dict[int, _native.Weight]):
     """Those that one segment has met, by their ids."""
 
     def __init__(self) -> None:
         super().__init__()
         self._held: dict[int, tuple[_Weight, object]] = {}
 
-    def renew(self, tensor: torch.Tensor) -> _native.PackCache:
+    def renew(self, tensor: torch.Tensor) -> _native.Weight:
         """For a tensor that is new, or has changed."""
         identity, owner = id(tensor), weakref.ref(self)
         key = identity, watch.of(tensor), tensor.dtype, tensor.shape, tensor.stride()

@@ -10,9 +10,9 @@ import torch
 from torch.fx import Node
 
 from wick import _function, _native
-from wick._compile import fallback, nodes, roles, schedule, segment
+from wick._compile import fallback, nodes, placement, schedule, segment
+from wick._compile.placement import Placement
 from wick._compile.region import Region
-from wick._compile.roles import Role
 from wick._reports import startup
 
 
@@ -32,13 +32,13 @@ class Planner:
         self.description = _function.Description(len(given))
         self._region = region
         self._refused = refused
-        self._roles = roles.assign(region, refused)
+        self._placed = placement.assign(region, refused)
         self._place = {node: index for index, node in enumerate(region.nodes)}
         self._slots = {node: slot for slot, node in enumerate(given)}
         self._slots |= {node: self.description.constant(value) for node, value in constants.items()}
         self._any_layout = self._find_any_layout()
         self._restored: set[Node] = set()
-        self._emit_stages(schedule.stages(region.nodes, self._roles, region.is_standalone))
+        self._emit_stages(schedule.stages(region.nodes, self._placed, region.is_standalone))
 
     def real_slot(self, value: Any) -> int:
         """The slot of a value that leaves the programs, after the steps that make it as eager would."""
@@ -50,17 +50,23 @@ class Planner:
 
     def _find_any_layout(self) -> frozenset[Node]:
         """The tensors that only programs read, and the inputs that arrive in any layout."""
-        region, role = self._region, self._roles
+        region, placed = self._region, self._placed
         seen = {
-            source for node in region.nodes if role[node] is Role.PYTHON for source in node.all_input_nodes
+            source
+            for node in region.nodes
+            if placed[node] is Placement.PYTHON
+            for source in node.all_input_nodes
         }
         seen.update(
             output
             for output in region.outputs
-            if isinstance(output, Node) and (output not in region.any_layout or role[output] is Role.FLOATING)
+            if isinstance(output, Node)
+            and (output not in region.any_layout or placed[output] is Placement.FLOATING)
         )
-        hidden = {node for node in region.nodes if role[node] is Role.COMPILED and nodes.is_tensor(node)}
-        hidden -= {roles.base(node, role) for node in seen}
+        hidden = {
+            node for node in region.nodes if placed[node] is Placement.COMPILED and nodes.is_tensor(node)
+        }
+        hidden -= {placement.base(node, placed) for node in seen}
         hidden = {node for node in hidden if nodes.fills_storage(nodes.example(node))}
         return frozenset(hidden | (region.any_layout & set(region.inputs)))
 
@@ -72,12 +78,12 @@ class Planner:
         exported = {
             source
             for node in stages
-            for source in schedule.sources(node, self._roles)
+            for source in schedule.sources(node, self._placed)
             if group_of.get(source) != group_of[node]
         }
         for output in (output for output in self._region.outputs if isinstance(output, Node)):
-            floating = self._roles[output] is Role.FLOATING
-            exported.update(schedule.sources(output, self._roles) if floating else [output])
+            floating = self._placed[output] is Placement.FLOATING
+            exported.update(schedule.sources(output, self._placed) if floating else [output])
         for (stage, device), members in sorted(groups.items()):
             if stage % 2:
                 self._emit_segment(members, exported, torch.device(device))
@@ -103,7 +109,7 @@ class Planner:
         pending, outside = list(members), set()
         while pending:
             for source in set(pending.pop().all_input_nodes) - inside:
-                if self._roles[source] is Role.FLOATING:
+                if self._placed[source] is Placement.FLOATING:
                     inside.add(source)
                     pending.append(source)
                 else:

@@ -10,47 +10,47 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from wick._compile import nodes
-from wick._compile.roles import Role
+from wick._compile.placement import Placement
 
 _LARGE_BYTES = 1 << 20
 
 
-def stages(order: list[Node], roles: dict[Node, Role], writes_last: bool) -> dict[Node, int]:
+def stages(order: list[Node], placed: dict[Node, Placement], writes_last: bool) -> dict[Node, int]:
     """The stage of each node that is not floating. With `writes_last`, nothing can fail after a write."""
-    placed = [node for node in order if roles[node] is not Role.FLOATING]
-    units = [node for node in placed if _unit(node, roles) is node]
-    before = _predecessors(units, roles)
+    ordered = [node for node in order if placed[node] is not Placement.FLOATING]
+    units = [node for node in ordered if _unit(node, placed) is node]
+    before = _predecessors(units, placed)
     others = [node for node in units if not nodes.is_write(node)]
     for write in filter(nodes.is_write, units if writes_last else ()):
         before[write].update(others)
         others = [write]
-    stage, reached = _as_early_as_possible(units, before, roles)
-    _sink(units, before, roles, stage, reached)
-    return {node: stage[_unit(node, roles)] for node in placed}
+    stage, reached = _as_early_as_possible(units, before, placed)
+    _sink(units, before, placed, stage, reached)
+    return {node: stage[_unit(node, placed)] for node in ordered}
 
 
-def _unit(node: Node, roles: dict[Node, Role]) -> Node:
+def _unit(node: Node, placed: dict[Node, Placement]) -> Node:
     """An op's several results are scheduled with it."""
     return nodes.strip(
         node,
         lambda item: (
-            roles[item] is not Role.INPUT
+            placed[item] is not Placement.INPUT
             and nodes.is_item(item)
-            and roles[nodes.first_input(item)] is not Role.INPUT
+            and placed[nodes.first_input(item)] is not Placement.INPUT
         ),
     )
 
 
-def sources(node: Node, roles: dict[Node, Role]) -> Iterator[Node]:
+def sources(node: Node, placed: dict[Node, Placement]) -> Iterator[Node]:
     """The node's inputs, with each floating view replaced by its own."""
     for source in node.all_input_nodes:
-        if roles[source] is Role.FLOATING:
-            yield from sources(source, roles)
+        if placed[source] is Placement.FLOATING:
+            yield from sources(source, placed)
         else:
             yield source
 
 
-def _predecessors(units: list[Node], roles: dict[Node, Role]) -> dict[Node, set[Node]]:
+def _predecessors(units: list[Node], placed: dict[Node, Placement]) -> dict[Node, set[Node]]:
     before: dict[Node, set[Node]] = {}
     readers: defaultdict[Node, list[Node]] = defaultdict(list)
     last_write: dict[Node, Node] = {}
@@ -58,7 +58,9 @@ def _predecessors(units: list[Node], roles: dict[Node, Role]) -> dict[Node, set[
     since_barrier: list[Node] = []
     barrier: list[Node] = []
     for node in units:
-        found = {_unit(source, roles) for source in sources(node, roles) if roles[source] is not Role.INPUT}
+        found = {
+            _unit(source, placed) for source in sources(node, placed) if placed[source] is not Placement.INPUT
+        }
         for memory in map(nodes.owner, node.all_input_nodes):
             if memory in last_write:
                 found.add(last_write[memory])
@@ -79,15 +81,15 @@ def _predecessors(units: list[Node], roles: dict[Node, Role]) -> dict[Node, set[
     return before
 
 
-def _parity(node: Node, roles: dict[Node, Role]) -> int:
-    return int(roles[node] is Role.COMPILED)
+def _parity(node: Node, placed: dict[Node, Placement]) -> int:
+    return int(placed[node] is Placement.COMPILED)
 
 
-def _gap(first: Node, second: Node, roles: dict[Node, Role]) -> int:
+def _gap(first: Node, second: Node, placed: dict[Node, Placement]) -> int:
     """How many stages `second` must lie behind `first`, which it follows. A program has one device."""
-    if roles[first] is not roles[second]:
+    if placed[first] is not placed[second]:
         return 1
-    return 2 if roles[first] is Role.COMPILED and device_of(first) != device_of(second) else 0
+    return 2 if placed[first] is Placement.COMPILED and device_of(first) != device_of(second) else 0
 
 
 def device_of(node: Node) -> str:
@@ -96,7 +98,7 @@ def device_of(node: Node) -> str:
 
 
 def _as_early_as_possible(
-    units: list[Node], before: dict[Node, set[Node]], roles: dict[Node, Role]
+    units: list[Node], before: dict[Node, set[Node]], placed: dict[Node, Placement]
 ) -> tuple[dict[Node, int], dict[Node, int]]:
     """Each node's earliest stage, and the latest stage that the nodes up to it have reached."""
     stage: dict[Node, int] = {}
@@ -104,9 +106,9 @@ def _as_early_as_possible(
     latest = latest_large = 0
     for node in units:
         large = nodes.byte_count(node) >= _LARGE_BYTES and not nodes.is_write(node)
-        bounds = [stage[first] + _gap(first, node, roles) for first in before[node]]
+        bounds = [stage[first] + _gap(first, node, placed) for first in before[node]]
         earliest = max([latest_large if large else 0, *bounds])
-        stage[node] = earliest + (earliest + _parity(node, roles)) % 2
+        stage[node] = earliest + (earliest + _parity(node, placed)) % 2
         reached[node] = latest = max(latest, stage[node])
         if large:
             latest_large = stage[node]
@@ -116,16 +118,16 @@ def _as_early_as_possible(
 def _sink(
     units: list[Node],
     before: dict[Node, set[Node]],
-    roles: dict[Node, Role],
+    placed: dict[Node, Placement],
     stage: dict[Node, int],
     reached: dict[Node, int],
 ) -> None:
     """Moves compiled nodes that ran ahead back toward their users, with which they may fuse."""
     deadline: dict[Node, int] = {}
     for node in reversed(units):
-        if roles[node] is Role.COMPILED and node in deadline and not nodes.is_write(node):
+        if placed[node] is Placement.COMPILED and node in deadline and not nodes.is_write(node):
             latest = min(deadline[node], reached[node] + 1)
             stage[node] = max(stage[node], latest - (latest + 1) % 2)
         for first in before[node]:
-            limit = stage[node] - _gap(first, node, roles)
+            limit = stage[node] - _gap(first, node, placed)
             deadline[first] = min(deadline.get(first, limit), limit)

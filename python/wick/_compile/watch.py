@@ -3,7 +3,7 @@
 Version counters miss many: fused optimizers, running statistics, collectives, `.data`, and anything under
 inference mode. But every writer first asks the storage for a mutable pointer, and that ends a storage's
 copy-on-write state. So a weight is *armed*: made copy-on-write with no second owner, which costs no memory
-and no copy. Some readers ask for such a pointer too, so `_native.PackCache` compares a digest after an alarm.
+and no copy. Some readers ask for such a pointer too, so `_native.Weight` compares a digest after an alarm.
 
 PyTorch cannot arm memory that it did not allocate, such as a mapped file's. There the cache relies on the
 version counter, on samples of the bytes, and on the alarms that optimizers raise.
@@ -41,8 +41,8 @@ class Watch:
                 self._can_arm = private.make_copy_on_write(tensor)
             return self._can_arm
 
-    def cache(self, tensor: torch.Tensor) -> _native.PackCache:
-        return _native.PackCache(tensor, (self.alarms, private.is_copy_on_write, self.arm))
+    def cache(self, tensor: torch.Tensor) -> _native.Weight:
+        return _native.Weight(tensor, (self.alarms, private.is_copy_on_write, self.arm))
 
 
 _arming = threading.RLock()

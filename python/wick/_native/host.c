@@ -51,17 +51,17 @@ static bool read_number(PyObject *object, wk_host_value *value) {
            PyErr_Format(PyExc_TypeError, "wick: expected a tensor or a number of 64 bits, not %R", object);
 }
 
-/* The PackCache that serves the tensor as it is now; NULL with an exception. */
+/* The Weight that serves the tensor as it is now; NULL with an exception. */
 static PyObject *find_weight(PyObject *weights, PyObject *object, const wk_tensor *tensor,
                              wk_argument *argument) {
     PyObject *key = PyLong_FromVoidPtr(object),
              *cache = key ? Py_XNewRef(PyDict_GetItem(weights, key)) : NULL;
-    int serves = cache ? wk_pack_cache_for(cache, object, tensor, argument) : key ? 0 : -1;
+    int serves = cache ? wk_py_weight_serves(cache, object, tensor, argument) : key ? 0 : -1;
     Py_XDECREF(key);
     if (serves == 1) return cache;
     Py_XDECREF(cache);
     cache = serves == 0 ? PyObject_CallMethod(weights, "renew", "(O)", object) : NULL;
-    if (cache && wk_pack_cache_for(cache, object, tensor, argument) < 0) Py_CLEAR(cache);
+    if (cache && wk_py_weight_serves(cache, object, tensor, argument) < 0) Py_CLEAR(cache);
     return cache;
 }
 

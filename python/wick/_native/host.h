@@ -11,8 +11,8 @@ const wk_function_host *wk_py_host(void);
 /* A tuple of the objects; NULL with an exception. */
 PyObject *wk_py_tuple(void *const *objects, int count);
 
-/* Returns 1 and fills `argument` if `object`, which is `tensor`, is still what the _native.PackCache was made
+/* Returns 1 and fills `argument` if `object`, which is `tensor`, is still what the _native.Weight was made
  * for; else 0, or -1 with an exception. */
-int wk_pack_cache_for(PyObject *cache, PyObject *object, const wk_tensor *tensor, wk_argument *argument);
+int wk_py_weight_serves(PyObject *cache, PyObject *object, const wk_tensor *tensor, wk_argument *argument);
 
 #endif

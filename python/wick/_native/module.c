@@ -151,7 +151,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wick._native", .m_size = -1,
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
-        add_tables,           wk_py_add_device,   wk_py_add_graph, wk_py_add_pack_cache,
+        add_tables,           wk_py_add_device,   wk_py_add_graph, wk_py_add_weight,
         wk_py_add_host,       wk_py_add_function, wk_py_add_spmd,  wk_py_add_profile,
         wk_py_add_interrupts, wk_py_add_guard,    wk_py_add_model,
     };

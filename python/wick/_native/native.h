@@ -38,7 +38,7 @@ static inline void wk_py_free_instance(PyObject *self) {
 /* Each adds one file's types and functions to the module; -1 with an exception on failure. */
 int wk_py_add_device(PyObject *module);
 int wk_py_add_graph(PyObject *module);
-int wk_py_add_pack_cache(PyObject *module);
+int wk_py_add_weight(PyObject *module);
 int wk_py_add_host(PyObject *module);
 int wk_py_add_model(PyObject *module);
 int wk_py_add_function(PyObject *module);

@@ -22,7 +22,7 @@ _KEEP_STORAGE = (
 )
 
 
-class Role(Enum):
+class Placement(Enum):
     INPUT = auto()
     COMPILED = auto()
     # A view, with no place of its own. Each program that uses it reads it from its base; where a real
@@ -32,40 +32,40 @@ class Role(Enum):
     PYTHON = auto()
 
 
-def assign(region: Region, refused: Collection[Node]) -> dict[Node, Role]:
-    roles = dict.fromkeys(region.inputs, Role.INPUT)
+def assign(region: Region, refused: Collection[Node]) -> dict[Node, Placement]:
+    placed = dict.fromkeys(region.inputs, Placement.INPUT)
     foreign = _addressed_foreign_storages(region)
     lowers, sizes = _Trials(region), region.size_inputs()
     for node in region.nodes:
         if node in refused or node in foreign:
-            roles[node] = Role.PYTHON
+            placed[node] = Placement.PYTHON
         elif region.is_standalone and (builder.is_arithmetic(node) or builder.is_assertion(node)):
-            roles[node] = Role.COMPILED
+            placed[node] = Placement.COMPILED
         elif builder.is_arithmetic(node) and node.all_input_nodes and sizes.issuperset(node.all_input_nodes):
-            roles[node] = Role.FLOATING
+            placed[node] = Placement.FLOATING
             sizes.add(node)
         else:
-            roles[node] = _role(node, roles, lowers)
-    return roles
+            placed[node] = _place(node, placed, lowers)
+    return placed
 
 
-def base(node: Node, roles: dict[Node, Role]) -> Node:
-    return nodes.strip(node, lambda view: roles[view] is Role.FLOATING)
+def base(node: Node, placed: dict[Node, Placement]) -> Node:
+    return nodes.strip(node, lambda view: placed[view] is Placement.FLOATING)
 
 
-def _role(node: Node, roles: dict[Node, Role], lowers: "_Trials") -> Role:
+def _place(node: Node, placed: dict[Node, Placement], lowers: "_Trials") -> Placement:
     if nodes.is_item(node):
-        parent = roles[nodes.first_input(node)]
-        return Role.PYTHON if parent is Role.INPUT else parent
-    sources = [roles[base(source, roles)] for source in node.all_input_nodes]
+        parent = placed[nodes.first_input(node)]
+        return Placement.PYTHON if parent is Placement.INPUT else parent
+    sources = [placed[base(source, placed)] for source in node.all_input_nodes]
     if builder.is_arithmetic(node):
         # The shapes inside a program are known when it is built, so asking for one need not cut it.
-        return Role.COMPILED if Role.COMPILED in sources and node.users else Role.PYTHON
-    if node.target in strided.READS and not _storage_is_compiled(nodes.first_input(node), roles):
-        return Role.PYTHON
+        return Placement.COMPILED if Placement.COMPILED in sources and node.users else Placement.PYTHON
+    if node.target in strided.READS and not _storage_is_compiled(nodes.first_input(node), placed):
+        return Placement.PYTHON
     if not (_is_candidate(node) and lowers(node)):
-        return Role.PYTHON
-    return Role.FLOATING if nodes.is_view(node) else Role.COMPILED
+        return Placement.PYTHON
+    return Placement.FLOATING if nodes.is_view(node) else Placement.COMPILED
 
 
 def _addressed_foreign_storages(region: Region) -> set[Node]:
@@ -98,8 +98,8 @@ def _may_be_part(node: Node, foreign: Collection[Node]) -> bool:
     return node.op == "placeholder" or nodes.is_view(node) or node in foreign
 
 
-def _storage_is_compiled(node: Node, roles: dict[Node, Role]) -> bool:
-    return roles[base(node, roles)] is Role.COMPILED
+def _storage_is_compiled(node: Node, placed: dict[Node, Placement]) -> bool:
+    return placed[base(node, placed)] is Placement.COMPILED
 
 
 def _is_candidate(node: Node) -> bool:

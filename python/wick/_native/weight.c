@@ -1,4 +1,4 @@
-/* _native.PackCache: the packed forms of one frozen tensor, and the means to tell that it is unchanged.
+/* _native.Weight: the packed forms of one frozen tensor, and the means to tell that it is unchanged.
  * _compile/watch.py says how writes come to show. */
 #include "host.h"
 
@@ -26,9 +26,9 @@ typedef struct {
     PyObject *alarm_seen, *is_armed, *arm;
     int64_t version;
     uint64_t digest;
-} pack_cache;
+} frozen_weight;
 
-static PyTypeObject *pack_cache_type;
+static PyTypeObject *frozen_weight_type;
 static PyObject *version_name;
 
 static void hash_block(uint64_t hashes[LANES], const char *block) {
@@ -37,7 +37,7 @@ static void hash_block(uint64_t hashes[LANES], const char *block) {
     for (int lane = 0; lane < LANES; lane++) hashes[lane] = wk_hash(hashes[lane], words[lane]);
 }
 
-static uint64_t digest_of(const pack_cache *self) {
+static uint64_t digest_of(const frozen_weight *self) {
     const char *data = self->layout.data;
     size_t blocks = self->bytes / BLOCK_BYTES, rest = self->bytes % BLOCK_BYTES;
     uint64_t hashes[LANES] = {0}, digest = 0;
@@ -72,7 +72,7 @@ static int ask(PyObject *question, PyObject *tensor) {
     return outcome;
 }
 
-static bool take_alarm(pack_cache *self) {
+static bool take_alarm(frozen_weight *self) {
     PyObject *latest = PyList_GetItem(self->alarms, 0), *seen = self->alarm_seen;
     if (latest == seen) return false;
     self->alarm_seen = Py_XNewRef(latest);
@@ -80,7 +80,7 @@ static bool take_alarm(pack_cache *self) {
     return true;
 }
 
-static int has_same_contents(pack_cache *self, PyObject *object) {
+static int has_same_contents(frozen_weight *self, PyObject *object) {
     if (self->check == WATCHED) {
         int armed = ask(self->is_armed, object);
         if (armed == 0) armed = ask(self->arm, object);
@@ -102,10 +102,10 @@ static bool has_same_layout(const wk_tensor *a, const wk_tensor *b) {
     return true;
 }
 
-int wk_pack_cache_for(PyObject *cache, PyObject *object, const wk_tensor *tensor, wk_argument *argument) {
-    if (Py_TYPE(cache) != pack_cache_type)
-        return PyErr_SetString(PyExc_TypeError, "expected a PackCache"), -1;
-    pack_cache *self = (pack_cache *)cache;
+int wk_py_weight_serves(PyObject *cache, PyObject *object, const wk_tensor *tensor, wk_argument *argument) {
+    if (Py_TYPE(cache) != frozen_weight_type)
+        return PyErr_SetString(PyExc_TypeError, "expected a Weight"), -1;
+    frozen_weight *self = (frozen_weight *)cache;
     if (self->tensor != object || self->check == CHANGED || !has_same_layout(tensor, &self->layout)) return 0;
     int same = has_same_contents(self, object);
     if (same == 0) self->check = CHANGED;
@@ -113,7 +113,7 @@ int wk_pack_cache_for(PyObject *cache, PyObject *object, const wk_tensor *tensor
     return same;
 }
 
-static int choose_check(pack_cache *self) {
+static int choose_check(frozen_weight *self) {
     self->check = COMPARED;
     if (self->bytes <= (size_t)SAMPLES * BLOCK_BYTES) return 1;
     int armed = ask(self->arm, self->tensor);
@@ -126,7 +126,7 @@ static int choose_check(pack_cache *self) {
     return 1;
 }
 
-static bool describe(pack_cache *self) {
+static bool describe(frozen_weight *self) {
     wk_tensor *layout = &self->layout;
     if (!wk_tensor_peek(self->tensor, layout)) return false;
     if (layout->rank > WK_MAX_RANK) return PyErr_SetString(PyExc_ValueError, "too many dimensions"), false;
@@ -143,10 +143,10 @@ static bool describe(pack_cache *self) {
     return true;
 }
 
-static PyObject *pack_cache_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
+static PyObject *frozen_weight_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     PyObject *object, *alarms, *is_armed, *arm;
     if (!PyArg_ParseTuple(arguments, "O(O!OO)", &object, &PyList_Type, &alarms, &is_armed, &arm)) return NULL;
-    pack_cache *self = (pack_cache *)PyType_GenericAlloc(type, 0);
+    frozen_weight *self = (frozen_weight *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->tensor = object;
     self->alarms = Py_XNewRef(alarms);
@@ -156,8 +156,8 @@ static PyObject *pack_cache_new(PyTypeObject *type, PyObject *arguments, PyObjec
     return (PyObject *)self;
 }
 
-static void pack_cache_dealloc(PyObject *object) {
-    pack_cache *self = (pack_cache *)object;
+static void frozen_weight_dealloc(PyObject *object) {
+    frozen_weight *self = (frozen_weight *)object;
     wk_handle_clear(&self->handle);
     Py_XDECREF(self->alarms);
     Py_XDECREF(self->alarm_seen);
@@ -166,10 +166,10 @@ static void pack_cache_dealloc(PyObject *object) {
     wk_py_free_instance(object);
 }
 
-static PyObject *pack_cache_serves(PyObject *self, PyObject *object) {
+static PyObject *frozen_weight_serves(PyObject *self, PyObject *object) {
     wk_argument input;
     wk_tensor tensor;
-    int serves = wk_tensor_peek(object, &tensor) ? wk_pack_cache_for(self, object, &tensor, &input) : -1;
+    int serves = wk_tensor_peek(object, &tensor) ? wk_py_weight_serves(self, object, &tensor, &input) : -1;
     return serves < 0 ? NULL : PyBool_FromLong(serves);
 }
 
@@ -177,16 +177,16 @@ static PyObject *peek_through(PyObject *Py_UNUSED(module), PyObject *means) {
     return wk_dlpack_peek_through(means) ? Py_NewRef(Py_None) : NULL;
 }
 
-int wk_py_add_pack_cache(PyObject *module) {
+int wk_py_add_weight(PyObject *module) {
     static PyMethodDef functions[] = {{"peek_through", peek_through, METH_O, NULL}, {0}};
-    static PyMethodDef methods[] = {{"serves", pack_cache_serves, METH_O, NULL}, {NULL, NULL, 0, NULL}};
-    static PyType_Slot slots[] = {{Py_tp_new, pack_cache_new},
-                                  {Py_tp_dealloc, pack_cache_dealloc},
+    static PyMethodDef methods[] = {{"serves", frozen_weight_serves, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+    static PyType_Slot slots[] = {{Py_tp_new, frozen_weight_new},
+                                  {Py_tp_dealloc, frozen_weight_dealloc},
                                   {Py_tp_methods, methods},
                                   {0, NULL}};
-    static PyType_Spec spec = {"wick._native.PackCache", sizeof(pack_cache), 0, Py_TPFLAGS_DEFAULT, slots};
+    static PyType_Spec spec = {"wick._native.Weight", sizeof(frozen_weight), 0, Py_TPFLAGS_DEFAULT, slots};
     version_name = PyUnicode_InternFromString("_version");
-    pack_cache_type = version_name ? (PyTypeObject *)PyType_FromSpec(&spec) : NULL;
-    if (!pack_cache_type || PyModule_AddType(module, pack_cache_type) < 0) return -1;
+    frozen_weight_type = version_name ? (PyTypeObject *)PyType_FromSpec(&spec) : NULL;
+    if (!frozen_weight_type || PyModule_AddType(module, frozen_weight_type) < 0) return -1;
     return PyModule_AddFunctions(module, functions);
 }
