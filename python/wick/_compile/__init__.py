@@ -2,8 +2,8 @@
 
 Dynamo's graph is made into functional graphs of aten ops: by `direct` where that is simple, else by
 `autograd`, which gives one for inference, or two that `partition` has split for training. Each becomes a
-`plan`: `roles` says which nodes Wick compiles, `schedule` groups them, and every group is a `segment`, whose
-`template` C builds into a program when shapes are known. `fallback` leaves to PyTorch what Wick cannot run.
+`plan`: `placement` says which nodes Wick compiles, `schedule` groups them, and every group is a `segment` of
+a `wk_function`, whose calls `builder` lowers. `fallback` leaves to PyTorch what Wick cannot run.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from wick import _torch_private as private
-from wick._compile import draws, fallback, graphs, nodes, partition, resizing, writes
+from wick._compile import fallback, graphs, nodes, partition, random_inputs, resizing, writes
 from wick._compile.options import Options
 
 Run = Callable[..., Any]
@@ -28,7 +28,7 @@ def compile(module: GraphModule, examples: Sequence[Any], options: Options) -> R
             fw_compiler=compiler.forward,
             bw_compiler=torch.compiler.disable(compiler.backward),
             partition_fn=partition.partition,
-            decompositions=draws.DECOMPOSITIONS,
+            decompositions=random_inputs.DECOMPOSITIONS,
         )
     checks_overlap &= len(compiler.mutated_inputs) == len(state) + len(
         examples

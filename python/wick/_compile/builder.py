@@ -12,7 +12,7 @@ from torch.fx import Node, map_arg
 
 from wick import _function, _native, _ops
 from wick import _torch_private as private
-from wick._compile import draws, moving, nodes, strided
+from wick._compile import moving, nodes, random_inputs, strided
 from wick._ops import symbols
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Result, TensorMeta
 
@@ -205,8 +205,8 @@ class _Builder:
             return function(*_shaping(args)) if function else nodes.op_of(node)(*_fix(args), **_fix(kwargs))
         if node.target in strided.OPS:
             return self._strided(node, args, kwargs)
-        if self._draws_ahead and draws.can_draw_ahead(node):
-            return self._draw(draws.draw(node.target, _fix(args), _fix(kwargs)))
+        if self._draws_ahead and random_inputs.can_draw_ahead(node):
+            return self._random_input(random_inputs.of_call(node.target, _fix(args), _fix(kwargs)))
         if node.target is aten.narrow.default:
             _shaping(args[3])
         return self._at_moving_position(node, args) or self._lower(node, args, kwargs)
@@ -252,7 +252,7 @@ class _Builder:
         if source.leaf == SEED:
             if self._draws_ahead:
                 raise RefusedError
-            return self.graph.extra(draws.PHILOX_SEED if self._on_cpu else SEED, _COUNTER, shared=1)
+            return self.graph.extra(random_inputs.PHILOX_SEED if self._on_cpu else SEED, _COUNTER, shared=1)
         if source.leaf == OFFSET:
             made = self._constant(self.graph.symbol(0, "random_count"))
             return (
@@ -304,8 +304,8 @@ class _Builder:
             return Value(window.write(self.graph, args[0].id, args[1].id, offset), window.result)
         return Value(window.read(self.graph, args[0].id, offset), window.result)
 
-    def _draw(self, draw: draws.Draw) -> Value:
-        return Value(self.graph.extra(draw, draw.meta), draw.meta)
+    def _random_input(self, source: random_inputs.RandomInput) -> Value:
+        return Value(self.graph.extra(source, source.meta), source.meta)
 
     def _constant(self, number: Any) -> int:
         return self.graph.add(

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from wick import _ops
-from wick._compile import builder, draws, nodes, strided
+from wick._compile import builder, nodes, random_inputs, strided
 from wick._compile.region import Region
 
 aten = torch.ops.aten
@@ -106,7 +106,11 @@ def _is_candidate(node: Node) -> bool:
     results = nodes.tensors_in(nodes.example(node))
     if not (results and nodes.is_builtin(node)):
         return False
-    if not (_ops.has_rule(nodes.op_of(node)) or node.target in _WITHOUT_RULES or draws.can_draw_ahead(node)):
+    if not (
+        _ops.has_rule(nodes.op_of(node))
+        or node.target in _WITHOUT_RULES
+        or random_inputs.can_draw_ahead(node)
+    ):
         return False
     if nodes.mutates(node) and not nodes.is_write(node):
         return False

@@ -9,7 +9,7 @@ from torch.fx.node import map_aggregate
 
 from wick import _ops
 from wick import _torch_private as private
-from wick._compile import draws, nodes
+from wick._compile import nodes, random_inputs
 from wick._ops import recurrent_layers
 from wick._ops.registry import functional_form, is_in_place
 
@@ -77,7 +77,7 @@ class _Recorder:
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:
             require(not private.is_fake(args[0]), "a real constant")
-            example = draws.empty(nodes.meta_of(args[0]))
+            example = random_inputs.empty(nodes.meta_of(args[0]))
             return self._add(Op(aten.lift_fresh_copy.default, args, {}, example, False))
         require(_is_simple(op, args), f"an op simpler than {op}")
         referred = self.refer(args), map_aggregate(kwargs, self.refer)
@@ -105,7 +105,9 @@ class _Recorder:
 
 def _is_simple(op: Any, args: tuple[Any, ...]) -> bool:
     """Whether its schema tells all that it does, and AOTAutograd would leave it as it is."""
-    if (op.namespace != "aten" and op.name() not in recurrent_layers.OPS) or op in draws.DECOMPOSITIONS:
+    if (
+        op.namespace != "aten" and op.name() not in recurrent_layers.OPS
+    ) or op in random_inputs.DECOMPOSITIONS:
         return False
     if torch.Tag.data_dependent_output in op.tags or torch.Tag.inplace_view in op.tags:
         return False

@@ -31,7 +31,7 @@ _LIKE_A_TENSOR = (
 
 
 @dataclass(frozen=True)
-class Draw:
+class RandomInput:
     meta: TensorMeta
     sample: Callable[[], torch.Tensor]
 
@@ -51,14 +51,14 @@ def can_draw_ahead(node: Node) -> bool:
     return tensor_count == 0 or (tensor_count == 1 and ignores_values)
 
 
-def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Draw:
-    """The draw for a call that `can_draw_ahead`, with its tensor given as a TensorMeta."""
+def of_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RandomInput:
+    """The input for a call that `can_draw_ahead`, with its tensor given as a TensorMeta."""
     if op is aten.bernoulli.p and nodes.is_dense(args[0]):
         # The trace's spelling of bernoulli_, whose order of drawing may follow the tensor's strides.
         op = aten.bernoulli_.float
     on_meta = {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
     meta = nodes.meta_of(_call(op, args, on_meta, "meta"))
-    return Draw(meta, partial(_call, op, args, kwargs, "cpu"))
+    return RandomInput(meta, partial(_call, op, args, kwargs, "cpu"))
 
 
 def _call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: str) -> torch.Tensor:
@@ -73,11 +73,11 @@ def empty(meta: TensorMeta, device: str = "cpu") -> torch.Tensor:
 
 
 # The key of one run's fused generator.
-PHILOX_SEED = Draw(TensorMeta(torch.int64, (), ()), lambda: torch.randint(2**63 - 1, (), device="cpu"))
+PHILOX_SEED = RandomInput(TensorMeta(torch.int64, (), ()), lambda: torch.randint(2**63 - 1, (), device="cpu"))
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
-    """Eager's dropout on a CPU, bit for bit, with the mask as a draw of its own."""
+    """Eager's dropout on a CPU, bit for bit, with the mask as a random input of its own."""
     if train is False or x.device.type != "cpu" or not x.is_floating_point():
         return NotImplemented
     if p == 1:
