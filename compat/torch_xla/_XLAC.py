@@ -10,20 +10,20 @@ from torch_xla.distributed import spmd
 from torch_xla.distributed.spmd import _placement, xla_sharded_tensor
 from torch_xla.distributed.spmd.mesh import OpSharding
 from wick import _device
-from wick._device import capture, ledger
+from wick._device import capture, instrumentation
 
 _get_executed_fallback_ops = metrics.executed_fallback_ops
-_get_use_eager_mode = ledger.is_eager
+_get_use_eager_mode = instrumentation.is_eager
 _get_xla_sharding_spec = _placement.spec_text
 _get_xla_sharding_type = xla_sharded_tensor.type_of
-_set_use_eager_mode = ledger.set_eager
+_set_use_eager_mode = instrumentation.set_eager
 _xla_clear_sharding = spmd.clear_sharding
 _xla_counter_names = metrics.counter_names
 _xla_counter_value = metrics.counter_value
 _xla_get_devices = _xla_real_devices = _devices.real_devices
 _xla_get_rng_seed = _random.get_rng_state
 _xla_get_tensor_id = capture.tensor_id
-_xla_increment_counter = ledger.count
+_xla_increment_counter = instrumentation.count
 _xla_metric_data = metrics.metric_data
 _xla_metric_names = metrics.metric_names
 _xla_metrics_report = metrics.metrics_report

@@ -12,7 +12,7 @@ import torch
 import wick
 from torch_xla import runtime
 from torch_xla.utils.utils import check_env_flag, getenv_as
-from wick._device import capture, ledger
+from wick._device import capture, instrumentation
 
 USER_SYNC = "user torch_xla.sync"
 USER_READ = "most likely user code trying to access tensor value before torch_xla.sync"
@@ -34,7 +34,7 @@ _CAUSES = {
     "_device/fallback.py": "an op that falls back to PyTorch needs its inputs",
     "_device/collectives.py": COLLECTIVE,
     "_device/training.py": OPTIMIZER,
-    "_device/recipes.py": COMPILED,
+    "_device/lowered_calls.py": COMPILED,
     "_compile/graphs.py": COMPILED,
     "_compile/segment.py": COMPILED,
 }
@@ -56,7 +56,7 @@ def caused_by(reason: str, graph_name: str = "") -> Iterator[None]:
 
 
 def cause() -> str:
-    """For one of the ledger's listeners: why the program ran."""
+    """For a listener of the device's programs: why the program ran."""
     if given := getattr(_this_thread, "given", None):
         return str(given[0])
     frame, outermost = inspect.currentframe(), ""
@@ -75,15 +75,15 @@ def user_frames() -> list[str]:
 
 def start() -> None:
     if _level():
-        ledger.listeners.append(_explain)
+        instrumentation.listeners.append(_explain)
 
 
 def _level() -> int:
     return int(getenv_as("PT_XLA_DEBUG_LEVEL", int, 2 if check_env_flag("PT_XLA_DEBUG") else 0))
 
 
-def _explain(program: ledger.Program) -> None:
-    if runtime.process_index() != 0 or ledger.is_eager():
+def _explain(program: instrumentation.Program) -> None:
+    if runtime.process_index() != 0 or instrumentation.is_eager():
         return
     kinds = ["Compilation"] * program.compiled + ["Execution"] * (_level() > 1)
     text = "".join(_analysis(kind, program) for kind in kinds)
@@ -94,7 +94,7 @@ def _explain(program: ledger.Program) -> None:
         sys.stderr.write(text)
 
 
-def _analysis(kind: str, program: ledger.Program) -> str:
+def _analysis(kind: str, program: instrumentation.Program) -> str:
     _, name = getattr(_this_thread, "given", None) or ("", "")
     lines = [
         "=" * 80,
@@ -121,4 +121,5 @@ def save_pending() -> None:
 def save_metrics() -> None:
     if path := os.environ.get("XLA_METRICS_FILE"):
         with open(f"{path}.{runtime.process_index()}" if runtime.process_count() > 1 else path, "a") as file:
-            file.write(f"[MetricsData; step={ledger.counters().get('MarkStep', 0)}]\n{ledger.report()}\n")
+            step = instrumentation.counters().get("MarkStep", 0)
+            file.write(f"[MetricsData; step={step}]\n{instrumentation.report()}\n")

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 
 from wick import _native
-from wick._device import ledger, module
+from wick._device import instrumentation, module
 
 _KEY = 0x5851F42D4C957F2D
 _DEFAULT_SEED = 101  # PyTorch/XLA's
@@ -27,14 +27,14 @@ def take_over_seeding() -> None:
     vars(module).update(manual_seed=manual_seed, manual_seed_all=manual_seed)
     seed = torch.initial_seed()
     manual_seed(seed if seed < 2**32 else _DEFAULT_SEED)  # unless it was given one, PyTorch draws 64 bits
-    ledger.clear_metrics()
+    instrumentation.clear_metrics()
 
 
 def manual_seed(seed: int, device: object = None) -> None:
     """Seeds the device's generator, which all devices of a process share."""
     start = time.perf_counter_ns()
     _native.device_set_generator(_KEY, operator.index(seed) * _SPREAD % _STATES * _BLOCK)
-    ledger.sample("TransferToDeviceTime", time.perf_counter_ns() - start)
+    instrumentation.sample("TransferToDeviceTime", time.perf_counter_ns() - start)
 
 
 def get_rng_state(device: object = None) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch_xla import _missing
 from wick import _device
 from wick import _torch_private as private
-from wick._device import identity, ledger
+from wick._device import identity, instrumentation
 from wick._patches import Patch
 
 
@@ -29,8 +29,8 @@ def prepare() -> None:
     from torch_xla.utils.utils import check_env_flag
 
     identity.count_indices_with(runtime.addressable_device_count)
-    ledger.start("xla")
-    ledger.set_eager(check_env_flag("XLA_USE_EAGER_DEBUG_MODE"))
+    instrumentation.start("xla")
+    instrumentation.set_eager(check_env_flag("XLA_USE_EAGER_DEBUG_MODE"))
     _analysis.start()
     _random.take_over_seeding()
     private.specialize_shapes_and_floats()

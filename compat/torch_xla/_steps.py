@@ -15,7 +15,7 @@ import torch
 import wick
 from torch_xla import _analysis
 from torch_xla.utils.utils import getenv_as
-from wick._device import capture, ledger, training
+from wick._device import capture, instrumentation, training
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,7 +30,7 @@ def untraced(function: Function) -> Function:
 @untraced
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
     """Runs everything that is pending, and then the step closures. It always waits."""
-    ledger.count("MarkStep")
+    instrumentation.count("MarkStep")
     _analysis.save_pending()
     wick.sync()
     for _ in range(len(_closures)):  # a closure may add one for the next step, or end a step itself
@@ -117,10 +117,10 @@ class _Region:
 
     @contextlib.contextmanager
     def _one_step(self) -> Iterator[None]:
-        was_eager = ledger.is_eager()
+        was_eager = instrumentation.is_eager()
         with _analysis.caused_by(_analysis.BEFORE_REGION):
             sync()
-        ledger.set_eager(False)
+        instrumentation.set_eager(False)
         try:
             with contextlib.ExitStack() as checks:
                 if self._full_graph:
@@ -131,7 +131,7 @@ class _Region:
             if self._most_graphs is not None:
                 self._count_graph(self._most_graphs)
         finally:
-            ledger.set_eager(was_eager)
+            instrumentation.set_eager(was_eager)
             with _analysis.caused_by(_analysis.REGION, self._name):
                 sync()
 
@@ -141,15 +141,15 @@ class _Region:
         cuts: list[str] = []
         thread = threading.get_ident()
 
-        def note(_: ledger.Program) -> None:
+        def note(_: instrumentation.Program) -> None:
             if threading.get_ident() == thread and (cause := _analysis.cause()) in _analysis.USERS_OWN:
                 cuts.append("\n  ".join((f"{cause}, in", *_analysis.user_frames())))
 
-        ledger.listeners.append(note)
+        instrumentation.listeners.append(note)
         try:
             yield
         finally:
-            ledger.listeners.remove(note)
+            instrumentation.listeners.remove(note)
         if cuts:
             raise RuntimeError(
                 f"Unexpected execution happens inside the compiled function {self._name}, "

@@ -7,7 +7,7 @@ import torch
 
 # The lazy device (device*.c)
 
-class Recipe:
+class LoweredCall:
     """A fragment that calls can replay; calling it records it on those leaves.
 
     An input is (leaf, limits). A target is (output, leaf, strides), with leaf -1 for a new tensor; those come
@@ -32,14 +32,14 @@ class Recipe:
 class Kernel:
     """Records calls of `op`. Both functions take (op, args, kwargs).
 
-    `lower` gives a recipe or None, and a byte for each leaf that says whether its value may vary. `run` gets
-    the calls that cannot be recorded.
+    `lower` gives a lowered call or None, and a byte for each leaf that says whether its value may vary.
+    `run` gets the calls that cannot be recorded.
     """
 
     def __init__(
         self,
         op: str,
-        lower: Callable[..., tuple[Recipe | None, bytes]],
+        lower: Callable[..., tuple[LoweredCall | None, bytes]],
         run: Callable[..., Any],
         sees_negation: bool,
         /,
@@ -89,7 +89,7 @@ def device_advance_generator(count: int, /) -> tuple[int, int]:
     """Gives the seed and the offset from before."""
 
 def device_set_generator(seed: int, offset: int, /) -> None: ...
-def device_forget_recipes() -> None: ...
+def device_forget_lowered_calls() -> None: ...
 def device_before_each_op(hook: Callable[..., object] | None, /) -> None: ...
 def device_set_source(source: int, /) -> None: ...
 def device_after_each_op(hook: Callable[[], object] | None, /) -> None: ...

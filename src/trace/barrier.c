@@ -33,14 +33,14 @@ static void ask_for_flat_layouts(const goal *wanted, bool asking) {
     }
 }
 
-static wk_argument *list_arguments(wk_batch *batch, const wk_plan *plan) {
+static wk_argument *list_arguments(wk_batch *batch, const wk_cached_program *cached) {
     wk_argument *arguments = WK_NEW(&batch->arena, wk_argument, batch->input_count + batch->offset_count);
     if (!arguments) return NULL;
     int count = 0;
     for (; count < batch->input_count; count++)
         arguments[count] = (wk_argument){batch->inputs[count]->memory.data, &batch->inputs[count]->handle};
     for (int i = 0; i < batch->offset_count; i++)
-        if (plan->variable[i]) arguments[count++].data = &batch->offsets[i];
+        if (cached->variable[i]) arguments[count++].data = &batch->offsets[i];
     for (int i = 0; i < batch->output_count; i++)
         if (batch->outputs[i].placement == WK_INTO_INPUT) arguments[batch->outputs[i].input].handle = NULL;
     return arguments;
@@ -75,13 +75,14 @@ static void hand_out(const wk_batch *batch, const wk_signature *signature, void 
     }
 }
 
-static wk_status execute(wk_batch *batch, const wk_plan *plan, wk_fault *fault, wk_trace_error *error) {
-    const wk_signature *signature = wk_program_signature(plan->program);
-    wk_argument *arguments = list_arguments(batch, plan);
+static wk_status execute(wk_batch *batch, const wk_cached_program *cached, wk_fault *fault,
+                         wk_trace_error *error) {
+    const wk_signature *signature = wk_program_signature(cached->program);
+    wk_argument *arguments = list_arguments(batch, cached);
     void **blocks = WK_NEW(&batch->arena, void *, batch->output_count);
     if (!arguments || !blocks) return wk_trace_no_memory(error);
-    uint64_t sample = wk_process_shares(plan->program) ? wk_batch_sample(batch) : 0;
-    wk_status status = take_blocks(signature, blocks) ? wk_process_execute(plan->program, sample, arguments,
+    uint64_t sample = wk_process_shares(cached->program) ? wk_batch_sample(batch) : 0;
+    wk_status status = take_blocks(signature, blocks) ? wk_process_execute(cached->program, sample, arguments,
                                                                            blocks, fault, &error->error)
                                                       : wk_trace_no_memory(error);
     if (status == WK_OK) hand_out(batch, signature, blocks);
@@ -99,20 +100,21 @@ static void abandon_checks(wk_batch *batch) {
     wk_records_retire(batch->records, count);
 }
 
-/* Compiles the batch if `plan` is NULL. */
-static wk_status run_whole(wk_batch *batch, const wk_plan *plan, wk_blame *blame) {
+/* Compiles the batch if `cached` is NULL. */
+static wk_status run_whole(wk_batch *batch, const wk_cached_program *cached, wk_blame *blame) {
     wk_fault fault = {0};
     wk_effort before = wk_effort_so_far();
-    wk_status status = plan ? WK_OK : wk_plan_make(batch, wk_trace_pause_host(), &plan, &blame->error.error);
-    if (status == WK_OK) status = execute(batch, plan, &fault, &blame->error);
+    wk_status status =
+        cached ? WK_OK : wk_cached_program_make(batch, wk_trace_pause_host(), &cached, &blame->error.error);
+    if (status == WK_OK) status = execute(batch, cached, &fault, &blame->error);
     if (status == WK_OK) {
         wk_report_run(batch, &before);
         wk_records_retire(batch->records, batch->record_count);
     } else if (status == WK_NO_MEMORY) {
         wk_blame_size(batch, blame);
-    } else if (plan && status == WK_BAD_VALUE) {
-        wk_blame_check(batch, plan, &fault, blame);
-    } else if (plan && status != WK_INTERRUPTED && wk_process_shares(plan->program)) {
+    } else if (cached && status == WK_BAD_VALUE) {
+        wk_blame_check(batch, cached, &fault, blame);
+    } else if (cached && status != WK_INTERRUPTED && wk_process_shares(cached->program)) {
         wk_blame_peers(batch, blame);
     } else if (status != WK_INTERRUPTED) {
         abandon_checks(batch);
@@ -125,16 +127,17 @@ static wk_status run_piece(const goal *wanted, wk_record *const *records, int co
     ask_for_flat_layouts(wanted, true);
     wk_status status = wk_batch_of(&piece, records, count) ? WK_OK : wk_trace_no_memory(&blame->error);
     ask_for_flat_layouts(wanted, false);
-    if (status == WK_OK) status = run_whole(&piece, wk_plan_find(&piece, wk_trace_pause_host()), blame);
+    if (status == WK_OK)
+        status = run_whole(&piece, wk_cached_program_find(&piece, wk_trace_pause_host()), blame);
     wk_batch_free(&piece);
     return status;
 }
 
 static wk_status run_batch(const goal *wanted, wk_batch *batch, wk_blame *blame) {
-    const wk_plan *plan = wk_plan_find(batch, wk_trace_pause_host());
+    const wk_cached_program *cached = wk_cached_program_find(batch, wk_trace_pause_host());
     wk_repeat layers;
     /* Pieces of an optimizer's update could not all be undone. */
-    if (plan || wanted->update || !wk_find_layers(batch, &layers)) return run_whole(batch, plan, blame);
+    if (cached || wanted->update || !wk_find_layers(batch, &layers)) return run_whole(batch, cached, blame);
     wk_status status = WK_OK;
     for (int done = 0, end = layers.start; status == WK_OK && done < batch->record_count;
          done = end, end += layers.period) {

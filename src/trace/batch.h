@@ -43,29 +43,31 @@ typedef struct {
     /* The offsets that have been seen to change. They are inputs of the program, after the batch's own. */
     bool *variable;
     wk_id *node_ends; /* for each record, the end of its nodes in the program's graph */
-} wk_plan;
+} wk_cached_program;
 
-/* Adds the batch's inputs and records to an empty graph, with the plan's variable offsets, and sets the
- * plan's `node_ends`. Returns each value's node by its number, or NULL on failure. */
-const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_plan *plan);
+/* Adds the batch's inputs and records to an empty graph, with the entry's variable offsets, and sets the
+ * entry's `node_ends`. Returns each value's node by its number, or NULL on failure. */
+const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_cached_program *cached);
 
-/* The cache's plan for the batch, or NULL. It lasts until the next call of either function. */
-const wk_plan *wk_plan_find(wk_batch *batch, int threads);
-/* Compiles the plan that wk_plan_find has just missed, and caches it. */
-wk_status wk_plan_make(wk_batch *batch, int threads, const wk_plan **result, wk_error *error);
+/* The cache's entry for the batch, or NULL. It lasts until the next call of either function. */
+const wk_cached_program *wk_cached_program_find(wk_batch *batch, int threads);
+/* Compiles the program that wk_cached_program_find has just missed, and caches it. */
+wk_status wk_cached_program_make(wk_batch *batch, int threads, const wk_cached_program **result,
+                                 wk_error *error);
 
 /* A hash of which records read which values, whatever their ops and sizes. */
 uint64_t wk_batch_wiring(const wk_batch *batch);
 /* Remembers a batch that was compiled. */
 wk_change wk_note_compile(const wk_batch *batch);
 
-/* Whether a batch that has no plan is better run in pieces. They end at `start`, and a period later each
+/* Whether a batch that has no program is better run in pieces. They end at `start`, and a period later each
  * time up to `end`; the last one takes the rest. */
 bool wk_find_layers(wk_batch *batch, wk_repeat *layers);
 
 /* Each chooses the record to blame for a batch's failure: the one whose check failed; for lack of memory, the
  * first of the large ones, if any is; for trouble with other processes, the first that needs them. */
-void wk_blame_check(const wk_batch *batch, const wk_plan *plan, const wk_fault *fault, wk_blame *blame);
+void wk_blame_check(const wk_batch *batch, const wk_cached_program *cached, const wk_fault *fault,
+                    wk_blame *blame);
 void wk_blame_size(const wk_batch *batch, wk_blame *blame);
 void wk_blame_peers(const wk_batch *batch, wk_blame *blame);
 

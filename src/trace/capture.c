@@ -58,8 +58,8 @@ static bool add_output(wk_graph *graph, wk_id id) {
 
 static bool build(wk_capture *capture, wk_batch *batch, wk_value *const *results, int count,
                   wk_graph *graph) {
-    wk_plan fixed_offsets = {.variable = WK_NEW(&batch->arena, bool, batch->offset_count),
-                             .node_ends = WK_NEW(&batch->arena, wk_id, batch->record_count)};
+    wk_cached_program fixed_offsets = {.variable = WK_NEW(&batch->arena, bool, batch->offset_count),
+                                       .node_ends = WK_NEW(&batch->arena, wk_id, batch->record_count)};
     capture->inputs = WK_NEW(&capture->arena, wk_captured_input, batch->input_count + count);
     capture->records = WK_NEW(&capture->arena, wk_captured_record, batch->record_count);
     if (!fixed_offsets.variable || !fixed_offsets.node_ends || !capture->inputs || !capture->records)

@@ -40,9 +40,10 @@ static bool checks_reals(const wk_record *record, int64_t tag) {
     return false;
 }
 
-void wk_blame_check(const wk_batch *batch, const wk_plan *plan, const wk_fault *fault, wk_blame *blame) {
+void wk_blame_check(const wk_batch *batch, const wk_cached_program *cached, const wk_fault *fault,
+                    wk_blame *blame) {
     int r = 0;
-    while (r + 1 < batch->record_count && plan->node_ends[r] <= fault->node) r++;
+    while (r + 1 < batch->record_count && cached->node_ends[r] <= fault->node) r++;
     blame_record(batch, r, blame);
     wk_failure failure = {fault->tag, fault->value, checks_reals(blame->culprit, fault->tag)};
     wk_fail_on_value(&blame->error, &failure, WK_MET_AT_BARRIER);

@@ -36,7 +36,7 @@ def checked(request, monkeypatch, tmp_path, fresh_dynamo):
 def faulty_erf(monkeypatch):
     def forget():
         lowering._memo.clear()
-        _native.device_forget_recipes()
+        _native.device_forget_lowered_calls()
 
     rule = registry.rule_for(torch.ops.aten.erf.default)
     monkeypatch.setitem(registry._rules, "aten::erf", registry.Rule(lambda x: ir.tanh(x), rule.probe))

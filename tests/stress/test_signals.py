@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import wick
 from device_helpers import run_script
-from wick._device import ledger
+from wick._device import instrumentation
 
 LAYERS = 60
 
@@ -161,13 +161,13 @@ def test_a_handlers_exit_is_not_lost_in_a_listener():
         raise SystemExit(3)
 
     x = torch.ones(2, device=wick.device()) + 1
-    ledger.listen(listener)
+    instrumentation.listen(listener)
     try:
         with pytest.raises(SystemExit, match="3"):
             wick.sync()
             time.sleep(0)
     finally:
-        ledger.stop_listening(listener)
+        instrumentation.stop_listening(listener)
     assert x.tolist() == [2, 2]
 
 

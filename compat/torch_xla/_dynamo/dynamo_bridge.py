@@ -13,7 +13,7 @@ from torch_xla._dynamo import config
 from torch_xla._steps import untraced
 from wick import _compile, _device, _native
 from wick._compile import bare
-from wick._device import capture, ledger
+from wick._device import capture, instrumentation
 
 
 @untraced
@@ -30,7 +30,7 @@ def backend(model: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., 
 
 
 def _metered(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
-    ledger.count("DynamoExtractCompiledGraph")
+    instrumentation.count("DynamoExtractCompiledGraph")
     tensors = {index: value for index, value in enumerate(examples) if isinstance(value, torch.Tensor)}
     for index, tensor in tensors.items():
         if tensor.is_cpu:
@@ -50,28 +50,28 @@ def _metered(function: Callable[..., Any], examples: Sequence[Any]) -> Callable[
                     "with skip_input_data_check, input data to dynamo graph can not be a pending ir: "
                     "call torch_xla.sync() first"
                 )
-            ledger.count("DynamoSyncInputExecuteTime")
+            instrumentation.count("DynamoSyncInputExecuteTime")
             with _analysis.caused_by(_analysis.DYNAMO_INPUTS):
                 _device.materialize(arguments)
         ready = time.perf_counter_ns()
-        ledger.sample("RunCachedGraphInputData", ready - start)
+        instrumentation.sample("RunCachedGraphInputData", ready - start)
         results = run(*arguments)
-        ledger.sample("RunCachedGraphOutputData", time.perf_counter_ns() - ready)
+        instrumentation.sample("RunCachedGraphOutputData", time.perf_counter_ns() - ready)
         return results
 
     return call
 
 
 def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Programs on CPU tensors pass no barrier, so the ledger learns of them from Wick's totals."""
+    """Programs on CPU tensors pass no barrier, so the instrumentation learns of them from Wick's totals."""
 
     def run(*arguments: Any) -> Any:
-        before, on_device = _native.counters(), list[ledger.Program]()
-        ledger.listeners.append(on_device.append)
+        before, on_device = _native.counters(), list[instrumentation.Program]()
+        instrumentation.listeners.append(on_device.append)
         try:
             return function(*arguments)
         finally:
-            ledger.listeners.remove(on_device.append)
+            instrumentation.listeners.remove(on_device.append)
             if not on_device:
                 _sample_since(before)
 
@@ -86,4 +86,4 @@ def _sample_since(before: dict[str, int]) -> None:
     ):
         count = now[events] - before[events]
         for _ in range(count):
-            ledger.sample(metric, (now[timer] - before[timer]) / count)
+            instrumentation.sample(metric, (now[timer] - before[timer]) / count)

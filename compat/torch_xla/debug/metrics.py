@@ -2,30 +2,30 @@
 
 from collections.abc import Sequence
 
-from wick._device import ledger
+from wick._device import instrumentation
 
-clear_counters = ledger.clear_counters
-clear_metrics = ledger.clear_metrics
+clear_counters = instrumentation.clear_counters
+clear_metrics = instrumentation.clear_metrics
 
 _SHORT_COUNTERS = ("CachedCompile", "UncachedCompile", "MarkStep", "DynamoExtractCompiledGraph")
 _SHORT_METRICS = ("CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime")
 
 
 def counter_names() -> list[str]:
-    return list(ledger.counters())
+    return list(instrumentation.counters())
 
 
 def counter_value(name: str) -> int | None:
-    return ledger.counters().get(name)
+    return instrumentation.counters().get(name)
 
 
 def metric_names() -> list[str]:
-    return list(ledger.metrics())
+    return list(instrumentation.metrics())
 
 
 def metric_data(name: str) -> tuple[int, float, tuple[tuple[float, float], ...]] | None:
     """The count, the total, and the latest samples as (time, value). Durations are in nanoseconds."""
-    metric = ledger.metrics().get(name)
+    metric = instrumentation.metrics().get(name)
     return (metric.count, metric.total, tuple(metric.samples)) if metric else None
 
 
@@ -35,11 +35,11 @@ def clear_all() -> None:
 
 
 def executed_fallback_ops() -> list[str]:
-    return list(ledger.fallbacks())
+    return list(instrumentation.fallbacks())
 
 
 def metrics_report() -> str:
-    return ledger.report()
+    return instrumentation.report()
 
 
 def short_metrics_report(
@@ -47,4 +47,4 @@ def short_metrics_report(
 ) -> str:
     """The named ones, or the most telling, and always the fallbacks."""
     counters = dict.fromkeys((*(counter_names or _SHORT_COUNTERS), *executed_fallback_ops()))
-    return ledger.report(counters, metric_names or _SHORT_METRICS)
+    return instrumentation.report(counters, metric_names or _SHORT_METRICS)

@@ -17,7 +17,7 @@ from typing import Any, Self
 import torch
 
 from torch_xla import _analysis, _steps, runtime
-from wick._device import ledger
+from wick._device import instrumentation
 
 _recordings: list["_Recording"] = []
 _started: "_Recording | None" = None
@@ -30,14 +30,14 @@ class _Recording:
         self._path = Path(logdir, f"{socket.gethostname()}.{os.getpid()}.{time.time_ns()}.trace.json")
         self._events: list[dict[str, Any]] = []
         _recordings.append(self)
-        ledger.listeners.append(self._add_program)
+        instrumentation.listeners.append(self._add_program)
 
     def add(self, name: str, start_ns: int, duration_ns: int, details: dict[str, Any]) -> None:
         where = {"pid": os.getpid(), "tid": threading.get_native_id()}
         when = {"ts": start_ns / 1e3, "dur": duration_ns / 1e3}
         self._events.append({"name": name, "ph": "X", **where, **when, "args": details})
 
-    def _add_program(self, program: ledger.Program) -> None:
+    def _add_program(self, program: instrumentation.Program) -> None:
         start = time.perf_counter_ns() - program.execute_ns
         details = {"graph": f"{program.key:016x}", "ops": program.record_count, "cause": _analysis.cause()}
         if program.compiled:
@@ -46,7 +46,7 @@ class _Recording:
 
     def finish(self) -> None:
         _recordings.remove(self)
-        ledger.listeners.remove(self._add_program)
+        instrumentation.listeners.remove(self._add_program)
         self._path.write_text(json.dumps({"traceEvents": self._events[:]}, default=str))
 
 

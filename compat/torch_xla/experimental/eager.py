@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
-from wick._device import ledger
+from wick._device import instrumentation
 
 
 def eager_mode(enable: bool) -> None:
-    ledger.set_eager(enable)
+    instrumentation.set_eager(enable)
 
 
 def is_eager_mode() -> bool:
-    return ledger.is_eager()
+    return instrumentation.is_eager()
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch_xla import runtime
-from wick._device import ledger
+from wick._device import instrumentation
 
 
 def now(format: str = "%H:%M:%S") -> str:
@@ -33,8 +33,10 @@ def write_to_summary(
 ) -> None:
     scalars = dict(dict_to_write or {})
     if write_xla_metrics:
-        scalars |= {f"{name}__Value": count for name, count in ledger.counters().items()}
-        scalars |= {f"{name}__TotalSamples": metric.count for name, metric in ledger.metrics().items()}
+        scalars |= {f"{name}__Value": count for name, count in instrumentation.counters().items()}
+        scalars |= {
+            f"{name}__TotalSamples": metric.count for name, metric in instrumentation.metrics().items()
+        }
     for name, value in scalars.items() if summary_writer is not None else ():
         summary_writer.add_scalar(name, value, global_step)
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from wick import _native
-from wick._device import ledger
+from wick._device import instrumentation
 from wick._ops import TORCH_DTYPES
 from wick._reports import events
 from wick._torch_private import hide_from_dynamo
@@ -19,23 +19,23 @@ _watchers: list[Watcher] = []
 def listening(listener: Callable[[events.Event], None]) -> Iterator[None]:
     """To both front ends."""
     events.listeners.append(listener)
-    if _tell_program not in ledger.listeners:
-        ledger.listen(_tell_program)
+    if _tell_program not in instrumentation.listeners:
+        instrumentation.listen(_tell_program)
     try:
         yield
     finally:
         events.listeners.remove(listener)
         if not events.listeners:
-            ledger.stop_listening(_tell_program)
+            instrumentation.stop_listening(_tell_program)
 
 
-def _tell_program(program: ledger.Program) -> None:
+def _tell_program(program: instrumentation.Program) -> None:
     events.tell_barrier()
     if program.compiled:
         events.tell("compile", _why_compiled(program))
 
 
-def _why_compiled(program: ledger.Program) -> str:
+def _why_compiled(program: instrumentation.Program) -> str:
     if program.change is None:
         return "these ops have not run together before"
     if not program.change:

@@ -1,7 +1,7 @@
 """The lazy device's Python side: what has to talk to PyTorch. src/trace holds its state.
 
-`registration` makes the device known to PyTorch, `kernels` decides what each op does on it, `recipes` hands
-lowered calls to C, and `fallback` runs the others. The rest each serve one part of PyTorch.
+`registration` makes the device known to PyTorch, `kernels` decides what each op does on it, `lowered_calls`
+hands C those that have a rule, and `fallback` runs the others. The rest each serve one part of PyTorch.
 """
 
 from collections.abc import Iterable
@@ -10,9 +10,9 @@ import torch
 
 from wick import _native
 from wick._device.identity import is_device
-from wick._device.ledger import count_recorded
+from wick._device.instrumentation import count_recorded
+from wick._device.lowered_calls import bound_compiled_call, delegate, join_backward_passes
 from wick._device.precision import set_precision
-from wick._device.recipes import bound_compiled_call, delegate, join_backward_passes
 from wick._device.registration import register
 
 __all__ = [

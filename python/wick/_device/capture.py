@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from wick import _function, _native, _ops
-from wick._device import generator, ledger, recipes
+from wick._device import generator, instrumentation, lowered_calls
 from wick._device.identity import is_device
 from wick._ops.probes import meta_of
 
@@ -68,7 +68,10 @@ class Capture:
     def _steps(self) -> list[tuple[Record, str]]:
         inputs = [Record("wick::device_data", [], [source.node]) for source in self.sources]
         return [
-            (record._replace(name=ledger.family(record.name)), ", ".join(map(self._type, record.outputs)))
+            (
+                record._replace(name=instrumentation.family(record.name)),
+                ", ".join(map(self._type, record.outputs)),
+            )
             for record in (*inputs, *self.records)
         ]
 
@@ -137,7 +140,7 @@ class Replay:
             arguments = [seed if index in self._seeds else given for index, given in enumerate(inputs)]
         if self._run is None:
             strides = [torch.empty_like(_on_meta(meta)).stride() for meta in self._metas]
-            delegate = partial(recipes.delegate, len(inputs), 0)
+            delegate = partial(lowered_calls.delegate, len(inputs), 0)
             self._run = _function.of_graph(self._graph, len(inputs), strides, delegate=delegate)
         return list(self._run(*arguments))
 

@@ -123,4 +123,4 @@ def _prepare_to_save(saved: object, pickle_module: Any) -> None:
         Finder(nowhere, pickle.HIGHEST_PROTOCOL).dump(saved)
     for storage in storages:
         if is_device(storage.device):
-            storage.cpu()  # type: ignore[no-untyped-call]
+            storage.cpu()

@@ -7,7 +7,7 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from wick import _native, _stats
-from wick._device import generator, ledger, transfers
+from wick._device import generator, instrumentation, transfers
 from wick._device.identity import current, is_device
 from wick._ops.probes import leaves, map_tree
 from wick._reports import events
@@ -43,7 +43,7 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     tensors, targets = _device_tensors(arguments, list(arguments)), _device_tensors(arguments, written)
     loans = _Loans(tensors, targets, device)
     _stats.count_fallback(op.name())
-    ledger.count_fallback(op.name())
+    instrumentation.count_fallback(op.name())
     if events.listeners:
         events.tell_fallback(op, args, kwargs)
     if op.namespace != "aten" and is_recording_derivatives() and any(map(_has_derivative, tensors)):

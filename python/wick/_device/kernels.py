@@ -14,7 +14,17 @@ from torch.library import Library
 
 from wick import _native, _ops
 from wick import _torch_private as private
-from wick._device import attention, cells, failures, fallback, ledger, recipes, recurrent, storages, transfers
+from wick._device import (
+    attention,
+    cells,
+    failures,
+    fallback,
+    instrumentation,
+    lowered_calls,
+    recurrent,
+    storages,
+    transfers,
+)
 from wick._device.identity import index_of, is_device
 from wick._ops import dropped_attention, recurrent_layers
 from wick._ops.registry import aten, rule_names
@@ -54,11 +64,11 @@ def install(library: Library, everything: Library) -> None:
         **{name: _checking_quantiles(name) for name in _QUANTILES},
         **recurrent.KERNELS,
     }
-    hooks: tuple[Callable[..., Any], ...] = (recipes.lower_call, _run, _run_any)
+    hooks: tuple[Callable[..., Any], ...] = (lowered_calls.lower_call, _run, _run_any)
     for function in (*hooks, *in_python.values(), *differentiable.values(), *cells.KERNELS.values()):
         private.hide_from_dynamo(function, callees_too=True)
 
-    lower = functools.partial(_native.call_uninterrupted, recipes.lower_call)
+    lower = functools.partial(_native.call_uninterrupted, lowered_calls.lower_call)
     kernels: dict[str, Callable[..., Any]] = {
         **{name: private.cpu_kernel(aten(name)) for name in _CPU_VIEWS},
         "_lazy_clone": torch.clone,
@@ -69,7 +79,7 @@ def install(library: Library, everything: Library) -> None:
     for name in _recorded_ops():
         if name not in kernels:
             kernel = _native.Kernel(name, lower, _run, name in _SEE_NEGATION)
-            kernels[name] = ledger.KERNELS[name] = kernel
+            kernels[name] = instrumentation.KERNELS[name] = kernel
     for name in _ops.KEEP_STORAGE:
         kernels[name] = _keeping_storage(name, kernels[name])
     for name, function in kernels.items():
@@ -139,7 +149,7 @@ def _run(name: str, args: Args, kwargs: Kwargs) -> Any:
     # Dynamo gives zeros_like a fake tensor, which has no memory to lend, to try an op without a meta kernel.
     if not stays or "empty" in name or name.startswith("zeros_like"):
         return private.cpu_kernel(op)(*args, **kwargs)  # a composite, which calls other ops
-    if recipes.size_empty_outs(op, args, kwargs):
+    if lowered_calls.size_empty_outs(op, args, kwargs):
         return op(*args, **kwargs)
     return fallback.run(op, args, kwargs)
 
@@ -205,7 +215,9 @@ _SPECIAL_CASES: dict[str, Callable[[private.OpOverload, Args, Kwargs], Any]] = {
 
 
 def _item(tensor: torch.Tensor) -> Any:
-    ledger.count_fallback("aten::_local_scalar_dense")  # where users of those interfaces look for reads
+    instrumentation.count_fallback(
+        "aten::_local_scalar_dense"
+    )  # where users of those interfaces look for reads
     return transfers.readable(tensor).item()
 
 

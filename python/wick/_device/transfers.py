@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from wick import _native
-from wick._device import ledger
+from wick._device import instrumentation
 from wick._device.identity import index_of, is_device
 from wick._ops import dtype_code
 from wick._torch_private import cpu_kernel, negated_view
@@ -71,7 +71,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     return _read(tensor)
 
 
-@ledger.transfer("TransferFromDeviceTime", "InboundData")
+@instrumentation.transfer("TransferFromDeviceTime", "InboundData")
 def _read(tensor: torch.Tensor) -> torch.Tensor:
     if (peeked := _native.device_peek(tensor)) is not None:
         return _with_signs(peeked, tensor)
@@ -80,7 +80,7 @@ def _read(tensor: torch.Tensor) -> torch.Tensor:
     return placed_like(tensor, lend(tensor.untyped_storage(), writable=False))
 
 
-@ledger.transfer("TransferToDeviceTime", "OutboundData")
+@instrumentation.transfer("TransferToDeviceTime", "OutboundData")
 def upload(
     source: torch.Tensor,
     device: torch.device,

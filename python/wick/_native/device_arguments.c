@@ -1,5 +1,5 @@
 /* Reading a call's arguments into leaves and a signature, without running any Python code. */
-#include "device.h"
+#include "device_arguments.h"
 
 #include "base/numbers.h"
 #include <string.h>

@@ -1,6 +1,7 @@
 /* The functions through which Python watches the device's programs and captures its pending work. */
-#include "device.h"
+#include "device_inspect.h"
 
+#include "device.h"
 #include "trace/inspect.h"
 #include <string.h>
 

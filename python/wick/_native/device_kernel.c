@@ -4,12 +4,13 @@
  * Which of a call's numbers are mere data, and which loose strides don't matter, is known only after
  * lowering. So each kernel remembers the patterns that it has met, one byte for each leaf, and a key holds
  * the values that its pattern doesn't mark. */
-#include "device.h"
+#include "device_kernel.h"
 
+#include "device_lowered_call.h"
 #include "trace/marks.h"
 #include <string.h>
 
-#define RECIPE_CACHE_BYTES ((size_t)32 << 20)
+#define LOWERED_CALL_CACHE_BYTES ((size_t)32 << 20)
 
 typedef struct {
     PyObject_HEAD PyObject *op, *lower, *run;
@@ -23,10 +24,10 @@ typedef struct {
 /* Called around each recording, unless NULL. The first gets the op's name and arguments. */
 static PyObject *before_recording, *after_recording;
 
-static void drop_recipe(void *recipe) { Py_DECREF((PyObject *)recipe); }
+static void drop_lowered_call(void *lowered) { Py_DECREF((PyObject *)lowered); }
 
-/* An item is a Recipe, or None for a call that cannot be lowered. The GIL guards the table. */
-static wk_memo recipes = {.byte_limit = RECIPE_CACHE_BYTES, .drop = drop_recipe};
+/* An item is a LoweredCall, or None for a call that cannot be lowered. The GIL guards the table. */
+static wk_memo lowered_calls = {.byte_limit = LOWERED_CALL_CACHE_BYTES, .drop = drop_lowered_call};
 
 static void complete_key(wk_arguments *arguments, int signature_length, const char *pattern) {
     wk_key *key = &arguments->signature;
@@ -44,26 +45,29 @@ static PyObject *remembered(const kernel *self, wk_arguments *arguments, int sig
         PyObject *pattern = PyList_GetItem(self->patterns, i);
         if (PyBytes_Size(pattern) != arguments->count) continue;
         complete_key(arguments, signature_length, PyBytes_AsString(pattern));
-        PyObject *found = wk_memo_find(&recipes, &arguments->signature);
-        if (found && (found == Py_None || wk_recipe_serves(wk_py_recipe(found), arguments))) return found;
+        PyObject *found = wk_memo_find(&lowered_calls, &arguments->signature);
+        if (found && (found == Py_None || wk_lowered_call_serves(wk_py_lowered_call(found), arguments)))
+            return found;
     }
     return NULL;
 }
 
-/* `answer` is what `lower` gave: a recipe or None, and its pattern. Returns a reference to the former. */
+/* `answer` is what `lower` gave: a lowered call or None, and its pattern. Returns a reference to the former.
+ */
 static PyObject *remember(const kernel *self, wk_arguments *arguments, int signature_length,
                           PyObject *answer) {
-    PyObject *recipe, *pattern;
-    if (!PyArg_ParseTuple(answer, "OS", &recipe, &pattern) || (recipe != Py_None && !wk_py_recipe(recipe)))
+    PyObject *lowered, *pattern;
+    if (!PyArg_ParseTuple(answer, "OS", &lowered, &pattern) ||
+        (lowered != Py_None && !wk_py_lowered_call(lowered)))
         return NULL;
     if (PyBytes_Size(pattern) != arguments->count)
         return PyErr_Format(PyExc_ValueError, "a pattern needs one byte for each leaf");
     int known = PySequence_Contains(self->patterns, pattern);
     if (known < 0 || (!known && PyList_Append(self->patterns, pattern) < 0)) return NULL;
     complete_key(arguments, signature_length, PyBytes_AsString(pattern));
-    size_t bytes = recipe == Py_None ? 0 : wk_recipe_bytes(wk_py_recipe(recipe));
-    wk_memo_store(&recipes, &arguments->signature, Py_NewRef(recipe), bytes);
-    return Py_NewRef(recipe);
+    size_t bytes = lowered == Py_None ? 0 : wk_lowered_call_bytes(wk_py_lowered_call(lowered));
+    wk_memo_store(&lowered_calls, &arguments->signature, Py_NewRef(lowered), bytes);
+    return Py_NewRef(lowered);
 }
 
 static PyObject *call_python(PyObject *function, PyObject *op, PyObject *args, PyObject *kwargs) {
@@ -73,7 +77,7 @@ static PyObject *call_python(PyObject *function, PyObject *op, PyObject *args, P
     return result;
 }
 
-static PyObject *recipe_for(kernel *self, wk_arguments *arguments, PyObject *args, PyObject *kwargs) {
+static PyObject *lowered_call_for(kernel *self, wk_arguments *arguments, PyObject *args, PyObject *kwargs) {
     PyObject *default_dtype = PyObject_CallNoArgs(wk_device.get_default_dtype);
     if (!default_dtype) return NULL;
     wk_key_add(&arguments->signature, (int64_t)default_dtype); /* dtypes and kernels live for ever */
@@ -81,13 +85,13 @@ static PyObject *recipe_for(kernel *self, wk_arguments *arguments, PyObject *arg
     Py_DECREF(default_dtype);
 
     int signature_length = arguments->signature.count;
-    PyObject *recipe = remembered(self, arguments, signature_length);
-    if (recipe) return Py_NewRef(recipe);
+    PyObject *lowered = remembered(self, arguments, signature_length);
+    if (lowered) return Py_NewRef(lowered);
     PyObject *answer = call_python(self->lower, self->op, args, kwargs);
-    recipe = answer ? remember(self, arguments, signature_length, answer) : NULL;
+    lowered = answer ? remember(self, arguments, signature_length, answer) : NULL;
     Py_XDECREF(answer);
-    self->lowerings += recipe && recipe != Py_None;
-    return recipe;
+    self->lowerings += lowered && lowered != Py_None;
+    return lowered;
 }
 
 /* 1 if no tensor has the negative bit, which DLPack doesn't show; 0 if one has; -1 with an exception. */
@@ -116,8 +120,8 @@ static bool shard_like(PyObject *result, const wk_leaf *model) {
     return wk_trace_shard_like(&window, &model->window, &error) == WK_OK || wk_device_raise(&error);
 }
 
-static PyObject *record(kernel *self, const wk_recipe *recipe, const wk_arguments *arguments) {
-    PyObject *result = wk_recipe_record(recipe, arguments);
+static PyObject *record(kernel *self, const wk_lowered_call *lowered, const wk_arguments *arguments) {
+    PyObject *result = wk_lowered_call_record(lowered, arguments);
     if (result && self->imitates && !shard_like(result, &arguments->leaves[0])) Py_CLEAR(result);
     self->recordings += result != NULL;
     if (!result || !after_recording) return result;
@@ -142,16 +146,16 @@ static PyObject *call_kernel(PyObject *object, PyObject *args, PyObject *kwargs)
     int outcome = wk_arguments_read(&arguments, args, kwargs);
     if (outcome == 1 && self->falls_back) outcome = 0;
     if (outcome == 1 && self->sees_negation) outcome = none_negated(&arguments);
-    PyObject *recipe = outcome == 1 ? recipe_for(self, &arguments, args, kwargs) : NULL;
+    PyObject *lowered = outcome == 1 ? lowered_call_for(self, &arguments, args, kwargs) : NULL;
 
     PyObject *result = NULL;
-    if (recipe && recipe != Py_None && !wk_recipe_overlaps(wk_py_recipe(recipe), &arguments)) {
-        if (announce(self, args, kwargs)) result = record(self, wk_py_recipe(recipe), &arguments);
-    } else if (recipe || outcome == 0) {
+    if (lowered && lowered != Py_None && !wk_lowered_call_overlaps(wk_py_lowered_call(lowered), &arguments)) {
+        if (announce(self, args, kwargs)) result = record(self, wk_py_lowered_call(lowered), &arguments);
+    } else if (lowered || outcome == 0) {
         result = call_python(self->run, self->op, args, kwargs);
     }
     if (!result && PyErr_ExceptionMatches(PyExc_MemoryError)) wk_device_recover();
-    Py_XDECREF(recipe);
+    Py_XDECREF(lowered);
     wk_arguments_free(&arguments);
     return result;
 }
@@ -200,8 +204,8 @@ static PyObject *after_each_op(PyObject *Py_UNUSED(module), PyObject *hook) {
     return set_hook(&after_recording, hook);
 }
 
-static PyObject *forget_recipes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    wk_memo_clear(&recipes);
+static PyObject *forget_lowered_calls(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    wk_memo_clear(&lowered_calls);
     Py_RETURN_NONE;
 }
 
@@ -209,10 +213,11 @@ int wk_py_add_kernel(PyObject *module) {
     static PyMethodDef methods[] = {{"take_counts", take_counts, METH_NOARGS, NULL},
                                     {"force_fallback", force_fallback, METH_O, NULL},
                                     {0}};
-    static PyMethodDef functions[] = {{"device_before_each_op", before_each_op, METH_O, NULL},
-                                      {"device_after_each_op", after_each_op, METH_O, NULL},
-                                      {"device_forget_recipes", forget_recipes, METH_NOARGS, NULL},
-                                      {0}};
+    static PyMethodDef functions[] = {
+        {"device_before_each_op", before_each_op, METH_O, NULL},
+        {"device_after_each_op", after_each_op, METH_O, NULL},
+        {"device_forget_lowered_calls", forget_lowered_calls, METH_NOARGS, NULL},
+        {0}};
     if (PyModule_AddFunctions(module, functions) < 0) return -1;
     PyType_Slot slots[] = {{Py_tp_new, new_kernel}, {Py_tp_call, call_kernel}, {Py_tp_methods, methods}, {0}};
     PyType_Spec spec = {"wick._native.Kernel", sizeof(kernel), 0, Py_TPFLAGS_DEFAULT, slots};

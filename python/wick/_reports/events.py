@@ -35,11 +35,11 @@ _CAUSES = {
     "wick._device.transfers._read": "a tensor is read, as by .cpu() or print",
     "wick._device.transfers.lend": "PyTorch needs a storage's memory",
     "wick._device.fallback.run": "an op that falls back needs its arguments",
-    "wick._device.recipes.bound_compiled_call": "a compiled function begins or ends",
+    "wick._device.lowered_calls.bound_compiled_call": "a compiled function begins or ends",
     "wick._device.failures._prepare_to_save": "torch.save reads its tensors",
     "wick._device.training._begin_backward": "backward() checks labels or indices that were computed",
     "wick._device.training._end_step": "an optimizer's step ends",
-    "wick._device.ledger._run_op": "eager mode runs each op",
+    "wick._device.instrumentation._run_op": "eager mode runs each op",
     "wick._debug.check.device_call": "WICK_CHECK reads each op's arguments",
     "wick._debug.explanation.explain": "the end of explain()",
 }
@@ -54,7 +54,7 @@ def tell(kind: Kind, cause: str, stack: list[sources.Source] | None = None) -> N
 
 
 def tell_barrier() -> None:
-    """For a listener of the ledger. Of Wick's frames that led to it, the outermost listed one tells."""
+    """For a listener of programs. Of Wick's frames that led to it, the outermost listed one tells."""
     names = (f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in sources.frames())
     ours = itertools.takewhile(lambda name: name.startswith("wick."), names)
     causes = [_CAUSES[name] for name in ours if name in _CAUSES]

@@ -11,7 +11,7 @@ import torch
 
 from wick import _device
 from wick import _torch_private as private
-from wick._device import capture, ledger
+from wick._device import capture, instrumentation
 from wick.lazy import _bounded
 
 _forced_op = ""
@@ -26,8 +26,8 @@ def is_installed() -> bool:
 @functools.cache
 def start() -> dict[str, Callable[..., Any]]:
     """The functions by the names that they replace."""
-    ledger.start("lazy")
-    ledger.set_counts_reuse(os.environ.get("LTC_REUSE_IR", "0") != "0")
+    instrumentation.start("lazy")
+    instrumentation.set_counts_reuse(os.environ.get("LTC_REUSE_IR", "0") != "0")
     _bounded.set_enabled("LTC_ENABLE_SYMBOLIC_SHAPES" in os.environ)
     _force_fallback(os.environ.get("LTC_FORCE_FALLBACK", ""))
     return {
@@ -37,13 +37,13 @@ def start() -> dict[str, Callable[..., Any]]:
         "_wait_device_ops": lambda devices=(): None,  # a barrier has always waited for its programs
         "_sync_multi": _sync_multi,
         "_reset_metrics": _reset_metrics,
-        "_counter_names": lambda: list(ledger.counters()),
-        "_counter_value": lambda name: ledger.counters().get(name),
-        "_metrics_report": ledger.report,
+        "_counter_names": lambda: list(instrumentation.counters()),
+        "_counter_value": lambda name: instrumentation.counters().get(name),
+        "_metrics_report": instrumentation.report,
         "_get_force_fallback": lambda: _forced_op,
         "_set_force_fallback": _force_fallback,
-        "_set_reuse_ir": ledger.set_counts_reuse,
-        "_clear_ir_cache": ledger.forget_lowerings,
+        "_set_reuse_ir": instrumentation.set_counts_reuse,
+        "_clear_ir_cache": instrumentation.forget_lowerings,
         "_dump_ir_cache": _dump_ir_cache,
         "_get_symbolic_shape_mode": _bounded.is_enabled,
         "_set_symbolic_shape_mode": _bounded.set_enabled,
@@ -59,7 +59,7 @@ def start() -> dict[str, Callable[..., Any]]:
 
 
 def _mark_step(device: str = "", devices: Sequence[str] = (), wait: bool = True) -> None:
-    ledger.count("MarkStep")
+    instrumentation.count("MarkStep")
     if path := os.environ.get("LTC_SAVE_TENSORS_FILE"):
         capture.append_pending(path)
     _device.sync()
@@ -72,22 +72,23 @@ def _sync_multi(
 
 
 def _reset_metrics() -> None:
-    ledger.clear_counters()
-    ledger.clear_metrics()
+    instrumentation.clear_counters()
+    instrumentation.clear_metrics()
 
 
 def _force_fallback(op: str) -> None:
     """`op`, such as "aten::sub", runs through PyTorch in all its forms; "" ends that."""
     global _forced_op
     _forced_op = op
-    for name, kernel in ledger.KERNELS.items():
-        kernel.force_fallback(ledger.family(f"aten::{name}") == ledger.family(op))
+    for name, kernel in instrumentation.KERNELS.items():
+        kernel.force_fallback(instrumentation.family(f"aten::{name}") == instrumentation.family(op))
 
 
 def _dump_ir_cache(filename: str) -> None:
     """Wick remembers each call apart from its neighbours, so the graph has no edges."""
     nodes = [
-        f'  "aten::{name}" [label="aten::{name} x{count}"]\n' for name, count in ledger.lowerings().items()
+        f'  "aten::{name}" [label="aten::{name} x{count}"]\n'
+        for name, count in instrumentation.lowerings().items()
     ]
     Path(filename).write_text(f"digraph G {{\n{''.join(nodes)}}}\n")
 

@@ -12,7 +12,7 @@ import torch_xla.debug.metrics as met
 import torch_xla.debug.profiler as xp
 import wick
 from torch_xla import _analysis
-from wick._device import ledger
+from wick._device import instrumentation
 
 
 def test_metrics_are_wicks_own_events(device, samples):
@@ -49,7 +49,7 @@ def test_counters_and_metrics_are_cleared_apart(device):
 
 def test_reports(device):
     torch.ones(2).to(device).sum().item()
-    ledger.sample("LongTime", 61_002_003_500)
+    instrumentation.sample("LongTime", 61_002_003_500)
     full, short = met.metrics_report(), met.short_metrics_report()
     assert "Counter: xla::sum\n  Value: 1\n" in full and "xla::sum" not in short
     assert "Metric: LongTime\n  TotalSamples: 1\n  Accumulator: 01m01s002ms003.500us\n" in full
@@ -86,7 +86,7 @@ def test_only_this_process_can_be_traced(tmp_path):
 def test_pt_xla_debug_says_why_each_program_ran(device, tmp_path, monkeypatch):
     monkeypatch.setenv("PT_XLA_DEBUG", "1")
     monkeypatch.setenv("PT_XLA_DEBUG_FILE", str(tmp_path / "report"))
-    monkeypatch.setattr(ledger, "listeners", [])
+    monkeypatch.setattr(instrumentation, "listeners", [])
     _analysis.start()
     x = torch.ones(11, 13).to(device)
     x = x * 2

@@ -1,5 +1,5 @@
-/* _native.Recipe: replaying a lowered call on new arguments. */
-#include "device.h"
+/* Replaying a lowered call on new arguments. */
+#include "device_lowered_call.h"
 
 #include "base/numbers.h"
 #include "trace/inspect.h"
@@ -21,7 +21,7 @@ typedef struct {
     wk_window window;
 } target;
 
-struct wk_recipe {
+struct wk_lowered_call {
     PyObject_HEAD wk_fragment *fragment;
     input *inputs;
     target *targets;
@@ -34,26 +34,26 @@ struct wk_recipe {
     PyObject *result;
 };
 
-static PyTypeObject *recipe_type;
+static PyTypeObject *lowered_call_type;
 
-const wk_recipe *wk_py_recipe(PyObject *object) {
-    if (Py_IS_TYPE(object, recipe_type)) return (wk_recipe *)object;
-    PyErr_SetString(PyExc_TypeError, "expected a Recipe");
+const wk_lowered_call *wk_py_lowered_call(PyObject *object) {
+    if (Py_IS_TYPE(object, lowered_call_type)) return (wk_lowered_call *)object;
+    PyErr_SetString(PyExc_TypeError, "expected a LoweredCall");
     return NULL;
 }
 
-size_t wk_recipe_bytes(const wk_recipe *recipe) {
-    return sizeof *recipe + sizeof(input) * (size_t)recipe->input_count +
-           sizeof(target) * (size_t)recipe->target_count + wk_fragment_bytes(recipe->fragment);
+size_t wk_lowered_call_bytes(const wk_lowered_call *lowered) {
+    return sizeof *lowered + sizeof(input) * (size_t)lowered->input_count +
+           sizeof(target) * (size_t)lowered->target_count + wk_fragment_bytes(lowered->fragment);
 }
 
 static double real_of(const wk_leaf *leaf) {
     return leaf->kind == WK_LEAF_REAL ? leaf->real : (double)leaf->integer;
 }
 
-bool wk_recipe_serves(const wk_recipe *recipe, const wk_arguments *arguments) {
-    for (int i = 0; i < recipe->input_count; i++) {
-        const input *source = &recipe->inputs[i];
+bool wk_lowered_call_serves(const wk_lowered_call *lowered, const wk_arguments *arguments) {
+    for (int i = 0; i < lowered->input_count; i++) {
+        const input *source = &lowered->inputs[i];
         if (!source->limited || source->leaf >= arguments->count) continue;
         double number = real_of(&arguments->leaves[source->leaf]);
         if (!(source->low <= number && number <= source->high)) return false;
@@ -81,10 +81,10 @@ static bool meets_another(const wk_arguments *arguments, const wk_leaf *written,
     return false;
 }
 
-bool wk_recipe_overlaps(const wk_recipe *recipe, const wk_arguments *arguments) {
+bool wk_lowered_call_overlaps(const wk_lowered_call *lowered, const wk_arguments *arguments) {
     /* Targets that are arguments come last. */
-    if (recipe->target_count == 0 || recipe->targets[recipe->target_count - 1].leaf < 0) return false;
-    if (recipe->leaf_count > arguments->count) return true;
+    if (lowered->target_count == 0 || lowered->targets[lowered->target_count - 1].leaf < 0) return false;
+    if (lowered->leaf_count > arguments->count) return true;
     slot_counts counts = {0};
     int word;
     for (int i = 0; i < arguments->count; i++) {
@@ -93,14 +93,14 @@ bool wk_recipe_overlaps(const wk_recipe *recipe, const wk_arguments *arguments) 
         counts.twice[word] |= counts.once[word] & bit;
         counts.once[word] |= bit;
     }
-    for (int i = 0; i < recipe->target_count; i++) {
-        if (recipe->targets[i].leaf < 0) continue;
-        const wk_leaf *written = &arguments->leaves[recipe->targets[i].leaf];
+    for (int i = 0; i < lowered->target_count; i++) {
+        if (lowered->targets[i].leaf < 0) continue;
+        const wk_leaf *written = &arguments->leaves[lowered->targets[i].leaf];
         if (written->kind != WK_LEAF_TENSOR) return true;
         wk_map map = wk_window_map(&written->window);
         uint64_t bit = slot_bit(written, &word);
         if (!wk_map_is_injective(&written->window.shape, &map) ||
-            (counts.twice[word] & bit && meets_another(arguments, written, recipe->allow_equal)))
+            (counts.twice[word] & bit && meets_another(arguments, written, lowered->allow_equal)))
             return true;
     }
     return false;
@@ -194,41 +194,41 @@ static PyObject *build_result(PyObject *form, const wk_arguments *arguments, con
 }
 
 /* `made` is zeroed, and is followed by room for the writes and the operands. */
-static PyObject *record(const wk_recipe *recipe, const wk_arguments *arguments, fresh *made) {
-    wk_write *writes = (wk_write *)(made + recipe->target_count);
-    wk_operand *operands = (wk_operand *)(writes + recipe->target_count);
-    for (int i = 0; i < recipe->input_count; i++)
-        if (!read_operand(&recipe->inputs[i], arguments, &operands[i])) return NULL;
-    for (int i = 0; i < recipe->target_count; i++)
-        if (!prepare_write(&recipe->targets[i], arguments, recipe->device_index, &made[i], &writes[i]))
+static PyObject *record(const wk_lowered_call *lowered, const wk_arguments *arguments, fresh *made) {
+    wk_write *writes = (wk_write *)(made + lowered->target_count);
+    wk_operand *operands = (wk_operand *)(writes + lowered->target_count);
+    for (int i = 0; i < lowered->input_count; i++)
+        if (!read_operand(&lowered->inputs[i], arguments, &operands[i])) return NULL;
+    for (int i = 0; i < lowered->target_count; i++)
+        if (!prepare_write(&lowered->targets[i], arguments, lowered->device_index, &made[i], &writes[i]))
             return NULL;
-    wk_call call = {recipe->fragment, operands, writes, recipe->target_count,
-                    arguments->generator ? 0 : recipe->random_count};
+    wk_call call = {lowered->fragment, operands, writes, lowered->target_count,
+                    arguments->generator ? 0 : lowered->random_count};
     wk_trace_error error;
     if (wk_trace_record(&call, &error) != WK_OK) return wk_device_raise(&error);
-    return build_result(recipe->result, arguments, made);
+    return build_result(lowered->result, arguments, made);
 }
 
-PyObject *wk_recipe_record(const wk_recipe *recipe, const wk_arguments *arguments) {
-    if (arguments->count < recipe->leaf_count)
-        return PyErr_Format(PyExc_TypeError, "expected at least %d arguments", recipe->leaf_count);
-    fresh *made = wk_alloc((sizeof(fresh) + sizeof(wk_write)) * (size_t)recipe->target_count +
-                           sizeof(wk_operand) * (size_t)recipe->input_count);
+PyObject *wk_lowered_call_record(const wk_lowered_call *lowered, const wk_arguments *arguments) {
+    if (arguments->count < lowered->leaf_count)
+        return PyErr_Format(PyExc_TypeError, "expected at least %d arguments", lowered->leaf_count);
+    fresh *made = wk_alloc((sizeof(fresh) + sizeof(wk_write)) * (size_t)lowered->target_count +
+                           sizeof(wk_operand) * (size_t)lowered->input_count);
     if (!made) return PyErr_NoMemory();
-    PyObject *result = record(recipe, arguments, made);
-    for (int i = 0; i < recipe->target_count; i++) Py_XDECREF(made[i].tensor);
+    PyObject *result = record(lowered, arguments, made);
+    for (int i = 0; i < lowered->target_count; i++) Py_XDECREF(made[i].tensor);
     wk_free(made);
     return result;
 }
 
-static PyObject *call_recipe(PyObject *self, PyObject *args, PyObject *kwargs) {
+static PyObject *call_lowered_call(PyObject *self, PyObject *args, PyObject *kwargs) {
     wk_arguments arguments;
     int outcome = wk_arguments_read(&arguments, args, kwargs);
     if (outcome == 0)
         PyErr_Format(PyExc_TypeError,
                      "argument %d is not on the device, or has a type or rank that Wick lacks",
                      arguments.count - 1);
-    PyObject *result = outcome == 1 ? wk_recipe_record((wk_recipe *)self, &arguments) : NULL;
+    PyObject *result = outcome == 1 ? wk_lowered_call_record((wk_lowered_call *)self, &arguments) : NULL;
     wk_arguments_free(&arguments);
     return result;
 }
@@ -252,57 +252,60 @@ static bool parse_target(PyObject *item, const wk_graph *graph, target *parsed) 
     return wk_py_read_ints(strides, parsed->window.strides, WK_MAX_RANK) >= 0;
 }
 
-static bool parse_recipe(wk_recipe *recipe, PyObject *args) {
+static bool parse_lowered_call(wk_lowered_call *lowered, PyObject *args) {
     PyObject *fragment, *inputs, *targets, *result;
     const char *name;
     if (!PyArg_ParseTuple(args, "OO!O!OLpis", &fragment, &PyList_Type, &inputs, &PyList_Type, &targets,
-                          &result, &recipe->random_count, &recipe->allow_equal, &recipe->device_index, &name))
+                          &result, &lowered->random_count, &lowered->allow_equal, &lowered->device_index,
+                          &name))
         return false;
     const wk_graph *graph = wk_py_graph(fragment);
     if (!graph) return false;
-    recipe->result = Py_NewRef(result);
-    recipe->input_count = graph->input_count;
-    recipe->target_count = (int)PyList_Size(targets);
-    recipe->inputs = wk_alloc_array((size_t)recipe->input_count, sizeof(input));
-    recipe->targets = wk_alloc_array((size_t)recipe->target_count, sizeof(target));
-    recipe->fragment = wk_fragment_new(graph);
-    if (!recipe->inputs || !recipe->targets || !recipe->fragment ||
-        !wk_fragment_set_name(recipe->fragment, name))
+    lowered->result = Py_NewRef(result);
+    lowered->input_count = graph->input_count;
+    lowered->target_count = (int)PyList_Size(targets);
+    lowered->inputs = wk_alloc_array((size_t)lowered->input_count, sizeof(input));
+    lowered->targets = wk_alloc_array((size_t)lowered->target_count, sizeof(target));
+    lowered->fragment = wk_fragment_new(graph);
+    if (!lowered->inputs || !lowered->targets || !lowered->fragment ||
+        !wk_fragment_set_name(lowered->fragment, name))
         return PyErr_NoMemory();
 
-    for (int i = 0; i < recipe->input_count; i++) {
+    for (int i = 0; i < lowered->input_count; i++) {
         PyObject *item = PyList_GetItem(inputs, i);
-        if (!item || !parse_input(item, &recipe->inputs[i])) return false;
-        recipe->inputs[i].dtype = graph->nodes[graph->inputs[i]].dtype;
-        recipe->leaf_count = (int)wk_max(recipe->leaf_count, recipe->inputs[i].leaf + 1);
+        if (!item || !parse_input(item, &lowered->inputs[i])) return false;
+        lowered->inputs[i].dtype = graph->nodes[graph->inputs[i]].dtype;
+        lowered->leaf_count = (int)wk_max(lowered->leaf_count, lowered->inputs[i].leaf + 1);
     }
-    for (int i = 0; i < recipe->target_count; i++) {
-        if (!parse_target(PyList_GetItem(targets, i), graph, &recipe->targets[i])) return false;
-        recipe->leaf_count = (int)wk_max(recipe->leaf_count, recipe->targets[i].leaf + 1);
+    for (int i = 0; i < lowered->target_count; i++) {
+        if (!parse_target(PyList_GetItem(targets, i), graph, &lowered->targets[i])) return false;
+        lowered->leaf_count = (int)wk_max(lowered->leaf_count, lowered->targets[i].leaf + 1);
     }
     return true;
 }
 
-static PyObject *new_recipe(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+static PyObject *new_lowered_call(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self && !parse_recipe((wk_recipe *)self, args)) Py_CLEAR(self);
+    if (self && !parse_lowered_call((wk_lowered_call *)self, args)) Py_CLEAR(self);
     return self;
 }
 
-static void free_recipe(PyObject *self) {
-    wk_recipe *recipe = (wk_recipe *)self;
-    wk_fragment_release(recipe->fragment);
-    wk_free(recipe->inputs);
-    wk_free(recipe->targets);
-    Py_XDECREF(recipe->result);
+static void free_lowered_call(PyObject *self) {
+    wk_lowered_call *lowered = (wk_lowered_call *)self;
+    wk_fragment_release(lowered->fragment);
+    wk_free(lowered->inputs);
+    wk_free(lowered->targets);
+    Py_XDECREF(lowered->result);
     PyObject_Free(self);
-    Py_DECREF(recipe_type);
+    Py_DECREF(lowered_call_type);
 }
 
-int wk_py_add_recipe(PyObject *module) {
-    PyType_Slot slots[] = {
-        {Py_tp_new, new_recipe}, {Py_tp_dealloc, free_recipe}, {Py_tp_call, call_recipe}, {0}};
-    PyType_Spec spec = {"wick._native.Recipe", sizeof(wk_recipe), 0, Py_TPFLAGS_DEFAULT, slots};
-    recipe_type = (PyTypeObject *)PyType_FromSpec(&spec);
-    return recipe_type ? PyModule_AddType(module, recipe_type) : -1;
+int wk_py_add_lowered_call(PyObject *module) {
+    PyType_Slot slots[] = {{Py_tp_new, new_lowered_call},
+                           {Py_tp_dealloc, free_lowered_call},
+                           {Py_tp_call, call_lowered_call},
+                           {0}};
+    PyType_Spec spec = {"wick._native.LoweredCall", sizeof(wk_lowered_call), 0, Py_TPFLAGS_DEFAULT, slots};
+    lowered_call_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return lowered_call_type ? PyModule_AddType(module, lowered_call_type) : -1;
 }

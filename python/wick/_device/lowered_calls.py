@@ -1,4 +1,4 @@
-"""Turning lowered calls into the recipes that C replays."""
+"""Lowering calls into the form that C replays."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ _joins_backward_passes = False
 _MAY_WRITE_AN_OPERAND = frozenset({"copy_", "addmm.out", "addmv.out", "addbmm.out", "baddbmm.out"})
 
 
-def _recipe_of(lowered: Lowered, allow_equal: bool, index: int, name: str) -> _native.Recipe:
+def _native_call(lowered: Lowered, allow_equal: bool, index: int, name: str) -> _native.LoweredCall:
     targets: list[tuple[int, int, tuple[int, ...]]] = []
 
     def form(result: Result) -> Any:
@@ -34,14 +34,14 @@ def _recipe_of(lowered: Lowered, allow_equal: bool, index: int, name: str) -> _n
     result = form(lowered.result)
     targets += [(output, leaf, ()) for leaf, output in lowered.writes]
     inputs = [(source.leaf, source.limits) for source in lowered.inputs]
-    return _native.Recipe(
+    return _native.LoweredCall(
         lowered.fragment, inputs, targets, result, lowered.random_count, allow_equal, index, name
     )
 
 
 def lower_call(
     name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[_native.Recipe | None, bytes]:
+) -> tuple[_native.LoweredCall | None, bytes]:
     """A kernel's `lower`: it sees each signature once."""
     op = aten(name)
     flat = list(leaves([*args, *kwargs.values()]))
@@ -55,7 +55,7 @@ def lower_call(
         ):
             return None, bytes(len(flat))
         allow_equal = torch.Tag.pointwise in op.tags or name in _MAY_WRITE_AN_OPERAND
-        return _recipe_of(lowered, allow_equal, index, op.name()), _pattern(lowered, flat)
+        return _native_call(lowered, allow_equal, index, op.name()), _pattern(lowered, flat)
 
 
 def _index_of_result(flat: Sequence[Any], target: torch.device | None) -> int | None:
@@ -133,11 +133,13 @@ def delegate(
     targets = [(output, leaf, strides) for output, (_, strides, leaf) in enumerate(outputs)]
     written = [leaf for _, leaf, _ in targets if leaf >= 0]
     results = tuple(range(len(targets) - len(written)))
-    recipe = _native.Recipe(graph, [*inputs], targets, results, random_count, True, index, "wick::compiled")
+    call = _native.LoweredCall(
+        graph, [*inputs], targets, results, random_count, True, index, "wick::compiled"
+    )
 
     def run(*arguments: Any) -> Any:
         bound_compiled_call(arguments)
-        result = recipe(*arguments)
+        result = call(*arguments)
         bound_compiled_call((*result, *(arguments[leaf] for leaf in written)))
         return result
 

@@ -10,13 +10,13 @@
 #include "spmd/process.h"
 #include "trace/batch.h"
 
-static void free_plan(void *item) {
-    wk_plan *plan = item;
-    if (plan->program) wk_program_free(plan->program);
-    wk_free(plan);
+static void free_entry(void *item) {
+    wk_cached_program *cached = item;
+    if (cached->program) wk_program_free(cached->program);
+    wk_free(cached);
 }
 
-static wk_memo plans = {.byte_limit = WK_PROGRAM_CACHE_BYTES, .drop = free_plan};
+static wk_memo programs = {.byte_limit = WK_PROGRAM_CACHE_BYTES, .drop = free_entry};
 
 typedef struct {
     const wk_batch *batch;
@@ -55,10 +55,10 @@ static wk_id add_zeros(wk_graph *graph, const wk_value *zeros) {
     return wk_graph_add(graph, WK_OP_constant, 0, NULL, 2 + zeros->shape.rank, attributes);
 }
 
-static bool add_records(const builder *build, wk_plan *plan) {
+static bool add_records(const builder *build, wk_cached_program *cached) {
     const wk_batch *batch = build->batch;
     wk_id *outputs = build->values;
-    const bool *variable = plan->variable;
+    const bool *variable = cached->variable;
     for (int r = 0; r < batch->record_count; r++) {
         const wk_record *record = batch->records[r];
         for (int i = 0; i < record->operand_count; i++)
@@ -78,12 +78,12 @@ static bool add_records(const builder *build, wk_plan *plan) {
         }
         if (build->graph->error.status != WK_OK) return false;
         outputs += record->output_count;
-        plan->node_ends[r] = build->graph->node_count;
+        cached->node_ends[r] = build->graph->node_count;
     }
     return true;
 }
 
-const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_plan *plan) {
+const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_cached_program *cached) {
     int64_t most_operands = 0;
     for (int r = 0; r < batch->record_count; r++)
         most_operands = wk_max(most_operands, batch->records[r]->operand_count);
@@ -98,11 +98,11 @@ const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_plan *plan)
         values[~i] = wk_graph_add_input(graph, input->dtype, &input->shape, input->layout.strides);
     }
     builder build = {batch, graph, values, values + batch->value_count};
-    return graph->error.status == WK_OK && add_records(&build, plan) ? values : NULL;
+    return graph->error.status == WK_OK && add_records(&build, cached) ? values : NULL;
 }
 
-static bool build_graph(wk_batch *batch, wk_graph *graph, wk_plan *plan) {
-    const wk_id *values = wk_batch_add_nodes(batch, graph, plan);
+static bool build_graph(wk_batch *batch, wk_graph *graph, wk_cached_program *cached) {
+    const wk_id *values = wk_batch_add_nodes(batch, graph, cached);
     for (int i = 0; values && i < batch->input_count; i++) graph->nodes[values[~i]].promise = WK_UNCHANGED;
     for (int i = 0; values && i < batch->output_count; i++) {
         const wk_batch_output *output = &batch->outputs[i];
@@ -115,11 +115,11 @@ static bool build_graph(wk_batch *batch, wk_graph *graph, wk_plan *plan) {
     return values != NULL;
 }
 
-static wk_status compile(wk_batch *batch, int threads, wk_plan *plan, wk_error *error) {
+static wk_status compile(wk_batch *batch, int threads, wk_cached_program *cached, wk_error *error) {
     wk_graph *graph = wk_graph_in(&batch->arena);
     if (!graph) return wk_fail(error, WK_NO_MEMORY, "out of memory while building a graph");
     int64_t start = wk_os_nanoseconds();
-    bool is_built = build_graph(batch, graph, plan);
+    bool is_built = build_graph(batch, graph, cached);
     wk_count(WK_COUNTER_compile_ns, wk_os_nanoseconds() - start);
     if (!is_built) {
         *error = graph->error;
@@ -132,60 +132,61 @@ static wk_status compile(wk_batch *batch, int threads, wk_plan *plan, wk_error *
     for (int i = 0; i < batch->output_count; i++) outputs[i] = batch->outputs[i].sharding;
     wk_settings settings;
     WK_TRY(wk_settings_current(threads, &settings, error));
-    return wk_process_compile(graph, inputs, outputs, &settings, &plan->program, error);
+    return wk_process_compile(graph, inputs, outputs, &settings, &cached->program, error);
 }
 
-static bool is_variable(const wk_plan *plan, const wk_batch *batch, int offset) {
-    return plan && (plan->variable[offset] || plan->offsets[offset] != batch->offsets[offset]);
+static bool is_variable(const wk_cached_program *cached, const wk_batch *batch, int offset) {
+    return cached && (cached->variable[offset] || cached->offsets[offset] != batch->offsets[offset]);
 }
 
-static bool serves(const wk_plan *plan, const wk_batch *batch) {
+static bool serves(const wk_cached_program *cached, const wk_batch *batch) {
     for (int i = 0; i < batch->offset_count; i++)
-        if (is_variable(plan, batch, i) != plan->variable[i]) return false;
+        if (is_variable(cached, batch, i) != cached->variable[i]) return false;
     return true;
 }
 
-/* A plan without a program, to take the place of `outdated`, which may be NULL. */
-static wk_plan *new_plan(const wk_batch *batch, const wk_plan *outdated) {
+/* An entry without a program, to take the place of `outdated`, which may be NULL. */
+static wk_cached_program *new_entry(const wk_batch *batch, const wk_cached_program *outdated) {
     size_t offsets = (size_t)batch->offset_count, records = (size_t)batch->record_count;
-    wk_plan *plan =
-        wk_alloc(sizeof *plan + offsets * (sizeof(int64_t) + sizeof(bool)) + records * sizeof(wk_id));
-    if (!plan) return NULL;
-    plan->offsets = (int64_t *)(plan + 1);
-    plan->node_ends = (wk_id *)(plan->offsets + offsets);
-    plan->variable = (bool *)(plan->node_ends + records);
+    wk_cached_program *cached =
+        wk_alloc(sizeof *cached + offsets * (sizeof(int64_t) + sizeof(bool)) + records * sizeof(wk_id));
+    if (!cached) return NULL;
+    cached->offsets = (int64_t *)(cached + 1);
+    cached->node_ends = (wk_id *)(cached->offsets + offsets);
+    cached->variable = (bool *)(cached->node_ends + records);
     for (int i = 0; i < batch->offset_count; i++) {
-        plan->offsets[i] = batch->offsets[i];
-        plan->variable[i] = is_variable(outdated, batch, i);
+        cached->offsets[i] = batch->offsets[i];
+        cached->variable[i] = is_variable(outdated, batch, i);
     }
-    return plan;
+    return cached;
 }
 
 void wk_trace_forget_programs(void) {
     wk_trace_enter();
-    wk_memo_clear(&plans);
+    wk_memo_clear(&programs);
     wk_trace_leave();
 }
 
-const wk_plan *wk_plan_find(wk_batch *batch, int threads) {
+const wk_cached_program *wk_cached_program_find(wk_batch *batch, int threads) {
     static unsigned epoch;
-    if (epoch != wk_settings_epoch()) wk_memo_clear(&plans);
+    if (epoch != wk_settings_epoch()) wk_memo_clear(&programs);
     epoch = wk_settings_epoch();
 
     wk_key_add(&batch->key, threads);
-    const wk_plan *known = wk_memo_find(&plans, &batch->key);
+    const wk_cached_program *known = wk_memo_find(&programs, &batch->key);
     return known && serves(known, batch) ? known : NULL;
 }
 
-wk_status wk_plan_make(wk_batch *batch, int threads, const wk_plan **result, wk_error *error) {
-    wk_plan *plan = new_plan(batch, wk_memo_find(&plans, &batch->key));
-    wk_status status = plan ? compile(batch, threads, plan, error) : WK_OK;
+wk_status wk_cached_program_make(wk_batch *batch, int threads, const wk_cached_program **result,
+                                 wk_error *error) {
+    wk_cached_program *cached = new_entry(batch, wk_memo_find(&programs, &batch->key));
+    wk_status status = cached ? compile(batch, threads, cached, error) : WK_OK;
     if (status != WK_OK) {
-        free_plan(plan);
+        free_entry(cached);
         return status;
     }
-    if (!plan || !wk_memo_store(&plans, &batch->key, plan, wk_program_bytes(plan->program)))
+    if (!cached || !wk_memo_store(&programs, &batch->key, cached, wk_program_bytes(cached->program)))
         return wk_fail(error, WK_NO_MEMORY, "out of memory while caching a program");
-    *result = plan;
+    *result = cached;
     return WK_OK;
 }
