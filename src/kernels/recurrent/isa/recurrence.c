@@ -180,7 +180,9 @@ static void run_part(const sweep *self, int64_t step, int64_t task, bool project
         part_of((division){product->columns, TILE_COLUMNS, plan->column_parts}, task % plan->column_parts);
     const int64_t panels = wk_ceil_div(columns.end - columns.first, TILE_COLUMNS);
     const int64_t stride = step % 2 ? -TILE_COLUMNS : TILE_COLUMNS;
-    const bool prefetches = packed_floats(product) / plan->column_parts > CACHED_FLOATS;
+    /* Under one tile of rows, prefetches only slow the stream of weights. */
+    const bool prefetches =
+        rows.end - rows.first > TILE_ROWS && packed_floats(product) / plan->column_parts > CACHED_FLOATS;
     int64_t column = columns.first + step % 2 * (panels - 1) * TILE_COLUMNS;
     for (int64_t left = panels; left > 0; left--, column += stride) {
         if (operands.packed)
