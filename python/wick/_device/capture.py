@@ -114,13 +114,19 @@ class Capture:
 
 
 class Replay:
-    """Runs a captured graph. It holds none of the capture's tensors."""
+    """Runs a captured graph. It holds none of the capture's tensors.
 
-    def __init__(self, capture: Capture) -> None:
+    The capture's last `write_count` results are tensors that the pending ops update in place. A call does not
+    return their new values, but writes them to the inputs that stand for their earlier ones.
+    """
+
+    def __init__(self, capture: Capture, write_count: int = 0) -> None:
         sources = capture.sources
         self._graph = capture.graph
         self._dtypes = [source.tensor.dtype for source in sources]
-        self._metas = [meta_of(result) for result in capture.results]
+        count = len(capture.results) - write_count
+        self._metas = [meta_of(result) for result in capture.results[:count]]
+        self._written = [_source_of(tensor, sources) for tensor in capture.results[count:]]
         self._seeds = [index for index, source in enumerate(sources) if source.holder == _HELD_BY_GENERATOR]
         inputs = {(source.node, source.holder): index for index, source in enumerate(sources)}
         # For each result, the input that it still is.
@@ -141,8 +147,20 @@ class Replay:
         if self._run is None:
             strides = [torch.empty_like(_on_meta(meta)).stride() for meta in self._metas]
             delegate = partial(lowered_calls.delegate, len(inputs), 0)
-            self._run = _function.of_graph(self._graph, len(inputs), strides, delegate=delegate)
+            self._run = _function.of_graph(
+                self._graph, len(inputs), strides, self._written, delegate=delegate
+            )
         return list(self._run(*arguments))
+
+
+def _source_of(tensor: torch.Tensor, sources: Sequence[Source]) -> int:
+    holder = tensor_id(tensor)
+    found = [index for index, source in enumerate(sources) if source.holder == holder]
+    if len(found) != 1 or meta_of(sources[found[0]].tensor) != meta_of(tensor):
+        raise RuntimeError(
+            "a written tensor must be contiguous and whole, and the graph must read its old value"
+        )
+    return found[0]
 
 
 def _on_meta(meta: _ops.TensorMeta) -> torch.Tensor:
