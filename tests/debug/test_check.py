@@ -10,7 +10,7 @@ from torch import nn
 import wick
 from wick import _native
 from wick._debug import check, device
-from wick._ops import ir, lowering, registry
+from wick._ops import ir, registry
 
 
 @pytest.fixture(params=["compile", "device"])
@@ -34,15 +34,11 @@ def checked(request, monkeypatch, tmp_path, fresh_dynamo):
 
 @pytest.fixture
 def faulty_erf(monkeypatch):
-    def forget():
-        lowering._memo.clear()
-        _native.device_forget_lowered_calls()
-
     rule = registry.rule_for(torch.ops.aten.erf.default)
     monkeypatch.setitem(registry._rules, "aten::erf", registry.Rule(lambda x: ir.tanh(x), rule.probe))
-    forget()
+    _native.forget_lowered_calls()
     yield
-    forget()
+    _native.forget_lowered_calls()
 
 
 def test_a_sound_training_step_passes(checked):

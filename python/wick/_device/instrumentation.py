@@ -191,7 +191,7 @@ def forget_lowerings() -> None:
     with _lock:
         _collect_from_kernels()
         _lowerings.clear()
-    _native.device_forget_lowered_calls()
+    _native.forget_lowered_calls()
 
 
 def fallbacks() -> Counter[str]:

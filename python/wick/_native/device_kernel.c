@@ -10,8 +10,6 @@
 #include "trace/marks.h"
 #include <string.h>
 
-#define LOWERED_CALL_CACHE_BYTES ((size_t)32 << 20)
-
 typedef struct {
     PyObject_HEAD PyObject *op, *lower, *run;
     PyObject *patterns; /* a list of bytes */
@@ -24,11 +22,6 @@ typedef struct {
 /* Called around each recording, unless NULL. The first gets the op's name and arguments. */
 static PyObject *before_recording, *after_recording;
 
-static void drop_lowered_call(void *lowered) { Py_DECREF((PyObject *)lowered); }
-
-/* An item is a LoweredCall, or None for a call that cannot be lowered. The GIL guards the table. */
-static wk_memo lowered_calls = {.byte_limit = LOWERED_CALL_CACHE_BYTES, .drop = drop_lowered_call};
-
 static void complete_key(wk_arguments *arguments, int signature_length, const char *pattern) {
     wk_key *key = &arguments->signature;
     key->count = signature_length;
@@ -40,12 +33,13 @@ static void complete_key(wk_arguments *arguments, int signature_length, const ch
     }
 }
 
+/* A LoweredCall, None for a call that cannot be lowered, or NULL. */
 static PyObject *remembered(const kernel *self, wk_arguments *arguments, int signature_length) {
     for (Py_ssize_t i = 0; i < PyList_Size(self->patterns); i++) {
         PyObject *pattern = PyList_GetItem(self->patterns, i);
         if (PyBytes_Size(pattern) != arguments->count) continue;
         complete_key(arguments, signature_length, PyBytes_AsString(pattern));
-        PyObject *found = wk_memo_find(&lowered_calls, &arguments->signature);
+        PyObject *found = wk_memo_find(&wk_py_lowered_calls, &arguments->signature);
         if (found && (found == Py_None || wk_lowered_call_serves(wk_py_lowered_call(found), arguments)))
             return found;
     }
@@ -66,7 +60,7 @@ static PyObject *remember(const kernel *self, wk_arguments *arguments, int signa
     if (known < 0 || (!known && PyList_Append(self->patterns, pattern) < 0)) return NULL;
     complete_key(arguments, signature_length, PyBytes_AsString(pattern));
     size_t bytes = lowered == Py_None ? 0 : wk_lowered_call_bytes(wk_py_lowered_call(lowered));
-    wk_memo_store(&lowered_calls, &arguments->signature, Py_NewRef(lowered), bytes);
+    wk_memo_store(&wk_py_lowered_calls, &arguments->signature, Py_NewRef(lowered), bytes);
     return Py_NewRef(lowered);
 }
 
@@ -204,20 +198,13 @@ static PyObject *after_each_op(PyObject *Py_UNUSED(module), PyObject *hook) {
     return set_hook(&after_recording, hook);
 }
 
-static PyObject *forget_lowered_calls(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    wk_memo_clear(&lowered_calls);
-    Py_RETURN_NONE;
-}
-
 int wk_py_add_kernel(PyObject *module) {
     static PyMethodDef methods[] = {{"take_counts", take_counts, METH_NOARGS, NULL},
                                     {"force_fallback", force_fallback, METH_O, NULL},
                                     {0}};
-    static PyMethodDef functions[] = {
-        {"device_before_each_op", before_each_op, METH_O, NULL},
-        {"device_after_each_op", after_each_op, METH_O, NULL},
-        {"device_forget_lowered_calls", forget_lowered_calls, METH_NOARGS, NULL},
-        {0}};
+    static PyMethodDef functions[] = {{"device_before_each_op", before_each_op, METH_O, NULL},
+                                      {"device_after_each_op", after_each_op, METH_O, NULL},
+                                      {0}};
     if (PyModule_AddFunctions(module, functions) < 0) return -1;
     PyType_Slot slots[] = {{Py_tp_new, new_kernel}, {Py_tp_call, call_kernel}, {Py_tp_methods, methods}, {0}};
     PyType_Spec spec = {"wick._native.Kernel", sizeof(kernel), 0, Py_TPFLAGS_DEFAULT, slots};

@@ -153,7 +153,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     static int (*const parts[])(PyObject *) = {
         add_tables,           wk_py_add_device,   wk_py_add_graph, wk_py_add_weight,
         wk_py_add_host,       wk_py_add_function, wk_py_add_spmd,  wk_py_add_profile,
-        wk_py_add_interrupts, wk_py_add_guard,    wk_py_add_model,
+        wk_py_add_interrupts, wk_py_add_guard,    wk_py_add_model, wk_py_add_memo,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

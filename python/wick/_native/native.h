@@ -5,6 +5,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "base/memo.h"
 #include "base/memory.h"
 #include "runtime/program.h"
 
@@ -35,11 +36,15 @@ static inline void wk_py_free_instance(PyObject *self) {
     Py_DECREF(type);
 }
 
+/* Its items are references to objects. */
+extern wk_memo wk_py_lowered_calls;
+
 /* Each adds one file's types and functions to the module; -1 with an exception on failure. */
 int wk_py_add_device(PyObject *module);
 int wk_py_add_graph(PyObject *module);
 int wk_py_add_weight(PyObject *module);
 int wk_py_add_host(PyObject *module);
+int wk_py_add_memo(PyObject *module);
 int wk_py_add_model(PyObject *module);
 int wk_py_add_function(PyObject *module);
 int wk_py_add_profile(PyObject *module);

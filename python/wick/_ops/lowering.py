@@ -12,7 +12,7 @@ from wick import _native
 from wick._ops import ir
 from wick._ops.dtypes import dtype_code
 from wick._ops.lowered import Argument, Fresh, Input, Lowered, Result, TensorMeta
-from wick._ops.memo import Memo, key_of
+from wick._ops.memo import key_of, remembered
 from wick._ops.probes import (
     Arguments,
     as_traced,
@@ -28,8 +28,6 @@ from wick._ops.registry import Rule, base_name, functional_form, is_in_place, pa
 from wick._ops.symbols import Graph, Symbol, SymbolicGraph, hints, is_symbolic
 from wick._ops.values import Fragment, Number, Unsupported, Value, need
 from wick._torch_private import OpOverload, plain_dispatch
-
-_memo: Memo[Lowered | None] = Memo(32 << 20, lambda lowered: lowered.fragment.bytes() if lowered else 0)
 
 # Where the front end puts a tensor and draws its random numbers is no concern of the lowering's.
 _IGNORED = frozenset({"device", "pin_memory", "generator"})
@@ -60,7 +58,7 @@ def lower(
         except Unsupported:
             return None
 
-    return _memo.get(key, attempt)
+    return remembered(key, attempt, lambda lowered: lowered.fragment.bytes() if lowered else 0)
 
 
 def splice(

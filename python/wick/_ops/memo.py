@@ -1,13 +1,12 @@
-"""Remembering answers about calls, within a bound on their memory."""
+"""Remembering answers about calls, in the cache of lowered calls."""
 
 import struct
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
+from wick import _native
 from wick._ops.lowered import TensorMeta
 from wick._ops.values import need
 
@@ -37,32 +36,19 @@ def _count(key: Hashable) -> int:
     return sum(map(_count, key)) if type(key) is tuple else 1
 
 
-class Memo(Generic[Answer]):
-    """Forgets the answers that were used longest ago. `weigh` gives the bytes that one holds in C."""
-
-    def __init__(self, byte_limit: int, weigh: Callable[[Answer], int] = lambda _: 0) -> None:
-        self.bytes = 0
-        self._byte_limit = byte_limit
-        self._weigh = weigh
-        self._entries: OrderedDict[Hashable, tuple[Answer, int]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable, compute: Callable[[], Answer]) -> Answer:
-        with self._lock:
-            entry = self._entries.get(key)
-            if entry is not None:
-                self._entries.move_to_end(key)
-                return entry[0]
-        answer = compute()
-        entry = answer, _ENTRY_BYTES + _ARGUMENT_BYTES * _count(key) + self._weigh(answer)
-        with self._lock:
-            if self._entries.setdefault(key, entry) is entry:
-                self.bytes += entry[1]
-            while self.bytes > self._byte_limit:
-                self.bytes -= self._entries.popitem(last=False)[1][1]
-        return answer
-
-    def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
-            self.bytes = 0
+def remembered(
+    key: Hashable, compute: Callable[[], Answer], weigh: Callable[[Answer], int] | None = None
+) -> Answer:
+    """`weigh` gives the bytes that an answer holds in C."""
+    code = hash(key)
+    alike: Sequence[tuple[Hashable, Answer, int]] = _native.recall(code) or ()
+    for other, answer, _ in alike:
+        if other == key:
+            return answer
+    answer = compute()
+    alike = (
+        *alike,
+        (key, answer, _ENTRY_BYTES + _ARGUMENT_BYTES * _count(key) + (weigh(answer) if weigh else 0)),
+    )
+    _native.remember(code, alike, sum(size for *_, size in alike))
+    return answer

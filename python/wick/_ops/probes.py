@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from wick._ops.lowered import Argument, Fresh, TensorMeta
-from wick._ops.memo import Memo, key_of
+from wick._ops.memo import key_of, remembered
 from wick._ops.symbols import hint, hints, is_symbolic, pinned
 from wick._ops.values import Number, Shape, Unsupported, Value, row_major
 from wick._torch_private import OpOverload
@@ -29,8 +29,6 @@ from wick._torch_private import OpOverload
 Arguments = Mapping[str, Any]
 # Gives the op's result, with a TensorMeta for each tensor.
 Probe = Callable[[OpOverload, Arguments], Any]
-
-_answers: Memo[Any] = Memo(4 << 20)
 
 
 def is_sequence(tree: object) -> bool:
@@ -128,7 +126,7 @@ def _run(op: OpOverload, arguments: Arguments, resize: Callable[[Shape], Shape],
             raise Unsupported(f"eager refuses it: {error}") from error
 
     described = map_tree(describe, list(arguments.values()))
-    return _answers.get((op, key_of(described), integer, torch.get_default_dtype()), ask)
+    return remembered((_run, op, key_of(described), integer, torch.get_default_dtype()), ask)
 
 
 def _name(size: Any) -> object:
