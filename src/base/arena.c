@@ -1,5 +1,6 @@
 #include "base/arena.h"
 #include "base/memory.h"
+#include <string.h>
 
 /* Chunks start small because the lowering keeps thousands of tiny graphs. */
 enum { FIRST_CHUNK = 2048, LARGEST_CHUNK = 1 << 16, GRAIN = 16 };
@@ -42,6 +43,11 @@ void *wk_arena_alloc(wk_arena *arena, size_t bytes) {
     return block;
 }
 
+void *wk_arena_copy(wk_arena *arena, const void *old, size_t used, size_t bytes) {
+    void *block = wk_arena_alloc(arena, bytes);
+    return block && used ? memcpy(block, old, used) : block;
+}
+
 wk_status wk_arena_try(wk_arena *arena, void (*body)(wk_arena *, void *), void *context, wk_error *error) {
     wk_error ignored;
     jmp_buf escape;
@@ -61,10 +67,8 @@ _Noreturn void wk_arena_escape(wk_arena *arena, const wk_error *error) {
 }
 
 void **wk_arena_own(wk_arena *arena, void (*release)(void *)) {
-    struct wk_cleanup *cleanup = WK_NEW(arena, struct wk_cleanup, 1);
-    *cleanup = (struct wk_cleanup){arena->cleanups, release, NULL};
-    arena->cleanups = cleanup;
-    return &cleanup->item;
+    arena->cleanups = WK_KEEP(arena, struct wk_cleanup, {arena->cleanups, release, NULL});
+    return &arena->cleanups->item;
 }
 
 size_t wk_arena_bytes(const wk_arena *arena) {

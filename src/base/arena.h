@@ -19,6 +19,8 @@ typedef struct {
 
 /* Zeroed memory, aligned to 16 bytes. */
 void *wk_arena_alloc(wk_arena *arena, size_t bytes);
+/* The same, with the first `used` bytes copied from `old`. */
+void *wk_arena_copy(wk_arena *arena, const void *old, size_t used, size_t bytes);
 /* Calls `body` with the arena's escape set, and returns the status of the escape that it took, if any. */
 wk_status wk_arena_try(wk_arena *arena, void (*body)(wk_arena *, void *), void *context, wk_error *error);
 /* Takes the escape, which must be set, with this error. */
@@ -30,5 +32,8 @@ size_t wk_arena_bytes(const wk_arena *arena);
 void wk_arena_free(wk_arena *arena);
 
 #define WK_NEW(arena, type, count) ((type *)wk_arena_alloc(arena, sizeof(type) * (size_t)(count)))
+/* A new object, from a value or an initialiser in braces. */
+#define WK_KEEP(arena, type, ...)                                                                            \
+    ((type *)wk_arena_copy(arena, (type[]){__VA_ARGS__}, sizeof(type), sizeof(type)))
 
 #endif

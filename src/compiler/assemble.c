@@ -85,13 +85,11 @@ static const wk_stored_pack *offer_to_store(const assembler *self, wk_id pack, w
     for (int d = 0; d < node->shape.rank; d++)
         key = wk_hash(wk_hash(key, (uint64_t)node->shape.sizes[d]), (uint64_t)layout->strides[d]);
     key = wk_hash(wk_hash(key, node->dtype), (uint64_t)node->attributes[WK_PACK_BYTES]);
-    int *port = WK_NEW(&self->program->arena, int, 1);
-    *port = schedule->buffers[input]->port;
-    wk_stored_pack *stored = WK_NEW(&self->program->arena, wk_stored_pack, 1);
-    *stored = (wk_stored_pack){{key, (size_t)node->attributes[WK_PACK_BYTES], 1, port},
-                               schedule->graph->nodes[input].promise == WK_FROZEN,
-                               node->attributes[WK_PACK_IS_NEEDED]};
-    return stored;
+    const int *port = WK_KEEP(&self->program->arena, int, schedule->buffers[input]->port);
+    wk_derivation derivation = {key, (size_t)node->attributes[WK_PACK_BYTES], 1, port};
+    bool is_frozen = schedule->graph->nodes[input].promise == WK_FROZEN;
+    return WK_KEEP(&self->program->arena, wk_stored_pack,
+                   {derivation, is_frozen, node->attributes[WK_PACK_IS_NEEDED]});
 }
 
 /* The pack that task `t` reads, unless it has none or an earlier step has made it. */
@@ -133,8 +131,7 @@ static wk_place place_of_constant(const assembler *self, const wk_node *kernel, 
     const wk_node *root =
         i < kernel->operand_count ? &graph->nodes[wk_root(graph, kernel->operands[i])] : NULL;
     if (!root || root->op != WK_OP_constant || root->dtype != WK_F32) return (wk_place){0};
-    float *number = WK_NEW(&self->program->arena, float, 1);
-    *number = (float)wk_node_number(root);
+    float *number = WK_KEEP(&self->program->arena, float, (float)wk_node_number(root));
     return (wk_place){WK_IN_PROGRAM, 0, (intptr_t)number};
 }
 

@@ -29,10 +29,9 @@ static const wk_tiled_loop *plan_loop(wk_loop_planner *self, const wk_loop *loop
     struct wk_planned_loop **known = &self->latest[hash % WK_COUNT_OF(self->latest)];
     if (*known && (*known)->threads == threads && are_equal(&(*known)->loop, loop)) return (*known)->plan;
     wk_target target = {self->program->target.isa, threads};
-    *known = WK_NEW(self->arena, struct wk_planned_loop, 1);
-    **known = (struct wk_planned_loop){*loop, threads,
-                                       wk_loop_plan(loop, target, wk_jit(target.isa), &self->program->arena)};
-    return (*known)->plan;
+    const wk_tiled_loop *plan = wk_loop_plan(loop, target, wk_jit(target.isa), &self->program->arena);
+    *known = WK_KEEP(self->arena, struct wk_planned_loop, {*loop, threads, plan});
+    return plan;
 }
 
 static bool run_loop(const void *plan, wk_step_call *call) {

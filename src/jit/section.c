@@ -4,11 +4,6 @@
 
 enum { MOST_CONSTANTS = 128, FIRST_VALUES = 32, FIRST_CODE_BYTES = 4096 };
 
-static void *grown(wk_arena *arena, const void *old, size_t used, size_t bytes) {
-    void *block = wk_arena_alloc(arena, bytes);
-    return used ? memcpy(block, old, used) : block;
-}
-
 static _Noreturn void give_up(const wk_draft *draft) {
     wk_arena_escape(draft->arena, &(wk_error){WK_NO_MEMORY, "the routine is too large"});
 }
@@ -23,8 +18,8 @@ int wk_vector_add(wk_draft *draft, wk_vector value) {
     wk_section *section = draft->current;
     if (section->count == section->capacity) {
         section->capacity = 2 * section->capacity + FIRST_VALUES;
-        section->values = grown(draft->arena, section->values, sizeof value * (size_t)section->count,
-                                sizeof value * (size_t)section->capacity);
+        section->values = wk_arena_copy(draft->arena, section->values, sizeof value * (size_t)section->count,
+                                        sizeof value * (size_t)section->capacity);
     }
     section->values[section->count] = value;
     return section->count++;
@@ -70,7 +65,7 @@ int wk_emit(wk_draft *draft, wk_machine_instruction instruction) {
     int start = draft->code_bytes;
     if (start + WK_LONGEST_CODE > draft->code_capacity) {
         draft->code_capacity = 2 * draft->code_capacity + FIRST_CODE_BYTES;
-        draft->code = grown(draft->arena, draft->code, (size_t)start, (size_t)draft->code_capacity);
+        draft->code = wk_arena_copy(draft->arena, draft->code, (size_t)start, (size_t)draft->code_capacity);
     }
     draft->code_bytes = (int)(draft->encoder->encode(draft->code + start, &instruction) - draft->code);
     return start;

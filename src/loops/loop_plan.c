@@ -182,14 +182,11 @@ static void plan_scratch(wk_tiled_loop *plan) {
 
 const wk_tiled_loop *wk_loop_plan(const wk_loop *loop, wk_target target, const wk_code_generator *generator,
                                   wk_arena *arena) {
-    wk_tiled_loop *plan = WK_NEW(arena, wk_tiled_loop, 1);
-    plan->isa = target.isa;
-    plan->generator = generator;
-    plan->access_count = loop->access_count;
-    wk_space *space = WK_NEW(arena, wk_space, 1);
-    *space = wk_space_of(loop, arena);
+    wk_tiled_loop *plan =
+        WK_KEEP(arena, wk_tiled_loop, {target.isa, generator, .access_count = loop->access_count});
+    wk_space space = wk_space_of(loop, arena);
     wk_tiling tiling = {
-        .loop = loop, .space = space, .isa = target.isa, .generator = generator, .arena = arena};
+        .loop = loop, .space = &space, .isa = target.isa, .generator = generator, .arena = arena};
     plan_steps(plan, &tiling);
     plan_grid(plan, &tiling);
     plan_tasks(plan, wk_shape_count(&loop->shape), target.threads);

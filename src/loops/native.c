@@ -194,7 +194,5 @@ wk_tile_routine *wk_tile_write_routine(const wk_tiling *tiling, const wk_tile_bo
     for (int i = 0; i < count; i++) add_node(&w, ids[i]);
     w.source.statements = w.statements;
     w.source.has_long_rows = !body->by_rows || tiling->tile.columns >= LONG_ROW;
-    wk_tile_routine *routine = WK_NEW(arena, wk_tile_routine, 1);
-    *routine = (wk_tile_routine){w.source, w.ports, body->by_rows, NULL};
-    return routine;
+    return WK_KEEP(arena, wk_tile_routine, {w.source, w.ports, body->by_rows, NULL});
 }

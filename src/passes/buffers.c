@@ -107,8 +107,7 @@ static wk_buffer *dying_buffer(const assigner *self, int t, int write, size_t by
 }
 
 static wk_buffer *new_buffer(const assigner *self, wk_buffer contents) {
-    wk_buffer *buffer = WK_NEW(self->arena, wk_buffer, 1);
-    *buffer = contents;
+    wk_buffer *buffer = WK_KEEP(self->arena, wk_buffer, contents);
     if (contents.region == WK_IN_ARENA || contents.bytes)
         self->schedule->temporaries[self->schedule->temporary_count++] = buffer;
     return buffer;

@@ -46,9 +46,7 @@ static const row_of_parts *concatenation(const splitter *self, wk_id id) {
     if (!find_parts(self, id, &row) ||
         row.starts[row.count] != self->rewrite.from->nodes[id].shape.sizes[row.dimension])
         return NULL;
-    row_of_parts *kept = WK_NEW(self->rewrite.to->arena, row_of_parts, 1);
-    *kept = row;
-    return kept;
+    return WK_KEEP(self->rewrite.to->arena, row_of_parts, row);
 }
 
 static bool is_plain(const wk_node *node) {
@@ -102,8 +100,7 @@ static const row_of_parts *operand_in_parts(const splitter *self, const wk_node 
 static wk_id split(splitter *self, wk_id id, const row_of_parts *like) {
     const wk_node *node = &self->rewrite.from->nodes[id];
     wk_graph *to = self->rewrite.to;
-    row_of_parts *row = WK_NEW(to->arena, row_of_parts, 1);
-    *row = *like;
+    row_of_parts *row = WK_KEEP(to->arena, row_of_parts, *like);
     for (int i = 0; i < row->count; i++) row->parts[i] = part_of(self, id, node->shape.rank, like, i, 0);
     if (self->uses[id] == 1) self->rows[id] = row;
 

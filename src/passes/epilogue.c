@@ -79,8 +79,7 @@ static void end_with_formula(const wk_formula_search *search, chain *found, wk_a
     int room = WK_MAX_OPERANDS - search->graph->nodes[found->kernel].operand_count - found->extra_count;
     wk_found_formula ending;
     if (!wk_find_formula(search, found->last, room, &ending)) return;
-    found->ending = WK_NEW(arena, wk_found_formula, 1);
-    *found->ending = ending;
+    found->ending = WK_KEEP(arena, wk_found_formula, ending);
     found->last = ending.nodes[ending.formula.term_count - 1];
     for (int i = 1; i < ending.formula.term_count; i++) {
         const wk_term *term = &ending.formula.terms[i];
@@ -122,8 +121,7 @@ wk_graph *wk_attach_epilogues(const wk_graph *graph, wk_arena *arena) {
     for (wk_id id = graph->node_count; id-- > 0;) {
         if (!(wk_ops[graph->nodes[id].op].flags & WK_TAKES_EPILOGUE) || graph->nodes[id].dtype != WK_F32)
             continue;
-        chain *found = starting_at[id] = WK_NEW(arena, chain, 1);
-        found->kernel = found->last = id;
+        chain *found = starting_at[id] = WK_KEEP(arena, chain, {.kernel = id, .last = id});
         for (wk_id next = user[id]; next && uses[found->last] == 1; next = user[next]) {
             if (claimed[next] || !extend(graph, found, &graph->nodes[next])) break;
             claimed[next] = true;

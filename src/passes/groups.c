@@ -21,8 +21,7 @@ void wk_move_task(wk_schedule *schedule, int from, int to) {
 
 void wk_add_group(wk_schedule *schedule, wk_task_group group, wk_arena *arena) {
     if (group.first == group.last) return;
-    wk_task_group *kept = WK_NEW(arena, wk_task_group, 1);
-    *kept = group;
+    wk_task_group *kept = WK_KEEP(arena, wk_task_group, group);
     for (int t = group.first; t <= group.last; t++) schedule->tasks[t].group = kept;
 }
 

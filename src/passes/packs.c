@@ -30,10 +30,9 @@ static form *note_use(const wk_schedule *schedule, const wk_node *node, form **f
     while (*forms &&
            ((*forms)->format != format || !is_same_view(schedule, (*forms)->weight, node->operands[1])))
         forms = &(*forms)->next;
-    if (!*forms) {
-        *forms = WK_NEW(arena, form, 1);
-        **forms = (form){.weight = node->operands[1], .format = format, .bytes = (int64_t)packing.bytes};
-    }
+    if (!*forms)
+        *forms = WK_KEEP(arena, form,
+                         {.weight = node->operands[1], .format = format, .bytes = (int64_t)packing.bytes});
     (*forms)->urgent_uses += packing.is_urgent;
     return *forms;
 }

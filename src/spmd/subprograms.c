@@ -52,9 +52,8 @@ typedef struct {
 } planner;
 
 static wk_buffer *add_buffer(planner *self, size_t bytes, int first, int last) {
-    wk_buffer *buffer = self->buffers[self->buffer_count++] = WK_NEW(self->arena, wk_buffer, 1);
-    *buffer = (wk_buffer){.region = WK_IN_ARENA, .first = first, .last = last, .bytes = bytes};
-    return buffer;
+    wk_buffer buffer = {.region = WK_IN_ARENA, .first = first, .last = last, .bytes = bytes};
+    return self->buffers[self->buffer_count++] = WK_KEEP(self->arena, wk_buffer, buffer);
 }
 
 static void add_offset_later(planner *self, int64_t *offset, const wk_buffer *buffer) {
@@ -75,10 +74,8 @@ static wk_place port_place(const planner *self, wk_region region, int number, co
 }
 
 static void add_product(planner *self, int step, product wanted) {
-    product *made = WK_NEW(self->arena, product, 1);
-    *made = wanted;
-    made->next = self->products[step];
-    self->products[step] = made;
+    wanted.next = self->products[step];
+    self->products[step] = WK_KEEP(self->arena, product, wanted);
 }
 
 /* An exchange's share of a buffer that has one block, or one for each member. */

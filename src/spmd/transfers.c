@@ -35,9 +35,8 @@ static const wk_group *group_along(const wk_device *device, unsigned axes, const
     for (const wk_group *known = *groups; known; known = known->next)
         if (known->axes == axes) return known;
     const wk_grid *grid = device->grid;
-    wk_group *group = WK_NEW(arena, wk_group, 1);
     int count = wk_grid_parts(grid, axes), *members = WK_NEW(arena, int, count);
-    *group = (wk_group){.next = *groups, .axes = axes, .count = count, .members = members};
+    wk_group *group = WK_KEEP(arena, wk_group, {*groups, axes, count, .members = members});
     wk_device member = *device;
     for (int i = 0; i < count; i++) {
         for (int axis = grid->axis_count, rest = i; axis-- > 0;) {

@@ -102,9 +102,7 @@ static bool run_pack(const void *plan, wk_step_call *call) {
 }
 
 static wk_work prepare_pack(const wk_kernel *kernel, wk_arena *arena) {
-    wk_gemm *gemm = WK_NEW(arena, wk_gemm, 1);
-    *gemm = gemm_of(kernel);
-    return (wk_work){run_pack, gemm, {0}};
+    return (wk_work){run_pack, WK_KEEP(arena, wk_gemm, gemm_of(kernel)), {0}};
 }
 
 /* Projections of one input share a hand-over to the threads. */

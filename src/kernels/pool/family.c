@@ -65,9 +65,9 @@ static wk_work prepare(const wk_kernel *kernel, int count, wk_target target, wk_
     const wk_node *node = kernel->node;
     const wk_shape *input = is_gradient(node) ? &node->shape : &kernel->arrays[0]->shape,
                    *output = is_gradient(node) ? &kernel->arrays[0]->shape : &node->shape;
-    pool_plan *plan = WK_NEW(arena, pool_plan, 1);
-    *plan = (pool_plan){(wk_pool_kind)(node->op - WK_OP_max_pool),
-                        {.batch = input->sizes[0], .channels = input->sizes[1]}};
+    pool_plan *plan = WK_KEEP(
+        arena, pool_plan,
+        {(wk_pool_kind)(node->op - WK_OP_max_pool), {.batch = input->sizes[0], .channels = input->sizes[1]}});
     wk_pool *pool = &plan->pool;
     for (int axis = 0; axis < 2; axis++) {
         pool->in_size[axis] = input->sizes[2 + axis];

@@ -96,9 +96,8 @@ static wk_id fetch(partitioner *self, wk_id id, const wk_split *split) {
     while (made && !(is_kept(self, wanted, made) && contains(self->grid, &made->part.split, split)))
         made = made->next;
     if (!made) {
-        made = WK_NEW(self->local.graph->arena, copy, 1);
-        *made = (copy){wanted->copies, wk_reshard(&self->local, as_it_falls(self, id), split, 0), 0};
-        wanted->copies = made;
+        wk_part moved = wk_reshard(&self->local, as_it_falls(self, id), split, 0);
+        made = wanted->copies = WK_KEEP(self->local.graph->arena, copy, {wanted->copies, moved, 0});
     }
     made->last_use = self->kernels;
     return wk_reshard(&self->local, made->part, split, 0).id;
