@@ -8,18 +8,12 @@
 #include "runtime/debug.h"
 #include <string.h>
 
-/* A place, while its buffer has no offset yet. */
-typedef struct {
-    const wk_buffer *buffer;
-    int64_t offset;
-} pending_place;
-
 typedef struct {
     wk_program *program;
     const wk_schedule *schedule;
     wk_arena *arena;
-    pending_place **places; /* by step */
-    bool *is_packed;        /* by node */
+    wk_relocation *relocations;
+    bool *is_packed; /* by node */
     bool labels;
     wk_loop_planner loops;
 } assembler;
@@ -27,7 +21,6 @@ typedef struct {
 static wk_step *add_step(assembler *self, int first, int last, int place_count) {
     wk_program *program = self->program;
     int index = program->step_count++;
-    self->places[index] = WK_NEW(self->arena, pending_place, place_count);
     program->steps[index] = (wk_step){.place_count = place_count,
                                       .places = WK_NEW(&program->arena, wk_place, place_count),
                                       .first_task = first,
@@ -36,10 +29,15 @@ static wk_step *add_step(assembler *self, int first, int last, int place_count) 
     return &program->steps[index];
 }
 
-static pending_place place_of(const wk_schedule *schedule, const wk_reference *reference) {
-    return (pending_place){schedule->buffers[reference->value],
-                           reference->map.offset *
-                               wk_dtype_size(schedule->graph->nodes[reference->value].dtype)};
+static void point_at(assembler *self, wk_place *place, const wk_buffer *buffer, int64_t offset) {
+    if (!buffer || buffer->region == WK_IN_GROUP) return;
+    *place = (wk_place){buffer->region, buffer->port, offset};
+    wk_relocate_later(&self->relocations, &place->offset, buffer, self->arena);
+}
+
+static void point_at_reference(assembler *self, wk_place *place, const wk_reference *reference) {
+    int size = wk_dtype_size(self->schedule->graph->nodes[reference->value].dtype);
+    point_at(self, place, self->schedule->buffers[reference->value], reference->map.offset * size);
 }
 
 /* Copies the elements of `value` between two buffers that both hold it in its own layout. */
@@ -55,11 +53,10 @@ static void add_copy(assembler *self, int t, wk_id value, const wk_buffer *from,
     }
     wk_loop loop = {node->shape, 0, 2, 2, accesses, instructions};
     wk_step *step = add_step(self, t, t, 2);
-    pending_place *places = self->places[step - self->program->steps];
     step->kind = WK_COPIES;
     step->name = "copy";
-    places[0].buffer = from;
-    places[1].buffer = to;
+    point_at(self, &step->places[0], from, 0);
+    point_at(self, &step->places[1], to, 0);
     step->work = wk_prepare_loop(&self->loops, &loop);
     if (self->labels) step->label = "copy, as the write cannot be in place";
 }
@@ -101,12 +98,11 @@ static void add_pack(assembler *self, int t, int first_of_group) {
     const wk_reference *weight = &schedule->tasks[t].references[1];
     wk_kernel reader = wk_task_kernel(schedule, t);
     wk_step *step = add_step(self, first_of_group, first_of_group, 2);
-    pending_place *places = self->places[step - self->program->steps];
-    places[0] = place_of(schedule, weight);
-    places[1].buffer = schedule->buffers[pack];
+    point_at_reference(self, &step->places[0], weight);
+    point_at(self, &step->places[1], schedule->buffers[pack], 0);
     step->kind = WK_PACKS;
     step->work = wk_task_family(schedule, t)->prepare_pack(&reader, &self->program->arena);
-    if (places[1].buffer->region == WK_IN_STORE) step->stored = offer_to_store(self, pack, weight->value);
+    if (step->places[1].region == WK_IN_STORE) step->stored = offer_to_store(self, pack, weight->value);
 }
 
 static wk_work prepare_kernels(const assembler *self, int first, int count) {
@@ -149,11 +145,10 @@ static void add_tasks(assembler *self, int first, int last) {
         count += tasks[t].reference_count;
     }
     wk_step *step = add_step(self, first, last, count);
-    pending_place *places = self->places[step - self->program->steps];
     for (int t = first, place = 0; t <= last; t++) {
         for (int i = 0; i < tasks[t].reference_count; i++, place++) {
             if (tasks[t].references[i].value != WK_NO_VALUE)
-                places[place] = place_of(schedule, &tasks[t].references[i]);
+                point_at_reference(self, &step->places[place], &tasks[t].references[i]);
             else if (!task->is_loop)
                 step->places[place] = place_of_constant(self, wk_task_node(schedule, t), i);
         }
@@ -205,33 +200,25 @@ static void place_everything(assembler *self, bool reuses_memory) {
         if (scratch[i].bytes) buffers[count++] = &scratch[i];
     }
     program->temporary_bytes = wk_plan_memory(buffers, count, reuses_memory, self->arena);
-    for (int i = 0; i < program->step_count; i++) {
-        wk_step *step = &program->steps[i];
-        step->shared_offset = scratch[i].offset;
-        for (int j = 0; j < step->place_count; j++) {
-            const wk_buffer *buffer = self->places[i][j].buffer;
-            if (buffer && buffer->region != WK_IN_GROUP)
-                step->places[j] = (wk_place){buffer->region, buffer->port,
-                                             (int64_t)buffer->offset + self->places[i][j].offset};
-        }
-    }
+    wk_apply_relocations(self->relocations);
+    for (int i = 0; i < program->step_count; i++) program->steps[i].shared_offset = scratch[i].offset;
 }
 
 static wk_port describe(const wk_node *node, wk_map layout, int input) {
     return (wk_port){node->dtype, node->shape, layout, wk_layout_bytes(node, &layout), input, 0};
 }
 
-static wk_signature signature_of(const wk_schedule *schedule, wk_arena *arena) {
-    const wk_graph *graph = schedule->graph;
+wk_signature wk_signature_of(const wk_graph *graph, const wk_map *layouts, wk_arena *arena) {
     wk_port *inputs = WK_NEW(arena, wk_port, graph->input_count),
             *outputs = WK_NEW(arena, wk_port, graph->output_count);
     for (int i = 0; i < graph->input_count; i++)
-        inputs[i] = describe(&graph->nodes[graph->inputs[i]], schedule->layouts[graph->inputs[i]], -1);
+        inputs[i] =
+            describe(&graph->nodes[graph->inputs[i]], wk_node_map(&graph->nodes[graph->inputs[i]]), -1);
     for (int i = 0; i < graph->output_count; i++) {
         const wk_graph_output *output = &graph->outputs[i];
         const wk_node *node = &graph->nodes[output->value];
         wk_map row_major = wk_map_row_major(&node->shape),
-               own = wk_map_dense_like(&node->shape, &schedule->layouts[output->value]);
+               own = layouts ? wk_map_dense_like(&node->shape, &layouts[output->value]) : row_major;
         if (output->placement == WK_INTO_INPUT)
             outputs[i] = describe(node, inputs[output->input].layout, output->input);
         else if (output->placement == WK_GIVEN_LAYOUT)
@@ -265,12 +252,11 @@ void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_m
     assembler self = {program,
                       schedule,
                       arena,
-                      WK_NEW(arena, pending_place *, most),
-                      WK_NEW(arena, bool, schedule->graph->node_count),
-                      wk_debugs("times"),
-                      {program, arena, {0}}};
+                      .is_packed = WK_NEW(arena, bool, schedule->graph->node_count),
+                      .labels = wk_debugs("times"),
+                      .loops = {program, arena, {0}}};
     program->steps = WK_NEW(&program->arena, wk_step, most);
-    program->signature = signature_of(schedule, &program->arena);
+    program->signature = wk_signature_of(schedule->graph, schedule->layouts, &program->arena);
     program->stored_count = schedule->stored_count;
     for (int t = 0, last; t < schedule->task_count; t = last + 1) {
         last = schedule->tasks[t].group ? schedule->tasks[t].group->last : t;

@@ -4,6 +4,8 @@
 
 #include "runtime/step.h"
 
+/* An output of any layout is ordered as its node's entry of `layouts` is; without those, row-major. */
+wk_signature wk_signature_of(const wk_graph *graph, const wk_map *layouts, wk_arena *arena);
 /* Gives the program its signature and steps. */
 void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena);
 /* Has the program take its last inputs, the outputs of wk_fold_frozen's prelude `graph`, from the store. They

@@ -82,3 +82,17 @@ size_t wk_plan_memory(wk_buffer **buffers, int count, bool reuses, wk_arena *are
     for (int i = 0; i < count; i++) buffers[i]->offset = lowest[i];
     return tightest;
 }
+
+struct wk_relocation {
+    wk_relocation *next;
+    int64_t *offset;
+    const wk_buffer *buffer;
+};
+
+void wk_relocate_later(wk_relocation **list, int64_t *offset, const wk_buffer *buffer, wk_arena *arena) {
+    *list = WK_KEEP(arena, wk_relocation, {*list, offset, buffer});
+}
+
+void wk_apply_relocations(const wk_relocation *list) {
+    for (; list; list = list->next) *list->offset += (int64_t)list->buffer->offset;
+}

@@ -134,6 +134,12 @@ size_t wk_plan_memory(wk_buffer **buffers, int count, bool reuses, wk_arena *are
 /* The same, with reuse, in time that is linear in the buffers and the tasks. */
 size_t wk_plan_by_sweep(wk_buffer *const *buffers, int count, wk_arena *arena);
 
+/* An offset that counts from the start of a buffer which is not placed yet. */
+typedef struct wk_relocation wk_relocation;
+void wk_relocate_later(wk_relocation **list, int64_t *offset, const wk_buffer *buffer, wk_arena *arena);
+/* After the plan: adds each buffer's own offset. */
+void wk_apply_relocations(const wk_relocation *list);
+
 /* From the first element of a value with this layout to the end of its last. */
 size_t wk_layout_bytes(const wk_node *node, const wk_map *layout);
 

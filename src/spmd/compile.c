@@ -106,36 +106,21 @@ static void pose_problem(compilation *self, wk_arena *arena) {
     self->problem.wishes = wk_propagate(&self->problem, arena);
 }
 
-static wk_port whole_port(const compilation *self, const wk_node *node, wk_map layout, int input,
-                          wk_sharding sharding) {
-    size_t bytes = wk_layout_bytes(node, &layout);
-    if (sharding != WK_REPLICATED)
-        bytes =
-            wk_shard_pitch(sharding, node->dtype, &node->shape) * (size_t)self->request->devices.local_count;
-    return (wk_port){node->dtype, node->shape, layout, bytes, input, sharding};
+static void shard_ports(const compilation *self, wk_port *ports, int count, const wk_sharding *shardings) {
+    for (wk_port *port = ports; port < ports + count; port++) {
+        port->sharding = *shardings++;
+        if (port->sharding == WK_REPLICATED) continue;
+        port->bytes = wk_shard_pitch(port->sharding, port->dtype, &port->shape) *
+                      (size_t)self->request->devices.local_count;
+    }
 }
 
 static void describe_ports(compilation *self) {
-    const wk_graph *graph = self->problem.graph;
-    wk_arena *lasting = &self->program->program.arena;
-    wk_port *inputs = WK_NEW(lasting, wk_port, graph->input_count);
-    self->outputs = WK_NEW(lasting, wk_port, graph->output_count);
-    for (int i = 0; i < graph->input_count; i++) {
-        const wk_node *node = &graph->nodes[graph->inputs[i]];
-        inputs[i] = whole_port(self, node, wk_node_map(node), -1, self->problem.inputs[i]);
-    }
-    for (int i = 0; i < graph->output_count; i++) {
-        const wk_graph_output *output = &graph->outputs[i];
-        const wk_node *node = &graph->nodes[output->value];
-        bool overwrites = output->placement == WK_INTO_INPUT;
-        wk_map layout = overwrites                             ? inputs[output->input].layout
-                        : output->placement == WK_GIVEN_LAYOUT ? output->layout
-                                                               : wk_map_row_major(&node->shape);
-        self->outputs[i] =
-            whole_port(self, node, layout, overwrites ? output->input : -1, self->problem.outputs[i]);
-    }
-    self->program->program.signature =
-        (wk_signature){graph->input_count, graph->output_count, inputs, self->outputs};
+    wk_program *whole = &self->program->program;
+    whole->signature = wk_signature_of(self->problem.graph, NULL, &whole->arena);
+    self->outputs = (wk_port *)whole->signature.outputs;
+    shard_ports(self, (wk_port *)whole->signature.inputs, whole->signature.input_count, self->problem.inputs);
+    shard_ports(self, self->outputs, whole->signature.output_count, self->problem.outputs);
 }
 
 static wk_timetable order_steps(const compilation *self, const wk_graph *local, wk_arena *arena) {

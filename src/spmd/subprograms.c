@@ -22,13 +22,6 @@ typedef struct product {
     int number; /* of the exchange or output */
 } product;
 
-/* A place whose buffer has no offset yet. */
-typedef struct promise {
-    struct promise *next;
-    int64_t *offset;
-    const wk_buffer *buffer;
-} promise;
-
 typedef struct {
     wk_partitioned *program;
     wk_device_plan *plan;
@@ -44,7 +37,7 @@ typedef struct {
     product **products; /* by step */
     wk_buffer **buffers;
     int buffer_count;
-    promise *promises;
+    wk_relocation *relocations;
     int64_t pipeline_ns;
     /* For the subprogram in the making. */
     int *visited; /* by node: the step, plus 1 */
@@ -56,15 +49,9 @@ static wk_buffer *add_buffer(planner *self, size_t bytes, int first, int last) {
     return self->buffers[self->buffer_count++] = WK_KEEP(self->arena, wk_buffer, buffer);
 }
 
-static void add_offset_later(planner *self, int64_t *offset, const wk_buffer *buffer) {
-    promise *made = WK_NEW(self->arena, promise, 1);
-    *made = (promise){self->promises, offset, buffer};
-    self->promises = made;
-}
-
 static void point_at(planner *self, wk_place *place, const home *target) {
     *place = target->place;
-    if (target->buffer) add_offset_later(self, &place->offset, target->buffer);
+    if (target->buffer) wk_relocate_later(&self->relocations, &place->offset, target->buffer, self->arena);
 }
 
 static wk_place port_place(const planner *self, wk_region region, int number, const wk_port *port) {
@@ -301,8 +288,8 @@ static void plan_subprogram(planner *self, int step) {
         home found = house(self, made, step, &subprogram->program->signature.outputs[number]);
         point_at(self, &subprogram->outputs[number], &found);
     }
-    add_offset_later(self, &subprogram->run_offset,
-                     add_buffer(self, wk_run_bytes(subprogram->program), step, step));
+    wk_relocate_later(&self->relocations, &subprogram->run_offset,
+                      add_buffer(self, wk_run_bytes(subprogram->program), step, step), self->arena);
     self->plan->most_inputs = (int)wk_max(self->plan->most_inputs, graph->input_count);
     self->plan->most_outputs = (int)wk_max(self->plan->most_outputs, graph->output_count);
 }
@@ -342,7 +329,6 @@ int64_t wk_plan_device(wk_partitioned *program, int local, const wk_timetable *t
     for (int step = 0; step < table->step_count; step++)
         if (self.products[step]) plan_subprogram(&self, step);
     self.plan->bytes = wk_plan_memory(self.buffers, self.buffer_count, true, arena);
-    for (const promise *made = self.promises; made; made = made->next)
-        *made->offset += (int64_t)made->buffer->offset;
+    wk_apply_relocations(self.relocations);
     return self.pipeline_ns;
 }
