@@ -104,40 +104,44 @@ wk_id wk_graph_add(wk_graph *graph, wk_op op, int operand_count, const wk_id *op
     return wk_graph_import(graph, &node, NULL);
 }
 
-/* Adds a node with the attributes [first, sizes..., strides...]. */
-static wk_id add_strided(wk_graph *graph, wk_op op, wk_id operand, int64_t first, const wk_shape *shape,
-                         const int64_t *strides) {
+wk_id wk_graph_add_mapped(wk_graph *graph, wk_op op, const wk_id *operands, int64_t first,
+                          const wk_shape *shape, const wk_map *map) {
     int64_t attributes[WK_MAX_ATTRIBUTES] = {first};
-    for (int d = 0; d < shape->rank; d++) {
-        attributes[1 + d] = shape->sizes[d];
-        attributes[1 + shape->rank + d] = strides[d];
-    }
-    return wk_graph_add(graph, op, wk_ops[op].operand_count, &operand, 1 + 2 * shape->rank, attributes);
+    int count = op == WK_OP_input || op == WK_OP_scatter;
+    if (op != WK_OP_input) attributes[count++] = map->offset;
+    for (int d = 0; op != WK_OP_update && op != WK_OP_scatter && d < shape->rank; d++)
+        attributes[count++] = shape->sizes[d];
+    for (int d = 0; d < shape->rank; d++) attributes[count++] = map->strides[d];
+    return wk_graph_add(graph, op, wk_ops[op].operand_count, operands, count, attributes);
 }
 
 wk_id wk_graph_add_input(wk_graph *graph, wk_dtype dtype, const wk_shape *shape, const int64_t *strides) {
-    return add_strided(graph, WK_OP_input, WK_NO_VALUE, dtype, shape, strides);
+    wk_map map = {0};
+    for (int d = 0; d < shape->rank; d++) map.strides[d] = strides[d];
+    return wk_graph_add_mapped(graph, WK_OP_input, NULL, dtype, shape, &map);
 }
 
 wk_id wk_graph_add_view(wk_graph *graph, wk_id value, const wk_shape *shape, const wk_map *map) {
-    return add_strided(graph, WK_OP_view, value, map->offset, shape, map->strides);
+    return wk_graph_add_mapped(graph, WK_OP_view, &value, 0, shape, map);
 }
 
 wk_id wk_graph_add_update(wk_graph *graph, wk_id base, wk_id source, const wk_map *map) {
-    int rank = source >= 0 && source < graph->node_count ? graph->nodes[source].shape.rank : 0;
-    int64_t attributes[1 + WK_MAX_RANK] = {map->offset};
-    memcpy(attributes + 1, map->strides, sizeof map->strides);
-    return wk_graph_add(graph, WK_OP_update, 2, (wk_id[]){base, source}, 1 + rank, attributes);
+    wk_shape shape = source >= 0 && source < graph->node_count ? graph->nodes[source].shape : (wk_shape){0};
+    return wk_graph_add_mapped(graph, WK_OP_update, (wk_id[]){base, source}, 0, &shape, map);
+}
+
+wk_id wk_graph_add_filling(wk_graph *graph, wk_op op, wk_dtype dtype, const wk_shape *shape, int64_t bits) {
+    int64_t attributes[2 + WK_MAX_RANK] = {dtype, bits};
+    int leading = op == WK_OP_constant ? 2 : 1;
+    memcpy(attributes + leading, shape->sizes, sizeof shape->sizes);
+    return wk_graph_add(graph, op, 0, NULL, leading + shape->rank, attributes);
 }
 
 wk_id wk_graph_add_constant(wk_graph *graph, wk_dtype dtype, const wk_shape *shape, double value) {
-    int64_t attributes[2 + WK_MAX_RANK] = {dtype};
-    if (wk_dtype_is_float(dtype))
-        memcpy(&attributes[1], &value, sizeof value);
-    else
-        attributes[1] = (int64_t)value;
-    memcpy(attributes + 2, shape->sizes, sizeof shape->sizes);
-    return wk_graph_add(graph, WK_OP_constant, 0, NULL, 2 + shape->rank, attributes);
+    int64_t bits;
+    memcpy(&bits, &value, sizeof value);
+    return wk_graph_add_filling(graph, WK_OP_constant, dtype, shape,
+                                wk_dtype_is_float(dtype) ? bits : (int64_t)value);
 }
 
 static bool claim_input(wk_graph *graph, int input) {

@@ -95,6 +95,11 @@ wk_graph *wk_graph_in(wk_arena *arena);
 /* Checks the node, infers its dtype and shape and appends it; WK_NO_VALUE on failure. */
 wk_id wk_graph_add(wk_graph *graph, wk_op op, int operand_count, const wk_id *operands, int attribute_count,
                    const int64_t *attributes);
+/* An input, view, gather, update or scatter; `first` is an input's dtype or a scatter's combination. */
+wk_id wk_graph_add_mapped(wk_graph *graph, wk_op op, const wk_id *operands, int64_t first,
+                          const wk_shape *shape, const wk_map *map);
+/* An `undefined`, or a constant with these bits. */
+wk_id wk_graph_add_filling(wk_graph *graph, wk_op op, wk_dtype dtype, const wk_shape *shape, int64_t bits);
 wk_id wk_graph_add_input(wk_graph *graph, wk_dtype dtype, const wk_shape *shape, const int64_t *strides);
 wk_id wk_graph_add_view(wk_graph *graph, wk_id value, const wk_shape *shape, const wk_map *map);
 wk_id wk_graph_add_update(wk_graph *graph, wk_id base, wk_id source, const wk_map *map);

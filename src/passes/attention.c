@@ -17,10 +17,6 @@ typedef struct {
 
 static const wk_node *node_of(const matcher *self, wk_id id) { return &self->graph->nodes[id]; }
 
-static bool is_number(const matcher *self, wk_id id, double number) {
-    return node_of(self, id)->op == WK_OP_constant && wk_node_number(node_of(self, id)) == number;
-}
-
 /* The node's operands, if it is that op with so many uses; else the match fails. */
 static const wk_id *expect(matcher *self, wk_id id, wk_op op, int uses) {
     static const wk_id none[WK_MAX_OPERANDS];
@@ -59,14 +55,14 @@ static void skip_softmax(matcher *self) {
                     *peaks = expect(self, peak, WK_OP_select, 1);
         const wk_id *sides = expect(self, totals[0], WK_OP_eq, 2);
         total = totals[2], peak = peaks[2];
-        self->holds = self->holds && totals[0] == peaks[0] && is_number(self, totals[1], 1) &&
-                      is_number(self, peaks[1], 0) && (sides[0] == peak || sides[1] == peak) &&
-                      is_number(self, sides[sides[0] == peak], -INFINITY);
+        self->holds = self->holds && totals[0] == peaks[0] && wk_is_number(node_of(self, totals[1]), 1) &&
+                      wk_is_number(node_of(self, peaks[1]), 0) && (sides[0] == peak || sides[1] == peak) &&
+                      wk_is_number(node_of(self, sides[sides[0] == peak]), -INFINITY);
     }
     self->at = difference[0];
     expect_row_reduction(self, total, WK_OP_sum, 1, powers);
     expect_row_reduction(self, peak, WK_OP_amax, 1 + is_guarded, self->at);
-    self->holds = self->holds && is_number(self, quotient[0], 1) && self->uses[self->at] == 2 &&
+    self->holds = self->holds && wk_is_number(node_of(self, quotient[0]), 1) && self->uses[self->at] == 2 &&
                   wk_shape_equal(&node_of(self, factors[second])->shape, &node_of(self, peak)->shape) &&
                   wk_shape_equal(&node_of(self, powers)->shape, &node_of(self, self->at)->shape);
     self->flags |= is_guarded ? 0 : WK_NAN_IF_EMPTY;
@@ -143,10 +139,6 @@ static wk_id add_numbers(wk_rewrite *rewrite, const matcher *found) {
                                &(wk_map){.offset = 1});
 }
 
-static wk_id as_floats(wk_graph *graph, wk_id value) {
-    return wk_graph_add(graph, WK_OP_cast, 1, &value, 1, (int64_t[]){WK_F32});
-}
-
 /* The attention that this matmul ends, or WK_NO_VALUE. */
 static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *last, int64_t deepest) {
     matcher self = {rewrite->from, uses,        last->operands[0], uses[last->operands[0]] == 1,
@@ -169,10 +161,10 @@ static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *la
     int64_t batch = four.sizes[0], heads = four.sizes[1], queries = four.sizes[2], keys = four.sizes[3];
     wk_id operands[] = {
         wk_add_reshape(to, renamed[first->operands[0]], &(wk_shape){4, {batch, heads, queries, depth}}),
-        wk_graph_add_view(to, as_floats(to, renamed[first->operands[1]]),
+        wk_graph_add_view(to, wk_add_cast(to, renamed[first->operands[1]], WK_F32),
                           &(wk_shape){4, {batch, heads, keys, depth}},
                           &(wk_map){0, {heads * depth * keys, depth * keys, 1, keys}}),
-        wk_add_reshape(to, as_floats(to, renamed[last->operands[1]]),
+        wk_add_reshape(to, wk_add_cast(to, renamed[last->operands[1]], WK_F32),
                        &(wk_shape){4, {batch, heads, keys, last->shape.sizes[last->shape.rank - 1]}}),
         self.mask == WK_NO_VALUE ? wk_graph_add_constant(to, WK_F32, &ones, 0)
                                  : add_mask(to, renamed[self.mask], scores),

@@ -104,9 +104,7 @@ static wk_id split(splitter *self, wk_id id, const row_of_parts *like) {
     for (int i = 0; i < row->count; i++) row->parts[i] = part_of(self, id, node->shape.rank, like, i, 0);
     if (self->uses[id] == 1) self->rows[id] = row;
 
-    int64_t attributes[1 + WK_MAX_RANK] = {node->dtype};
-    for (int d = 0; d < node->shape.rank; d++) attributes[1 + d] = node->shape.sizes[d];
-    wk_id whole = wk_graph_add(to, WK_OP_undefined, 0, NULL, 1 + node->shape.rank, attributes);
+    wk_id whole = wk_graph_add_filling(to, WK_OP_undefined, node->dtype, &node->shape, 0);
     wk_map map = wk_map_row_major(&node->shape);
     for (int i = 0; i < row->count; i++) {
         map.offset = row->starts[i] * map.strides[row->dimension];

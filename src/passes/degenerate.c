@@ -3,11 +3,6 @@
 
 static bool is_empty(const wk_graph *graph, wk_id id) { return wk_shape_count(&graph->nodes[id].shape) == 0; }
 
-static wk_id cast(wk_graph *graph, wk_id value, wk_dtype dtype) {
-    if (graph->nodes[value].dtype == dtype) return value;
-    return wk_graph_add(graph, WK_OP_cast, 1, &value, 1, (int64_t[]){dtype});
-}
-
 static wk_id rewrite_reduction(wk_rewrite *rewrite, wk_id id) {
     const wk_node *node = &rewrite->from->nodes[id];
     wk_shape space = wk_node_space(rewrite->from, node);
@@ -17,7 +12,7 @@ static wk_id rewrite_reduction(wk_rewrite *rewrite, wk_id id) {
 
     wk_id operands[2] = {0};
     for (int i = 0; i < node->operand_count; i++)
-        operands[i] = cast(rewrite->to, rewrite->renamed[node->operands[i]], node->dtype);
+        operands[i] = wk_add_cast(rewrite->to, rewrite->renamed[node->operands[i]], node->dtype);
     if (node->op == WK_OP_dot) operands[0] = wk_graph_add(rewrite->to, WK_OP_mul, 2, operands, 0, NULL);
     if (!wk_dtype_is_float(node->dtype) || (node->op != WK_OP_sum && node->op != WK_OP_dot))
         return operands[0];

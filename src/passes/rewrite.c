@@ -62,6 +62,11 @@ wk_id wk_add_reshape(wk_graph *graph, wk_id value, const wk_shape *shape) {
     return wk_graph_add_view(graph, value, shape, &row_major);
 }
 
+wk_id wk_add_cast(wk_graph *graph, wk_id value, wk_dtype dtype) {
+    if (graph->nodes[value].dtype == dtype) return value;
+    return wk_graph_add(graph, WK_OP_cast, 1, &value, 1, (int64_t[]){dtype});
+}
+
 wk_shape wk_node_space(const wk_graph *graph, const wk_node *node) {
     if (node->op == WK_OP_update) return graph->nodes[node->operands[1]].shape;
     wk_shape space = node->shape;

@@ -28,6 +28,7 @@ wk_id wk_root(const wk_graph *graph, wk_id id);
 bool wk_map_to_root(const wk_graph *graph, wk_id id, const wk_shape *shape, wk_map *map);
 bool wk_is_reshape(const wk_graph *graph, const wk_node *node);
 wk_id wk_add_reshape(wk_graph *graph, wk_id value, const wk_shape *shape);
+wk_id wk_add_cast(wk_graph *graph, wk_id value, wk_dtype dtype);
 
 /* The elements that an element-wise op, a reduction or an update visits. */
 wk_shape wk_node_space(const wk_graph *graph, const wk_node *node);
@@ -39,6 +40,10 @@ bool wk_operand_map(const wk_graph *graph, const wk_node *node, int i, const wk_
 /* Whether the node is an update of one range of a dimension and all of the others, as a concatenation's are.
  */
 bool wk_is_slab(const wk_graph *graph, const wk_node *node, int *dimension, int64_t *start);
+
+static inline bool wk_is_number(const wk_node *node, double number) {
+    return node->op == WK_OP_constant && wk_node_number(node) == number;
+}
 
 /* Whether the node's result starts as its first operand. */
 static inline bool wk_has_base(const wk_node *node) {

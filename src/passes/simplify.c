@@ -134,23 +134,19 @@ static wk_id fold(simplifier *self, const wk_node *node) {
     return settle(self, wk_graph_add_constant(self->graph, node->dtype, &node->shape, result));
 }
 
-static bool is_constant(const wk_node *node, double value) {
-    return node->op == WK_OP_constant && wk_node_number(node) == value;
-}
-
 /* The operand that the op passes through unchanged, or -1. A float's x + 0 is not x when x is -0. */
 static int identity_operand(const simplifier *self, const wk_node *node) {
     switch (node->op) {
     case WK_OP_copy: return 0;
     case WK_OP_mul:
-        return is_constant(operand(self, node, 1), 1) ? 0 : is_constant(operand(self, node, 0), 1) ? 1 : -1;
+        return wk_is_number(operand(self, node, 1), 1) ? 0 : wk_is_number(operand(self, node, 0), 1) ? 1 : -1;
     case WK_OP_div:
-    case WK_OP_require: return is_constant(operand(self, node, 1), 1) ? 0 : -1;
+    case WK_OP_require: return wk_is_number(operand(self, node, 1), 1) ? 0 : -1;
     case WK_OP_add:
         if (wk_dtype_is_float(node->dtype)) return -1;
-        return is_constant(operand(self, node, 1), 0) ? 0 : is_constant(operand(self, node, 0), 0) ? 1 : -1;
+        return wk_is_number(operand(self, node, 1), 0) ? 0 : wk_is_number(operand(self, node, 0), 0) ? 1 : -1;
     case WK_OP_select:
-        return is_constant(operand(self, node, 0), 1) ? 1 : is_constant(operand(self, node, 0), 0) ? 2 : -1;
+        return wk_is_number(operand(self, node, 0), 1) ? 1 : wk_is_number(operand(self, node, 0), 0) ? 2 : -1;
     default: return -1;
     }
 }
@@ -172,7 +168,7 @@ static wk_id add_before_view(simplifier *self, const wk_node *add) {
 
 /* Whether the node is a slice among zeros, as the gradient of a slice is. */
 static bool is_padded_slice(const simplifier *self, const wk_node *node) {
-    return node->op == WK_OP_update && is_constant(operand(self, node, 0), 0) &&
+    return node->op == WK_OP_update && wk_is_number(operand(self, node, 0), 0) &&
            !signbit(wk_node_number(operand(self, node, 0)));
 }
 

@@ -35,14 +35,6 @@ static wk_id term_where(wk_graph *graph, wk_id keeps, wk_id value) {
     return selected(graph, keeps, value, scalar(graph, graph->nodes[value].dtype, -0.0));
 }
 
-/* The node's op with these first attributes, and then the local shape. */
-static wk_id add_source(const job *self, int leading) {
-    int64_t attributes[WK_MAX_ATTRIBUTES];
-    memcpy(attributes, self->node->attributes, sizeof(int64_t) * (size_t)leading);
-    memcpy(attributes + leading, self->shape.sizes, sizeof self->shape.sizes);
-    return wk_graph_add(self->graph, self->node->op, 0, NULL, leading + self->shape.rank, attributes);
-}
-
 /* Unchecked, because not every kernel takes the empty operands that a shard may be. The pipeline removes it.
  */
 static wk_id add_same_op(const job *self, wk_node node) {
@@ -136,14 +128,8 @@ static wk_id add_indexing(job *self) {
             self->graph, scalar(self->graph, WK_BOOL, leads(self->device, choice->partial)), operands[0]);
 
     const wk_shape *moved = writes ? &self->graph->nodes[operands[1]].shape : &self->shape;
-    int64_t attributes[WK_MAX_ATTRIBUTES];
-    int count = 0;
-    if (writes) attributes[count++] = self->node->attributes[0];
-    attributes[count++] = map.offset;
-    for (int d = 0; !writes && d < moved->rank; d++) attributes[count++] = moved->sizes[d];
-    for (int d = 0; d < moved->rank; d++) attributes[count++] = map.strides[d];
     wk_id result =
-        wk_graph_add(self->graph, self->node->op, self->node->operand_count, operands, count, attributes);
+        wk_graph_add_mapped(self->graph, self->node->op, operands, self->node->attributes[0], moved, &map);
     self->graph->nodes[result].origin = is_cut || mapping.is_proven ? WK_NO_VALUE : self->node->origin;
     return !writes && choice->masked ? term_where(self->graph, is_own, result) : result;
 }
@@ -154,11 +140,8 @@ static wk_id extreme(wk_graph *graph, const wk_node *node, const wk_shape *shape
     if (wk_dtype_is_float(node->dtype))
         return wk_graph_add_constant(graph, node->dtype, shape, is_low ? -INFINITY : INFINITY);
     int64_t highest = node->dtype == WK_BOOL ? 1 : node->dtype == WK_I32 ? INT32_MAX : INT64_MAX;
-    int64_t attributes[2 + WK_MAX_RANK] = {node->dtype, !is_low                  ? highest
-                                                        : node->dtype == WK_BOOL ? 0
-                                                                                 : -highest - 1};
-    memcpy(attributes + 2, shape->sizes, sizeof shape->sizes);
-    return wk_graph_add(graph, WK_OP_constant, 0, NULL, 2 + shape->rank, attributes);
+    int64_t lowest = node->dtype == WK_BOOL ? 0 : -highest - 1;
+    return wk_graph_add_filling(graph, WK_OP_constant, node->dtype, shape, is_low ? lowest : highest);
 }
 
 /* An empty shard has no maximum. */
@@ -189,9 +172,12 @@ static wk_part reduce_again(const wk_local *local, const wk_node *node, wk_part 
 }
 
 static wk_id add_node(job *self) {
-    switch (self->node->op) {
-    case WK_OP_constant: return add_source(self, 2);
-    case WK_OP_undefined: return add_source(self, 1);
+    const wk_node *node = self->node;
+    switch (node->op) {
+    case WK_OP_constant:
+    case WK_OP_undefined:
+        return wk_graph_add_filling(self->graph, node->op, node->dtype, &self->shape,
+                                    node->op == WK_OP_constant ? node->attributes[1] : 0);
     case WK_OP_view:
     case WK_OP_update: return add_movement(self);
     case WK_OP_gather:
@@ -200,8 +186,8 @@ static wk_id add_node(job *self) {
     case WK_OP_conv_input_grad:
     case WK_OP_conv_weight_grad: return add_convolution(self);
     case WK_OP_amax:
-    case WK_OP_amin: give_elements_to_reduce(self); return add_same_op(self, *self->node);
-    default: return add_same_op(self, *self->node);
+    case WK_OP_amin: give_elements_to_reduce(self); return add_same_op(self, *node);
+    default: return add_same_op(self, *node);
     }
 }
 
