@@ -5,21 +5,6 @@
 #include "loops/isa/vectorised.h"
 #include <math.h>
 
-#define UNARY(op, type, expression) WK_UNARY(op##_##type, type, type, expression)
-#define BINARY(op, type, expression) WK_ELEMENTWISE(op##_##type, 2, type, type, type, expression)
-#define TERNARY(op, type, expression) WK_ELEMENTWISE(op##_##type, 3, type, type, type, expression)
-#define SLOW_1(op, type, expression) WK_SLOW(op##_##type, type, 1, expression)
-#define SLOW_2(op, type, expression) WK_SLOW(op##_##type, type, 2, expression)
-#define FUNCTION(op) WK_VECTORISED(op##_f64, 1, double, WIDE_LANES, dvec_##op(x))
-#define SELECT(type) WK_ELEMENTWISE(select_##type, 3, type, i32, type, x ? y : z)
-
-#define ORDERING(type)                                                                                       \
-    WK_ELEMENTWISE(eq_##type, 2, i32, type, type, -(x == y))                                                 \
-    WK_ELEMENTWISE(ne_##type, 2, i32, type, type, -(x != y))                                                 \
-    WK_ELEMENTWISE(lt_##type, 2, i32, type, type, -(x < y))                                                  \
-    WK_ELEMENTWISE(le_##type, 2, i32, type, type, -(x <= y))                                                 \
-    TERNARY(clamp, type, (x < y ? y : x) > z ? z : x < y ? y : x)
-
 /* Wraps, as PyTorch's does; a negative exponent gives the truncated reciprocal. */
 static uint64_t integer_power(int64_t base, int64_t exponent) {
     if (exponent < 0) return base == 1 || base == -1 ? (uint64_t)(exponent & 1 ? base : 1) : 0;
@@ -43,63 +28,10 @@ static uint64_t common_divisor(int64_t x, int64_t y) {
     return a << twos;
 }
 
-/* Arithmetic is done in the unsigned type, which wraps. */
-#define INTEGER(type, Unsigned, bits)                                                                        \
-    ORDERING(type)                                                                                           \
-    UNARY(neg, type, -(Unsigned)x)                                                                           \
-    UNARY(abs, type, x < 0 ? -(Unsigned)x : (Unsigned)x)                                                     \
-    UNARY(not, type, ~x)                                                                                     \
-    BINARY(and, type, x &y)                                                                                  \
-    BINARY(or, type, x | y)                                                                                  \
-    BINARY(xor, type, x ^ y)                                                                                 \
-    BINARY(add, type, (Unsigned)x + (Unsigned)y)                                                             \
-    BINARY(sub, type, (Unsigned)x - (Unsigned)y)                                                             \
-    BINARY(mul, type, (Unsigned)x *(Unsigned)y)                                                              \
-    SLOW_2(pow, type, integer_power(x, y))                                                                   \
-    SLOW_2(gcd, type, common_divisor(x, y))                                                                  \
-    BINARY(maximum, type, x > y ? x : y)                                                                     \
-    BINARY(minimum, type, x < y ? x : y)                                                                     \
-    BINARY(shl, type, (Unsigned)y < (bits) ? (Unsigned)x << (Unsigned)y : 0)                                 \
-    BINARY(shr, type, x >> ((Unsigned)y < (bits) ? (Unsigned)y : (bits) - 1))
-
-INTEGER(i32, uint32_t, 32)
-INTEGER(i64, uint64_t, 64)
-WK_VECTORISED(div_i32, 2, int32_t, LANES, narrow_quotient(x, y))
-WK_VECTORISED(div_i64, 2, int64_t, WIDE_LANES, wide_quotient(x, y))
-WK_VECTORISED(rem_i32, 2, int32_t, LANES, ((uvec)x - (uvec)narrow_quotient(x, y) * (uvec)y) & (uvec)(y != 0))
-WK_VECTORISED(rem_i64, 2, int64_t, WIDE_LANES,
-              ((qvec)x - (qvec)wide_quotient(x, y) * (qvec)y) & (qvec)(y != 0))
-
-SELECT(i8)
-SELECT(i16)
-SELECT(i32)
-SELECT(i64)
-
-SLOW_1(lgamma, f32, lgammaf_r(x, &(int){0}))
-SLOW_1(lgamma, f64, lgamma_r(x, &(int){0}))
-
 static int exponent_of(double x) {
     int exponent;
     return isfinite(frexp(x, &exponent)) ? exponent : 0;
 }
-
-#define DIGITS(type, suffix)                                                                                 \
-    BINARY(copysign, type, copysign##suffix(x, y))                                                           \
-    SLOW_2(nextafter, type, nextafter##suffix(x, y))                                                         \
-    SLOW_1(mantissa, type, frexp(x, &(int){0}))                                                              \
-    SLOW_1(exponent, type, exponent_of(x))
-
-DIGITS(f32, f)
-DIGITS(f64, )
-
-#define TRANSCENDENTAL(type)                                                                                 \
-    SLOW_2(zeta, type, wk_zeta(x, y))                                                                        \
-    SLOW_2(igamma, type, wk_lower_gamma(x, y))                                                               \
-    SLOW_2(igammac, type, wk_upper_gamma(x, y))                                                              \
-    WK_SLOW(orthogonal_##type, type, 3, wk_orthogonal_polynomial(x, y, z))
-
-TRANSCENDENTAL(f32)
-TRANSCENDENTAL(f64)
 
 static double hardswish(double x) {
     double shifted = x + 3;
@@ -107,113 +39,118 @@ static double hardswish(double x) {
 }
 
 #if defined(WK_BUILD_PORTABLE)
-TERNARY(fma, f64, (x * y) + z)
+#define FUSED(x, y, z) ((x) * (y) + (z))
 #else
-TERNARY(fma, f64, fma(x, y, z))
+#define FUSED fma
 #endif
-ORDERING(f64)
-UNARY(neg, f64, -x)
-UNARY(abs, f64, fabs(x))
-UNARY(floor, f64, floor(x))
-UNARY(ceil, f64, ceil(x))
-UNARY(trunc, f64, trunc(x))
-UNARY(round, f64, nearbyint(x))
-UNARY(sqrt, f64, sqrt(x))
-FUNCTION(exp)
-FUNCTION(exp2)
-FUNCTION(expm1)
-FUNCTION(log)
-FUNCTION(log2)
-FUNCTION(log10)
-FUNCTION(log1p)
-FUNCTION(sin)
-FUNCTION(cos)
-FUNCTION(erf)
-FUNCTION(erfc)
-FUNCTION(tanh)
-FUNCTION(sigmoid)
-FUNCTION(silu)
-FUNCTION(gelu)
-FUNCTION(gelu_tanh)
-UNARY(hardswish, f64, hardswish(x))
-BINARY(add, f64, x + y)
-BINARY(sub, f64, x - y)
-BINARY(mul, f64, (x * y))
-BINARY(div, f64, x / y)
-WK_VECTORISED(rem_f64, 2, double, WIDE_LANES, dvec_rem(x, y))
-WK_VECTORISED(atan2_f64, 2, double, WIDE_LANES, dvec_atan2(x, y))
-SLOW_2(pow, f64, pow(x, y))
-BINARY(maximum, f64, (x > y) | (isnan(x) != 0) ? x : y)
-BINARY(minimum, f64, (x < y) | (isnan(x) != 0) ? x : y)
 
-#define NUMBERS(op) [WK_OP_##op] = {[WK_I32] = op##_i32, [WK_I64] = op##_i64, [WK_F64] = op##_f64}
-#define INTEGERS(op) [WK_OP_##op] = {[WK_I32] = op##_i32, [WK_I64] = op##_i64}
-#define FLOATS(op) [WK_OP_##op] = {[WK_F64] = op##_f64}
-#define BOTH_FLOATS(op) [WK_OP_##op] = {[WK_F32] = op##_f32, [WK_F64] = op##_f64}
+/* The ways to define a routine from an expression of x, y and z. */
+#define UNARY(name, type, expression) WK_UNARY(name, type, type, expression)
+#define BINARY(name, type, expression) WK_ELEMENTWISE(name, 2, type, type, type, expression)
+#define TERNARY(name, type, expression) WK_ELEMENTWISE(name, 3, type, type, type, expression)
+#define COMPARE(name, type, expression) WK_ELEMENTWISE(name, 2, I32, type, type, -(expression))
+#define SELECT(name, type, expression) WK_ELEMENTWISE(name, 3, type, I32, type, expression)
+#define SLOW_1(name, type, expression) WK_SLOW(name, type, 1, expression)
+#define SLOW_2(name, type, expression) WK_SLOW(name, type, 2, expression)
+#define SLOW_3(name, type, expression) WK_SLOW(name, type, 3, expression)
+#define VECTOR_1(name, type, expression) WK_VECTORISED(name, 1, type, sizeof(vec) / sizeof(type), expression)
+#define VECTOR_2(name, type, expression) WK_VECTORISED(name, 2, type, sizeof(vec) / sizeof(type), expression)
 
-const wk_arithmetic_table WK_PER_ISA(wk_arithmetic) = {{
-    NUMBERS(neg),
-    NUMBERS(abs),
-    NUMBERS(add),
-    NUMBERS(sub),
-    NUMBERS(mul),
-    NUMBERS(div),
-    NUMBERS(pow),
-    NUMBERS(maximum),
-    NUMBERS(minimum),
-    NUMBERS(eq),
-    NUMBERS(ne),
-    NUMBERS(lt),
-    NUMBERS(le),
-    NUMBERS(clamp),
-    INTEGERS(shl),
-    INTEGERS(shr),
-    INTEGERS(gcd),
-    BOTH_FLOATS(copysign),
-    BOTH_FLOATS(nextafter),
-    BOTH_FLOATS(mantissa),
-    BOTH_FLOATS(exponent),
-    BOTH_FLOATS(zeta),
-    BOTH_FLOATS(igamma),
-    BOTH_FLOATS(igammac),
-    BOTH_FLOATS(orthogonal),
-    INTEGERS(not),
-    INTEGERS(and),
-    INTEGERS(or),
-    INTEGERS(xor),
-    FLOATS(floor),
-    FLOATS(ceil),
-    FLOATS(trunc),
-    FLOATS(round),
-    FLOATS(sqrt),
-    FLOATS(exp),
-    FLOATS(expm1),
-    FLOATS(log),
-    FLOATS(log1p),
-    FLOATS(sin),
-    FLOATS(cos),
-    FLOATS(erf),
-    FLOATS(tanh),
-    FLOATS(sigmoid),
-    FLOATS(silu),
-    FLOATS(gelu),
-    FLOATS(gelu_tanh),
-    FLOATS(hardswish),
-    FLOATS(fma),
-    FLOATS(exp2),
-    FLOATS(log2),
-    FLOATS(log10),
-    FLOATS(erfc),
-    FLOATS(atan2),
-    BOTH_FLOATS(lgamma),
-    NUMBERS(rem),
-    [WK_OP_select] = {[WK_U8] = select_i8,
-                      [WK_I8] = select_i8,
-                      [WK_I16] = select_i16,
-                      [WK_F16] = select_i16,
-                      [WK_BF16] = select_i16,
-                      [WK_I32] = select_i32,
-                      [WK_F32] = select_i32,
-                      [WK_I64] = select_i64,
-                      [WK_F64] = select_i64},
-}};
+/* X(op, type, way, expression), from which come both the routines and the table. */
+#define ORDERING(X, type)                                                                                    \
+    X(eq, type, COMPARE, x == y)                                                                             \
+    X(ne, type, COMPARE, x != y)                                                                             \
+    X(lt, type, COMPARE, x < y)                                                                              \
+    X(le, type, COMPARE, x <= y)                                                                             \
+    X(clamp, type, TERNARY, (x < y ? y : x) > z ? z : x < y ? y : x)
+
+/* Arithmetic is done in the unsigned type, which wraps. */
+#define INTEGER(X, type, Unsigned, bits)                                                                     \
+    ORDERING(X, type)                                                                                        \
+    X(neg, type, UNARY, -(Unsigned)x)                                                                        \
+    X(abs, type, UNARY, x < 0 ? -(Unsigned)x : (Unsigned)x)                                                  \
+    X(not, type, UNARY, ~x)                                                                                  \
+    X(and, type, BINARY, x &y)                                                                               \
+    X(or, type, BINARY, x | y)                                                                               \
+    X(xor, type, BINARY, x ^ y)                                                                              \
+    X(add, type, BINARY, (Unsigned)x + (Unsigned)y)                                                          \
+    X(sub, type, BINARY, (Unsigned)x - (Unsigned)y)                                                          \
+    X(mul, type, BINARY, (Unsigned)x *(Unsigned)y)                                                           \
+    X(pow, type, SLOW_2, integer_power(x, y))                                                                \
+    X(gcd, type, SLOW_2, common_divisor(x, y))                                                               \
+    X(maximum, type, BINARY, x > y ? x : y)                                                                  \
+    X(minimum, type, BINARY, x < y ? x : y)                                                                  \
+    X(shl, type, BINARY, (Unsigned)y < (bits) ? (Unsigned)x << (Unsigned)y : 0)                              \
+    X(shr, type, BINARY, x >> ((Unsigned)y < (bits) ? (Unsigned)y : (bits) - 1))
+
+#define FLOAT(X, type, suffix)                                                                               \
+    X(lgamma, type, SLOW_1, lgamma##suffix##_r(x, &(int){0}))                                                \
+    X(copysign, type, BINARY, copysign##suffix(x, y))                                                        \
+    X(nextafter, type, SLOW_2, nextafter##suffix(x, y))                                                      \
+    X(mantissa, type, SLOW_1, frexp(x, &(int){0}))                                                           \
+    X(exponent, type, SLOW_1, exponent_of(x))                                                                \
+    X(zeta, type, SLOW_2, wk_zeta(x, y))                                                                     \
+    X(igamma, type, SLOW_2, wk_lower_gamma(x, y))                                                            \
+    X(igammac, type, SLOW_2, wk_upper_gamma(x, y))                                                           \
+    X(orthogonal, type, SLOW_3, wk_orthogonal_polynomial(x, y, z))
+
+#define ROUTINES(X)                                                                                          \
+    INTEGER(X, I32, uint32_t, 32)                                                                            \
+    INTEGER(X, I64, uint64_t, 64)                                                                            \
+    X(div, I32, VECTOR_2, narrow_quotient(x, y))                                                             \
+    X(div, I64, VECTOR_2, wide_quotient(x, y))                                                               \
+    X(rem, I32, VECTOR_2, ((uvec)x - (uvec)narrow_quotient(x, y) * (uvec)y) & (uvec)(y != 0))                \
+    X(rem, I64, VECTOR_2, ((qvec)x - (qvec)wide_quotient(x, y) * (qvec)y) & (qvec)(y != 0))                  \
+    X(select, I8, SELECT, x ? y : z)                                                                         \
+    X(select, I16, SELECT, x ? y : z)                                                                        \
+    X(select, I32, SELECT, x ? y : z)                                                                        \
+    X(select, I64, SELECT, x ? y : z)                                                                        \
+    FLOAT(X, F32, f)                                                                                         \
+    FLOAT(X, F64, )                                                                                          \
+    ORDERING(X, F64)                                                                                         \
+    X(fma, F64, TERNARY, FUSED(x, y, z))                                                                     \
+    X(neg, F64, UNARY, -x)                                                                                   \
+    X(abs, F64, UNARY, fabs(x))                                                                              \
+    X(floor, F64, UNARY, floor(x))                                                                           \
+    X(ceil, F64, UNARY, ceil(x))                                                                             \
+    X(trunc, F64, UNARY, trunc(x))                                                                           \
+    X(round, F64, UNARY, nearbyint(x))                                                                       \
+    X(sqrt, F64, UNARY, sqrt(x))                                                                             \
+    X(hardswish, F64, UNARY, hardswish(x))                                                                   \
+    X(add, F64, BINARY, x + y)                                                                               \
+    X(sub, F64, BINARY, x - y)                                                                               \
+    X(mul, F64, BINARY, (x * y))                                                                             \
+    X(div, F64, BINARY, x / y)                                                                               \
+    X(pow, F64, SLOW_2, pow(x, y))                                                                           \
+    X(maximum, F64, BINARY, (x > y) | (isnan(x) != 0) ? x : y)                                               \
+    X(minimum, F64, BINARY, (x < y) | (isnan(x) != 0) ? x : y)                                               \
+    X(exp, F64, VECTOR_1, dvec_exp(x))                                                                       \
+    X(exp2, F64, VECTOR_1, dvec_exp2(x))                                                                     \
+    X(expm1, F64, VECTOR_1, dvec_expm1(x))                                                                   \
+    X(log, F64, VECTOR_1, dvec_log(x))                                                                       \
+    X(log2, F64, VECTOR_1, dvec_log2(x))                                                                     \
+    X(log10, F64, VECTOR_1, dvec_log10(x))                                                                   \
+    X(log1p, F64, VECTOR_1, dvec_log1p(x))                                                                   \
+    X(sin, F64, VECTOR_1, dvec_sin(x))                                                                       \
+    X(cos, F64, VECTOR_1, dvec_cos(x))                                                                       \
+    X(erf, F64, VECTOR_1, dvec_erf(x))                                                                       \
+    X(erfc, F64, VECTOR_1, dvec_erfc(x))                                                                     \
+    X(tanh, F64, VECTOR_1, dvec_tanh(x))                                                                     \
+    X(sigmoid, F64, VECTOR_1, dvec_sigmoid(x))                                                               \
+    X(silu, F64, VECTOR_1, dvec_silu(x))                                                                     \
+    X(gelu, F64, VECTOR_1, dvec_gelu(x))                                                                     \
+    X(gelu_tanh, F64, VECTOR_1, dvec_gelu_tanh(x))                                                           \
+    X(rem, F64, VECTOR_2, dvec_rem(x, y))                                                                    \
+    X(atan2, F64, VECTOR_2, dvec_atan2(x, y))
+
+#define DEFINE(op, type, way, expression) way(op##_##type, type, expression)
+ROUTINES(DEFINE)
+
+/* A select only moves bits, so it serves all dtypes of its size. */
+#define ENTRY(op, type, way, expression) [WK_OP_##op][WK_##type] = op##_##type,
+const wk_arithmetic_table WK_PER_ISA(wk_arithmetic) = {{[WK_OP_select] = {[WK_U8] = select_I8,
+                                                                          [WK_F16] = select_I16,
+                                                                          [WK_BF16] = select_I16,
+                                                                          [WK_F32] = select_I32,
+                                                                          [WK_F64] = select_I64},
+                                                        ROUTINES(ENTRY)}};

@@ -4,12 +4,9 @@
 #include <math.h>
 #include <string.h>
 
-#define CAST(from, to, expression) WK_UNARY(from##_to_##to, to, from, expression)
-
-typedef i32 mask;
-typedef u8 byte;
-typedef u16 f16;
-typedef u16 bf16;
+typedef I32 MASK;
+typedef U8 BOOL;
+typedef U16 BF16;
 
 static inline uint32_t bits_of(float value) {
     uint32_t bits;
@@ -67,69 +64,47 @@ static inline float widen_f16(uint32_t half) {
     return float_of(choose(magnitude < 0x400, subnormal, normal) | (half & 0x8000) << 16);
 }
 
-CAST(f16, f32, widen_f16(x))
-CAST(f32, f16, round_to_f16(x))
+WK_UNARY(f16_to_f32, F32, U16, widen_f16(x))
+WK_UNARY(f32_to_f16, U16, F32, round_to_f16(x))
 #endif
 
-CAST(byte, mask, -(x != 0))
-CAST(mask, byte, x & 1)
-CAST(u8, i32, x)
-CAST(i8, i32, x) /* NOLINT(bugprone-signed-char-misuse) */
-CAST(i16, i32, x)
-CAST(i32, u8, x)
-CAST(i32, i16, x)
+/* X(from, to, expression). NaN and floats out of range give the lowest integer, as x86's instructions do. */
+#define CASTS(X)                                                                                             \
+    X(BOOL, MASK, -(x != 0))                                                                                 \
+    X(MASK, BOOL, x & 1)                                                                                     \
+    X(U8, I32, x)                                                                                            \
+    X(I8, I32, x)                                                                                            \
+    X(I16, I32, x)                                                                                           \
+    X(I32, U8, x)                                                                                            \
+    X(I32, I16, x)                                                                                           \
+    X(BF16, F32, float_of((uint32_t)x << 16))                                                                \
+    X(F32, BF16, round_to_bf16(x))                                                                           \
+    X(MASK, I32, x & 1)                                                                                      \
+    X(MASK, I64, x & 1)                                                                                      \
+    X(MASK, F32, x & 1)                                                                                      \
+    X(MASK, F64, x & 1)                                                                                      \
+    X(I32, MASK, -(x != 0))                                                                                  \
+    X(I32, I64, x)                                                                                           \
+    X(I32, F32, x)                                                                                           \
+    X(I32, F64, x)                                                                                           \
+    X(I64, MASK, -(x != 0))                                                                                  \
+    X(I64, I32, x)                                                                                           \
+    X(I64, F32, x)                                                                                           \
+    X(I64, F64, x)                                                                                           \
+    X(F32, MASK, -(x != 0))                                                                                  \
+    X(F32, I32, fabsf(x) < 0x1p31f ? x : -0x1p31f)                                                           \
+    X(F32, I64, fabsf(x) < 0x1p63f ? x : -0x1p63f)                                                           \
+    X(F32, F64, x)                                                                                           \
+    X(F64, MASK, -(x != 0))                                                                                  \
+    X(F64, I32, fabs(x) < 0x1p31 ? x : -0x1p31)                                                              \
+    X(F64, I64, fabs(x) < 0x1p63 ? x : -0x1p63)                                                              \
+    X(F64, F32, x)
 
-CAST(bf16, f32, float_of((uint32_t)x << 16))
+#define DEFINE(from, to, expression) WK_UNARY(from##_to_##to, to, from, expression)
+CASTS(DEFINE) /* NOLINT(bugprone-signed-char-misuse) */
 
-CAST(f32, bf16, round_to_bf16(x))
-
-CAST(mask, i32, x & 1)
-CAST(mask, i64, x & 1)
-CAST(mask, f32, x & 1)
-CAST(mask, f64, x & 1)
-CAST(i32, mask, -(x != 0))
-CAST(i32, i64, x)
-CAST(i32, f32, x)
-CAST(i32, f64, x)
-CAST(i64, mask, -(x != 0))
-CAST(i64, i32, x)
-CAST(i64, f32, x)
-CAST(i64, f64, x)
-/* NaN and floats out of range give the lowest integer, as x86's instructions do. */
-CAST(f32, mask, -(x != 0))
-CAST(f32, i32, fabsf(x) < 0x1p31f ? x : -0x1p31f)
-CAST(f32, i64, fabsf(x) < 0x1p63f ? x : -0x1p63f)
-CAST(f32, f64, x)
-CAST(f64, mask, -(x != 0))
-CAST(f64, i32, fabs(x) < 0x1p31 ? x : -0x1p31)
-CAST(f64, i64, fabs(x) < 0x1p63 ? x : -0x1p63)
-CAST(f64, f32, x)
-
-const wk_cast_table WK_PER_ISA(wk_casts) = {{
-    [WK_BOOL] = {[WK_MASK] = byte_to_mask},
-    [WK_U8] = {[WK_I32] = u8_to_i32},
-    [WK_I8] = {[WK_I32] = i8_to_i32},
-    [WK_I16] = {[WK_I32] = i16_to_i32},
-    [WK_F16] = {[WK_F32] = f16_to_f32},
-    [WK_BF16] = {[WK_F32] = bf16_to_f32},
-    [WK_MASK] = {[WK_BOOL] = mask_to_byte,
-                 [WK_I32] = mask_to_i32,
-                 [WK_I64] = mask_to_i64,
-                 [WK_F32] = mask_to_f32,
-                 [WK_F64] = mask_to_f64},
-    [WK_I32] = {[WK_U8] = i32_to_u8,
-                [WK_I8] = i32_to_u8,
-                [WK_I16] = i32_to_i16,
-                [WK_MASK] = i32_to_mask,
-                [WK_I64] = i32_to_i64,
-                [WK_F32] = i32_to_f32,
-                [WK_F64] = i32_to_f64},
-    [WK_I64] = {[WK_MASK] = i64_to_mask, [WK_I32] = i64_to_i32, [WK_F32] = i64_to_f32, [WK_F64] = i64_to_f64},
-    [WK_F32] = {[WK_F16] = f32_to_f16,
-                [WK_BF16] = f32_to_bf16,
-                [WK_MASK] = f32_to_mask,
-                [WK_I32] = f32_to_i32,
-                [WK_I64] = f32_to_i64,
-                [WK_F64] = f32_to_f64},
-    [WK_F64] = {[WK_MASK] = f64_to_mask, [WK_I32] = f64_to_i32, [WK_I64] = f64_to_i64, [WK_F32] = f64_to_f32},
-}};
+#define ENTRY(from, to, expression) [WK_##from][WK_##to] = from##_to_##to,
+const wk_cast_table WK_PER_ISA(wk_casts) = {{[WK_F16][WK_F32] = f16_to_f32,
+                                             [WK_F32][WK_F16] = f32_to_f16,
+                                             [WK_I32][WK_I8] = I32_to_U8,
+                                             CASTS(ENTRY)}};

@@ -4,17 +4,17 @@
 
 #include "loops/primitives.h"
 
-/* A result may lie over an operand of another type, so all of these may alias. */
-typedef uint8_t u8;
-typedef int8_t i8;
-typedef uint16_t u16 __attribute__((may_alias));
-typedef int16_t i16 __attribute__((may_alias));
-typedef uint32_t u32 __attribute__((may_alias));
-typedef int32_t i32 __attribute__((may_alias));
-typedef uint64_t u64 __attribute__((may_alias));
-typedef int64_t i64 __attribute__((may_alias));
-typedef float f32 __attribute__((may_alias));
-typedef double f64 __attribute__((may_alias));
+/* Named as the dtypes are. A result may lie over an operand of another type, so all of these may alias. */
+typedef uint8_t U8;
+typedef int8_t I8;
+typedef uint16_t U16 __attribute__((may_alias));
+typedef int16_t I16 __attribute__((may_alias));
+typedef uint32_t U32 __attribute__((may_alias));
+typedef int32_t I32 __attribute__((may_alias));
+typedef uint64_t U64 __attribute__((may_alias));
+typedef int64_t I64 __attribute__((may_alias));
+typedef float F32 __attribute__((may_alias));
+typedef double F64 __attribute__((may_alias));
 
 /* Each iteration reads and writes its own element alone. */
 #if defined(__clang__)

@@ -104,7 +104,7 @@ static void transpose_blocks(transfer t) {
 
 /* From a few planes to pixels of as many channels, and back. With that number known, the compiler finds the
  * shuffles. Both return how many pixels they moved. */
-WK_INLINE int64_t interleave(u32 *to, const u32 *from, int64_t plane, int64_t pixels, int channels) {
+WK_INLINE int64_t interleave(U32 *to, const U32 *from, int64_t plane, int64_t pixels, int channels) {
     int64_t start = 0;
     for (; start + WK_GRANULE <= pixels; start += WK_GRANULE) {
         WK_INDEPENDENT for (int i = 0; i < WK_GRANULE; i++) {
@@ -115,7 +115,7 @@ WK_INLINE int64_t interleave(u32 *to, const u32 *from, int64_t plane, int64_t pi
     return start;
 }
 
-WK_INLINE int64_t separate(u32 *to, const u32 *from, int64_t plane, int64_t pixels, int channels) {
+WK_INLINE int64_t separate(U32 *to, const U32 *from, int64_t plane, int64_t pixels, int channels) {
     int64_t start = 0;
     for (; start + WK_GRANULE <= pixels; start += WK_GRANULE) {
         WK_INDEPENDENT for (int i = 0; i < WK_GRANULE; i++) {
@@ -127,8 +127,8 @@ WK_INLINE int64_t separate(u32 *to, const u32 *from, int64_t plane, int64_t pixe
 }
 
 WK_INLINE bool move_channels(transfer t, int channels) {
-    u32 *to = (u32 *)t.to;
-    const u32 *from = (const u32 *)t.from;
+    U32 *to = (U32 *)t.to;
+    const U32 *from = (const U32 *)t.from;
     if (t.extent.columns == channels && t.to_pitch.row == channels)
         move_rest(t, interleave(to, from, t.from_pitch.column, t.extent.rows, channels), 0);
     else if (t.extent.rows == channels && t.from_pitch.column == channels)
@@ -177,10 +177,10 @@ WK_INLINE void transpose_strips(transfer t, int size) {
     }
 
 WK_INLINE void reverse_runs(transfer t, int size) {
-    if (size == 1) REVERSE(u8)
-    if (size == 2) REVERSE(u16)
-    if (size == 4) REVERSE(u32)
-    if (size == 8) REVERSE(u64)
+    if (size == 1) REVERSE(U8)
+    if (size == 2) REVERSE(U16)
+    if (size == 4) REVERSE(U32)
+    if (size == 8) REVERSE(U64)
 }
 
 WK_INLINE void move(transfer t, int size) {

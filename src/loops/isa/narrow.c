@@ -19,16 +19,16 @@
         name##_granules(to, (const void *[3]){first, second}, scalars, count);                               \
     }
 
-#define INTEGERS(op, expression) NARROW(op##_u8, u8, expression) NARROW(op##_u16, u16, expression)
+#define INTEGERS(op, expression) NARROW(op##_u8, U8, expression) NARROW(op##_u16, U16, expression)
 
 INTEGERS(add, x + y)
 INTEGERS(sub, x - y)
 INTEGERS(and, x &y)
 INTEGERS(or, x | y)
 INTEGERS(xor, x ^ y)
-NARROW(and_bool, u8, (x != 0) & (y != 0))
-NARROW(or_bool, u8, (x | y) != 0)
-NARROW(xor_bool, u8, (x != 0) ^ (y != 0))
+NARROW(and_bool, U8, (x != 0) & (y != 0))
+NARROW(or_bool, U8, (x | y) != 0)
+NARROW(xor_bool, U8, (x != 0) ^ (y != 0))
 
 #define WRAPPING(op) [WK_U8] = op##_u8, [WK_I8] = op##_u8, [WK_I16] = op##_u16
 
