@@ -71,10 +71,10 @@ static void describe_conv(layer *at, const int64_t *numbers, wk_target target) {
     if (has(at, 'l'))
         memcpy(at->conv.weight_strides + 1, (int64_t[]){1, kernel * own, own}, 3 * sizeof(int64_t));
     at->conv.planar_input = wk_conv_reads_planar(&at->conv);
-    static const wk_conv_kernel *const kernels[2][3] = {
-        {&wk_conv_forward, &wk_conv_input_grad, &wk_conv_weight_grad},
-        {&wk_depthwise_forward, &wk_depthwise_input_grad, &wk_depthwise_weight_grad}};
-    at->kernel = kernels[wk_conv_is_depthwise(&at->conv)][has(at, 'w') ? 2 : has(at, 'g')];
+    at->conv.computes = has(at, 'w')   ? WK_CONV_WEIGHT_GRAD
+                        : has(at, 'g') ? WK_CONV_INPUT_GRAD
+                                       : WK_CONV_OUTPUT;
+    at->kernel = wk_conv_kernel_for(&at->conv);
     at->needs = at->kernel->needs(&at->conv, target);
     at->source_count = at->result_count = batch * wk_max(size * size * inputs, out * out * outputs);
     at->weight_count = outputs * own * taps, at->channels = wk_max(inputs, outputs);

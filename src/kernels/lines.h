@@ -31,6 +31,13 @@ static inline void wk_list_lines(wk_line_list *list, const float *first, int64_t
     list->count = next - list->lines;
 }
 
+/* Returns the offset of `bytes` more in a scratch area of size `*used`. */
+static inline size_t wk_reserve(size_t *used, int64_t bytes) {
+    size_t offset = *used;
+    *used += (size_t)wk_round_up(bytes, WK_LINE_BYTES);
+    return offset;
+}
+
 /* Rounds up to an odd number of lines: arrays that lie this far apart don't compete for a cache's sets. */
 static inline int64_t wk_odd_lines(int64_t floats) {
     return (wk_ceil_div(floats, WK_LINE_FLOATS) | 1) * WK_LINE_FLOATS;

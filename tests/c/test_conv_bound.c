@@ -118,7 +118,8 @@ static float *run_kernel(const bound_case *test, wk_target target, bool packs) {
         gradient_problem problem = gradient_of(test, test->image, test->filter);
         return compute_gradient(&problem, target, row_major, false);
     }
-    conv_problem problem = {test->conv, test->role == FORWARD ? &wk_conv_forward : &wk_conv_input_grad};
+    wk_conv problem = test->conv;
+    problem.computes = test->role == FORWARD ? WK_CONV_OUTPUT : WK_CONV_INPUT_GRAD;
     return run_case((product_case){&problem,
                                    needs,
                                    pack,

@@ -4,6 +4,10 @@
 
 #include "kernels/kernel.h"
 
+/* In the order of their ops. The operands are (input, weight), (output gradient, weight) and (output
+ * gradient, input). A weight gradient has no epilogue and packs nothing. */
+typedef enum { WK_CONV_OUTPUT, WK_CONV_INPUT_GRAD, WK_CONV_WEIGHT_GRAD } wk_conv_result;
+
 /* The forward convolution, also where a gradient is computed. Images are dense [N][H][W][C]; pairs are
  * {height, width}. The input may be larger than the windows reach. */
 typedef struct {
@@ -15,6 +19,7 @@ typedef struct {
     bool planar_input; /* the input is [N][C][H][W]; only where wk_conv_reads_planar allows it */
     wk_precision precision;
     bool avoids_winograd;
+    wk_conv_result computes;
 } wk_conv;
 
 typedef struct {
@@ -23,13 +28,11 @@ typedef struct {
     void (*run)(const wk_conv *conv, const wk_kernel_operands *operands, const wk_workspace *workspace);
 } wk_conv_kernel;
 
-/* Operands: (input, weight), (output gradient, weight) and (output gradient, input). A weight gradient
- * has no epilogue and packs nothing. */
-extern const wk_conv_kernel wk_conv_forward, wk_conv_input_grad, wk_conv_weight_grad;
-/* The same, for convolutions where wk_conv_is_depthwise holds. */
-extern const wk_conv_kernel wk_depthwise_forward, wk_depthwise_input_grad, wk_depthwise_weight_grad;
+const wk_conv_kernel *wk_conv_kernel_for(const wk_conv *conv);
+/* What that chooses among, beside products. */
+extern const wk_conv_kernel wk_conv_weight_grad, wk_depthwise_conv, wk_depthwise_weight_grad;
 
-/* Whether wk_conv_forward gives any range of an image's rows the bits that they have in the whole. */
+/* Whether any range of an image's rows gets the bits that it has in the whole. */
 bool wk_conv_can_be_cut(const wk_conv *conv, wk_isa isa);
 
 static inline bool wk_conv_is_depthwise(const wk_conv *conv) {

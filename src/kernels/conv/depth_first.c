@@ -56,8 +56,7 @@ static int64_t choose_tile_rows(const wk_conv_chain *chain, int threads) {
 
 /* Each window must also touch the image. */
 static bool can_be_cut(const wk_conv *conv, wk_isa isa) {
-    return conv->padding[0] < window_rows(conv) &&
-           (wk_conv_is_depthwise(conv) || wk_conv_can_be_cut(conv, isa));
+    return conv->padding[0] < window_rows(conv) && wk_conv_can_be_cut(conv, isa);
 }
 
 bool wk_chain_gains(const wk_conv_chain *chain, wk_target target) {
@@ -71,10 +70,6 @@ bool wk_chain_gains(const wk_conv_chain *chain, wk_target target) {
            can_be_cut(before, target.isa) && can_be_cut(last, target.isa);
 }
 
-static const wk_conv_kernel *kernel_of(const wk_conv *conv) {
-    return wk_conv_is_depthwise(conv) ? &wk_depthwise_forward : &wk_conv_forward;
-}
-
 /* The convolution that makes those rows of one image, from its source's rows. A planar source stays whole. */
 static wk_conv tile_of(wk_conv conv, row_range result) {
     row_range source = conv.planar_input ? (row_range){0, conv.in_size[0]} : source_rows(&conv, result);
@@ -85,18 +80,12 @@ static wk_conv tile_of(wk_conv conv, row_range result) {
     return conv;
 }
 
-static size_t take(size_t *used, size_t bytes) {
-    size_t start = *used;
-    *used += (size_t)wk_round_up((int64_t)bytes, WK_LINE_BYTES);
-    return start;
-}
-
 /* The most that the kernel needs for up to that many rows. */
 static void provide_for(wk_scratch *most, const wk_conv *conv, int64_t rows, wk_target alone) {
     for (int64_t count = 1; count <= rows; count++) {
         wk_conv tile = tile_of(*conv, (row_range){0, count});
         if (!tile.planar_input) tile.in_size[0] = source_row_count(conv, count);
-        *most = wk_scratch_max(*most, kernel_of(conv)->needs(&tile, alone).scratch);
+        *most = wk_scratch_max(*most, wk_conv_kernel_for(conv)->needs(&tile, alone).scratch);
     }
 }
 
@@ -109,13 +98,13 @@ wk_scratch wk_chain_plan(wk_conv_chain *chain, wk_target target) {
     count_rows(chain, chain->tile_rows, rows);
     for (int i = 0; i < chain->count; i++) {
         const wk_conv *conv = &chain->stages[i];
-        chain->packed[i] = take(&used, kernel_of(conv)->needs(conv, alone).packed_bytes);
-        chain->held[i] =
-            take(&used, i + 1 < chain->count ? 4 * (size_t)(rows[i] * result_row_floats(conv)) : 0);
+        chain->packed[i] =
+            wk_reserve(&used, (int64_t)wk_conv_kernel_for(conv)->needs(conv, alone).packed_bytes);
+        chain->held[i] = wk_reserve(&used, i + 1 < chain->count ? 4 * rows[i] * result_row_floats(conv) : 0);
         provide_for(&kernels, conv, rows[i], alone);
     }
-    chain->shared = take(&used, kernels.shared);
-    chain->own = take(&used, kernels.per_worker);
+    chain->shared = wk_reserve(&used, (int64_t)kernels.shared);
+    chain->own = wk_reserve(&used, (int64_t)kernels.per_worker);
     return (wk_scratch){0, used};
 }
 
@@ -158,7 +147,7 @@ static void run_task(void *context, int64_t task, int worker) {
         wk_kernel_operands operands = call->operands[i];
         if (!operands.packed && chain->held[i] > chain->packed[i]) {
             float *packed = (float *)(scratch + chain->packed[i]);
-            if (latest < 0) kernel_of(conv)->pack(conv, operands.second, packed, &alone);
+            if (latest < 0) wk_conv_kernel_for(conv)->pack(conv, operands.second, packed, &alone);
             operands.packed = packed;
         }
         float *held = (float *)(scratch + chain->held[i]);
@@ -177,7 +166,7 @@ static void run_task(void *context, int64_t task, int worker) {
                 conv->planar_input ? 0 : source_rows(conv, fresh).first - (i ? rows[i - 1].first : 0);
             wk_conv part = tile_of(*conv, fresh);
             operands.first = source + skipped * conv->in_size[1] * conv->in_channels;
-            kernel_of(conv)->run(&part, &operands, &alone);
+            wk_conv_kernel_for(conv)->run(&part, &operands, &alone);
         }
         source = held;
     }

@@ -20,7 +20,8 @@ typedef struct {
     bool has_packed[WK_MAX_THREADS];
 } job;
 
-static wk_depthwise plan_tiles(const wk_conv *conv, wk_isa isa, bool transposed) {
+static wk_depthwise plan_tiles(const wk_conv *conv, wk_isa isa) {
+    const bool transposed = conv->computes == WK_CONV_INPUT_GRAD;
     const int64_t *size = transposed ? conv->in_size : conv->out_size;
     wk_depthwise plan = {
         .vertical = WK_AXIS_OF(conv, 0),
@@ -39,11 +40,9 @@ static wk_depthwise plan_tiles(const wk_conv *conv, wk_isa isa, bool transposed)
     return plan;
 }
 
-static job new_job(const wk_conv *conv, const wk_kernel_operands *operands, const wk_workspace *workspace,
-                   bool transposed) {
+static job new_job(const wk_conv *conv, const wk_kernel_operands *operands, const wk_workspace *workspace) {
     wk_isa isa = workspace->target.isa;
-    return (job){conv, operands, workspace, wk_depthwise_tiles(isa), plan_tiles(conv, isa, transposed),
-                 0,    {0}};
+    return (job){conv, operands, workspace, wk_depthwise_tiles(isa), plan_tiles(conv, isa), 0, {0}};
 }
 
 static int64_t packed_floats(const wk_conv *conv, wk_isa isa) {
@@ -77,7 +76,8 @@ static void convolve_share(void *context, int64_t task, int worker) {
     run->kernels->convolve(&run->plan, &operands, tiles * task / run->tasks, tiles * (task + 1) / run->tasks);
 }
 
-static void convolve(job run) {
+static void convolve(const wk_conv *conv, const wk_kernel_operands *operands, const wk_workspace *workspace) {
+    job run = new_job(conv, operands, workspace);
     int64_t multiplies = run.plan.tiles * WK_DEPTHWISE_TILE * run.plan.channels * run.plan.taps;
     int64_t tasks = wk_ceil_div(multiplies, TASK_MULTIPLIES), threads = run.workspace->target.threads;
     if (tasks > threads)
@@ -88,19 +88,9 @@ static void convolve(job run) {
     wk_parallel(run.workspace->team, run.tasks, convolve_share, &run);
 }
 
-static void run_forward(const wk_conv *conv, const wk_kernel_operands *operands,
-                        const wk_workspace *workspace) {
-    convolve(new_job(conv, operands, workspace, false));
-}
-
-static void run_input_grad(const wk_conv *conv, const wk_kernel_operands *operands,
-                           const wk_workspace *workspace) {
-    convolve(new_job(conv, operands, workspace, true));
-}
-
 /* From the shapes alone, as the slices decide the rounding. A power of two suits most thread counts. */
 static int64_t count_slices(const wk_conv *conv, wk_isa isa) {
-    int64_t most = wk_min(plan_tiles(conv, isa, false).tiles / FEWEST_SLICE_TILES,
+    int64_t most = wk_min(plan_tiles(conv, isa).tiles / FEWEST_SLICE_TILES,
                           MOST_SLICE_BYTES / (int64_t)sizeof(float) / packed_floats(conv, isa));
     int64_t slices = MOST_SLICES;
     while (slices > wk_max(most, 1)) slices /= 2;
@@ -124,12 +114,11 @@ static void sum_slice(void *context, int64_t slice, int worker) {
 
 static void run_weight_grad(const wk_conv *conv, const wk_kernel_operands *operands,
                             const wk_workspace *workspace) {
-    job run = new_job(conv, operands, workspace, false);
+    job run = new_job(conv, operands, workspace);
     run.tasks = count_slices(conv, workspace->target.isa);
     wk_parallel(workspace->team, run.tasks, sum_slice, &run);
     run.kernels->unpack(conv, (float *)workspace->shared, run.tasks, operands->result);
 }
 
-const wk_conv_kernel wk_depthwise_forward = {convolution_needs, pack, run_forward};
-const wk_conv_kernel wk_depthwise_input_grad = {convolution_needs, pack, run_input_grad};
+const wk_conv_kernel wk_depthwise_conv = {convolution_needs, pack, convolve};
 const wk_conv_kernel wk_depthwise_weight_grad = {weight_grad_needs, NULL, run_weight_grad};

@@ -74,7 +74,8 @@ static wk_conv conv_of(const wk_kernel *kernel) {
                     .planar_input = kernel->node->op != WK_OP_conv_input_grad &&
                                     !wk_lies_as(kernel, at.input, wk_map_channels_last(input)),
                     .precision = kernel->node->precision,
-                    .avoids_winograd = kernel->avoids_winograd};
+                    .avoids_winograd = kernel->avoids_winograd,
+                    .computes = (wk_conv_result)(kernel->node->op - WK_OP_conv)};
     for (int axis = 0; axis < 2; axis++) {
         conv.in_size[axis] = input->sizes[2 + axis];
         conv.out_size[axis] = output->sizes[2 + axis];
@@ -85,13 +86,6 @@ static wk_conv conv_of(const wk_kernel *kernel) {
     }
     for (int d = 0; d < 4; d++) conv.weight_strides[d] = kernel->layouts[at.weight].strides[d];
     return conv;
-}
-
-static const wk_conv_kernel *method_for(wk_op op, const wk_conv *conv) {
-    static const wk_conv_kernel *const methods[][2] = {{&wk_conv_forward, &wk_depthwise_forward},
-                                                       {&wk_conv_input_grad, &wk_depthwise_input_grad},
-                                                       {&wk_conv_weight_grad, &wk_depthwise_weight_grad}};
-    return methods[op - WK_OP_conv][wk_conv_is_depthwise(conv)];
 }
 
 static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
@@ -116,28 +110,6 @@ static wk_cost cost(const wk_kernel *kernel) {
 }
 
 typedef struct {
-    wk_conv conv;
-    const wk_conv_kernel *method;
-    wk_operand_plan operands;
-} conv_plan;
-
-static const conv_plan *plan_of(const wk_kernel *kernel, wk_arena *arena) {
-    conv_plan *plan = WK_NEW(arena, conv_plan, 1);
-    plan->conv = conv_of(kernel);
-    plan->method = method_for(kernel->node->op, &plan->conv);
-    plan->operands = wk_plan_operands(kernel);
-    return plan;
-}
-
-static bool run(const void *plan, wk_step_call *call) {
-    const conv_plan *self = plan;
-    wk_activation formula;
-    wk_kernel_operands operands = wk_bind_operands(&self->operands, &call->addresses, &formula);
-    self->method->run(&self->conv, &operands, &call->workspace);
-    return true;
-}
-
-typedef struct {
     wk_conv_chain chain;
     wk_operand_plan operands[WK_LONGEST_CHAIN];
 } chain_plan;
@@ -157,42 +129,42 @@ static bool tiles_depth_first(const wk_kernel *kernels, int count, wk_target tar
     return wk_chain_gains(&chain, target);
 }
 
-static bool run_chain(const void *plan, wk_step_call *call) {
+static bool run(const void *plan, wk_step_call *call) {
     const chain_plan *self = plan;
+    const wk_conv *first = self->chain.stages;
     wk_kernel_operands operands[WK_LONGEST_CHAIN];
     wk_activation formulas[WK_LONGEST_CHAIN];
     for (int i = 0; i < self->chain.count; i++)
         operands[i] = wk_bind_operands(&self->operands[i], &call->addresses, &formulas[i]);
-    wk_chain_run(&self->chain, operands, &call->workspace);
+    if (self->chain.count == 1)
+        wk_conv_kernel_for(first)->run(first, operands, &call->workspace);
+    else
+        wk_chain_run(&self->chain, operands, &call->workspace);
     return true;
 }
 
 static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk_arena *arena) {
-    if (count == 1) {
-        const conv_plan *plan = plan_of(kernels, arena);
-        return (wk_work){run, plan, plan->method->needs(&plan->conv, target).scratch};
-    }
-    chain_plan *plan = WK_NEW(arena, chain_plan, 1);
-    plan->chain = chain_of(kernels, count);
+    chain_plan *plan = WK_KEEP(arena, chain_plan, {.chain = chain_of(kernels, count)});
+    const wk_conv *first = plan->chain.stages;
     for (int i = 0; i < count; i++) plan->operands[i] = wk_plan_operands(&kernels[i]);
-    return (wk_work){run_chain, plan, wk_chain_plan(&plan->chain, target)};
+    if (count == 1) return (wk_work){run, plan, wk_conv_kernel_for(first)->needs(first, target).scratch};
+    return (wk_work){run, plan, wk_chain_plan(&plan->chain, target)};
 }
 
 static wk_packing packing(const wk_kernel *kernel, wk_target target) {
     if (kernel->node->op == WK_OP_conv_weight_grad) return (wk_packing){0};
     wk_conv conv = conv_of(kernel);
-    wk_kernel_needs needs = method_for(kernel->node->op, &conv)->needs(&conv, target);
+    wk_kernel_needs needs = wk_conv_kernel_for(&conv)->needs(&conv, target);
     return (wk_packing){needs.packed_bytes, wk_hash(needs.packed_format, (uint64_t)conv.groups), false};
 }
 
-static bool run_pack(const void *plan, wk_step_call *call) {
-    const conv_plan *self = plan;
-    self->method->pack(&self->conv, call->addresses[0], call->addresses[1], &call->workspace);
+static bool run_pack(const void *conv, wk_step_call *call) {
+    wk_conv_kernel_for(conv)->pack(conv, call->addresses[0], call->addresses[1], &call->workspace);
     return true;
 }
 
 static wk_work prepare_pack(const wk_kernel *kernel, wk_arena *arena) {
-    return (wk_work){run_pack, plan_of(kernel, arena), {0}};
+    return (wk_work){run_pack, WK_KEEP(arena, wk_conv, conv_of(kernel)), {0}};
 }
 
 const wk_family wk_conv_family = {.accepts = accepts,

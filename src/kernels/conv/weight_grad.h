@@ -127,13 +127,6 @@ static inline int64_t wk_even_part(int64_t total, int64_t most, int64_t unit) {
     return wk_round_up(wk_ceil_div(total, wk_ceil_div(total, most)), unit);
 }
 
-/* Returns the offset of `bytes` more in a scratch area of size `*used`. */
-static inline size_t wk_reserve(size_t *used, int64_t bytes) {
-    size_t offset = *used;
-    *used += (size_t)wk_round_up(bytes, WK_LINE_BYTES);
-    return offset;
-}
-
 wk_scratch wk_direct_weight_grad_scratch(const wk_conv *conv, wk_target target);
 void wk_direct_weight_grad(const wk_conv *conv, const wk_kernel_operands *operands,
                            const wk_workspace *workspace);

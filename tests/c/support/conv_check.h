@@ -6,26 +6,16 @@
 #include "kernels/conv/conv.h"
 #include "product_check.h"
 
-typedef struct {
-    wk_conv conv;
-    const wk_conv_kernel *kernel;
-} conv_problem;
-
-static inline wk_kernel_needs needs(const void *context, wk_target target) {
-    const conv_problem *problem = context;
-    return problem->kernel->needs(&problem->conv, target);
+static inline wk_kernel_needs needs(const void *conv, wk_target target) {
+    return wk_conv_kernel_for(conv)->needs(conv, target);
 }
 
-static inline void pack(const void *context, const float *weight, float *packed,
-                        const wk_workspace *workspace) {
-    const conv_problem *problem = context;
-    problem->kernel->pack(&problem->conv, weight, packed, workspace);
+static inline void pack(const void *conv, const float *weight, float *packed, const wk_workspace *workspace) {
+    wk_conv_kernel_for(conv)->pack(conv, weight, packed, workspace);
 }
 
-static inline void run(const void *context, const wk_kernel_operands *operands,
-                       const wk_workspace *workspace) {
-    const conv_problem *problem = context;
-    problem->kernel->run(&problem->conv, operands, workspace);
+static inline void run(const void *conv, const wk_kernel_operands *operands, const wk_workspace *workspace) {
+    wk_conv_kernel_for(conv)->run(conv, operands, workspace);
 }
 
 static inline int64_t input_count(const wk_conv *conv) {
@@ -93,10 +83,9 @@ static inline void check_direction(wk_conv conv, bool forward, bool non_finite) 
     for (int i = 0; non_finite && !forward && i < 2; i++)
         weight[random_between(0, sizes[0] * sizes[1] * taps - 1)] = i ? NAN : -INFINITY;
 
-    conv_problem problem = {conv, forward ? &wk_conv_forward : &wk_conv_input_grad};
-    if (wk_conv_is_depthwise(&conv))
-        problem.kernel = forward ? &wk_depthwise_forward : &wk_depthwise_input_grad;
-    conv_problem other = problem;
+    wk_conv problem = conv;
+    problem.computes = forward ? WK_CONV_OUTPUT : WK_CONV_INPUT_GRAD;
+    wk_conv other = problem;
     product_case test = {&problem,
                          needs,
                          pack,
@@ -114,13 +103,13 @@ static inline void check_direction(wk_conv conv, bool forward, bool non_finite) 
     product_case relaid = test;
     strided_array other_weight = lay_out(weight, sizes, channels_last, random_between(0, 3) == 0),
                   image = {0};
-    memcpy(other.conv.weight_strides, other_weight.strides, sizeof conv.weight_strides);
+    memcpy(other.weight_strides, other_weight.strides, sizeof conv.weight_strides);
     relaid.problem = &other;
     relaid.operands.second = other_weight.first;
     if (forward && wk_conv_reads_planar(&conv)) {
         image = lay_out(source, (int64_t[4]){conv.batch, conv.in_size[0], conv.in_size[1], conv.in_channels},
                         planar, false);
-        other.conv.planar_input = true;
+        other.planar_input = true;
         relaid.operands.first = image.first;
     }
     check_case(&test, &relaid);

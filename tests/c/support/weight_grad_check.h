@@ -31,7 +31,7 @@ static inline double *weight_reference(const gradient_problem *test) {
 }
 
 typedef struct {
-    conv_problem problem;
+    wk_conv problem;
     wk_kernel_operands operands;
 } gradient_call;
 
@@ -45,10 +45,10 @@ static inline float *compute_gradient(const gradient_problem *test, wk_target ta
                                       bool irregular) {
     float *result = random_floats(test->count);
     strided_array weight = lay_out(result, test->sizes, order, irregular);
-    gradient_call made = {
-        {test->conv, wk_conv_is_depthwise(&test->conv) ? &wk_depthwise_weight_grad : &wk_conv_weight_grad},
-        {.first = test->gradient, .second = test->input, .result = (float *)weight.first}};
-    memcpy(made.problem.conv.weight_strides, weight.strides, sizeof weight.strides);
+    gradient_call made = {test->conv,
+                          {.first = test->gradient, .second = test->input, .result = (float *)weight.first}};
+    made.problem.computes = WK_CONV_WEIGHT_GRAD;
+    memcpy(made.problem.weight_strides, weight.strides, sizeof weight.strides);
     with_workspace(target, needs(&made.problem, target).scratch, run_call, &made);
     for (int64_t i = 0; i < test->count; i++) {
         int64_t at = 0;
