@@ -2,8 +2,27 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/os.h"
+#include "ir/target.h"
 #include "runtime/program.h"
 #include <math.h>
+
+typedef struct {
+    wk_graph graph;
+    wk_arena arena;
+} owning_graph;
+
+wk_graph *wk_graph_new(void) {
+    owning_graph *owner = wk_alloc(sizeof *owner);
+    if (!owner) return NULL;
+    owner->graph = (wk_graph){.arena = &owner->arena, .backend = &wk_cpu_backend};
+    return &owner->graph;
+}
+
+void wk_graph_free(wk_graph *graph) {
+    if (!graph) return;
+    wk_arena_free(graph->arena);
+    wk_free(graph);
+}
 
 static bool is_usable(const wk_graph *graph) { return graph && graph->error.status == WK_OK; }
 

@@ -6,6 +6,10 @@
 #include "passes/passes.h"
 #include "runtime/debug.h"
 
+wk_graph *wk_graph_in(wk_arena *arena) {
+    return wk_graph_like(&(wk_graph){.backend = &wk_cpu_backend}, arena);
+}
+
 /* For WICK_DEBUG=ir, which also finds the pass that leaves a graph ill-typed. */
 static const wk_graph *shown(const char *stage, const wk_graph *graph) {
     if (!wk_debugs("ir")) return graph;

@@ -23,8 +23,10 @@ typedef struct {
 static wk_status compute(const struct wk_prelude *prelude, const folding *run, wk_fault *fault,
                          wk_error *error) {
     const wk_graph *whole = prelude->graph;
-    wk_graph part = {
-        .inputs = whole->inputs, .input_count = whole->input_count, .node_count = whole->node_count};
+    wk_graph part = {.backend = whole->backend,
+                     .inputs = whole->inputs,
+                     .input_count = whole->input_count,
+                     .node_count = whole->node_count};
     part.nodes = wk_alloc(sizeof(wk_node) * (size_t)whole->node_count +
                           (sizeof(wk_graph_output) + sizeof(void *)) * (size_t)whole->output_count);
     if (!part.nodes) return wk_fail(error, WK_NO_MEMORY, "out of memory while folding frozen values");

@@ -1,31 +1,10 @@
 #include "ir/graph.h"
 #include "base/error.h"
-#include "base/memory.h"
 #include "ir/infer.h"
 #include <string.h>
 
-wk_graph *wk_graph_in(wk_arena *arena) {
-    wk_graph *graph = WK_NEW(arena, wk_graph, 1);
-    if (graph) graph->arena = arena;
-    return graph;
-}
-
-typedef struct {
-    wk_graph graph;
-    wk_arena arena;
-} owning_graph;
-
-wk_graph *wk_graph_new(void) {
-    owning_graph *owner = wk_alloc(sizeof *owner);
-    if (!owner) return NULL;
-    owner->graph.arena = &owner->arena;
-    return &owner->graph;
-}
-
-void wk_graph_free(wk_graph *graph) {
-    if (!graph) return;
-    wk_arena_free(graph->arena);
-    wk_free(graph);
+wk_graph *wk_graph_like(const wk_graph *other, wk_arena *arena) {
+    return WK_KEEP(arena, wk_graph, {.arena = arena, .backend = other->backend});
 }
 
 /* Where the graph is the compiler's own, a bad node is a fault in a pass. */

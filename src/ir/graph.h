@@ -78,6 +78,7 @@ typedef struct {
 
 struct wk_graph {
     wk_arena *arena;
+    const struct wk_backend *backend; /* whose families have the kernels' shape rules */
     wk_node *nodes;
     wk_id *inputs;
     wk_graph_output *outputs;
@@ -90,7 +91,7 @@ struct wk_graph {
 };
 
 /* An empty graph that lives in, and dies with, `arena`. If the arena has an escape, failures take it. */
-wk_graph *wk_graph_in(wk_arena *arena);
+wk_graph *wk_graph_like(const wk_graph *other, wk_arena *arena);
 
 /* Checks the node, infers its dtype and shape and appends it; WK_NO_VALUE on failure. */
 wk_id wk_graph_add(wk_graph *graph, wk_op op, int operand_count, const wk_id *operands, int attribute_count,

@@ -182,7 +182,7 @@ static wk_status infer_result(const wk_graph *graph, const wk_typing *typing) {
                        wk_ops[kernel.op].name, node->attributes[0]);
     wk_typing again = {&kernel, {0}, (int)node->attributes[0], wk_ops[kernel.op].name, typing->error};
     for (int i = 0; i < kernel.operand_count; i++) again.operands[i] = &graph->nodes[kernel.operands[i]];
-    WK_TRY(wk_family_of(&wk_cpu_backend, kernel.op)->infer(&again));
+    WK_TRY(wk_family_of(graph->backend, kernel.op)->infer(&again));
     node->dtype = kernel.dtype;
     node->shape = kernel.shape;
     return WK_OK;
@@ -199,7 +199,7 @@ static wk_status infer_by_class(const wk_graph *graph, const wk_typing *typing) 
     }
     wk_op op = typing->node->op;
     if (op == WK_OP_result) return infer_result(graph, typing);
-    if (op != WK_OP_shard && op != WK_OP_pack) return wk_family_of(&wk_cpu_backend, op)->infer(typing);
+    if (op != WK_OP_shard && op != WK_OP_pack) return wk_family_of(graph->backend, op)->infer(typing);
     typing->node->dtype = typing->operands[0]->dtype;
     typing->node->shape = typing->operands[0]->shape;
     return wk_expect_attributes(typing, op == WK_OP_pack ? WK_PACK_ATTRIBUTES : 1);

@@ -352,7 +352,7 @@ static wk_status read_output(parser *self) {
 static wk_status read_lines(parser *self) {
     size_t lines = 1;
     for (const char *at = self->next; *at; at++) lines += *at == '\n';
-    self->names = self->graph ? WK_NEW(self->graph->arena, word, lines) : NULL;
+    self->names = WK_NEW(self->graph->arena, word, lines);
     if (!self->names) return out_of_memory(self);
     while (peek(self)) {
         if (take(self, '%'))
@@ -365,11 +365,8 @@ static wk_status read_lines(parser *self) {
     return WK_OK;
 }
 
-wk_status wk_parse_graph(const char *text, wk_graph **graph, wk_error *error) {
-    parser self = {.next = text, .line = 1, .graph = wk_graph_new()};
+wk_status wk_parse_graph(const char *text, wk_graph *graph, wk_error *error) {
+    parser self = {.next = text, .line = 1, .graph = graph};
     wk_status status = read_lines(&self);
-    *graph = status == WK_OK ? self.graph : NULL;
-    if (status == WK_OK) return WK_OK;
-    wk_graph_free(self.graph);
-    return wk_fail(error, status, "line %d: %s", self.line, self.error.message);
+    return status == WK_OK ? WK_OK : wk_fail(error, status, "line %d: %s", self.line, self.error.message);
 }

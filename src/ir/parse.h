@@ -12,7 +12,7 @@
 
 #include "ir/graph.h"
 
-/* The caller releases `graph` with wk_graph_free. On failure it is NULL, and the error names the line. */
-wk_status wk_parse_graph(const char *text, wk_graph **graph, wk_error *error);
+/* Fills an empty graph. The error names the line. */
+wk_status wk_parse_graph(const char *text, wk_graph *graph, wk_error *error);
 
 #endif

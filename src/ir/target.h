@@ -74,7 +74,7 @@ typedef struct {
 } wk_family;
 
 /* A kind of target. */
-typedef struct {
+typedef struct wk_backend {
     const wk_family *const *families; /* ends with NULL */
     /* The deepest product of queries and keys that attention sums as a matmul does. */
     int64_t deepest_attention;

@@ -1,7 +1,7 @@
 #include "passes/rewrite.h"
 
 wk_rewrite wk_rewrite_start(const wk_graph *from, wk_arena *arena) {
-    wk_graph *to = wk_graph_in(arena);
+    wk_graph *to = wk_graph_like(from, arena);
     to->node_capacity = from->node_count + from->node_count / 8 + 1;
     to->nodes = WK_NEW(arena, wk_node, to->node_capacity);
     return (wk_rewrite){from, to, WK_NEW(arena, wk_id, from->node_count)};

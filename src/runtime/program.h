@@ -21,6 +21,9 @@ wk_status wk_settings_override(const char *isa, const char *disabled_passes, wk_
 unsigned wk_settings_epoch(void);
 void wk_settings_changed(void);
 
+/* As wk_graph_like, with the CPU's kernels. */
+wk_graph *wk_graph_in(wk_arena *arena);
+
 /* The program for this graph, from the cache or newly compiled. wk_program_free drops the reference. */
 wk_status wk_program_get(const wk_graph *graph, const wk_settings *settings, wk_program **program,
                          wk_error *error);

@@ -29,10 +29,10 @@ static bool are_same_nodes(const wk_node *a, const wk_node *b) {
 /* Returns the text, for wk_free. */
 static char *check_round_trip(const wk_graph *original) {
     wk_text text = {0}, again = {0};
-    wk_graph *parsed;
+    wk_graph *parsed = wk_graph_new();
     wk_error error;
     wk_print_graph(&text, original);
-    CHECK(wk_parse_graph(text.data, &parsed, &error) == WK_OK, "%s in\n%s", error.message, text.data);
+    CHECK(wk_parse_graph(text.data, parsed, &error) == WK_OK, "%s in\n%s", error.message, text.data);
     wk_print_graph(&again, parsed);
     CHECK(!strcmp(text.data, again.data), "got\n%sinstead of\n%s", again.data, text.data);
     for (wk_id id = 0; id < original->node_count; id++)
@@ -56,12 +56,12 @@ static void check_damaged(char *text) {
     for (int tries = 0; tries < 20; tries++) {
         char *place = &text[random_between(0, (int64_t)strlen(text) - 1)], before = *place;
         *place = signs[random_between(0, sizeof signs - 1)];
-        wk_graph *parsed;
+        wk_graph *parsed = wk_graph_new();
         wk_error error;
-        if (wk_parse_graph(text, &parsed, &error) == WK_OK)
+        if (wk_parse_graph(text, parsed, &error) == WK_OK)
             CHECK(wk_verify(parsed, &error) == WK_OK, "%s in\n%s", error.message, text);
         else
-            CHECK(!parsed && !strncmp(error.message, "line ", 5), "%s", error.message);
+            CHECK(!strncmp(error.message, "line ", 5), "%s", error.message);
         wk_graph_free(parsed);
         *place = before;
     }
@@ -101,7 +101,8 @@ static void test_what_random_graphs_lack_prints_as_it_was_written(void) {
                           "    $3: f32 = clamp $0 $1 $2\n"
                           "output %9 into %0\n";
     wk_error error;
-    CHECK(wk_parse_graph(written, &graph, &error) == WK_OK, "%s", error.message);
+    graph = wk_graph_new();
+    CHECK(wk_parse_graph(written, graph, &error) == WK_OK, "%s", error.message);
     char *text = check_round_trip(graph);
     CHECK(!strcmp(text, written), "got\n%s", text);
     wk_free(text);
@@ -130,8 +131,10 @@ static void test_an_error_names_its_line_and_cause(void) {
         wk_text text = {0};
         wk_error error = {0};
         wk_text_add(&text, "# a comment\n%%x: f32[2] = input # another\n\n%s", cases[i][0]);
-        CHECK(wk_parse_graph(text.data, &graph, &error) != WK_OK && !strcmp(error.message, cases[i][1]),
+        graph = wk_graph_new();
+        CHECK(wk_parse_graph(text.data, graph, &error) != WK_OK && !strcmp(error.message, cases[i][1]),
               "got '%s' instead of '%s'", error.message, cases[i][1]);
+        wk_graph_free(graph);
         wk_free(text.data);
     }
 }

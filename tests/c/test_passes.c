@@ -11,7 +11,8 @@ static wk_graph *graph;
 static void given(const char *text) {
     wk_error error;
     wk_graph_free(graph);
-    CHECK(wk_parse_graph(text, &graph, &error) == WK_OK, "%s", error.message);
+    graph = wk_graph_new();
+    CHECK(wk_parse_graph(text, graph, &error) == WK_OK, "%s", error.message);
 }
 
 static void given_repeated(const char *start, const char *middle, int count, const char *end) {

@@ -15,10 +15,10 @@ static float *x, *weight, *scale;
 static wk_program *compiled(const char *format, int size, const char *promise) {
     char text[1000];
     (void)snprintf(text, sizeof text, format, size, promise);
-    wk_graph *graph;
+    wk_graph *graph = wk_graph_new();
     wk_program *program;
     wk_error error;
-    CHECK(wk_parse_graph(text, &graph, &error) == WK_OK, "%s", error.message);
+    CHECK(wk_parse_graph(text, graph, &error) == WK_OK, "%s", error.message);
     CHECK(wk_compile(graph, 1, &program, &error) == WK_OK, "%s", error.message);
     wk_graph_free(graph);
     return program;
