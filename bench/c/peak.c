@@ -1,8 +1,8 @@
 /* Measures the FMA peak and the read bandwidth of each instruction set, on one thread and on several.
  * Usage: peak [THREADS]. Prints one JSON object a line. */
+#include "kernels/vec/peak.h"
 #include "base/os.h"
 #include "base/team.h"
-#include "runtime/limits.h"
 #include <stdio.h>
 #include <stdlib.h>
 

@@ -61,19 +61,6 @@ static void add_copy(assembler *self, int t, wk_id value, const wk_buffer *from,
     if (self->labels) step->label = "copy, as the write cannot be in place";
 }
 
-static const char *label(const assembler *self, const wk_task *first, const wk_task *last) {
-    enum { MOST = 400 };
-    char *line = WK_NEW(&self->program->arena, char, MOST + 1);
-    wk_text text = {0};
-    for (const wk_task *task = first; task <= last; task++) {
-        if (task > first) wk_text_add(&text, "; ");
-        wk_print_task(&text, self->schedule, task);
-    }
-    if (text.data) strncpy(line, text.data, MOST);
-    wk_free(text.data);
-    return line;
-}
-
 static const wk_stored_pack *offer_to_store(const assembler *self, wk_id pack, wk_id input) {
     const wk_schedule *schedule = self->schedule;
     const wk_node *node = &schedule->graph->nodes[pack];
@@ -159,7 +146,7 @@ static void add_tasks(assembler *self, int first, int last) {
     step->name = task->is_loop ? "loop" : wk_ops[node->op].name;
     step->origin = node->origin;
     step->tag = node->op == WK_OP_require ? node->attributes[0] : -1;
-    if (self->labels) step->label = label(self, task, &tasks[last]);
+    if (self->labels) step->label = wk_label(self->program, schedule, task, &tasks[last]);
 }
 
 static void add_late_copies(assembler *self) {

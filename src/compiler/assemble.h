@@ -2,6 +2,8 @@
 #ifndef WK_COMPILER_ASSEMBLE_H
 #define WK_COMPILER_ASSEMBLE_H
 
+#include "base/text.h"
+#include "passes/schedule.h"
 #include "runtime/step.h"
 
 /* An output of any layout is ordered as its node's entry of `layouts` is; without those, row-major. */
@@ -17,6 +19,11 @@ void wk_attach_prelude(wk_program *program, const wk_graph *graph, const wk_sett
  * that they read and write. "steps" are [first task, last task, is a copy], packs apart. "buffers" are
  * [offset, bytes, first task, last task]. */
 const char *wk_describe(wk_program *program, const wk_schedule *schedule);
+/* One line, without its end: a kernel's node, or a loop's space and instructions. */
+void wk_print_task(wk_text *text, const wk_schedule *schedule, const wk_task *task);
+/* The same for a step's tasks, in the program's arena. */
+const char *wk_label(wk_program *program, const wk_schedule *schedule, const wk_task *first,
+                     const wk_task *last);
 
 /* Plans loops into the program's arena, and notes whether it needs its threads. The layers of a model have
  * the same loops, so the latest are remembered: their tables must last as long as `arena`. */

@@ -1,4 +1,4 @@
-/* A program's description, for profiles. */
+/* A program's description, for profiles, and its steps' labels. */
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "compiler/assemble.h"
@@ -93,4 +93,35 @@ const char *wk_describe(wk_program *program, const wk_schedule *schedule) {
     if (text.truncated)
         wk_arena_escape(&program->arena, &(wk_error){WK_NO_MEMORY, "out of memory while compiling"});
     return text.data;
+}
+
+void wk_print_task(wk_text *text, const wk_schedule *schedule, const wk_task *task) {
+    if (!task->is_loop) {
+        wk_print_node(text, schedule->graph, task->node);
+        return;
+    }
+    wk_text_add(text, "loop %s:", wk_shape_text(&task->loop.shape).text);
+    for (int i = 0; i < task->loop.instruction_count; i++) {
+        const wk_instruction *instruction = &task->loop.instructions[i];
+        wk_op op = instruction->op;
+        wk_text_add(text, " %s", op == WK_OP_input ? "load" : op == WK_OP_update ? "store" : wk_ops[op].name);
+        if (instruction->access == WK_NO_ACCESS || op == WK_OP_iota) continue;
+        bool in_place = task->accesses[instruction->access].overwrites != WK_NO_ACCESS;
+        wk_text_add(text, "(%%%d%s)", task->references[instruction->access].value,
+                    in_place ? " in place" : "");
+    }
+}
+
+const char *wk_label(wk_program *program, const wk_schedule *schedule, const wk_task *first,
+                     const wk_task *last) {
+    enum { MOST = 400 };
+    char *line = WK_NEW(&program->arena, char, MOST + 1);
+    wk_text text = {0};
+    for (const wk_task *task = first; task <= last; task++) {
+        if (task > first) wk_text_add(&text, "; ");
+        wk_print_task(&text, schedule, task);
+    }
+    if (text.data) strncpy(line, text.data, MOST);
+    wk_free(text.data);
+    return line;
 }

@@ -34,6 +34,16 @@ typedef struct {
     bool is_urgent;  /* without it, the kernel spends most of its time on the weight */
 } wk_packing;
 
+/* Where one of a step's arrays lies. */
+typedef enum {
+    WK_IN_ARENA,
+    WK_IN_INPUT,
+    WK_IN_OUTPUT,
+    WK_IN_STORE, /* a pack that outlasts the run; if it has bytes, in the arena when the store declines it */
+    WK_IN_GROUP, /* a tile at a time, in its group's scratch */
+    WK_IN_PROGRAM, /* a constant */
+} wk_region;
+
 typedef struct {
     /* For each kernel in turn: its arrays, and then its packed weight if its second operand is a `pack`. That
      * operand's own address is the weight's as it lies, and the packed one may be NULL. */

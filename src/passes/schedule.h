@@ -36,15 +36,6 @@ typedef struct {
     const wk_task_group *group; /* or NULL */
 } wk_task;
 
-typedef enum {
-    WK_IN_ARENA,
-    WK_IN_INPUT,
-    WK_IN_OUTPUT,
-    WK_IN_STORE, /* a pack that outlasts the run; if it has bytes, in the arena when the store declines it */
-    WK_IN_GROUP, /* a tile at a time, in its group's scratch */
-    WK_IN_PROGRAM, /* a constant */
-} wk_region;
-
 /* Memory that holds one value, or several in turn. */
 typedef struct {
     wk_region region;

@@ -2,7 +2,7 @@
 #ifndef WK_RUNTIME_STEP_H
 #define WK_RUNTIME_STEP_H
 
-#include "passes/schedule.h"
+#include "ir/target.h"
 #include "runtime/program.h"
 #include <stdatomic.h>
 

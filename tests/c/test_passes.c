@@ -1,10 +1,10 @@
 /* What the passes make of small graphs, as text. test_random_graphs.c checks that the results are right. */
 #include "check.h"
+#include "compiler/assemble.h"
 #include "compiler/compile.h"
 #include "ir/parse.h"
 #include "ir/print.h"
 #include "passes/passes.h"
-#include "runtime/debug.h"
 
 static wk_graph *graph;
 

@@ -1,8 +1,9 @@
 /* The functions behind wick.profile, and Wick's events in torch.profiler. */
 #include "native.h"
 
+#include "base/team.h"
+#include "kernels/vec/peak.h"
 #include "runtime/debug.h"
-#include "runtime/limits.h"
 #include "runtime/observe.h"
 
 static PyObject *start_profile(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {

@@ -1,7 +1,6 @@
-#include "runtime/limits.h"
+#include "kernels/vec/peak.h"
 #include "base/os.h"
 #include "base/team.h"
-#include "kernels/vec/peak.h"
 #include <string.h>
 
 #define ATTEMPTS 8
