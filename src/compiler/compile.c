@@ -2,7 +2,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "compiler/assemble.h"
-#include "ir/infer.h"
+#include "ir/typing.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
 

@@ -1,6 +1,6 @@
 #include "ir/graph.h"
 #include "base/error.h"
-#include "ir/infer.h"
+#include "ir/typing.h"
 #include <string.h>
 
 wk_graph *wk_graph_like(const wk_graph *other, wk_arena *arena) {

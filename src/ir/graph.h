@@ -5,7 +5,6 @@
 
 #include "base/arena.h"
 #include "base/dtype.h"
-#include "base/precision.h"
 #include "base/shape.h"
 #include "ir/ops.h"
 

@@ -1,7 +1,7 @@
-#include "ir/infer.h"
 #include "base/numbers.h"
 #include "ir/formula.h"
 #include "ir/target.h"
+#include "ir/typing.h"
 #include <inttypes.h>
 
 /* Far more than any memory, and small enough that sums of positions and byte counts cannot overflow. */

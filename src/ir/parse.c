@@ -2,8 +2,8 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "ir/formula.h"
-#include "ir/infer.h"
 #include "ir/print.h"
+#include "ir/typing.h"
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>

@@ -1,9 +1,17 @@
-/* What shape rules are written with, those of the kernel families included. */
+/* The typing rules of the graph IR, and what they and the kernel families' are written with. */
 #ifndef WK_IR_TYPING_H
 #define WK_IR_TYPING_H
 
 #include "base/error.h"
 #include "ir/graph.h"
+
+/* Checks the node's operands, which are in `graph`, and its attributes; sets its dtype and shape. */
+wk_status wk_infer(const wk_graph *graph, wk_node *node, wk_error *error);
+
+wk_status wk_check_output(const wk_graph *graph, const wk_graph_output *output, wk_error *error);
+
+/* Checks a whole graph, as a pass left it. */
+wk_status wk_verify(const wk_graph *graph, wk_error *error);
 
 /* Keeps every product of a size and an attribute far from overflow. */
 #define WK_MAX_EXTENT (((int64_t)1 << 31) - 1)

@@ -8,7 +8,6 @@
 #include "base/numbers.h"
 #include "base/os.h"
 #include "jit/section.h"
-#include "jit/symbols.h"
 #include <stdlib.h>
 #include <string.h>
 

@@ -86,6 +86,9 @@ void wk_emit_section(wk_draft *draft, const wk_section *section, int copies);
 /* Fills in the draft's code and pool, given its source, encoder and arena. */
 void wk_generate(wk_draft *draft);
 
+/* Under WICK_DEBUG=perf, names the code by its ops in the file that Linux's perf reads. */
+void wk_name_code(const void *code, size_t bytes, const wk_routine_source *source);
+
 int wk_vector_sources(wk_machine_op op);
 int wk_port_offset(int port);
 /* Takes vectors of the frame, and returns their offset. */

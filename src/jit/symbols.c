@@ -1,5 +1,5 @@
-#include "jit/symbols.h"
 #include "ir/ops.h"
+#include "jit/section.h"
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>

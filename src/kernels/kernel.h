@@ -6,7 +6,7 @@
 #ifndef WK_KERNELS_KERNEL_H
 #define WK_KERNELS_KERNEL_H
 
-#include "base/precision.h"
+#include "base/dtype.h"
 #include "base/team.h"
 #include "kernels/epilogue.h"
 

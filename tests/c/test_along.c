@@ -4,9 +4,8 @@
 #include "base/dtype.h"
 #include "check.h"
 #include "kernels/gemm/wide_gemm.h"
-#include "kernels/index/order.h"
+#include "kernels/index/along.h"
 #include "kernels/index/resample.h"
-#include "kernels/index/scan.h"
 
 static void *new_array(wk_dtype dtype, int64_t count, int64_t low, int64_t high) {
     void *array = malloc((size_t)(count * wk_dtype_size(dtype)));

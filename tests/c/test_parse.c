@@ -1,9 +1,9 @@
 /* The IR's text parses back to the graph that it was printed from, and bad text is refused by its line. */
 #include "compiler/compile.h"
 #include "ir/formula.h"
-#include "ir/infer.h"
 #include "ir/parse.h"
 #include "ir/print.h"
+#include "ir/typing.h"
 #include "random_graphs.h"
 
 static bool are_same_formulas(const wk_formula *a, const wk_formula *b) {

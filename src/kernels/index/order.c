@@ -1,8 +1,8 @@
 /* Each line becomes a list of items in a worker's scratch, with keys whose unsigned order is the wanted one.
  */
-#include "kernels/index/order.h"
 #include "base/dtype.h"
 #include "base/numbers.h"
+#include "kernels/index/along.h"
 #include "kernels/index/ranking.h"
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* A scan is a chain of dependent operations, so several lines advance together: neighbouring columns, or
  * a few rows where the axis is innermost. */
-#include "kernels/index/scan.h"
 #include "base/dtype.h"
 #include "base/numbers.h"
+#include "kernels/index/along.h"
 #include <math.h>
 
 #define INLINE static inline __attribute__((always_inline))

@@ -1,7 +1,7 @@
 /* Several searches advance together and without branches, so that their loads overlap. The halving is
  * PyTorch's, which shows where the boundaries hold NaNs or are not sorted. */
 #include "base/numbers.h"
-#include "kernels/index/order.h"
+#include "kernels/index/along.h"
 
 enum { TOGETHER = 8 };
 

@@ -1,7 +1,7 @@
 /* Pooling: shares the rows of a result among the threads. A gradient gathers from the windows that cover
  * each pixel, so no two rows write to one place. */
+#include "kernels/pool/pool.h"
 #include "base/numbers.h"
-#include "kernels/pool/pool_rows.h"
 
 /* In elements of the larger image. */
 enum { TASK_SIZE = 8192 };

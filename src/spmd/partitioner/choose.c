@@ -1,6 +1,6 @@
 /* An axis has few ways worth a look: those that keep the cut of an operand, the one that gives the result the
  * cut that its users wish for, and doing all the work on every device. */
-#include "spmd/partitioner/choose.h"
+#include "spmd/partitioner/passes.h"
 #include <math.h>
 
 typedef struct {

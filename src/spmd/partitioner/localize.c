@@ -1,6 +1,7 @@
-#include "spmd/partitioner/localize.h"
+/* Writing one device's share of a node's work. */
 #include "passes/rewrite.h"
 #include "spmd/partitioner/mapping.h"
+#include "spmd/partitioner/passes.h"
 #include <math.h>
 #include <string.h>
 

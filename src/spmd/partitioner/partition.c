@@ -5,8 +5,7 @@
  * are summed at once, so that the collective starts early. */
 #include "base/numbers.h"
 #include "passes/rewrite.h"
-#include "spmd/partitioner/choose.h"
-#include "spmd/partitioner/localize.h"
+#include "spmd/partitioner/passes.h"
 
 /* A weight is gathered anew when more kernels than this have run since its last use. */
 enum { KERNELS_TO_KEEP_A_WEIGHT = 4 };

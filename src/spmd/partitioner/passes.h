@@ -3,6 +3,8 @@
 #ifndef WK_SPMD_PASSES_H
 #define WK_SPMD_PASSES_H
 
+#include "spmd/partitioner/exchange.h"
+#include "spmd/partitioner/rules.h"
 #include "spmd/partitioner/split.h"
 
 /* The split that a value's users would like it to have. */
@@ -28,5 +30,24 @@ const wk_wish *wk_propagate(const wk_problem *problem, wk_arena *arena);
  * origin. Counts the kernels that no rule could divide. */
 wk_graph *wk_partition(const wk_problem *problem, const wk_device *device, int *unpartitioned,
                        wk_arena *arena);
+
+/* For wk_partition: choosing how to divide a node, and writing one device's share of it. */
+
+/* How an operand is to be had. */
+typedef struct {
+    const wk_split *split;
+    unsigned partial;
+    unsigned gathered; /* the axes along which a whole copy is at hand */
+    int64_t bytes;     /* of the whole */
+} wk_offer;
+
+/* Gives a way to each axis that `choice` has not divided yet. Returns whether some axis cuts an operand, and
+ * the op has no way for it. */
+bool wk_choose(const wk_problem *problem, wk_id id, const wk_offer *offers, wk_choice *choice);
+
+/* `operands` are the local values, split as `choice` says. The result is partial only where it is to be
+ * summed. A `constant` or `undefined` node takes whatever split the choice gives its result. */
+wk_part wk_localize(const wk_local *local, const wk_graph *graph, wk_id id, const wk_choice *choice,
+                    const wk_id *operands);
 
 #endif

@@ -1,6 +1,6 @@
 /* Pooling and its gradients, a few vectors of channels at a time. Windows are visited in row-major order,
  * as PyTorch visits them, which settles ties, NaNs and rounding alike. */
-#include "kernels/pool/pool_rows.h"
+#include "kernels/pool/pool.h"
 #include "kernels/vec/finish.h"
 #include "kernels/window.h"
 #include <math.h>
