@@ -3,7 +3,6 @@
 #include "base/numbers.h"
 #include "compiler/assemble.h"
 #include "ir/print.h"
-#include "passes/rewrite.h"
 #include <inttypes.h>
 #include <string.h>
 

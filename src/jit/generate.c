@@ -2,7 +2,6 @@
  * vectors and the tail. */
 #include "base/numbers.h"
 #include "jit/section.h"
-#include "loops/primitives.h"
 
 /* Interleaved vectors hide the latency of a chain of ops. These many are worth a few spills, */
 #define FEWEST_COPIES 4

@@ -2,7 +2,6 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "loops/tiled.h"
-#include <string.h>
 
 #define LARGEST_ELEMENT 8
 /* The most native nodes that a load moves ahead of: it holds a slot longer, but spares a routine. */

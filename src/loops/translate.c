@@ -1,5 +1,4 @@
 /* From a loop's instructions to nodes: picks each op's primitive, and finds how often it has to run. */
-#include "base/numbers.h"
 #include "loops/tiled.h"
 #include <math.h>
 #include <string.h>

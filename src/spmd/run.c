@@ -6,7 +6,6 @@
 #include "base/memory.h"
 #include "base/numa.h"
 #include "base/numbers.h"
-#include "base/os.h"
 #include "runtime/pool.h"
 
 /* For a device's own verdict and the copy that it sends, where the others' arrive from elsewhere. */

@@ -6,7 +6,6 @@
  * Each is waited for at its first use. */
 #include "spmd/steps.h"
 #include "base/numbers.h"
-#include "passes/rewrite.h"
 #include <limits.h>
 
 enum {

@@ -1,9 +1,7 @@
 /* Reduced precision on the device. A storage is marked as a weight, and a call that reads one is recorded as
  * a variant of its fragment. So what a product may do is settled then, wherever the trace is cut later. */
-#include "base/memory.h"
 #include "passes/passes.h"
 #include "trace/state.h"
-#include <string.h>
 
 static bool has_ever_marked;
 

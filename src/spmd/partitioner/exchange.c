@@ -2,7 +2,6 @@
  * all-to-all, partial to whole an all-reduce and partial to cut a reduce-scatter. Axes that trade their cuts
  * need only a permute. Whatever shrinks the shard comes first. */
 #include "spmd/partitioner/exchange.h"
-#include "base/numbers.h"
 #include "passes/rewrite.h"
 #include <string.h>
 

@@ -1,5 +1,4 @@
 /* Writing one device's share of a node's work. */
-#include "passes/rewrite.h"
 #include "spmd/partitioner/mapping.h"
 #include "spmd/partitioner/passes.h"
 #include <math.h>

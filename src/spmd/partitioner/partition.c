@@ -4,7 +4,6 @@
  * Partial sums pass through views and additions, so that several terms share one collective. Otherwise they
  * are summed at once, so that the collective starts early. */
 #include "base/numbers.h"
-#include "passes/rewrite.h"
 #include "spmd/partitioner/passes.h"
 
 /* A weight is gathered anew when more kernels than this have run since its last use. */
