@@ -66,8 +66,7 @@ static void describe_conv(layer *at, const int64_t *numbers, wk_target target) {
                          {padding, padding},
                          {1, 1},
                          {own * taps, taps, kernel, 1},
-                         false,
-                         precision(at)};
+                         .precision = precision(at)};
     if (has(at, 'l'))
         memcpy(at->conv.weight_strides + 1, (int64_t[]){1, kernel * own, own}, 3 * sizeof(int64_t));
     at->conv.planar_input = wk_conv_reads_planar(&at->conv);

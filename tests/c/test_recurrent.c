@@ -2,6 +2,7 @@
 #include "check.h"
 #include "ir/graph.h"
 #include "kernels/recurrent/recurrent.h"
+#include "runtime/program.h"
 #include <math.h>
 
 typedef struct {
