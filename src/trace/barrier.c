@@ -77,14 +77,15 @@ static void hand_out(const wk_batch *batch, const wk_signature *signature, void 
 
 static wk_status execute(wk_batch *batch, const wk_cached_program *cached, wk_fault *fault,
                          wk_trace_error *error) {
-    const wk_signature *signature = wk_program_signature(cached->program);
+    const wk_signature *signature = wk_program_signature(cached->item.program);
     wk_argument *arguments = list_arguments(batch, cached);
     void **blocks = WK_NEW(&batch->arena, void *, batch->output_count);
     if (!arguments || !blocks) return wk_trace_no_memory(error);
-    uint64_t sample = wk_process_shares(cached->program) ? wk_batch_sample(batch) : 0;
-    wk_status status = take_blocks(signature, blocks) ? wk_process_execute(cached->program, sample, arguments,
-                                                                           blocks, fault, &error->error)
-                                                      : wk_trace_no_memory(error);
+    uint64_t sample = wk_process_shares(cached->item.program) ? wk_batch_sample(batch) : 0;
+    wk_status status =
+        take_blocks(signature, blocks)
+            ? wk_process_execute(cached->item.program, sample, arguments, blocks, fault, &error->error)
+            : wk_trace_no_memory(error);
     if (status == WK_OK) hand_out(batch, signature, blocks);
     for (int i = 0; i < batch->output_count; i++)
         if (blocks[i]) wk_pool_give(blocks[i], signature->outputs[i].bytes);
@@ -114,7 +115,7 @@ static wk_status run_whole(wk_batch *batch, const wk_cached_program *cached, wk_
         wk_blame_size(batch, blame);
     } else if (cached && status == WK_BAD_VALUE) {
         wk_blame_check(batch, cached, &fault, blame);
-    } else if (cached && status != WK_INTERRUPTED && wk_process_shares(cached->program)) {
+    } else if (cached && status != WK_INTERRUPTED && wk_process_shares(cached->item.program)) {
         wk_blame_peers(batch, blame);
     } else if (status != WK_INTERRUPTED) {
         abandon_checks(batch);

@@ -106,6 +106,7 @@ static void add_outputs(wk_batch *batch, const wk_record *record, int first_numb
 static void start(wk_batch *batch) {
     memset(batch, 0, sizeof *batch);
     wk_key_start(&batch->key);
+    wk_key_add(&batch->key, WK_CACHES_BATCH);
 }
 
 static bool fill(wk_batch *batch, wk_record *const *records, int count) {
@@ -149,6 +150,7 @@ bool wk_batch_gather(wk_batch *batch) {
 }
 
 void wk_batch_free(wk_batch *batch) {
+    if (batch->cached) wk_cached_release(&batch->cached->item);
     wk_key_free(&batch->key);
     wk_arena_free(&batch->arena);
 }

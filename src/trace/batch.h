@@ -2,8 +2,7 @@
 #ifndef WK_TRACE_BATCH_H
 #define WK_TRACE_BATCH_H
 
-#include "base/memo.h"
-#include "runtime/program.h"
+#include "compiler/cache.h"
 #include "trace/inspect.h"
 #include "trace/repeats.h"
 
@@ -16,6 +15,15 @@ typedef struct {
     wk_sharding sharding;
 } wk_batch_output;
 
+typedef struct {
+    wk_cached item;
+    unsigned epoch; /* of its settings; not in the key, whose hash users see as the program's name */
+    int64_t *offsets;
+    /* The offsets that have been seen to change. They are inputs of the program, after the batch's own. */
+    bool *variable;
+    wk_id *node_ends; /* for each record, the end of its nodes in the program's graph */
+} wk_cached_program;
+
 /* The outputs of the records are numbered from 0, dead ones too. Input i has the number ~i. */
 typedef struct {
     wk_arena arena;
@@ -24,7 +32,8 @@ typedef struct {
     wk_batch_output *outputs;
     int64_t *offsets; /* of the views and updates, in order */
     int record_count, input_count, output_count, offset_count, value_count;
-    wk_key key; /* all that the program depends on, but for `offsets` */
+    wk_key key;                /* all that the program depends on, but for `offsets` */
+    wk_cached_program *cached; /* a reference to what the cache has under that, or NULL */
 } wk_batch;
 
 /* Gathers the records that are marked as needed, and clears their marks. Free the batch even on failure. */
@@ -37,19 +46,11 @@ uint64_t wk_batch_sample(const wk_batch *batch);
 /* Adds what a record computes, less its operands and offset. */
 void wk_key_add_record(wk_key *key, const wk_record *record);
 
-typedef struct {
-    wk_program *program;
-    int64_t *offsets;
-    /* The offsets that have been seen to change. They are inputs of the program, after the batch's own. */
-    bool *variable;
-    wk_id *node_ends; /* for each record, the end of its nodes in the program's graph */
-} wk_cached_program;
-
 /* Adds the batch's inputs and records to an empty graph, with the entry's variable offsets, and sets the
  * entry's `node_ends`. Returns each value's node by its number, or NULL on failure. */
 const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_cached_program *cached);
 
-/* The cache's entry for the batch, or NULL. It lasts until the next call of either function. */
+/* The cache's entry for the batch, or NULL. It lasts as long as the batch. */
 const wk_cached_program *wk_cached_program_find(wk_batch *batch, int threads);
 /* Compiles the program that wk_cached_program_find has just missed, and caches it. */
 wk_status wk_cached_program_make(wk_batch *batch, int threads, const wk_cached_program **result,

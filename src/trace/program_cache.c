@@ -1,4 +1,4 @@
-/* The cache of programs by a batch's key, and the graph that a miss builds.
+/* Finding a program in the cache by a batch's key, and the graph that a miss builds.
  *
  * The offsets of views and updates are compiled in, which lets them fuse, until one is seen to change. From
  * then on it is an input, so a slice that moves at every step costs one more compile and no others. */
@@ -6,17 +6,8 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/os.h"
-#include "compiler/cache.h"
 #include "spmd/process.h"
 #include "trace/batch.h"
-
-static void free_entry(void *item) {
-    wk_cached_program *cached = item;
-    if (cached->program) wk_program_free(cached->program);
-    wk_free(cached);
-}
-
-static wk_memo programs = {.byte_limit = WK_PROGRAM_CACHE_BYTES, .drop = free_entry};
 
 typedef struct {
     const wk_batch *batch;
@@ -25,34 +16,15 @@ typedef struct {
     wk_id *operands;
 } builder;
 
-/* A gather or scatter: `attributes` holds those that precede the strides. */
-static wk_id add_shifted(wk_graph *graph, wk_op op, const wk_id *operands, int64_t *attributes, int count,
-                         const wk_shape *shape, const wk_map *map) {
-    for (int d = 0; d < shape->rank; d++) attributes[count++] = map->strides[d];
-    return wk_graph_add(graph, op, wk_ops[op].operand_count, operands, count, attributes);
-}
-
 /* `shift` is the input that holds the offset, or WK_NO_VALUE. */
 static wk_id add_movement(const builder *build, const wk_record *record, wk_id shift) {
-    const wk_id *operands = build->operands;
-    int64_t attributes[WK_MAX_ATTRIBUTES] = {0};
-    if (record->kind == WK_RECORD_UPDATE) {
-        if (shift == WK_NO_VALUE)
-            return wk_graph_add_update(build->graph, operands[0], operands[1], &record->map);
-        return add_shifted(build->graph, WK_OP_scatter, (const wk_id[]){operands[0], operands[1], shift},
-                           attributes, 2, &record->operands[1]->shape, &record->map);
-    }
-    const wk_shape *shape = &record->outputs[0]->shape;
-    if (shift == WK_NO_VALUE) return wk_graph_add_view(build->graph, operands[0], shape, &record->map);
-    for (int d = 0; d < shape->rank; d++) attributes[1 + d] = shape->sizes[d];
-    return add_shifted(build->graph, WK_OP_gather, (const wk_id[]){operands[0], shift}, attributes,
-                       1 + shape->rank, shape, &record->map);
-}
-
-static wk_id add_zeros(wk_graph *graph, const wk_value *zeros) {
-    int64_t attributes[WK_MAX_ATTRIBUTES] = {zeros->dtype, 0};
-    for (int d = 0; d < zeros->shape.rank; d++) attributes[2 + d] = zeros->shape.sizes[d];
-    return wk_graph_add(graph, WK_OP_constant, 0, NULL, 2 + zeros->shape.rank, attributes);
+    bool writes = record->kind == WK_RECORD_UPDATE, moves = shift != WK_NO_VALUE;
+    wk_op op = writes ? (moves ? WK_OP_scatter : WK_OP_update) : (moves ? WK_OP_gather : WK_OP_view);
+    wk_id operands[] = {build->operands[0], writes ? build->operands[1] : shift, shift};
+    wk_map map = record->map;
+    if (moves) map.offset = 0;
+    const wk_value *moved = writes ? record->operands[1] : record->outputs[0];
+    return wk_graph_add_mapped(build->graph, op, operands, 0, &moved->shape, &map);
 }
 
 static bool add_records(const builder *build, wk_cached_program *cached) {
@@ -67,7 +39,8 @@ static bool add_records(const builder *build, wk_cached_program *cached) {
         if (record->kind == WK_RECORD_FRAGMENT) {
             wk_graph_inline(build->graph, record->fragment->graph, build->operands, outputs);
         } else if (record->kind == WK_RECORD_ZEROS) {
-            *outputs = add_zeros(build->graph, record->outputs[0]);
+            *outputs =
+                wk_graph_add_constant(build->graph, record->outputs[0]->dtype, &record->outputs[0]->shape, 0);
         } else if (record->kind == WK_RECORD_SHARD) {
             *outputs = wk_graph_add_shard(build->graph, build->operands[0], record->sharding);
         } else {
@@ -132,7 +105,11 @@ static wk_status compile(wk_batch *batch, int threads, wk_cached_program *cached
     for (int i = 0; i < batch->output_count; i++) outputs[i] = batch->outputs[i].sharding;
     wk_settings settings;
     WK_TRY(wk_settings_current(threads, &settings, error));
-    return wk_process_compile(graph, inputs, outputs, &settings, &cached->program, error);
+    return wk_process_compile(graph, inputs, outputs, &settings, &cached->item.program, error);
+}
+
+static bool is_current(const wk_cached_program *cached) {
+    return cached && cached->epoch == wk_settings_epoch();
 }
 
 static bool is_variable(const wk_cached_program *cached, const wk_batch *batch, int offset) {
@@ -151,6 +128,8 @@ static wk_cached_program *new_entry(const wk_batch *batch, const wk_cached_progr
     wk_cached_program *cached =
         wk_alloc(sizeof *cached + offsets * (sizeof(int64_t) + sizeof(bool)) + records * sizeof(wk_id));
     if (!cached) return NULL;
+    cached->item = (wk_cached){1, wk_cached_free, NULL};
+    cached->epoch = wk_settings_epoch();
     cached->offsets = (int64_t *)(cached + 1);
     cached->node_ends = (wk_id *)(cached->offsets + offsets);
     cached->variable = (bool *)(cached->node_ends + records);
@@ -161,32 +140,20 @@ static wk_cached_program *new_entry(const wk_batch *batch, const wk_cached_progr
     return cached;
 }
 
-void wk_trace_forget_programs(void) {
-    wk_trace_enter();
-    wk_memo_clear(&programs);
-    wk_trace_leave();
-}
-
 const wk_cached_program *wk_cached_program_find(wk_batch *batch, int threads) {
-    static unsigned epoch;
-    if (epoch != wk_settings_epoch()) wk_memo_clear(&programs);
-    epoch = wk_settings_epoch();
-
     wk_key_add(&batch->key, threads);
-    const wk_cached_program *known = wk_memo_find(&programs, &batch->key);
-    return known && serves(known, batch) ? known : NULL;
+    batch->cached = (wk_cached_program *)wk_cache_find(&batch->key);
+    return is_current(batch->cached) && serves(batch->cached, batch) ? batch->cached : NULL;
 }
 
 wk_status wk_cached_program_make(wk_batch *batch, int threads, const wk_cached_program **result,
                                  wk_error *error) {
-    wk_cached_program *cached = new_entry(batch, wk_memo_find(&programs, &batch->key));
-    wk_status status = cached ? compile(batch, threads, cached, error) : WK_OK;
-    if (status != WK_OK) {
-        free_entry(cached);
-        return status;
-    }
-    if (!cached || !wk_memo_store(&programs, &batch->key, cached, wk_program_bytes(cached->program)))
-        return wk_fail(error, WK_NO_MEMORY, "out of memory while caching a program");
+    wk_cached_program *cached = new_entry(batch, is_current(batch->cached) ? batch->cached : NULL);
+    if (!cached) return wk_fail(error, WK_NO_MEMORY, "out of memory while caching a program");
+    if (batch->cached) wk_cached_release(&batch->cached->item);
+    batch->cached = cached;
+    WK_TRY(compile(batch, threads, cached, error));
+    WK_TRY(wk_cache_store(&batch->key, &cached->item, 0, error));
     *result = cached;
     return WK_OK;
 }

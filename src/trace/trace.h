@@ -103,7 +103,6 @@ wk_status wk_trace_make_checks(bool all, wk_trace_error *error);
 /* Runs only what these storages depend on. With `flat`, their memory ends up in the order of addresses. */
 wk_status wk_trace_compute(const wk_address *addresses, int count, bool flat, wk_trace_error *error);
 int wk_trace_pending_count(void);
-void wk_trace_forget_programs(void);
 
 /* Dropping work */
 

@@ -7,7 +7,6 @@
 #include "native.h"
 #include "passes/passes.h"
 #include "runtime/pool.h"
-#include "trace/trace.h"
 #include <string.h>
 
 PyObject *wk_py_raise(const wk_error *error) {
@@ -95,7 +94,6 @@ static PyObject *override_settings(PyObject *Py_UNUSED(module), PyObject *args) 
 static PyObject *clear_program_cache(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t limit = 0;
     if (!PyArg_ParseTuple(args, "|n", &limit)) return NULL;
-    wk_trace_forget_programs();
     return PyLong_FromSize_t(wk_cache_reset((size_t)limit));
 }
 
