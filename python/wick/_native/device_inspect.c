@@ -60,10 +60,7 @@ static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *address) {
 
 static PyObject *id_list(const wk_id *ids, int count) {
     PyObject *list = PyList_New(count);
-    for (int i = 0; list && i < count; i++) {
-        PyObject *id = PyLong_FromLong(ids[i]);
-        if (!id || PyList_SetItem(list, i, id) < 0) Py_CLEAR(list);
-    }
+    for (int i = 0; list && i < count; i++) wk_py_fill(&list, i, PyLong_FromLong(ids[i]));
     return list;
 }
 
@@ -93,10 +90,7 @@ static PyObject *output_entry(const wk_capture *Py_UNUSED(capture), const wk_gra
 static PyObject *list_entries(const wk_capture *capture, const wk_graph *graph, int count,
                               PyObject *(*entry)(const wk_capture *, const wk_graph *, int)) {
     PyObject *list = PyErr_Occurred() ? NULL : PyList_New(count);
-    for (int i = 0; list && i < count; i++) {
-        PyObject *item = entry(capture, graph, i);
-        if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
-    }
+    for (int i = 0; list && i < count; i++) wk_py_fill(&list, i, entry(capture, graph, i));
     return list;
 }
 

@@ -34,8 +34,7 @@ static PyObject *new_graph(PyTypeObject *Py_UNUSED(type), PyObject *Py_UNUSED(ar
 
 static void free_graph(PyObject *self) {
     wk_graph_free(graph_of(self));
-    PyObject_Free(self);
-    Py_DECREF((PyObject *)graph_type);
+    wk_py_free_instance(self);
 }
 
 static wk_id to_id(int64_t number) { return number < 0 || number > INT32_MAX ? WK_NO_VALUE : (wk_id)number; }
@@ -118,10 +117,9 @@ static PyObject *nodes(PyObject *self, PyObject *Py_UNUSED(args)) {
         const wk_node *node = &graph->nodes[id];
         int64_t operands[WK_MAX_OPERANDS];
         for (int i = 0; i < node->operand_count; i++) operands[i] = node->operands[i];
-        PyObject *item =
-            Py_BuildValue("sNN", wk_ops[node->op].name, wk_py_int_tuple(operands, node->operand_count),
-                          wk_py_int_tuple(node->attributes, node->attribute_count));
-        if (!item || PyList_SetItem(list, id, item) < 0) Py_CLEAR(list);
+        wk_py_fill(&list, id,
+                   Py_BuildValue("sNN", wk_ops[node->op].name, wk_py_int_tuple(operands, node->operand_count),
+                                 wk_py_int_tuple(node->attributes, node->attribute_count)));
     }
     return list;
 }

@@ -43,20 +43,20 @@ int wk_py_read_ints(PyObject *sequence, int64_t *values, int capacity) {
     return (int)count;
 }
 
-/* Gives `item` to the tuple; if there is none, drops the tuple. */
-static void fill(PyObject **tuple, int index, PyObject *item) {
-    if (!item || PyTuple_SetItem(*tuple, index, item) < 0) Py_CLEAR(*tuple);
+void wk_py_fill(PyObject **sequence, int index, PyObject *item) {
+    if (!item || (PyList_Check(*sequence) ? PyList_SetItem : PyTuple_SetItem)(*sequence, index, item) < 0)
+        Py_CLEAR(*sequence);
 }
 
 PyObject *wk_py_int_tuple(const int64_t *values, int count) {
     PyObject *tuple = PyTuple_New(count);
-    for (int i = 0; tuple && i < count; i++) fill(&tuple, i, PyLong_FromLongLong(values[i]));
+    for (int i = 0; tuple && i < count; i++) wk_py_fill(&tuple, i, PyLong_FromLongLong(values[i]));
     return tuple;
 }
 
 static PyObject *string_tuple(const char *const *strings, int count) {
     PyObject *tuple = PyTuple_New(count);
-    for (int i = 0; tuple && i < count; i++) fill(&tuple, i, PyUnicode_FromString(strings[i]));
+    for (int i = 0; tuple && i < count; i++) wk_py_fill(&tuple, i, PyUnicode_FromString(strings[i]));
     return tuple;
 }
 

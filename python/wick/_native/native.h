@@ -28,6 +28,8 @@ PyObject *wk_py_own_graph(wk_graph *graph);
 /* Reads a sequence of at most `capacity` ints. Returns their count, or -1 with an exception. */
 int wk_py_read_ints(PyObject *sequence, int64_t *values, int capacity);
 PyObject *wk_py_int_tuple(const int64_t *values, int count);
+/* Gives `item` to a new tuple or list; if there is none, drops that. */
+void wk_py_fill(PyObject **sequence, int index, PyObject *item);
 
 /* The end of a destructor: frees an instance of one of the module's types. */
 static inline void wk_py_free_instance(PyObject *self) {

@@ -6,10 +6,7 @@
 
 PyObject *wk_py_device_tuple(const int *devices, int count) {
     PyObject *tuple = PyTuple_New(count);
-    for (int i = 0; tuple && i < count; i++) {
-        PyObject *device = PyLong_FromLong(devices[i]);
-        if (!device || PyTuple_SetItem(tuple, i, device) < 0) Py_CLEAR(tuple);
-    }
+    for (int i = 0; tuple && i < count; i++) wk_py_fill(&tuple, i, PyLong_FromLong(devices[i]));
     return tuple;
 }
 
@@ -159,10 +156,8 @@ static PyObject *cost_of(const wk_spmd_cost *cost) {
 static PyObject *describe(const wk_program *program) {
     int count = wk_process_devices().local_count;
     PyObject *costs = PyTuple_New(count);
-    for (int local = 0; costs && local < count; local++) {
-        PyObject *cost = cost_of(wk_spmd_program_cost(program, local));
-        if (!cost || PyTuple_SetItem(costs, local, cost) < 0) Py_CLEAR(costs);
-    }
+    for (int local = 0; costs && local < count; local++)
+        wk_py_fill(&costs, local, cost_of(wk_spmd_program_cost(program, local)));
     wk_text text = {0};
     wk_spmd_describe(program, &text);
     PyObject *result = Py_BuildValue("Ns", costs, text.data ? text.data : "");
