@@ -207,7 +207,7 @@ static PyObject *set_precision(PyObject *Py_UNUSED(module), PyObject *args) {
     return wk_device_none_or_raise(wk_trace_set_precision(address, precision, &error), &error);
 }
 
-static PyMethodDef functions[] = {
+PyMethodDef wk_py_device_functions[] = {
     {"device_start", start, METH_VARARGS, NULL},
     {"device_empty", empty, METH_VARARGS, NULL},
     {"device_upload", upload, METH_VARARGS, NULL},
@@ -217,8 +217,3 @@ static PyMethodDef functions[] = {
     {"device_set_precision", set_precision, METH_VARARGS, NULL},
     {0},
 };
-
-int wk_py_add_device_tensors(PyObject *module) {
-    if (PyModule_AddIntConstant(module, "DEVICE_OFFSET_BITS", WK_OFFSET_BITS) < 0) return -1;
-    return PyModule_AddFunctions(module, functions);
-}

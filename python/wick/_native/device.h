@@ -27,6 +27,4 @@ bool wk_tensor_window(const wk_tensor *tensor, wk_window *window);
 /* A tensor on a new storage, laid out as `window`, whose address this sets. */
 PyObject *wk_device_tensor_new(wk_window *window, int device_index);
 
-int wk_py_add_device_tensors(PyObject *module);
-
 #endif

@@ -1,8 +1,5 @@
-/* The functions through which Python runs or drops pending work, and moves the generator. As the highest of
- * the device's files, this one adds them all to the module. */
-#include "device_inspect.h"
-#include "device_kernel.h"
-#include "device_lowered_call.h"
+/* The functions through which Python runs or drops pending work, and moves the generator. */
+#include "device.h"
 
 /* Lists the addresses of the device tensors that have elements. Returns their count, or -1. */
 static int list_addresses(PyObject *objects, wk_address *addresses) {
@@ -81,7 +78,7 @@ static PyObject *set_generator(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {
+PyMethodDef wk_py_barrier_functions[] = {
     {"device_compute", compute, METH_VARARGS, NULL},
     {"device_sync", sync_all, METH_VARARGS, NULL},
     {"device_make_checks", make_checks, METH_O, NULL},
@@ -94,10 +91,3 @@ static PyMethodDef functions[] = {
     {"device_set_generator", set_generator, METH_VARARGS, NULL},
     {0},
 };
-
-int wk_py_add_device(PyObject *module) {
-    if (wk_py_add_device_tensors(module) < 0 || wk_py_add_lowered_call(module) < 0 ||
-        wk_py_add_kernel(module) < 0 || wk_py_add_inspection(module) < 0)
-        return -1;
-    return PyModule_AddFunctions(module, functions);
-}

@@ -1,6 +1,4 @@
 /* The functions through which Python watches the device's programs and captures its pending work. */
-#include "device_inspect.h"
-
 #include "device.h"
 #include "trace/inspect.h"
 #include <string.h>
@@ -133,13 +131,10 @@ static PyObject *capture(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
-int wk_py_add_inspection(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"device_watch", watch, METH_O, NULL},
-        {"device_set_source", set_source, METH_VARARGS, NULL},
-        {"device_describe", describe, METH_O, NULL},
-        {"device_capture", capture, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef wk_py_inspection_functions[] = {
+    {"device_watch", watch, METH_O, NULL},
+    {"device_set_source", set_source, METH_VARARGS, NULL},
+    {"device_describe", describe, METH_O, NULL},
+    {"device_capture", capture, METH_VARARGS, NULL},
+    {0},
+};

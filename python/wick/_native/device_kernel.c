@@ -4,8 +4,6 @@
  * Which of a call's numbers are mere data, and which loose strides don't matter, is known only after
  * lowering. So each kernel remembers the patterns that it has met, one byte for each leaf, and a key holds
  * the values that its pattern doesn't mark. */
-#include "device_kernel.h"
-
 #include "device_lowered_call.h"
 #include "trace/marks.h"
 #include <string.h>

@@ -6,7 +6,6 @@
 
 typedef struct wk_lowered_call wk_lowered_call;
 
-int wk_py_add_lowered_call(PyObject *module);
 /* NULL with an exception for any other object. */
 const wk_lowered_call *wk_py_lowered_call(PyObject *object);
 size_t wk_lowered_call_bytes(const wk_lowered_call *lowered);

@@ -53,8 +53,5 @@ static PyObject *replace_guard_methods(PyObject *Py_UNUSED(module), PyObject *ar
     Py_RETURN_NONE;
 }
 
-int wk_py_add_guard(PyObject *module) {
-    static PyMethodDef functions[] = {{"replace_guard_methods", replace_guard_methods, METH_VARARGS, NULL},
-                                      {0}};
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef wk_py_guard_functions[] = {{"replace_guard_methods", replace_guard_methods, METH_VARARGS, NULL},
+                                       {0}};

@@ -118,12 +118,9 @@ static PyObject *heed_interrupts(PyObject *Py_UNUSED(module), PyObject *args) {
     return get_handler ? Py_NewRef(Py_None) : NULL;
 }
 
-int wk_py_add_interrupts(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"heed_interrupts", heed_interrupts, METH_VARARGS, NULL},
-        {"call_uninterrupted", (PyCFunction)(void (*)(void))call_uninterrupted, METH_VARARGS | METH_KEYWORDS,
-         NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef wk_py_interrupts_functions[] = {
+    {"heed_interrupts", heed_interrupts, METH_VARARGS, NULL},
+    {"call_uninterrupted", (PyCFunction)(void (*)(void))call_uninterrupted, METH_VARARGS | METH_KEYWORDS,
+     NULL},
+    {0},
+};

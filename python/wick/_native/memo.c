@@ -35,10 +35,7 @@ static PyObject *forget(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) 
     Py_RETURN_NONE;
 }
 
-int wk_py_add_memo(PyObject *module) {
-    static PyMethodDef functions[] = {{"recall", recall, METH_O, NULL},
+PyMethodDef wk_py_memo_functions[] = {{"recall", recall, METH_O, NULL},
                                       {"remember", remember, METH_VARARGS, NULL},
                                       {"forget_lowered_calls", forget, METH_NOARGS, NULL},
                                       {0}};
-    return PyModule_AddFunctions(module, functions);
-}

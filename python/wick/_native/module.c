@@ -7,6 +7,7 @@
 #include "native.h"
 #include "passes/passes.h"
 #include "runtime/pool.h"
+#include "trace/window.h"
 #include <string.h>
 
 PyObject *wk_py_raise(const wk_error *error) {
@@ -128,7 +129,8 @@ static int add_tables(PyObject *module) {
     if (add_names(module, "OPS", ops, WK_OP_COUNT) < 0 ||
         add_names(module, "DTYPES", dtypes, WK_DTYPE_COUNT) < 0 ||
         add_names(module, "INSTRUCTIONS", wk_tape_names, WK_TAPE_COUNT) < 0 ||
-        add_names(module, "PASSES", wk_pass_names, WK_PASS_COUNT) < 0)
+        add_names(module, "PASSES", wk_pass_names, WK_PASS_COUNT) < 0 ||
+        PyModule_AddIntConstant(module, "DEVICE_OFFSET_BITS", WK_OFFSET_BITS) < 0)
         return -1;
     return PyModule_AddIntConstant(module, "MAX_RANK", WK_MAX_RANK);
 }
@@ -148,12 +150,15 @@ PyMODINIT_FUNC PyInit__native(void) {
     };
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wick._native", .m_size = -1,
                                      .m_methods = functions};
-    static int (*const parts[])(PyObject *) = {
-        add_tables,           wk_py_add_device,   wk_py_add_graph, wk_py_add_weight,
-        wk_py_add_host,       wk_py_add_function, wk_py_add_spmd,  wk_py_add_profile,
-        wk_py_add_interrupts, wk_py_add_guard,    wk_py_add_model, wk_py_add_memo,
-    };
+    static PyMethodDef *const more_functions[] = {
+        wk_py_guard_functions, wk_py_interrupts_functions, wk_py_profile_functions, wk_py_spmd_functions,
+        wk_py_memo_functions,  wk_py_inspection_functions, wk_py_device_functions,  wk_py_barrier_functions};
+    static int (*const parts[])(PyObject *) = {add_tables,         wk_py_add_kernel, wk_py_add_lowered_call,
+                                               wk_py_add_graph,    wk_py_add_weight, wk_py_add_host,
+                                               wk_py_add_function, wk_py_add_model};
     PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < sizeof more_functions / sizeof *more_functions; i++)
+        if (PyModule_AddFunctions(module, more_functions[i]) < 0) Py_CLEAR(module);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
         if (parts[i](module) < 0) Py_CLEAR(module);
     return module;

@@ -41,17 +41,18 @@ static inline void wk_py_free_instance(PyObject *self) {
 /* Its items are references to objects. */
 extern wk_memo wk_py_lowered_calls;
 
+/* Of the files that have only functions to add to the module. */
+extern PyMethodDef wk_py_guard_functions[], wk_py_interrupts_functions[], wk_py_profile_functions[],
+    wk_py_spmd_functions[], wk_py_memo_functions[], wk_py_inspection_functions[], wk_py_device_functions[],
+    wk_py_barrier_functions[];
+
 /* Each adds one file's types and functions to the module; -1 with an exception on failure. */
-int wk_py_add_device(PyObject *module);
+int wk_py_add_kernel(PyObject *module);
+int wk_py_add_lowered_call(PyObject *module);
 int wk_py_add_graph(PyObject *module);
 int wk_py_add_weight(PyObject *module);
 int wk_py_add_host(PyObject *module);
-int wk_py_add_memo(PyObject *module);
 int wk_py_add_model(PyObject *module);
 int wk_py_add_function(PyObject *module);
-int wk_py_add_profile(PyObject *module);
-int wk_py_add_interrupts(PyObject *module);
-int wk_py_add_guard(PyObject *module);
-int wk_py_add_spmd(PyObject *module);
 
 #endif

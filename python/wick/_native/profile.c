@@ -111,16 +111,13 @@ static PyObject *current_isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
     return PyUnicode_FromString(wk_isa_name(settings.target.isa));
 }
 
-int wk_py_add_profile(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"start_profile", start_profile, METH_NOARGS, NULL},
-        {"end_profile", end_profile, METH_NOARGS, NULL},
-        {"measure_limits", measure_limits, METH_VARARGS, NULL},
-        {"show_steps", show_steps, METH_O, NULL},
-        {"rehearse", rehearse, METH_O, NULL},
-        {"debugs", debugs, METH_VARARGS, NULL},
-        {"current_isa", current_isa, METH_NOARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef wk_py_profile_functions[] = {
+    {"start_profile", start_profile, METH_NOARGS, NULL},
+    {"end_profile", end_profile, METH_NOARGS, NULL},
+    {"measure_limits", measure_limits, METH_VARARGS, NULL},
+    {"show_steps", show_steps, METH_O, NULL},
+    {"rehearse", rehearse, METH_O, NULL},
+    {"debugs", debugs, METH_VARARGS, NULL},
+    {"current_isa", current_isa, METH_NOARGS, NULL},
+    {0},
+};

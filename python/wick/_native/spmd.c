@@ -95,14 +95,14 @@ static PyObject *mark(PyObject *Py_UNUSED(module), PyObject *args) {
     int number;
     if (!PyArg_ParseTuple(args, "O&i", read_window, &window, &number)) return NULL;
     wk_trace_error error;
-    return wk_trace_mark(&window, number, &error) == WK_OK ? Py_NewRef(Py_None) : wk_device_raise(&error);
+    return wk_device_none_or_raise(wk_trace_mark(&window, number, &error), &error);
 }
 
 static PyObject *unmark(PyObject *Py_UNUSED(module), PyObject *tensor) {
     wk_window window;
     if (!read_window(tensor, &window)) return NULL;
     wk_trace_error error;
-    return wk_trace_unmark(&window, &error) == WK_OK ? Py_NewRef(Py_None) : wk_device_raise(&error);
+    return wk_device_none_or_raise(wk_trace_unmark(&window, &error), &error);
 }
 
 static PyObject *state(PyObject *Py_UNUSED(module), PyObject *tensor) {
@@ -173,18 +173,15 @@ static PyObject *take_last_program(PyObject *Py_UNUSED(module), PyObject *Py_UNU
     return result;
 }
 
-int wk_py_add_spmd(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"spmd_requested_devices", requested_devices, METH_NOARGS, NULL},
-        {"spmd_configure", configure, METH_VARARGS, NULL},
-        {"spmd_sharding", sharding, METH_VARARGS, NULL},
-        {"spmd_tiling", tiling, METH_VARARGS, NULL},
-        {"spmd_mark", mark, METH_VARARGS, NULL},
-        {"spmd_unmark", unmark, METH_O, NULL},
-        {"spmd_state", state, METH_O, NULL},
-        {"spmd_lend_shard", lend_shard, METH_VARARGS, NULL},
-        {"spmd_take_last_program", take_last_program, METH_NOARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef wk_py_spmd_functions[] = {
+    {"spmd_requested_devices", requested_devices, METH_NOARGS, NULL},
+    {"spmd_configure", configure, METH_VARARGS, NULL},
+    {"spmd_sharding", sharding, METH_VARARGS, NULL},
+    {"spmd_tiling", tiling, METH_VARARGS, NULL},
+    {"spmd_mark", mark, METH_VARARGS, NULL},
+    {"spmd_unmark", unmark, METH_O, NULL},
+    {"spmd_state", state, METH_O, NULL},
+    {"spmd_lend_shard", lend_shard, METH_VARARGS, NULL},
+    {"spmd_take_last_program", take_last_program, METH_NOARGS, NULL},
+    {0},
+};
