@@ -11,7 +11,8 @@ const char *const wk_precision_names[] = {"", "bf16", "int8", "int4"};
 const char *const wk_promise_names[] = {"", "unchanged", "frozen"};
 const char *const wk_combination_names[] = {"", "accumulate", "multiply", "maximum", "minimum"};
 
-void wk_print_map(wk_text *text, int rank, const wk_map *map) {
+/* As "@offset+[strides]". */
+static void print_map(wk_text *text, int rank, const wk_map *map) {
     wk_shape strides = {.rank = rank};
     for (int d = 0; d < rank; d++) strides.sizes[d] = map->strides[d];
     wk_text_add(text, " @");
@@ -38,7 +39,7 @@ static void print_attributes(wk_text *text, const wk_graph *graph, const wk_node
         op == WK_OP_scatter) {
         bool writes = op == WK_OP_update || op == WK_OP_scatter;
         wk_map map = wk_node_map(node);
-        wk_print_map(text, (writes ? &graph->nodes[node->operands[1]] : node)->shape.rank, &map);
+        print_map(text, (writes ? &graph->nodes[node->operands[1]] : node)->shape.rank, &map);
         if (op == WK_OP_scatter && node->attributes[0])
             wk_text_add(text, " %s", wk_combination_names[node->attributes[0]]);
     } else if (op == WK_OP_constant) {
@@ -94,7 +95,7 @@ void wk_print_graph(wk_text *text, const wk_graph *graph) {
         wk_text_add(text, "output %%%d", output->value);
         if (output->placement == WK_INTO_INPUT) wk_text_add(text, " into %%%d", graph->inputs[output->input]);
         if (output->placement == WK_GIVEN_LAYOUT)
-            wk_print_map(text, graph->nodes[output->value].shape.rank, &output->layout);
+            print_map(text, graph->nodes[output->value].shape.rank, &output->layout);
         wk_text_add(text, "\n");
     }
 }

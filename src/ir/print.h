@@ -13,8 +13,6 @@ extern const char *const wk_epilogue_names[4], *const wk_precision_names[WK_PREC
 void wk_print_graph(wk_text *text, const wk_graph *graph);
 /* One node, without the end of its line and the terms of its formula. */
 void wk_print_node(wk_text *text, const wk_graph *graph, wk_id id);
-/* A map as "@offset+[strides]". */
-void wk_print_map(wk_text *text, int rank, const wk_map *map);
 
 /* The node's op, with its epilogue. */
 void wk_print_op(wk_text *text, const wk_node *node);

@@ -50,7 +50,8 @@ typedef struct {
     int current; /* the subprogram that nodes join, or WK_NO_STEP */
 } scheduler;
 
-int64_t wk_block_count(const wk_graph *graph, wk_id exchange) {
+/* The elements of one of an exchange's blocks. */
+static int64_t block_count(const wk_graph *graph, wk_id exchange) {
     const wk_node *node = &graph->nodes[exchange];
     bool has_many = wk_receives_from_each(node->attributes[WK_EXCHANGE_KIND]);
     return has_many ? node->shape.sizes[1] : wk_shape_count(&node->shape);
@@ -115,7 +116,7 @@ static void look_at_operands(scheduler *self) {
 static int64_t exchange_bytes(const scheduler *self, wk_id id) {
     const wk_node *node = node_of(self, id);
     int64_t members = wk_grid_parts(self->grid, (unsigned)node->attributes[WK_EXCHANGE_AXES]);
-    return wk_block_count(self->graph, id) * wk_dtype_size(node->dtype) *
+    return block_count(self->graph, id) * wk_dtype_size(node->dtype) *
            (kind_of(self, id) == WK_all_reduce ? 1 : members);
 }
 
@@ -173,7 +174,7 @@ static bool join_bucket(scheduler *self, wk_id id) {
     wk_bucket *bucket = &self->table.buckets[number];
     filling *contents = &self->fillings[number];
     self->table.timings[id].offset = bucket->count;
-    bucket->count += wk_block_count(self->graph, id);
+    bucket->count += block_count(self->graph, id);
     bucket->exchange_count++;
     self->traits[id].next_in_bucket = contents->last;
     contents->last = id;

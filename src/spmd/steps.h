@@ -56,7 +56,4 @@ typedef enum {
 wk_timetable wk_order_steps(const wk_graph *graph, const wk_grid *grid, const wk_writing *writings,
                             wk_arena *arena);
 
-/* The elements of one of an exchange's blocks. */
-int64_t wk_block_count(const wk_graph *graph, wk_id exchange);
-
 #endif
