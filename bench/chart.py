@@ -7,8 +7,8 @@ from html import escape
 from bench.standings import Standing, means
 from bench.workloads import WORKLOADS
 
-COLOURS = {"default": "#8fb4d9", "frozen": "#1f5c99", "training": "#d9822b"}
-WIDTH, TOP, BAR, ROW = 860, 56, 11, 28
+COLOURS = {"default": "#8fb4d9", "frozen": "#1f5c99", "loaded": "#3d9970", "training": "#d9822b"}
+WIDTH, TOP, BAR, ROW = 860, 56, 11, 39
 EVEN, DOUBLING = 400, 190  # where a ratio of 1 lies, and how far on twice that
 TICKS = (0.75, 1, 1.25, 1.5, 2, 3, 4)
 
@@ -41,7 +41,7 @@ def as_svg(standings: Sequence[Standing]) -> str:
     height = TOP + ROW * len(names) + 12
     parts = [_box(0, 0, WIDTH, height, "white"), _text(12, 22, "Speed-up over the fastest peer", size=15)]
     for number, (mode, mean) in enumerate(means(standings).items()):
-        x = EVEN - 60 + 170 * number
+        x = EVEN - 160 + 155 * number
         parts += [_box(x, 12, BAR, BAR, COLOURS[mode]), _text(x + 16, 22, f"{mode}, mean {mean:.2f}×")]
     for tick in TICKS:
         parts.append(_box(_place(tick), TOP - 4, 1, height - TOP, "#444" if tick == 1 else "#ddd"))

@@ -1,4 +1,4 @@
-"""The peers that take a model out of PyTorch. Each exports it at its first call, which is when the compilers
+"""The runners that take a model out of PyTorch. Each exports it at its first call, which is when compilers
 trace theirs, into the folder for temporary files: that is kept between runs only where caches are warm."""
 
 import tempfile
@@ -27,19 +27,35 @@ def _file(model: nn.Module, inputs: tuple[Tensor, ...], suffix: str, export: Cal
     return path
 
 
-def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Call:
-    import onnxruntime
-
+def onnx_file(model: nn.Module, inputs: tuple[Tensor, ...]) -> Path:
     def export(path: Path) -> None:
         program = torch.onnx.export(model, inputs, verbose=False)
         assert program is not None
         program.save(path, external_data=False)
 
+    return _file(model, inputs, ".onnx", export)
+
+
+def wick_file(model: nn.Module, inputs: tuple[Tensor, ...]) -> Path:
+    import wick
+
+    return _file(model, inputs, ".wick", lambda path: wick.export(model, inputs, path))
+
+
+def wick_loaded(model: nn.Module, inputs: tuple[Tensor, ...]) -> Call:
+    import wick
+
+    loaded = wick.load(wick_file(model, inputs), threads=torch.get_num_threads())
+    return lambda *given: torch.from_numpy(loaded(*[x.numpy() for x in given]))
+
+
+def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Call:
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = torch.get_num_threads()
-    path = _file(model, inputs, ".onnx", export)
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(onnx_file(model, inputs), options, ["CPUExecutionProvider"])
     names = [argument.name for argument in session.get_inputs()]
     return lambda *given: torch.from_numpy(
         session.run(None, {name: x.numpy() for name, x in zip(names, given, strict=True)})[0]

@@ -36,6 +36,11 @@ class UNet(nn.Module):
         return scores
 
 
+def tiny_network() -> nn.Module:
+    blocks = [(nn.Linear(64, 64), nn.LayerNorm(64), nn.Tanh()) for _ in range(4)]
+    return nn.Sequential(*(layer for block in blocks for layer in block)).eval()
+
+
 def _perceptron(*widths: int) -> nn.Sequential:
     return nn.Sequential(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())))
 

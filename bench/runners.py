@@ -132,6 +132,7 @@ RUNNERS = {
     "lazy": Runner(lazy, ("torch._lazy.ts_backend",), TORCH_SETTINGS),
     "wick": Runner(wick_backend, BACKEND_MODULES, WICK_SETTINGS),
     "wick-frozen": Runner(partial(wick_backend, freeze=True), BACKEND_MODULES, WICK_SETTINGS),
+    "wick-loaded": Runner(partial(outside_pytorch, load=exported.wick_loaded), BACKEND_MODULES),
     "wick-fused-random": Runner(partial(wick_backend, fused_random=True), BACKEND_MODULES, OPTIMIZER_SETTING),
     "wick-device": Runner(wick_device, ("wick",)),
     "openvino-bf16": openvino("bf16", BF16_TOLERANCE),

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from bench.entry import Result
-from bench.targets import DEFAULT_PEERS, FROZEN_PEERS, Judge, Verdict
+from bench.targets import DEFAULT_PEERS, FROZEN_PEERS, LEAST_MEANS, LOADED_PEERS, Judge, Verdict
 from bench.workloads import WORKLOADS, Kind
 
 # Each mode's runner, and its peers.
 MODES = {
     "default": ("wick", DEFAULT_PEERS),
     "frozen": ("wick-frozen", FROZEN_PEERS),
+    "loaded": ("wick-loaded", LOADED_PEERS),
     "training": ("wick", DEFAULT_PEERS),
 }
 MEMORY_PEERS = {"wick": "inductor", "wick-frozen": "inductor-frozen", "wick-device": "inductor-frozen"}
-LEAST_MEAN = 1.25
 # How much faster than Wick's own float32 each of these is to be.
 LEAST_GAINS = {"wick-bf16": 1.6, "wick-int8": 2.5}
 
@@ -52,7 +52,7 @@ def verdicts(results: Sequence[Result]) -> Iterator[Verdict]:
     for mode, mean in means(found).items():
         own = [each for each in found if each.mode == mode]
         worst = min(own, key=lambda each: each.ratio)
-        overall.at_least(LEAST_MEAN, f"{mode}: geometric mean of {len(own)} speed-ups", mean)
+        overall.at_least(LEAST_MEANS[mode], f"{mode}: geometric mean of {len(own)} speed-ups", mean)
         overall.at_least(1, f"{mode}: the least, on {worst.workload}", worst.ratio)
     yield from overall.verdicts
     for judge in _judges(results):

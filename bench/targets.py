@@ -1,6 +1,6 @@
 """The project's performance targets, judged on a run's results."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bench.entry import Result
@@ -9,6 +9,9 @@ from bench.workloads import WORKLOADS, Kind
 
 DEFAULT_PEERS = ("eager", "inductor")
 FROZEN_PEERS = (*DEFAULT_PEERS, "inductor-frozen", "onnxruntime", "openvino", "llama.cpp")
+LOADED_PEERS = ("onnxruntime", "openvino")
+# In each mode, for the geometric mean of the speed-ups over each model's fastest peer.
+LEAST_MEANS = {"default": 1.25, "frozen": 1.25, "loaded": 1.35, "training": 1.25}
 MEMORY_MEASURES = {"process_peak": "process peak", "working_memory": "working memory"}
 
 
@@ -44,7 +47,7 @@ class Judge:
         named = [peer for peer in peers if peer in WORKLOADS[self.workload].runners]
         return (
             min(map(self.results.__getitem__, named), key=lambda result: result.median)
-            if self.ran(*named)
+            if named and self.ran(*named)
             else None
         )
 
@@ -108,6 +111,16 @@ def judge_cold_start(judge: Judge) -> None:
     if judge.ran("wick-device", "inductor"):
         ours, theirs = (judge.results[runner].first_call for runner in ("wick-device", "inductor"))
         judge.at_least(20, "wick-device: how much sooner its first result is than Inductor's", theirs / ours)
+
+
+def judge_saved_start(judge: Judge, ours: Mapping[str, float], theirs: Mapping[str, float]) -> None:
+    """The figures are those of bench/c/first_result.c, with Wick and with ONNX Runtime."""
+    if judge.workload in ("minilm-query", "minilm", "resnet18"):
+        judge.at_most(50, "wick-loaded: first result in C, ms", 1e3 * ours["seconds"])
+    sooner = theirs["seconds"] / ours["seconds"]
+    judge.at_least(3, "wick-loaded: how much sooner its first result is than ONNX Runtime's", sooner)
+    allowed = 1.1 * ours["weights"] + ours["arena"]
+    judge.at_most(1, "wick-loaded: peak over 1.1 × the weights + the arena", ours["peak"] / allowed)
 
 
 def judge_training(judge: Judge) -> None:

@@ -159,13 +159,14 @@ READERS = (
     "openvino",
     "wick",
     "wick-frozen",
+    "wick-loaded",
     "wick-device",
 )
 BF16_READERS = (*READERS, "openvino-bf16", "wick-bf16")
 TRAINERS = ("eager", "inductor", "wick", "wick-device")
 DECODERS = (
     *("eager", "inductor", "inductor-frozen", "llama.cpp", "wick", "wick-frozen", "wick-device"),
-    *("llama.cpp-int8", "wick-int8", "llama.cpp-int4", "wick-int4"),
+    *("wick-loaded", "llama.cpp-int8", "wick-int8", "llama.cpp-int4", "wick-int4"),
 )
 MULTIPLIERS = ("eager", "onnxruntime", "wick", "wick-frozen")
 DEVICES = ("eager", "lazy", "wick-device")
@@ -232,6 +233,14 @@ WORKLOADS = {
             Kind.RECURRENT,
             lambda: (models.Tagger().eval(), (torch.randint(models.Tagger.WORDS, (8, 32)),)),
             READERS,
+        ),
+        Workload(
+            "tiny",
+            "Four blocks of Linear(64), LayerNorm and Tanh, batch 1",
+            Kind.INFERENCE,
+            lambda: (models.tiny_network(), (torch.randn(1, 64),)),
+            ("onnxruntime", "openvino", "wick-loaded"),
+            note="The `calls` suite has it under `torch.compile`.",
         ),
         *(
             Workload(

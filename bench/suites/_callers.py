@@ -6,18 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
+from bench import models
 from bench.runners import RUNNERS, Variant
 from bench.workloads import WORKLOADS
 
 CALLS_A_SAMPLE = 200
 SAMPLES_A_TURN = 20
-
-
-def _small_network() -> nn.Module:
-    blocks = [(nn.Linear(64, 64), nn.LayerNorm(64), nn.Tanh()) for _ in range(4)]
-    return nn.Sequential(*(layer for block in blocks for layer in block)).eval()
 
 
 def _multiply_add(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
@@ -43,7 +38,7 @@ class Caller:
     def small_network(self, runner: str, variant: Variant) -> Any:
         engine = RUNNERS[runner].set_up(variant)
         self.no_grad = engine.no_grad
-        return self._prepare(engine.compile(_small_network()), torch.randn(1, 64))
+        return self._prepare(engine.compile(models.tiny_network()), torch.randn(1, 64))
 
     def few_tensors(self, part: str) -> Any:
         """A whole call through Wick, or just what Dynamo calls of it, or the same function in eager."""

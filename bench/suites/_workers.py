@@ -11,13 +11,14 @@ from bench.runners import Variant
 
 
 @contextmanager
-def worker(session: type, name: str, options: Options, variant: Variant | None = None) -> Iterator[Worker]:
-    """A process with cold caches, in which an instance of `session` answers. `name` is its log's."""
+def worker(
+    session: type, name: str, options: Options, variant: Variant | None = None, warm: bool = False
+) -> Iterator[Worker]:
+    """A process in which an instance of `session` answers. `name` is its log's."""
     log = options.directory / "logs" / name
     log.parent.mkdir(parents=True, exist_ok=True)
     answering = f"{session.__module__}:{session.__name__}"
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
-        closing(Worker(variant or {}, options.threads, Path(cache), log, answering, options.avx2)) as process,
-    ):
-        yield process
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cold:
+        cache = options.directory / "cache" if warm else Path(cold)
+        with closing(Worker(variant or {}, options.threads, cache, log, answering, options.avx2)) as process:
+            yield process

@@ -57,7 +57,9 @@ class Breakdown:
 
 def run(options: Options) -> Section:
     section, rows = Section("Where the time goes (`breakdown`)"), []
-    for name in (name for name, workload in WORKLOADS.items() if workload.is_model):
+    for name in (
+        name for name, workload in WORKLOADS.items() if workload.is_model and "wick" in workload.runners
+    ):
         try:
             with worker(Breakdown, f"breakdown_{name}", options) as process:
                 rows.append(process.ask("row", name))

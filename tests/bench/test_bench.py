@@ -12,6 +12,7 @@ from bench.entry import Options, Result
 from bench.machine import Limits, Machine
 from bench.measure import check, measure
 from bench.report import as_json, as_markdown
+from bench.suites import startup
 from bench.targets import verdicts
 from bench.workloads import WORKLOADS
 
@@ -57,6 +58,24 @@ def test_standings_take_each_modes_fastest_peer_and_need_them_all():
     assert standings.means(found) == pytest.approx({"default": 2, "frozen": 0.8})
     assert [v.met for v in standings.verdicts(results + others)][:4] == [True, True, False, False]
     assert "0.80 openvino" in "".join(ElementTree.fromstring(as_svg(found)).itertext())
+
+
+def test_loaded_models_race_the_runtimes_where_a_workload_has_them():
+    seconds = {"inductor-frozen": 1, "onnxruntime": 2.6, "openvino": 3, "wick-loaded": 2}
+    results = [timed(runner, time) for runner, time in seconds.items()]
+    results.append(replace(results[-1], workload="decode-gpt2"))
+    assert [(v.value, v.bound, v.met) for v in standings.verdicts(results)] == [
+        (pytest.approx(1.3), 1.35, False),
+        (1.3, 1, True),
+    ]
+
+
+@pytest.mark.slow
+def test_a_saved_models_start_is_measured_and_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(startup, "WORKLOADS", {"tiny": WORKLOADS["tiny"]})
+    section = startup.run(options(tmp_path))
+    assert section.failure == ""
+    assert [v.value > 0 for v in section.verdicts] == [True, True]
 
 
 @pytest.mark.parametrize("output", [[1.0, 2.01], [1.0, math.nan], [[1.0, 2.0]]])
