@@ -2,6 +2,7 @@
 
 import copy
 import json
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -86,11 +87,28 @@ class Function:
             is_valid = False
         if not is_valid:
             raise ValueError(f"wick: the file is invalid: the function {name!r} has a broken structure")
+        # Most calls pass one array for each input, by position, and need no walk through the trees.
+        first = [*self._arguments.values()][: len(leaves)]
+        self._flat_count = len(leaves) if first == [["array", index] for index in leaves] else -1
+        self._carriers = [_CARRIERS[port.dtype] for port in self.outputs]
+        self._gives_bfloat16 = any(port.dtype == "bfloat16" for port in self.outputs)
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs)
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        leaves = args if len(args) == self._flat_count and not kwargs else self._leaves(args, kwargs)
+        results = self.run(leaves)
+        for leaf in leaves:
+            torch = None if type(leaf) is np.ndarray else sys.modules.get("torch")
+            if torch and isinstance(leaf, torch.Tensor):
+                return self._build([*map(partial(_as_tensor, torch), results, self.outputs)])
+        return self._build([*map(_as_numpy, results, self.outputs)] if self._gives_bfloat16 else results)
+
+    def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         given = dict(zip(self._arguments, args, strict=False))
         if len(given) < len(args) or (
             kwargs and not (self._arguments.keys() - given.keys()).issuperset(kwargs)
@@ -105,10 +123,7 @@ class Function:
                 _flatten(tree, given[name], name, leaves)
             elif tree[0] != "constant":
                 raise TypeError(f"wick: {self.name}() needs the argument {name!r}")
-        results, torch = self.run(leaves), sys.modules.get("torch")
-        if torch and any(isinstance(leaf, torch.Tensor) for leaf in leaves):
-            return self._build([*map(partial(_as_tensor, torch), results, self.outputs)])
-        return self._build([*map(_as_numpy, results, self.outputs)])
+        return leaves
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """With one array for each of `inputs` and `outputs`, and no structure. Bfloat16 results come as
@@ -116,10 +131,7 @@ class Function:
         if len(inputs) != len(self.inputs):
             raise TypeError(f"wick: {self.name}() takes {len(self.inputs)} arrays, not {len(inputs)}")
         results = self._run([*map(_as_buffer, inputs, self.inputs)])
-        return [
-            np.ndarray(shape, _CARRIERS[port.dtype], memory)
-            for (shape, memory), port in zip(results, self.outputs, strict=True)
-        ]
+        return [*map(_as_array, results, self._carriers)]
 
 
 class Model:
@@ -134,10 +146,10 @@ class Model:
         self.functions = {each[0]: Function(self, number, *each) for number, each in enumerate(described)}
         if not self.functions:
             raise ValueError("wick: the file is invalid: it has no function")
-        self._first = next(iter(self.functions.values()))
+        self._call = next(iter(self.functions.values()))._call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._first(*args, **kwargs)
+        return self._call(args, kwargs)
 
     def __getattr__(self, name: str) -> Function:
         functions: dict[str, Function] = vars(self).get("functions", {})
@@ -219,6 +231,11 @@ def _as_buffer(value: Any, port: Port) -> Any:
     return np.require(value, carrier, ["C", "A"])
 
 
+def _as_array(result: tuple[Any, Any], carrier: Any) -> Any:
+    shape, memory = result
+    return np.ndarray(shape, carrier, memory)
+
+
 def _as_numpy(array: Any, port: Port) -> Any:
     if port.dtype != "bfloat16":
         return array
@@ -276,9 +293,7 @@ def _builder(tree: Tree, count: int) -> Callable[[list[Any]], Any]:
         return lambda _: content
     if kind in ("array", "number"):
         index = range(count).index(content)
-        return (
-            (lambda outputs: outputs[index]) if kind == "array" else (lambda outputs: outputs[index].item())
-        )
+        return operator.itemgetter(index) if kind == "array" else lambda outputs: outputs[index].item()
     keys, parts = [key for key, _ in content], [_builder(branch, count) for _, branch in content]
     if kind in ("dict", "record"):
         mapping = dict if kind == "dict" else Record

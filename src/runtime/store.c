@@ -168,13 +168,14 @@ wk_kept *wk_store_find_pack(const wk_derivation *value, const wk_argument *input
     int packs = 0;
     if (!key_of(value, inputs, &key)) return NULL;
     wk_os_lock(WK_LOCK_STORE);
-    wk_kept *kept = find(inputs[*value->inputs].handle, key, &packs);
+    wk_handle *weight = inputs[*value->inputs].handle;
+    wk_kept *kept = find(weight, key, &packs);
     if (!kept && packs < MOST_PACKS && (kept = new_value(value))) {
         kept->is_pack = true;
         add(kept, key, value, inputs, run);
     }
     bool is_usable = kept && kept->is_filled;
-    if (kept && !kept->data && (at_once || kept->run != run)) {
+    if (kept && !kept->data && ((at_once && !weight->mapped_bytes) || kept->run != run)) {
         kept->data = wk_pool_take(kept->bytes);
         is_usable = kept->data != NULL;
     }

@@ -62,7 +62,8 @@ void wk_store_release(wk_kept *const *kept, int count);
 
 /* A pack, which lasts as long as its weight's handle; NULL if this run is to do without. If it is not filled,
  * the caller must fill it and say so. Unless it is made `at_once`, that happens when a second run asks, so
- * that a weight which changes at every step costs no memory. */
+ * that a weight which changes at every step costs no memory. So it does for a mapped weight, whose first
+ * result would else wait for as many fresh pages. */
 wk_kept *wk_store_find_pack(const wk_derivation *value, const wk_argument *inputs, uint64_t run,
                             bool at_once);
 
