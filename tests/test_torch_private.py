@@ -539,3 +539,50 @@ def test_is_recording_derivatives_except_below_a_formula():
 
 def test_rank_in_reads_a_boxed_group():
     assert private.rank_in(torch.distributed.ProcessGroup(torch.distributed.HashStore(), 2, 3).boxed()) == 2
+
+
+def exported_slice():
+    class Slice(torch.nn.Module):
+        def forward(self, x, *, extra):
+            return {"part": (x[::2] if x.shape[0] % 3 else x) + extra[0]}
+
+    example = Slice(), (torch.ones(8),), {"extra": [torch.ones(())]}
+    shapes = {"x": {0: torch.export.Dim.DYNAMIC(max=50)}, "extra": [None]}
+    return torch.export.export(*example, dynamic_shapes=shapes), private.dimensions_of(*example, shapes)
+
+
+def test_an_exported_programs_arguments_and_results_are_described():
+    program, dimensions = exported_slice()
+    assert [[*each] if each else None for each in dimensions] == [[0], None]
+    (first, leaf), (second, listed) = private.arguments_of(program)
+    assert (first, second) == ("x", "extra")
+    assert private.branches_of(leaf) is None
+    assert private.branches_of(listed) == ("list", [(0, leaf)])
+    assert private.branches_of(program.call_spec.out_spec) == ("dict", [("part", leaf)])
+
+
+def test_an_exported_programs_guards_can_be_called():
+    guards = private.export_guards(exported_slice()[0], {})
+    assert any("x.shape[0] % 3" in text for text in guards)
+    passes = [all(check(torch.ones(size), None) for check in guards.values()) for size in (9, 10)]
+    assert passes == [False, True]
+
+
+def test_an_exported_programs_sizes_are_bounded_evaluated_and_spelled():
+    graph = exported_slice()[0].graph
+    half = graph.output_node().args[0][0].meta["val"].shape[0]
+    ((symbol, whole),) = private.free_symbols([half, 3]).items()
+    assert private.bounds_of(whole)[1] == 50
+    assert private.evaluated(half, {symbol: 13}) == 7
+    assert private.spelled(private.expression_of(2 * whole), {symbol: "rows"}) == "2*rows"
+    with private.fake_mode_of(graph):
+        assert private.is_fake(torch.empty(half))
+
+
+def test_composite_kernel_takes_an_op_apart_in_an_exported_program():
+    program, op = (
+        torch.export.export(torch.nn.Flatten(), (torch.ones(1, 2, 3),)),
+        torch.ops.aten.flatten.using_ints,
+    )
+    graph = program.run_decompositions({op: private.composite_kernel(op)}).graph
+    assert graph.output_node().args[0][0].target is torch.ops.aten.view.default

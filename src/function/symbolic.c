@@ -224,6 +224,8 @@ static bool run(machine *self, const wk_instruction *next, wk_number *result) {
     case WK_TAPE_random_count: result->integer = self->assembly->random_count; return true;
     case WK_TAPE_real: result->real = (double)a.integer; return true;
     case WK_TAPE_single: result->real = (float)a.real; return true;
+    case WK_TAPE_pow: return isfinite(result->real = pow(a.real, b.real));
+    case WK_TAPE_sqrt: return isfinite(result->real = sqrt(a.real));
     case WK_TAPE_floor:
         result->integer = fabs(a.real) < 0x1p63 ? (int64_t)floor(a.real) : 0;
         return fabs(a.real) < 0x1p63;

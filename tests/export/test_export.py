@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
@@ -205,6 +204,15 @@ def test_functions_share_weights_and_state(tmp_path):
     assert torch.equal(other.recall(x[4]), loaded.recall(x[4]))
 
 
+def test_state_that_shares_memory_with_another_tensor_is_refused(tmp_path):
+    whole = torch.zeros(4)
+    writer = Of(lambda self, x: self.part.add_(x).sum(), part=whole[:2])
+    reader = Of(lambda self, x: self.whole * x.sum(), whole=whole)
+    programs = [torch.export.export(model, (torch.ones(2),)) for model in (writer, reader)]
+    with pytest.raises(ValueError, match="'part', which shares memory"):
+        wick.export({"write": programs[0], "read": programs[1]}, tmp_path / "model.wick")
+
+
 def test_a_run_that_fails_late_leaves_the_state(tmp_path):
     def function(self, x):
         self.total.add_(x.sum())
@@ -234,9 +242,7 @@ def test_every_op_that_would_fall_back_is_listed_with_its_line(tmp_path):
 
 
 def test_an_op_that_needs_a_fixed_size_is_refused(tmp_path):
-    model = Of(
-        lambda _, x: F.adaptive_avg_pool2d(x, 3).erf() + torch.sinc(x).sum() + torch.eye(x.shape[-1]).sum()
-    )
+    model = Of(lambda _, x: x * (x.shape[-1] & 5))
     with pytest.raises(RuntimeError, match="only for fixed sizes"):
         saved(tmp_path, model, torch.randn(1, 2, 8, 10), dynamic_shapes=(({3: ANY},),))
 

@@ -31,13 +31,14 @@ _MEASURES: dict[Any, Callable[..., Any]] = {
 ON_SYMBOLS: dict[Any, Any] = {
     **{
         function: function
-        for function in (*filter(callable, vars(operator).values()), math.floor, math.ceil, math.trunc)
+        for function in (*filter(callable, vars(operator).values()), math.floor, math.ceil, math.trunc, round)
     },
     torch.sym_max: symbols.larger,
     torch.sym_min: symbols.smaller,
     torch.sym_float: symbols.real,
     torch.sym_int: math.trunc,
     torch.sym_sum: sum,
+    torch.sym_sqrt: symbols.root,
     **_MEASURES,
 }
 

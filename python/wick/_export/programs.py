@@ -2,7 +2,8 @@
 sizes in it, and with no op that only serves PyTorch."""
 
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -13,8 +14,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from wick import _ops
 from wick import _torch_private as private
-from wick._compile import builder, nodes, recurrent, resizing
+from wick._compile import builder, nodes, recurrent, resizing, writes
 from wick._export import signature
+from wick._ops import registry
+from wick._ops.rules.decomposed import DECOMPOSED
+from wick._ops.symbols import larger
 
 aten = torch.ops.aten
 
@@ -55,28 +59,79 @@ def trace(
     model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
     with torch.no_grad(), recurrent.kept_whole():
-        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        return _exported(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+
+
+def _exported(*arguments: Any, **options: Any) -> ExportedProgram:
+    try:
+        return torch.export.export(*arguments, **options)
+    except RuntimeError as error:
+        if not (found := re.match(r"Found <class '(.+?)'> in output", str(error))):
+            raise
+        raise TypeError(
+            f"wick: the model's result holds a {found[1]}, which no file can give. Return its tensors, or "
+            'leave it out: for a Transformers model, pass kwargs={"use_cache": False}'
+        ) from error
 
 
 def prepare(named: Mapping[str, ExportedProgram], dimensions: Sequence[Any]) -> list[Program]:
     """`dimensions` has each argument's part of `dynamic_shapes`, where that is known."""
-    # Wick's rules take their ops whole. The others become simpler ops, as far as PyTorch knows how.
-    table = {op: each for op, each in torch.export.default_decompositions().items() if not _ops.has_rule(op)}
-    parts = (part for program in named.values() for part in program.graph_module.modules())
-    ops = {node.target for part in parts if isinstance(part, GraphModule) for node in part.graph.nodes}
-    with resizing.kept_whole():
-        for op in ops:
-            if isinstance(op, private.OpOverload) and private.is_composite(op) and not _ops.has_rule(op):
-                table[op] = private.composite_kernel(op)
-    with torch.no_grad(), recurrent.kept_whole():
-        functional = {name: program.run_decompositions(dict(table)) for name, program in named.items()}
+    table = _decompositions(named.values())
+    functional = {name: _functional(program, table) for name, program in named.items()}
     written = {
         _identity(_tensor(named[name], spec.target))
         for name, program in functional.items()
         for spec in program.graph_signature.output_specs
         if spec.kind in _WRITES
     }
-    return [_prepare(name, named[name], functional[name], written, dimensions) for name in named]
+    prepared = [_prepare(name, named[name], functional[name], written, dimensions) for name in named]
+    _check_apart([each for program in prepared for node, each in program.stored.items() if node.users])
+    return prepared
+
+
+def _check_apart(stored: Sequence[Stored]) -> None:
+    """The file gives each tensor memory of its own, where a write to one would be lost on the other."""
+    distinct = [*{each.identity: each for each in stored}.values()]
+    tensors = tuple(each.tensor for each in distinct)
+    for state in distinct:
+        if state.is_state and writes.overlap(tensors, tuple(each is state for each in distinct)):
+            raise ValueError(
+                f"wick: the model writes to {state.name!r}, which shares memory with another tensor"
+            )
+
+
+def _decompositions(programs: Iterable[ExportedProgram]) -> dict[Any, Callable[..., Any]]:
+    """Wick's rules take their ops whole. The others become simpler ops, as far as PyTorch knows how."""
+    table = {op: each for op, each in torch.export.default_decompositions().items() if not _ops.has_rule(op)}
+    parts = (part for program in programs for part in program.graph_module.modules())
+    calls = [node for part in parts if isinstance(part, GraphModule) for node in part.graph.nodes]
+    with resizing.kept_whole():
+        for op in {node.target for node in calls}:
+            if isinstance(op, private.OpOverload) and private.is_composite(op) and not _ops.has_rule(op):
+                table[op] = private.composite_kernel(op)
+    # The rules that trace a decomposition need plain sizes, and PyTorch's tracer does not.
+    if not all(nodes.is_static(nodes.example(node)) for node in calls if nodes.is_tensor(node)):
+        prims = [getattr(torch.ops.prims, name).default for name in torch.ops.prims]
+        traced = [*map(registry.aten, DECOMPOSED.split()), *(op for op in prims if hasattr(op, "impl_aten"))]
+        table |= {
+            op: private.decomposition_of(op) for op in traced if op not in prims or not _ops.has_rule(op)
+        }
+    return table
+
+
+def _functional(program: ExportedProgram, table: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
+    """PyTorch refuses writes to any tensor of the model's but a buffer, so the others pass for buffers."""
+    constants = [
+        each for each in program.graph_signature.input_specs if each.kind == InputKind.CONSTANT_TENSOR
+    ]
+    try:
+        for spec in constants:
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+        with torch.no_grad():
+            return program.run_decompositions(dict(table))
+    finally:
+        for spec in constants:
+            spec.kind, spec.persistent = InputKind.CONSTANT_TENSOR, None
 
 
 def _tensor(program: ExportedProgram, target: Any) -> torch.Tensor:
@@ -107,7 +162,7 @@ def _prepare(
             given.append((node, spec.arg))
         elif spec.kind != InputKind.TOKEN:
             raise TypeError(f"wick: the model's input {spec.arg.name!r} is an object, which no file can hold")
-    results, writes = [], []
+    results, updates = [], []
     for value, spec in zip(graph.output_node().args[0], specs.output_specs, strict=True):
         if spec.kind == OutputKind.USER_INPUT_MUTATION:
             raise ValueError(
@@ -115,7 +170,7 @@ def _prepare(
                 "keep such state in a buffer, or return the new value"
             )
         if spec.kind in _WRITES:
-            writes.append((by_target[spec.target], value))
+            updates.append((by_target[spec.target], value))
         elif spec.kind == OutputKind.USER_OUTPUT:
             results.append(value)
 
@@ -128,7 +183,7 @@ def _prepare(
     with graph.inserting_before(graph.output_node()):
         outputs = [dense(_as_tensor(value)) for value in described.outputs]
         # Each new value is complete before any state changes.
-        for target, value in [(target, dense(value)) for target, value in writes]:
+        for target, value in [(target, dense(value)) for target, value in updates]:
             emit(graph, aten.copy_.default, (target, value), nodes.example(target))
     graph.output_node().args = (outputs,)
     return Program(name, program.graph_module, stored, described)
@@ -251,6 +306,8 @@ def _check_sizes(program: ExportedProgram, described: signature.Signature, given
     numbers = [node for node in described.inputs if not nodes.is_tensor(node)]
     for text, check in private.export_guards(program, _ON_SYMBOLS).items() if sizes or numbers else ():
         holds = partial(_passes, check, given, [*sizes, *numbers])
+        if text.endswith((" >= 2", " != 1")) and not numbers:
+            holds = partial(_passes_from_two, holds)
         _check(given[0].graph, holds, (*sizes.values(), *numbers), f"the sizes must satisfy {text}")
 
 
@@ -293,3 +350,8 @@ def _passes(check: Callable[..., Any], given: list[Node], places: list[Any], *nu
         return _Sized(tuple(values.get((node, axis), private.expression_of(size)) for axis, size in shape))
 
     return check(*map(stand_in, given))
+
+
+def _passes_from_two(holds: Callable[..., Any], *sizes: Any) -> Any:
+    """The trace takes each size to be 2 or more, and guards what follows from that if it cannot prove it."""
+    return holds(*sizes) or holds(*(larger(size, 2) for size in sizes))

@@ -185,8 +185,6 @@ def _apply(op: OpOverload, rule: Rule, arguments: Arguments, known: Any) -> Any:
 def _invoke(rule: Rule, arguments: Arguments, eager: Any) -> Any:
     code = rule.function.__code__
     wanted = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-    if "eager" in wanted:  # The rule may read sizes there, which are those of this call alone.
-        need(not any(map(has_symbols, leaves(list(arguments.values())))), "known sizes")
     context = {name: eager if name == "eager" else next(leaves(eager)).dtype for name in wanted}
     takes_all = code.co_flags & inspect.CO_VARARGS
     return rule.function(*list(arguments.values())[: None if takes_all else code.co_argcount], **context)

@@ -23,6 +23,7 @@ class Rule:
     It takes the first few of the schema's arguments, keyword-only ones included, by position and with
     defaults filled in: a `Value` for a tensor, a `Number` for a Scalar or float. It may also ask, by
     keyword-only parameters, for the first result's dtype as `result`, and for the probe's answer as `eager`.
+    The sizes in that hold for this call alone, so they may choose between forms, but not enter the graph.
     The rule of an in-place op returns the first argument's new value.
 
     PyTorch may pass a number for a tensor. The rule gets such a call only if it annotates that parameter as

@@ -137,6 +137,19 @@ def _pinning(function: Any) -> Any:
     return apply
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    if not (isinstance(base, Symbol | int | float) and isinstance(exponent, Symbol | int | float)):
+        return NotImplemented
+    value = hint(base) ** hint(exponent)
+    if isinstance(value, int) and 0 <= hint(exponent) < 64:
+        return math.prod([base] * pinned(exponent))
+    is_real = isinstance(value, float) and float in (type(hint(base)), type(hint(exponent)))
+    if not (is_real and math.isfinite(value) and is_symbolic([base, exponent])):
+        return pinned(base) ** pinned(exponent)
+    graph = (base if isinstance(base, Symbol) else exponent).graph
+    return graph.symbol(value, "pow", graph.register(real(base)), graph.register(real(exponent)))
+
+
 class Symbol:
     __slots__ = ("graph", "is_pinned", "register", "value")
 
@@ -153,13 +166,12 @@ class Symbol:
     __gt__, __ge__ = map(_reverse, (__lt__, __le__))
     __eq__ = _comparison("eq", operator.eq)
 
-    __pow__, __and__, __or__, __xor__, __lshift__, __rshift__, __divmod__ = map(
-        _pinning, (pow, operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift, divmod)
+    __and__, __or__, __xor__, __lshift__, __rshift__, __divmod__ = map(
+        _pinning, (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift, divmod)
     )
+    __pow__ = _power
     __rpow__, __rand__, __rlshift__, __rdivmod__ = map(_reverse, (__pow__, __and__, __lshift__, __divmod__))
-    __index__, __int__, __float__, __hash__, __round__, __str__ = map(
-        _pinning, (operator.index, int, float, hash, round, str)
-    )
+    __index__, __int__, __float__, __hash__, __str__ = map(_pinning, (operator.index, int, float, hash, str))
 
     def __format__(self, specification: str) -> str:
         return format(pinned(self), specification)
@@ -188,6 +200,12 @@ class Symbol:
 
     def __ceil__(self) -> Any:
         return -math.floor(-self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None or not (isinstance(self.value, float) and 0 <= self < 2.0**52):
+            return round(pinned(self), digits)
+        below = math.floor(self)
+        return below + (below % 2 if self - below == 0.5 else int(self - below > 0.5))
 
     def __trunc__(self) -> Any:
         return math.floor(self) if self >= 0 else math.ceil(self)
@@ -236,3 +254,11 @@ def real(number: Any, single: bool = False) -> Any:
     if not is_symbolic([number]):
         return value
     return number.graph.symbol(value, "single", number.register) if single else number
+
+
+def root(number: Any) -> Any:
+    """As `math.sqrt`."""
+    value = math.sqrt(hint(number))
+    if not (is_symbolic([number]) and math.isfinite(value)):
+        return math.sqrt(pinned(number))
+    return number.graph.symbol(value, "sqrt", real(number).register)

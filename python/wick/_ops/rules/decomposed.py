@@ -16,7 +16,7 @@ from wick._ops.registry import aten, lowers, parameters, rule_for
 from wick._ops.values import Number, Unsupported, Value, need
 from wick._torch_private import OpOverload, decomposition_of, intercepted, placeholder_tensor
 
-_DECOMPOSED = """
+DECOMPOSED = """
     _unsafe_masked_index _unsafe_masked_index_put_accumulate
     _chunk_cat _euclidean_dist addr affine_grid_generator block_diag channel_shuffle
     col2im diag_embed dist hardshrink heaviside im2col linalg_cross logaddexp2 logit logit_backward mvlgamma
@@ -84,5 +84,5 @@ def _register(name: str) -> None:
         return map_tree(trace.value_for, results)
 
 
-for _name in _DECOMPOSED.split():
+for _name in DECOMPOSED.split():
     _register(_name)

@@ -11,6 +11,7 @@ from wick._ops.registry import lowers
 from wick._ops.rules.products.matmul import matmul
 from wick._ops.rules.reducing.reductions import masked_softmax
 from wick._ops.rules.structural.movement import above_diagonal
+from wick._ops.symbols import root
 from wick._ops.values import Number, Value, constant, need, node
 
 # Where all scores exist at once, PyTorch's tiled kernel takes over beyond this many.
@@ -41,7 +42,7 @@ class _Attention:
 
     @property
     def scale(self) -> Number:
-        return self.given_scale or Number(1 / math.sqrt(self.query.shape[-1]))
+        return self.given_scale or Number(1 / root(self.query.shape[-1]))
 
     def _operands(self) -> list[Value]:
         ones = (1, 1, 1, 1)

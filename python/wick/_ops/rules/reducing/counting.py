@@ -1,16 +1,17 @@
 """Ops that count their way through a tensor: histograms, filling under a mask, lists of positions."""
 
 import math
+from typing import Any
 
 import torch
 
 from wick._ops import ir
-from wick._ops.lowered import TensorMeta
 from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
 from wick._ops.rules.reducing.scans import scan
 from wick._ops.rules.reducing.sorting import search
 from wick._ops.rules.structural.factories import evenly_spaced
+from wick._ops.symbols import larger, smaller
 from wick._ops.values import Number, Value, constant, need
 
 
@@ -65,12 +66,24 @@ def repeated_positions(repeats: Value, length: int | None) -> Value:
     return _run_numbers(ends, length).to(repeats.dtype)
 
 
+def _left_of_diagonal(rows: int, columns: int, offset: int) -> Any:
+    """How many elements have a column below their row plus `offset`."""
+
+    def triangle(side: int) -> Any:
+        return larger(side, 0) * (side - 1) // 2
+
+    last = rows + offset
+    return triangle(last) - triangle(offset) - triangle(last - columns) + triangle(offset - columns)
+
+
 def _triangle_indices(name: str, is_upper: bool) -> None:
     @lowers(name, probe=full_size)
-    def rule(rows: int, columns: int, offset: int, *, eager: TensorMeta) -> Value:
-        count, offset = eager.shape[1], min(max(offset, -rows), columns)
+    def rule(rows: int, columns: int, offset: int, *, result: torch.dtype) -> Value:
+        offset = smaller(larger(offset, -rows), columns)
+        below = _left_of_diagonal(rows, columns, offset if is_upper else offset + 1)
+        count = rows * columns - below if is_upper else below
         if count == 0:
-            return ir.zeros(eager.dtype, eager.shape)
+            return ir.zeros(result, (2, 0))
         edge = ir.clamp(ir.iota(rows) + (offset if is_upper else offset + 1), 0, columns)
         ends = _running_total(columns - edge if is_upper else edge)
         row = _run_numbers(ends, count)

@@ -22,7 +22,9 @@ def take_along(x: Value, dim: int, positions: Value) -> Value:
 def _ranked(op: str, x: Value, dim: int, *options: int, keepdim: bool = True) -> tuple[Value, Value]:
     dim = ir.axis(x, dim)
     lines = ir.at_least_1d(ir.distinct(x, [dim]))
-    positions = node(op, lines.widened(), attributes=(dim, *map(int, options)))
+    positions = node(
+        op, lines.widened(), attributes=(dim, *(int(x) if isinstance(x, bool) else x for x in options))
+    )
     shape = ir.replaced(x.shape, dim, positions.shape[dim])
     values, positions = ir.expand(take_along(lines, dim, positions), shape), ir.expand(positions, shape)
     if keepdim and x.rank:

@@ -16,7 +16,7 @@ from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
 from wick._ops.rules.reducing.sorting import take_along
 from wick._ops.rules.spatial import windows
-from wick._ops.symbols import smaller
+from wick._ops.symbols import is_symbolic, smaller
 from wick._ops.values import Shape, Value, constant, need, node, row_major
 
 
@@ -50,7 +50,8 @@ class Adaptive(NamedTuple):
 
     def taps(self) -> Value:
         start, end = self._bounds()
-        longest = (self.size + 2 * self.parts - math.gcd(self.size, self.parts) - 1) // self.parts
+        common = 1 if is_symbolic(self) else math.gcd(*self)  # With 1, a tap may be left over.
+        longest = (self.size + 2 * self.parts - common - 1) // self.parts
         positions = start + ir.iota(longest, 1)
         return ir.select(positions < end, positions, -1)
 
@@ -129,8 +130,8 @@ def _maxima(x: Value, axes: Axes) -> tuple[Value, Value]:
 def _put_in_planes(values: Value, index: Value, size: Sequence[int], accumulate: bool) -> Value:
     """Planes of zeros of that size, with the values at their flat positions."""
     planes, pixels = values.shape[: -len(size)], math.prod(size)
-    message = f"Found an invalid max index: {{}} (output volumes are of size {'x'.join(map(str, size))})"
-    index = ir.require(index, (index >= 0) & (index < pixels), RuntimeError, message)
+    message = "Found an invalid max index: {} (output volumes have {size} elements)"
+    index = ir.require(index, (index >= 0) & (index < pixels), RuntimeError, message, pixels)
     strides = (*row_major((*planes, pixels))[:-1], *[0] * len(size))
     return ir.scatter(ir.zeros(values.dtype, (*planes, *size)), values, index, strides, accumulate)
 

@@ -10,6 +10,7 @@ from wick._ops.lowered import TensorMeta
 from wick._ops.probes import miniature
 from wick._ops.registry import lowers
 from wick._ops.rules.reducing.sorting import search, take_along
+from wick._ops.symbols import hint
 from wick._ops.values import Value, constant, need, node
 
 _SUM, _MEAN, _MAX = range(3)
@@ -84,7 +85,7 @@ def embedding_bag(
     starts = ir.narrow(bounds, 0, 0, bags)
     owners = _owners(starts, count)
     if mode == _SUM:
-        sizes = ir.zeros(torch.int64, eager[2].shape)
+        sizes = ir.zeros(torch.int64, (bags if eager[2].shape[0] == hint(bags) else offsets.count,))
     elif padding < 0:
         ends = ir.select(ir.iota(bags) < bags - 1, ir.narrow(bounds, 0, 1, bags), count)
         sizes = ends - starts

@@ -155,7 +155,11 @@ def logspace(
     return ir.power(base.to(torch.float64), _from_both_ends(first, last, step, steps))
 
 
-@lowers("eye", "eye.m", probe=full_size)
-def eye(*, eager: TensorMeta) -> Value:
-    rows, columns = eager.shape
+@lowers("eye.m", probe=full_size)
+def eye(rows: int, columns: int) -> Value:
     return ir.iota(rows, 1).eq(ir.iota(columns))
+
+
+@lowers("eye", probe=full_size)
+def square_eye(size: int) -> Value:
+    return eye(size, size)

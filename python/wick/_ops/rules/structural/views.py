@@ -3,6 +3,7 @@
 The strides and offset of a view of a row-major tensor are the IR's.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,8 +100,9 @@ for _name in ("diagonal", "select.int", "slice.Tensor"):
 
 
 @lowers("_reshape_alias", "_reshape_copy", probe=unfilled)
-def reshape(x: Value, *, eager: Any) -> Value:
-    return ir.reshape(x, eager.shape)
+def reshape(x: Value, sizes: list[int]) -> Value:
+    given = math.prod(size for size in sizes if size != -1)
+    return ir.reshape(x, [x.count // given if size == -1 else size for size in sizes])
 
 
 @lowers("narrow_copy", probe=full_size)
