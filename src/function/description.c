@@ -56,12 +56,12 @@ static void read_parameter(reader *self, wk_parameter *parameter) {
     parameter->layout = read_list(self, 0, parameter->flags & WK_LISTS_AXES ? WK_MAX_RANK : INT64_MAX);
 }
 
-static void read_calls(reader *self, wk_segment *segment) {
+static void read_calls(reader *self, wk_segment *segment, int kind_count) {
     segment->call_count = read_count(self);
     segment->calls = WK_NEW(&self->function->arena, wk_segment_call, segment->call_count);
     segment->term_count = segment->parameter_count;
     for (wk_segment_call *call = segment->calls; call < segment->calls + segment->call_count; call++) {
-        call->kind = read_int(self, 0, segment->kind_count);
+        call->kind = read_int(self, 0, kind_count);
         call->source = read_int(self, 0, INT32_MAX);
         call->result_count = read_int(self, 0, WK_MAX_NODES - segment->term_count);
         call->operands = read_list(self, 0, segment->term_count);
@@ -85,11 +85,11 @@ static void read_segment(reader *self, wk_function_step *step) {
     segment->delegate = read_object(self, true);
     segment->precision = (wk_precision)read_int(self, 0, WK_PRECISION_COUNT);
     int kind_count = read_count(self);
-    segment->lowerings = WK_NEW(arena, wk_lowerings, kind_count);
-    segment->kind_count = kind_count;
     segment->parameters = WK_NEW(arena, wk_parameter, segment->parameter_count);
     for (int i = 0; i < segment->parameter_count; i++) read_parameter(self, &segment->parameters[i]);
-    read_calls(self, segment);
+    read_calls(self, segment, kind_count);
+    segment->lowerings = WK_NEW(arena, wk_lowerings, checked(self, kind_count, 0, segment->call_count + 1));
+    segment->kind_count = kind_count;
     segment->results = read_words(self, 2 * (size_t)segment->result_count);
     for (int i = 0; i < 2 * segment->result_count; i += 2)
         (void)checked(self, segment->results[i], 0, segment->term_count);
@@ -146,6 +146,7 @@ static void read_function(wk_arena *arena, void *context) {
     }
     function->outputs = read_reads(self);
     if (self->next != description->word_count) refuse(self);
+    if (description->slots_left && (*description->slots_left -= function->slot_count) < 0) refuse(self);
     find_last_steps(function);
 }
 

@@ -60,8 +60,7 @@ const wk_fault_text *wk_fault_text_of(int64_t tag) {
     return found ? &found->text : &unknown;
 }
 
-const char *wk_fault_describe(int64_t tag, int64_t word, wk_error *error) {
-    const wk_fault_text *text = wk_fault_text_of(tag);
+const char *wk_fault_describe(const wk_fault_text *text, int64_t tag, int64_t word, wk_error *error) {
     *error = (wk_error){.status = WK_BAD_VALUE};
     size_t length = 0;
     for (const char *next = text->message; *next && length + 1 < sizeof error->message;) {

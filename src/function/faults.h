@@ -1,5 +1,5 @@
-/* The texts of the errors that `require` nodes raise. They last as long as the process, so that equal graphs
- * have equal tags and share a program. */
+/* The texts of the errors that `require` nodes raise. Those of lowering last as long as the process, so that
+ * equal graphs have equal tags and share a program. A loaded model has its own, by its file's numbers. */
 #ifndef WK_FUNCTION_FAULTS_H
 #define WK_FUNCTION_FAULTS_H
 
@@ -21,6 +21,6 @@ int64_t wk_fault_number(const wk_fault_text *text);
 const wk_fault_text *wk_fault_text_of(int64_t tag);
 
 /* Writes the message for a check that failed on the element `word`, and gives its kind. */
-const char *wk_fault_describe(int64_t tag, int64_t word, wk_error *error);
+const char *wk_fault_describe(const wk_fault_text *text, int64_t tag, int64_t word, wk_error *error);
 
 #endif

@@ -81,6 +81,8 @@ typedef struct {
     size_t word_count;
     void *const *objects;
     int object_count;
+    /* NULL, or how many more slots may be made, which this counts down. One word can ask for millions. */
+    int64_t *slots_left;
 } wk_description;
 
 typedef struct wk_function wk_function;

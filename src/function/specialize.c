@@ -30,11 +30,11 @@ static wk_status graph_failed(const builder *self) {
 
 static void find_host_strides(const wk_parameter *parameter, const wk_shape *shape, int64_t *strides) {
     const wk_list *layout = &parameter->layout;
-    int64_t step = 1;
+    uint64_t step = 1; /* wraps if the list repeats an axis */
     for (int i = 0; i < layout->count && i < shape->rank; i++) {
         bool lists_axes = parameter->flags & WK_LISTS_AXES;
-        strides[lists_axes ? layout->items[i] : i] = lists_axes ? step : layout->items[i];
-        if (lists_axes) step *= wk_max(shape->sizes[layout->items[i]], 1);
+        strides[lists_axes ? layout->items[i] : i] = lists_axes ? (int64_t)step : layout->items[i];
+        if (lists_axes) step *= (uint64_t)wk_max(shape->sizes[layout->items[i]], 1);
     }
 }
 

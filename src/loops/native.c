@@ -24,7 +24,9 @@ static bool reaches(const wk_tiling *tiling, const wk_tile_node *node, bool by_r
     }
     int64_t stride = tiling->space->strides[node->step.access][0];
     if (wk_phase_is_scalar(node->phase)) return true;
-    return by_rows ? stride == 0 || stride == 1 : wk_space_is_dense(tiling->space, node->step.access, tile);
+    if (!by_rows) return wk_space_is_dense(tiling->space, node->step.access, tile);
+    /* A routine stores whole rows, even where a caller's layout gives their elements one place. */
+    return stride == 1 || (stride == 0 && node->step.kind == WK_STEP_LOAD);
 }
 
 /* The interpreter folds arrays that need no copy as fast, and keeps a column's totals in registers. */

@@ -8,7 +8,7 @@
 enum { GGUF_VERSION = 3, GGUF_RANK = 4, DEFAULT_ALIGNMENT = 32, LEAST_ALIGNMENT = 64 };
 enum { U8 = 0, U32 = 4, STRING = 8, ARRAY = 9, U64 = 10, VALUE_TYPES = 13 };
 /* Far beyond any model. They bound what a file can make the loader allocate. */
-enum { MOST_ITEMS = 1 << 22, MOST_CODE_BYTES = 1 << 28 };
+enum { MOST_ITEMS = 1 << 22, MOST_HEADER_BYTES = 1 << 26 };
 
 typedef struct {
     wk_bytes file;
@@ -31,7 +31,9 @@ static wk_bytes take(cursor *self, uint64_t count, size_t item_size) {
                        "the file is truncated or corrupted: its header goes on past its %zu bytes",
                        self->file.size);
     wk_bytes taken = {self->file.data + self->next, (size_t)count * item_size};
-    self->next += taken.size;
+    if ((self->next += taken.size) > MOST_HEADER_BYTES)
+        wk_refuse_file(self->arena, "the file's header is larger than the limit of %d MiB",
+                       MOST_HEADER_BYTES >> 20);
     return taken;
 }
 
@@ -70,11 +72,25 @@ static void skip_value(cursor *self, uint64_t type) {
     while (type == STRING && count-- > 0) (void)read_string(self);
 }
 
+/* As Unicode's table of well-formed sequences has it. */
+static bool is_utf8(wk_bytes text) {
+    for (const unsigned char *next = text.data, *end = next + text.size; next < end;) {
+        int first = *next++, more = (first >= 0xc2) + (first >= 0xe0) + (first >= 0xf0);
+        int low = first == 0xe0 ? 0xa0 : first == 0xf0 ? 0x90 : 0x80;
+        int high = first == 0xed ? 0x9f : first == 0xf4 ? 0x8f : 0xbf;
+        if ((first >= 0x80 && !more) || first > 0xf4 || more > end - next) return false;
+        for (; more > 0; more--, next++, low = 0x80, high = 0xbf)
+            if (*next < low || *next > high) return false;
+    }
+    return true;
+}
+
 static void read_strings(cursor *self, wk_container *container) {
     container->string_count = read_count(self, "strings");
     container->strings = WK_NEW(self->arena, const char *, container->string_count);
     for (int i = 0; i < container->string_count; i++) {
         wk_bytes text = read_string(self);
+        if (!is_utf8(text)) wk_refuse_file(self->arena, "the file is corrupted: string %d is not UTF-8", i);
         container->strings[i] = memcpy(WK_NEW(self->arena, char, text.size + 1), text.data, text.size);
     }
 }
@@ -108,9 +124,6 @@ static uint64_t read_metadata(cursor *self, int count, wk_container *container) 
     if (!container->checksum_place || !container->code.data || !container->strings ||
         alignment < LEAST_ALIGNMENT || alignment & (alignment - 1))
         wk_refuse_file(self->arena, "the file is corrupted: its metadata is incomplete");
-    if (container->code.size > MOST_CODE_BYTES)
-        wk_refuse_file(self->arena, "the file has %zu bytes of code, and the limit is %d",
-                       container->code.size, MOST_CODE_BYTES);
     return alignment;
 }
 
@@ -138,13 +151,24 @@ static uint64_t read_tensor_sizes(cursor *self, uint64_t alignment, wk_container
     return end;
 }
 
+static bool starts_with(wk_bytes file, const char *start) {
+    return file.size >= strlen(start) && memcmp(file.data, start, strlen(start)) == 0;
+}
+
+static const char *other_kind(wk_bytes file) {
+    if (starts_with(file, "version https://git-lfs"))
+        return "it is a Git LFS pointer; `git lfs pull` fetches the model";
+    if (starts_with(file, "PK\3\4"))
+        return "it is a zip archive, as PyTorch's .pt and .pt2 files are; `wick export` makes a model";
+    return "it does not start with GGUF; `wick export` makes a model";
+}
+
 void wk_read_container(wk_bytes file, wk_container *container, wk_arena *arena) {
     cursor self = {file, 0, arena};
     *container = (wk_container){0};
     if (file.size == 0) wk_refuse_file(arena, "the file is empty");
     if (memcmp(file.data, "GGUF", file.size < 4 ? file.size : 4) != 0)
-        wk_refuse_file(arena,
-                       "the file is no Wick model, as it does not start with GGUF; `wick export` makes one");
+        wk_refuse_file(arena, "the file is no Wick model: %s", other_kind(file));
     uint64_t version = read_number(&self, 8) >> 32;
     if (version != GGUF_VERSION)
         wk_refuse_file(arena,
@@ -155,6 +179,7 @@ void wk_read_container(wk_bytes file, wk_container *container, wk_arena *arena) 
     uint64_t alignment = read_metadata(&self, read_count(&self, "keys"), container);
     uint64_t size = read_tensor_sizes(&self, alignment, container),
              start = (self.next + alignment - 1) & -alignment;
+    container->header_bytes = self.next;
     if (start + size != file.size)
         wk_refuse_file(arena, "the file %s: it has %zu bytes, and its header says %" PRIu64,
                        start + size > file.size ? "is truncated" : "is too long", file.size, start + size);

@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct {
     int version;
-    size_t checksum_place;
+    size_t checksum_place, header_bytes;
     wk_bytes code;
     const char **strings;
     wk_bytes *tensors;

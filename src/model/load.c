@@ -4,24 +4,26 @@
 #include "base/numbers.h"
 #include "base/os.h"
 #include "base/team.h"
-#include "function/faults.h"
 #include "model/checksum.h"
 #include "model/model.h"
 #include <string.h>
 
 /* Of functions inside functions, each of which takes some of the stack. */
-enum { MOST_DEPTH = 16, MOST_FAULTS = 1 << 12 };
+enum { MOST_DEPTH = 16 };
+/* A byte of code can name a long string again, or many values. Real files use a small part of this. */
+enum { ALLOWANCE_PER_BYTE = 16 };
 
 typedef struct {
     wk_model *model;
     wk_arena *arena, scratch;
     wk_container container;
     size_t next;
-    /* What this process calls the file's ops, instructions and faults. */
-    int *ops, *instructions, *faults;
+    /* What this process calls the file's ops and instructions. */
+    int *ops, *instructions;
     wk_object *tensors, *functions;
     int *state_numbers; /* by tensor, or -1 */
-    int op_count, instruction_count, fault_count, function_count;
+    int op_count, instruction_count, function_count;
+    int64_t allowance; /* of slots, and of the bytes of names */
 } loader;
 
 static _Noreturn void refuse(const loader *self, const char *what) {
@@ -58,6 +60,13 @@ static const char *read_string(loader *self) {
     return self->container.strings[read_below(self, self->container.string_count)];
 }
 
+/* A string that callers get, and may well copy. */
+static const char *read_name(loader *self) {
+    const char *name = read_string(self);
+    if ((self->allowance -= (int64_t)strlen(name)) < 0) refuse(self, "its names repeat too often");
+    return name;
+}
+
 static wk_dtype read_dtype(loader *self) { return (wk_dtype)read_below(self, WK_DTYPE_COUNT); }
 
 static void read_tables(loader *self) {
@@ -78,17 +87,12 @@ static void read_tables(loader *self) {
             wk_refuse_file(self->arena,
                            "the file uses the instruction '%.40s', which this Wick lacks; upgrade it", name);
     }
-    self->faults = WK_NEW(&self->scratch, int, self->fault_count = read_below(self, MOST_FAULTS));
-    for (int i = 0; i < self->fault_count; i++) {
-        wk_fault_text text = {0};
-        text.kind = read_string(self);
-        text.message = read_string(self);
-        text.is_real = read_below(self, 2);
-        if (strlen(text.kind) + strlen(text.message) > 2 * sizeof(wk_error))
-            refuse(self, "an error's text is too long");
-        self->faults[i] = (int)wk_fault_number(&text);
-        if (self->faults[i] < 0)
-            wk_arena_escape(self->arena, &(wk_error){WK_NO_MEMORY, "out of memory while loading a model"});
+    wk_model *model = self->model;
+    model->faults = WK_NEW(self->arena, wk_fault_text, model->fault_count = read_count(self, 3));
+    for (wk_fault_text *text = model->faults; text < model->faults + model->fault_count; text++) {
+        text->kind = read_string(self);
+        text->message = read_string(self);
+        text->is_real = read_below(self, 2);
     }
 }
 
@@ -97,7 +101,7 @@ static void clear_handle(void *handle) { wk_handle_clear(handle); }
 static void read_tensor(loader *self, int index) {
     wk_model *model = self->model;
     const wk_bytes bytes = self->container.tensors[index];
-    const char *name = read_string(self);
+    const char *name = read_name(self);
     wk_dtype dtype = read_dtype(self);
     wk_shape shape = {.rank = read_below(self, WK_MAX_RANK + 1)};
     int64_t count = 1;
@@ -132,11 +136,6 @@ static void read_node(loader *self, wk_graph *graph) {
     for (int i = 0; i < operand_count; i++) operands[i] = read_below(self, graph->node_count);
     int attribute_count = read_below(self, WK_MAX_ATTRIBUTES + 1);
     for (int i = 0; i < attribute_count; i++) attributes[i] = read_word(self);
-    if (op == WK_OP_require && attribute_count == 1) {
-        int64_t number = attributes[0] % WK_FAULT_TEXTS;
-        if (attributes[0] < 0 || number >= self->fault_count) refuse(self, "a check has no text");
-        attributes[0] = attributes[0] - number + self->faults[number];
-    }
     if (wk_graph_add(graph, op, operand_count, operands, attribute_count, attributes) == WK_NO_VALUE)
         check(self, graph->error.status, &graph->error);
 }
@@ -159,6 +158,10 @@ static wk_symbolic_graph *read_symbolic(loader *self) {
         next->c = read_word(self);
     }
     for (int count = read_count(self, 3); count > 0; count--) read_node(self, graph);
+    for (const wk_instruction *next = tape; next < tape + length; next++)
+        if (next->op == WK_TAPE_extra && (uint64_t)next->a < (uint64_t)graph->node_count &&
+            graph->nodes[next->a].shape.rank)
+            refuse(self, "a seed is more than one number");
     const wk_extras seed = {{&wk_builtins[WK_SEED]}, 1, wk_model_host.retain, wk_model_host.release};
     wk_error error;
     check(self, wk_symbolic_new(graph, tape, length, &seed, (wk_symbolic_graph **)owned, &error), &error);
@@ -215,10 +218,12 @@ static void read_function(loader *self) {
     for (int i = 0; i < word_count; i++) words[i] = read_word(self);
     void **owned = wk_arena_own(self->arena, free_function);
     wk_error error;
-    check(self,
-          wk_function_new(&wk_model_host, &(wk_description){words, (size_t)word_count, objects, object_count},
-                          &result->function, &error),
-          &error);
+    check(
+        self,
+        wk_function_new(&wk_model_host,
+                        &(wk_description){words, (size_t)word_count, objects, object_count, &self->allowance},
+                        &result->function, &error),
+        &error);
     *owned = result->function;
     self->function_count++;
 }
@@ -226,11 +231,11 @@ static void read_function(loader *self) {
 static const wk_array_info *read_ports(loader *self, int *count) {
     wk_array_info *ports = WK_NEW(self->arena, wk_array_info, *count = read_count(self, 3));
     for (wk_array_info *port = ports; port < ports + *count; port++) {
-        port->name = read_string(self);
+        port->name = read_name(self);
         port->dtype = read_dtype(self);
         port->rank = read_below(self, WK_MAX_RANK + 1);
         for (wk_size_info *size = port->sizes; size < port->sizes + port->rank; size++) {
-            size->name = read_string(self);
+            size->name = read_name(self);
             size->least = read_word(self);
             size->most = read_word(self);
             if (size->least < 0 || size->most < size->least) refuse(self, "a size's range is empty");
@@ -240,8 +245,8 @@ static const wk_array_info *read_ports(loader *self, int *count) {
 }
 
 static void read_entry(loader *self, wk_entry *entry) {
-    entry->info.name = read_string(self);
-    entry->structure = read_string(self);
+    entry->info.name = read_name(self);
+    entry->structure = read_name(self);
     entry->function = self->functions[read_below(self, self->function_count)].function;
     int *states = WK_NEW(self->arena, int, entry->state_count = read_count(self, 1));
     for (int i = 0; i < entry->state_count; i++)
@@ -267,6 +272,7 @@ static void load(wk_arena *arena, void *context) {
         wk_checksum(model->file.data, model->file.size, self->container.checksum_place, model->threads))
         wk_refuse_file(arena, "the file is corrupted: its checksum does not match its contents");
     model->version = self->container.version;
+    self->allowance = ALLOWANCE_PER_BYTE * (int64_t)self->container.header_bytes;
     read_tables(self);
 
     int tensor_count = self->container.tensor_count;

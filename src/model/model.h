@@ -2,6 +2,7 @@
 #ifndef WK_MODEL_MODEL_H
 #define WK_MODEL_MODEL_H
 
+#include "function/faults.h"
 #include "function/function.h"
 #include "model/container.h"
 
@@ -65,24 +66,27 @@ struct wk_model {
     wk_entry *entries;
     wk_object *initial_states;
     const char **state_names;
-    int entry_count, state_count;
+    wk_fault_text *faults; /* by the numbers in its checks' tags */
+    int entry_count, state_count, fault_count;
 };
 
 /* load.c: for bytes that are aligned to 64, and outlast the model. */
 wk_status wk_model_from_bytes(wk_bytes file, bool is_mapped, int threads, wk_model **model, wk_error *error);
 
+/* builtins.c */
+extern wk_object wk_builtins[WK_BUILTIN_COUNT];
+
 /* host.c */
 
 extern const wk_function_host wk_model_host;
-extern wk_object wk_builtins[WK_BUILTIN_COUNT];
 
 wk_object wk_dense_array(wk_dtype dtype, const wk_shape *shape, void *data);
 size_t wk_array_bytes(const wk_object *array);
 bool wk_is_dense_array(const wk_object *object);
 
 /* wk_function_call. After a check has failed, `kind` names the exception that Python would raise. */
-wk_status wk_call_stored(wk_function *function, wk_object *const *inputs, wk_object **outputs, int threads,
-                         const char **kind, wk_error *error);
+wk_status wk_call_stored(const wk_model *model, wk_function *function, wk_object *const *inputs,
+                         wk_object **outputs, const char **kind, wk_error *error);
 
 /* run.c: wk_model_run, which also gives that kind. */
 wk_status wk_model_call(const wk_model *model, wk_state *state, int function, const wk_array *inputs,

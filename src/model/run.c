@@ -18,7 +18,7 @@ wk_status wk_model_open(const char *path, int threads, wk_model **model, wk_erro
     int code = wk_os_map_file(path, (const void **)&file.data, &file.size);
     if (code)
         return wk_fail(error, code == ENOMEM ? WK_NO_MEMORY : WK_BAD_FILE, "the file cannot be opened: %s",
-                       strerror(code));
+                       code == ENODEV ? "it is a pipe or a device, which cannot be mapped" : strerror(code));
     wk_status status = wk_model_from_bytes(file, true, threads, model, error);
     if (status != WK_OK) wk_os_unmap((void *)file.data, file.size);
     return status;
@@ -54,6 +54,7 @@ struct wk_state {
 };
 
 wk_status wk_state_new(const wk_model *model, wk_state **state, wk_error *error) {
+    if (state) *state = NULL;
     if (!model || !state) return wk_fail(error, WK_BAD_ARGUMENT, "wk_state_new: an argument is NULL");
     wk_state *self = *state = wk_alloc(sizeof *self + sizeof(wk_object) * (size_t)model->state_count);
     for (; self && self->count < model->state_count; self->count++) {
@@ -142,7 +143,8 @@ static wk_status hand_over(const wk_function_info *info, wk_object *const *resul
     for (int i = 0; i < info->output_count; i++) {
         wk_object *result = results[i];
         if (!wk_is_dense_array(result) || !result->is_counted || !result->data ||
-            result->pool_bytes != wk_array_bytes(result) || result->dtype != info->outputs[i].dtype) {
+            result->pool_bytes != wk_array_bytes(result) || result->dtype != info->outputs[i].dtype ||
+            result->shape.rank != info->outputs[i].rank) {
             while (i > 0) wk_array_free(&outputs[--i]);
             return wk_fail(error, WK_BAD_FILE,
                            "the model is invalid: a result is not the new array that it declares");
@@ -154,14 +156,15 @@ static wk_status hand_over(const wk_function_info *info, wk_object *const *resul
 }
 
 /* `objects` has room for each input, and `pointers` for the states, the inputs and the results. */
-static wk_status run_entry(const wk_entry *entry, int threads, wk_state *state, const wk_array *inputs,
-                           wk_array *outputs, wk_object *objects, const char **kind, wk_error *error) {
+static wk_status run_entry(const wk_model *model, const wk_entry *entry, wk_state *state,
+                           const wk_array *inputs, wk_array *outputs, wk_object *objects, const char **kind,
+                           wk_error *error) {
     const wk_function_info *info = &entry->info;
     wk_object **arguments = (wk_object **)(objects + info->input_count), **next = arguments;
     for (int i = 0; i < entry->state_count; i++) *next++ = &state->arrays[entry->states[i]];
     for (int i = 0; i < info->input_count; i++)
         WK_TRY(read_input(&info->inputs[i], &inputs[i], *next++ = &objects[i], error));
-    WK_TRY(wk_call_stored(entry->function, arguments, next, threads, kind, error));
+    WK_TRY(wk_call_stored(model, entry->function, arguments, next, kind, error));
     wk_status status = hand_over(info, next, outputs, error);
     for (int i = 0; i < info->output_count; i++) wk_model_host.release(next[i]);
     return status;
@@ -184,9 +187,8 @@ wk_status wk_model_call(const wk_model *model, wk_state *state, int function, co
     size_t pointers = (size_t)entry->state_count + (size_t)info->input_count + (size_t)info->output_count;
     wk_object *objects =
         wk_alloc(sizeof *objects * (size_t)info->input_count + sizeof(wk_object *) * pointers);
-    wk_status status = objects
-                           ? run_entry(entry, model->threads, state, inputs, outputs, objects, kind, error)
-                           : wk_fail(error, WK_NO_MEMORY, "out of memory while running a model");
+    wk_status status = objects ? run_entry(model, entry, state, inputs, outputs, objects, kind, error)
+                               : wk_fail(error, WK_NO_MEMORY, "out of memory while running a model");
     wk_free(objects);
     if (entry->state_count) state->is_busy = false;
     return status;

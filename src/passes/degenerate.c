@@ -21,6 +21,19 @@ static wk_id rewrite_reduction(wk_rewrite *rewrite, wk_id id) {
     return wk_graph_add(rewrite->to, WK_OP_add, 2, operands, 0, NULL);
 }
 
+/* No loop can make an empty table, so the gather reads far outside one of a single element. */
+static wk_id gather_nothing(wk_rewrite *rewrite, const wk_node *node) {
+    int64_t attributes[WK_MAX_ATTRIBUTES] = {-((int64_t)1 << 48)};
+    for (int d = 0; d < node->shape.rank; d++) attributes[1 + d] = node->shape.sizes[d];
+    wk_id operands[] = {wk_graph_add_constant(rewrite->to, node->dtype, &(wk_shape){0}, 0),
+                        rewrite->renamed[node->operands[1]]};
+    wk_node gather = *node;
+    gather.attributes = attributes;
+    gather.operands[0] = 0;
+    gather.operands[1] = 1;
+    return wk_graph_import(rewrite->to, &gather, operands);
+}
+
 static wk_id rewrite_node(wk_rewrite *rewrite, wk_id id) {
     const wk_graph *graph = rewrite->from;
     const wk_node *node = &graph->nodes[id];
@@ -31,6 +44,7 @@ static wk_id rewrite_node(wk_rewrite *rewrite, wk_id id) {
         (is_empty(graph, node->operands[0]) || is_empty(graph, node->operands[node->operand_count - 1]));
     if (is_empty(graph, id) || sums_nothing)
         return wk_graph_add_constant(rewrite->to, node->dtype, &node->shape, 0);
+    if (node->op == WK_OP_gather && is_empty(graph, node->operands[0])) return gather_nothing(rewrite, node);
     return wk_node_class(node) == WK_REDUCTION ? rewrite_reduction(rewrite, id)
                                                : wk_rewrite_keep(rewrite, id);
 }

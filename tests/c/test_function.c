@@ -118,7 +118,7 @@ static wk_status make(const int64_t *description, size_t count, wk_function **fu
     void *objects[] = {new_object(true, 0)};
     wk_error error;
     wk_status status =
-        wk_function_new(&host, &(wk_description){description, count, objects, 1}, function, &error);
+        wk_function_new(&host, &(wk_description){description, count, objects, 1, NULL}, function, &error);
     release(objects[0]);
     return status;
 }
@@ -196,7 +196,7 @@ static void test_a_fault_has_its_text_element_and_size(void) {
     CHECK(number == wk_fault_number(&(wk_fault_text){"IndexError", "{} of {size} %s {", false}),
           "two numbers");
     wk_error error;
-    const char *kind = wk_fault_describe(number + 7 * WK_FAULT_TEXTS, -3, &error);
+    const char *kind = wk_fault_describe(wk_fault_text_of(number), number + 7 * WK_FAULT_TEXTS, -3, &error);
     CHECK(!strcmp(kind, "IndexError") && !strcmp(error.message, "-3 of 7 %s {"), "%s", error.message);
     number = wk_fault_number(&(wk_fault_text){"ValueError", "{}", true});
     const struct {
@@ -204,7 +204,8 @@ static void test_a_fault_has_its_text_element_and_size(void) {
         const char *text;
     } reals[] = {{0.1, "0.1"}, {-2, "-2.0"}, {1e300, "1e+300"}, {0.1f, "0.10000000149011612"}};
     for (int i = 0; i < WK_COUNT_OF(reals); i++) {
-        wk_fault_describe(number, (wk_number){.real = reals[i].number}.integer, &error);
+        wk_fault_describe(wk_fault_text_of(number), number, (wk_number){.real = reals[i].number}.integer,
+                          &error);
         CHECK(!strcmp(error.message, reals[i].text), "%s", error.message);
     }
 }

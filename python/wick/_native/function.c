@@ -12,7 +12,8 @@ typedef struct {
 static PyObject *raise_failure(wk_status status, const wk_fault *fault, wk_error *error) {
     if (status == WK_HOST_FAILED) return NULL;
     if (status != WK_BAD_VALUE || fault->tag < 0) return wk_py_raise(error);
-    return wk_py_raise_fault(wk_fault_describe(fault->tag, fault->value, error), error);
+    return wk_py_raise_fault(wk_fault_describe(wk_fault_text_of(fault->tag), fault->tag, fault->value, error),
+                             error);
 }
 
 /* `inputs` is a tuple; or a list, which this empties so that each input can die after its last use. */
@@ -61,7 +62,7 @@ static PyObject *function_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     void **objects = (void **)wk_alloc_array((size_t)count, sizeof *objects);
     for (int i = 0; objects && i < count; i++) objects[i] = PyList_GetItem(given, i);
     function_object *self = (function_object *)(objects ? PyType_GenericAlloc(type, 0) : PyErr_NoMemory());
-    wk_description description = {words, (size_t)bytes / sizeof *words, objects, count};
+    wk_description description = {words, (size_t)bytes / sizeof *words, objects, count, NULL};
     wk_error error;
     if (self && wk_function_new(wk_py_host(), &description, &self->function, &error) != WK_OK) {
         Py_CLEAR(self);
@@ -91,7 +92,7 @@ static PyObject *describe_fault(PyObject *Py_UNUSED(module), PyObject *args) {
     long long tag, word;
     wk_error error;
     if (!PyArg_ParseTuple(args, "LL", &tag, &word)) return NULL;
-    const char *kind = wk_fault_describe(tag, word, &error);
+    const char *kind = wk_fault_describe(wk_fault_text_of(tag), tag, word, &error);
     return Py_BuildValue("ss", kind, error.message);
 }
 

@@ -1,0 +1,163 @@
+/* What a loaded model's functions call between their programs. Each function here leaves the results that it
+ * has made, also on failure, in places that were NULL. */
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "base/os.h"
+#include "model/host.h"
+#include <string.h>
+
+wk_object wk_builtins[WK_BUILTIN_COUNT] = {
+    {WK_A_BUILTIN, .builtin = WK_NOTHING},    {WK_A_BUILTIN, .builtin = WK_ITEM},
+    {WK_A_BUILTIN, .builtin = WK_SEED},       {WK_A_BUILTIN, .builtin = WK_COND},
+    {WK_A_BUILTIN, .builtin = WK_WHILE_LOOP}, {WK_A_BUILTIN, .builtin = WK_SCAN},
+};
+
+static bool call_body(const wk_object *body, wk_object *const *inputs, int count, wk_object **outputs,
+                      int output_count) {
+    if (body->kind != WK_A_FUNCTION || wk_function_input_count(body->function) != count ||
+        wk_function_output_count(body->function) != output_count)
+        return wk_host_refuse("control flow has a body that does not fit");
+    /* A body is no argument, so calls nest no deeper than the file's functions do. */
+    for (int i = 0; i < count; i++)
+        if (inputs[i]->kind > WK_A_NUMBER) return wk_host_refuse("a body's input is no array or number");
+    if (!wk_host_call_function(body->function, inputs, outputs)) return false;
+    for (int i = 0; i < output_count; i++)
+        if (outputs[i]->kind > WK_A_NUMBER) return wk_host_refuse("a body's result is no array or number");
+    return true;
+}
+
+/* Of a number, or of an array of one bool, i64 or f64. */
+static bool read_scalar(const wk_object *object, wk_number *number) {
+    if (object->kind == WK_A_NUMBER) return *number = object->number, true;
+    if (object->kind != WK_AN_ARRAY || wk_shape_count(&object->shape) != 1)
+        return wk_host_refuse("an array is no scalar");
+    number->integer = 0;
+    memcpy(number, object->data, (size_t)wk_dtype_size(object->dtype));
+    return true;
+}
+
+static void replace(wk_object **old, wk_object **replacements, int count) {
+    for (int i = 0; i < count; i++) {
+        wk_object_release(old[i]);
+        old[i] = replacements[i];
+        replacements[i] = NULL;
+    }
+}
+
+/* `inputs` start with the carried values, and `spare` has room for as many as the body gives. */
+typedef struct {
+    wk_object **inputs, **spare, **results;
+    int input_count, result_count;
+} loop;
+
+static bool repeat(const wk_object *condition, const wk_object *body, const loop *self) {
+    if (self->result_count > self->input_count) return wk_host_refuse("a loop carries more than it takes");
+    while (true) {
+        wk_number goes_on;
+        if (!call_body(condition, self->inputs, self->input_count, self->spare, 1) ||
+            !read_scalar(*self->spare, &goes_on))
+            return false;
+        replace(self->spare, &(wk_object *){NULL}, 1);
+        if (!goes_on.integer) return replace(self->results, self->inputs, self->result_count), true;
+        if (!call_body(body, self->inputs, self->input_count, self->spare, self->result_count)) return false;
+        replace(self->inputs, self->spare, self->result_count);
+    }
+}
+
+static wk_object *copy_of_row(const wk_object *array, int64_t row) {
+    wk_shape shape = {.rank = array->shape.rank - 1};
+    memcpy(shape.sizes, array->shape.sizes + 1, sizeof *shape.sizes * (size_t)shape.rank);
+    wk_object form = wk_dense_array(array->dtype, &shape, NULL),
+              *copy = wk_new_array(form, wk_array_bytes(&form));
+    if (copy && copy->pool_bytes)
+        memcpy(copy->data, (char *)array->data + (size_t)row * copy->pool_bytes, copy->pool_bytes);
+    return copy;
+}
+
+static bool stack(wk_object **whole, int64_t rows, int64_t row, const wk_object *part) {
+    if (!wk_is_dense_array(part) || part->shape.rank == WK_MAX_RANK)
+        return wk_host_refuse("a scan's result cannot be stacked");
+    wk_shape shape = {part->shape.rank + 1, {rows}};
+    memcpy(shape.sizes + 1, part->shape.sizes, sizeof *shape.sizes * (size_t)part->shape.rank);
+    int64_t count = rows;
+    for (int axis = 1; axis < shape.rank; axis++)
+        if (__builtin_mul_overflow(count, wk_max(shape.sizes[axis], 1), &count) || count >> 48)
+            return wk_host_no_memory();
+    size_t bytes = wk_array_bytes(part);
+    if (!*whole && !(*whole = wk_new_array(wk_dense_array(part->dtype, &shape, NULL), bytes * (size_t)rows)))
+        return false;
+    if ((*whole)->dtype != part->dtype || !wk_shape_equal(&(*whole)->shape, &shape))
+        return wk_host_refuse("a scan's results differ in shape");
+    if (bytes) memcpy((char *)(*whole)->data + (size_t)row * bytes, part->data, bytes);
+    return true;
+}
+
+/* The arrays to scan follow the carried values, in `given` as among the loop's inputs. */
+static bool scan(const wk_object *body, int64_t carried, int64_t scanned, wk_object *const *given,
+                 const loop *self) {
+    if (carried < 0 || carried > self->result_count || scanned < 1 || scanned > self->input_count - carried)
+        return wk_host_refuse("a scan's counts do not fit");
+    for (int64_t i = carried; i < carried + scanned; i++)
+        if (!wk_is_dense_array(given[i]) || given[i]->shape.rank == 0 ||
+            given[i]->shape.sizes[0] != given[carried]->shape.sizes[0])
+            return wk_host_refuse("a scan's arrays do not fit");
+    int64_t rows = given[carried]->shape.sizes[0];
+    if (rows == 0) return wk_host_fail(WK_BAD_SHAPE, "a scan or a map has no rows");
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t i = carried; i < carried + scanned; i++) {
+            replace(&self->inputs[i], &(wk_object *){copy_of_row(given[i], row)}, 1);
+            if (!self->inputs[i]) return false;
+        }
+        if (!call_body(body, self->inputs, self->input_count, self->spare, self->result_count)) return false;
+        replace(self->inputs, self->spare, (int)carried);
+        for (int64_t i = carried; i < self->result_count; i++) {
+            if (!stack(&self->results[i], rows, row, self->spare[i])) return false;
+            replace(&self->spare[i], &(wk_object *){NULL}, 1);
+        }
+    }
+    replace(self->results, self->inputs, (int)carried);
+    return true;
+}
+
+/* while_loop(condition, body, inputs...) or scan(body, carried count, scanned count, inputs...) */
+static bool run_loop(wk_builtin builtin, wk_object *const *arguments, int count, wk_object **results,
+                     int result_count) {
+    int first = builtin == WK_SCAN ? 3 : 2, total = count - first + result_count + 1;
+    wk_object **room = (wk_object **)wk_alloc_array((size_t)total, sizeof *room);
+    if (!room) return wk_host_no_memory();
+    const loop self = {room, room + count - first, results, count - first, result_count};
+    for (int i = first; i < count; i++) wk_object_retain(room[i - first] = arguments[i]);
+    wk_number carried, scanned;
+    bool has_run = builtin == WK_WHILE_LOOP
+                       ? repeat(arguments[0], arguments[1], &self)
+                       : read_scalar(arguments[1], &carried) && read_scalar(arguments[2], &scanned) &&
+                             scan(arguments[0], carried.integer, scanned.integer, arguments + first, &self);
+    for (int i = 0; i < total; i++) wk_object_release(room[i]);
+    wk_free((void *)room);
+    return has_run;
+}
+
+bool wk_call_builtin(void *pointer, void *const *given, int count, void **results, int result_count) {
+    static _Atomic uint64_t seeds;
+    const wk_object *callee = pointer;
+    wk_object *const *arguments = (wk_object *const *)given;
+    wk_builtin builtin = callee->kind == WK_A_BUILTIN ? callee->builtin : WK_NOTHING;
+    wk_number number;
+    if (builtin == WK_SEED && result_count == -1) {
+        number.integer = (int64_t)wk_hash((uint64_t)wk_os_nanoseconds(), ++seeds);
+        wk_object *seed = *results =
+            wk_new_array(wk_dense_array(WK_I64, &(wk_shape){0}, NULL), sizeof number);
+        return seed && memcpy(seed->data, &number, sizeof number);
+    }
+    if (builtin == WK_ITEM && count == 1 && result_count == -1)
+        return read_scalar(arguments[0], &number) && (*results = wk_new_number(arguments[0]->dtype, number));
+    if (builtin == WK_COND && count >= 3 && result_count >= 0)
+        return read_scalar(arguments[0], &number) &&
+               call_body(arguments[number.integer ? 1 : 2], arguments + 3, count - 3, (wk_object **)results,
+                         result_count);
+    if (builtin >= WK_WHILE_LOOP && count >= 3 && result_count >= 0)
+        return run_loop(builtin, arguments, count, (wk_object **)results, result_count);
+    if (builtin == WK_NOTHING && count == 2 && result_count == 0) /* as a segment's copier */
+        return wk_host_fail(WK_BAD_ARGUMENT, "an input lies in the state that the call writes; pass a copy");
+    return wk_host_refuse("a call has no callee, or other arguments than its callee takes");
+}
