@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
-project(wick C)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(wick VERSION ${version} LANGUAGES C)
 
 option(WICK_PYTHON "Build the CPython extension" ON)
 option(WICK_TESTS "Build the C tests, examples and benchmarks" OFF)
@@ -41,7 +43,9 @@ endif()
 include_directories(include src)
 
 file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/kernels/*/*.c src/spmd/*/*.c)
+# With every symbol, for the extension and the tests. cmake/libraries.cmake makes what is installed.
 add_library(wick STATIC ${core_sources})
+set_target_properties(wick PROPERTIES OUTPUT_NAME wick_core)
 find_package(Threads REQUIRED)
 target_link_libraries(wick PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
 
@@ -75,15 +79,14 @@ function(add_isa_sources target)
 endfunction()
 add_isa_sources(wick src/*/isa/*.c src/kernels/*/isa/*.c)
 
-include(GNUInstallDirs)
-install(TARGETS wick)
-install(FILES include/wick.h TYPE INCLUDE)
+include(cmake/libraries.cmake)
 
 if(WICK_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
   file(GLOB native_sources CONFIGURE_DEPENDS python/wick/_native/*.c)
   Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI ${native_sources})
   target_link_libraries(_native PRIVATE wick)
+  target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
   install(TARGETS _native DESTINATION wick COMPONENT python EXCLUDE_FROM_ALL)
 endif()
 
@@ -103,7 +106,7 @@ if(WICK_TESTS)
     target_include_directories(${name} PRIVATE tests/c/support)
     if(source MATCHES "/bench/c/")
       target_compile_definitions(${name} PRIVATE WK_WITHOUT_GUARD_PAGES)
-    else()
+    elseif(NOT name STREQUAL classify_photo) # It needs a model, which tests/export gives it.
       add_test(NAME ${name} COMMAND ${name})
     endif()
   endforeach()

@@ -1,5 +1,5 @@
-/* Wick's C API: open a saved model and run it; or build a graph, compile it and run it, as examples/c_api.c
- * does.
+/* Wick's C API: open a saved model and run it, as examples/classify_photo.c does; or build a graph, compile
+ * it and run it, as examples/c_api.c does.
  *
  * Nothing here aborts. A builder call that fails returns WK_NO_VALUE and stores its error in the graph;
  * later calls pass that on and wk_compile reports it, so one check is enough. */
@@ -11,6 +11,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 typedef enum {
     WK_OK,
@@ -126,6 +127,7 @@ wk_status wk_compile(const wk_graph *graph, int threads, wk_program **program, w
 wk_status wk_run(wk_program *program, const void *const *inputs, void *const *outputs, wk_error *error);
 void wk_program_free(wk_program *program);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

@@ -146,6 +146,7 @@ class Model:
         self.functions = {each[0]: Function(self, number, *each) for number, each in enumerate(described)}
         if not self.functions:
             raise ValueError("wick: the file is invalid: it has no function")
+        self.state_ports = tuple(port for port, _ in self._state_arrays())
         self._call = next(iter(self.functions.values()))._call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

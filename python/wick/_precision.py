@@ -18,6 +18,10 @@ _CHOICES: dict[str, dict[str | None, Precision]] = {
 }
 
 
+def words(name: str) -> list[str]:
+    return [*filter(None, _CHOICES[name])]
+
+
 def parse(name: str, value: object) -> Precision:
     """`name` is "precision" or "weights"."""
     choices = _CHOICES[name]

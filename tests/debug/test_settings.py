@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import wick
-from wick import __main__ as command
 from wick import _native
+from wick._command import check, main
 from wick._reports import startup
 
 ROOT = Path(__file__).parents[2]
@@ -53,8 +53,7 @@ def test_mistyped_names_and_switches_are_refused(monkeypatch, capsys):
     with pytest.raises(ValueError, match="0 and 1"):
         startup.checks()
     monkeypatch.setenv("WICK_DEBGU", "1")
-    monkeypatch.setattr(sys, "argv", ["wick"])
-    assert command.main() == 2
+    assert main(["check"]) == 2
     assert "WICK_DEBUG" in capsys.readouterr().err
 
 
@@ -62,4 +61,4 @@ def test_the_docs_list_every_variable_that_the_code_reads():
     files = [*ROOT.glob("src/**/*.c"), *ROOT.glob("python/wick/**/*.py")]
     read = {name for file in files for name in re.findall(r'"(WICK_[A-Z_]+)"', file.read_text())}
     listed = re.findall(r"^\| `(WICK_[A-Z_]+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    assert read == set(listed) == set(command._VARIABLES)
+    assert read == set(listed) == set(check.VARIABLES)
