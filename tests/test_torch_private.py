@@ -586,3 +586,25 @@ def test_composite_kernel_takes_an_op_apart_in_an_exported_program():
     )
     graph = program.run_decompositions({op: private.composite_kernel(op)}).graph
     assert graph.output_node().args[0][0].target is torch.ops.aten.view.default
+
+
+def test_a_trace_for_aot_compile_is_pickled_with_its_symbols_and_sources():
+    class Run:
+        def __call__(self, *arguments):
+            return self.module(*arguments)
+
+    def backend(module, examples):
+        run.module = module
+        found.append(private.may_be_saved(module) and private.pickled_trace(module, examples))
+        with private.compiling_ahead(Run):
+            assert not private.may_be_saved(module)
+        return run
+
+    run, found, x = Run(), [], torch.ones(5)
+    compiled = torch.compile(lambda x: x[1:] * 2, backend=backend, fullgraph=True, dynamic=True)
+    compiled(x)
+    compiled.aot_compile(((x,), {}))
+    assert found[0] is False
+    with private.unpickled_trace(found[1], [5, x]) as (module, examples):
+        assert examples[1] is x and module(5, x)[0].tolist() == [2] * 4
+        assert torch._guards.detect_fake_mode().from_tensor(x).shape[0].node.expr == examples[0].node.expr

@@ -556,6 +556,83 @@ def aot_autograd(
         return compile_flat(module, example_inputs)
 
 
+def may_be_saved(module: GraphModule) -> bool:
+    """Whether the graph comes from `aot_compile`."""
+    return hasattr(module, "_backend_id") and torch._functorch.config.force_autograd_cache
+
+
+@contextmanager
+def compiling_ahead(savable: type) -> Iterator[None]:
+    """Has `aot_compile` accept that class, and AOTAutograd keep out of the cache that serves Inductor."""
+    from torch._dynamo.aot_compile_types import SerializableCallable
+    from torch._dynamo.convert_frame import compile_lock
+
+    SerializableCallable.register(savable)
+    unsaved = {"force_autograd_cache": False, "bundled_autograd_cache": False}
+    with compile_lock, torch._functorch.config.patch(unsaved):
+        yield
+
+
+def pickled_trace(module: GraphModule, examples: Sequence[Any]) -> bytes:
+    """Dynamo's graph with its fake tensors and symbols, and with no input's values."""
+    from torch.fx import _graph_pickler as pickling
+
+    class Pickler(pickling.GraphPickler):
+        def reducer_override(self, each: Any) -> Any:
+            if isinstance(
+                each, torch.SymInt | torch.SymFloat | torch.SymBool
+            ):  # PyTorch's takes only the first.
+                return type(each), (each.node,)
+            if isinstance(each, pickling.SymNode):
+                return type(each), (each._expr, each.shape_env, each.pytype, each._hint)
+            if isinstance(each, pickling.FakeTensorMode):  # PyTorch forgets that of a view's base.
+                return getattr, (self._unpickle_state, "fake_mode")
+            return super().reducer_override(each)
+
+    context = torch._guards.TracingContext.get()
+
+    def fake(example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return example
+        sizes = context.tensor_to_context.get(example)
+        mode: Any = context.fake_mode
+        return mode.from_tensor(example, symbolic_context=sizes, source=sizes and sizes.tensor_source)
+
+    kept = ("example_value", "stack_trace", "tensor_dict", "unbacked_bindings", "custom")
+    sources = [getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder")]
+    fakes = [*map(fake, examples)]
+    numbers = [getattr(each, "item_memo", None) for each in fakes]  # A Python float arrives as a tensor.
+    return Pickler.dumps((module, fakes, sources, numbers), pickling.Options(None, kept.__contains__))
+
+
+@contextmanager
+def unpickled_trace(data: bytes, arguments: Sequence[Any]) -> Iterator[tuple[GraphModule, list[Any]]]:
+    """The graph and its examples as Dynamo gives them to a backend: with real tensors, here a call's, for
+    which the fake mode remembers the trace's."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx._graph_pickler import GraphPickler
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = FakeTensorMode(shape_env=ShapeEnv())
+    loaded: Any = GraphPickler.loads(data, mode)
+    module, fakes, sources, numbers = loaded
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            part.recompile()
+    for node, source in zip(module.graph.find_nodes(op="placeholder"), sources, strict=True):
+        node._dynamo_source = source
+    examples = [*fakes]
+    for index, (fake, number, argument) in enumerate(zip(fakes, numbers, arguments, strict=True)):
+        if isinstance(fake, torch.Tensor):
+            examples[index] = argument
+            mode.fake_tensor_converter.set_tensor_memo(argument, fake)
+        if number is not None:
+            fake.item_memo = number
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        yield module, examples
+
+
 def drop_guarded_floats(*_: object) -> None:
     """Has Dynamo trace again, without the floats that turned out to be guarded to one value as inputs."""
     from torch._dynamo.exc import TensorifyScalarRestartAnalysis
@@ -564,7 +641,7 @@ def drop_guarded_floats(*_: object) -> None:
 
     context: Any = torch._guards.TracingContext.try_get()
     shape_env = context and context.fake_mode and context.fake_mode.shape_env
-    if not shape_env:
+    if not shape_env or not torch._guards.CompileContext.try_get():  # `aot_compile` cannot trace again.
         return
     guarded = [
         str(symbol)

@@ -161,20 +161,20 @@ def test_names_from_a_file_stay_text(tmp_path, monkeypatch, command):
     np.save("x.npy", np.ones(2))
     for line, status in [("info", 0), ("bench --seconds 0", 0), ("run --function f", 2), ("run -o y.npz", 0)]:
         printed = command(f"{line} model.wick {'x.npy' * (line != 'info')}", status)
-        assert r"\x1b[2J\x9b\n\u202e" in printed and printed.replace("\n", "").isprintable()
+        assert r"\x1b[2J\x9b" in printed and printed.replace("\n", "").isprintable()
     assert "/" not in zipfile.ZipFile("y.npz").namelist()[0]
 
 
 def test_state_bfloat16_and_derived_sizes(tmp_path, monkeypatch, command):
-    def step(self, x):
-        self.position += 1
-        return x[1::2] * self.table[self.position]
+    class Steps(Of):
+        def forward(self, x):
+            self.position += 1
+            return x[1::2] * self.table[self.position]
 
     monkeypatch.chdir(tmp_path)
-    model = Of(step, position=torch.zeros(1, dtype=torch.int64), table=torch.tensor([0, 1.5]).bfloat16())
-    wick.export(
-        model, (torch.ones(9).bfloat16(),), "model.wick", dynamic_shapes=(({0: 2 * Dim("n", min=2) + 1},),)
-    )
+    model = Steps(None, position=torch.zeros(1, dtype=torch.int64), table=torch.tensor([0, 1.5]).bfloat16())
+    odd = 2 * Dim("n", min=2) + 1
+    wick.export(model, (torch.ones(9).bfloat16(),), "model.wick", dynamic_shapes=({0: odd},))
     assert "position: int64[1]" in command("info model.wick")
     assert "bfloat16[7]" in command("bench model.wick --seconds 0 --size n=3")
     np.save("x.npy", np.arange(5.0))

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -157,10 +158,10 @@ def _write(
     try:
         write(dynamic_shapes=shapes)
     except RuntimeError as error:
-        if "Suggested fixes:" not in str(error):
+        if not (fixes := re.search(r"Suggested fixes:(\n +\S.*)+", str(error))):
             raise
         # The trace has found narrower ranges, such as the fewest samples that the convolutions need.
-        write(dynamic_shapes=refine_dynamic_shapes_from_suggested_fixes(str(error), shapes))
+        write(dynamic_shapes=refine_dynamic_shapes_from_suggested_fixes(fixes[0], shapes))
 
 
 def export(arguments: Namespace, output: Path, options: Mapping[str, str]) -> None:

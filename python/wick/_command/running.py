@@ -93,7 +93,6 @@ def bench(arguments: Namespace) -> None:
     show(f"Threads      {model.threads}, with {_native.current_isa()}")
     show(f"Loading      {loading * 1e3:.3f} ms")
     show(f"First call   {first * 1e3:.3f} ms")
-    show(
-        f"Median       {median:.3f} ms, of {len(times)} calls; the fastest {least:.3f} ms, 95% within {slow:.3f} ms"
-    )
+    show(f"Median       {median:.3f} ms, of {len(times)} calls")
+    show(f"Spread       {least:.3f} ms at best, and 95% within {slow:.3f} ms")
     show(f"Peak memory  {bytes_text(_peak_memory())}, with Python and NumPy")

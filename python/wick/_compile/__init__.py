@@ -7,6 +7,7 @@ a `wk_function`, whose calls `builder` lowers. `fallback` leaves to PyTorch what
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
@@ -15,6 +16,7 @@ from wick import _stats
 from wick import _torch_private as private
 from wick._compile import attention, autograd, direct, fakes, fallback, graphs, nodes, recurrent
 from wick._compile.options import Options, parse
+from wick._compile.saving import Savable
 from wick._reports import startup
 from wick._reports.graphs import telling_of_break
 
@@ -27,6 +29,14 @@ def backend(
     *,
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
+) -> Callable[..., Any]:
+    if private.may_be_saved(module):
+        return Savable.compile(partial(_backend, mode=mode, options=options), module, example_inputs)
+    return _backend(module, example_inputs, mode, options)
+
+
+def _backend(
+    module: GraphModule, example_inputs: Sequence[Any], mode: str | None, options: Mapping[str, object] | None
 ) -> Callable[..., Any]:
     parsed = parse(mode, options)
     startup.start()
