@@ -28,13 +28,14 @@ C_FILES = $(shell find include src python tests bench examples -name '*.[ch]')
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 CTEST := $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
+LIBFUZZER = -timeout=20 -max_total_time=$$((60 * $(MINUTES))) -print_final_stats=1
 COMPILE := $(BIN)/cmake --build
 WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheels
 # A copy of the package around the extension of another build.
 stage = rm -rf $(1)/python && mkdir $(1)/python && cp -r python/wick $(1)/python && rm -f $(1)/python/wick/*.so && \
 	$(BIN)/cmake --install $(1) --component python --prefix $(1)/python
 
-.PHONY: help demo test lint format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api sweeps tsan coverage conformance models opinfo compare bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api fuzz-model fuzzers sweeps tsan coverage conformance models opinfo compare bench wheel build clean configure cross-compiler
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -79,17 +80,17 @@ avx512: $(VENV)/.installed ## Run the C tests with AVX-512 emulated on AVX2
 bochs: build ## Run the JIT's AVX-512 code on an emulated processor
 	scripts/bochs build/release test_guard_pages "test_jit 1 avx512"
 
-fuzz: fuzz-programs fuzz-api sweeps ## Run the next three
+fuzz: fuzz-programs fuzz-api fuzz-model sweeps ## Run the next four
 
 fuzz-programs: build ## Run random programs against eager for MINUTES, and shrink those that fail
 	@PYTHONPATH=tests $(BIN)/python -m fuzz --minutes $(MINUTES) $(ARGS)
 
-fuzz-api: $(VENV)/.installed ## Run libFuzzer on the C API for MINUTES
-	-@scripts/system-packages clang libclang-rt-dev
-	$(CONFIGURE) -B build/fuzz -DCMAKE_C_COMPILER=clang -DWICK_PYTHON=OFF -DWICK_FUZZER=ON -DWICK_SANITIZE=address,undefined
-	$(COMPILE) build/fuzz --parallel $(JOBS) --target fuzz_api
-	mkdir -p build/fuzz/corpus
-	cd build/fuzz && ./fuzz_api corpus -max_len=256 -len_control=0 -timeout=20 -max_total_time=$$((60 * $(MINUTES))) -print_final_stats=1
+fuzz-api: fuzzers ## Run libFuzzer on the C API for MINUTES
+	cd build/fuzz && ./fuzz_api corpus -max_len=256 -len_control=0 $(LIBFUZZER)
+
+fuzz-model: fuzzers ## Run libFuzzer on the loader of model files for MINUTES
+	cp tests/export/*/*.wick build/fuzz/models
+	cd build/fuzz && ./fuzz_model models -max_len=65536 $(LIBFUZZER)
 
 sweeps: build ## Run the tests marked slow: long sweeps, huge tensors and the soak
 	$(PYTEST) -m slow --ignore tests/models --ignore tests/examples $(ARGS)
@@ -159,6 +160,12 @@ configure: build/release/build.ninja
 build/release/build.ninja: | $(VENV)/.installed
 	$(CONFIGURE) -B build/release -DPython_EXECUTABLE=$(BIN)/python
 	ln -sf build/release/compile_commands.json .
+
+fuzzers: $(VENV)/.installed
+	-@scripts/system-packages clang libclang-rt-dev
+	$(CONFIGURE) -B build/fuzz -DCMAKE_C_COMPILER=clang -DWICK_PYTHON=OFF -DWICK_FUZZER=ON -DWICK_SANITIZE=address,undefined
+	$(COMPILE) build/fuzz --parallel $(JOBS) --target fuzz_api fuzz_model
+	mkdir -p build/fuzz/corpus build/fuzz/models
 
 cross-compiler:
 	-@scripts/system-packages $(CROSS_PACKAGES)
