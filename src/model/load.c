@@ -271,6 +271,8 @@ static void load(wk_arena *arena, void *context) {
     if (stored !=
         wk_checksum(model->file.data, model->file.size, self->container.checksum_place, model->threads))
         wk_refuse_file(arena, "the file is corrupted: its checksum does not match its contents");
+    /* Runs may need little of it, as with a table of embeddings. */
+    if (model->is_mapped) wk_os_drop_file_pages(model->file.data, model->file.size);
     model->version = self->container.version;
     self->allowance = ALLOWANCE_PER_BYTE * (int64_t)self->container.header_bytes;
     read_tables(self);
