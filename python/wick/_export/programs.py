@@ -128,7 +128,8 @@ def _functional(program: ExportedProgram, table: Mapping[Any, Callable[..., Any]
         for spec in constants:
             spec.kind, spec.persistent = InputKind.BUFFER, False
         with torch.no_grad():
-            return program.run_decompositions(dict(table))
+            functional: ExportedProgram = program.run_decompositions(dict(table))
+        return functional
     finally:
         for spec in constants:
             spec.kind, spec.persistent = InputKind.CONSTANT_TENSOR, None

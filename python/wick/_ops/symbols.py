@@ -146,7 +146,7 @@ def _power(base: Any, exponent: Any) -> Any:
     is_real = isinstance(value, float) and float in (type(hint(base)), type(hint(exponent)))
     if not (is_real and math.isfinite(value) and is_symbolic([base, exponent])):
         return pinned(base) ** pinned(exponent)
-    graph = (base if isinstance(base, Symbol) else exponent).graph
+    graph = next(each.graph for each in (base, exponent) if isinstance(each, Symbol))
     return graph.symbol(value, "pow", graph.register(real(base)), graph.register(real(exponent)))
 
 
