@@ -202,7 +202,7 @@ def test_registering_changes_no_cpu_program():
 
 def test_the_name_is_a_parameter():
     script = """
-        import torch, wick
+        import torch, wick._device
         device = wick._device.register("other")
         assert wick._device.register() == device
         print(torch.ones(2).to("other") + 1)

@@ -39,7 +39,9 @@ def test_each_split_follows_the_loss_of_one_device_with_its_own_collectives(spli
     assert losses == pytest.approx(expected, rel=1e-4)
     assert cost.unpartitioned_ops == 0
     assert ("reduce_scatter" if split == "full" else "all_reduce") in cost.counts
-    assert cost.multiplies <= (1.4 if split == "tensor" else 1) * runs["data"][1].multiplies
+    # The tensor split leaves the head whole: each device does all of its three products, and not a quarter.
+    head = 3 * train_sharded.BATCH_SIZE * train_sharded.LENGTH * 64 * train_sharded.BYTES
+    assert cost.multiplies <= runs["data"][1].multiplies + (3 * head // 4 if split == "tensor" else 0)
 
 
 @pytest.mark.slow
