@@ -5,6 +5,7 @@ import subprocess
 import sys
 from datetime import timedelta
 
+import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -577,6 +578,17 @@ def test_an_exported_programs_sizes_are_bounded_evaluated_and_spelled():
     assert private.spelled(private.expression_of(2 * whole), {symbol: "rows"}) == "2*rows"
     with private.fake_mode_of(graph):
         assert private.is_fake(torch.empty(half))
+
+
+def test_a_count_that_is_asked_for_in_the_old_way_can_start_from_zero():
+    class Suppress(torch.nn.Module):
+        def forward(self, boxes):
+            return nms(boxes, boxes[:, 0], 0.5)
+
+    nms = pytest.importorskip("torchvision.ops").nms
+    with private.counts_from_zero():
+        graph = torch.export.export(Suppress(), (torch.rand(3, 4),)).graph
+    assert private.bounds_of(graph.output_node().args[0][0].meta["val"].shape[0])[0] == 0
 
 
 def test_composite_kernel_takes_an_op_apart_in_an_exported_program():

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_MISSING = object()
 
 
 class Change(NamedTuple):
@@ -32,12 +33,15 @@ class Patch(enum.Enum):
     PROFILER = "The profiler"
     # Once the backend is loaded
     FAKE_STRIDES = "Fake tensors"
+    NMS_COUNT = "torchvision's `nms`"
     RECURRENT = "Recurrent layers"
     # While a graph is traced
     FLOATS = "Python floats"
     OVERLAP = "Inputs that overlap"
     WRITES = "In-place ops"
     INTERPOLATE = "`interpolate`"
+    # While `wick.export` runs
+    DETECTORS = "torchvision's detectors"
     # With `freeze`
     FROZEN_STEPS = "Fused optimizers"
     FROZEN_RESIZING = "`resize_`"
@@ -87,12 +91,13 @@ class Patch(enum.Enum):
 
     @contextmanager
     def set_meanwhile(self, owner: object, attribute: str, value: object) -> Iterator[None]:
-        original = getattr(owner, attribute)
+        """A module may lack the attribute, which then hides a builtin from it."""
+        original = getattr(owner, attribute, _MISSING)
         try:
             setattr(owner, attribute, value)
             yield
         finally:
-            setattr(owner, attribute, original)
+            delattr(owner, attribute) if original is _MISSING else setattr(owner, attribute, original)
 
     def on_import(self, module: str, apply: Callable[[ModuleType], None]) -> None:
         """For a library that the program may never import: calls `apply` once that module has run."""

@@ -405,6 +405,12 @@ def wrap_fake_dispatch(wrapper: Callable[..., Any]) -> None:
     Patch.FAKE_STRIDES.wrap(torch._subclasses.FakeTensorMode, "dispatch", wrap)
 
 
+def counts_from_zero() -> AbstractContextManager[None]:
+    """torchvision's shape function for `nms` asks for its count in an old way, which promises 2 or more."""
+    context = torch._library.fake_impl.FakeImplCtx
+    return Patch.NMS_COUNT.set_meanwhile(context, "create_unbacked_symint", context.new_dynamic_size)
+
+
 def functionalization_wrapped(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Ops that AOTAutograd makes functional go to `wrapper(dispatch, op, args, kwargs)`, which calls
     `dispatch(op, args, kwargs)` for that op or others."""
@@ -942,10 +948,23 @@ def evaluated(number: Any, values: Mapping[Any, Any]) -> Any:
     """The number where its variables have those values; None if it has none there."""
     if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         return number
-    formula = number.node.expr
-    return _evaluated(
-        formula, number.node.pytype, *((each, values.get(each)) for each in formula.free_symbols)
-    )
+    try:
+        return _evaluator(number.node.expr, number.node.pytype)(values)
+    except (TypeError, ArithmeticError):
+        return None
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _evaluator(formula: Any, kind: type) -> Callable[[Mapping[Any, Any]], Any]:
+    """SymPy is slow, so it gets only the parts that are more than integer arithmetic."""
+    if isinstance(formula, int) or (formula.is_Symbol and kind is int):
+        return lambda values: values.get(formula) if not isinstance(formula, int) else formula
+    if kind is int and all(part.is_integer for part in formula.args) and (taken := take_apart(formula)):
+        function: Any = {"Min": min, "Max": max}.get(type(formula).__name__, taken[0])
+        parts = [_evaluator(part, int) for part in taken[1]]
+        return lambda values: functools.reduce(function, [part(values) for part in parts])
+    symbols = tuple(formula.free_symbols)
+    return lambda values: _evaluated(formula, kind, *((each, values.get(each)) for each in symbols))
 
 
 @functools.lru_cache(maxsize=1 << 16)

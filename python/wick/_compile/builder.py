@@ -2,9 +2,10 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -125,6 +126,16 @@ def lower(
     return _Builder(settings, with_symbols=False).build(node, operands)
 
 
+def size_of(expression: Any, values: Mapping[Any, Any]) -> Any:
+    """A formula of the trace's, where some of its parts have those values."""
+    if isinstance(expression, int) or expression in values:
+        return values.get(expression, expression)
+    function, parts = private.take_apart(expression) or (None, [])
+    if function is None:
+        raise ValueError(f"wick: the size {expression} is too complex to compute")
+    return reduce(ON_SYMBOLS[function], (size_of(part, values) for part in parts))
+
+
 def _flatten(result: Any, example: Any) -> Iterator[Any]:
     if isinstance(example, list | tuple):
         for pair in zip(result, example, strict=True):
@@ -210,7 +221,23 @@ class _Builder:
             return self._random_input(random_inputs.of_call(node.target, _fix(args), _fix(kwargs)))
         if node.target is aten.narrow.default:
             _shaping(args[3])
-        return self._at_moving_position(node, args) or self._lower(node, args, kwargs)
+        try:
+            return self._at_moving_position(node, args) or self._lower(node, args, kwargs)
+        except RefusedError:
+            counts = (math.prod(x.meta.shape) for x in self.values.values() if isinstance(x, Value))
+            if not self._is_standalone or all(counts):
+                raise
+            return _map(self._without_elements, nodes.example(node))
+
+    def _without_elements(self, example: Any) -> Value:
+        """A saved model has no PyTorch for the empty operands that a rule declines."""
+        if not isinstance(example, torch.Tensor):
+            raise RefusedError
+        shape = tuple(size_of(private.expression_of(size), self._symbols) for size in example.shape)
+        if math.prod(shape):
+            raise RefusedError
+        empty = self.graph.add(_CONSTANT, [], [_ops.TORCH_DTYPES.index(example.dtype), 0, *shape])
+        return Value(empty, TensorMeta(example.dtype, shape, nodes.row_major(shape)))
 
     def _resolve(self, argument: Any) -> Any:
         if isinstance(argument, Node):

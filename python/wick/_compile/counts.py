@@ -1,9 +1,10 @@
-"""Ops whose result's size depends on data: nonzero, masks and repeats.
+"""Ops whose result's size depends on data: nonzero, masks, repeats and non-maximum suppression.
 
 Each becomes a count, which one program computes and hands to Python, and the op's form that is told its size,
 which the next program is specialised for.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from wick._compile import nodes
+from wick._ops.suppression import nms_mask
 
 aten = torch.ops.aten
 
@@ -24,6 +26,8 @@ def make_explicit(graph: Graph) -> None:
         aten.index_put.default: rewriter.index_put,
         aten.repeat_interleave.Tensor: rewriter.repeat_interleave,
     }
+    if hasattr(torch.ops.torchvision, "nms"):
+        rewrites[torch.ops.torchvision.nms.default] = rewriter.nms
     for node in [node for node in graph.nodes if nodes.is_tensor(node) and node.target in rewrites]:
         if all(map(nodes.is_plain, nodes.tensors_in([*map(nodes.example, (node, *node.all_input_nodes))]))):
             with graph.inserting_before(node):
@@ -143,6 +147,19 @@ class _Rewriter:
             count = _emit(repeats, aten._local_scalar_dense.default, (total,), size)
             _become(node, node.target, repeats, output_size=count)
             _read_size_from(count, node)
+
+    def nms(self, node: Node, boxes: Node, scores: Node, threshold: Any) -> None:
+        size, ranked = _unknown_size(node), nodes.example(scores)
+        dtypes = {nodes.example(boxes).dtype, ranked.dtype}
+        if size is not None and dtypes in ({torch.float32}, {torch.float64}):
+            mask, positions = _new(scores, ranked.shape, torch.bool), _new(scores, ranked.shape)
+            stays = _emit(node, nms_mask, (boxes, scores, None, threshold), mask)
+            both = _new(scores, ranked.shape, ranked.dtype), positions
+            ranking = _emit(node, aten.sort.stable, (scores,), both, stable=True, descending=True)
+            order = _emit(node, operator.getitem, (ranking, 1), positions)
+            hits = _emit(node, aten.index.Tensor, (stays, [order]), mask)
+            _become(node, aten.index.Tensor, order, self._without_masks([hits], size))
+            _read_size_from(self._hits[hits][0], node)
 
 
 def _flat(x: Node) -> Node:

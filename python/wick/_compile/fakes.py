@@ -43,6 +43,9 @@ def correct_for(backend: Callable[..., Any]) -> None:
     def dispatch(run: Callable[[], Any], op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if _tracing.is_in_op or not is_tracing_for(backend):
             return run()
+        if isinstance(op, private.OpOverload) and op.namespace == "torchvision":
+            with private.counts_from_zero():
+                return run()
         if not _may_need_correcting(op):
             return run()
         _tracing.is_in_op = True

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 from wick import _native, _ops
 from wick import _torch_private as private
 from wick._ops.lowered import TensorMeta
+from wick._ops.values import at_least_one
 
 aten = torch.ops.aten
 
@@ -51,10 +52,7 @@ def is_item(node: Node) -> bool:
 
 def is_builtin(node: Node) -> bool:
     op = node.target
-    return isinstance(op, private.OpOverload) and (
-        op.namespace in ("aten", "prims")
-        or op.name().startswith(("wick::shard", "wick::attention", "wick::recurrent"))
-    )
+    return isinstance(op, private.OpOverload) and (op.namespace in ("aten", "prims") or _ops.has_rule(op))
 
 
 def op_of(node: Node) -> Any:
@@ -215,7 +213,7 @@ def dense_strides(shape: Sequence[int], order: Iterable[int]) -> tuple[int, ...]
     step = 1
     for axis in order:
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= at_least_one(shape[axis])
     return tuple(strides)
 
 

@@ -50,7 +50,7 @@ _QUANTILES = ("quantile", "quantile.out", "nanquantile", "nanquantile.out")
 _SEE_NEGATION = frozenset({"copy_", "clone", "_to_copy"})
 
 
-def install(library: Library, everything: Library) -> None:
+def install(library: Library, everything: Library, vision: Library) -> None:
     in_python: dict[str, Callable[..., Any]] = {
         "_local_scalar_dense": _item,
         "equal": _equal,
@@ -89,6 +89,9 @@ def install(library: Library, everything: Library) -> None:
     for own in (dropped_attention, recurrent_layers):
         for name in own.OPS:
             own.library.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
+    # PyTorch keeps a kernel for an op that torchvision has yet to define.
+    name = "torchvision::roi_align"
+    vision.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
     everything.fallback(_run_any, "PrivateUse1")
 
 

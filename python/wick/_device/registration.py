@@ -79,9 +79,9 @@ def _install(name: str) -> torch.device:
     device = identity.adopt_name(name)
     module.manual_seed(torch.initial_seed())
 
-    _libraries.extend(torch.library.Library(each, "IMPL") for each in ("aten", "_", "c10d"))
-    aten, everything, distributed = _libraries
-    kernels.install(aten, everything)
+    _libraries.extend(torch.library.Library(each, "IMPL") for each in ("aten", "_", "c10d", "torchvision"))
+    aten, everything, distributed, vision = _libraries
+    kernels.install(aten, everything, vision)
     autocast.install(aten, everything, name)
     collectives.install(distributed)
     pinning.install(aten)

@@ -2,7 +2,8 @@
 
 `programs` makes `torch.export`'s graph into a functional one with checks of its sizes, and `signature`
 describes its arguments and results. `functions` plans it as the `torch.compile` backend does, and `exploring`
-lowers each call ahead of time for all the sizes that it may meet. `file` writes the result.
+lowers each call ahead of time for all the sizes that it may meet. `file` writes the result. `detectors` lets
+torchvision's models be traced.
 """
 
 import os
@@ -15,7 +16,7 @@ from torch.export import ExportedProgram
 from wick import _stats
 from wick import _torch_private as private
 from wick._compile.options import parse
-from wick._export import file, functions, programs
+from wick._export import detectors, file, functions, programs
 from wick._export.functions import UnsupportedError
 
 __all__ = ["UnsupportedError", "export"]
@@ -49,7 +50,7 @@ def export(
             raise TypeError("wick: the example arguments must be a tuple, such as (x,)")
     elif args or kwargs or dynamic_shapes is not None:
         raise TypeError("wick: an ExportedProgram has its examples and dynamic shapes already")
-    with file.replacing(path) as output:
+    with file.replacing(path) as output, detectors.traceable():
         dimensions = []
         if isinstance(model, torch.nn.Module):
             example = tuple(args or ()), dict(kwargs or {})

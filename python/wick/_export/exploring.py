@@ -127,8 +127,14 @@ def _small_cases(landmarks: list[list[Any]], pick: random.Random) -> Iterator[Se
         yield from itertools.product(*landmarks)
         return
     yield from itertools.islice(itertools.product(*(each[:3] for each in landmarks)), _MOST_SMALL_TRIES)
+    # A sum of many counts is small only if nearly all are at their least.
+    least = [*map(min, landmarks)]
+    yield least
     for _ in range(_MOST_SMALL_TRIES):
-        yield [pick.choice(each) for each in landmarks]
+        case = [*least]
+        for index in pick.sample(range(len(case)), pick.choice((1, 2, len(case)))):
+            case[index] = pick.choice(landmarks[index])
+        yield case
 
 
 def explore(

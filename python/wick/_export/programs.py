@@ -4,7 +4,7 @@ sizes in it, and with no op that only serves PyTorch."""
 import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -267,15 +267,6 @@ def _check(graph: Graph, holds: Callable[..., Any], sizes: tuple[Node, ...], mes
     emit(graph, aten._assert_scalar.default, (condition, message), None)
 
 
-def _evaluate(expression: Any, values: Mapping[Any, Any]) -> Any:
-    if isinstance(expression, int) or expression in values:
-        return values.get(expression, expression)
-    function, parts = private.take_apart(expression) or (None, [])
-    if function is None:
-        raise ValueError(f"wick: an input has the size {expression}, which is too complex to check")
-    return reduce(builder.ON_SYMBOLS[function], (_evaluate(part, values) for part in parts))
-
-
 def _check_sizes(program: ExportedProgram, described: signature.Signature, given: list[Node]) -> None:
     """Sizes that the trace has related must be so in each call."""
     sizes: dict[tuple[Node, int], Node] = {}
@@ -319,10 +310,10 @@ def _fits(formula: Any, parts: list[Any], size: Any, *others: Any) -> Any:
         unknown = part.free_symbols - values.keys()
         if len(unknown) == 1 and part.diff(symbol := unknown.pop()).is_Integer:  # as in 2 * n + 1
             rest = part.subs(symbol, 0)
-            values[symbol] = (value - _evaluate(int(rest) if rest.is_Integer else rest, values)) // int(
+            values[symbol] = (value - builder.size_of(int(rest) if rest.is_Integer else rest, values)) // int(
                 part.diff(symbol)
             )
-    return operator.eq(size, _evaluate(formula, values))
+    return operator.eq(size, builder.size_of(formula, values))
 
 
 class _Sized:

@@ -11,7 +11,7 @@ import torch
 
 from wick._ops.dtypes import accumulator_dtype, compute_dtype
 from wick._ops.faults import fault_tag
-from wick._ops.symbols import same
+from wick._ops.symbols import is_symbolic, same
 from wick._ops.values import Fragment, Number, Operand, Shape, Value, code, constant, need, node, row_major
 
 
@@ -113,7 +113,9 @@ def view(x: Value, shape: Sequence[int], strides: Sequence[int], offset: int = 0
 
 
 def update(base: Value, source: Value, strides: Sequence[int], offset: int = 0) -> Value:
-    return node("update", base, source, attributes=(offset, *strides)) if source.count else base
+    if not (is_symbolic(source.shape) or source.count):
+        return base
+    return node("update", base, source, attributes=(offset, *strides))
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:

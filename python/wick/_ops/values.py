@@ -13,7 +13,7 @@ import torch
 from wick import _native
 from wick._ops.dtypes import TORCH_DTYPES, compute_dtype, dtype_code
 from wick._ops.lowered import Input, TensorMeta
-from wick._ops.symbols import Graph, hint, is_symbolic, pinned, real, word_of
+from wick._ops.symbols import Graph, hint, is_symbolic, larger, pinned, real, word_of
 
 Shape = tuple[int, ...]
 
@@ -30,10 +30,14 @@ def need(condition: object, what: str) -> None:
         raise Unsupported(f"needs {what}")
 
 
+def at_least_one(size: Any) -> Any:
+    return size or 1 if type(size) is int else larger(size, 1)
+
+
 def row_major(shape: Sequence[int]) -> Shape:
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+        strides[dim - 1] = strides[dim] * at_least_one(shape[dim])
     return tuple(strides)
 
 

@@ -161,8 +161,7 @@ def _spread(name: str, finish: Callable[[Value], Value]) -> None:
     @lowers(f"{name}_mean.correction", probe=probe)
     def with_mean(x: Value, dims: Dims, correction: Number | None, keepdim: bool) -> tuple[Value, Value]:
         dims = _dims(x, dims)
-        freedom = ir.extent(x, dims) - (1 if correction is None else correction.fixed())
-        need(freedom > 0 and x.count, "degrees of freedom")  # or else eager warns
+        freedom = max(ir.extent(x, dims) - (1 if correction is None else correction.fixed()), 0)
         mean, squares = moments(x.widened(), dims)
         return _kept(finish(squares / freedom), dims, keepdim), _kept(mean, dims, keepdim)
 

@@ -65,7 +65,8 @@ def _linear(axis: Axis) -> Taps:
     position, step = ir.maximum(axis.positions(), 0), ir.iota(2, 1)
     left = axis.clipped(position)
     weight = ir.clamp(position - left.to(axis.dtype), 0, 1)
-    return axis.clipped(left + step * (axis.size != axis.new_size)), ir.select(step > 0, weight, 1 - weight)
+    resizes = constant(axis.size, torch.int64).ne(axis.new_size)  # A guard on this would rarely be met.
+    return axis.clipped(left + ir.select(resizes, step, 0)), ir.select(step > 0, weight, 1 - weight)
 
 
 def cubic_weight(distance: Value, a: float) -> Value:

@@ -2,19 +2,38 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from wick._ops import ir
-from wick._ops.probes import full_size, miniature
+from wick._ops.probes import Arguments, full_size, has_symbols, miniature
 from wick._ops.registry import lowers
+from wick._ops.symbols import same
 from wick._ops.values import Number, Value, need, row_major
+from wick._torch_private import OpOverload
 
 
-@lowers("cat")
+def _probe_cat(op: OpOverload, arguments: Arguments) -> Any:
+    """Guards on each part's length would multiply. A row-major result does not depend on those."""
+    parts, dim = arguments["tensors"], arguments["dim"]
+    rank = max((part.rank for part in parts), default=0)
+    if not (
+        -rank <= dim < rank and all(part.rank == rank for part in parts) and any(map(has_symbols, parts))
+    ):
+        return miniature()(op, arguments)
+    if rank in (4, 5) and not same(parts[0].meta.strides, row_major(parts[0].shape)):
+        return miniature()(op, arguments)  # It may be channels-last.
+    alike = [Value(None, part.dtype, ir.replaced(part.shape, dim % rank, 0)) for part in parts]
+    alike[0].shape = ir.replaced(parts[0].shape, dim % rank, sum(part.shape[dim] for part in parts))
+    return miniature()(op, {**arguments, "tensors": alike})
+
+
+@lowers("cat", probe=_probe_cat)
 def cat(parts: list[Value], dim: int, *, result: torch.dtype) -> Value:
     # A tensor of shape (0,) joins any other.
-    parts = [part for part in parts if part.shape != (0,)] or parts[:1]
+    rank = max(part.rank for part in parts)
+    parts = [part for part in parts if part.rank == rank]
     return ir.concatenate([part.to(result) for part in parts], dim)
 
 

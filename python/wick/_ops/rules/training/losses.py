@@ -29,7 +29,7 @@ def share(grad: Value, x: Value, reduction: int) -> Value:
 
 def _labels(x: Value, target: Value, weight: Value | None, ignored: int) -> tuple[Value, Value, Value]:
     """The checked labels, with 0 for ignored ones; which labels count; and their weights, 0 if ignored."""
-    need(x.count, "elements")
+    need(x.count or not target.count, "classes")
     classes = x.shape[min(1, x.rank - 1)]
     target = ir.reshape(target.to(torch.int64), ir.replaced(x.shape, min(1, x.rank - 1), 1))
     counts = target.ne(ignored)
