@@ -620,3 +620,9 @@ def test_a_trace_for_aot_compile_is_pickled_with_its_symbols_and_sources():
     with private.unpickled_trace(found[1], [5, x]) as (module, examples):
         assert examples[1] is x and module(5, x)[0].tolist() == [2] * 4
         assert torch._guards.detect_fake_mode().from_tensor(x).shape[0].node.expr == examples[0].node.expr
+
+
+def test_programs_in_reads_what_torch_export_saved(tmp_path):
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), tmp_path / "saved.pt2")
+    with open(tmp_path / "saved.pt2", "rb") as file:
+        assert private.programs_in(file)["model"].module()(-torch.ones(1)) == 0

@@ -632,7 +632,7 @@ def unpickled_trace(data: bytes, arguments: Sequence[Any]) -> Iterator[tuple[Gra
     for index, (fake, number, argument) in enumerate(zip(fakes, numbers, arguments, strict=True)):
         if isinstance(fake, torch.Tensor):
             examples[index] = argument
-            mode.fake_tensor_converter.set_tensor_memo(argument, fake)
+            mode.fake_tensor_converter.set_tensor_memo(argument, fakes[index])
         if number is not None:
             fake.item_memo = number
     with torch._guards.tracing(torch._guards.TracingContext(mode)):
@@ -878,6 +878,13 @@ def arguments_of(program: Any) -> list[tuple[str, Any]]:
     names = program.module_call_graph[0].signature.forward_arg_names or []
     numbered = [names[i] if i < len(names) else f"arg{i}" for i in range(positional.num_children)]
     return [*zip([*numbered, *named.context], [*positional.children(), *named.children()], strict=True)]
+
+
+def programs_in(archive: Any) -> dict[str, Any]:
+    """All those of a .pt2 file, by name. `torch.export.load` gives one, and hides why it could not."""
+    from torch.export.pt2_archive._package import load_pt2
+
+    return load_pt2(archive).exported_programs
 
 
 def dimensions_of(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Any]:

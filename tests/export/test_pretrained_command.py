@@ -1,9 +1,13 @@
 """`wick export` of Hugging Face folders."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
 from torch.testing import assert_close
+from transformers.modeling_outputs import BaseModelOutput
 
 import wick
 from wick._command import main
@@ -74,3 +78,13 @@ def test_a_head_without_weights_is_refused(tmp_path, capsys):
     config.save_pretrained(tmp_path)
     assert main(["export", str(tmp_path), "-o", str(tmp_path / "model.wick")]) == 2
     assert "lacks 2 weights" in capsys.readouterr().err and not (tmp_path / "model.wick").exists()
+
+
+def test_a_program_that_gives_a_class_of_transformers_is_exported_by_a_new_process(tmp_path):
+    class Doubles(torch.nn.Module):
+        def forward(self, x):
+            return BaseModelOutput(last_hidden_state=x * 2)
+
+    torch.export.save(torch.export.export(Doubles(), (torch.ones(2),)), tmp_path / "saved.pt2")
+    subprocess.run([sys.executable, "-m", "wick", "export", "saved.pt2"], cwd=tmp_path, check=True)
+    assert wick.load(tmp_path / "saved.wick")(torch.ones(2)).last_hidden_state.tolist() == [2, 2]

@@ -1,7 +1,9 @@
 """`wick export`."""
 
+import importlib
 import logging
 import os
+import re
 import warnings
 import zipfile
 from argparse import Namespace
@@ -12,6 +14,9 @@ from pathlib import Path
 from wick._command.running import describe
 from wick._command.terminal import progress
 from wick._model import load
+
+_GRAPH = re.compile(r"[^/]*/models/[^/]+\.json")
+_RESULT_MODULE = re.compile(rb'"type\\": \\"(transformers\.(?:\w+\.)*modeling_\w+)\.\w+')
 
 
 @contextmanager
@@ -29,20 +34,22 @@ def _export_program(arguments: Namespace, output: Path, options: dict[str, str])
     if arguments.no_head or arguments.image_size or arguments.labels:
         raise ValueError("--no-head, --image-size and --labels are for Hugging Face models")
     with open(arguments.source, "rb") as file:
-        if not zipfile.is_zipfile(file) or not any(
-            name.endswith(("archive_format", "serialized_exported_program.json"))
-            for name in zipfile.ZipFile(file).namelist()
-        ):
-            raise ValueError(f"{arguments.source} is no .pt2 file; torch.export.save writes those")
+        archive = zipfile.ZipFile(file) if zipfile.is_zipfile(file) else None
+        graphs = [name for name in archive.namelist() if _GRAPH.fullmatch(name)] if archive else []
+        if not (archive and graphs):
+            raise ValueError(
+                f"{arguments.source} is no .pt2 file with a graph; torch.export.save writes those"
+            )
         with progress(f"Loading {arguments.source}"):
-            import torch
+            from wick import _export, _torch_private
 
-            from wick import _export
-
+            # PyTorch knows a class of results only once its module is imported.
+            for module in {each for name in graphs for each in _RESULT_MODULE.findall(archive.read(name))}:
+                importlib.import_module(module.decode())
             file.seek(0)
-            program = torch.export.load(file)
+            programs = _torch_private.programs_in(file)
     with progress("Exporting"):
-        _export.export(program, output, options=options)
+        _export.export(programs["model"] if [*programs] == ["model"] else programs, output, options=options)
 
 
 def export(arguments: Namespace) -> None:
