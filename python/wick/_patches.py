@@ -42,6 +42,7 @@ class Patch(enum.Enum):
     INTERPOLATE = "`interpolate`"
     # While `wick.export` runs
     DETECTORS = "torchvision's detectors"
+    ROOTS = "`math.sqrt`"
     # With `freeze`
     FROZEN_STEPS = "Fused optimizers"
     FROZEN_RESIZING = "`resize_`"

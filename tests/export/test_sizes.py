@@ -1,5 +1,7 @@
 """Ops whose rules compute with sizes serve every size, also those that the export never tried."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,7 +20,7 @@ QUICK = {
     "numbers": lambda x: [
         x * each
         for width in x.shape[3:]
-        for each in (width**-0.5, width**2, 1.01**width, torch.sym_sqrt(width), round(width / 2))
+        for each in (width**-0.5, width**2, 1.01**width, 1 / math.sqrt(width), round(width / 2))
     ],
     "decomposed": lambda x: (F.pixel_shuffle(x, 2), torch.sinc(x), torch.eye(x.shape[3])),
 }

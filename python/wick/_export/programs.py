@@ -1,10 +1,11 @@
 """Makes the graph of an `ExportedProgram` stand alone: functional, with its writes and the checks of its
 sizes in it, and with no op that only serves PyTorch."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from wick._export import signature
 from wick._ops import registry
 from wick._ops.rules.decomposed import DECOMPOSED
 from wick._ops.symbols import larger
+from wick._patches import Patch
 
 aten = torch.ops.aten
 
@@ -62,9 +64,14 @@ def trace(
         return _exported(model, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
+def _root(original: Callable[[Any], float], number: Any) -> Any:
+    return torch.sym_sqrt(number) if isinstance(number, torch.SymInt | torch.SymFloat) else original(number)
+
+
 def _exported(*arguments: Any, **options: Any) -> ExportedProgram:
     try:
-        return torch.export.export(*arguments, **options)
+        with Patch.ROOTS.set_meanwhile(math, "sqrt", update_wrapper(partial(_root, math.sqrt), math.sqrt)):
+            return torch.export.export(*arguments, **options)
     except RuntimeError as error:
         if not (found := re.match(r"Found <class '(.+?)'> in output", str(error))):
             raise
