@@ -90,7 +90,7 @@ fuzz-api: fuzzers ## Run libFuzzer on the C API for MINUTES
 
 fuzz-model: fuzzers ## Run libFuzzer on the loader of model files for MINUTES
 	cp tests/export/*/*.wick build/fuzz/models
-	cd build/fuzz && ./fuzz_model models -max_len=65536 $(LIBFUZZER)
+	cd build/fuzz && ./fuzz_model models -max_len=65536 -entropic=0 $(LIBFUZZER)
 
 sweeps: build ## Run the tests marked slow: long sweeps, huge tensors and the soak
 	$(PYTEST) -m slow --ignore tests/models --ignore tests/examples $(ARGS)

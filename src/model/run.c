@@ -38,10 +38,9 @@ const wk_function_info *wk_model_function(const wk_model *model, int function) {
 }
 
 int wk_model_find(const wk_model *model, const char *name) {
-    int function = name ? wk_model_function_count(model) : 0;
-    while (--function >= 0 && strcmp(model->entries[function].info.name, name) != 0) {
-    }
-    return function;
+    for (int function = name ? wk_model_function_count(model) : 0; function-- > 0;)
+        if (strcmp(model->entries[function].info.name, name) == 0) return function;
+    return -1;
 }
 
 /* State */

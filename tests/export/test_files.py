@@ -27,7 +27,7 @@ def check_calls(model, sample):
                 [calls[name] for name in calls if name.startswith(f"{sample.stem}.{call}.{side}.")]
                 for side in ("in", "out")
             )
-            tolerance = 2e-2 if sample.stem == "narrow" else 1e-5
+            tolerance = 2e-2 if sample.stem in ("narrow", "quantized") else 1e-5
             for got, wanted in zip(model.forward.run(inputs), expected, strict=True):
                 np.testing.assert_allclose(got, wanted, tolerance, tolerance, strict=True)
 
@@ -131,13 +131,13 @@ STORED_OPS = """input constant iota undefined view update gather scatter result 
 ceil trunc round sqrt exp exp2 expm1 log log2 log10 log1p sin cos erf erfc lgamma tanh sigmoid silu gelu
 gelu_tanh hardswish mantissa exponent add sub mul div rem atan2 pow copysign nextafter gcd zeta igamma
 igammac orthogonal maximum minimum and or xor shl shr eq ne lt le fma clamp select philox require sum dot
-prod amax amin matmul attention attention_grad conv conv_input_grad conv_weight_grad max_pool
-max_pool_index max_pool_grad avg_pool avg_pool_grad wide_matmul search bag_sum cumsum cumprod cumlogsumexp
-cummax cummin cumargmax cumargmin argsort argtopk argkth argmedian argmode resample spread window_max
-window_argmax"""
-INSTRUCTIONS = """tensor number variable extra constant size stride random_count add sub mul
-div lt le eq mod min max real single floor guard set increase result result_stride result_number no_result
-fix bound randomize"""
+prod amax amin matmul attention attention_grad rnn_tanh rnn_relu gru lstm lstm_projected conv
+conv_input_grad conv_weight_grad max_pool max_pool_index max_pool_grad avg_pool avg_pool_grad wide_matmul
+search bag_sum cumsum cumprod cumlogsumexp cummax cummin cumargmax cumargmin argsort argtopk argkth
+argmedian argmode resample spread window_max window_argmax"""
+INSTRUCTIONS = """tensor number variable extra constant size stride random_count add sub mul div lt le eq
+mod min max pow sqrt real single floor guard set increase result result_stride result_number no_result fix
+bound randomize"""
 
 
 def test_stored_ops_and_instructions_keep_their_names(tmp_path):

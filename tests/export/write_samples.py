@@ -78,6 +78,22 @@ def resampling(_, x):
     )
 
 
+def gradients(_, x):
+    aten, (small, places) = torch.ops.aten, F.max_pool2d(x, 2, return_indices=True)
+    window = [2, 2], [2, 2], [0, 0]
+    return (
+        aten.max_pool2d_with_indices_backward(small, x, *window, [1, 1], False, places),
+        aten.avg_pool2d_backward(small, x, *window, False, True, None),
+        aten.upsample_bilinear2d_backward(x.sum(0, keepdim=True), [6, 6], [1, 4, 4, 5], False),
+        nn.grad.conv2d_weight(x, (4, 4, 2, 2), small, stride=2),
+    )
+
+
+def of_sizes(_, x):
+    count = x.shape[0]
+    return x.mean(0) / count**0.5, x * (count % 2) + torch.sym_max(count, 3), x * torch.sym_sqrt(count)
+
+
 def attention(_, x):
     attend = F.scaled_dot_product_attention
     return attend(x, x * 2, x + 1, is_causal=True), attend(x, x[:, :1], x[:, 1:], x[..., :5], enable_gqa=True)
@@ -149,8 +165,8 @@ def samples():
     }
     plain = unary, activations, binary, reductions, layouts, sorting, scans, loop, counted, random
     return {
-        **{each.__name__: (Of(each), rows(4), None) for each in plain},
-        **{each.__name__: (Of(each), images, None) for each in (pooling, resampling)},
+        **{each.__name__: (Of(each), rows(4), None) for each in (*plain, of_sizes)},
+        **{each.__name__: (Of(each), images, None) for each in (pooling, resampling, gradients)},
         **{each.__name__: (Of(each), with_positions, None) for each in (integers, indexing)},
         **{each.__name__: (Of(each, linear=linear), rows(4), None) for each in (branch, over_rows)},
         "convolutions": (Of(convolutions, **layers), images, None),
@@ -159,6 +175,7 @@ def samples():
         "tables": (Of(tables, table=nn.Embedding(4, 2), bags=nn.EmbeddingBag(4, 2)), with_positions, None),
         "state": (Of(remember, rows=torch.zeros(2, 4), count=torch.tensor(0)), rows(4), None),
         "linear": (linear, rows(4), None),
+        "quantized": (nn.Linear(32, 16), rows(32), {"weights": "int8"}),
         "narrow": (nn.Linear(32, 16), rows(32), {"precision": "bf16"}),
     }
 
