@@ -97,11 +97,13 @@ static int64_t side_for(wk_size_info size) {
 /* `labels` has a line for each class. */
 static void print_label(FILE *labels, int64_t index) {
     rewind(labels);
-    for (int next; index >= 0 && (next = fgetc(labels)) != EOF;)
-        if (next == '\n')
+    int next = 0;
+    for (int last = 0; index >= 0 && (next = fgetc(labels)) != EOF; last = next)
+        if (next == '\r' || (next == '\n' && last != '\r'))
             index--;
         else if (index == 0 && !iscntrl(next))
             putchar(next);
+    if (next == EOF && index > 0) fail("labels", "the file has fewer lines than the model has classes");
 }
 
 static void print_likeliest(float *logits, int64_t count, FILE *labels) {

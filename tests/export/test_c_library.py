@@ -49,6 +49,12 @@ def test_the_example_gives_eagers_classes(tmp_path):
     assert [int(index) for _, index in printed] == classes.tolist()
     assert [float(chance) / 100 for chance, _ in printed] == pytest.approx(chances.tolist(), abs=1e-4)
 
+    expected = output_of(*words)
+    (tmp_path / "labels.txt").write_text("".join(f"class {index}\r" for index in range(7)))
+    assert output_of(*words) == expected
+    (tmp_path / "labels.txt").write_text("")
+    assert "fewer lines" in subprocess.run(words, capture_output=True, text=True).stderr
+
     for broken, cause in [
         (photo[:-1], "truncated"),
         (b"P3 1 1 9 ", "binary PPM"),
