@@ -17,6 +17,8 @@ enum { BLOCK = 8 };
      y.far * x.near * lower[left + (c)] + y.far * x.far * lower[right + (c)])
 
 #define ALIGN(type, Real)                                                                                    \
+    typedef Real real_##type;                                                                                \
+                                                                                                             \
     typedef struct {                                                                                         \
         Real start, bin;                                                                                     \
         int64_t size, samples;                                                                               \
@@ -47,7 +49,7 @@ enum { BLOCK = 8 };
     }                                                                                                        \
                                                                                                              \
     static void add_sample_##type(const wk_roi_align *align, const Real *image, taps_##type y,               \
-                                  taps_##type x, Real *restrict sums) {                                      \
+                                  taps_##type x, real_##type *restrict sums) {                               \
         const int64_t channels = align->channels, row = align->size[1] * channels;                           \
         const int64_t left = x.low * channels, right = x.high * channels;                                    \
         const Real *upper = image + y.low * row, *lower = image + y.high * row;                              \
@@ -63,7 +65,7 @@ enum { BLOCK = 8 };
         const wk_roi_align *align = job->align;                                                              \
         const int64_t channels = align->channels, bins = align->bins[0] * align->bins[1];                    \
         const int64_t item = job->arrays.items[region], pixels = align->size[0] * align->size[1];            \
-        Real *sums = (Real *)job->arrays.result + region * bins * channels;                                  \
+        real_##type *sums = (Real *)job->arrays.result + region * bins * channels;                           \
         for (int64_t i = 0; i < bins * channels; i++) sums[i] = 0;                                           \
         if (item < 0 || item >= align->batch) return;                                                        \
         const Real *image = (const Real *)job->arrays.images + item * pixels * channels;                     \
