@@ -134,7 +134,7 @@ def _functional(program: ExportedProgram, table: Mapping[Any, Callable[..., Any]
     try:
         for spec in constants:
             spec.kind, spec.persistent = InputKind.BUFFER, False
-        with torch.no_grad():
+        with torch.no_grad(), recurrent.kept_whole():
             functional: ExportedProgram = program.run_decompositions(dict(table))
         return functional
     finally:
