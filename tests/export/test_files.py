@@ -134,7 +134,8 @@ igammac orthogonal maximum minimum and or xor shl shr eq ne lt le fma clamp sele
 prod amax amin matmul attention attention_grad rnn_tanh rnn_relu gru lstm lstm_projected conv
 conv_input_grad conv_weight_grad max_pool max_pool_index max_pool_grad avg_pool avg_pool_grad wide_matmul
 search bag_sum cumsum cumprod cumlogsumexp cummax cummin cumargmax cumargmin argsort argtopk argkth
-argmedian argmode resample spread window_max window_argmax"""
+argmedian argmode resample spread window_max window_argmax
+nms roi_align"""
 INSTRUCTIONS = """tensor number variable extra constant size stride random_count add sub mul div lt le eq
 mod min max pow sqrt real single floor guard set increase result result_stride result_number no_result fix
 bound randomize"""

@@ -14,6 +14,7 @@ from torch import nn
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim
+from torchvision import ops
 
 import wick
 from export_checks import Of
@@ -87,6 +88,12 @@ def gradients(_, x):
         aten.upsample_bilinear2d_backward(x.sum(0, keepdim=True), [6, 6], [1, 4, 4, 5], False),
         nn.grad.conv2d_weight(x, (4, 4, 2, 2), small, stride=2),
     )
+
+
+def detection(_, x):
+    corners = x[:, 0, 0, :2].abs()
+    boxes = torch.cat([corners, corners + 3], 1)
+    return ops.nms(boxes, x[:, 1, 0, 0], 0.5), ops.roi_align(x, F.pad(boxes, (1, 0)), 2, sampling_ratio=2)
 
 
 def of_sizes(_, x):
@@ -166,7 +173,7 @@ def samples():
     plain = unary, activations, binary, reductions, layouts, sorting, scans, loop, counted, random
     return {
         **{each.__name__: (Of(each), rows(4), None) for each in (*plain, of_sizes)},
-        **{each.__name__: (Of(each), images, None) for each in (pooling, resampling, gradients)},
+        **{each.__name__: (Of(each), images, None) for each in (pooling, resampling, gradients, detection)},
         **{each.__name__: (Of(each), with_positions, None) for each in (integers, indexing)},
         **{each.__name__: (Of(each, linear=linear), rows(4), None) for each in (branch, over_rows)},
         "convolutions": (Of(convolutions, **layers), images, None),

@@ -38,6 +38,10 @@ static inline double estimate_work(const wk_graph *graph, const wk_node *node) {
         elements *= (double)wk_max(node->shape.sizes[axis], 1);
     if (node->op >= WK_OP_max_pool && node->op <= WK_OP_avg_pool_grad)
         window = (double)node->attributes[WK_POOL_KERNEL] * (double)node->attributes[WK_POOL_KERNEL + 1];
+    else if (node->op == WK_OP_roi_align && node->attributes[2])
+        window = (double)node->attributes[2] * (double)node->attributes[2];
+    else if (node->op == WK_OP_roi_align) /* Its boxes say how many samples it takes. */
+        window = manner.is_wild || graph->nodes[node->operands[2]].op != WK_OP_input ? MOST_WORK : 16;
     else if (node->op >= WK_OP_matmul)
         window = (double)wk_shape_count(&graph->nodes[node->operands[node->operand_count > 1]].shape) / 512;
     return elements * (1 + window);
