@@ -111,7 +111,7 @@ static wk_status run_variant(const wk_segment_arguments *given, const wk_variant
                                        parts->tensors, variant->tensor_count))
         status = WK_HOST_FAILED;
     for (int i = 0, tensor = 0; status == WK_OK && i < segment->result_count; i++) {
-        const wk_term *result = &variant->results[i];
+        const wk_segment_term *result = &variant->results[i];
         results[i] =
             result->is_number ? host->new_number(result->dtype, result->number) : parts->tensors[tensor];
         if (!result->is_number) parts->tensors[tensor++] = NULL;

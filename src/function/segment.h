@@ -73,8 +73,8 @@ struct wk_variant {
     const wk_function_host *host;
     void *callee;
     size_t callee_bytes;
-    wk_limits *limits; /* by parameter */
-    wk_term *results;
+    wk_number_range *limits; /* by parameter */
+    wk_segment_term *results;
     void **extras;
     int extra_count, tensor_count;
     int key_length;

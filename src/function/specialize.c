@@ -14,7 +14,7 @@ typedef struct {
     const wk_segment *segment;
     wk_variant *variant;
     wk_assembly assembly;
-    wk_term *terms, **operands;
+    wk_segment_term *terms, **operands;
     int64_t start; /* of the work, moved on by the time that the host takes, which it counts itself */
     wk_error *error;
 } builder;
@@ -42,7 +42,7 @@ static wk_status declare(builder *self, int index) {
     const wk_parameter *parameter = &self->segment->parameters[index];
     const wk_host_value *value = &self->given->values[index];
     wk_graph *graph = self->assembly.graph;
-    wk_term *term = &self->terms[index];
+    wk_segment_term *term = &self->terms[index];
     wk_shape shape = {.rank = value->rank};
     for (int axis = 0; axis < value->rank; axis++) {
         shape.sizes[axis] = value->sizes[axis];
@@ -52,8 +52,8 @@ static wk_status declare(builder *self, int index) {
     if (term->id == WK_NO_VALUE) return graph_failed(self);
     if (parameter->flags & WK_IS_FROZEN) graph->nodes[term->id].promise = WK_FROZEN;
     if (value->is_number)
-        *term = (wk_term){parameter->flags & WK_IS_SIZE ? WK_NO_VALUE : term->id, true, .dtype = value->dtype,
-                          .number = value->number};
+        *term = (wk_segment_term){parameter->flags & WK_IS_SIZE ? WK_NO_VALUE : term->id, true,
+                                  .dtype = value->dtype, .number = value->number};
     else
         find_host_strides(parameter, &shape, term->strides);
     return WK_OK;
@@ -83,7 +83,7 @@ static void keep(wk_lowerings *lowerings, wk_symbolic_graph *symbolic) {
     wk_symbolic_release(oldest);
 }
 
-static wk_status add_call(builder *self, int index, wk_term *results) {
+static wk_status add_call(builder *self, int index, wk_segment_term *results) {
     const wk_segment *segment = self->segment;
     const wk_segment_call *call = &segment->calls[index];
     for (int i = 0; i < call->operands.count; i++) self->operands[i] = &self->terms[call->operands.items[i]];
@@ -112,7 +112,8 @@ static wk_status add_outputs(builder *self) {
     wk_graph *graph = self->assembly.graph;
     for (int i = 0; i < segment->result_count; i++) {
         const int64_t *result = &segment->results[2 * (size_t)i];
-        const wk_term *term = memcpy(&self->variant->results[i], &self->terms[result[0]], sizeof *term);
+        const wk_segment_term *term =
+            memcpy(&self->variant->results[i], &self->terms[result[0]], sizeof *term);
         if (term->is_number) continue;
         bool is_any = result[1] && !segment->delegate;
         wk_graph_output output = {term->id, is_any ? WK_ANY_LAYOUT : WK_GIVEN_LAYOUT, -1, {0}};
@@ -160,11 +161,11 @@ static wk_status build(builder *self) {
     const wk_segment *segment = self->segment;
     wk_variant *variant = self->variant;
     for (int i = 0; i < segment->parameter_count; i++) WK_TRY(declare(self, i));
-    wk_term *results = self->terms + segment->parameter_count;
+    wk_segment_term *results = self->terms + segment->parameter_count;
     for (int i = 0; i < segment->call_count && !variant->callee; results += segment->calls[i++].result_count)
         WK_TRY(add_call(self, i, results));
     for (int i = 0; i < segment->parameter_count; i++) {
-        const wk_term *term = &self->terms[i];
+        const wk_segment_term *term = &self->terms[i];
         if (!term->is_number || term->id == WK_NO_VALUE) continue;
         variant->limits[i] = term->limits;
         variant->limits[i].fixed = term->number;
@@ -189,8 +190,8 @@ wk_status wk_specialize(const wk_segment_arguments *given, wk_variant *variant, 
                                   .extra_capacity = wk_segment_most_extras(segment),
                                   .shared_extras = {WK_NO_VALUE, WK_NO_VALUE}};
     self.assembly.extras = WK_NEW(&scratch, void *, self.assembly.extra_capacity);
-    self.terms = WK_NEW(&scratch, wk_term, segment->term_count);
-    self.operands = WK_NEW(&scratch, wk_term *, segment->most_operands);
+    self.terms = WK_NEW(&scratch, wk_segment_term, segment->term_count);
+    self.operands = WK_NEW(&scratch, wk_segment_term *, segment->most_operands);
     wk_status status = self.assembly.graph && self.assembly.extras && self.terms && self.operands
                            ? build(&self)
                            : no_memory(&self);

@@ -24,7 +24,7 @@ struct wk_symbolic_graph {
     wk_extras extras;
     int64_t operand_count, result_count;
     int length;
-    wk_instruction tape[];
+    wk_tape_instruction tape[];
 };
 
 static bool check_field(wk_symbolic_graph *self, int position, char kind, int64_t field) {
@@ -44,7 +44,7 @@ static bool check_field(wk_symbolic_graph *self, int position, char kind, int64_
 
 static wk_status check_tape(wk_symbolic_graph *self, wk_error *error) {
     for (int i = 0; i < self->length; i++) {
-        const wk_instruction *next = &self->tape[i];
+        const wk_tape_instruction *next = &self->tape[i];
         const char *kinds = next->op >= 0 && next->op < WK_TAPE_COUNT ? tape_fields[next->op] : NULL;
         if (!kinds || !check_field(self, i, kinds[0], next->a) || !check_field(self, i, kinds[1], next->b) ||
             !check_field(self, i, kinds[2], next->c) ||
@@ -57,7 +57,7 @@ static wk_status check_tape(wk_symbolic_graph *self, wk_error *error) {
     return WK_OK;
 }
 
-wk_status wk_symbolic_new(const wk_graph *graph, const wk_instruction *tape, int length,
+wk_status wk_symbolic_new(const wk_graph *graph, const wk_tape_instruction *tape, int length,
                           const wk_extras *extras, wk_symbolic_graph **result, wk_error *error) {
     wk_symbolic_graph *self = wk_alloc(sizeof *self + sizeof *tape * (size_t)length);
     if (!self) return wk_fail(error, WK_NO_MEMORY, "out of memory while keeping a lowered call");
@@ -90,7 +90,7 @@ typedef struct {
     const wk_symbolic_graph *symbolic;
     wk_assembly *assembly;
     const wk_terms *call;
-    wk_term *next_result;
+    wk_segment_term *next_result;
     wk_number *registers;
     wk_id *renamed;
     /* The nodes before `next` have been added. `attributes` are its own, with those that the tape has set. */
@@ -129,7 +129,7 @@ static const wk_node *added(machine *self, int64_t id) {
     return &self->assembly->graph->nodes[self->renamed[id]];
 }
 
-static bool bind(machine *self, const wk_term *operand, int64_t input, bool is_number) {
+static bool bind(machine *self, const wk_segment_term *operand, int64_t input, bool is_number) {
     if (operand->id == WK_NO_VALUE || operand->is_number != is_number) return false;
     const wk_node *given = &self->assembly->graph->nodes[operand->id];
     const wk_node *expected = &self->symbolic->graph->nodes[input];
@@ -137,7 +137,7 @@ static bool bind(machine *self, const wk_term *operand, int64_t input, bool is_n
     return given->dtype == expected->dtype && given->shape.rank == expected->shape.rank;
 }
 
-static bool add_extra(machine *self, const wk_instruction *extra) {
+static bool add_extra(machine *self, const wk_tape_instruction *extra) {
     wk_assembly *assembly = self->assembly;
     wk_id own = WK_NO_VALUE, *id = extra->c ? &assembly->shared_extras[extra->c - 1] : &own;
     if (*id == WK_NO_VALUE) {
@@ -183,14 +183,14 @@ static bool compute_integer(wk_tape_op op, int64_t a, int64_t b, int64_t *result
     return true;
 }
 
-static void narrow_limits(wk_limits *limits, double low, double high) {
+static void narrow_limits(wk_number_range *limits, double low, double high) {
     limits->low = limits->is_bounded ? fmax(limits->low, low) : low;
     limits->high = limits->is_bounded ? fmin(limits->high, high) : high;
     limits->is_bounded = true;
 }
 
-static bool run_on_operand(machine *self, const wk_instruction *next, wk_number *result) {
-    wk_term *operand = self->call->operands[next->a];
+static bool run_on_operand(machine *self, const wk_tape_instruction *next, wk_number *result) {
+    wk_segment_term *operand = self->call->operands[next->a];
     if (next->op == WK_TAPE_tensor) return bind(self, operand, next->b, false);
     if (next->op == WK_TAPE_stride) {
         result->integer = operand->strides[next->b];
@@ -208,7 +208,7 @@ static bool run_on_operand(machine *self, const wk_instruction *next, wk_number 
     return true;
 }
 
-static bool run(machine *self, const wk_instruction *next, wk_number *result) {
+static bool run(machine *self, const wk_tape_instruction *next, wk_number *result) {
     const char *kinds = tape_fields[next->op];
     if (kinds[0] == 'o') return run_on_operand(self, next, result);
     wk_number a = kinds[0] == 'r' ? self->registers[next->a] : (wk_number){next->a};
@@ -237,15 +237,15 @@ static bool run(machine *self, const wk_instruction *next, wk_number *result) {
                                self->registers[next->c].integer, &self->attributes[next->b]);
     case WK_TAPE_result:
         if (!added(self, next->a)) return false;
-        *self->next_result++ = (wk_term){.id = self->renamed[next->a]};
+        *self->next_result++ = (wk_segment_term){.id = self->renamed[next->a]};
         return true;
     case WK_TAPE_result_stride:
         self->next_result[-1].strides[next->a] = b.integer;
         return !self->next_result[-1].is_number;
     case WK_TAPE_result_number:
-        *self->next_result++ = (wk_term){WK_NO_VALUE, true, .dtype = (wk_dtype)next->b, .number = a};
+        *self->next_result++ = (wk_segment_term){WK_NO_VALUE, true, .dtype = (wk_dtype)next->b, .number = a};
         return true;
-    case WK_TAPE_no_result: *self->next_result++ = (wk_term){.id = WK_NO_VALUE}; return true;
+    case WK_TAPE_no_result: *self->next_result++ = (wk_segment_term){.id = WK_NO_VALUE}; return true;
     case WK_TAPE_randomize:
         return compute_integer(WK_TAPE_add, self->assembly->random_count, a.integer,
                                &self->assembly->random_count);

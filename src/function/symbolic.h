@@ -18,7 +18,7 @@ extern const char *const wk_tape_names[WK_TAPE_COUNT];
 
 typedef struct {
     int64_t op, a, b, c;
-} wk_instruction;
+} wk_tape_instruction;
 
 typedef union {
     int64_t integer; /* also a bool, as 0 or 1 */
@@ -30,7 +30,7 @@ typedef struct {
     bool is_fixed, is_bounded;
     wk_number fixed;
     double low, high;
-} wk_limits;
+} wk_number_range;
 
 /* A tensor or a number among the calls of a graph under construction. */
 typedef struct {
@@ -41,10 +41,10 @@ typedef struct {
         struct {
             wk_dtype dtype;
             wk_number number;
-            wk_limits limits;
+            wk_number_range limits;
         };
     };
-} wk_term;
+} wk_segment_term;
 
 /* The graph that calls are added to. */
 typedef struct {
@@ -67,14 +67,14 @@ typedef struct {
 typedef struct wk_symbolic_graph wk_symbolic_graph;
 
 /* Checks and copies its arguments. The graph's outputs mean nothing. */
-wk_status wk_symbolic_new(const wk_graph *graph, const wk_instruction *tape, int length,
+wk_status wk_symbolic_new(const wk_graph *graph, const wk_tape_instruction *tape, int length,
                           const wk_extras *extras, wk_symbolic_graph **result, wk_error *error);
 void wk_symbolic_retain(wk_symbolic_graph *symbolic);
 void wk_symbolic_release(wk_symbolic_graph *symbolic);
 
 typedef struct {
-    wk_term *const *operands;
-    wk_term *results;
+    wk_segment_term *const *operands;
+    wk_segment_term *results;
     int operand_count, result_count;
 } wk_terms;
 

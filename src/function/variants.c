@@ -91,7 +91,7 @@ static bool admits(const wk_variant *variant, const wk_segment_arguments *given)
     for (int i = 0; i < given->segment->parameter_count; i++) {
         const wk_host_value *value = &given->values[i];
         if (!value->is_number) continue;
-        const wk_limits *limits = &variant->limits[i];
+        const wk_number_range *limits = &variant->limits[i];
         double number = value->dtype == WK_F64 ? value->number.real : (double)value->number.integer;
         /* Bits are compared, so that NaN matches itself and -0.0 does not match 0.0. */
         if (limits->is_fixed ? value->number.integer != limits->fixed.integer
@@ -141,13 +141,13 @@ static wk_status remember(const wk_segment_arguments *given, wk_variant *variant
 static wk_status make(const wk_segment_arguments *given, int64_t *words, int length, wk_variant **result,
                       wk_error *error) {
     const wk_segment *segment = given->segment;
-    size_t bytes = sizeof(wk_variant) + sizeof(wk_limits) * (size_t)segment->parameter_count +
-                   sizeof(wk_term) * (size_t)segment->result_count + sizeof *words * (size_t)length;
+    size_t bytes = sizeof(wk_variant) + sizeof(wk_number_range) * (size_t)segment->parameter_count +
+                   sizeof(wk_segment_term) * (size_t)segment->result_count + sizeof *words * (size_t)length;
     wk_variant *variant = wk_alloc(bytes);
     if (!variant) return wk_fail(error, WK_NO_MEMORY, "out of memory while caching a program");
     *variant = (wk_variant){
-        {1, retire, NULL}, segment->host, .limits = (wk_limits *)(variant + 1), .key_length = length};
-    variant->results = (wk_term *)(variant->limits + segment->parameter_count);
+        {1, retire, NULL}, segment->host, .limits = (wk_number_range *)(variant + 1), .key_length = length};
+    variant->results = (wk_segment_term *)(variant->limits + segment->parameter_count);
     variant->key = memcpy(variant->results + segment->result_count, words, sizeof *words * (size_t)length);
     wk_status status = wk_specialize(given, variant, error);
     if (status == WK_OK) status = remember(given, variant, words, bytes + variant->callee_bytes, error);

@@ -149,16 +149,16 @@ static wk_symbolic_graph *read_symbolic(loader *self) {
          **owned = wk_arena_own(self->arena, release_symbolic);
     wk_graph *graph = *example = wk_graph_new();
     int length = read_count(self, 4);
-    wk_instruction *tape = graph ? wk_arena_alloc(graph->arena, sizeof *tape * (size_t)length) : NULL;
+    wk_tape_instruction *tape = graph ? wk_arena_alloc(graph->arena, sizeof *tape * (size_t)length) : NULL;
     if (!tape) wk_arena_escape(self->arena, &(wk_error){WK_NO_MEMORY, "out of memory while loading a model"});
-    for (wk_instruction *next = tape; next < tape + length; next++) {
+    for (wk_tape_instruction *next = tape; next < tape + length; next++) {
         next->op = self->instructions[read_below(self, self->instruction_count)];
         next->a = read_word(self);
         next->b = read_word(self);
         next->c = read_word(self);
     }
     for (int count = read_count(self, 3); count > 0; count--) read_node(self, graph);
-    for (const wk_instruction *next = tape; next < tape + length; next++)
+    for (const wk_tape_instruction *next = tape; next < tape + length; next++)
         if (next->op == WK_TAPE_extra && (uint64_t)next->a < (uint64_t)graph->node_count &&
             graph->nodes[next->a].shape.rank)
             refuse(self, "a seed is more than one number");

@@ -68,7 +68,7 @@ static bool lower(void *lowerer, int index, int attempt, const wk_graph *graph, 
                   wk_symbolic_graph **symbolic, void **callee) {
     CHECK(lowerer && index == 0 && attempt == 0 && !*callee, "another call than the description's");
     bool is_short = graph->nodes[terms->operands[0]->id].shape.sizes[0] < 10;
-    const wk_instruction tape[] = {
+    const wk_tape_instruction tape[] = {
         {WK_TAPE_tensor, 0, 0, 0},
         {WK_TAPE_size, 0, 0, 0},
         {WK_TAPE_constant, 10, 0, 0},

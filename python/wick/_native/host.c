@@ -17,7 +17,7 @@ static void free_symbolic(PyObject *capsule) {
 
 static PyObject *symbolic_graph(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *graph, *objects[WK_MAX_EXTRAS] = {0};
-    const wk_instruction *tape;
+    const wk_tape_instruction *tape;
     Py_ssize_t bytes;
     if (!PyArg_ParseTuple(args, "Oy#|OOO", &graph, &tape, &bytes, objects, objects + 1, objects + 2) ||
         !wk_py_graph(graph))
@@ -153,7 +153,7 @@ static bool call(void *callee, void *const *arguments, int count, void **results
 }
 
 /* (value, whether it is an input) for a number, and (dtype, shape, strides) for a tensor. */
-static PyObject *describe(const wk_graph *graph, const wk_term *term) {
+static PyObject *describe(const wk_graph *graph, const wk_segment_term *term) {
     if (term->is_number)
         return Py_BuildValue("NN", new_number(term->dtype, term->number),
                              PyBool_FromLong(term->id != WK_NO_VALUE));
@@ -182,7 +182,7 @@ static bool lower(void *lowerer, int index, int attempt, const wk_graph *graph, 
 }
 
 /* The reverse of `describe`. */
-static bool declare(wk_graph *graph, PyObject *operand, wk_term *term) {
+static bool declare(wk_graph *graph, PyObject *operand, wk_segment_term *term) {
     PyObject *first, *second, *strides = NULL;
     wk_host_value value = {0};
     wk_shape shape = {0};
@@ -195,15 +195,15 @@ static bool declare(wk_graph *graph, PyObject *operand, wk_term *term) {
     term->id = wk_graph_add_input(graph, value.dtype, &shape, term->strides);
     if (term->id == WK_NO_VALUE) return wk_py_raise(&graph->error);
     if (!strides)
-        *term = (wk_term){second == Py_True ? term->id : WK_NO_VALUE, true, .dtype = value.dtype,
-                          .number = value.number};
+        *term = (wk_segment_term){second == Py_True ? term->id : WK_NO_VALUE, true, .dtype = value.dtype,
+                                  .number = value.number};
     return true;
 }
 
 static PyObject *try_symbolic(wk_graph *graph, PyObject *capsules, PyObject *operands, int result_count) {
     int count = (int)PyTuple_Size(operands);
-    wk_term *terms = WK_NEW(graph->arena, wk_term, count + result_count),
-            **pointers = WK_NEW(graph->arena, wk_term *, count);
+    wk_segment_term *terms = WK_NEW(graph->arena, wk_segment_term, count + result_count),
+                    **pointers = WK_NEW(graph->arena, wk_segment_term *, count);
     if (!terms || !pointers) return PyErr_NoMemory();
     for (int i = 0; i < count; i++)
         if (!declare(graph, PyTuple_GetItem(operands, i), pointers[i] = &terms[i])) return NULL;
