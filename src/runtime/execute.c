@@ -58,17 +58,54 @@ static inline bool do_work(const stepper *self, const wk_step *step) {
     return false;
 }
 
-static void find_or_pack(const stepper *self, const wk_step *step) {
-    const wk_stored_pack *pack = step->stored;
+static wk_kept *find_pack(const stepper *self, const wk_step *step) {
     const wk_run_state *run = self->run;
-    wk_kept *kept = wk_store_find_pack(&pack->derivation, run->inputs, run->number, pack->is_frozen);
-    wk_place result = step->places[1];
-    self->packs[result.port] = kept ? kept->data : pack->has_room ? run->arena + result.offset : NULL;
-    if (kept ? kept->is_filled : !pack->has_room) return;
+    return wk_store_find_pack(&step->stored->derivation, run->inputs, run->number, step->stored->is_frozen);
+}
+
+static void fill_pack(const stepper *self, const wk_step *step, wk_kept *kept) {
+    self->packs[step->places[1].port] = kept->data;
     do_work(self, step);
-    if (!kept) return;
-    wk_store_filled(kept, &pack->derivation, run->inputs);
+    wk_store_filled(kept, &step->stored->derivation, self->run->inputs);
     wk_count(WK_COUNTER_weight_packs, 1);
+}
+
+/* The handle of the weight that the step packs, if that lies in a mapped file. */
+static const wk_handle *mapped_weight(const stepper *self, const wk_step *step) {
+    if (!step->stored || step->places[0].region != WK_IN_INPUT) return NULL;
+    const wk_handle *handle = self->run->inputs[step->places[0].port].handle;
+    return handle && handle->mapped_bytes ? handle : NULL;
+}
+
+/* A weight is in memory twice while it is packed. So all mapped weights from this step on leave memory first,
+ * and are then packed from the largest to the smallest, which keeps the peak at the packs' total. */
+static void pack_mapped_weights(const stepper *self, const wk_step *first, wk_kept *claimed) {
+    const wk_step *end = self->program->steps + self->program->step_count;
+    for (const wk_step *step = first; step < end; step++) {
+        const wk_handle *weight = mapped_weight(self, step);
+        if (weight) wk_os_drop_file_pages(weight->mapping, weight->mapped_bytes);
+    }
+    fill_pack(self, first, claimed);
+    for (int magnitude = 63; magnitude >= 0; magnitude--)
+        for (const wk_step *step = first + 1; step < end; step++) {
+            if (!mapped_weight(self, step) || step->stored->derivation.bytes >> magnitude != 1) continue;
+            wk_kept *kept = find_pack(self, step);
+            if (kept && !kept->is_filled) fill_pack(self, step, kept);
+        }
+}
+
+static void find_or_pack(const stepper *self, const wk_step *step) {
+    wk_kept *kept = find_pack(self, step);
+    wk_place result = step->places[1];
+    const bool has_room = step->stored->has_room;
+    self->packs[result.port] = kept ? kept->data : has_room ? self->run->arena + result.offset : NULL;
+    if (kept ? kept->is_filled : !has_room) return;
+    if (!kept)
+        do_work(self, step);
+    else if (mapped_weight(self, step))
+        pack_mapped_weights(self, step, kept);
+    else
+        fill_pack(self, step, kept);
 }
 
 static inline bool run_step(void *context, int index) {

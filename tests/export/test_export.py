@@ -295,3 +295,21 @@ def test_loading_imports_no_pytorch(tmp_path):
     ).split()
     assert has_torch == b"False"
     assert_close(torch.tensor([*map(float, numbers)]), model(torch.ones(3)))
+
+
+def test_packing_a_large_last_weight_does_not_raise_the_peak(tmp_path):
+    model = nn.Sequential(*[nn.Linear(1024, 1024) for _ in range(12)], nn.Linear(1024, 8192))
+    wick.export(model, (torch.ones(16, 1024),), tmp_path / "model.wick")
+    script = """if True:
+        import re, sys, numpy, wick
+        def kib(name):
+            return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+        load, before = wick.load, kib("VmRSS")
+        model = load(sys.argv[1])
+        first, *later = (model(numpy.ones((16, 1024), "float32")) for _ in range(3))
+        assert all((first == each).all() for each in later)
+        assert wick.metrics.counters()["weight_packs"] == 13
+        print(kib("VmHWM") - before)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.wick"])
+    assert int(printed) >> 10 < 80 + 16  # MiB; the last weight has 32
