@@ -213,7 +213,8 @@ def dense_strides(shape: Sequence[int], order: Iterable[int]) -> tuple[int, ...]
     step = 1
     for axis in order:
         strides[axis] = step
-        step *= at_least_one(shape[axis])
+        size: Any = shape[axis]
+        step *= torch.sym_max(size, 1) if isinstance(size, torch.SymInt) else at_least_one(size)
     return tuple(strides)
 
 
