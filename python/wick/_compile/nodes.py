@@ -210,7 +210,7 @@ def _size_or_guess(size: int | torch.SymInt) -> int:
 def dense_strides(shape: Sequence[int], order: Iterable[int]) -> tuple[int, ...]:
     """The strides without gaps whose axes are in that order, the fastest first."""
     strides = [0] * len(shape)
-    step = 1
+    step: Any = 1
     for axis in order:
         strides[axis] = step
         size: Any = shape[axis]
