@@ -210,11 +210,10 @@ def _size_or_guess(size: int | torch.SymInt) -> int:
 def dense_strides(shape: Sequence[int], order: Iterable[int]) -> tuple[int, ...]:
     """The strides without gaps whose axes are in that order, the fastest first."""
     strides = [0] * len(shape)
-    step: Any = 1
+    step = 1
     for axis in order:
         strides[axis] = step
-        size: Any = shape[axis]
-        step *= torch.sym_max(size, 1) if isinstance(size, torch.SymInt) else at_least_one(size)
+        step *= at_least_one(shape[axis])
     return tuple(strides)
 
 

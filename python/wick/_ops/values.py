@@ -31,7 +31,9 @@ def need(condition: object, what: str) -> None:
 
 
 def at_least_one(size: Any) -> Any:
-    return size or 1 if type(size) is int else larger(size, 1)
+    if type(size) is int:
+        return size or 1
+    return torch.sym_max(size, 1) if isinstance(size, torch.SymInt) else larger(size, 1)
 
 
 def row_major(shape: Sequence[int]) -> Shape:
