@@ -136,7 +136,7 @@ opinfo: build ## Check PyTorch's operator samples on both front ends; ARGS=--hel
 compare: build ## Compare result bits and schedules with the commit BASE; ARGS=--help lists the options
 	@$(BIN)/python scripts/compare.py $(BASE) $(ARGS)
 
-bench: build ## Time Wick beside its peers; ARGS=--help lists the options
+bench: build $(VENV)/.bench ## Time Wick beside its peers; ARGS=--help lists the options
 	-@scripts/system-packages libtcmalloc-minimal4 libjemalloc2
 	-@scripts/llama-cpp $(if $(findstring --avx2,$(ARGS)),avx2,native) >/dev/null
 	@$(BIN)/python -m bench $(ARGS)
@@ -169,6 +169,10 @@ fuzzers: $(VENV)/.installed
 
 cross-compiler:
 	-@scripts/system-packages $(CROSS_PACKAGES)
+
+$(VENV)/.bench: requirements-bench.txt $(VENV)/.installed
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@
 
 # Wick goes in as its metadata and a path to python/, where `build` puts the extension.
 $(VENV)/.installed: requirements-dev.txt pyproject.toml
