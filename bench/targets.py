@@ -121,6 +121,10 @@ def judge_saved_start(judge: Judge, ours: Mapping[str, float], theirs: Mapping[s
     judge.at_least(3, "wick-loaded: how much sooner its first result is than ONNX Runtime's", sooner)
     allowed = 1.1 * ours["weights"] + ours["arena"]
     judge.at_most(1, "wick-loaded: peak over 1.1 × the weights + the arena", ours["peak"] / allowed)
+    added = ours["peak"] - ours["before"]
+    judge.at_most(
+        1, "wick-loaded: the same, less the program and its inputs before it opens the model", added / allowed
+    )
 
 
 def judge_training(judge: Judge) -> None:

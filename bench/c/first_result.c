@@ -106,10 +106,10 @@ static void *run_onnx_runtime(const char *path, job *self) {
 }
 
 /* getrusage would count the parent's memory too. */
-static long long peak_bytes(void) {
+static long long memory_bytes(const char *field) {
     char text[4096] = {0};
     FILE *status = fopen("/proc/self/status", "r");
-    const char *line = status && fread(text, 1, sizeof text - 1, status) ? strstr(text, "VmHWM:") : NULL;
+    const char *line = status && fread(text, 1, sizeof text - 1, status) ? strstr(text, field) : NULL;
     if (status) fclose(status);
     return line ? 1024 * strtoll(strchr(line, ':') + 1, NULL, 10) : 0;
 }
@@ -136,9 +136,12 @@ int main(int argc, char **argv) {
         if (wk_os_map_file(next_word(&words), (const void **)&input->data,
                            &self.input_bytes[self.input_count]))
             fail_with("an input's file cannot be opened");
+        for (size_t byte = 0; byte < self.input_bytes[self.input_count]; byte += wk_os_page_size())
+            (void)((const volatile char *)input->data)[byte];
     }
+    const long long before = memory_bytes("VmRSS:");
     const void *result = strcmp(runtime, "wick") == 0 ? run_wick(&self) : run_onnx_runtime(runtime, &self);
-    printf("{\"end_ns\": %" PRId64 ", \"peak\": %lld, \"weights\": %zu, \"arena\": %zu}\n", self.first_end,
-           peak_bytes(), self.weight_bytes, self.arena_bytes);
+    printf("{\"end_ns\": %" PRId64 ", \"before\": %lld, \"peak\": %lld, \"weights\": %zu, \"arena\": %zu}\n",
+           self.first_end, before, memory_bytes("VmHWM:"), self.weight_bytes, self.arena_bytes);
     return fwrite(result, 1, self.result_bytes, stdout) != self.result_bytes;
 }

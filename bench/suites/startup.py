@@ -82,7 +82,7 @@ def _measure(workload: Workload, prepared: Prepared, options: Options, judge: Ju
     # The first start brings the files into the page cache.
     ours, theirs = ({key: median(x[key] for x in each[1:]) for key in each[0]} for each in starts.values())
     judge_saved_start(judge, ours, theirs)
-    sizes = ours["weights"], ours["arena"], ours["peak"], theirs["peak"]
+    sizes = ours["weights"], ours["arena"], ours["before"], ours["peak"], theirs["peak"]
     return [
         workload.title,
         duration(ours["seconds"]),
@@ -106,6 +106,15 @@ def run(options: Options) -> Section:
                 except WorkerError as error:
                     section.failure = f"{name}: {error}"
                 section.verdicts += judge.verdicts
-    header = ["Model", "Wick", "ONNX Runtime", "Weights, MiB", "Arena", "Wick's peak", "ONNX Runtime's peak"]
+    header = [
+        "Model",
+        "Wick",
+        "ONNX Runtime",
+        "Weights, MiB",
+        "Arena",
+        "Program and inputs",
+        "Wick's peak",
+        "ONNX Runtime's peak",
+    ]
     section.blocks.append(table(header, rows))
     return section

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -74,6 +75,12 @@ void wk_os_drop_file_pages(const void *start, size_t bytes) {
     size_t page = wk_os_page_size(), skipped = -(uintptr_t)start % page;
     if (bytes >= skipped + page)
         madvise((char *)start + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
+}
+
+void wk_os_trim_heap(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 }
 
 void *wk_os_map_code(const void *code, size_t bytes) {

@@ -20,6 +20,8 @@ void wk_os_unmap(void *pages, size_t bytes);
 int wk_os_map_file(const char *path, const void **pages, size_t *bytes);
 /* The pages inside this part of a mapped file leave the process's memory, until they are read again. */
 void wk_os_drop_file_pages(const void *start, size_t bytes);
+/* So do the free pages of the C library's heap. It takes time in proportion to that heap. */
+void wk_os_trim_heap(void);
 
 /* An executable copy of machine code, in pages that are never writable and executable at once; or NULL. */
 void *wk_os_map_code(const void *code, size_t bytes);

@@ -98,6 +98,14 @@ static void read_tables(loader *self) {
 
 static void clear_handle(void *handle) { wk_handle_clear(handle); }
 
+/* Reading a page of a file maps its neighbours too, up to a huge page, so they leave memory with it. */
+static void set_mapping(wk_handle *handle, wk_bytes file, wk_bytes tensor) {
+    const int64_t reach = 2 << 20, offset = tensor.data - file.data;
+    const int64_t start = offset / reach * reach;
+    const int64_t end = wk_min((int64_t)file.size, wk_round_up(offset + (int64_t)tensor.size, reach));
+    *handle = (wk_handle){.mapping = file.data + start, .mapped_bytes = (size_t)(end - start)};
+}
+
 static void read_tensor(loader *self, int index) {
     wk_model *model = self->model;
     const wk_bytes bytes = self->container.tensors[index];
@@ -124,7 +132,7 @@ static void read_tensor(loader *self, int index) {
     }
     model->weight_bytes += bytes.size;
     tensor->handle = WK_NEW(self->arena, wk_handle, 1);
-    *tensor->handle = (wk_handle){.mapping = bytes.data, .mapped_bytes = model->is_mapped ? bytes.size : 0};
+    if (model->is_mapped) set_mapping(tensor->handle, model->file, bytes);
     *wk_arena_own(self->arena, clear_handle) = tensor->handle;
 }
 

@@ -78,13 +78,15 @@ static const wk_handle *mapped_weight(const stepper *self, const wk_step *step) 
 }
 
 /* A weight is in memory twice while it is packed. So all mapped weights from this step on leave memory first,
- * and are then packed from the largest to the smallest, which keeps the peak at the packs' total. */
+ * with what the compile has freed, and are then packed from the largest to the smallest, which keeps the peak
+ * at the packs' total. */
 static void pack_mapped_weights(const stepper *self, const wk_step *first, wk_kept *claimed) {
     const wk_step *end = self->program->steps + self->program->step_count;
     for (const wk_step *step = first; step < end; step++) {
         const wk_handle *weight = mapped_weight(self, step);
         if (weight) wk_os_drop_file_pages(weight->mapping, weight->mapped_bytes);
     }
+    wk_os_trim_heap();
     fill_pack(self, first, claimed);
     for (int magnitude = 63; magnitude >= 0; magnitude--)
         for (const wk_step *step = first + 1; step < end; step++) {

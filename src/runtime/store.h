@@ -13,7 +13,8 @@
 typedef struct {
     struct wk_link *links; /* to the values that depend on it */
     uint64_t first_run;    /* that gave it one */
-    /* Where the array is part of a mapped file. Once a value is derived from it, it is seldom read again. */
+    /* The part of a mapped file around the array, which is seldom read again once a value is derived from it.
+     */
     const void *mapping;
     size_t mapped_bytes;
 } wk_handle;
