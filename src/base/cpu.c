@@ -4,6 +4,9 @@
 #include "base/os.h"
 #include <stdlib.h>
 #include <string.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 const char *wk_isa_name(wk_isa isa) {
     static const char *const names[WK_ISA_COUNT] = {"portable", "avx2", "avx512", "neon"};
@@ -45,6 +48,26 @@ bool wk_has_byte_dot(void) {
     return wk_os_reports_byte_dot();
 #endif
 }
+
+static wk_byte_dot find_byte_dot(wk_isa isa) {
+#if defined(__x86_64__)
+    unsigned a, b, c, d; /* Compilers have known the name of AVX-VNNI only lately. */
+    if (isa == WK_AVX2)
+        return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4 ? WK_BYTE_DOT : WK_NO_BYTE_DOT;
+#endif
+    if (isa == WK_PORTABLE || !wk_has_byte_dot()) return WK_NO_BYTE_DOT;
+    return wk_os_reports_byte_matrix() ? WK_BYTE_MATRIX : WK_BYTE_DOT;
+}
+
+static _Atomic int byte_dot_limit = WK_BYTE_MATRIX;
+
+wk_byte_dot wk_best_byte_dot(wk_isa isa) {
+    static _Atomic int known[WK_ISA_COUNT]; /* plus one */
+    if (!known[isa]) known[isa] = (int)find_byte_dot(isa) + 1;
+    return (wk_byte_dot)wk_min(known[isa] - 1, byte_dot_limit);
+}
+
+void wk_limit_byte_dot(wk_byte_dot most) { byte_dot_limit = (int)most; }
 
 int64_t wk_level2_bytes(void) {
     static _Atomic int64_t known;

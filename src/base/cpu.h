@@ -19,6 +19,16 @@ bool wk_isa_supported(wk_isa isa);
 bool wk_has_bfloat16_dot(void);
 /* The same for its dot product of bytes. */
 bool wk_has_byte_dot(void);
+/* What an instruction set may have beyond its base, to multiply bytes. Each includes the one before. */
+typedef enum {
+    WK_NO_BYTE_DOT,
+    WK_BYTE_DOT,   /* AVX-VNNI, AVX512-VNNI, or ARM's dot product */
+    WK_BYTE_MATRIX /* ARM's i8mm */
+} wk_byte_dot;
+
+wk_byte_dot wk_best_byte_dot(wk_isa isa);
+/* For tests: from now on, wk_best_byte_dot gives at most this. It changes no result. */
+void wk_limit_byte_dot(wk_byte_dot most);
 /* The size of a core's second-level cache, or a likely one. It may affect speed, and no result. */
 int64_t wk_level2_bytes(void);
 /* The instruction set called `name`; for NULL the one that WICK_ISA names, or else the machine's best. */

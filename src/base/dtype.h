@@ -27,6 +27,7 @@ typedef enum {
     WK_BF16_OPERANDS, /* both are rounded to bfloat16, and sums are float32 */
     WK_INT8_WEIGHT,   /* a matmul's second operand is quantized to that many bits, and its first to 8 */
     WK_INT4_WEIGHT,
+    WK_INT8_OPERANDS, /* both are quantized to 8 bits, with one scale for all that a result sums */
     WK_PRECISION_COUNT
 } wk_precision;
 

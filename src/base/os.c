@@ -186,6 +186,14 @@ bool wk_os_reports_byte_dot(void) {
 #endif
 }
 
+bool wk_os_reports_byte_matrix(void) {
+#if defined(__aarch64__) && defined(HWCAP2_I8MM)
+    return getauxval(AT_HWCAP2) & HWCAP2_I8MM;
+#else
+    return false;
+#endif
+}
+
 int64_t wk_os_level2_bytes(void) {
 #ifdef _SC_LEVEL2_CACHE_SIZE
     return sysconf(_SC_LEVEL2_CACHE_SIZE);

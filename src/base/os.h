@@ -61,6 +61,7 @@ uint64_t wk_os_hash_callers(void);
 /* Whether the system says that this ARM processor has the BF16 extension. */
 bool wk_os_reports_bfloat16(void);
 bool wk_os_reports_byte_dot(void);
+bool wk_os_reports_byte_matrix(void);
 /* Not positive if it is unknown. */
 int64_t wk_os_level2_bytes(void);
 

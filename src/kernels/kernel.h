@@ -21,6 +21,13 @@ typedef struct {
     uint64_t packed_format;
 } wk_kernel_needs;
 
+/* Operands that are bytes, as ops.def has them, in place of floats. */
+typedef struct {
+    wk_dtype source; /* WK_U8 or WK_I8; 0 for floats */
+    int zero_point;
+    bool gives_integers; /* the result is i32 */
+} wk_bytes;
+
 typedef struct {
     const float *first, *second; /* the IR node's operands */
     const float *packed;         /* `second` as the kernel's pack function left it, or NULL */

@@ -77,7 +77,7 @@ int main(void) {
     for (int i = 0; i < 90; i++)
         check_gemm((wk_precision)(1 + i % 3), random_between(1, 20), random_between(28, 100),
                    random_between(28, 140), i % 2);
-    for (wk_precision precision = WK_BF16_OPERANDS; precision < WK_PRECISION_COUNT; precision++) {
+    for (wk_precision precision = WK_BF16_OPERANDS; precision <= WK_INT4_WEIGHT; precision++) {
         check_gemm(precision, 1, 600, 520, true);
         check_gemm(precision, 100, 33, 2500, true);
     }

@@ -17,6 +17,7 @@ typedef struct {
      * strides work; row-major and channels-last ones are fast. */
     int64_t weight_strides[4];
     bool planar_input; /* the input is [N][C][H][W]; only where wk_conv_reads_planar allows it */
+    wk_bytes bytes;    /* only going forward */
     wk_precision precision;
     bool avoids_winograd;
     wk_conv_result computes;

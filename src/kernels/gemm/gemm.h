@@ -11,6 +11,7 @@ typedef struct {
     int64_t a_strides[3], b_strides[3];
     wk_dtype half; /* WK_F16 or WK_BF16 if `b` holds that in place of floats; else 0 */
     bool half_a;   /* `a` does too */
+    wk_bytes bytes;
     wk_precision precision;
     wk_dtype dtype; /* only for wide_gemm.h: i32, i64 or f64 */
 } wk_gemm;

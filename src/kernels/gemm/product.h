@@ -36,6 +36,7 @@ typedef struct {
     bool planar;            /* with few channels: the source is [image][channel][y][x] */
     wk_dtype half;          /* only for a GEMM, as wk_gemm has them */
     bool half_source;
+    wk_bytes bytes;
     wk_precision precision; /* what is allowed */
     bool avoids_winograd;
     bool pairs; /* set with the method: operands are multiplied as pairs of bfloat16 */
