@@ -246,20 +246,6 @@ def test_a_trace_tells_whether_its_outputs_need_more_work():
     ]
 
 
-def test_ends_in_a_break_tells_a_functions_last_graph():
-    ends = []
-
-    def function(x):
-        y = x + 1
-        torch._dynamo.graph_break()
-        return y * 2
-
-    torch.compile(function, backend=lambda module, _: ends.append(private.ends_in_a_break(module)) or module)(
-        torch.ones(1)
-    )
-    assert ends == [True, False]
-
-
 def test_a_modules_own_tensors_are_counted():
     assert len(private.lifted_state(torch.fx.symbolic_trace(torch.nn.Linear(2, 2)))) == 2
 

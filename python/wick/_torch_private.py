@@ -7,6 +7,7 @@ program that uses only the device should not pay.
 import collections
 import ctypes
 import functools
+import inspect
 import operator
 import re
 import sys
@@ -212,8 +213,7 @@ def prepare_printed_tensors(prepare: Callable[[torch.Tensor], torch.Tensor]) -> 
     Patch.PRINTING.set(torch._tensor_str, "_tensor_str", lambda self, indent: original(prepare(self), indent))
 
 
-def negated_view(tensor: torch.Tensor) -> torch.Tensor:
-    return torch._neg_view(tensor)
+negated_view = torch._neg_view
 
 
 def storage_use_count(storage: torch.UntypedStorage) -> int:
@@ -271,19 +271,25 @@ class _Interceptor:
         self._handler = handler
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with plain_dispatch():
-            return self._handler(op, args, kwargs or {})
+        return self._handler(op, args, kwargs or {})
+
+
+@contextmanager
+def watched(handler: Callable[..., Any]) -> Iterator[None]:
+    """Every op that is not a composite goes to `handler(op, args, kwargs)` instead of a kernel. The modes
+    under way serve the ops that it calls."""
+    torch._C._push_on_torch_dispatch_stack(_Interceptor(handler))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
 @contextmanager
 def intercepted(handler: Callable[..., Any]) -> Iterator[None]:
-    """Every op that is not a composite goes to `handler(op, args, kwargs)` instead of a kernel."""
-    with _dispatch_state(uses_python=True):
-        torch._C._push_on_torch_dispatch_stack(_Interceptor(handler))  # type: ignore[arg-type]
-        try:
-            yield
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
+    """As `watched`, with all that is under way set aside."""
+    with _dispatch_state(uses_python=True), watched(_dispatch_state(uses_python=False)(handler)):
+        yield
 
 
 class _Placeholder(torch.Tensor):
@@ -458,21 +464,6 @@ def faking(example: Any) -> Iterator[None]:
         yield
 
 
-class _Watcher(_Interceptor):
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handler(op, args, kwargs or {})
-
-
-@contextmanager
-def watched(handler: Callable[..., Any]) -> Iterator[None]:
-    """As `intercepted`, but the modes under way stay, and serve the ops that `handler` calls."""
-    torch._C._push_on_torch_dispatch_stack(_Watcher(handler))  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        torch._C._pop_torch_dispatch_stack(None)
-
-
 def is_state(placeholder: Node) -> bool:
     """Whether that input of Dynamo's graph is a parameter or a buffer."""
     source = getattr(placeholder, "_dynamo_source", None)
@@ -508,11 +499,6 @@ def dynamo_example(node: Node) -> object:
     return node.meta.get("example_value")
 
 
-def ends_in_a_break(module: GraphModule) -> bool:
-    """Whether Dynamo goes on with the same function in another graph."""
-    return bool(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False))
-
-
 def lifted_state(module: GraphModule) -> list[torch.Tensor]:
     """The module's own tensors, which AOTAutograd puts before its inputs."""
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
@@ -536,11 +522,7 @@ def aot_autograd(
     from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
     from torch._functorch.aot_autograd import aot_module_simplified
 
-    def compile_flat(flat_module: GraphModule, flat_inputs: Sequence[Any]) -> Callable[..., Any]:
-        return aot_module_simplified(
-            flat_module, flat_inputs, keep_inference_input_mutations=True, **compilers
-        )
-
+    compile_flat = partial(aot_module_simplified, keep_inference_input_mutations=True, **compilers)
     # Dynamo also marks the other tensors that a module holds.
     for node in module.graph.find_nodes(op="placeholder"):
         node.meta.get("tensor_dict", {})["_dynamo_static_input_type"] = (
@@ -889,8 +871,6 @@ def programs_in(archive: Any) -> dict[str, Any]:
 
 def dimensions_of(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Any]:
     """The part of `dynamic_shapes` for each leaf of the arguments; none if it has another form than those."""
-    import inspect
-
     if not isinstance(dynamic_shapes, dict | list | tuple):
         return []
     try:

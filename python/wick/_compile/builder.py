@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from wick import _torch_private as private
 from wick._compile import moving, nodes, random_inputs, strided
 from wick._ops import symbols
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Result, TensorMeta
+from wick._ops.probes import leaves, map_tree
 
 aten = torch.ops.aten
 
@@ -218,7 +219,8 @@ class _Builder:
         if node.target in strided.OPS:
             return self._strided(node, args, kwargs)
         if self._draws_ahead and random_inputs.can_draw_ahead(node):
-            return self._random_input(random_inputs.of_call(node.target, _fix(args), _fix(kwargs)))
+            drawn = random_inputs.of_call(node.target, _fix(args), _fix(kwargs))
+            return Value(self.graph.extra(drawn, drawn.meta), drawn.meta)
         if node.target is aten.narrow.default:
             _shaping(args[3])
         try:
@@ -227,7 +229,7 @@ class _Builder:
             counts = (math.prod(x.meta.shape) for x in self.values.values() if isinstance(x, Value))
             if not self._is_standalone or all(counts):
                 raise
-            return _map(self._without_elements, nodes.example(node))
+            return map_tree(self._without_elements, nodes.example(node))
 
     def _without_elements(self, example: Any) -> Value:
         """A saved model has no PyTorch for the empty operands that a rule declines."""
@@ -248,13 +250,11 @@ class _Builder:
         op = nodes.op_of(node)
         if op is aten.narrow.default:
             op, args = aten.slice.Tensor, _narrow_as_slice(args[0], *_shaping(args[1:]))
-        leaves = [
-            leaf for item in (*args, *kwargs.values()) for leaf in (item if type(item) is list else [item])
-        ]
-        numbers = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, Number)}
+        operands = list(leaves([*args, *kwargs.values()]))
+        numbers = {index: leaf for index, leaf in enumerate(operands) if isinstance(leaf, Number)}
         spliced = _ops.splice(
             self.graph,
-            lambda source: self._operand(source, leaves),
+            lambda source: self._operand(source, operands),
             op,
             _plain(args),
             _plain(kwargs),
@@ -274,21 +274,19 @@ class _Builder:
         if nodes.is_write(node):
             new = [Value(outputs[output], args[0].meta) for _, output in lowered.writes]
             return new[0] if new else args[0]
-        return _result(lowered.result, outputs, leaves)
+        return map_tree(partial(_result, outputs, operands), lowered.result)
 
-    def _operand(self, source: Input, leaves: list[Any]) -> int:
+    def _operand(self, source: Input, operands: list[Any]) -> int:
         if source.leaf == SEED:
             if self._draws_ahead:
                 raise RefusedError
             return self.graph.extra(random_inputs.PHILOX_SEED if self._on_cpu else SEED, _COUNTER, shared=1)
         if source.leaf == OFFSET:
             made = self._constant(self.graph.symbol(0, "random_count"))
-            return (
-                made
-                if self._on_cpu
-                else self.graph.add(_ADD, [self.graph.extra(OFFSET, _COUNTER, shared=2), made], [])
-            )
-        leaf = leaves[source.leaf]
+            if self._on_cpu:
+                return made
+            return self.graph.add(_ADD, [self.graph.extra(OFFSET, _COUNTER, shared=2), made], [])
+        leaf = operands[source.leaf]
         if isinstance(leaf, Value):
             return leaf.id
         number = leaf.id if isinstance(leaf, Number) else self._constant(leaf)
@@ -332,9 +330,6 @@ class _Builder:
             return Value(window.write(self.graph, args[0].id, args[1].id, offset), window.result)
         return Value(window.read(self.graph, args[0].id, offset), window.result)
 
-    def _random_input(self, source: random_inputs.RandomInput) -> Value:
-        return Value(self.graph.extra(source, source.meta), source.meta)
-
     def _constant(self, number: Any) -> int:
         return self.graph.add(
             _CONSTANT, [], [_ops.TORCH_DTYPES.index(_function.dtype_of(symbols.hint(number))), number]
@@ -349,22 +344,10 @@ def _narrow_as_slice(x: Value, axis: int, start: int, length: int) -> tuple[Any,
     return x, axis, start, start + length
 
 
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if type(tree) is dict:
-        return {name: _map(function, item) for name, item in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)(_map(function, item) for item in tree)
-    return function(tree)
-
-
 def _plain_leaf(leaf: Any) -> Any:
-    return (
-        leaf.meta
-        if isinstance(leaf, Value)
-        else symbols.hint(leaf.symbol)
-        if isinstance(leaf, Number)
-        else leaf
-    )
+    if isinstance(leaf, Number):
+        return symbols.hint(leaf.symbol)
+    return leaf.meta if isinstance(leaf, Value) else leaf
 
 
 def _shaping_leaf(leaf: Any) -> Any:
@@ -381,19 +364,9 @@ def _fixed_leaf(leaf: Any) -> Any:
     return symbols.pinned(leaf)
 
 
-def _plain(arguments: Any) -> Any:
-    """The arguments as the lowering takes them."""
-    return _map(_plain_leaf, arguments)
-
-
-def _shaping(arguments: Any) -> Any:
-    """As `_plain`, for a use that builds each number's present value into the program."""
-    return _map(_shaping_leaf, arguments)
-
-
-def _fix(arguments: Any) -> Any:
-    """The same, with no symbols."""
-    return _map(_fixed_leaf, arguments)
+_plain = partial(map_tree, _plain_leaf)  # the arguments as the lowering takes them
+_shaping = partial(map_tree, _shaping_leaf)  # for a use that builds their present numbers into the program
+_fix = partial(map_tree, _fixed_leaf)  # the same, with no symbols
 
 
 def _known(node: Node) -> Any:
@@ -401,12 +374,10 @@ def _known(node: Node) -> Any:
     result = nodes.example(node)
     if nodes.is_number(node) or not all(map(nodes.is_static, nodes.tensors_in(result))):
         return None
-    return _map(lambda leaf: nodes.meta_of(leaf) if isinstance(leaf, torch.Tensor) else leaf, result)
+    return map_tree(lambda leaf: nodes.meta_of(leaf) if isinstance(leaf, torch.Tensor) else leaf, result)
 
 
-def _result(result: Result, outputs: tuple[int, ...], leaves: list[Any]) -> Any:
+def _result(outputs: tuple[int, ...], operands: list[Any], result: Result) -> Any:
     if isinstance(result, Fresh):
         return Value(outputs[result.output], result.meta)
-    if isinstance(result, Argument):
-        return leaves[result.leaf]
-    return None if result is None else [_result(item, outputs, leaves) for item in result]
+    return operands[result.leaf] if isinstance(result, Argument) else None

@@ -45,18 +45,14 @@ class Trace(NamedTuple):
 
 
 def trace(module: GraphModule) -> Trace | None:
+    tracer = _Tracer()
     try:
-        return trace_or_explain(module)
+        examples = _check(module)
+        with private.faking(examples[0]), resizing.kept_whole():
+            for node in module.graph.nodes:
+                tracer.add(node)
     except Exception:  # AOTAutograd either copes with it, or reports it as it does for every backend
         return None
-
-
-def trace_or_explain(module: GraphModule) -> Trace:
-    examples = _check(module)
-    tracer = _Tracer()
-    with private.faking(examples[0]), resizing.kept_whole():
-        for node in module.graph.nodes:
-            tracer.add(node)
     for node in reversed(tracer.graph.nodes):
         if node.op == "call_function" and not node.users and not nodes.is_random(node):
             tracer.graph.erase_node(node)

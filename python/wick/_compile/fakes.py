@@ -154,8 +154,7 @@ def _eager_results(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
         return []
     with private.plain_dispatch(), torch.random.fork_rng([]):
         try:
-            named = {name: map_tree(_blank, value) for name, value in kwargs.items()}
-            return [*map(meta_of, leaves(op(*map_tree(_blank, args), **named)))]
+            return [*map(meta_of, leaves(op(*map_tree(_blank, args), **map_tree(_blank, kwargs))))]
         except (RuntimeError, ValueError, TypeError, IndexError):
             return []
 

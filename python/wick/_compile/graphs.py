@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from wick import _native, _stats
+from wick import _device, _native, _stats
 from wick import _torch_private as private
 from wick._compile import counts, fallback, nodes, plan, positions, shardings, writes
 from wick._compile.options import Options
@@ -146,13 +146,8 @@ def _boxed(graph: Graph, planned: _native.Function) -> Boxed:
     def run(arguments: list[Any]) -> list[Any]:
         written = [arguments[index] for index in mutated]
         results = planned.consume(arguments)
-        _leave_nothing_pending(nodes.tensors_in(results + written))
+        tensors = nodes.tensors_in(results + written)
+        _device.bound_compiled_call([tensor for tensor in tensors if _device.is_device(tensor.device)])
         return results
 
     return private.boxed(run)
-
-
-def _leave_nothing_pending(tensors: list[torch.Tensor]) -> None:
-    from wick import _device
-
-    _device.bound_compiled_call([tensor for tensor in tensors if _device.is_device(tensor.device)])

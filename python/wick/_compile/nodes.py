@@ -12,6 +12,7 @@ from wick import _native, _ops
 from wick import _torch_private as private
 from wick._ops.lowered import TensorMeta
 from wick._ops.values import at_least_one
+from wick._ops.values import row_major as row_major
 
 aten = torch.ops.aten
 
@@ -156,7 +157,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 def hands_on_symbolic_sizes(module: GraphModule) -> bool:
     """AOTAutograd marks such results, which saves Dynamo a trace of the next graph with static sizes."""
     outputs = [private.dynamo_example(node) for node in module.graph.output_node().all_input_nodes]
-    return private.ends_in_a_break(module) and not all(map(is_static, tensors_in(outputs)))
+    return private.graph_break_of(module) is not None and not all(map(is_static, tensors_in(outputs)))
 
 
 def hint(number: Any) -> Any:
@@ -215,10 +216,6 @@ def dense_strides(shape: Sequence[int], order: Iterable[int]) -> tuple[int, ...]
         strides[axis] = step
         step *= at_least_one(shape[axis])
     return tuple(strides)
-
-
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return dense_strides(shape, reversed(range(len(shape))))
 
 
 def axis_order(meta: TensorMeta) -> list[int]:

@@ -101,7 +101,7 @@ class Planner:
     def _add_segment(self, region: Region, described: _function.Segment, reads: list[int]) -> Sequence[int]:
         if not startup.checks():
             return self.description.segment(described, reads)
-        checked = partial(startup.tools().checked, region, _function.of_segment(described))
+        checked = partial(startup.tool("check").checked, region, _function.of_segment(described))
         return self.description.call(checked, reads, len(region.outputs))
 
     def _segment_region(self, members: list[Node], exported: set[Node]) -> Region:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx.node import map_aggregate
 
 from wick import _ops
 from wick import _torch_private as private
 from wick._compile import nodes, random_inputs
 from wick._ops import recurrent_layers
+from wick._ops.probes import map_tree
 from wick._ops.registry import functional_form, is_in_place
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ def record(call: Callable[[], Any], operands: list[torch.Tensor]) -> Recording:
     recorder = _Recorder(operands)
     with private.watched(recorder.dispatch):
         result = call()
-    return Recording(recorder.ops, recorder.refer(result))
+    return Recording(recorder.ops, map_tree(recorder.refer, result))
 
 
 class _Recorder:
@@ -64,13 +64,11 @@ class _Recorder:
         # Holding on to each tensor keeps its identity unique.
         self._refs = {id(tensor): (Ref(index), tensor) for index, tensor in enumerate(operands)}
 
-    def refer(self, tree: Any) -> Any:
-        if isinstance(tree, torch.Tensor):
-            require(id(tree) in self._refs, "no tensor from elsewhere")
-            return self._refs[id(tree)][0]
-        if isinstance(tree, list | tuple):
-            return [*map(self.refer, tree)] if isinstance(tree, list) else (*map(self.refer, tree),)
-        return tree
+    def refer(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        require(id(leaf) in self._refs, "no tensor from elsewhere")
+        return self._refs[id(leaf)][0]
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.namespace == "prim":  # a question about a fake tensor's device
@@ -80,7 +78,7 @@ class _Recorder:
             example = random_inputs.empty(nodes.meta_of(args[0]))
             return self._add(Op(aten.lift_fresh_copy.default, args, {}, example, False))
         require(_is_simple(op, args), f"an op simpler than {op}")
-        referred = self.refer(args), map_aggregate(kwargs, self.refer)
+        referred: tuple[Any, Any] = map_tree(self.refer, (args, kwargs))
         if not private.schema_of(op).is_mutable:
             return self._add(Op(op, *referred, op(*args, **kwargs), False))
         functional = functional_form(op) if is_in_place(op) else None

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from wick import _function, _native, _stats
+from wick import _device, _function, _native, _stats
 from wick import _torch_private as private
 from wick._compile import builder, frozen, nodes
 from wick._compile.region import Region
@@ -79,8 +79,6 @@ def _parameter(node: Node, region: Region, is_size: bool, on_cpu: bool) -> _func
 
 
 def _on_device(region: Region, index: int, *specialized: Any) -> Callable[..., Any]:
-    from wick import _device
-
     for node in filter(nodes.is_builtin, region.nodes):
         _device.count_recorded(nodes.op_of(node).name())
     with _stats.compiling():

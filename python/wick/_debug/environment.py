@@ -2,7 +2,6 @@
 
 import atexit
 from contextlib import ExitStack
-from typing import Any
 
 from wick import _native
 from wick._debug import device, explanation
@@ -13,16 +12,10 @@ _for_good = ExitStack()
 
 def start() -> None:
     if startup.checks():
-        from wick._debug import check
+        from wick._debug import check  # which loads the torch.compile backend
 
         _for_good.enter_context(device.watching_ops(check.device_call))
     if _native.debugs("1"):
         printer = explanation.Printer()
         _for_good.enter_context(device.listening(printer))
         atexit.register(printer.summarise)
-
-
-def checked(*arguments: Any) -> Any:
-    from wick._debug import check  # which loads the torch.compile backend
-
-    return check.checked(*arguments)

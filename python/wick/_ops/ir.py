@@ -4,29 +4,21 @@ Dimensions may be negative, and a value without dimensions accepts 0 and -1, as 
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 import torch
 
+from wick._ops import values
 from wick._ops.dtypes import accumulator_dtype, compute_dtype
 from wick._ops.faults import fault_tag
 from wick._ops.symbols import is_symbolic, same
 from wick._ops.values import Fragment, Number, Operand, Shape, Value, code, constant, need, node, row_major
 
-
-def _unary(op: str) -> Callable[[Value], Value]:
-    return lambda x: node(op, x)
-
-
-def _binary(op: str) -> Callable[[Value, Operand], Value]:
-    return lambda x, y: node(op, x, x.peer(y))
-
-
-floor, ceil, trunc, sqrt = map(_unary, ("floor", "ceil", "trunc", "sqrt"))
-exp, expm1, log, log1p = map(_unary, ("exp", "expm1", "log", "log1p"))
-sin, cos, erf, tanh, sigmoid = map(_unary, ("sin", "cos", "erf", "tanh", "sigmoid"))
-maximum, minimum, power, fmod = map(_binary, ("maximum", "minimum", "pow", "rem"))
+floor, ceil, trunc, sqrt = map(values.unary, ("floor", "ceil", "trunc", "sqrt"))
+exp, expm1, log, log1p = map(values.unary, ("exp", "expm1", "log", "log1p"))
+sin, cos, erf, tanh, sigmoid = map(values.unary, ("sin", "cos", "erf", "tanh", "sigmoid"))
+maximum, minimum, power, fmod = map(values.binary, ("maximum", "minimum", "pow", "rem"))
 
 
 def fma(x: Value, factor: Operand, addend: Operand) -> Value:

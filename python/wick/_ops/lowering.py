@@ -81,10 +81,7 @@ def splice(
             except Unsupported:
                 return None
             return direct, direct.outputs
-        args, kwargs = (
-            map_tree(as_traced, args),
-            {name: map_tree(as_traced, item) for name, item in kwargs.items()},
-        )
+        args, kwargs = map_tree(as_traced, (args, kwargs))
     lowered = lower(op, args, kwargs, **options)
     return (lowered, graph.inline(lowered.fragment, [*map(supply, lowered.inputs)])) if lowered else None
 
@@ -105,18 +102,11 @@ def _lower_into(
     with plain_dispatch(), fragment.as_current():
         arguments, numbers = _bind(op, args, kwargs)
         functional = functional_form(op) if rule_for(op) is None else None
+        if (rule := rule_for(functional or op)) is None:
+            raise Unsupported("no rule")
         if functional is not None:
-            results = _apply_variant(op, functional, arguments)
-        else:
-            results = _apply(op, _rule(op), arguments, known)
-        return _finish(fragment, results, numbers)
-
-
-def _rule(op: OpOverload) -> Rule:
-    rule = rule_for(op)
-    if rule is None:
-        raise Unsupported("no rule")
-    return rule
+            return _finish(fragment, _apply_variant(op, functional, rule, arguments), numbers)
+        return _finish(fragment, _apply(op, rule, arguments, known), numbers)
 
 
 def _bind(
@@ -217,9 +207,8 @@ def _conform(results: Any, eager: Any, known: Any, is_exact: bool) -> Any:
     return value
 
 
-def _apply_variant(op: OpOverload, functional: OpOverload, arguments: Arguments) -> Any:
+def _apply_variant(op: OpOverload, functional: OpOverload, rule: Rule, arguments: Arguments) -> Any:
     """Lowers an in-place or `out=` variant as its functional op and a write."""
-    rule = _rule(functional)
     if is_in_place(op):
         targets = [next(iter(arguments.values()))]
     else:
@@ -253,7 +242,7 @@ def _finish(fragment: Fragment, results: Any, numbers: Mapping[int, Number]) -> 
 
     result = map_tree(describe, results)
     writes = tuple((leaf, output(value)) for leaf, value in fragment.writes.items())
-    limits = {leaf: numbers[leaf].limits() for leaf in fragment.variable_leaves}
+    limits = {leaf: numbers[leaf].limits for leaf in fragment.variable_leaves}
     inputs = tuple(Input(source.leaf, source.dtype, limits.get(source.leaf)) for source in fragment.inputs)
     # A number that no input carries has nowhere to state its limits, and eager may yet check it.
     variable = frozenset(fragment.variable_leaves & {source.leaf for source in inputs})

@@ -26,20 +26,13 @@ def inline(
     """The op's results, with a `Value` for each fresh one, and the new value of each leaf it writes."""
     fragment = Fragment.current()
     operands = list(leaves([*args, *kwargs.values()]))
-    described = {name: map_tree(_describe, item) for name, item in kwargs.items()}
+    args, kwargs = map_tree(_describe, (args, kwargs))
 
     def supply(source: Input) -> int:
         with fragment.as_current():
             return _supply(source, operands).id
 
-    spliced = splice(
-        fragment.graph,
-        supply,
-        op,
-        map_tree(_describe, args),
-        described,
-        variable_scalars=fragment.variable_scalars,
-    )
+    spliced = splice(fragment.graph, supply, op, args, kwargs, variable_scalars=fragment.variable_scalars)
     if spliced is None:
         raise Unsupported(f"needs {op.name()}")
     lowered, outputs = spliced

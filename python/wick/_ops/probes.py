@@ -36,17 +36,16 @@ def is_sequence(tree: object) -> bool:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    if is_sequence(tree):
-        for branch in tree:
-            if is_sequence(branch):
-                yield from leaves(branch)
-            else:
-                yield branch
-    else:
-        yield tree
+    for branch in tree if is_sequence(tree) else [tree]:
+        if is_sequence(branch):
+            yield from leaves(branch)
+        else:
+            yield branch
 
 
 def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: map_tree(function, branch) for name, branch in tree.items()}
     if not is_sequence(tree):
         return function(tree)
     mapped = [map_tree(function, branch) for branch in tree]

@@ -115,6 +115,18 @@ def constant(number: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> Va
     )
 
 
+def unary(op: str) -> Callable[[Value], Value]:
+    return lambda x: node(op, x)
+
+
+def binary(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda x, y: node(op, x, x.peer(y))
+
+
+def _reflected(op: str) -> Callable[[Value, Operand], Value]:
+    return lambda x, y: node(op, x.peer(y), x)
+
+
 class Value:
     """A tensor's value. Its operators broadcast, and never promote: both sides have one dtype."""
 
@@ -173,69 +185,26 @@ class Value:
             return other
         return other.checked(self.dtype) if isinstance(other, Number) else constant(other, self.dtype)
 
-    def __neg__(self) -> Value:
-        return node("neg", self)
-
-    def __abs__(self) -> Value:
-        return node("abs", self)
-
-    def __invert__(self) -> Value:
-        return node("not", self)
-
-    def __add__(self, other: Operand) -> Value:
-        return node("add", self, self.peer(other))
-
-    def __sub__(self, other: Operand) -> Value:
-        return node("sub", self, self.peer(other))
-
-    def __rsub__(self, other: Operand) -> Value:
-        return node("sub", self.peer(other), self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return node("mul", self, self.peer(other))
-
-    def __truediv__(self, other: Operand) -> Value:
-        """Truncates on integers."""
-        return node("div", self, self.peer(other))
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return node("div", self.peer(other), self)
-
-    def __and__(self, other: Operand) -> Value:
-        return node("and", self, self.peer(other))
-
-    def __or__(self, other: Operand) -> Value:
-        return node("or", self, self.peer(other))
-
-    def __xor__(self, other: Operand) -> Value:
-        return node("xor", self, self.peer(other))
-
-    def __lshift__(self, other: Operand) -> Value:
-        return node("shl", self, self.peer(other))
-
-    def __rshift__(self, other: Operand) -> Value:
-        return node("shr", self, self.peer(other))
-
-    def __lt__(self, other: Operand) -> Value:
-        return node("lt", self, self.peer(other))
-
-    def __le__(self, other: Operand) -> Value:
-        return node("le", self, self.peer(other))
-
-    def __gt__(self, other: Operand) -> Value:
-        return node("lt", self.peer(other), self)
-
-    def __ge__(self, other: Operand) -> Value:
-        return node("le", self.peer(other), self)
-
-    def eq(self, other: Operand) -> Value:
-        return node("eq", self, self.peer(other))
-
-    def ne(self, other: Operand) -> Value:
-        return node("ne", self, self.peer(other))
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __neg__ = unary("neg")
+    __abs__ = unary("abs")
+    __invert__ = unary("not")
+    __add__ = __radd__ = binary("add")
+    __sub__ = binary("sub")
+    __rsub__ = _reflected("sub")
+    __mul__ = __rmul__ = binary("mul")
+    __truediv__ = binary("div")  # truncates on integers
+    __rtruediv__ = _reflected("div")
+    __and__ = binary("and")
+    __or__ = binary("or")
+    __xor__ = binary("xor")
+    __lshift__ = binary("shl")
+    __rshift__ = binary("shr")
+    __lt__ = binary("lt")
+    __le__ = binary("le")
+    __gt__ = _reflected("lt")
+    __ge__ = _reflected("le")
+    eq = binary("eq")
+    ne = binary("ne")
 
     def __bool__(self) -> bool:
         raise TypeError("a value is not known while it is lowered")
@@ -248,20 +217,15 @@ class Number:
     `fixed`, `size`, `equals` or `within`, which record what the fragment then assumes.
     """
 
-    __slots__ = ("_leaf", "_limits", "_number", "symbol")
+    __slots__ = ("_leaf", "example", "limits", "symbol")
 
     def __init__(self, number: Any, leaf: int | None = None) -> None:
         self.symbol: Any = number if is_symbolic([number]) else None
         number = hint(number)
         need(isinstance(number, float) or -(2**63) <= number < 2**63, "an integer that fits int64")
-        self._number: float = number
+        self.example: float = number  # this call's, for uses that leave no mark on the fragment
         self._leaf = leaf
-        self._limits: tuple[float, float] | None = None
-
-    @property
-    def example(self) -> float:
-        """This call's number, for uses that leave no mark on the fragment."""
-        return self._number
+        self.limits: tuple[float, float] | None = None
 
     def fixed(self) -> float:
         """The number; the fragment now serves no other."""
@@ -272,18 +236,18 @@ class Number:
         """The number, for a use that shapes the graph. It stays a symbol if it is one."""
         if self._leaf is not None:
             Fragment.current().variable_leaves.discard(self._leaf)
-        return self._number if self.symbol is None else self.symbol
+        return self.example if self.symbol is None else self.symbol
 
     def equals(self, special: float) -> bool:
         """Whether to specialise. The general path must give the same bits, as it may meet `special` later."""
-        return self._number == special and self.fixed() == special
+        return self.example == special and self.fixed() == special
 
     def within(self, low: float, high: float) -> Number:
         """Narrows the numbers that the fragment serves. If this call's is outside, it serves only that."""
-        if self._limits is not None:
-            low, high = max(low, self._limits[0]), min(high, self._limits[1])
-        if low <= (self._number if self.symbol is None else self.symbol) <= high:
-            self._limits = (low, high)
+        if self.limits is not None:
+            low, high = max(low, self.limits[0]), min(high, self.limits[1])
+        if low <= (self.example if self.symbol is None else self.symbol) <= high:
+            self.limits = (low, high)
         else:
             self.fixed()
         return self
@@ -295,7 +259,7 @@ class Number:
         elif dtype.is_floating_point:
             carrier = torch.float32
         else:
-            carrier = torch.float64 if isinstance(self._number, float) else torch.int64
+            carrier = torch.float64 if isinstance(self.example, float) else torch.int64
         if self._leaf is None:
             return constant(bool(self.size()) if dtype == torch.bool else self.size(), carrier).to(dtype)
         fragment = Fragment.current()
@@ -306,18 +270,15 @@ class Number:
         if dtype not in (torch.bool, torch.float64):
             info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
             # If eager lets such a number pass, it does something other than convert it.
-            need(info.min <= self._number <= info.max or not math.isfinite(self._number), "a number in range")
+            need(info.min <= self.example <= info.max or not math.isfinite(self.example), "a number in range")
             self.within(info.min, info.max)
         return self.to(dtype)
 
     def wrapped(self, dtype: torch.dtype) -> Value:
         """As `checked`, for the ops in which a small negative integer becomes a large uint8."""
-        if dtype == torch.uint8 and isinstance(self._number, int) and -255 <= self._number < 0:
+        if dtype == torch.uint8 and isinstance(self.example, int) and -255 <= self.example < 0:
             return self.within(-255, -1).to(dtype)
         return self.checked(dtype)
-
-    def limits(self) -> tuple[float, float] | None:
-        return self._limits
 
 
 Operand = Value | Number | float

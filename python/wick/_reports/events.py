@@ -73,9 +73,9 @@ def tell_fallback(
 def _refusal(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     if not has_rule(op):
         return "Wick lacks this op"
-    named = {name: map_tree(meta_of, value) for name, value in kwargs.items()}
+    args, kwargs = map_tree(meta_of, (args, kwargs))
     try:
-        lower_or_explain(op, map_tree(meta_of, args), named, variable_scalars=False)
+        lower_or_explain(op, args, kwargs, variable_scalars=False)
     except Unsupported as refusal:
         reason = str(refusal).splitlines()[0]
         return f"Wick's rule {reason}" if reason.startswith("needs") else reason

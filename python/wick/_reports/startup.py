@@ -11,9 +11,9 @@ from wick import _torch_private as private
 from wick._patches import Patch
 
 
-def tools() -> Any:
+def tool(name: str) -> Any:
     """A plug-in, loaded only where the environment asks for it: the front ends work without it."""
-    return importlib.import_module("wick._debug.environment")
+    return importlib.import_module(f"wick._debug.{name}")
 
 
 def checks() -> bool:
@@ -28,4 +28,4 @@ def start() -> None:
     Patch.SIGINT.call(_native.heed_interrupts, threading.main_thread().ident or 0)
     private.follow_profiler(_native.show_steps)
     if checks() or _native.debugs("1"):
-        tools().start()
+        tool("environment").start()

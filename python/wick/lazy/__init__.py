@@ -1,7 +1,6 @@
 """Runs `torch._lazy` programs on Wick: `python -m wick.lazy script.py`, or call `install()` first."""
 
 from wick import _device
-from wick import _torch_private as private
 
 __all__ = ["install"]
 
@@ -14,5 +13,4 @@ def install() -> None:
     _device.register("lazy")
     from wick.lazy import _bindings
 
-    if not _bindings.is_installed():
-        private.replace_lazy_bindings(_bindings.start(), _bindings.on_cpu_examples)
+    _bindings.install()

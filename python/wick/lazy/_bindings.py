@@ -19,18 +19,13 @@ _forced_op = ""
 _originals: dict[int, tuple[int, torch.Tensor]] = {}
 
 
-def is_installed() -> bool:
-    return start.cache_info().currsize > 0
-
-
 @functools.cache
-def start() -> dict[str, Callable[..., Any]]:
-    """The functions by the names that they replace."""
+def install() -> None:
     instrumentation.start("lazy")
     instrumentation.set_counts_reuse(os.environ.get("LTC_REUSE_IR", "0") != "0")
     _bounded.set_enabled("LTC_ENABLE_SYMBOLIC_SHAPES" in os.environ)
     _force_fallback(os.environ.get("LTC_FORCE_FALLBACK", ""))
-    return {
+    functions: dict[str, Callable[..., Any]] = {
         "_init": lambda: None,
         "_get_default_device_type": lambda: "CPU",
         "_mark_step": _mark_step,
@@ -56,6 +51,7 @@ def start() -> dict[str, Callable[..., Any]]:
         "_run_cached_graph": _run_cached_graph,
         "_get_latest_computation_graph": _refuse_torchscript,
     }
+    private.replace_lazy_bindings(functions, _on_cpu_examples)
 
 
 def _mark_step(device: str = "", devices: Sequence[str] = (), wait: bool = True) -> None:
@@ -130,7 +126,7 @@ def _refuse_torchscript() -> NoReturn:
     )
 
 
-def on_cpu_examples(extract: Callable[..., Any]) -> Callable[..., Any]:
+def _on_cpu_examples(extract: Callable[..., Any]) -> Callable[..., Any]:
     """Lazy examples could be pending or share a value, and would then not be inputs of the captured graph."""
 
     @functools.wraps(extract)

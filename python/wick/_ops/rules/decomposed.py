@@ -54,8 +54,7 @@ class _Trace:
             with intercepted(self.dispatch):
                 return decomposition_of(op)(*args, **kwargs)
         operands = list(leaves([*args, *kwargs.values()]))
-        values = {name: map_tree(self.value_for, item) for name, item in kwargs.items()}
-        results, writes = inline(op, map_tree(self.value_for, args), values)
+        results, writes = inline(op, *map_tree(self.value_for, (args, kwargs)))
         for leaf, new in writes:
             target = operands[leaf]
             need(id(target) not in self._aliased and self.value_for(target).leaf is None, "a private target")

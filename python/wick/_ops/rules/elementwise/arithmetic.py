@@ -142,7 +142,7 @@ def scalar_power(x: Value, exponent: Number, *, result: torch.dtype) -> Value:
     return ir.power(x, exponent.checked(result).to(x.dtype))
 
 
-def _binary(names: tuple[str, ...], formula: Callable[[Value, Value], Value]) -> None:
+def binary(names: tuple[str, ...], formula: Callable[[Value, Value], Value]) -> None:
     @lowers(*names)
     def rule(x: Term, y: Term, *, result: torch.dtype) -> Value:
         return formula(ir.promote(x, result), ir.promote(y, result))
@@ -161,20 +161,20 @@ def _log_add_exp(x: Value, y: Value) -> Value:
     return ir.select(x.eq(y) & abs(x).eq(math.inf), x, larger + ir.log1p(ir.exp(-abs(x - y))))
 
 
-_binary(("pow.Tensor_Tensor", "pow.Scalar"), ir.power)
-_binary(("maximum", "clamp_min.Tensor"), ir.maximum)
-_binary(("minimum", "clamp_max.Tensor"), ir.minimum)
-_binary(("fmax",), lambda x, y: ir.select((x >= y) | ir.is_nan(y), x, y))
-_binary(("fmin",), lambda x, y: ir.select((x <= y) | ir.is_nan(y), x, y))
-_binary(("xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other"), _times_log(ir.log))
-_binary(
+binary(("pow.Tensor_Tensor", "pow.Scalar"), ir.power)
+binary(("maximum", "clamp_min.Tensor"), ir.maximum)
+binary(("minimum", "clamp_max.Tensor"), ir.minimum)
+binary(("fmax",), lambda x, y: ir.select((x >= y) | ir.is_nan(y), x, y))
+binary(("fmin",), lambda x, y: ir.select((x <= y) | ir.is_nan(y), x, y))
+binary(("xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other"), _times_log(ir.log))
+binary(
     ("special_xlog1py", "special_xlog1py.self_scalar", "special_xlog1py.other_scalar"), _times_log(ir.log1p)
 )
-_binary(("logaddexp",), _log_add_exp)
-_binary((*_bitwise("bitwise_left_shift")[::2], "bitwise_left_shift.Tensor_Scalar"), operator.lshift)
-_binary((*_bitwise("bitwise_right_shift")[::2], "bitwise_right_shift.Tensor_Scalar"), operator.rshift)
-_binary(_both("__lshift__"), operator.lshift)
-_binary(_both("__rshift__"), operator.rshift)
+binary(("logaddexp",), _log_add_exp)
+binary((*_bitwise("bitwise_left_shift")[::2], "bitwise_left_shift.Tensor_Scalar"), operator.lshift)
+binary((*_bitwise("bitwise_right_shift")[::2], "bitwise_right_shift.Tensor_Scalar"), operator.rshift)
+binary(_both("__lshift__"), operator.lshift)
+binary(_both("__rshift__"), operator.rshift)
 
 
 def _logic(name: str, formula: Callable[[Value, Value], Value]) -> None:
@@ -233,8 +233,8 @@ def dtype_range(dtype: torch.dtype) -> tuple[float, float]:
     return torch.iinfo(dtype).min, torch.iinfo(dtype).max
 
 
-@lowers("clamp", "hardtanh")
-def clamp(x: Value, low: Number | None, high: Number | None, *, result: torch.dtype) -> Value:
+@lowers("clamp", "hardtanh", "clamp_min")
+def clamp(x: Value, low: Number | None, high: Number | None = None, *, result: torch.dtype) -> Value:
     x = ir.promote(x, result)
     bounds = []
     for bound, default in zip((low, high), dtype_range(x.dtype), strict=True):
@@ -245,11 +245,6 @@ def clamp(x: Value, low: Number | None, high: Number | None, *, result: torch.dt
         else:
             bounds.append(bound.checked(result).to(x.dtype))
     return ir.clamp(x, *bounds)
-
-
-@lowers("clamp_min")
-def clamp_min(x: Value, low: Number, *, result: torch.dtype) -> Value:
-    return clamp(x, low, None, result=result)
 
 
 @lowers("clamp_max")

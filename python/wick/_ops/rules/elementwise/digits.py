@@ -7,24 +7,20 @@ import torch
 from wick._ops import ir
 from wick._ops.nesting import call
 from wick._ops.registry import aten, lowers
+from wick._ops.rules.elementwise.arithmetic import binary
+from wick._ops.rules.elementwise.unary import elementwise, primitive
 from wick._ops.values import Number, Value, constant, need, node
 
-
-@lowers("copysign.Tensor", "copysign.Scalar")
-def copysign(size: Value, sign: Value | Number, *, result: torch.dtype) -> Value:
-    return node("copysign", ir.promote(size, result), ir.promote(sign, result))
+binary(("copysign.Tensor", "copysign.Scalar"), primitive("copysign"))
+binary(("gcd",), primitive("gcd"))
+binary(("lcm",), lambda x, y: abs(x / node("gcd", x, y) * y))
+elementwise("angle", lambda x: ir.select(ir.is_nan(x), x, ir.select(x < 0, x.peer(math.pi), 0)))
 
 
 @lowers("signbit")
 def signbit(x: Value) -> Value:
     x = x.widened()
     return (node("copysign", x.peer(1), x) if x.is_float else x) < 0
-
-
-@lowers("angle")
-def angle(x: Value, *, result: torch.dtype) -> Value:
-    x = ir.promote(x, result)
-    return ir.select(ir.is_nan(x), x, ir.select(x < 0, x.peer(math.pi), 0))
 
 
 @lowers("nextafter")
@@ -54,17 +50,6 @@ def round_to_decimals(x: Value, decimals: int) -> Value:
     x = x.widened()
     scale = constant(10.0 ** abs(decimals), x.dtype)
     return node("round", x / scale) * scale if decimals < 0 else node("round", x * scale) / scale
-
-
-@lowers("gcd")
-def gcd(x: Value, y: Value, *, result: torch.dtype) -> Value:
-    return node("gcd", ir.promote(x, result), ir.promote(y, result))
-
-
-@lowers("lcm")
-def lcm(x: Value, y: Value, *, result: torch.dtype) -> Value:
-    x, y = ir.promote(x, result), ir.promote(y, result)
-    return abs(x / node("gcd", x, y) * y)
 
 
 def _shift_in_place(name: str, shift: str) -> None:

@@ -10,8 +10,9 @@ from wick._ops import ir
 from wick._ops.approximation import fitted, polynomial
 from wick._ops.nesting import call
 from wick._ops.registry import aten, lowers
-from wick._ops.rules.elementwise.unary import elementwise
-from wick._ops.values import Number, Value, need, node
+from wick._ops.rules.elementwise.arithmetic import binary
+from wick._ops.rules.elementwise.unary import elementwise, primitive
+from wick._ops.values import Value, need
 
 _HIGHEST_DERIVATIVE = 32
 
@@ -30,15 +31,9 @@ def hypot(x: Value, y: Value, *, result: torch.dtype) -> Value:
     return ir.select(x.eq(math.inf) | y.eq(math.inf), math.inf, length)
 
 
-def _primitive(op: str, *names: str) -> None:
-    @lowers(*names)
-    def rule(x: Value | Number, y: Value | Number, *, result: torch.dtype) -> Value:
-        return node(op, ir.promote(x, result), ir.promote(y, result))
-
-
-_primitive("zeta", "special_zeta", "special_zeta.self_scalar", "special_zeta.other_scalar")
-_primitive("igamma", "igamma")
-_primitive("igammac", "igammac")
+binary(("special_zeta", "special_zeta.self_scalar", "special_zeta.other_scalar"), primitive("zeta"))
+binary(("igamma",), primitive("igamma"))
+binary(("igammac",), primitive("igammac"))
 
 
 def _flattened_erfcx(share: torch.Tensor) -> torch.Tensor:

@@ -11,16 +11,14 @@ import torch
 
 from wick._ops import ir
 from wick._ops.approximation import fitted, polynomial
-from wick._ops.registry import lowers
-from wick._ops.rules.elementwise.unary import Formula, elementwise
+from wick._ops.rules.elementwise.arithmetic import binary
+from wick._ops.rules.elementwise.unary import Formula, elementwise, primitive
 from wick._ops.values import Value, node
 
 # From here on, adding 1 to a square changes nothing.
 _HUGE = 2.0**28
 
-
-def _atan2(y: Value, x: Value) -> Value:
-    return node("atan2", y, x)
+_atan2 = primitive("atan2")
 
 
 def _odd(at_size: Formula, bound: Callable[[Value, Value], Value]) -> Formula:
@@ -126,11 +124,7 @@ def _digamma(x: Value) -> Value:
     return ir.select(x < 0, reflected, direct).to(dtype)
 
 
-@lowers("atan2")
-def atan2(y: Value, x: Value, *, result: torch.dtype) -> Value:
-    return _atan2(ir.promote(y, result), ir.promote(x, result))
-
-
+binary(("atan2",), _atan2)
 elementwise("tan", lambda x: ir.sin(x) / ir.cos(x))
 elementwise("atan", lambda x: _atan2(x, x.peer(1)))
 elementwise("asin", _odd(lambda size: _atan2(size, _cosine_of_arcsine(size)), ir.maximum))

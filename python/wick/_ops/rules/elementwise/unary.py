@@ -19,7 +19,7 @@ def elementwise(name: str, formula: Formula) -> None:
         return formula(ir.promote(x, result))
 
 
-def primitive(name: str) -> Formula:
+def primitive(name: str) -> Callable[..., Value]:
     return functools.partial(node, name)
 
 

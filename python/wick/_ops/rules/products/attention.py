@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -26,14 +27,16 @@ _HEADS = miniature(keeps=(-3,))
 
 @dataclass(frozen=True)
 class _Attention:
+    """The arguments of `wick::attention`."""
+
     query: Value
     key: Value
     value: Value
-    is_causal: bool
     mask: Value | None
+    seeds: Value | None
+    kept: int
+    is_causal: bool
     given_scale: Number | None
-    seeds: Value | None = None
-    kept: int = KEEPS_ALL
 
     def __post_init__(self) -> None:
         query, key = self.query, self.key
@@ -90,7 +93,7 @@ def attention(
     mask: Value | None,
     scale: Number | None,
 ) -> tuple[Value, Value]:
-    call = _Attention(query, key, value, is_causal, mask, scale)
+    call = _Attention(query, key, value, mask, None, KEEPS_ALL, is_causal, scale)
     if query.dtype == torch.float64:
         weights, log_total = masked_softmax(call.scores(), -1)
         output = ir.reshape(matmul(call.stacked(weights), call.stacked(value)), query.shape)
@@ -113,7 +116,8 @@ def attention_backward(
     mask: Value | None,
     scale: Number | None,
 ) -> tuple[Value, ...]:
-    call, log_total = _Attention(query, key, value, is_causal, mask, scale), ir.unsqueeze(log_total, -1)
+    call = _Attention(query, key, value, mask, None, KEEPS_ALL, is_causal, scale)
+    log_total = ir.unsqueeze(log_total, -1)
     if query.dtype != torch.float64:
         totals = ir.concatenate([log_total, constant(1, log_total.dtype, log_total.shape)], -1)
         return call.backward(grad, output, totals)
@@ -128,31 +132,10 @@ def attention_backward(
 
 
 @lowers("wick::attention", probe=_HEADS)
-def dropped_attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None,
-    seeds: Value,
-    kept: int,
-    is_causal: bool,
-    scale: Number | None,
-) -> tuple[Value, ...]:
-    return _Attention(query, key, value, is_causal, mask, scale, seeds, kept).forward()
+def dropped_attention(*arguments: Any) -> tuple[Value, ...]:
+    return _Attention(*arguments).forward()
 
 
 @lowers("wick::attention_backward", probe=_HEADS)
-def dropped_attention_backward(
-    grad: Value,
-    output: Value,
-    totals: Value,
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None,
-    seeds: Value,
-    kept: int,
-    is_causal: bool,
-    scale: Number | None,
-) -> tuple[Value, ...]:
-    return _Attention(query, key, value, is_causal, mask, scale, seeds, kept).backward(grad, output, totals)
+def dropped_attention_backward(grad: Value, output: Value, totals: Value, *rest: Any) -> tuple[Value, ...]:
+    return _Attention(*rest).backward(grad, output, totals)

@@ -8,6 +8,7 @@ from wick._ops.registry import lowers
 from wick._ops.values import Number, Value, need, node
 
 
+@lowers("mm", "bmm")
 def matmul(a: Value, b: Value) -> Value:
     """Of two matrices or two batches of them, in the dtype to compute in."""
     if a.count == 0 or b.count == 0:
@@ -28,11 +29,6 @@ def _scaled(x: Value, factor: Number) -> Value:
 def _blend(product: Value, addend: Value, beta: Number, alpha: Number) -> Value:
     need(ir.broadcast_shape(product.shape, addend.shape) == product.shape, "an addend that broadcasts")
     return _scaled(product, alpha) + _scaled(addend.widened(), beta)
-
-
-@lowers("mm", "bmm")
-def mm(a: Value, b: Value) -> Value:
-    return matmul(a, b)
 
 
 @lowers("addmm", "baddbmm")

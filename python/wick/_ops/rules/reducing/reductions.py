@@ -1,5 +1,6 @@
 """Sums, extremes, moments, norms and softmax."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -46,16 +47,8 @@ def _reduction(
             return over_some(x, None, False, result=result)
 
 
-def largest(x: Value, dims: Sequence[int]) -> Value:
-    return ir.reduce("amax", x, dims)
-
-
-def smallest(x: Value, dims: Sequence[int]) -> Value:
-    return ir.reduce("amin", x, dims)
-
-
-def _product(x: Value, dims: list[int]) -> Value:
-    return ir.reduce("prod", x, dims)
+largest = functools.partial(ir.reduce, "amax")
+smallest = functools.partial(ir.reduce, "amin")
 
 
 def _log_sum_exp(x: Value, dims: list[int]) -> Value:
@@ -68,7 +61,7 @@ def _log_sum_exp(x: Value, dims: list[int]) -> Value:
 
 _reduction("sum", ["sum.dim_IntList"], ir.total)
 _reduction("mean", ["mean.dim"], ir.mean)
-_reduction("prod", ["prod.dim_int"], _product)
+_reduction("prod", ["prod.dim_int"], functools.partial(ir.reduce, "prod"))
 _reduction("max", ["amax"], largest)
 _reduction("min", ["amin"], smallest)
 _reduction(None, ["logsumexp"], _log_sum_exp)

@@ -1,6 +1,7 @@
 """New tensors, fills and copies."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -15,8 +16,8 @@ from wick._torch_private import OpOverload
 SIZED = miniature("size")
 
 
-def _uniform(name: str, number: int) -> None:
-    @lowers(name, probe=SIZED)
+def _uniform(name: str, number: int, more_sized: Sequence[str] = (), more_like: Sequence[str] = ()) -> None:
+    @lowers(name, *more_sized, probe=SIZED)
     def sized(size: list[int], *, result: torch.dtype) -> Value:
         return constant(number, result, size)
 
@@ -24,18 +25,13 @@ def _uniform(name: str, number: int) -> None:
     def new(x: Value, size: list[int], *, result: torch.dtype) -> Value:
         return constant(number, result, size)
 
-    @lowers(f"{name}_like")
+    @lowers(f"{name}_like", *more_like)
     def like(x: Value, *, result: torch.dtype) -> Value:
         return constant(number, result, x.shape)
 
 
-_uniform("zeros", 0)
+_uniform("zeros", 0, more_sized=["_efficientzerotensor"], more_like=["zero"])
 _uniform("ones", 1)
-
-
-@lowers("_efficientzerotensor", probe=SIZED)
-def known_zeros(size: list[int], *, result: torch.dtype) -> Value:
-    return ir.zeros(result, size)
 
 
 def _with_given_strides(op: OpOverload, arguments: Arguments) -> TensorMeta:
@@ -77,11 +73,6 @@ def full_like(x: Value, value: Value | Number, *, result: torch.dtype) -> Value:
 @lowers("scalar_tensor")
 def scalar_tensor(value: Number, *, result: torch.dtype) -> Value:
     return value.wrapped(result)
-
-
-@lowers("zero")
-def zero(x: Value) -> Value:
-    return ir.zeros(x.dtype, x.shape)
 
 
 @lowers("clone", "_to_copy", "lift_fresh_copy", "lift_fresh", "prims::convert_element_type")

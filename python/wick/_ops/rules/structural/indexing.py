@@ -159,7 +159,10 @@ def gather(x: Value, dim: int, index: Value) -> Value:
     return ir.reshape(ir.gather(x, shift, index.shape or (1,), strides), index.shape)
 
 
-def _scatter(x: Value, dim: int, index: Value, source: Value | Number, accumulate: ir.Combination) -> Value:
+@lowers("scatter.src", "scatter.value")
+def scatter(
+    x: Value, dim: int, index: Value, source: Value | Number, accumulate: ir.Combination = False
+) -> Value:
     if index.count == 0:
         return x
     shift, strides = _elementwise_positions(x, dim, index)
@@ -170,14 +173,9 @@ def _scatter(x: Value, dim: int, index: Value, source: Value | Number, accumulat
     return ir.scatter(x, source, shift, strides, accumulate)
 
 
-@lowers("scatter.src", "scatter.value")
-def scatter(x: Value, dim: int, index: Value, source: Value | Number) -> Value:
-    return _scatter(x, dim, index, source, accumulate=False)
-
-
 @lowers("scatter_add")
 def scatter_add(x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _scatter(x, dim, index, source, accumulate=True)
+    return scatter(x, dim, index, source, accumulate=True)
 
 
 _REDUCTIONS: dict[str, ir.Combination] = {
@@ -222,7 +220,7 @@ def scatter_reduce(
 ) -> Value:
     if isinstance(source, Number):
         source = ir.expand(source.checked(x.dtype), index.shape)
-    return _reduced(lambda base, *rest: _scatter(base, dim, index, *rest), x, source, how, includes_self)
+    return _reduced(lambda base, *rest: scatter(base, dim, index, *rest), x, source, how, includes_self)
 
 
 @lowers("index_reduce")

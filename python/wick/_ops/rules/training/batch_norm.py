@@ -1,6 +1,6 @@
 """Batch normalisation. All arithmetic that can be is done on one value a channel, not on the activations."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -131,18 +131,10 @@ def _fixed_mode(name: str, training: bool, reserves: bool, writes: bool) -> None
     """Registers a variant without a `training` argument. Some also return cuDNN's reserve, which is empty."""
 
     @lowers(name)
-    def rule(
-        x: Value,
-        weight: Value | None,
-        bias: Value | None,
-        mean: Value,
-        variance: Value,
-        momentum: Number,
-        eps: Number,
-    ) -> Results:
-        results = (batch_norm if writes else functional)(
-            x, weight, bias, mean, variance, training, momentum, eps
-        )
+    def rule(*arguments: Any) -> Results:
+        x, weight, bias, mean, variance, momentum, eps = arguments
+        normalise = batch_norm if writes else functional
+        results = normalise(x, weight, bias, mean, variance, training, momentum, eps)
         return (*results[:3], *[ir.zeros(torch.uint8, (0,))] * reserves, *results[3:])
 
 

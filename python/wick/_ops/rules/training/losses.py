@@ -7,7 +7,8 @@ import torch
 
 from wick._ops import ir
 from wick._ops.registry import lowers
-from wick._ops.values import Number, Value, constant, need, row_major
+from wick._ops.rules.reducing.sorting import take_along
+from wick._ops.values import Number, Value, constant, need
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -48,9 +49,7 @@ def nll_loss(
 ) -> tuple[Value, Value]:
     x, dim = x.widened(), min(1, x.rank - 1)
     label, counts, weights = _labels(x, target, weight, ignored)
-    strides = row_major(x.shape)
-    picked = ir.gather(x, label * strides[dim], label.shape, ir.replaced(strides, dim, 0))
-    losses = ir.select(counts, -picked * weights, 0)
+    losses = ir.select(counts, -take_along(x, dim, label) * weights, 0)
     if reduction == _NONE and x.rank > 1:
         return ir.drop(losses, [dim]), constant(0, x.dtype)
     total, total_weight = _summed(losses), _summed(weights)
