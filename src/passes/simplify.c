@@ -51,6 +51,48 @@ static wk_id add_sum(simplifier *self, wk_id a, wk_id b) {
     return settle(self, wk_graph_add(self->graph, WK_OP_add, 2, (wk_id[]){a, b}, 0, NULL));
 }
 
+/* Whether the node is the second of two updates that make an array of two halves, as a complex value is. */
+static bool joins_halves(const simplifier *self, const wk_node *second) {
+    if (second->op != WK_OP_update || operand(self, second, 0)->op != WK_OP_update) return false;
+    const wk_node *first = operand(self, second, 0);
+    const wk_shape *half = &operand(self, second, 1)->shape;
+    const int64_t count = wk_shape_count(half);
+    wk_map map = wk_map_row_major(half), lower = wk_node_map(first), upper = wk_node_map(second);
+    upper.offset -= count;
+    return operand(self, first, 0)->op == WK_OP_undefined && second->shape.rank == half->rank + 1 &&
+           wk_shape_count(&second->shape) == 2 * count &&
+           wk_shape_equal(half, &operand(self, first, 1)->shape) && wk_map_equal(half, &map, &lower) &&
+           wk_map_equal(half, &map, &upper);
+}
+
+/* So the parts of a complex value go from op to op without being joined. */
+static wk_id view_one_half(simplifier *self, const wk_node *view) {
+    const wk_node *second = operand(self, view, 0), *first = operand(self, second, 0);
+    wk_shape shape = view->shape;
+    wk_map map = wk_node_map(view);
+    int64_t count = wk_shape_count(&second->shape) / 2, lowest, highest;
+    wk_map_range(&shape, &map, &lowest, &highest);
+    if (highest < count) return add_view(self, first->operands[1], &shape, &map);
+    map.offset -= count;
+    return lowest >= count ? add_view(self, second->operands[1], &shape, &map) : WK_NO_VALUE;
+}
+
+/* Halves that are views of one value, and differ only in their offset, are one view of it. */
+static wk_id view_both_halves(simplifier *self, const wk_node *second) {
+    const wk_node *lower = operand(self, operand(self, second, 0), 1), *upper = operand(self, second, 1);
+    if (lower->op != WK_OP_view || upper->op != WK_OP_view || lower->operands[0] != upper->operands[0])
+        return WK_NO_VALUE;
+    wk_map map = wk_node_map(lower), other = wk_node_map(upper),
+           both = {map.offset, {other.offset - map.offset}};
+    other.offset = map.offset;
+    if (!wk_map_equal(&lower->shape, &map, &other)) return WK_NO_VALUE;
+    wk_shape shape = {lower->shape.rank + 1, {2}};
+    for (int d = 0; d < lower->shape.rank; d++)
+        shape.sizes[d + 1] = lower->shape.sizes[d], both.strides[d + 1] = map.strides[d];
+    return wk_shape_equal(&shape, &second->shape) ? add_view(self, lower->operands[0], &shape, &both)
+                                                  : WK_NO_VALUE;
+}
+
 static wk_id simplify_view(simplifier *self, const wk_node *view) {
     const wk_node *source = operand(self, view, 0);
     wk_map map = wk_node_map(view);
@@ -62,6 +104,7 @@ static wk_id simplify_view(simplifier *self, const wk_node *view) {
         return settle(self,
                       wk_graph_add(self->graph, WK_OP_constant, 0, NULL, 2 + view->shape.rank, attributes));
     }
+    if (joins_halves(self, source)) return view_one_half(self, view);
     if (source->op != WK_OP_view && source->op != WK_OP_update) return WK_NO_VALUE;
     wk_map inner = wk_node_map(source);
     if (source->op == WK_OP_view)
@@ -75,6 +118,7 @@ static wk_id simplify_view(simplifier *self, const wk_node *view) {
 
 /* An update of every element is a view of its source. */
 static wk_id simplify_update(simplifier *self, const wk_node *update) {
+    if (joins_halves(self, update)) return view_both_halves(self, update);
     wk_shape source = operand(self, update, 1)->shape;
     wk_map map = wk_node_map(update), row_major = wk_map_row_major(&source);
     if (wk_shape_count(&source) != wk_shape_count(&update->shape) || !wk_map_is_dense(&source, &map))

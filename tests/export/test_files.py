@@ -135,7 +135,7 @@ prod amax amin matmul attention attention_grad rnn_tanh rnn_relu gru lstm lstm_p
 conv_input_grad conv_weight_grad max_pool max_pool_index max_pool_grad avg_pool avg_pool_grad wide_matmul
 search bag_sum cumsum cumprod cumlogsumexp cummax cummin cumargmax cumargmin argsort argtopk argkth
 argmedian argmode resample spread window_max window_argmax
-nms roi_align"""
+nms roi_align roi_align_grad fft rfft irfft nonzero"""
 INSTRUCTIONS = """tensor number variable extra constant size stride random_count add sub mul div lt le eq
 mod min max pow sqrt real single floor guard set increase result result_stride result_number no_result fix
 bound randomize"""

@@ -1,4 +1,4 @@
-/* The two kernels of object detectors, as ir/ops.def defines them. `dtype` is f32 or f64. */
+/* The kernels of object detectors, as ir/ops.def defines them. `dtype` is f32 or f64. */
 #ifndef WK_KERNELS_DETECTION_H
 #define WK_KERNELS_DETECTION_H
 
@@ -17,16 +17,27 @@ void wk_nms_run(const wk_nms *nms, const void *boxes, const int64_t *groups, con
 typedef struct {
     wk_dtype dtype;
     int64_t batch, channels, size[2], regions, bins[2], samples;
-    bool is_aligned;
+    bool is_aligned, is_gradient;
 } wk_roi_align;
 
 typedef struct {
-    const void *images; /* channels-last, as is the result */
+    const wk_roi_align *align;
+    const void *source; /* the images, or the regions' gradient; channels-last, as is the result */
     const int64_t *items;
     const void *boxes; /* row-major */
     void *result;
-} wk_roi_align_arrays;
+} wk_roi_align_job;
 
-void wk_roi_align_run(const wk_roi_align *align, wk_roi_align_arrays arrays, const wk_workspace *workspace);
+enum { WK_CHANNELS_A_TASK = 64 };
+
+/* Tasks for wk_parallel, whose context is a job. One of `pool` is a region. Regions overlap, so one of
+ * `spread` takes them all in order, for some channels of one image. */
+typedef struct {
+    void (*pool)(void *job, int64_t task, int worker);
+    void (*spread)(void *job, int64_t task, int worker);
+} wk_roi_align_kernels;
+
+WK_DECLARE_PER_ISA(wk_roi_align_kernels, wk_roi_align_f32)
+WK_DECLARE_PER_ISA(wk_roi_align_kernels, wk_roi_align_f64)
 
 #endif

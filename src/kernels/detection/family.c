@@ -1,13 +1,18 @@
 /* Non-maximum suppression, and pooling of regions. */
 #include "kernels/family.h"
+#include "base/numbers.h"
 #include "kernels/detection/detection.h"
 
-/* The attributes of roi_align. */
-enum { BINS, SAMPLES = 2, IS_ALIGNED, ATTRIBUTE_COUNT };
+/* The attributes of roi_align and of its gradient are some sizes of the result, and then these. */
+enum { SAMPLES, IS_ALIGNED, OPTION_COUNT };
+/* The samples of a bin cost time and no memory, so nothing else would bound what a file may ask for. */
+enum { MOST_SAMPLES = 256 };
 
-static bool accepts(wk_op op) { return op == WK_OP_nms || op == WK_OP_roi_align; }
+static int size_count(wk_op op) { return op == WK_OP_roi_align ? 2 : 3; }
 
-/* Both ops take an i64 for each box, and then the boxes. */
+static bool accepts(wk_op op) { return op >= WK_OP_nms && op <= WK_OP_roi_align_grad; }
+
+/* All ops take an i64 for each box, and then the boxes. */
 static wk_status expect_boxes(const wk_typing *typing) {
     const wk_shape *labels = &typing->operands[1]->shape, *boxes = &typing->operands[2]->shape;
     if (labels->rank != 1 || !wk_shape_equal(boxes, &(wk_shape){2, {labels->sizes[0], 4}}))
@@ -27,15 +32,24 @@ static wk_status infer_nms(const wk_typing *typing) {
 static wk_status infer_roi_align(const wk_typing *typing) {
     const wk_shape *images = &typing->operands[0]->shape;
     const int64_t *attributes = typing->node->attributes, regions = typing->operands[1]->shape.sizes[0];
-    WK_TRY(wk_expect_attributes(typing, ATTRIBUTE_COUNT));
-    WK_TRY(wk_expect_at_least(typing, "number of bins", BINS, 2, 1));
-    WK_TRY(wk_expect_at_least(typing, "number of samples", SAMPLES, 1, 0));
-    if (attributes[IS_ALIGNED] != 0 && attributes[IS_ALIGNED] != 1)
+    const int sizes = size_count(typing->node->op);
+    const bool is_gradient = typing->node->op == WK_OP_roi_align_grad;
+    WK_TRY(wk_expect_attributes(typing, sizes + OPTION_COUNT));
+    WK_TRY(wk_expect_at_least(typing, is_gradient ? "size" : "number of bins", 0, sizes, !is_gradient));
+    WK_TRY(wk_expect_at_least(typing, "number of samples", sizes + SAMPLES, 1, 0));
+    if (attributes[sizes + SAMPLES] > MOST_SAMPLES)
+        return wk_fail(typing->error, WK_BAD_ARGUMENT, "%s: takes at most %d samples a side", typing->name,
+                       MOST_SAMPLES);
+    if (attributes[sizes + IS_ALIGNED] != 0 && attributes[sizes + IS_ALIGNED] != 1)
         return wk_fail(typing->error, WK_BAD_ARGUMENT, "%s: `aligned` is neither 0 nor 1", typing->name);
     if (images->rank != 4)
         return wk_fail(typing->error, WK_BAD_SHAPE, "%s: %s is no batch of images, [N,C,H,W]", typing->name,
                        wk_shape_text(images).text);
-    typing->node->shape = (wk_shape){4, {regions, images->sizes[1], attributes[BINS], attributes[BINS + 1]}};
+    if (is_gradient && images->sizes[0] != regions)
+        return wk_mismatch(typing, images, &typing->operands[2]->shape, "differ in their number of regions");
+    typing->node->shape = (wk_shape){4,
+                                     {is_gradient ? attributes[0] : regions, images->sizes[1],
+                                      attributes[sizes - 2], attributes[sizes - 1]}};
     return WK_OK;
 }
 
@@ -63,8 +77,17 @@ static bool run_nms(const void *plan, wk_step_call *call) {
 }
 
 static bool run_roi_align(const void *plan, wk_step_call *call) {
+    const wk_roi_align *align = plan;
+    const wk_isa isa = call->workspace.target.isa;
+    const wk_roi_align_kernels *kernels =
+        align->dtype == WK_F32 ? wk_roi_align_f32(isa) : wk_roi_align_f64(isa);
     void *const *at = call->addresses;
-    wk_roi_align_run(plan, (wk_roi_align_arrays){at[0], at[1], at[2], at[3]}, &call->workspace);
+    wk_roi_align_job job = {align, at[0], at[1], at[2], at[3]};
+    if (align->is_gradient)
+        wk_parallel(call->workspace.team, align->batch * wk_ceil_div(align->channels, WK_CHANNELS_A_TASK),
+                    kernels->spread, &job);
+    else
+        wk_parallel(call->workspace.team, align->regions, kernels->pool, &job);
     return true;
 }
 
@@ -76,16 +99,20 @@ static wk_work prepare(const wk_kernel *kernel, int count, wk_target target, wk_
         *nms = (wk_nms){first->dtype, node->shape.sizes[0]};
         return (wk_work){run_nms, nms, wk_nms_scratch(nms)};
     }
-    const int64_t *sizes = first->shape.sizes;
+    const bool is_gradient = node->op == WK_OP_roi_align_grad;
+    const int64_t *sizes = (is_gradient ? node : first)->shape.sizes;
+    const int64_t *pooled = (is_gradient ? first : node)->shape.sizes;
+    const int64_t *options = node->attributes + size_count(node->op);
     wk_roi_align *align = WK_NEW(arena, wk_roi_align, 1);
     *align = (wk_roi_align){.dtype = node->dtype,
                             .batch = sizes[0],
                             .channels = sizes[1],
                             .size = {sizes[2], sizes[3]},
-                            .regions = node->shape.sizes[0],
-                            .bins = {node->attributes[BINS], node->attributes[BINS + 1]},
-                            .samples = node->attributes[SAMPLES],
-                            .is_aligned = node->attributes[IS_ALIGNED]};
+                            .regions = pooled[0],
+                            .bins = {pooled[2], pooled[3]},
+                            .samples = options[SAMPLES],
+                            .is_aligned = options[IS_ALIGNED],
+                            .is_gradient = is_gradient};
     return (wk_work){run_roi_align, align, {0}};
 }
 

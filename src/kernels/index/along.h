@@ -56,4 +56,7 @@ void wk_find_order(const wk_along *along, const wk_order *order, const void *ope
 void wk_search(const wk_along *along, bool right, const void *boundaries, const void *values,
                int64_t *positions, const wk_workspace *workspace);
 
+/* The first `result_length` positions at which one line of bools is true, and -1 for those that it lacks. */
+void wk_find_hits(const wk_along *along, const uint8_t *mask, int64_t *positions);
+
 #endif

@@ -78,6 +78,16 @@ static wk_status infer_search(const wk_typing *typing) {
     return WK_OK;
 }
 
+static wk_status infer_nonzero(const wk_typing *typing) {
+    const wk_node *mask = typing->operands[0];
+    WK_TRY(wk_expect_attributes(typing, 1));
+    if (mask->dtype != WK_BOOL || mask->shape.rank != 1 || mask->shape.sizes[0] == 0)
+        return refuse(typing, 0, "is no list of one bool or more");
+    typing->node->dtype = WK_I64;
+    typing->node->shape = (wk_shape){1, {typing->node->attributes[0]}};
+    return WK_OK;
+}
+
 static wk_status infer_bags(const wk_typing *typing) {
     const wk_shape *table = &typing->operands[0]->shape, *taps = &typing->operands[1]->shape,
                    *offsets = &typing->operands[2]->shape;
@@ -93,6 +103,7 @@ static wk_status infer_bags(const wk_typing *typing) {
 static wk_status infer(const wk_typing *typing) {
     wk_op op = typing->node->op;
     if (is_indexing(op)) return wk_infer_indexing(typing);
+    if (op == WK_OP_nonzero) return infer_nonzero(typing);
     /* Taps are the second operand, and a bag's offsets the third. */
     WK_TRY(wk_unify_dtypes(typing, op == WK_OP_search ? 0 : op == WK_OP_bag_sum ? 6 : 2, WK_I32));
     if (op == WK_OP_search) return infer_search(typing);
@@ -189,6 +200,8 @@ static bool run_lines(const void *plan, wk_step_call *call) {
     int count = wk_ops[self->op].operand_count;
     if (self->op == WK_OP_search)
         wk_search(along, self->searches_right, at[0], at[1], at[2], workspace);
+    else if (self->op == WK_OP_nonzero)
+        wk_find_hits(along, at[0], at[1]);
     else if (self->op == WK_OP_bag_sum)
         wk_sum_bags(&self->lines, &(wk_resample_arrays){at[0], at[3], at[1], at[2], at[4]}, workspace);
     else if (self->op >= WK_OP_resample)
@@ -236,6 +249,8 @@ static wk_work prepare(const wk_kernel *kernel, int count, wk_target target, wk_
     if (node->op == WK_OP_search) {
         plan->lines.along = (wk_along){first->dtype, sizes[0], sizes[1], 1, second[1]};
         plan->searches_right = node->attributes[0];
+    } else if (node->op == WK_OP_nonzero) {
+        plan->lines.along = (wk_along){first->dtype, 1, sizes[0], 1, node->shape.sizes[0]};
     } else if (node->op == WK_OP_bag_sum) {
         wk_along along = {node->dtype, 1, sizes[0], sizes[1], node->shape.sizes[0]};
         plan->lines = (wk_resampling){along, WK_RESAMPLE_SUM, 1, second[0]};

@@ -40,8 +40,11 @@ static inline double estimate_work(const wk_graph *graph, const wk_node *node) {
         window = (double)node->attributes[WK_POOL_KERNEL] * (double)node->attributes[WK_POOL_KERNEL + 1];
     else if (node->op == WK_OP_roi_align && node->attributes[2])
         window = (double)node->attributes[2] * (double)node->attributes[2];
-    else if (node->op == WK_OP_roi_align) /* Its boxes say how many samples it takes. */
-        window = manner.is_wild || graph->nodes[node->operands[2]].op != WK_OP_input ? MOST_WORK : 16;
+    else if (node->op == WK_OP_roi_align) /* A huge box has a few samples for each pixel. */
+        window = 4 * (double)wk_shape_count(&graph->nodes[node->operands[0]].shape);
+    else if (node->op == WK_OP_roi_align_grad)
+        window = (double)wk_shape_count(&graph->nodes[node->operands[0]].shape) *
+                 (4 + (double)node->attributes[3] * (double)node->attributes[3]);
     else if (node->op >= WK_OP_matmul)
         window = (double)wk_shape_count(&graph->nodes[node->operands[node->operand_count > 1]].shape) / 512;
     return elements * (1 + window);

@@ -1,0 +1,7 @@
+#include "kernels/vec/vec.h"
+
+typedef float real;
+typedef unaligned_vec reals;
+#include "kernels/detection/isa/regions.h"
+
+const wk_roi_align_kernels WK_PER_ISA(wk_roi_align_f32) = {pool_region, spread_regions};

@@ -1,0 +1,7 @@
+#include "kernels/vec/vec_wide.h"
+
+typedef double real;
+typedef unaligned_dvec reals;
+#include "kernels/detection/isa/regions.h"
+
+const wk_roi_align_kernels WK_PER_ISA(wk_roi_align_f64) = {pool_region, spread_regions};
