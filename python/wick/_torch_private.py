@@ -26,6 +26,7 @@ from torch.fx import Graph, GraphModule, Node
 from wick._patches import Patch
 
 OpOverload = torch._ops.OpOverload
+_Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
@@ -202,9 +203,8 @@ def graph_break_of(module: GraphModule) -> tuple[str, list[tuple[str, int]]] | N
     found = getattr(module, "compile_subgraph_reason", None)
     if found is None or not found.graph_break:
         return None
-    return found.reason.strip().partition("\n")[0], [
-        (frame.filename, frame.lineno) for frame in found.user_stack
-    ]
+    places = [(frame.filename, frame.lineno) for frame in found.user_stack]
+    return found.reason.strip().partition("\n")[0], places
 
 
 def prepare_printed_tensors(prepare: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -345,7 +345,7 @@ def is_zero_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value._is_zerotensor()
 
 
-def symbol_hint(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> int | float | bool | None:
+def symbol_hint(number: _Symbolic) -> int | float | bool | None:
     """The value in the traced call, if there was one. Asking adds no guard."""
     hint = number.node.hint
     return hint if isinstance(hint, int | float) else None
@@ -522,7 +522,9 @@ def aot_autograd(
     from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
     from torch._functorch.aot_autograd import aot_module_simplified
 
-    compile_flat = partial(aot_module_simplified, keep_inference_input_mutations=True, **compilers)
+    compile_flat: Callable[..., Any] = partial(
+        aot_module_simplified, keep_inference_input_mutations=True, **compilers
+    )
     # Dynamo also marks the other tensors that a module holds.
     for node in module.graph.find_nodes(op="placeholder"):
         node.meta.get("tensor_dict", {})["_dynamo_static_input_type"] = (
@@ -567,9 +569,7 @@ def pickled_trace(module: GraphModule, examples: Sequence[Any]) -> bytes:
 
     class Pickler(pickling.GraphPickler):
         def reducer_override(self, each: Any) -> Any:
-            if isinstance(
-                each, torch.SymInt | torch.SymFloat | torch.SymBool
-            ):  # PyTorch's takes only the first.
+            if isinstance(each, _Symbolic):  # PyTorch's takes only a SymInt.
                 return type(each), (each.node,)
             if isinstance(each, pickling.SymNode):
                 return type(each), (each._expr, each.shape_env, each.pytype, each._hint)
@@ -920,7 +920,7 @@ def free_symbols(numbers: Iterable[Any]) -> dict[Any, Any]:
     """The variables on which these numbers depend, each with the symbolic number that is only that."""
     found = {}
     for number in numbers:
-        if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        if isinstance(number, _Symbolic):
             environment: Any = number.node.shape_env
             for symbol in sorted(number.node.expr.free_symbols, key=str):
                 hint = environment.backed_var_to_val.get(symbol)
@@ -933,7 +933,7 @@ def free_symbols(numbers: Iterable[Any]) -> dict[Any, Any]:
 
 def evaluated(number: Any, values: Mapping[Any, Any]) -> Any:
     """The number where its variables have those values; None if it has none there."""
-    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+    if not isinstance(number, _Symbolic):
         return number
     try:
         return _evaluator(number.node.expr, number.node.pytype)(values)
@@ -967,6 +967,5 @@ def _evaluated(formula: Any, kind: type, *values: tuple[Any, Any]) -> Any:
 def spelled(formula: Any, names: Mapping[Any, str]) -> str:
     import sympy
 
-    return re.sub(
-        r"\w+", lambda word: {str(k): v for k, v in names.items()}.get(word[0], word[0]), sympy.sstr(formula)
-    )
+    by_text = {str(symbol): name for symbol, name in names.items()}
+    return re.sub(r"\w+", lambda word: by_text.get(word[0], word[0]), sympy.sstr(formula))

@@ -15,10 +15,10 @@ Run = Callable[..., Any]
 
 def compile(module: GraphModule, examples: Sequence[Any], options: Options) -> Run:
     compiler, state = graphs.Compiler(options), private.lifted_state(module)
+    tensors = nodes.tensors_in([*state, *examples])
+    is_flat = not any(isinstance(example, list | tuple | dict) for example in examples)
     # AOTAutograd would build the traced call's overlaps into the graph, and Dynamo does not guard them.
-    checks_overlap = not any(isinstance(example, list | tuple | dict) for example in examples) and all(
-        map(nodes.is_addressable, nodes.tensors_in([*state, *examples]))
-    )
+    checks_overlap = is_flat and all(map(nodes.is_addressable, tensors))
     with resizing.kept_whole():
         run = private.aot_autograd(
             module,
@@ -30,12 +30,11 @@ def compile(module: GraphModule, examples: Sequence[Any], options: Options) -> R
             partition_fn=partition.partition,
             decompositions=random_inputs.DECOMPOSITIONS,
         )
-    checks_overlap &= len(compiler.mutated_inputs) == len(state) + len(
-        examples
-    )  # or it has merged tied state
+    # AOTAutograd may have merged tied state.
+    checks_overlap &= len(compiler.mutated_inputs) == len(state) + len(examples)
     if compiler.whole and checks_overlap and not state and _needs_no_prologue(module, examples):
         run = _counting_versions(compiler.whole, compiler.versioned_inputs)
-    if checks_overlap and any(compiler.mutated_inputs) and len(nodes.tensors_in([*state, *examples])) > 1:
+    if checks_overlap and any(compiler.mutated_inputs) and len(tensors) > 1:
         run = _unless_overlapping(run, module, tuple(state), tuple(compiler.mutated_inputs))
     return run
 

@@ -21,6 +21,7 @@ from wick._ops.probes import leaves, map_tree
 aten = torch.ops.aten
 
 _CONSTANT, _CAST, _ADD, _MUL = map(_native.OPS.index, ("constant", "cast", "add", "mul"))
+_GATHER, _SCATTER = map(_native.OPS.index, ("gather", "scatter"))
 
 _COUNTER = TensorMeta(torch.int64, (), ())
 
@@ -327,8 +328,10 @@ class _Builder:
         place = self.graph.add(_ADD, [position.id, self._constant(-first)], [])
         offset = self.graph.add(_MUL, [place, self._constant(window.pitch)], [])
         if moving.writes(node):
-            return Value(window.write(self.graph, args[0].id, args[1].id, offset), window.result)
-        return Value(window.read(self.graph, args[0].id, offset), window.result)
+            new = self.graph.add(_SCATTER, [args[0].id, args[1].id, offset], [False, 0, *window.strides])
+        else:
+            new = self.graph.add(_GATHER, [args[0].id, offset], [0, *window.sizes, *window.strides])
+        return Value(new, window.result)
 
     def _constant(self, number: Any) -> int:
         return self.graph.add(

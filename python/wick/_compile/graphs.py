@@ -26,9 +26,8 @@ class Compiler:
     def inference(self, module: GraphModule, _: object) -> Boxed:
         trace = self._finish_trace()
         planned = inference_plan(module.graph, _constants(module), trace.state_inputs, self._options)
-        takes_tokens = len(_placeholders(module.graph)) > len(
-            trace.mutated_inputs
-        )  # which order side effects
+        # Tokens order side effects.
+        takes_tokens = len(_placeholders(module.graph)) > len(trace.mutated_inputs)
         if not (trace.has_epilogue or takes_tokens) and _is_on_cpu(module.graph):
             self.whole = planned
         return _boxed(module.graph, planned)
@@ -53,7 +52,7 @@ class Compiler:
                 if arguments[index] is not None:  # the token that orders ops with side effects
                     arguments[index] = arguments[index].resolve_neg()
             if private.is_in_forward_mode():
-                return fallback.run_with_tangents(module, arguments, _free_layouts(saved))
+                return fallback.run_with_tangents(module, arguments, nodes.free_layouts(saved))
             return run(arguments)
 
         # Dynamo may be watching, if a compiled function calls backward().
@@ -97,17 +96,11 @@ def _plan(
             inputs=[*_placeholders(graph), *constants],
             nodes=[node for node in graph.nodes if node.op == "call_function"],
             outputs=_outputs(graph),
-            any_layout=_free_layouts(any_layout),
+            any_layout=nodes.free_layouts(any_layout),
             frozen=frozenset(filter(nodes.is_tensor, frozen)),
             options=options,
         )
         return plan.make(region, constants)
-
-
-def _free_layouts(candidates: Collection[Node]) -> frozenset[Node]:
-    return frozenset(
-        node for node in candidates if nodes.is_tensor(node) and nodes.fills_storage(nodes.example(node))
-    )
 
 
 def _compile_if_body(node: Node, constant: Any, options: Options) -> Any:

@@ -11,16 +11,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from wick import _native
 from wick import _torch_private as private
 from wick._compile import nodes
 from wick._ops.lowered import TensorMeta
-from wick._ops.symbols import Graph, Symbol
+from wick._ops.symbols import Symbol
 
 aten = torch.ops.aten
-
-_GATHER = _native.OPS.index("gather")
-_SCATTER = _native.OPS.index("scatter")
 
 _READS = (aten.select.int, aten.slice.Tensor, aten.narrow.default)
 _WRITES = (aten.select_scatter.default, aten.slice_scatter.default)
@@ -34,12 +30,6 @@ class Window:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in the row-major order of the whole
     result: TensorMeta
-
-    def read(self, graph: Graph, whole: int, offset: int) -> int:
-        return graph.add(_GATHER, [whole, offset], [0, *self.sizes, *self.strides])
-
-    def write(self, graph: Graph, whole: int, source: int, offset: int) -> int:
-        return graph.add(_SCATTER, [whole, source, offset], [False, 0, *self.strides])
 
 
 def writes(node: Node) -> bool:

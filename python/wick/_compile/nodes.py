@@ -236,6 +236,11 @@ def fills_storage(tensor: torch.Tensor) -> bool:
         return False
 
 
+def free_layouts(candidates: Iterable[Node]) -> frozenset[Node]:
+    """Those that a program may lay out as it likes, since `eager_strides` can restore them."""
+    return frozenset(node for node in candidates if is_tensor(node) and fills_storage(example(node)))
+
+
 def eager_strides(node: Node, shape: Sequence[int]) -> tuple[int, ...]:
     """What eager's strides are when the node, whose example fills its storage, has that shape."""
     tensor = example(node)
@@ -251,6 +256,13 @@ def emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
         value = op(*map_arg(args, example), **kwargs)
     node.meta = {**like.meta, "val": value}
     return node
+
+
+def replace_if_alike(node: Node, new: Node) -> None:
+    """Later views depend on the strides, which two forms of one op may choose differently."""
+    if meta_of(example(new)) == meta_of(example(node)):
+        node.replace_all_uses_with(new)
+        node.graph.erase_node(node)
 
 
 def readers(node: Node) -> list[Node]:

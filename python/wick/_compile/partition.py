@@ -6,8 +6,8 @@ which saves whatever that half takes from the other, then does the split.
 The user may write to an input or a result before the backward pass, so no recomputation reads one.
 """
 
-import operator
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,9 +75,7 @@ def _rewrite(graph: Graph) -> None:
 
 
 def _item(node: Node, index: int) -> Node | None:
-    return next(
-        (user for user in node.users if user.target is operator.getitem and user.args[1] == index), None
-    )
+    return next((user for user in node.users if nodes.is_item(user) and user.args[1] == index), None)
 
 
 def _correct_statistics(norm: Node) -> None:
@@ -105,26 +103,16 @@ def _separate_normalization(norm: Node) -> None:
     while nodes.is_item(last.next):
         last = last.next
     with norm.graph.inserting_before(last.next):
-        scale = (
-            nodes.emit(output, aten.mul.Tensor, inverse_deviation, weight) if weight else inverse_deviation
-        )
-        product = nodes.emit(output, aten.mul.Tensor, mean, scale)
-        shift = (
-            nodes.emit(output, aten.sub.Tensor, bias, product)
-            if bias
-            else nodes.emit(output, aten.neg.default, product)
-        )
+        emit = partial(nodes.emit, output)
+        scale = emit(aten.mul.Tensor, inverse_deviation, weight) if weight else inverse_deviation
+        product = emit(aten.mul.Tensor, mean, scale)
+        shift = emit(aten.sub.Tensor, bias, product) if bias else emit(aten.neg.default, product)
         per_channel = [-1] + [1] * (result.dim() - 2)
-        scale, shift = (
-            nodes.emit(output, aten.view.default, vector, per_channel) for vector in (scale, shift)
-        )
-        normalized = nodes.emit(output, aten.addcmul.default, shift, x, scale)
+        scale, shift = (emit(aten.view.default, vector, per_channel) for vector in (scale, shift))
+        normalized = emit(aten.addcmul.default, shift, x, scale)
         if nodes.example(normalized).dtype != result.dtype:
-            normalized = nodes.emit(output, aten._to_copy.default, normalized, dtype=result.dtype)
-    # Later views depend on the strides, which the two forms may choose differently for an unusual input.
-    if nodes.meta_of(nodes.example(normalized)) == nodes.meta_of(result):
-        output.replace_all_uses_with(normalized)
-        norm.graph.erase_node(output)
+            normalized = emit(aten._to_copy.default, normalized, dtype=result.dtype)
+    nodes.replace_if_alike(output, normalized)
 
 
 def _narrow_indices(pool: Node) -> None:

@@ -61,7 +61,7 @@ def _place(node: Node, placed: dict[Node, Placement], lowers: "_Trials") -> Plac
     if builder.is_arithmetic(node):
         # The shapes inside a program are known when it is built, so asking for one need not cut it.
         return Placement.COMPILED if Placement.COMPILED in sources and node.users else Placement.PYTHON
-    if node.target in strided.READS and not _storage_is_compiled(nodes.first_input(node), placed):
+    if node.target in strided.READS and sources[0] is not Placement.COMPILED:
         return Placement.PYTHON
     if not (_is_candidate(node) and lowers(node)):
         return Placement.PYTHON
@@ -96,10 +96,6 @@ def _has_gaps(node: Node) -> bool:
 
 def _may_be_part(node: Node, foreign: Collection[Node]) -> bool:
     return node.op == "placeholder" or nodes.is_view(node) or node in foreign
-
-
-def _storage_is_compiled(node: Node, placed: dict[Node, Placement]) -> bool:
-    return placed[base(node, placed)] is Placement.COMPILED
 
 
 def _is_candidate(node: Node) -> bool:

@@ -63,12 +63,9 @@ class Planner:
             if isinstance(output, Node)
             and (output not in region.any_layout or placed[output] is Placement.FLOATING)
         )
-        hidden = {
-            node for node in region.nodes if placed[node] is Placement.COMPILED and nodes.is_tensor(node)
-        }
-        hidden -= {placement.base(node, placed) for node in seen}
-        hidden = {node for node in hidden if nodes.fills_storage(nodes.example(node))}
-        return frozenset(hidden | (region.any_layout & set(region.inputs)))
+        compiled = {node for node in region.nodes if placed[node] is Placement.COMPILED}
+        hidden = nodes.free_layouts(compiled - {placement.base(node, placed) for node in seen})
+        return hidden | (region.any_layout & set(region.inputs))
 
     def _emit_stages(self, stages: dict[Node, int]) -> None:
         groups: defaultdict[tuple[int, str], list[Node]] = defaultdict(list)
@@ -127,12 +124,10 @@ class Planner:
     def _emit_call(self, node: Node) -> None:
         function = fallback.function(node)
         if nodes.takes_flat_arguments(node):
-            reads = tuple(map(self._eager_slot, node.args))
+            reads = [*map(self._eager_slot, node.args)]
         else:
-            function, reads = (
-                nodes.as_function(node, function),
-                tuple(map(self._eager_slot, node.all_input_nodes)),
-            )
+            function = nodes.as_function(node, function)
+            reads = [*map(self._eager_slot, node.all_input_nodes)]
         (self._slots[node],) = self.description.call(function, reads)
 
     def _eager_slot(self, value: Any) -> int:

@@ -59,13 +59,6 @@ def _indices(node: Node, x: Node, axis: int) -> tuple[Node, Node | int]:
     return nodes.emit(node, aten.arange.default, size, device=nodes.device_of(x)), size
 
 
-def _replace(node: Node, new: Node) -> None:
-    """Later views depend on the strides, which the two forms may choose differently."""
-    if nodes.meta_of(nodes.example(new)) == nodes.meta_of(nodes.example(node)):
-        node.replace_all_uses_with(new)
-        node.graph.erase_node(node)
-
-
 def _slice(node: Node, x: Node, axis: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> None:
     """`moving` needs to be told a length that is not static."""
     if step == 1 and isinstance(start, Node):
@@ -80,7 +73,7 @@ def _arange(node: Node, start: Any, end: Any, step: Any = 1) -> None:
         length = _length(node, start, end, example.shape[0])
         if length is not None:
             numbers = nodes.emit(node, aten.arange.default, length, device=example.device)
-            _replace(node, nodes.emit(node, aten.add.Tensor, numbers, start))
+            nodes.replace_if_alike(node, nodes.emit(node, aten.add.Tensor, numbers, start))
 
 
 def _roll(node: Node, x: Node, shifts: list[Any], axes: Any = ()) -> None:
@@ -88,20 +81,18 @@ def _roll(node: Node, x: Node, shifts: list[Any], axes: Any = ()) -> None:
         return
     for shift, axis in zip(shifts, axes, strict=True):
         indices, size = _indices(node, x, axis)
-        sources = nodes.emit(
-            node, aten.remainder.Scalar, nodes.emit(node, aten.sub.Tensor, indices, shift), size
-        )
+        shifted = nodes.emit(node, aten.sub.Tensor, indices, shift)
+        sources = nodes.emit(node, aten.remainder.Scalar, shifted, size)
         x = nodes.emit(node, aten.index_select.default, x, axis, sources)
-    _replace(node, x)
+    nodes.replace_if_alike(node, x)
 
 
 def _triangle(node: Node, x: Node, diagonal: Any = 0) -> None:
     rows = nodes.emit(node, aten.unsqueeze.default, _indices(node, x, -2)[0], 1)
     above = nodes.emit(node, aten.sub.Tensor, _indices(node, x, -1)[0], rows)
     outside = aten.lt.Scalar if node.target is aten.triu.default else aten.gt.Scalar
-    _replace(
-        node, nodes.emit(node, aten.masked_fill.Scalar, x, nodes.emit(node, outside, above, diagonal), 0)
-    )
+    is_outside = nodes.emit(node, outside, above, diagonal)
+    nodes.replace_if_alike(node, nodes.emit(node, aten.masked_fill.Scalar, x, is_outside, 0))
 
 
 _REWRITES: dict[Any, Any] = {

@@ -31,14 +31,10 @@ def stages(order: list[Node], placed: dict[Node, Placement], writes_last: bool) 
 
 def _unit(node: Node, placed: dict[Node, Placement]) -> Node:
     """An op's several results are scheduled with it."""
-    return nodes.strip(
-        node,
-        lambda item: (
-            placed[item] is not Placement.INPUT
-            and nodes.is_item(item)
-            and placed[nodes.first_input(item)] is not Placement.INPUT
-        ),
-    )
+    is_placed_item = placed[node] is not Placement.INPUT and nodes.is_item(node)
+    if is_placed_item and placed[nodes.first_input(node)] is not Placement.INPUT:
+        return _unit(nodes.first_input(node), placed)
+    return node
 
 
 def sources(node: Node, placed: dict[Node, Placement]) -> Iterator[Node]:
@@ -81,10 +77,6 @@ def _predecessors(units: list[Node], placed: dict[Node, Placement]) -> dict[Node
     return before
 
 
-def _parity(node: Node, placed: dict[Node, Placement]) -> int:
-    return int(placed[node] is Placement.COMPILED)
-
-
 def _gap(first: Node, second: Node, placed: dict[Node, Placement]) -> int:
     """How many stages `second` must lie behind `first`, which it follows. A program has one device."""
     if placed[first] is not placed[second]:
@@ -108,7 +100,7 @@ def _as_early_as_possible(
         large = nodes.byte_count(node) >= _LARGE_BYTES and not nodes.is_write(node)
         bounds = [stage[first] + _gap(first, node, placed) for first in before[node]]
         earliest = max([latest_large if large else 0, *bounds])
-        stage[node] = earliest + (earliest + _parity(node, placed)) % 2
+        stage[node] = earliest + (earliest + (placed[node] is Placement.COMPILED)) % 2
         reached[node] = latest = max(latest, stage[node])
         if large:
             latest_large = stage[node]

@@ -59,15 +59,13 @@ def _map(function: Callable[[Tensor], Any], call: Arguments) -> Arguments:
             return torch.device("cpu")
         return function(leaf) if isinstance(leaf, Tensor) else leaf
 
-    return map_tree(apply, call[0]), {name: map_tree(apply, value) for name, value in call[1].items()}
+    return map_tree(apply, call[0]), map_tree(apply, call[1])
 
 
 def _copy(tensor: Tensor) -> Tensor:
     """On the CPU, with the same strides, so that the same views of it can be taken."""
-    values, copy = (
-        transfers.readable(tensor).detach(),
-        torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"),
-    )
+    values = transfers.readable(tensor).detach()
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     positions = torch.arange(copy.untyped_storage().nbytes() // copy.itemsize, device="cpu")
     # Elements may share memory, which copy_ refuses.
     copy.as_strided(positions.shape, (1,))[positions.as_strided(tensor.shape, tensor.stride())] = values
@@ -178,7 +176,8 @@ def checked(region: Region, function: Callable[..., Any], *arguments: Any) -> An
                 check_op(node.target, (args, kwargs), partial(sources.traced, node))
             values[node] = nodes.op_of(node)(*args, **kwargs)
         expected = [values[node] for node in region.outputs]
-        repeats = all(map(_repeats, region.nodes))
+        ops = (node.target for node in region.nodes if isinstance(node.target, OpOverload))
+        repeats = all(map(_is_determined, ops))
         for node, actual, eagers in zip(region.outputs, results, expected, strict=True):
             if repeats and isinstance(actual, Tensor) and actual.is_floating_point():
                 _check_fused(node, _copy(actual), eagers, expected)
@@ -189,10 +188,6 @@ def _as_in_eager(node: Node, argument: Any, region: Region) -> Any:
     if not isinstance(argument, Tensor):
         return argument
     return with_eager_strides(node, _copy(argument)) if node in region.any_layout else _copy(argument)
-
-
-def _repeats(node: Node) -> bool:
-    return not isinstance(node.target, OpOverload) or _is_determined(node.target)
 
 
 def _check_fused(node: Node, actual: Tensor, expected: Tensor, peers: Sequence[Any]) -> None:

@@ -1,6 +1,6 @@
 """A profile as one HTML page. It has no script and loads nothing, and every name in it is escaped."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 
 from wick._debug.profiler import Kernel, Program
@@ -56,14 +56,13 @@ def _tip(kernel: Kernel, seconds: float) -> str:
     return f"{kernel.name}\n{1e3 * seconds:.3f} ms\n{source}  {source.code}\n{source.module}"
 
 
+def _row(tag: str, cells: list[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+
 def _table(rows: list[list[str]]) -> str:
-    cells = ("".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in _tagged(rows))
-    body = "".join(f"<tr>{row}</tr>" for row in cells)
+    body = _row("th", rows[0]) + "".join(_row("td", row) for row in rows[1:])
     return f'<h2>By {escape(rows[0][-1].lower())}</h2><div class="scroll"><table>{body}</table></div>'
-
-
-def _tagged(rows: list[list[str]]) -> Iterator[tuple[str, list[str]]]:
-    return (("td" if index else "th", row) for index, row in enumerate(rows))
 
 
 def _timeline(programs: Sequence[Program]) -> str:
@@ -109,11 +108,8 @@ def _graph(program: Program) -> str:
     left, longest = 110, max(kernel.seconds for kernel in program.kernels) or 1
     shapes = []
     for first, second in program.edges:
-        top, bottom, reach = (
-            (first + 0.5) * _ROW,
-            (second + 0.5) * _ROW,
-            left - min(left, 10 + 6 * (second - first)),
-        )
+        top, bottom = (first + 0.5) * _ROW, (second + 0.5) * _ROW
+        reach = left - min(left, 10 + 6 * (second - first))
         shapes.append(f'<path d="M{left},{top} C{reach},{top} {reach},{bottom} {left},{bottom}"/>')
     for row, kernel in enumerate(program.kernels):
         y, seconds = row * _ROW, kernel.seconds / kernel.calls

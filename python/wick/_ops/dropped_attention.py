@@ -142,9 +142,8 @@ def _weights(
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     weights, passed, totals = _weights(query, key, *settings)
-    return ((weights * passed) @ _for_each_head(value, query)).to(
-        query.dtype
-    ).contiguous(), totals.contiguous()
+    output = (weights * passed) @ _for_each_head(value, query)
+    return output.to(query.dtype).contiguous(), totals.contiguous()
 
 
 def _backward(

@@ -207,9 +207,8 @@ def scatter(
         return base
     dtype = compute_dtype(base.dtype) if accumulate else base.dtype
     operands = (base.to(dtype), source.to(dtype), shift)
-    return node("scatter", *operands, attributes=(_COMBINATIONS.index(accumulate), 0, *strides)).to(
-        base.dtype
-    )
+    combined = node("scatter", *operands, attributes=(_COMBINATIONS.index(accumulate), 0, *strides))
+    return combined.to(base.dtype)
 
 
 def _slices(x: Value, dim: int, index: Value) -> tuple[Value, Shape, Shape]:

@@ -210,9 +210,8 @@ class Peers:
     def _all_reduce(self, members: tuple[int, ...], send: torch.Tensor, receive: torch.Tensor) -> Exchange:
         if len(members) > MOST_DIRECT_MEMBERS or send.nbytes * (len(members) - 1) > MOST_DIRECT_SUM_BYTES:
             return Exchange([(self._group(members).allreduce([receive]), None)])
-        own = (
-            send[0] if members.index(self._rank) < 2 else send[0].clone()
-        )  # the total overwrites it too soon
+        # The total would overwrite a later member's term too soon.
+        own = send[0] if members.index(self._rank) < 2 else send[0].clone()
         return self._sum_directly(members, [own] * len(members), receive[0])
 
     def _sum_directly(

@@ -46,11 +46,9 @@ class Sharding:
         """In the notation of XLA."""
         if self.is_replicated:
             return "{replicated}"
-        grid, note = (
-            (self.tiles, "")
-            if self.replicas == 1
-            else ((*self.tiles, self.replicas), " last_tile_dim_replicate")
-        )
+        grid, note = self.tiles, ""
+        if self.replicas > 1:
+            grid, note = (*self.tiles, self.replicas), " last_tile_dim_replicate"
         return f"{{devices=[{','.join(map(str, grid))}]{','.join(map(str, self.devices))}{note}}}"
 
 

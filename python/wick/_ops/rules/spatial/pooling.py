@@ -172,10 +172,8 @@ def _means_backward(
 
 def _fractional_taps(samples: Value, size: int, count: int, kernel: int) -> Value:
     """Each plane's windows start at pseudo-random steps, but the last one ends with the plane."""
-    step, samples = (
-        constant(size - kernel, samples.dtype) / max(count - 1, 1),
-        ir.reshape(samples, (samples.count, 1, 1)),
-    )
+    step = constant(size - kernel, samples.dtype) / max(count - 1, 1)
+    samples = ir.reshape(samples, (samples.count, 1, 1))
     window = ir.iota(count)
     start = ((window.to(samples.dtype) + samples) * step).to(torch.int64) - (samples * step).to(torch.int64)
     return ir.select(window < count - 1, start, size - kernel) + ir.iota(kernel, 1)

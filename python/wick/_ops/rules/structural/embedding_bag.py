@@ -141,10 +141,8 @@ def embedding_bag_weights_backward(
     grad: Value, table: Value, index: Value, offsets: Value, owners: Value, mode: int, padding: int
 ) -> Value:
     need(grad.count and index.count, "bags and indices")
-    index, owners = (
-        _checked_rows(index, table.shape[0]),
-        _owners(ir.narrow(offsets, 0, 0, grad.shape[0]), index.count),
-    )
+    index = _checked_rows(index, table.shape[0])
+    owners = _owners(ir.narrow(offsets, 0, 0, grad.shape[0]), index.count)
     products = ir.dot(
         ir.take_slices(grad, 0, owners).widened(), ir.take_slices(table, 0, index).widened(), [1]
     )

@@ -90,9 +90,8 @@ def _split(x: Map, size: int, dim: int) -> list[Map]:
 def _unfold(x: Map, dim: int, size: int, step: int) -> Map:
     if not x.shape:
         return x.insert(0, size, 1)
-    return x.narrow(dim, 0, (x.shape[dim] - size) // step + 1, step).insert(
-        len(x.shape), size, x.strides[dim]
-    )
+    starts = x.narrow(dim, 0, (x.shape[dim] - size) // step + 1, step)
+    return starts.insert(len(x.shape), size, x.strides[dim])
 
 
 def _diagonal(x: Map, offset: int, first: int, second: int) -> Map:

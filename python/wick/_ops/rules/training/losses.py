@@ -126,10 +126,8 @@ def _probability(x: Value, role: str) -> Value:
 
 @lowers("binary_cross_entropy")
 def binary_cross_entropy(x: Value, target: Value, weight: Value | None, reduction: int) -> Value:
-    x, target = (
-        _probability(x.widened(), "input"),
-        _probability(ir.reshape(target.widened(), x.shape), "target"),
-    )
+    x = _probability(x.widened(), "input")
+    target = _probability(ir.reshape(target.widened(), x.shape), "target")
     losses = (target - 1) * ir.maximum(ir.log1p(-x), -100) - target * ir.maximum(ir.log(x), -100)
     return reduced(_weighted(losses, weight), reduction)
 

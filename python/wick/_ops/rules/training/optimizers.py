@@ -71,9 +71,8 @@ def _adam(decouples_decay: bool) -> Step:
             ir.maximum(largest_square, square) if amsgrad and largest_square is not None else None
         )
         correction = ir.sqrt(1 - ir.power(beta2, count)).to(dtype)
-        denominator = ir.sqrt(square if largest_square is None else largest_square) / correction + eps.to(
-            dtype
-        )
+        root = ir.sqrt(square if largest_square is None else largest_square)
+        denominator = root / correction + eps.to(dtype)
         size = (rate / (1 - ir.power(beta1, count))).to(dtype)
         return parameter - size * average / denominator, average, square, largest_square, None
 
