@@ -156,6 +156,7 @@ static void drop_record(wk_record *record, const wk_blame *blame) {
 }
 
 void wk_drop_work(const wk_blame *blame) {
+    WK_TELL_WITNESS(other, "a failure drops work");
     if (blame->thread == wk_trace_thread()) note_orphans(blame);
     mark_doomed(blame->culprit);
     uint32_t slot = 0;

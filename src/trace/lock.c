@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 wk_trace wk_the_trace;
+_Thread_local wk_witness *wk_the_witness;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static wk_host host;

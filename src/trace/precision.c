@@ -7,6 +7,7 @@ static bool has_ever_marked;
 
 wk_status wk_trace_set_precision(wk_address address, wk_precision precision, wk_trace_error *error) {
     wk_trace_enter();
+    WK_TELL_WITNESS(other, "a weight's precision is set");
     wk_storage *storage = wk_storage_at(address, error);
     if (storage) storage->precision = precision, has_ever_marked = true;
     wk_trace_leave();

@@ -60,6 +60,10 @@ static wk_status read_operand(const wk_call *call, int index, wk_value **value, 
         wk_status status = check_window(call->fragment, graph->inputs[index], operand->window, error);
         return status == WK_OK ? wk_window_read(operand->window, value, error) : status;
     }
+    if (operand->kind == WK_FROM_VALUE) {
+        *value = wk_value_retain(operand->value);
+        return WK_OK;
+    }
     const wk_node *node = &graph->nodes[graph->inputs[index]];
     if (node->shape.rank != 0)
         return wk_fail(&error->error, WK_BAD_SHAPE, "expected a tensor of shape %s, but got a number",
@@ -181,23 +185,31 @@ static wk_status record_call(const wk_call *call, wk_value **values, wk_trace_er
     return status;
 }
 
-wk_status wk_trace_record(const wk_call *call, wk_trace_error *error) {
+wk_status wk_record_call(const wk_call *call, wk_trace_error *error) {
     wk_value *few[32] = {0};
     size_t bytes = sizeof(wk_value *) *
                    (size_t)(call->fragment->graph->input_count + call->fragment->graph->output_count);
     wk_value **values = bytes <= sizeof few ? few : wk_alloc(bytes);
     if (!values) return wk_trace_no_memory(error);
+    wk_status status = record_call(call, values, error);
+    if (values != few) wk_free(values);
+    return status;
+}
+
+wk_status wk_trace_record(const wk_call *call, wk_trace_error *error) {
     wk_trace_enter();
     wk_status status = wk_hear_of_failure(error);
     if (status == WK_OK) status = wk_cut_if_due(error);
-    if (status == WK_OK) status = record_call(call, values, error);
+    WK_TELL_WITNESS(call, call);
+    if (status == WK_OK) status = wk_record_call(call, error);
+    if (status != WK_OK) WK_TELL_WITNESS(other, "an op fails");
     wk_trace_leave();
-    if (values != few) wk_free(values);
     return status;
 }
 
 wk_generator wk_trace_exchange_generator(const wk_generator *next, int64_t advance) {
     wk_trace_enter();
+    WK_TELL_WITNESS(generator, next, advance);
     wk_generator *generator = &wk_the_trace.generator, old = *generator;
     if (next) *generator = *next;
     generator->offset = (int64_t)((uint64_t)generator->offset + (uint64_t)advance);

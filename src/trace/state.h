@@ -136,6 +136,26 @@ typedef struct {
 
 extern wk_trace wk_the_trace;
 
+/* Hears of all that one thread does to storages and the generator, so that it can be done again. Every way to
+ * read or change a storage's contents from outside must tell it. */
+typedef struct wk_witness {
+    /* Before the call is recorded. */
+    void (*call)(struct wk_witness *self, const wk_call *call);
+    /* Before the window is given a ready value. */
+    void (*fill)(struct wk_witness *self, const wk_window *window, wk_value *value);
+    /* The host gets the window's elements, which lie at `data` by `layout`. */
+    void (*read)(struct wk_witness *self, const wk_window *window, const void *data, const wk_map *layout);
+    /* Before wk_trace_exchange_generator acts. */
+    void (*generator)(struct wk_witness *self, const wk_generator *next, int64_t advance);
+    /* Anything else, in words such as "a call fails". */
+    void (*other)(struct wk_witness *self, const char *what);
+} wk_witness;
+
+extern _Thread_local wk_witness *wk_the_witness;
+
+#define WK_TELL_WITNESS(event, ...)                                                                          \
+    (wk_the_witness ? wk_the_witness->event(wk_the_witness, __VA_ARGS__) : (void)0)
+
 /* lock.c */
 
 void wk_trace_enter(void);
@@ -177,7 +197,16 @@ wk_value *wk_record_shard(wk_value *value, wk_sharding sharding);
 /* Takes records that have run or failed off the list. */
 void wk_records_retire(wk_record *const *records, int count);
 
+/* record.c */
+
+/* wk_trace_record, less its barrier and its witness. */
+wk_status wk_record_call(const wk_call *call, wk_trace_error *error);
+
 /* storages.c */
+
+/* A storage as from wk_storage_new, or NULL; and its end. */
+wk_storage *wk_storage_add(int64_t bytes);
+void wk_storage_end(wk_storage *storage);
 
 /* NULL with an error for an address that is not the device's. */
 wk_storage *wk_storage_at(wk_address address, wk_trace_error *error);

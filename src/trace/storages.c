@@ -22,13 +22,26 @@ static bool add_slots(void) {
     return true;
 }
 
-static void end_storage(wk_chore *chore) {
-    wk_storage *storage = (wk_storage *)chore;
+void wk_storage_end(wk_storage *storage) {
     wk_storage_set(storage, NULL, &storage->placement);
     wk_marks_drop(storage);
     slots[storage->slot] = (slot){NULL, first_free};
     first_free = storage->slot;
     wk_free(storage);
+}
+
+static void end_storage(wk_chore *chore) { wk_storage_end((wk_storage *)chore); }
+
+wk_storage *wk_storage_add(int64_t bytes) {
+    wk_storage *storage = first_free < slot_count || add_slots() ? wk_alloc(sizeof *storage) : NULL;
+    if (!storage) return NULL;
+    storage->ending.run = end_storage;
+    storage->slot = first_free;
+    storage->serial = ++wk_the_trace.serial;
+    storage->bytes = bytes;
+    slots[first_free].storage = storage;
+    first_free = slots[first_free].next_free;
+    return storage;
 }
 
 wk_status wk_storage_new(uint64_t bytes, wk_storage **result, wk_address *address, wk_trace_error *error) {
@@ -37,16 +50,8 @@ wk_status wk_storage_new(uint64_t bytes, wk_storage **result, wk_address *addres
                        "a storage of %" PRIu64 " bytes is too large for the device, whose limit is 256 GiB",
                        bytes);
     wk_trace_enter();
-    wk_storage *storage = first_free < slot_count || add_slots() ? wk_alloc(sizeof *storage) : NULL;
-    if (storage) {
-        storage->ending.run = end_storage;
-        storage->slot = first_free;
-        storage->serial = ++wk_the_trace.serial;
-        storage->bytes = (int64_t)bytes;
-        slots[first_free].storage = storage;
-        first_free = slots[first_free].next_free;
-        *address = wk_slot_address(storage->slot);
-    }
+    wk_storage *storage = wk_storage_add((int64_t)bytes);
+    if (storage) *address = wk_slot_address(storage->slot);
     wk_trace_leave();
     *result = storage;
     return storage ? WK_OK : wk_trace_no_memory(error);

@@ -60,12 +60,16 @@ wk_fragment *wk_fragment_new(const wk_graph *graph);
 size_t wk_fragment_bytes(const wk_fragment *fragment);
 void wk_fragment_release(wk_fragment *fragment);
 
-typedef enum { WK_FROM_WINDOW, WK_FROM_SCALAR, WK_FROM_SEED, WK_FROM_OFFSET } wk_operand_kind;
+typedef enum { WK_FROM_WINDOW, WK_FROM_SCALAR, WK_FROM_SEED, WK_FROM_OFFSET, WK_FROM_VALUE } wk_operand_kind;
 
 typedef struct {
     wk_operand_kind kind;
     const wk_window *window;
     int64_t scalar; /* starts with the bytes of one element, of the dtype that the fragment expects */
+    /* For a witness, unless NULL: the number before it was rounded to `scalar`, and the lowest and highest
+     * that the fragment serves. */
+    const double *unrounded, *limits;
+    struct wk_value *value; /* for WK_FROM_VALUE, which only wk_record_call takes */
 } wk_operand;
 
 typedef struct {

@@ -56,6 +56,7 @@ wk_status wk_storage_retype(wk_storage *storage, const wk_window *window, wk_tra
 
 wk_status wk_trace_copy_storage(wk_address destination, wk_address source, wk_trace_error *error) {
     wk_trace_enter();
+    WK_TELL_WITNESS(other, "a whole storage is copied");
     wk_storage *to = wk_storage_at(destination, error), *from = wk_storage_at(source, error);
     wk_status status = to && from ? WK_OK : WK_BAD_ARGUMENT;
     if (status == WK_OK && to->bytes != from->bytes)
@@ -110,6 +111,7 @@ static wk_status leave_split(wk_storage **storage, wk_storage *spare, wk_trace_e
 wk_status wk_trace_lend(wk_address address, bool writable, wk_loan **loan, void **data, uint64_t *bytes,
                         wk_trace_error *error) {
     wk_trace_enter();
+    WK_TELL_WITNESS(other, "PyTorch needs a tensor's memory, as for an op that falls back");
     wk_storage *storage = wk_storage_at(address, error), spare = {0};
     wk_status status = storage ? WK_OK : WK_BAD_ARGUMENT;
     if (storage && !writable && wk_storage_may_be_split(storage))
@@ -150,8 +152,10 @@ wk_status wk_trace_peek(const wk_window *window, wk_loan **loan, void **data, wk
     if (status == WK_OK) {
         *data = (char *)storage->value->memory.data + layout->offset * wk_dtype_size(window->dtype);
         layout->offset = 0;
+        WK_TELL_WITNESS(read, window, *data, layout);
         status = wk_loan_start(storage->value, false, loan, error);
     }
+    if (status != WK_OK) WK_TELL_WITNESS(other, "a read fails");
     wk_storage_set(&spare, NULL, &spare.placement);
     wk_trace_leave();
     return status;
@@ -179,6 +183,7 @@ static wk_status fill(const wk_window *window, void *data, borrowed *owner, wk_t
         return wk_trace_no_memory(error);
     }
     if (owner) wk_value_give_memory(value, (wk_memory){data, bytes, &owner->chore}, &map);
+    WK_TELL_WITNESS(fill, window, value);
     wk_status status = wk_window_write(window, value, error);
     wk_value_release(value);
     return status;

@@ -32,7 +32,8 @@ static wk_fragment *adding(const wk_shape *shape, bool checked) {
 
 static wk_status add(wk_fragment *fragment, const wk_window *to, const wk_window *from, int64_t number,
                      wk_trace_error *error) {
-    wk_operand operands[] = {{WK_FROM_WINDOW, from, 0}, {WK_FROM_SCALAR, NULL, number}};
+    wk_operand operands[] = {{.kind = WK_FROM_WINDOW, .window = from},
+                             {.kind = WK_FROM_SCALAR, .scalar = number}};
     return wk_trace_record(&(wk_call){fragment, operands, &(wk_write){0, to}, 1, 0}, error);
 }
 

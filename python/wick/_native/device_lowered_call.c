@@ -12,7 +12,7 @@ typedef struct {
     int leaf;
     wk_dtype dtype;
     bool limited;
-    double low, high;
+    double limits[2];
 } input;
 
 /* Where an output goes: into an argument, or into a new tensor if `leaf` is negative. */
@@ -56,7 +56,7 @@ bool wk_lowered_call_serves(const wk_lowered_call *lowered, const wk_arguments *
         const input *source = &lowered->inputs[i];
         if (!source->limited || source->leaf >= arguments->count) continue;
         double number = real_of(&arguments->leaves[source->leaf]);
-        if (!(source->low <= number && number <= source->high)) return false;
+        if (!(source->limits[0] <= number && number <= source->limits[1])) return false;
     }
     return true;
 }
@@ -106,8 +106,7 @@ bool wk_lowered_call_overlaps(const wk_lowered_call *lowered, const wk_arguments
     return false;
 }
 
-/* The bytes of a number as one element of bool, i64, f32 or f64. */
-static int64_t element_of(const wk_leaf *leaf, wk_dtype dtype) {
+int64_t wk_leaf_element(const wk_leaf *leaf, wk_dtype dtype) {
     union {
         int64_t integer;
         double real;
@@ -130,10 +129,9 @@ static int64_t element_of(const wk_leaf *leaf, wk_dtype dtype) {
 
 /* A generator among the arguments gives the call a stream of its own, and leaves the device's alone. */
 static bool read_random_operand(const input *source, PyObject *generator, wk_operand *operand) {
-    *operand = (wk_operand){generator              ? WK_FROM_SCALAR
-                            : source->leaf == SEED ? WK_FROM_SEED
-                                                   : WK_FROM_OFFSET,
-                            NULL, 0};
+    *operand = (wk_operand){.kind = generator              ? WK_FROM_SCALAR
+                                    : source->leaf == SEED ? WK_FROM_SEED
+                                                           : WK_FROM_OFFSET};
     if (!generator || source->leaf != SEED) return true;
     PyObject *seed = PyObject_CallFunctionObjArgs(wk_device.draw_seed, generator, NULL);
     operand->scalar = seed ? PyLong_AsLongLong(seed) : 0;
@@ -147,7 +145,10 @@ static bool read_operand(const input *source, const wk_arguments *arguments, wk_
     if (leaf->kind == WK_LEAF_TENSOR) {
         *operand = (wk_operand){.kind = WK_FROM_WINDOW, .window = &leaf->window};
     } else if (wk_leaf_is_number(leaf)) {
-        *operand = (wk_operand){.kind = WK_FROM_SCALAR, .scalar = element_of(leaf, source->dtype)};
+        *operand = (wk_operand){.kind = WK_FROM_SCALAR,
+                                .scalar = wk_leaf_element(leaf, source->dtype),
+                                .unrounded = leaf->kind == WK_LEAF_REAL ? &leaf->real : NULL,
+                                .limits = source->limited ? source->limits : NULL};
     } else if (leaf->kind == WK_LEAF_CPU_SCALAR && leaf->window.dtype == source->dtype) {
         *operand = (wk_operand){.kind = WK_FROM_SCALAR, .scalar = leaf->integer};
     } else {
@@ -237,7 +238,7 @@ static bool parse_input(PyObject *item, input *parsed) {
     PyObject *limits;
     if (!PyArg_ParseTuple(item, "iO", &parsed->leaf, &limits)) return false;
     parsed->limited = limits != Py_None;
-    return !parsed->limited || PyArg_ParseTuple(limits, "dd", &parsed->low, &parsed->high);
+    return !parsed->limited || PyArg_ParseTuple(limits, "dd", &parsed->limits[0], &parsed->limits[1]);
 }
 
 static bool parse_target(PyObject *item, const wk_graph *graph, target *parsed) {

@@ -16,4 +16,7 @@ bool wk_lowered_call_overlaps(const wk_lowered_call *lowered, const wk_arguments
 /* Records the call and returns its result. */
 PyObject *wk_lowered_call_record(const wk_lowered_call *lowered, const wk_arguments *arguments);
 
+/* The bytes of a number as one element of bool, i64, f32 or f64. */
+int64_t wk_leaf_element(const wk_leaf *leaf, wk_dtype dtype);
+
 #endif
