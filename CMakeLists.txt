@@ -103,7 +103,7 @@ endif()
 
 if(WICK_TESTS)
   enable_testing()
-  file(GLOB programs CONFIGURE_DEPENDS tests/c/test_*.c examples/*.c bench/c/*.c)
+  file(GLOB programs CONFIGURE_DEPENDS tests/c/test_*.c tests/c/kernels/test_*.c examples/*.c bench/c/*.c)
   foreach(source ${programs})
     get_filename_component(name ${source} NAME_WE)
     add_executable(${name} ${source})

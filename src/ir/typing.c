@@ -21,6 +21,20 @@ wk_status wk_expect_attributes(const wk_typing *typing, int count) {
                    typing->node->attribute_count);
 }
 
+wk_status wk_expect_below(const wk_typing *typing, const char *what, int attribute, int64_t end) {
+    int64_t value = typing->node->attributes[attribute];
+    if (value >= 0 && value < end) return WK_OK;
+    return wk_fail(typing->error, WK_BAD_ARGUMENT, "%s: %" PRId64 " is no valid %s", typing->name, value,
+                   what);
+}
+
+wk_status wk_expect_shape(const wk_typing *typing, int operand, wk_shape shape) {
+    const wk_shape *given = &typing->operands[operand]->shape;
+    if (wk_shape_equal(given, &shape)) return WK_OK;
+    return wk_fail(typing->error, WK_BAD_SHAPE, "%s: operand %d is %s, not %s", typing->name, operand,
+                   wk_shape_text(given).text, wk_shape_text(&shape).text);
+}
+
 wk_status wk_expect_images(const wk_typing *typing) {
     for (int i = 0; i < wk_ops[typing->node->op].operand_count; i++) {
         const wk_shape *shape = &typing->operands[i]->shape;

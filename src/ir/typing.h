@@ -30,6 +30,9 @@ wk_status wk_unify_dtypes(const wk_typing *typing, unsigned fixed, wk_dtype dtyp
 wk_status wk_expect_attributes(const wk_typing *typing, int count);
 /* Of `count` attributes from `first` on. */
 wk_status wk_expect_at_least(const wk_typing *typing, const char *what, int first, int count, int64_t least);
+/* Of one attribute, which must not be negative either. */
+wk_status wk_expect_below(const wk_typing *typing, const char *what, int attribute, int64_t end);
+wk_status wk_expect_shape(const wk_typing *typing, int operand, wk_shape shape);
 wk_status wk_expect_images(const wk_typing *typing);
 wk_status wk_mismatch(const wk_typing *typing, const wk_shape *a, const wk_shape *b, const char *problem);
 /* The rule of gather and scatter, which move elements as views and updates do. */

@@ -3,93 +3,157 @@
 #include "kernels/recurrent/recurrent.h"
 
 /* The operands. A GRU's bias stands where an LSTM's cell does. */
-enum { INPUTS, WEIGHT, HIDDEN, BIAS, CELL = BIAS, PROJECTION };
+enum { INPUTS, WEIGHT, HIDDEN, BIAS, CELL = BIAS, PROJECTION, SIZES, SAVED };
+enum { KIND, IS_REVERSED, ATTRIBUTE_COUNT };
 
 _Static_assert(WK_OP_lstm_projected - WK_OP_rnn_tanh == WK_PROJECTED_LSTM_CELL, "an op for each cell");
 
-static bool accepts(wk_op op) { return op >= WK_OP_rnn_tanh && op <= WK_OP_lstm_projected; }
+static bool accepts(wk_op op) { return op >= WK_OP_recurrence && op <= WK_OP_lstm_projected; }
 
-static wk_cell cell_of(const wk_node *node) { return (wk_cell)(node->op - WK_OP_rnn_tanh); }
+/* The others are each one case of these two. */
+static bool is_general(const wk_node *node) { return node->op <= WK_OP_recurrence_grad; }
 
-static wk_status expect_shape(const wk_typing *typing, int operand, const char *what, wk_shape shape) {
-    const wk_shape *given = &typing->operands[operand]->shape;
-    if (wk_shape_equal(given, &shape)) return WK_OK;
-    return wk_fail(typing->error, WK_BAD_SHAPE, "%s: the %s is %s, not %s", typing->name, what,
-                   wk_shape_text(given).text, wk_shape_text(&shape).text);
+/* From operands that have the right ranks. It has no strides. */
+static wk_recurrence sizes_of(const wk_node *node, const wk_node *const *operands) {
+    const wk_shape *inputs = &operands[INPUTS]->shape, *weight = &operands[WEIGHT]->shape;
+    const wk_cell cell = (wk_cell)(is_general(node) ? node->attributes[KIND] : node->op - WK_OP_rnn_tanh);
+    const int64_t units = weight->sizes[0] / wk_gate_count(cell), batch = operands[HIDDEN]->shape.sizes[0];
+    const bool is_ragged = inputs->rank == 2;
+    return (wk_recurrence){.cell = cell,
+                           .is_gradient = node->op == WK_OP_recurrence_grad,
+                           .is_reversed = is_general(node) && node->attributes[IS_REVERSED],
+                           .is_ragged = is_ragged,
+                           .steps = is_ragged ? operands[SIZES]->shape.sizes[0] : inputs->sizes[0],
+                           .batch = batch,
+                           .rows = inputs->sizes[0] * (is_ragged ? 1 : inputs->sizes[1]),
+                           .units = units,
+                           .width = cell == WK_PROJECTED_LSTM_CELL ? weight->sizes[1] : units};
 }
 
-static wk_status infer(const wk_typing *typing) {
-    WK_TRY(wk_unify_dtypes(typing, 0, 0));
-    WK_TRY(wk_expect_attributes(typing, 0));
-    const wk_cell cell = cell_of(typing->node);
-    const wk_shape *inputs = &typing->operands[INPUTS]->shape, *hidden = &typing->operands[HIDDEN]->shape;
-    if (inputs->rank != 3 || hidden->rank != 2 || !wk_shape_count(inputs) || !wk_shape_count(hidden))
-        return wk_mismatch(typing, inputs, hidden, "must have 3 and 2 dimensions, and elements");
-    const int64_t batch = inputs->sizes[1], columns = inputs->sizes[2], units = columns / wk_gate_count(cell);
-    if (columns % wk_gate_count(cell))
-        return wk_fail(typing->error, WK_BAD_SHAPE, "%s: the rows of %s do not divide into %d gates",
-                       typing->name, wk_shape_text(inputs).text, (int)wk_gate_count(cell));
-    const int64_t width = cell == WK_PROJECTED_LSTM_CELL ? hidden->sizes[1] : units;
-    const wk_shape of_cell = {2, {batch, units}};
-    WK_TRY(expect_shape(typing, HIDDEN, "hidden state", (wk_shape){2, {batch, width}}));
-    WK_TRY(expect_shape(typing, WEIGHT, "weight", (wk_shape){2, {columns, width}}));
-    if (cell == WK_GRU_CELL) WK_TRY(expect_shape(typing, BIAS, "bias", (wk_shape){1, {columns}}));
-    if (wk_is_lstm(cell)) WK_TRY(expect_shape(typing, CELL, "cell", of_cell));
-    if (cell == WK_PROJECTED_LSTM_CELL)
-        WK_TRY(expect_shape(typing, PROJECTION, "projection", (wk_shape){2, {width, units}}));
-    typing->node->shape = typing->result ? of_cell : (wk_shape){3, {inputs->sizes[0], batch, width}};
+static wk_shape rows_of(const wk_recurrence *layer, int64_t columns) {
+    return layer->is_ragged ? (wk_shape){2, {layer->rows, columns}}
+                            : (wk_shape){3, {layer->steps, layer->batch, columns}};
+}
+
+static int64_t state_columns(const wk_recurrence *layer) {
+    return layer->width + wk_is_lstm(layer->cell) * layer->units;
+}
+
+/* An operand that the layer does not read has no dimensions. */
+static wk_shape operand_shape(const wk_recurrence *layer, int operand) {
+    const int64_t gates = wk_gate_count(layer->cell) * layer->units;
+    switch (operand) {
+    case INPUTS: return rows_of(layer, layer->is_gradient ? layer->width : gates);
+    case WEIGHT: return (wk_shape){2, {gates, layer->width}};
+    case HIDDEN: return (wk_shape){2, {layer->batch, layer->width}};
+    case CELL:
+        if (wk_is_lstm(layer->cell)) return (wk_shape){2, {layer->batch, layer->units}};
+        return (wk_shape){layer->cell == WK_GRU_CELL && !layer->is_gradient, {gates}};
+    case PROJECTION:
+        return (wk_shape){2 * (layer->cell == WK_PROJECTED_LSTM_CELL), {layer->width, layer->units}};
+    case SIZES: return (wk_shape){layer->is_ragged, {layer->steps}};
+    default: return rows_of(layer, wk_saved_columns(layer));
+    }
+}
+
+static wk_status infer_result(const wk_typing *typing, const wk_recurrence *layer) {
+    const int64_t gates = wk_gate_count(layer->cell) * layer->units;
+    wk_shape *shape = &typing->node->shape;
+    if (typing->result == 0)
+        *shape = rows_of(layer, layer->is_gradient ? gates : layer->width);
+    else if (typing->result == 1)
+        *shape =
+            (wk_shape){2, {layer->batch, is_general(typing->node) ? state_columns(layer) : layer->units}};
+    else if (!layer->is_gradient)
+        *shape = rows_of(layer, wk_saved_columns(layer));
+    else if (layer->cell == WK_GRU_CELL || layer->cell == WK_PROJECTED_LSTM_CELL)
+        *shape = rows_of(layer, wk_recalled_columns(layer));
+    else
+        return wk_fail(typing->error, WK_BAD_ARGUMENT, "%s: this cell has no third result", typing->name);
     return WK_OK;
 }
 
-/* The weight is read as it lies, and so are inputs with dense rows: batch first, or reversed. */
+static wk_status infer(const wk_typing *typing) {
+    const wk_node *node = typing->node, *const *operands = typing->operands;
+    WK_TRY(wk_unify_dtypes(typing, 1u << SIZES, WK_I64));
+    WK_TRY(wk_expect_attributes(typing, is_general(node) ? ATTRIBUTE_COUNT : 0));
+    if (is_general(node)) {
+        WK_TRY(wk_expect_below(typing, "cell", KIND, WK_PROJECTED_LSTM_CELL + 1));
+        WK_TRY(wk_expect_below(typing, "direction", IS_REVERSED, 2));
+    }
+    const wk_shape *inputs = &operands[INPUTS]->shape, *weight = &operands[WEIGHT]->shape;
+    const bool is_ragged = inputs->rank == 2 && is_general(node) && operands[SIZES]->shape.rank == 1;
+    if ((inputs->rank != 3 && !is_ragged) || weight->rank != 2 || operands[HIDDEN]->shape.rank != 2)
+        return wk_mismatch(typing, inputs, weight, "or the hidden state have the wrong rank");
+    const wk_recurrence layer = sizes_of(node, operands);
+    for (int i = 0; i < node->operand_count; i++) {
+        WK_TRY(wk_expect_shape(typing, i, operand_shape(&layer, i)));
+        if (!wk_shape_count(&operands[i]->shape))
+            return wk_fail(typing->error, WK_BAD_SHAPE, "%s: operand %d is empty", typing->name, i);
+    }
+    if (layer.rows < layer.batch || layer.rows < layer.steps)
+        return wk_fail(typing->error, WK_BAD_SHAPE, "%s: %s has fewer rows than steps or sequences",
+                       typing->name, wk_shape_text(inputs).text);
+    return infer_result(typing, &layer);
+}
+
+/* The weight is read as it lies, and so are inputs with dense rows. */
 static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
-    (void)choice;
-    for (int i = 0; i < kernel->node->operand_count; i++)
-        if (i != WEIGHT && (i != INPUTS || kernel->layouts[i].strides[2] != 1))
-            kernel->layouts[i] = wk_map_row_major(&kernel->arrays[i]->shape);
+    for (int i = 0; i < kernel->node->operand_count; i++) {
+        const wk_shape *shape = &kernel->arrays[i]->shape;
+        if (shape->rank == 0)
+            choice->unread |= 1u << i;
+        else if (i != WEIGHT && (i != INPUTS || kernel->layouts[i].strides[shape->rank - 1] != 1))
+            kernel->layouts[i] = wk_map_row_major(shape);
+    }
 }
 
 static wk_recurrence layer_of(const wk_kernel *kernel) {
-    const int64_t *sizes = kernel->arrays[INPUTS]->shape.sizes;
-    const int64_t *inputs = kernel->layouts[INPUTS].strides, *weight = kernel->layouts[WEIGHT].strides;
-    const wk_cell cell = cell_of(kernel->node);
-    return (wk_recurrence){.cell = cell,
-                           .steps = sizes[0],
-                           .batch = sizes[1],
-                           .units = sizes[2] / wk_gate_count(cell),
-                           .width = kernel->arrays[HIDDEN]->shape.sizes[1],
-                           .input_strides = {inputs[0], inputs[1]},
-                           .weight_strides = {weight[0], weight[1]}};
+    wk_recurrence layer = sizes_of(kernel->node, kernel->arrays);
+    for (int i = 0; i < 2; i++) {
+        layer.input_strides[i] = kernel->layouts[INPUTS].strides[layer.is_ragged ? 0 : i];
+        layer.weight_strides[i] = kernel->layouts[WEIGHT].strides[i];
+    }
+    layer.last_stride = is_general(kernel->node) ? state_columns(&layer) : layer.units;
+    return layer;
 }
 
 static wk_cost cost(const wk_kernel *kernel) {
     const wk_recurrence layer = layer_of(kernel);
     const int64_t matrices = wk_gate_count(layer.cell) + (layer.cell == WK_PROJECTED_LSTM_CELL);
     const double weights = (double)(matrices * layer.units * layer.width);
-    return wk_cost_of(kernel, 2 * weights * (double)(layer.steps * layer.batch));
+    return wk_cost_of(kernel, 2 * weights * (double)layer.rows);
 }
 
 typedef struct {
     wk_recurrence layer;
+    bool is_general;
     /* Numbers among the step's addresses, or 0 for an array that it lacks. */
-    int outputs, last_cell, packed;
+    int results[WK_MAX_RESULTS], packed;
 } recurrent_plan;
 
 static bool run(const void *plan, wk_step_call *call) {
     const recurrent_plan *self = plan;
+    const wk_recurrence *layer = &self->layer;
     void *const *at = call->addresses;
+    float *results[WK_MAX_RESULTS];
+    for (int i = 0; i < WK_MAX_RESULTS; i++) results[i] = self->results[i] ? at[self->results[i]] : NULL;
     const wk_recurrence_arrays arrays = {
         .inputs = at[INPUTS],
         .weight = at[WEIGHT],
         .packed = self->packed ? at[self->packed] : NULL,
         .hidden = at[HIDDEN],
-        .bias = self->layer.cell == WK_GRU_CELL ? at[BIAS] : NULL,
-        .cell = wk_is_lstm(self->layer.cell) ? at[CELL] : NULL,
-        .projection = self->layer.cell == WK_PROJECTED_LSTM_CELL ? at[PROJECTION] : NULL,
-        .outputs = self->outputs ? at[self->outputs] : NULL,
-        .last_cell = self->last_cell ? at[self->last_cell] : NULL,
+        .bias = layer->cell == WK_GRU_CELL ? at[BIAS] : NULL,
+        .cell = wk_is_lstm(layer->cell) ? at[CELL] : NULL,
+        .projection = layer->cell == WK_PROJECTED_LSTM_CELL ? at[PROJECTION] : NULL,
+        .sizes = layer->is_ragged ? at[SIZES] : NULL,
+        .outputs = results[0],
+        .last_hidden = self->is_general ? results[1] : NULL,
+        .last_cell = self->is_general && results[1] ? results[1] + layer->width : results[1],
+        .saved = layer->is_gradient ? at[SAVED] : results[2],
+        .recalled = layer->is_gradient ? results[2] : NULL,
     };
-    wk_recurrences(call->workspace.target.isa)->run(&self->layer, &arrays, &call->workspace);
+    wk_recurrences(call->workspace.target.isa)->run(layer, &arrays, &call->workspace);
     return true;
 }
 
@@ -100,11 +164,11 @@ static wk_kernel_needs needs_of(const wk_kernel *kernel, wk_target target) {
 
 static wk_work prepare(const wk_kernel *kernel, int count, wk_target target, wk_arena *arena) {
     (void)count;
-    const int first = kernel->node->operand_count, end = first + wk_result_count(kernel->node->op);
+    const int first = kernel->node->operand_count, results = wk_result_count(kernel->node->op);
     recurrent_plan *plan = WK_NEW(arena, recurrent_plan, 1);
-    *plan = (recurrent_plan){layer_of(kernel), .outputs = kernel->arrays[first] ? first : 0,
-                             .last_cell = first + 1 < end && kernel->arrays[first + 1] ? first + 1 : 0,
-                             .packed = kernel->arrays[WEIGHT]->op == WK_OP_pack ? end : 0};
+    *plan = (recurrent_plan){layer_of(kernel), is_general(kernel->node),
+                             .packed = kernel->arrays[WEIGHT]->op == WK_OP_pack ? first + results : 0};
+    for (int i = 0; i < results; i++) plan->results[i] = kernel->arrays[first + i] ? first + i : 0;
     return (wk_work){run, plan, needs_of(kernel, target).scratch};
 }
 

@@ -1,4 +1,5 @@
 #include "spmd/partitioner/rules.h"
+#include "base/numbers.h"
 #include "ir/attention.h"
 #include "ir/target.h"
 #include "passes/rewrite.h"
@@ -28,7 +29,7 @@ static bool loop_way(const wk_graph *graph, const wk_node *node, int side, wk_cu
 /* A letter for each dimension of each operand, and then of the result. Dimensions with the same letter are
  * cut together, and one that the result lacks is summed over. A dot stays whole. */
 typedef struct {
-    const char *operands[5], *result;
+    const char *operands[4], *result;
 } formula;
 
 static bool formula_way(const wk_node *node, formula letters, int side, wk_cut cut, wk_way *way) {
@@ -136,6 +137,30 @@ static bool table_way(const wk_graph *graph, const wk_node *node, int side, wk_c
     return can_be_summed || !(way->is_masked || way->is_partial);
 }
 
+/* For the kernels that treat each item of a batch alone: which axis of an array counts the items, or -1. The
+ * array is an operand or a result of `op`. */
+static int batch_axis(wk_op op, int side, const wk_shape *shape) {
+    if (op >= WK_OP_cholesky && op <= WK_OP_lu_solve) return 0;
+    if (op == WK_OP_ctc) return shape->rank == 3;
+    bool is_weight = side == 1 || side == 4;
+    return is_weight ? -1 : (int)wk_max(shape->rank - 2, -1);
+}
+
+static bool batch_way(const wk_graph *graph, const wk_node *node, int side, wk_cut cut, wk_way *way) {
+    const wk_node *kernel = node->op == WK_OP_result ? &graph->nodes[node->operands[0]] : node;
+    if (kernel->op < WK_OP_recurrence || kernel->op > WK_OP_lu_solve) return false;
+    /* Packed sequences and joined targets have no such axis. */
+    bool is_joined = kernel->op == WK_OP_ctc && side_shape(graph, kernel, 1)->rank == 1;
+    if (is_joined || side_shape(graph, kernel, 0)->rank != 3) return false;
+    if (cut.dimension != batch_axis(kernel->op, side, side_shape(graph, node, side))) return false;
+    for (int i = 0; i <= node->operand_count; i++) {
+        int each = i == node->operand_count ? WK_RESULT : i;
+        int axis = batch_axis(kernel->op, each, side_shape(graph, node, each));
+        if (axis >= 0) way->cuts[each] = (wk_cut){axis, cut.block};
+    }
+    return true;
+}
+
 bool wk_way_from(const wk_graph *graph, const wk_node *node, int side, wk_cut cut, int parts, wk_way *way) {
     if (!cut.block || side_shape(graph, node, side)->sizes[cut.dimension] == 1) return false;
     *way = (wk_way){0};
@@ -159,17 +184,9 @@ bool wk_way_from(const wk_graph *graph, const wk_node *node, int side, wk_cut cu
     case WK_OP_max_pool_grad:
     case WK_OP_avg_pool:
     case WK_OP_avg_pool_grad: return formula_way(node, (formula){{"nc..", "nc.."}, "nc.."}, side, cut, way);
-    case WK_OP_rnn_tanh:
-    case WK_OP_rnn_relu:
-    case WK_OP_gru: return formula_way(node, (formula){{".b.", "..", "b.", "."}, ".b."}, side, cut, way);
-    case WK_OP_lstm:
-    case WK_OP_lstm_projected:
-        return formula_way(node, (formula){{".b.", "..", "b.", "b.", ".."}, ".b."}, side, cut, way);
-    case WK_OP_result: /* an LSTM's last cell */
-        return formula_way(node, (formula){{".b."}, "b."}, side, cut, way);
     case WK_OP_search: return formula_way(node, (formula){{"r.", "rm"}, "rm"}, side, cut, way);
     case WK_OP_bag_sum: return formula_way(node, (formula){{".c", ".", ".", "."}, ".c"}, side, cut, way);
-    default: return false;
+    default: return batch_way(graph, node, side, cut, way);
     }
 }
 

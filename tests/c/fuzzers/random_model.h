@@ -67,6 +67,13 @@ static inline wk_id random_operand(wk_graph *graph, const palette *shared, int e
 static const char *const forms[WK_OP_COUNT][WK_MAX_OPERANDS] = {
     [WK_OP_attention] = {"abcd", "abed", "abef", "a1ce", "", "a111\""},
     [WK_OP_attention_grad] = {"abcd", "a1ed", "a1ef", "1b1e", "", "ab11\"", "abcf", "abc3"},
+    [WK_OP_recurrence] = {"eT", "Tc", "bc", "T", "", "d\""},
+    [WK_OP_recurrence_grad] = {"ab2", "22", "b2", "", "", "\"", "ab4"},
+    [WK_OP_ctc] = {"abc", "bd\"", "b\"", "b\""},
+    [WK_OP_cholesky] = {"abb"},
+    [WK_OP_lu] = {"abb"},
+    [WK_OP_triangular_solve] = {"abb", "abc"},
+    [WK_OP_lu_solve] = {"abb", "abc", "ab'"},
     [WK_OP_rnn_tanh] = {"abc", "cc", "bc"},
     [WK_OP_gru] = {"abT", "Tc", "bc", "T"},
     [WK_OP_lstm] = {"abQ", "Qc", "bc", "bc"},

@@ -1,69 +1,133 @@
-/* What each kind of cell makes of its gates. */
+/* What each kind of cell makes of its gates, and the gradient of that. */
 #ifndef WK_KERNELS_ISA_CELLS_H
 #define WK_KERNELS_ISA_CELLS_H
 
 #include "kernels/math/vec_math.h"
 #include "kernels/recurrent/recurrent.h"
 
-/* One step of one sequence. In the first three, a gate lies `units` after the one before. */
+/* Up to a vector of neighbouring units. In an array with several parts, each lies `pitch` after the last. */
 typedef struct {
-    const float *inputs, *recalled, *bias;
-    const float *state; /* a GRU's hidden state, or an LSTM's cell */
-    float *new_cell, *output;
-    int64_t units;
-} cell_row;
+    int64_t first, pitch;
+    int lanes;
+} unit_lanes;
 
-WK_INLINE vec load_units(const float *from, int lanes) {
-    return lanes == LANES ? vec_load(from) : vec_load_first(from, lanes);
+WK_INLINE vec load_part(const float *row, int part, unit_lanes at) {
+    const float *from = row + part * at.pitch + at.first;
+    return at.lanes == LANES ? vec_load(from) : vec_load_first(from, at.lanes);
 }
 
-WK_INLINE void store_units(float *to, vec value, int lanes) {
-    if (lanes == LANES)
+WK_INLINE void store_part(float *row, int part, unit_lanes at, vec value) {
+    float *to = row + part * at.pitch + at.first;
+    if (at.lanes == LANES)
         vec_store(to, value);
     else
-        vec_store_first(to, value, lanes);
+        vec_store_first(to, value, at.lanes);
 }
 
-WK_INLINE vec gate_sum(const cell_row *row, int gate, int64_t unit, int lanes) {
-    int64_t at = gate * row->units + unit;
-    return load_units(row->inputs + at, lanes) + load_units(row->recalled + at, lanes);
+/* Nothing for a NULL row. */
+WK_INLINE void store_parts(float *row, int count, unit_lanes at, const vec *values) {
+    if (!row) return;
+    WK_UNROLL for (int part = 0; part < count; part++) store_part(row, part, at, values[part]);
 }
 
-WK_INLINE vec gru_output(const cell_row *row, int64_t unit, int lanes) {
+/* The parts that a row saves, behind its first hidden state. */
+enum { RESET, UPDATE, NEW, RECALLED_NEW };
+enum { ADMIT, KEEP, CANDIDATE, EMIT, OLD_CELL, EMITTED };
+
+typedef struct {
+    const float *inputs, *recalled, *bias, *hidden;
+    float *cell, *output;
+    float *saved; /* its parts, or NULL */
+} cell_row;
+
+WK_INLINE vec gate_sum(const cell_row *row, int gate, unit_lanes at) {
+    return load_part(row->inputs, gate, at) + load_part(row->recalled, gate, at);
+}
+
+WK_INLINE vec gru_output(const cell_row *row, unit_lanes at) {
     vec inputs[3], recalled[3];
     WK_UNROLL for (int gate = 0; gate < 3; gate++) {
-        int64_t at = gate * row->units + unit;
-        inputs[gate] = load_units(row->inputs + at, lanes);
-        recalled[gate] = load_units(row->recalled + at, lanes) + load_units(row->bias + at, lanes);
+        inputs[gate] = load_part(row->inputs, gate, at);
+        recalled[gate] = load_part(row->recalled, gate, at) + load_part(row->bias, gate, at);
     }
-    vec reset = vec_sigmoid(inputs[0] + recalled[0]), keep = vec_sigmoid(inputs[1] + recalled[1]);
-    vec candidate = vec_tanh(inputs[2] + reset * recalled[2]);
-    return candidate + keep * (load_units(row->state + unit, lanes) - candidate);
+    vec reset = vec_sigmoid(inputs[RESET] + recalled[RESET]);
+    vec update = vec_sigmoid(inputs[UPDATE] + recalled[UPDATE]);
+    vec candidate = vec_tanh(inputs[NEW] + reset * recalled[NEW]);
+    store_parts(row->saved, 4, at, (vec[]){reset, update, candidate, recalled[NEW]});
+    return candidate + update * (load_part(row->hidden, 0, at) - candidate);
 }
 
-WK_INLINE vec lstm_output(const cell_row *row, int64_t unit, int lanes) {
-    vec admit = vec_sigmoid(gate_sum(row, 0, unit, lanes)), keep = vec_sigmoid(gate_sum(row, 1, unit, lanes));
-    vec candidate = vec_tanh(gate_sum(row, 2, unit, lanes)),
-        emit = vec_sigmoid(gate_sum(row, 3, unit, lanes));
-    vec cell = keep * load_units(row->state + unit, lanes) + admit * candidate;
-    store_units(row->new_cell + unit, cell, lanes);
-    return emit * vec_tanh(cell);
+WK_INLINE vec lstm_output(wk_cell kind, const cell_row *row, unit_lanes at) {
+    vec admit = vec_sigmoid(gate_sum(row, ADMIT, at)), keep = vec_sigmoid(gate_sum(row, KEEP, at));
+    vec candidate = vec_tanh(gate_sum(row, CANDIDATE, at)), emit = vec_sigmoid(gate_sum(row, EMIT, at));
+    vec old = load_part(row->cell, 0, at), cell = keep * old + admit * candidate;
+    vec output = emit * vec_tanh(cell);
+    store_part(row->cell, 0, at, cell);
+    store_parts(row->saved, kind == WK_LSTM_CELL ? 5 : 6, at,
+                (vec[]){admit, keep, candidate, emit, old, output});
+    return output;
 }
 
-WK_INLINE void apply_cell_to(wk_cell cell, const cell_row *row, int64_t unit, int lanes) {
+WK_INLINE void apply_cell(wk_cell kind, const cell_row *row, unit_lanes at) {
     vec output;
-    switch (cell) {
-    case WK_TANH_CELL: output = vec_tanh(gate_sum(row, 0, unit, lanes)); break;
-    case WK_RELU_CELL: output = vec_greater(vec_zero(), gate_sum(row, 0, unit, lanes)); break;
-    case WK_GRU_CELL: output = gru_output(row, unit, lanes); break;
-    default: output = lstm_output(row, unit, lanes); break;
+    if (wk_is_lstm(kind)) {
+        output = lstm_output(kind, row, at);
+    } else if (kind == WK_GRU_CELL) {
+        output = gru_output(row, at);
+    } else {
+        vec sum = gate_sum(row, 0, at);
+        output = kind == WK_TANH_CELL ? vec_tanh(sum) : vec_greater(vec_zero(), sum);
+        store_parts(row->saved, 1, at, &output);
     }
-    store_units(row->output + unit, output, lanes);
+    store_part(row->output, 0, at, output);
 }
 
-static inline void apply_cell(wk_cell cell, cell_row row, int64_t unit, int64_t end) {
-    for (; unit + LANES <= end; unit += LANES) apply_cell_to(cell, &row, unit, LANES);
-    if (unit < end) apply_cell_to(cell, &row, unit, (int)(end - unit));
+/* All but `saved` and `hidden` are gradients. */
+typedef struct {
+    const float *saved, *hidden;
+    const float *output, *later; /* the two terms of the output's; with a projection, `later` is all of it */
+    float *cell;                 /* an LSTM's cell's, or what passes a GRU's gates by */
+    float *recalled, *inputs;    /* the second may be NULL */
+} gradient_row;
+
+WK_INLINE void gru_gradient(const gradient_row *row, unit_lanes at, vec output) {
+    vec reset = load_part(row->saved, RESET, at), update = load_part(row->saved, UPDATE, at);
+    vec candidate = load_part(row->saved, NEW, at), gates[3];
+    output += load_part(row->cell, 0, at);
+    gates[NEW] = output * (1 - update) * (1 - candidate * candidate);
+    gates[UPDATE] = output * (load_part(row->hidden, 0, at) - candidate) * (1 - update) * update;
+    gates[RESET] = gates[NEW] * load_part(row->saved, RECALLED_NEW, at) * (1 - reset) * reset;
+    store_parts(row->inputs, 3, at, gates);
+    gates[NEW] *= reset;
+    store_parts(row->recalled, 3, at, gates);
+    store_part(row->cell, 0, at, output * update);
+}
+
+WK_INLINE void lstm_gradient(const gradient_row *row, unit_lanes at, vec output) {
+    vec admit = load_part(row->saved, ADMIT, at), keep = load_part(row->saved, KEEP, at);
+    vec candidate = load_part(row->saved, CANDIDATE, at), emit = load_part(row->saved, EMIT, at);
+    vec old = load_part(row->saved, OLD_CELL, at), squashed = vec_tanh(keep * old + admit * candidate);
+    vec cell = output * emit * (1 - squashed * squashed) + load_part(row->cell, 0, at);
+    const vec gates[] = {cell * candidate * (1 - admit) * admit, cell * old * (1 - keep) * keep,
+                         cell * admit * (1 - candidate * candidate), output * squashed * (1 - emit) * emit};
+    store_parts(row->inputs, 4, at, gates);
+    store_parts(row->recalled, 4, at, gates);
+    store_part(row->cell, 0, at, cell * keep);
+}
+
+WK_INLINE void apply_gradient(wk_cell kind, const gradient_row *row, unit_lanes at) {
+    vec output = load_part(row->later, 0, at);
+    if (kind != WK_PROJECTED_LSTM_CELL) output += load_part(row->output, 0, at);
+    if (wk_is_lstm(kind)) {
+        lstm_gradient(row, at, output);
+    } else if (kind == WK_GRU_CELL) {
+        gru_gradient(row, at, output);
+    } else {
+        vec value = load_part(row->saved, 0, at);
+        vec gate = kind == WK_TANH_CELL ? output * (1 - value * value) : vec_keep(~(value <= 0), output);
+        store_parts(row->inputs, 1, at, &gate);
+        store_parts(row->recalled, 1, at, &gate);
+    }
 }
 
 #endif

@@ -1,9 +1,9 @@
-/* Each step is a product of the hidden state and the weight, with a group for each gate, and has the sums of
- * the direct method. A task multiplies all gates of a few units and then applies the cell to them, so threads
- * meet once a step, and each reads the same part of the weight in every step. */
-#include "kernels/gemm/isa/direct_plan.h"
+/* The products of a sweep, which have the sums of the direct method. A task multiplies all gates of a few
+ * units and then finishes them, so threads meet once a stage, and each reads the same part of the weight in
+ * every turn. */
 #include "kernels/gemm/isa/tiles.h"
-#include "kernels/recurrent/isa/cells.h"
+#include "kernels/recurrent/isa/sweep.h"
+#include <math.h>
 
 enum {
     FEWEST_PACKED_STEPS = 4,       /* with fewer, a weight that was not packed ahead is read as it lies */
@@ -12,42 +12,53 @@ enum {
     MOST_TASK_ROWS = 192,          /* their states stay in L2 while the panels pass */
 };
 
-static wk_product product_of(int64_t rows, int64_t groups, int64_t columns, int64_t channels,
-                             const int64_t weight_strides[2], int64_t result_stride) {
-    return (wk_product){
-        .groups = groups,
+/* `strides` are those of a weight with a row for each column of the forward product. */
+static wk_product product_of(const wk_recurrence *layer, int64_t gates, int64_t columns, int64_t channels,
+                             const int64_t strides[2]) {
+    wk_product product = {
+        .groups = gates,
         .channels = channels,
         .columns = columns,
         .images = 1,
         .y = wk_pointwise_axis(1),
-        .x = wk_pointwise_axis(rows),
-        .source = {.pixel = channels, .channel = 1},
-        .weight = {.group = columns * weight_strides[0],
-                   .column = weight_strides[0],
-                   .channel = weight_strides[1]},
-        .result = {.group = columns, .pixel = result_stride},
+        .x = wk_pointwise_axis(layer->batch),
+        .weight = {.group = columns * strides[0], .column = strides[0], .channel = strides[1]},
     };
+    if (layer->is_gradient) {
+        product.groups = 1, product.channels = gates * columns, product.columns = channels;
+        product.weight.column = strides[1], product.weight.channel = strides[0];
+    }
+    product.source.pixel = wk_odd_lines(product.channels), product.source.channel = 1;
+    product.result.pixel = wk_odd_lines(product.groups * product.columns);
+    product.result.group = product.columns;
+    return product;
 }
 
 typedef struct {
-    wk_product recall, projection; /* the second has no columns if the layer has none */
-    division rows;
-    int64_t column_parts;
+    wk_product products[2]; /* by stage */
+    int stages;
+    bool packs;
+    int64_t row_parts, column_parts;
     wk_scratch scratch;
     /* Where the arrays of a `sweep` lie in the shared scratch, in floats. */
-    int64_t recalled, cell, emitted, states, packed, packed_projection;
+    int64_t starts, states[2], sums, emitted, later, cell, packed[2];
 } recurrence_plan;
 
-/* Threads that take whole rows never wait for each other, but each reads the whole weight. */
-static void divide(recurrence_plan *plan, int64_t batch, int threads) {
-    const int64_t floats = packed_floats(&plan->recall) + packed_floats(&plan->projection);
+/* Threads that take whole sequences never wait for each other, but each reads the whole weight. */
+static void divide(recurrence_plan *plan, const wk_recurrence *layer, int threads) {
+    const int64_t batch = layer->batch;
+    int64_t floats = 0;
+    for (int i = 0; i < plan->stages; i++) floats += packed_floats(&plan->products[i]);
     /* Up to three rows, the time goes to reading the weight. */
-    const double worth = (double)floats * (double)wk_max(batch, 3) / TASK_PRODUCTS;
-    const int64_t tasks = worth < threads ? wk_max(1, (int64_t)worth) : threads;
-    const bool by_rows = batch >= tasks * (floats <= CACHED_FLOATS ? TILE_ROWS / 2 : 4 * TILE_ROWS);
-    plan->column_parts = by_rows ? 1 : wk_min(tasks, wk_ceil_div(plan->recall.columns, TILE_COLUMNS));
-    const int64_t parts = wk_round_up(wk_ceil_div(batch, MOST_TASK_ROWS), tasks / plan->column_parts);
-    plan->rows = (division){batch, 1, wk_min(batch, parts)};
+    const double work = (double)floats * (double)wk_max(batch, 3);
+    const int64_t most = wk_min(threads, batch / (floats <= CACHED_FLOATS ? TILE_ROWS / 2 : 4 * TILE_ROWS));
+    const int64_t sharing = (int64_t)fmin(threads, work / TASK_PRODUCTS);
+    const int64_t apart = (int64_t)fmin((double)most, work * (double)layer->steps / TASK_PRODUCTS);
+    const int64_t tasks = wk_max(1, wk_max(apart, sharing));
+    plan->column_parts =
+        apart >= tasks ? 1 : wk_min(tasks, wk_ceil_div(plan->products[RECALL].columns, TILE_COLUMNS));
+    plan->row_parts =
+        wk_min(batch, wk_round_up(wk_ceil_div(batch, MOST_TASK_ROWS), tasks / plan->column_parts));
 }
 
 static int64_t reserve(wk_scratch *scratch, int64_t floats) {
@@ -59,83 +70,67 @@ static int64_t reserve(wk_scratch *scratch, int64_t floats) {
 static recurrence_plan plan_of(const wk_recurrence *layer, int threads) {
     const int64_t batch = layer->batch, units = layer->units, width = layer->width;
     const int64_t gates = wk_gate_count(layer->cell);
-    const bool projects = layer->cell == WK_PROJECTED_LSTM_CELL, packs = layer->steps >= FEWEST_PACKED_STEPS;
-    recurrence_plan plan = {
-        .recall = product_of(batch, gates, units, width, layer->weight_strides, wk_odd_lines(gates * units)),
-        .projection = product_of(batch, 1, projects * width, units, (int64_t[]){units, 1}, width)};
-    divide(&plan, batch, threads);
-    const wk_product *products[] = {&plan.recall, &plan.projection};
-    for (int i = 0; !packs && i <= projects; i++)
-        plan.scratch =
-            wk_scratch_max(plan.scratch, WK_PER_ISA(wk_products).needs(products[i], threads).scratch);
-    plan.recalled = reserve(&plan.scratch, batch * plan.recall.result.pixel);
-    plan.cell = reserve(&plan.scratch, wk_is_lstm(layer->cell) * batch * units);
-    plan.emitted = reserve(&plan.scratch, projects * batch * units);
-    plan.states = reserve(&plan.scratch, 2 * batch * width);
-    plan.packed_projection = reserve(&plan.scratch, packs * packed_floats(&plan.projection));
-    plan.packed = reserve(&plan.scratch, packs * packed_floats(&plan.recall));
+    recurrence_plan plan = {.products = {product_of(layer, gates, units, width, layer->weight_strides),
+                                         product_of(layer, 1, width, units, (int64_t[]){units, 1})},
+                            .stages = 1 + (layer->cell == WK_PROJECTED_LSTM_CELL),
+                            .packs = layer->steps >= FEWEST_PACKED_STEPS || layer->is_ragged};
+    divide(&plan, layer, threads);
+    wk_scratch *scratch = &plan.scratch;
+    for (int i = 0; !plan.packs && i < plan.stages; i++)
+        *scratch =
+            wk_scratch_max(*scratch, WK_PER_ISA(wk_products).needs(&plan.products[i], threads).scratch);
+    const wk_product *recall = &plan.products[RECALL], *projection = &plan.products[PROJECTION];
+    plan.starts = reserve(scratch, 2 * (layer->steps + 1));
+    for (int i = 0; i < 2; i++) plan.states[i] = reserve(scratch, batch * recall->source.pixel);
+    plan.sums = reserve(scratch, batch * (layer->is_gradient ? projection : recall)->result.pixel);
+    plan.emitted = reserve(scratch, batch * projection->source.pixel);
+    plan.later = reserve(scratch, layer->is_gradient * batch * recall->result.pixel);
+    plan.cell = reserve(scratch, batch * wk_odd_lines(units));
+    for (int i = 0; plan.packs && i < plan.stages; i++)
+        plan.packed[i] = reserve(scratch, packed_floats(&plan.products[i]));
     return plan;
 }
 
+/* A weight that is packed ahead ends with a line whose first float says whether all of it is finite. */
 static wk_kernel_needs recurrence_needs(const wk_recurrence *layer, int threads) {
     const recurrence_plan plan = plan_of(layer, threads);
-    return (wk_kernel_needs){plan.scratch, sizeof(float) * (size_t)packed_floats(&plan.recall),
-                             (uint64_t)plan.recall.groups};
+    const wk_product *recall = &plan.products[RECALL];
+    return (wk_kernel_needs){plan.scratch, sizeof(float) * (size_t)packed_floats(recall) + WK_LINE_BYTES,
+                             (uint64_t)recall->groups};
 }
 
 static void pack_recurrence(const wk_recurrence *layer, const float *weight, float *packed, wk_team *team) {
-    const recurrence_plan plan = plan_of(layer, 1);
-    wk_pack_weight(&plan.recall, BY_TAP, weight, packed, team);
+    const wk_product recall = plan_of(layer, 1).products[RECALL];
+    const int64_t floats = packed_floats(&recall);
+    wk_pack_weight(&recall, BY_TAP, weight, packed, team);
+    packed[floats] = wk_weights_are_finite(
+        &(tile_job){.panels = packed, .columns = LANES, .taps = 1, .depth = floats / LANES});
 }
 
 typedef struct {
-    const wk_recurrence *layer;
-    const wk_recurrence_arrays *arrays;
+    sweep sweep;
     recurrence_plan plan;
-    float *recalled;                         /* the weight times the hidden state */
-    float *cell, *emitted;                   /* an LSTM's cell, and its output before a projection */
-    float *states;                           /* the last two hidden states, if the outputs are not wanted */
-    const float *packed, *packed_projection; /* NULL where a weight is read as it lies */
-    int64_t step;
-} sweep;
+    const float *packed[2]; /* NULL where a weight is read as it lies */
+    bool starts_from_zero;  /* the first recall is known to give zeros */
+    int64_t turn;           /* what the threads work on, if they meet */
+    stage stage;
+} runner;
 
-static float *state_after(const sweep *self, int64_t step) {
-    const int64_t count = self->layer->batch * self->layer->width;
-    return self->arrays->outputs ? self->arrays->outputs + step * count : self->states + step % 2 * count;
+static wk_kernel_operands operands_of(const runner *self, int64_t turn, stage which) {
+    const sweep *sweep = &self->sweep;
+    const bool is_gradient = sweep->layer->is_gradient;
+    if (which == RECALL)
+        return (wk_kernel_operands){sweep->states[turn % 2].first, sweep->arrays->weight,
+                                    self->packed[RECALL],
+                                    .result = (is_gradient ? sweep->later : sweep->sums).first};
+    return (wk_kernel_operands){sweep->emitted.first, sweep->arrays->projection, self->packed[PROJECTION],
+                                .result = (is_gradient ? sweep->sums : sweep->states[(turn + 1) % 2]).first};
 }
 
-static wk_kernel_operands recall_operands(const sweep *self, int64_t step) {
-    return (wk_kernel_operands){.first = step ? state_after(self, step - 1) : self->arrays->hidden,
-                                .second = self->arrays->weight,
-                                .packed = self->packed,
-                                .result = self->recalled};
-}
-
-static wk_kernel_operands projection_operands(const sweep *self, int64_t step) {
-    return (wk_kernel_operands){.first = self->emitted,
-                                .second = self->arrays->projection,
-                                .packed = self->packed_projection,
-                                .result = state_after(self, step)};
-}
-
-static void apply_cells(const sweep *self, int64_t step, range rows, range units) {
-    const wk_recurrence *layer = self->layer;
-    const wk_recurrence_arrays *arrays = self->arrays;
-    const float *state = !wk_is_lstm(layer->cell) ? recall_operands(self, step).first
-                         : step                   ? self->cell
-                                                  : arrays->cell;
-    float *output = self->plan.projection.columns ? self->emitted : state_after(self, step);
-    for (int64_t row = rows.first; row < rows.end; row++) {
-        const int64_t at = row * layer->units;
-        cell_row cells = {arrays->inputs + step * layer->input_strides[0] + row * layer->input_strides[1],
-                          self->recalled + row * self->plan.recall.result.pixel,
-                          arrays->bias,
-                          state + at,
-                          wk_is_lstm(layer->cell) ? self->cell + at : NULL,
-                          output + at,
-                          layer->units};
-        apply_cell(layer->cell, cells, units.first, units.end);
-    }
+/* How many sequences a stage multiplies. */
+static int64_t product_size(const runner *self, int64_t turn, stage which) {
+    if (which == RECALL && turn == 0 && self->starts_from_zero) return 0;
+    return turn_size(&self->sweep, turn - (which == RECALL && self->sweep.layer->is_gradient));
 }
 
 /* The first slice of one panel. */
@@ -162,100 +157,127 @@ static void multiply_panel(const wk_product *product, const wk_kernel_operands *
             pace(&job.ahead, tile_steps(rows.end - rows.first, block.channels * block.columns));
         }
         job.first += rows.first * product->result.pixel;
-        row_matrix matrix = spaced_rows(operands->first + rows.first * product->channels + block.channel,
-                                        product->channels, product->result.pixel);
-        wk_multiply_rows(&job, &matrix, rows.end - rows.first);
+        row_matrix source = spaced_rows(operands->first + rows.first * product->source.pixel + block.channel,
+                                        product->source.pixel, product->result.pixel);
+        wk_multiply_rows(&job, &source, rows.end - rows.first);
     }
 }
 
-/* One task of a step, or of its projection. Odd steps take the panels in reverse, and so begin with those
- * that are still cached. */
-static void run_part(const sweep *self, int64_t step, int64_t task, bool projects) {
+/* Odd turns take the panels in reverse, and so begin with those that are still cached. */
+static void run_part(const runner *self, int64_t turn, stage which, range sequences, int64_t column_part) {
     const recurrence_plan *plan = &self->plan;
-    const wk_product *product = projects ? &plan->projection : &plan->recall;
-    const wk_kernel_operands operands =
-        projects ? projection_operands(self, step) : recall_operands(self, step);
-    const range rows = part_of(plan->rows, task / plan->column_parts);
+    const wk_product *product = &plan->products[which];
+    const wk_kernel_operands operands = operands_of(self, turn, which);
+    const range rows = {sequences.first, wk_min(sequences.end, product_size(self, turn, which))};
     const range columns =
-        part_of((division){product->columns, TILE_COLUMNS, plan->column_parts}, task % plan->column_parts);
+        part_of((division){product->columns, TILE_COLUMNS, plan->column_parts}, column_part);
     const int64_t panels = wk_ceil_div(columns.end - columns.first, TILE_COLUMNS);
-    const int64_t stride = step % 2 ? -TILE_COLUMNS : TILE_COLUMNS;
+    const int64_t stride = turn % 2 ? -TILE_COLUMNS : TILE_COLUMNS;
     /* Under one tile of rows, prefetches only slow the stream of weights. */
     const bool prefetches =
         rows.end - rows.first > TILE_ROWS && packed_floats(product) / plan->column_parts > CACHED_FLOATS;
-    int64_t column = columns.first + step % 2 * (panels - 1) * TILE_COLUMNS;
+    int64_t column = columns.first + turn % 2 * (panels - 1) * TILE_COLUMNS;
     for (int64_t left = panels; left > 0; left--, column += stride) {
-        if (operands.packed)
+        if (operands.packed && rows.end > rows.first)
             multiply_panel(product, &operands, rows, column, left > 1 ? column + stride : -1, prefetches);
-        if (!projects)
-            apply_cells(self, step, rows, (range){column, wk_min(column + TILE_COLUMNS, columns.end)});
+        wk_finish_stage(&self->sweep, turn, which, sequences,
+                        (range){column, wk_min(column + TILE_COLUMNS, columns.end)});
     }
 }
 
-static void recall_task(void *context, int64_t task, int worker) {
+static int64_t turn_count(const wk_recurrence *layer) { return layer->steps + layer->is_gradient; }
+
+static void stage_task(void *context, int64_t task, int worker) {
     (void)worker;
-    const sweep *self = context;
-    run_part(self, self->step, task, false);
-}
-
-static void projection_task(void *context, int64_t task, int worker) {
-    (void)worker;
-    const sweep *self = context;
-    run_part(self, self->step, task, true);
-}
-
-static void all_steps_task(void *context, int64_t task, int worker) {
-    (void)worker;
-    const sweep *self = context;
-    for (int64_t step = 0; step < self->layer->steps; step++) {
-        run_part(self, step, task, false);
-        if (self->plan.projection.columns) run_part(self, step, task, true);
-    }
-}
-
-static void multiply_unpacked(const wk_product *product, wk_kernel_operands operands,
-                              const wk_workspace *workspace) {
-    WK_PER_ISA(wk_products).run(1, product, &operands, workspace);
-}
-
-static void run_step_by_step(sweep *self, const wk_workspace *workspace) {
+    const runner *self = context;
     const recurrence_plan *plan = &self->plan;
-    const int64_t tasks = plan->rows.parts * plan->column_parts;
-    for (self->step = 0; self->step < self->layer->steps; self->step++) {
-        if (!self->packed) multiply_unpacked(&plan->recall, recall_operands(self, self->step), workspace);
-        wk_parallel(workspace->team, tasks, recall_task, self);
-        if (self->packed_projection)
-            wk_parallel(workspace->team, tasks, projection_task, self);
-        else if (plan->projection.columns)
-            multiply_unpacked(&plan->projection, projection_operands(self, self->step), workspace);
+    const int64_t size =
+        wk_max(turn_size(&self->sweep, self->turn), product_size(self, self->turn, self->stage));
+    run_part(self, self->turn, self->stage,
+             part_of((division){size, 1, plan->row_parts}, task / plan->column_parts),
+             task % plan->column_parts);
+}
+
+static void run_stage_by_stage(runner *self, const wk_workspace *workspace) {
+    const recurrence_plan *plan = &self->plan;
+    for (self->turn = 0; self->turn < turn_count(self->sweep.layer); self->turn++) {
+        for (self->stage = RECALL; (int)self->stage < plan->stages; self->stage++) {
+            const wk_kernel_operands operands = operands_of(self, self->turn, self->stage);
+            if (!operands.packed && product_size(self, self->turn, self->stage))
+                WK_PER_ISA(wk_products).run(1, &plan->products[self->stage], &operands, workspace);
+            wk_parallel(workspace->team, plan->row_parts * plan->column_parts, stage_task, self);
+        }
     }
+}
+
+/* The first sequence of a part. The parts have equally many rows, and so the first, whose sequences are the
+ * longest, has the fewest sequences. */
+static int64_t first_sequence(const runner *self, int64_t part) {
+    const wk_recurrence *layer = self->sweep.layer;
+    const int64_t *starts = self->sweep.starts, parts = self->plan.row_parts;
+    if (!layer->is_ragged || part == parts) return layer->batch * part / parts;
+    int64_t sequence = 0, length = layer->steps;
+    for (int64_t rows = 0; rows < starts[layer->steps] / parts * part; sequence++, rows += length)
+        while (starts[length] - starts[length - 1] <= sequence) length--;
+    return sequence;
+}
+
+static void all_turns_task(void *context, int64_t task, int worker) {
+    (void)worker;
+    const runner *self = context;
+    const range sequences = {first_sequence(self, task), first_sequence(self, task + 1)};
+    for (int64_t turn = 0; turn < turn_count(self->sweep.layer); turn++)
+        for (stage which = RECALL; (int)which < self->plan.stages; which++)
+            run_part(self, turn, which, sequences, 0);
+}
+
+static sweep sweep_in(float *shared, const recurrence_plan *plan, const wk_recurrence *layer,
+                      const wk_recurrence_arrays *arrays) {
+    const wk_product *recall = &plan->products[RECALL], *projection = &plan->products[PROJECTION];
+    return (sweep){
+        .layer = layer,
+        .arrays = arrays,
+        .starts = (int64_t *)(shared + plan->starts),
+        .states = {{shared + plan->states[0], recall->source.pixel},
+                   {shared + plan->states[1], recall->source.pixel}},
+        .sums = {shared + plan->sums, (layer->is_gradient ? projection : recall)->result.pixel},
+        .emitted = {shared + plan->emitted, projection->source.pixel},
+        .later = {shared + plan->later, recall->result.pixel},
+        .cell = {shared + plan->cell, wk_odd_lines(layer->units)},
+    };
+}
+
+/* Most layers are given no first state. Zeros times finite weights sum to +0. */
+static void skip_first_recall_of_zeros(runner *self) {
+    const wk_recurrence *layer = self->sweep.layer;
+    const wk_recurrence_arrays *arrays = self->sweep.arrays;
+    if (layer->is_gradient || !arrays->packed || !arrays->packed[packed_floats(&self->plan.products[RECALL])])
+        return;
+    for (int64_t i = 0; i < layer->batch * layer->width; i++)
+        if (arrays->hidden[i] != 0) return;
+    memset(self->sweep.sums.first, 0, sizeof(float) * (size_t)(layer->batch * self->sweep.sums.stride));
+    self->starts_from_zero = true;
 }
 
 static void run_recurrence(const wk_recurrence *layer, const wk_recurrence_arrays *arrays,
                            const wk_workspace *workspace) {
-    const recurrence_plan plan = plan_of(layer, workspace->target.threads);
     float *shared = (float *)workspace->shared;
-    sweep self = {layer,
-                  arrays,
-                  plan,
-                  .recalled = shared + plan.recalled,
-                  .cell = arrays->last_cell ? arrays->last_cell : shared + plan.cell,
-                  .emitted = shared + plan.emitted,
-                  .states = shared + plan.states,
-                  .packed = arrays->packed};
-    if (layer->steps >= FEWEST_PACKED_STEPS && !self.packed) {
-        wk_pack_weight(&plan.recall, BY_TAP, arrays->weight, shared + plan.packed, workspace->team);
-        self.packed = shared + plan.packed;
+    runner self = {.plan = plan_of(layer, workspace->target.threads), .packed = {arrays->packed}};
+    const recurrence_plan *plan = &self.plan;
+    self.sweep = sweep_in(shared, plan, layer, arrays);
+    for (int i = 0; plan->packs && i < plan->stages; i++) {
+        if (self.packed[i]) continue;
+        wk_pack_weight(&plan->products[i], BY_TAP, i == RECALL ? arrays->weight : arrays->projection,
+                       shared + plan->packed[i], workspace->team);
+        self.packed[i] = shared + plan->packed[i];
     }
-    if (layer->steps >= FEWEST_PACKED_STEPS && plan.projection.columns) {
-        wk_pack_weight(&plan.projection, BY_TAP, arrays->projection, shared + plan.packed_projection,
-                       workspace->team);
-        self.packed_projection = shared + plan.packed_projection;
-    }
-    if (layer->steps >= FEWEST_PACKED_STEPS && plan.column_parts == 1)
-        wk_parallel(workspace->team, plan.rows.parts, all_steps_task, &self);
+    wk_start_sweep(&self.sweep);
+    skip_first_recall_of_zeros(&self);
+    if (plan->packs && plan->column_parts == 1)
+        wk_parallel(workspace->team, plan->row_parts, all_turns_task, &self);
     else
-        run_step_by_step(&self, workspace);
+        run_stage_by_stage(&self, workspace);
+    wk_end_sweep(&self.sweep);
 }
 
 const wk_recurrence_kernel WK_PER_ISA(wk_recurrences) = {recurrence_needs, pack_recurrence, run_recurrence};
