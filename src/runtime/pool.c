@@ -1,6 +1,7 @@
 #include "runtime/pool.h"
 #include "base/memory.h"
 #include "base/os.h"
+#include "runtime/extents.h"
 
 /* Large blocks are cut from regions of address space, lowest address first, and freed neighbours merge. So
  * the same warm pages serve blocks of any size: a training step's backward reuses what its forward freed. */
@@ -13,67 +14,29 @@
 #define SMALLEST_POOLED ((size_t)32 << 10)
 #endif
 
-/* Stands at the start of the free memory that it describes. */
-typedef struct extent {
-    struct extent *next;
-    size_t bytes;
-} extent;
-
-static extent *free_extents; /* by rising address */
+static wk_extent *free_extents;
 static _Atomic size_t in_use, most_in_use;
 static size_t peak, recent_peak;
-static int64_t next_review;
+static _Atomic int64_t next_review;
 
 static size_t whole_pages(size_t bytes) {
     size_t page = wk_os_page_size();
     return (bytes + page - 1) / page * page;
 }
 
-static void merge_with_next(extent *first) {
-    if ((char *)first + first->bytes != (char *)first->next) return;
-    first->bytes += first->next->bytes;
-    first->next = first->next->next;
-}
-
-static void add_extent(void *start, size_t bytes) {
-    extent **link = &free_extents, *before = NULL, *added = start;
-    for (; *link && (uintptr_t)*link < (uintptr_t)added; link = &before->next) before = *link;
-    *added = (extent){*link, bytes};
-    *link = added;
-    merge_with_next(added);
-    if (before) merge_with_next(before);
-}
-
-static void *cut_extent(size_t bytes) {
-    extent **link = &free_extents;
-    while (*link && (*link)->bytes < bytes) link = &(*link)->next;
-    extent *found = *link;
-    if (!found) return NULL;
-    *link = found->next;
-    if (found->bytes > bytes) {
-        *link = (extent *)((char *)found + bytes);
-        **link = (extent){found->next, found->bytes - bytes};
-    }
-    return found;
-}
-
 static void unmap_free_extents(void) {
-    while (free_extents) {
-        extent *first = free_extents;
-        free_extents = first->next;
-        wk_os_unmap(first, first->bytes);
-    }
+    wk_extents_release(&free_extents, wk_os_unmap);
     peak = in_use;
 }
 
 static void *take_pages(size_t bytes) {
-    void *block = cut_extent(bytes);
+    void *block = wk_extents_cut(&free_extents, bytes);
     if (block) return block;
     /* What is free is too scattered for this block, and keeping it would only raise the peak. */
     unmap_free_extents();
     block = wk_os_map(bytes + REGION_BYTES);
     if (!block) return wk_os_map(bytes);
-    add_extent((char *)block + bytes, REGION_BYTES);
+    wk_extents_add(&free_extents, (char *)block + bytes, REGION_BYTES);
     return block;
 }
 
@@ -81,9 +44,13 @@ static void *take_pages(size_t bytes) {
 static void review(void) {
     int64_t now = wk_os_nanoseconds();
     if (now < next_review) return;
-    if (recent_peak < peak / 2) unmap_free_extents();
-    recent_peak = in_use;
-    next_review = now + REVIEW_NANOSECONDS;
+    wk_os_lock(WK_LOCK_POOL);
+    if (now >= next_review) {
+        if (recent_peak < peak / 2) unmap_free_extents();
+        recent_peak = in_use;
+        next_review = now + REVIEW_NANOSECONDS;
+    }
+    wk_os_unlock(WK_LOCK_POOL);
 }
 
 static void count_taken(size_t bytes) {
@@ -112,18 +79,19 @@ void wk_pool_give(void *block, size_t bytes) {
     in_use -= bytes;
     if (bytes < SMALLEST_POOLED) {
         wk_free(block);
-        return;
+    } else {
+        wk_os_lock(WK_LOCK_POOL);
+        wk_extents_add(&free_extents, block, whole_pages(bytes));
+        wk_os_unlock(WK_LOCK_POOL);
     }
-    wk_os_lock(WK_LOCK_POOL);
-    add_extent(block, whole_pages(bytes));
     review();
-    wk_os_unlock(WK_LOCK_POOL);
 }
 
 void wk_pool_trim(void) {
     wk_os_lock(WK_LOCK_POOL);
     unmap_free_extents();
     wk_os_unlock(WK_LOCK_POOL);
+    wk_os_trim_heap();
 }
 
 size_t wk_pool_bytes_in_use(void) { return in_use; }

@@ -37,6 +37,11 @@ def synchronize(device: _Device = None) -> None:
     _native.device_sync()
 
 
+def empty_cache() -> None:
+    """Returns the memory that Wick keeps for later tensors to the system. Pending ops keep their operands."""
+    _native.pool_trim()
+
+
 class Stream(torch.cpu.Stream):
     """The device has one, and nothing is ever under way on it: a barrier returns when its work is done."""
 

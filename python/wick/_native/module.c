@@ -107,6 +107,11 @@ static PyObject *fail_new_allocations(PyObject *Py_UNUSED(module), PyObject *arm
     return PyLong_FromLong(wk_fail_new_allocations(armed == Py_True));
 }
 
+static PyObject *pool_trim(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    wk_pool_trim();
+    Py_RETURN_NONE;
+}
+
 static PyObject *pool_bytes_in_use(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     return PyLong_FromSize_t(wk_pool_bytes_in_use());
 }
@@ -144,6 +149,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"clear_program_cache", clear_program_cache, METH_VARARGS, NULL},
         {"fail_allocation_after", fail_allocation_after, METH_VARARGS, NULL},
         {"fail_new_allocations", fail_new_allocations, METH_O, NULL},
+        {"pool_trim", pool_trim, METH_NOARGS, NULL},
         {"pool_bytes_in_use", pool_bytes_in_use, METH_NOARGS, NULL},
         {"pool_most_bytes_in_use", pool_most_bytes_in_use, METH_NOARGS, NULL},
         {0},
