@@ -66,8 +66,9 @@ typedef struct {
 typedef struct wk_model wk_model;
 typedef struct wk_state wk_state;
 
-/* Maps the file and checks all of it. Each run uses `threads` threads, or every core if 0. While the model is
- * open, its file may be replaced or deleted, but not written to. */
+/* Maps the file and checks all of it. Each run uses `threads` threads, or if 0 as many as the process has
+ * cores and CPU quota for. While the model is open, its file may be replaced or deleted, but not written to.
+ */
 wk_status wk_model_open(const char *path, int threads, wk_model **model, wk_error *error);
 /* No run may be under way, and no state of the model's may be used afterwards, other than to free it. */
 void wk_model_close(wk_model *model);
@@ -121,7 +122,7 @@ wk_id wk_conv2d(wk_graph *graph, wk_id input, wk_id weight, const int64_t stride
 /* Makes `value` the next output: a dense row-major array. */
 void wk_output(wk_graph *graph, wk_id value);
 
-/* Compiles for `threads` threads, or for every core if 0. The program outlives the graph. */
+/* Compiles for `threads` threads, with 0 as in wk_model_open. The program outlives the graph. */
 wk_status wk_compile(const wk_graph *graph, int threads, wk_program **program, wk_error *error);
 /* One array for each input and output; an output overlaps no other array. Safe from several threads. */
 wk_status wk_run(wk_program *program, const void *const *inputs, void *const *outputs, wk_error *error);

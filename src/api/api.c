@@ -1,7 +1,7 @@
 /* The public C API of wick.h, over the graph IR and the runtime. */
 #include "base/error.h"
 #include "base/memory.h"
-#include "base/os.h"
+#include "base/quota.h"
 #include "ir/target.h"
 #include "runtime/program.h"
 #include <math.h>
@@ -155,7 +155,7 @@ wk_status wk_compile(const wk_graph *graph, int threads, wk_program **program, w
     if (threads < 0)
         return wk_fail(error, WK_BAD_ARGUMENT, "wk_compile: %d is no number of threads", threads);
     wk_settings settings;
-    WK_TRY(wk_settings_current(threads ? threads : wk_os_core_count(), &settings, error));
+    WK_TRY(wk_settings_current(threads ? threads : wk_default_thread_count(), &settings, error));
     return wk_program_get(graph, &settings, program, error);
 }
 

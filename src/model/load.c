@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/os.h"
+#include "base/quota.h"
 #include "base/team.h"
 #include "model/checksum.h"
 #include "model/model.h"
@@ -302,9 +303,10 @@ static void load(wk_arena *arena, void *context) {
 wk_status wk_model_from_bytes(wk_bytes file, bool is_mapped, int threads, wk_model **model, wk_error *error) {
     loader self = {.model = *model = wk_alloc(sizeof **model)};
     if (!*model) return wk_fail(error, WK_NO_MEMORY, "out of memory while loading a model");
-    **model = (wk_model){.file = file,
-                         .is_mapped = is_mapped,
-                         .threads = (int)wk_min(threads ? threads : wk_os_core_count(), WK_MAX_THREADS)};
+    **model =
+        (wk_model){.file = file,
+                   .is_mapped = is_mapped,
+                   .threads = (int)wk_min(threads ? threads : wk_default_thread_count(), WK_MAX_THREADS)};
     self.arena = &self.model->arena;
     wk_status status = wk_arena_try(self.arena, load, &self, error);
     wk_arena_free(&self.scratch);

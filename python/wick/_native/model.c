@@ -1,6 +1,6 @@
 /* _native.Model, and what writing its file needs from C. Nothing here imports PyTorch. */
 #include "model/model.h"
-#include "base/os.h"
+#include "base/quota.h"
 #include "model/checksum.h"
 #include "native.h"
 
@@ -169,8 +169,8 @@ static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*n", &file, &place)) return NULL;
     PyObject *result = place < 0 || place > file.len - 8
                            ? PyErr_Format(PyExc_ValueError, "the checksum lies outside the file")
-                           : PyLong_FromUnsignedLongLong(
-                                 wk_checksum(file.buf, (size_t)file.len, (size_t)place, wk_os_core_count()));
+                           : PyLong_FromUnsignedLongLong(wk_checksum(
+                                 file.buf, (size_t)file.len, (size_t)place, wk_default_thread_count()));
     PyBuffer_Release(&file);
     return result;
 }
