@@ -55,8 +55,8 @@ static void sum(const job *self, size_t begin, size_t end) {
     for (size_t at = begin; at < end; at += TILE_BYTES) {
         size_t bytes = (size_t)wk_min(TILE_BYTES, (int64_t)(end - at));
         if (self->transfer->kind == WK_reduce_scatter) {
-            sum_tile(self, received(self) + at, wk_block_bytes(self->transfer) * (size_t)group->own + at,
-                     bytes);
+            sum_tile(self, received(self) + at,
+                     wk_block_bytes(self->transfer) * (size_t)self->transfer->own + at, bytes);
             continue;
         }
         char *total = sent_by(self, group->members[0]) + at;
@@ -68,7 +68,7 @@ static void sum(const job *self, size_t begin, size_t end) {
 static void copy(const job *self, size_t begin, size_t end) {
     const wk_transfer *transfer = self->transfer;
     size_t block = wk_block_bytes(transfer),
-           own = transfer->kind == WK_all_to_all ? block * (size_t)transfer->group->own : 0;
+           own = transfer->kind == WK_all_to_all ? block * (size_t)transfer->own : 0;
     for (int i = 0; i < transfer->group->count; i++) {
         int sender = transfer->kind == WK_permute ? transfer->source : transfer->group->members[i];
         memcpy(received(self) + block * (size_t)i + begin, sent_by(self, sender) + own + begin, end - begin);
@@ -90,7 +90,7 @@ void wk_move_blocks(const wk_partitioned_run *run, int bucket, int device, wk_te
     if (transfer->kind == WK_all_reduce) {
         /* Each member sums one slice, for all. */
         int64_t slice = wk_round_up(wk_ceil_div(end, transfer->group->count), LINE_BYTES);
-        begin = wk_min(slice * transfer->group->own, end);
+        begin = wk_min(slice * transfer->own, end);
         end = wk_min(begin + slice, end);
     }
     job self = {run, bucket, device, transfer, (size_t)begin, (size_t)end};

@@ -221,6 +221,7 @@ static void compile(wk_arena *arena, void *context) {
     lasting->error = arena->error;
     pose_problem(self, arena);
     program->plans = WK_NEW(lasting, wk_device_plan, program->devices.local_count);
+    program->groups = WK_NEW(lasting, const wk_group *, program->devices.count);
     for (int local = 0; local < program->devices.local_count; local++) {
         self->scratch = (wk_arena){.escape = arena->escape, .error = arena->error};
         compile_device(self, local);

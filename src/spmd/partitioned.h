@@ -18,7 +18,7 @@ typedef struct {
 typedef struct wk_group {
     const struct wk_group *next;
     unsigned axes;
-    int count, own;     /* `own` is the device's place among the members */
+    int count;
     const int *members; /* in the order of their blocks */
     /* For the transport. Unless the members ascend anyway, ascending[i] has the block blocks[i], and block i
      * is that of ascending[ranks[i]]. */
@@ -32,6 +32,7 @@ typedef struct {
     int64_t count;
     int exchange_count;
     const wk_group *group;
+    int own; /* the device's place among the members */
     int source, destination;
     wk_place send, receive;
 } wk_transfer;
@@ -60,8 +61,9 @@ typedef struct {
     const wk_action *steps;
     int last_check, commit, shared_commit; /* as in wk_timetable */
     wk_check *checks;
-    int *everyone;         /* the devices, for the exchange of verdicts */
-    wk_device_plan *plans; /* by local device */
+    int *everyone;           /* the devices, for the exchange of verdicts */
+    wk_device_plan *plans;   /* by local device */
+    const wk_group **groups; /* by device: a list of those that start with it, which their members share */
 } wk_partitioned;
 
 /* subprograms.c */
@@ -74,7 +76,7 @@ int64_t wk_plan_device(wk_partitioned *program, int local, const wk_timetable *t
 
 /* transfers.c */
 
-/* The transfer of a bucket, without its places. `groups` lists those that the device has so far. */
+/* The transfer of a bucket, without its places. It adds to the program's `groups`. */
 wk_transfer wk_transfer_of(const wk_timetable *table, int bucket, const wk_device *device,
                            const wk_group **groups, wk_arena *lasting);
 size_t wk_block_bytes(const wk_transfer *transfer);

@@ -99,13 +99,12 @@ static void extend(wk_buffer *buffer, int step) {
 
 static void plan_buckets(planner *self) {
     const wk_timetable *table = self->table;
-    const wk_group *groups = NULL;
     home *sent = WK_NEW(self->arena, home, table->bucket_count),
          *received = WK_NEW(self->arena, home, table->bucket_count);
     for (int i = 0; i < table->bucket_count; i++) {
         const wk_bucket *bucket = &table->buckets[i];
         wk_transfer *transfer = &self->plan->transfers[i];
-        *transfer = wk_transfer_of(table, i, self->device, &groups, self->lasting);
+        *transfer = wk_transfer_of(table, i, self->device, self->program->groups, self->lasting);
         size_t block = wk_block_bytes(transfer), all = block * (size_t)transfer->group->count;
         received[i].buffer = add_buffer(self, wk_receives_from_each(transfer->kind) ? all : block,
                                         bucket->start, bucket->wait);

@@ -30,38 +30,48 @@ static void sort_members(wk_group *group, wk_arena *arena) {
     group->ranks = ranks;
 }
 
+static int member_at(const wk_device *device, unsigned axes, int place) {
+    const wk_grid *grid = device->grid;
+    wk_device member = *device;
+    for (int axis = grid->axis_count; axis-- > 0;) {
+        if (!(axes >> axis & 1)) continue;
+        member.coordinates[axis] = place % grid->sizes[axis];
+        place /= grid->sizes[axis];
+    }
+    return wk_grid_number(grid, member.coordinates);
+}
+
+static int place_of(const wk_device *device, unsigned axes) {
+    int place = 0;
+    for (int axis = 0; axis < device->grid->axis_count; axis++)
+        if (axes >> axis & 1) place = place * device->grid->sizes[axis] + device->coordinates[axis];
+    return place;
+}
+
 static const wk_group *group_along(const wk_device *device, unsigned axes, const wk_group **groups,
                                    wk_arena *arena) {
-    for (const wk_group *known = *groups; known; known = known->next)
+    const wk_group **list = &groups[member_at(device, axes, 0)];
+    for (const wk_group *known = *list; known; known = known->next)
         if (known->axes == axes) return known;
-    const wk_grid *grid = device->grid;
-    int count = wk_grid_parts(grid, axes), *members = WK_NEW(arena, int, count);
-    wk_group *group = WK_KEEP(arena, wk_group, {*groups, axes, count, .members = members});
-    wk_device member = *device;
-    for (int i = 0; i < count; i++) {
-        for (int axis = grid->axis_count, rest = i; axis-- > 0;) {
-            if (!(axes >> axis & 1)) continue;
-            member.coordinates[axis] = rest % grid->sizes[axis];
-            rest /= grid->sizes[axis];
-        }
-        members[i] = wk_grid_number(grid, member.coordinates);
-        if (members[i] == device->number) group->own = i;
-    }
+    int count = wk_grid_parts(device->grid, axes), *members = WK_NEW(arena, int, count);
+    wk_group *group = WK_KEEP(arena, wk_group, {*list, axes, count, .members = members});
+    for (int i = 0; i < count; i++) members[i] = member_at(device, axes, i);
     sort_members(group, arena);
-    return *groups = group;
+    return *list = group;
 }
 
 wk_transfer wk_transfer_of(const wk_timetable *table, int bucket, const wk_device *device,
                            const wk_group **groups, wk_arena *lasting) {
     const wk_node *first = &table->graph->nodes[table->buckets[bucket].first];
-    return (wk_transfer){
-        .kind = (wk_collective_kind)first->attributes[WK_EXCHANGE_KIND],
-        .dtype = first->dtype,
-        .count = table->buckets[bucket].count,
-        .exchange_count = table->buckets[bucket].exchange_count,
-        .group = group_along(device, (unsigned)first->attributes[WK_EXCHANGE_AXES], groups, lasting),
-        .source = (int)first->attributes[WK_EXCHANGE_SOURCE],
-        .destination = (int)first->attributes[WK_EXCHANGE_DESTINATION]};
+    unsigned axes = (unsigned)first->attributes[WK_EXCHANGE_AXES];
+    return (wk_transfer){.kind = (wk_collective_kind)first->attributes[WK_EXCHANGE_KIND],
+                         .dtype = first->dtype,
+                         .count = table->buckets[bucket].count,
+                         .exchange_count = table->buckets[bucket].exchange_count,
+                         .group = group_along(device, axes, groups, lasting),
+                         .own = place_of(device, axes),
+                         .source = (int)first->attributes[WK_EXCHANGE_SOURCE],
+                         .destination = (int)first->attributes[WK_EXCHANGE_DESTINATION]};
 }
 
 size_t wk_block_bytes(const wk_transfer *transfer) {
