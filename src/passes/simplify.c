@@ -216,7 +216,18 @@ static bool is_padded_slice(const simplifier *self, const wk_node *node) {
            !signbit(wk_node_number(operand(self, node, 0)));
 }
 
+/* A sum with a padded slice, like the slice itself, has no -0 outside it. */
+static const wk_node *slice_term(const simplifier *self, const wk_node *node) {
+    for (int i = 0; i < 2 && node->op == WK_OP_add; i++) {
+        const wk_node *term = operand(self, node, i);
+        if (is_padded_slice(self, term) && wk_shape_equal(&term->shape, &node->shape)) return term;
+    }
+    return node;
+}
+
 static bool are_separate_slices(const simplifier *self, const wk_node *a, const wk_node *b) {
+    a = slice_term(self, a);
+    b = slice_term(self, b);
     if (!is_padded_slice(self, a) || !is_padded_slice(self, b) || !wk_shape_equal(&a->shape, &b->shape))
         return false;
     wk_shape both = operand(self, a, 1)->shape;
