@@ -612,3 +612,17 @@ def test_programs_in_reads_what_torch_export_saved(tmp_path):
     torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), tmp_path / "saved.pt2")
     with open(tmp_path / "saved.pt2", "rb") as file:
         assert private.programs_in(file)["model"].module()(-torch.ones(1)) == 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_before_checkpointing_precedes_the_function(reentrant, monkeypatch):
+    order = []
+    monkeypatch.setattr(
+        torch.utils.checkpoint, "_infer_device_type", torch.utils.checkpoint._infer_device_type
+    )
+    private.before_checkpointing(lambda: order.append("before"))
+    x = torch.ones(2, requires_grad=True)
+    checkpoint(
+        lambda x: order.append("inside") or x * 2, x, use_reentrant=reentrant, preserve_rng_state=False
+    )
+    assert order == ["before", "inside"]

@@ -164,6 +164,17 @@ def keep_kernels_working_at_exit(libraries: Sequence[torch.library.Library]) -> 
     Patch.EXIT.set(torch.UntypedStorage, "__del__", keeping_if(lambda storage: count_storage(storage._cdata)))
 
 
+def before_checkpointing(call: Callable[[], None]) -> None:
+    """Both forms of `torch.utils.checkpoint` will call this before they run their function."""
+
+    def wrap(infer_device_type: Callable[..., str]) -> Callable[..., str]:
+        return lambda *args: call() or infer_device_type(*args)
+
+    Patch.CHECKPOINT.on_import(
+        "torch.utils.checkpoint", lambda module: Patch.CHECKPOINT.wrap(module, "_infer_device_type", wrap)
+    )
+
+
 def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replaces the function through which `backward` and `grad` enter autograd's engine."""
     wrapped = wrap(torch.autograd.graph._engine_run_backward)

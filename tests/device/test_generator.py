@@ -1,6 +1,7 @@
 """Random numbers on the device."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -91,3 +92,16 @@ def test_checkpoints_of_fake_and_meta_tensors_still_run(device):
             x = torch.ones(3, device=place, requires_grad=True)
             checkpoint(torch.sin, x, use_reentrant=False).sum().backward()
             assert x.grad.shape == (3,)
+
+
+@each_draw
+def test_the_device_has_generators_of_its_own(device, draw):
+    generator = torch.Generator(device).manual_seed(3)
+    assert (generator.device, isinstance(generator, torch.Generator)) == (device, True)
+    twins = [generator.clone_state(), copy.deepcopy(generator), torch.Generator(device="wick").manual_seed(3)]
+    first, second = (draw(device, generator=generator).cpu() for _ in range(2))
+    assert not torch.equal(first, second)
+    for twin in twins:
+        assert twin.device == device
+        assert torch.equal(draw(device, generator=twin).cpu(), first)
+    assert type(torch.Generator()) is type(torch.Generator("cpu")) is torch.Generator

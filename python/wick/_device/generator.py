@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from wick import _native
-from wick._device import module
+from wick._device import identity, module
 from wick._patches import Patch
 from wick._torch_private import hide_from_dynamo, tree_leaves
 
@@ -36,6 +36,35 @@ def as_default() -> Iterator[None]:
         yield
     finally:
         torch.default_generator.set_state(saved)
+
+
+class Generator(torch.Generator):
+    """What `torch.Generator(device)` gives: a CPU generator, which seeds each call, under the device's name."""
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return identity.current() or torch.device("cpu")
+
+    def clone_state(self) -> torch.Generator:
+        return Generator().set_state(self.get_state())
+
+    def __reduce__(self) -> Any:
+        return Generator, (), *super().__reduce__()[2:]
+
+
+def allow_generators() -> None:
+    """PyTorch asks C++ for a device's generator, which a device that is registered from Python cannot give.
+    The class is closed to changes, but its metaclass is not."""
+
+    def construct(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if cls is torch.Generator:
+            match *args, *kwargs.values():
+                case [str() | torch.device() as device] if identity.exists(torch.device(device)):
+                    return Generator()
+        return type.__call__(cls, *args, **kwargs)
+
+    hide_from_dynamo(construct, callees_too=True)
+    Patch.GENERATOR.set(type(torch.Generator), "__call__", construct)
 
 
 def replay_in_checkpoints(device_type: str) -> None:

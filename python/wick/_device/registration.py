@@ -86,11 +86,13 @@ def _install(name: str) -> torch.device:
     collectives.install(distributed)
     pinning.install(aten)
     storages.install()
+    generator.allow_generators()
     generator.replay_in_checkpoints(name)
     hub_kernels.install(name)
     private.prepare_printed_tensors(transfers.readable)
     Patch.DENORMALS.wrap(torch, "set_flush_denormal", _after_a_barrier)
     training.end_steps_with_a_barrier()
+    training.keep_checkpoints_apart()
     failures.guard_checkpoints()
     atexit.register(private.keep_kernels_working_at_exit, _libraries)
     return device

@@ -15,9 +15,10 @@ from wick import _native
 from wick._device import failures
 from wick._device.identity import is_device
 from wick._patches import Patch
-from wick._torch_private import hide_from_dynamo, wrap_backward
+from wick._torch_private import before_checkpointing, hide_from_dynamo, wrap_backward
 
 _ends_steps = ContextVar("ends_steps", default=True)
+_has_checkpointed = ContextVar("has_checkpointed", default=False)  # since the last backward pass
 
 
 def keep_backward_on_the_calling_thread() -> None:
@@ -51,6 +52,9 @@ def _begin_backward() -> None:
         return
     if _ends_steps.get():
         _native.device_make_checks(False)
+        if _has_checkpointed.get():
+            _has_checkpointed.set(False)
+            _native.device_sync()
     failures.this_thread.backward_end = math.inf
 
 
@@ -60,6 +64,18 @@ def _end_backward() -> None:
         failures.this_thread.backward_end = now = _native.device_now()
         for update in failures.updates_under_way():
             update.start = now
+
+
+def keep_checkpoints_apart() -> None:
+    """A forward pass with checkpoints becomes a program of its own. In one with the backward pass, what is
+    computed again would be merged with its first copy, which would then be kept after all."""
+
+    def note() -> None:
+        if not torch.compiler.is_compiling():
+            _has_checkpointed.set(True)
+
+    hide_from_dynamo(note, callees_too=True)
+    before_checkpointing(note)
 
 
 def end_steps_with_a_barrier() -> None:

@@ -37,7 +37,7 @@ _CAUSES = {
     "wick._device.fallback.run": "an op that falls back needs its arguments",
     "wick._device.lowered_calls.bound_compiled_call": "a compiled function begins or ends",
     "wick._device.failures._prepare_to_save": "torch.save reads its tensors",
-    "wick._device.training._begin_backward": "backward() checks labels or indices that were computed",
+    "wick._device.training._begin_backward": "backward() checks labels, or follows a checkpoint",
     "wick._device.training._end_step": "an optimizer's step ends",
     "wick._device.instrumentation._run_op": "eager mode runs each op",
     "wick._debug.check.device_call": "WICK_CHECK reads each op's arguments",
