@@ -35,7 +35,7 @@ WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir bui
 stage = rm -rf $(1)/python && mkdir $(1)/python && cp -r python/wick $(1)/python && rm -f $(1)/python/wick/*.so && \
 	$(BIN)/cmake --install $(1) --component python --prefix $(1)/python
 
-.PHONY: help demo test lint format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api fuzz-model fuzzers sweeps tsan coverage conformance models opinfo compare bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api fuzz-model fuzzers sweeps tsan coverage conformance models libraries opinfo compare bench wheel build clean configure cross-compiler
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -93,7 +93,7 @@ fuzz-model: fuzzers ## Run libFuzzer on the loader of model files for MINUTES
 	cd build/fuzz && ./fuzz_model models -max_len=65536 -entropic=0 $(LIBFUZZER)
 
 sweeps: build ## Run the tests marked slow: long sweeps, huge tensors and the soak
-	$(PYTEST) -m slow --ignore tests/models --ignore tests/examples $(ARGS)
+	$(PYTEST) -m slow --ignore tests/models --ignore tests/examples --ignore tests/integrations $(ARGS)
 
 tsan: $(VENV)/.installed ## Run the tests of threads under ThreadSanitizer, in C and from Python
 	$(CONFIGURE) -B build/tsan -DPython_EXECUTABLE=$(BIN)/python -DWICK_SANITIZE=thread
@@ -130,13 +130,16 @@ models: build ## Run pretrained Hugging Face models and the examples on them; do
 	-@scripts/system-packages espeak-ng
 	$(BIN)/pytest -m slow tests/models tests/examples $(ARGS)
 
+libraries: build $(VENV)/.with-libraries ## Run a job in each of Lightning, diffusers and other libraries
+	$(BIN)/pytest -m slow tests/integrations $(ARGS)
+
 opinfo: build ## Check PyTorch's operator samples on both front ends; ARGS=--help lists the options
 	@PYTHONPATH=tests OMP_WAIT_POLICY=passive $(BIN)/python -m opinfo $(ARGS)
 
 compare: build ## Compare result bits and schedules with the commit BASE; ARGS=--help lists the options
 	@$(BIN)/python scripts/compare.py $(BASE) $(ARGS)
 
-bench: build $(VENV)/.bench ## Time Wick beside its peers; ARGS=--help lists the options
+bench: build $(VENV)/.with-bench ## Time Wick beside its peers; ARGS=--help lists the options
 	-@scripts/system-packages libtcmalloc-minimal4 libjemalloc2
 	-@scripts/llama-cpp $(if $(findstring --avx2,$(ARGS)),avx2,native) >/dev/null
 	@$(BIN)/python -m bench $(ARGS)
@@ -170,7 +173,7 @@ fuzzers: $(VENV)/.installed
 cross-compiler:
 	-@scripts/system-packages $(CROSS_PACKAGES)
 
-$(VENV)/.bench: requirements-bench.txt $(VENV)/.installed
+$(VENV)/.with-%: requirements-%.txt $(VENV)/.installed
 	$(BIN)/pip install --quiet --requirement $<
 	touch $@
 

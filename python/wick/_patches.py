@@ -56,6 +56,7 @@ class Patch(enum.Enum):
     BACKWARD = "`backward`"
     OPTIMIZERS = "Optimizers"
     CHECKPOINT = "`torch.utils.checkpoint`"
+    GENERATOR = "`torch.Generator`"
     PINNING = "Pinned memory"
     COLLECTIVES = "Collectives"
     DATA_PARALLEL = "`DistributedDataParallel`"
@@ -63,6 +64,11 @@ class Patch(enum.Enum):
     SAVING = "`torch.save`"
     PRINTING = "Printing"
     HUB_KERNELS = "Hugging Face's `kernels`"
+    # wick.integrations
+    ACCELERATE = "Accelerate"
+    TRAINER = "Transformers' `Trainer`"
+    LIGHTNING = "Lightning"
+    SAFETENSORS = "safetensors"
     # wick.spmd
     CHECKPOINT_SHARDS = "`torch.distributed.checkpoint`"
     # wick.lazy
