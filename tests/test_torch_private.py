@@ -504,6 +504,15 @@ def test_private_device_guard_has_the_methods_in_the_known_order():
     assert torch.Stream(device=wick.device()).device == wick.device()
 
 
+def test_the_devices_views_are_the_cpus_functions():
+    wick.device()
+    for op in (torch.ops.aten.as_strided.default, torch.ops.aten.unfold.default):
+        keys = (torch._C.DispatchKey.PrivateUse1, torch._C.DispatchKey.CPU)
+        ours, theirs = (private._kernel_finder()(op, key) for key in keys)
+        assert (ours.unboxed or ours.sym_unboxed) == (theirs.unboxed or theirs.sym_unboxed) is not None
+        assert ours.boxed != theirs.boxed
+
+
 def test_keep_kernels_working_at_exit_spares_libraries_and_shared_tensors():
     script = """if True:
         import atexit

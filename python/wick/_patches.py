@@ -49,6 +49,7 @@ class Patch(enum.Enum):
     # The device
     CUSTOM_DEVICE = "The custom device"
     GUARD = "The device guard"
+    VIEWS = "Views"
     AUTOCAST = "`torch.autocast`"
     DENORMALS = "`torch.set_flush_denormal`"
     EXIT = "Exit"

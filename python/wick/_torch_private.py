@@ -142,6 +142,66 @@ def private_device_guard() -> tuple[int, int] | None:
     return guards.in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")[number], number
 
 
+class _KernelFunction(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("functor", "boxed", "unboxed", "sym_unboxed"))
+
+
+class _OperatorHandle(ctypes.Structure):
+    """Padded, so that it is returned through memory as the C++ class is."""
+
+    _fields_ = (("entry", ctypes.c_void_p), ("rest", ctypes.c_void_p * 3))
+
+
+# The members that those two rely on, in their order.
+_DISPATCHER_LAYOUTS = {
+    "boxing/BoxedKernel.h": r"private:(?s:.*)> functor_;\s+\w+\* boxed_kernel_func_;\s+};",
+    "boxing/KernelFunction.h": r"\);\s+BoxedKernel \w+;\s+void\* unboxed_kernel_func_;\s+void\* sym_unboxed",
+    "dispatch/Dispatcher.h": r"(?s){}\s+impl::OperatorEntry op;.*\n  Dispatcher::OperatorDef\* operatorDef_;",
+}
+
+
+@functools.cache
+def _kernel_finder() -> Callable[[OpOverload, Any], _KernelFunction] | None:
+    """Gives the dispatcher's own record of a kernel. None if PyTorch's headers or symbols have changed."""
+    headers, library = Path(torch.__file__).with_name("include") / "ATen/core", ctypes.CDLL(torch._C.__file__)
+    try:
+        if not all(
+            re.search(text, (headers / name).read_text("utf-8")) for name, text in _DISPATCHER_LAYOUTS.items()
+        ):
+            return None
+        pointer, text = ctypes.c_void_p, ctypes.c_char_p
+        dispatcher = ctypes.CFUNCTYPE(pointer)(("_ZN3c1010Dispatcher13realSingletonEv", library))()
+        find_op = ctypes.CFUNCTYPE(_OperatorHandle, pointer, text, text)(
+            ("_ZN3c1010Dispatcher17findSchemaOrThrowEPKcS2_", library)
+        )
+        find_kernel = ctypes.CFUNCTYPE(pointer, pointer, ctypes.c_uint16)(
+            ("_ZNK3c104impl13OperatorEntry20kernelForDispatchKeyENS_11DispatchKeyE", library)
+        )
+    except (OSError, AttributeError):
+        return None
+
+    def find(op: OpOverload, key: Any) -> _KernelFunction:
+        handle = find_op(dispatcher, op._schema.name.encode(), op._schema.overload_name.encode())
+        return _KernelFunction.from_address(find_kernel(handle.entry, int(key)))
+
+    return find
+
+
+def skip_python_kernel(op: OpOverload) -> None:
+    """For a view whose kernel on the device is `cpu_kernel(op)`: C++ calls the CPU's function directly.
+
+    It takes effect when the device's fallback is registered, which renews the dispatcher's tables.
+    """
+    keys = (torch._C.DispatchKey.PrivateUse1, torch._C.DispatchKey.CPU)
+    find = _kernel_finder()
+    if find and all(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys):
+        ours, theirs = (find(op, key) for key in keys)
+        # Those of aten's own kernels ignore the functor that they are passed.
+        if not torch._C._dispatch_dump(op.name()).count("CPU (inactive)"):
+            for name in ("unboxed", "sym_unboxed"):
+                Patch.VIEWS.set(ours, name, getattr(theirs, name))
+
+
 def keep_kernels_working_at_exit(libraries: Sequence[torch.library.Library]) -> None:
     """For `atexit`. Earlier handlers run after this one, and destructors after those."""
     # A later handler removes all that was registered from Python. The program's own libraries must still go:

@@ -28,6 +28,7 @@ typedef struct {
 /* From now on `watcher`, unless NULL, hears of each program that a barrier has run: on the barrier's thread,
  * once that has left the device and resumed the host. */
 void wk_trace_watch(void (*watcher)(const wk_program_report *report));
+bool wk_trace_is_watched(void);
 
 /* The number that this thread's later records give their nodes, as wk_node's `source`. */
 void wk_trace_set_source(int source);

@@ -14,6 +14,8 @@ typedef struct {
 
 void wk_trace_watch(void (*watcher)(const wk_program_report *report)) { the_watcher = watcher; }
 
+bool wk_trace_is_watched(void) { return the_watcher != NULL; }
+
 wk_effort wk_effort_so_far(void) {
     return (wk_effort){wk_counter_value(WK_COUNTER_compiles), wk_counter_value(WK_COUNTER_compile_ns),
                        wk_counter_value(WK_COUNTER_execute_ns)};

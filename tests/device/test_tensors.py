@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import wick
+import wick._ops
 from device_helpers import assert_equal, assert_same, count, pending
 
 DTYPES = [*wick._ops.TORCH_DTYPES, torch.complex64, torch.uint16, torch.float8_e4m3fn]

@@ -25,7 +25,7 @@ from wick._device import (
     storages,
     transfers,
 )
-from wick._device.identity import index_of, is_device
+from wick._device.identity import current, index_of, is_device
 from wick._ops import dropped_attention, recurrent_layers
 from wick._ops.registry import aten, rule_names
 
@@ -82,8 +82,11 @@ def install(library: Library, everything: Library, vision: Library) -> None:
             kernels[name] = instrumentation.KERNELS[name] = kernel
     for name in _ops.KEEP_STORAGE:
         kernels[name] = _keeping_storage(name, kernels[name])
+    _add_shortcuts(kernels)
     for name, function in kernels.items():
         library.impl(name, function, "PrivateUse1")
+    for name in _CPU_VIEWS:
+        private.skip_python_kernel(aten(name))
     for name, function in (differentiable | cells.KERNELS).items():
         library.impl(name, function, "AutogradPrivateUse1")
     for own in (dropped_attention, recurrent_layers):
@@ -93,6 +96,15 @@ def install(library: Library, everything: Library, vision: Library) -> None:
     name = "torchvision::roi_align"
     vision.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
     everything.fallback(_run_any, "PrivateUse1")
+
+
+def _add_shortcuts(kernels: dict[str, Callable[..., Any]]) -> None:
+    device = current()
+    assert device is not None
+    neutral_options = (None, False, True, torch.strided, torch.preserve_format)  # no copy pins or overlaps
+    _native.device_start_shortcuts(device, torch.device(device.type), torch.device("cpu"), neutral_options)
+    kernels["_to_copy"] = functools.partial(_native.device_to_copy, kernels["_to_copy"])
+    kernels["_local_scalar_dense"] = functools.partial(_native.device_item, _item)
 
 
 def _recorded_ops() -> Iterator[str]:

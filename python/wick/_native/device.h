@@ -2,7 +2,7 @@
  * GIL.
  *
  * Each file uses only those before it: device, device_arguments, device_lowered_call, device_kernel,
- * device_inspect, device_barriers. */
+ * device_inspect, device_barriers, device_shortcuts. */
 #ifndef WK_NATIVE_DEVICE_H
 #define WK_NATIVE_DEVICE_H
 

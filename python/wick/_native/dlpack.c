@@ -84,6 +84,8 @@ bool wk_dlpack_peek_through(PyObject *means) {
 
 bool wk_is_tensor(PyObject *object) { return PyObject_TypeCheck(object, tensor_type); }
 
+bool wk_is_plain_tensor(PyObject *object) { return Py_IS_TYPE(object, tensor_type); }
+
 static bool export(const exchange_api *through, PyObject *object, wk_tensor *tensor) {
     plain_tensor plain;
     if (through->export_plain(object, &plain) != 0) return false;

@@ -29,6 +29,8 @@ bool wk_dlpack_load(void);
 
 /* Whether the object is a torch.Tensor, of any subclass. Needs wk_dlpack_load. */
 bool wk_is_tensor(PyObject *object);
+/* The same, of none. */
+bool wk_is_plain_tensor(PyObject *object);
 
 /* False with an exception for an object that is no tensor, or has no memory (sparse, meta). The negative
  * and conjugate bits don't show. */

@@ -44,7 +44,7 @@ extern wk_memo wk_py_lowered_calls;
 /* Of the files that have only functions to add to the module. */
 extern PyMethodDef wk_py_guard_functions[], wk_py_interrupts_functions[], wk_py_profile_functions[],
     wk_py_spmd_functions[], wk_py_memo_functions[], wk_py_inspection_functions[], wk_py_device_functions[],
-    wk_py_barrier_functions[];
+    wk_py_barrier_functions[], wk_py_shortcut_functions[];
 
 /* Each adds one file's types and functions to the module; -1 with an exception on failure. */
 int wk_py_add_kernel(PyObject *module);
