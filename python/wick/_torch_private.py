@@ -593,7 +593,7 @@ def aot_autograd(
     from torch._functorch._aot_autograd import graph_compile, runtime_wrappers
     from torch._functorch.aot_autograd import aot_module_simplified
 
-    compile_flat: Callable[..., Any] = partial(
+    compile_flat: Callable[..., Callable[..., Any]] = partial(
         aot_module_simplified, keep_inference_input_mutations=True, **compilers
     )
     # Dynamo also marks the other tensors that a module holds.
