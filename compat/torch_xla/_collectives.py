@@ -36,7 +36,7 @@ def by_necessity() -> contextlib.AbstractContextManager[None]:
 # Groups
 
 
-def _members(groups: Groups) -> list[int]:
+def members_of(groups: Groups) -> list[int]:
     """The replicas of this one's group, in the group's order."""
     everyone = list(range(runtime.world_size()))
     if not groups:
@@ -109,7 +109,7 @@ def _all_to_all(value: Tensor, members: list[int]) -> Tensor:
 
 @torch.library.custom_op("xla::collective_permute", mutates_args=())
 def _permute(value: Tensor, sources: list[int], targets: list[int]) -> Tensor:
-    own, everyone = runtime.global_ordinal(), _members(None)
+    own, everyone = runtime.global_ordinal(), members_of(None)
     target = dict(zip(sources, targets, strict=True)).get(own)
     source = dict(zip(targets, sources, strict=True)).get(own)
     if len(everyone) == 1:
@@ -171,6 +171,23 @@ def _reduce(reduce_type: str, value: Tensor, members: list[int]) -> Tensor:
     return result
 
 
+def _is_manual(value: object) -> bool:
+    """Such a tensor has every device's value, and `among` applies a collective to each group of them."""
+    return isinstance(value, Tensor) and hasattr(type(value), "among")
+
+
+def _reduce_stacked(reduce_type: str, stacked: Tensor) -> Tensor:
+    combine = {
+        "sum": torch.add,
+        "mul": torch.mul,
+        "and": torch.bitwise_and,
+        "or": torch.bitwise_or,
+        "min": torch.minimum,
+        "max": torch.maximum,
+    }[reduce_type]
+    return stacked.sum(0, dtype=stacked.dtype) if reduce_type == "sum" else functools.reduce(combine, stacked)
+
+
 def _scaled(value: Tensor, scale: float) -> Tensor:
     return value if scale == 1 else (value * scale).to(value.dtype)
 
@@ -188,10 +205,14 @@ def _write_back(tensors: Sequence[Tensor], row: Tensor, scale: float = 1.0) -> N
 
 
 def all_reduce(
-    reduce_type: str, inputs: Tensors, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True
+    reduce_type: str, inputs: Any, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True
 ) -> Any:
     """Reduces, and then scales. One tensor gives a new one; a list is changed in place."""
-    members = _members(groups)
+    if _is_manual(inputs):
+        return inputs.among(
+            groups, lambda each: [_scaled(_reduce_stacked(reduce_type, each), scale)] * len(each)
+        )
+    members = members_of(groups)
     if isinstance(inputs, Tensor):
         return _scaled(_reduce(reduce_type, inputs, members), scale)
     if len(members) > 1 or scale != 1:
@@ -205,7 +226,7 @@ def collective_broadcast(
     tensors: Sequence[Tensor], root_ordinal: int = 0, groups: Groups = None, pin_layout: bool = True
 ) -> None:
     """Gives the tensors, in place, the values that they have on the root."""
-    members = _members(groups)
+    members = members_of(groups)
     if root_ordinal not in members:
         raise ValueError(f"the root {root_ordinal} is not among the replicas {members}")
     with torch.no_grad():
@@ -246,7 +267,7 @@ def _stacked(value: Tensor, dim: int, count: int, members: list[int]) -> Tensor:
 
 
 def all_gather(
-    value: Tensors,
+    value: Any,
     dim: int = 0,
     groups: Groups = None,
     output: Tensors | None = None,
@@ -255,13 +276,17 @@ def all_gather(
     use_global_device_ids: bool | None = None,
 ) -> Any:
     """The replicas' values, concatenated along `dim`."""
-    members = _members(groups)
+    if _is_manual(value):
+        return _each(
+            lambda _: value.among(groups, lambda each: [_joined(each, dim)] * len(each)), value, output
+        )
+    members = members_of(groups)
     return _each(lambda tensor: _joined(_all_gather(tensor, members), dim), value, output)
 
 
 def reduce_scatter(
     reduce_type: str,
-    input: Tensors,
+    input: Any,
     scale: float,
     scatter_dim: int,
     shard_count: int,
@@ -272,7 +297,14 @@ def reduce_scatter(
     use_global_device_ids: bool | None = None,
 ) -> Any:
     """This replica's part, along `scatter_dim`, of what `all_reduce` gives."""
-    members = _members(groups)
+
+    def parts(each: Tensor) -> Sequence[Tensor]:
+        total = _scaled(_reduce_stacked(reduce_type, each), scale)
+        return _stacked(total, scatter_dim, shard_count, [*range(len(each))]).unbind()
+
+    if _is_manual(input):
+        return _each(lambda _: input.among(groups, parts), input, output)
+    members = members_of(groups)
 
     def scatter(tensor: Tensor) -> Tensor:
         parts = _reduce(reduce_type, _stacked(tensor, scatter_dim, shard_count, members), members)
@@ -290,7 +322,7 @@ def all_to_all(
     pin_layout: bool = True,
 ) -> Tensor:
     """Sends the i-th part along one dimension to the i-th replica, and joins what arrives along the other."""
-    members = _members(groups)
+    members = members_of(groups)
     return _joined(
         _all_to_all(_stacked(value, split_dimension, split_count, members), members), concat_dimension
     )
@@ -300,7 +332,7 @@ def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
     """Sends the value along each pair (source, target). A replica that is no target gets zeros."""
     sources, targets = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     for ends in (sources, targets):
-        if len(set(ends) & set(_members(None))) != len(ends):
+        if len(set(ends) & set(members_of(None))) != len(ends):
             raise ValueError(
                 f"in {pairs}, each of the {runtime.world_size()} replicas may send and receive once"
             )
@@ -310,7 +342,7 @@ def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
 
 def exchange(payload: bytes) -> list[bytes]:
     """Every replica's payload, in order."""
-    everyone = _members(None)
+    everyone = members_of(None)
     if len(everyone) == 1:
         return [payload]
     sizes = _all_gather(torch.tensor(len(payload), device="cpu"), everyone).tolist()

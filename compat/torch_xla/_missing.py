@@ -19,14 +19,9 @@ _ADVICE = {
         "Pallas and JAX belong to XLA itself. Use torch.nn.functional.scaled_dot_product_attention for "
         "attention, and torch.library.custom_op for a kernel of your own"
     ),
-    r"fsdp|FullySharded|zero_redundancy": (
-        "Use torch_xla.experimental.spmd_fully_sharded_data_parallel.SpmdFullyShardedDataParallel"
-    ),
-    r"distributed_checkpoint": "Use torch.distributed.checkpoint",
     r"data_parallel|xla_dist|pjrt": "Start one process for each device, with torch_xla.launch or torchrun",
-    r"\.(send|recv)$": "Use collective_permute, or torch.distributed.send and recv",
     r"gradient_accumulation": "Call backward() on each part of the batch in a Python loop",
-    r"quantiz": "Keep the weights in torch.bfloat16 or torch.float16",
+    r"quantiz": "Use wick.set_precision",
     r"dlpack": "Use torch.utils.dlpack on tensor.cpu()",
     r"donor|donation|alias": "Leave it out: Wick reuses memory by itself when its old value is dead",
     r"tpu|neuron|gpu|xpu|plugins|gcsfs|xrt": "Wick runs on CPUs; torch_xla.runtime describes its devices",

@@ -1,8 +1,11 @@
 """What importing `torch_xla` does to the process."""
 
 import contextlib
+import functools
 import importlib.metadata
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -35,6 +38,18 @@ def prepare() -> None:
     _random.take_over_seeding()
     private.specialize_shapes_and_floats()
     Patch.IS_XLA.set(torch.Tensor, "is_xla", property(lambda tensor: tensor.device.type == "xla"))
+    Patch.XLA_KERNELS.wrap(torch.library.Library, "impl", _with_the_devices_keys)
+
+
+def _with_the_devices_keys(impl: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(impl)
+    def register(
+        library: torch.library.Library, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any
+    ) -> None:
+        key = (dispatch_key or library.dispatch_key).replace("XLA", "PrivateUse1")
+        impl(library, op_name, fn, key, **options)
+
+    return register
 
 
 def _refuse_the_original() -> None:

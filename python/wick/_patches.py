@@ -78,6 +78,8 @@ class Patch(enum.Enum):
     # torch_xla
     IS_XLA = "`Tensor.is_xla`"
     DYNAMO_SHAPES = "Dynamo's defaults"
+    XLA_KERNELS = "`torch.library`"
+    PREEMPTION = "`SIGTERM`"
     XLA_GROUP = "The `xla` process group"
 
     def set(self, owner: object, attribute: str, value: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 import torch
 
-from torch_xla import _collectives, _devices, _moving, _random, _steps, runtime
+from torch_xla import _channels, _collectives, _devices, _moving, _random, _steps, runtime
 from torch_xla._collectives import Groups
 from torch_xla.utils.utils import getenv_as
 from wick import _device, _native
@@ -22,6 +22,8 @@ all_to_all = _collectives.all_to_all
 collective_broadcast = _collectives.collective_broadcast
 collective_permute = _collectives.collective_permute
 reduce_scatter = _collectives.reduce_scatter
+recv = _channels.recv
+send = _channels.send
 
 add_step_closure = _steps.add_step_closure
 mark_step = _steps.sync

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from torch_xla.distributed import spmd
-from torch_xla.distributed.fsdp.wrap import recursive_wrap
+from torch_xla.distributed.fsdp.wrap import Wrapper, recursive_wrap
 from torch_xla.distributed.spmd import _placement
 from wick import _device
 
 _AXIS = "fsdp"
 
 
-class SpmdFullyShardedDataParallel(nn.Module):
+class SpmdFullyShardedDataParallel(Wrapper):
     """Moves the module to the device, and splits each unmarked weight along its longest dimension.
 
     `shard_output(output, mesh)` marks the output. By default, the batch dimension of the output, or of a
@@ -33,15 +33,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
         extra_data_axis: str | None = None,
     ) -> None:
         mesh = _checked_mesh(mesh or spmd.get_global_mesh(), extra_data_axis)
-        if isinstance(module, SpmdFullyShardedDataParallel):
-            raise RuntimeError(
-                "the module is already wrapped with FSDP; wrap the inner modules first, each once"
-            )
-        if type(module).forward is nn.Module.forward and "forward" not in vars(module):
-            raise RuntimeError(
-                f"FSDP needs a module with a forward method, which {type(module).__name__} lacks"
-            )
-        super().__init__()
+        super().__init__(module)
         if auto_wrap_policy is not None:
             wrapper = auto_wrapper_callable or SpmdFullyShardedDataParallel
             options: dict[str, Any] = {"mesh": mesh, "extra_data_axis": extra_data_axis}
@@ -74,15 +66,6 @@ class SpmdFullyShardedDataParallel(nn.Module):
             )
         spmd.mark_sharding(batch, self._mesh, (self._batch_axes, *[None] * batch.dim())[: batch.dim()])
         return output
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            return getattr(super().__getattr__("_orig_module"), name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._orig_module[key]  # type: ignore[index]
 
 
 def _checked_mesh(mesh: spmd.Mesh | None, extra_data_axis: str | None) -> spmd.Mesh:

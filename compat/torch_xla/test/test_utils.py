@@ -1,11 +1,33 @@
-"""The progress lines and TensorBoard summaries that scripts grown from PyTorch/XLA's examples write."""
+"""What scripts grown from PyTorch/XLA's examples and tests use: progress lines, summaries and isolation."""
 
+import functools
+import multiprocessing
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import torch
 
 from torch_xla import runtime
 from wick._device import instrumentation
+
+
+def mp_test(func: Callable[..., object]) -> Callable[..., None]:
+    """Runs a test in a forked process, and fails if that does."""
+
+    def run(*args: Any, **kwargs: Any) -> None:
+        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
+        func(*args, **kwargs)
+
+    @functools.wraps(func)
+    def isolated(*args: Any, **kwargs: Any) -> None:
+        process = multiprocessing.get_context("fork").Process(target=run, args=args, kwargs=kwargs)
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise AssertionError(f"the test's process ended with status {process.exitcode}")
+
+    return isolated
 
 
 def now(format: str = "%H:%M:%S") -> str:

@@ -39,7 +39,7 @@ def as_default() -> Iterator[None]:
 
 
 class Generator(torch.Generator):
-    """What `torch.Generator(device)` gives: a CPU generator, which seeds each call, under the device's name."""
+    """`torch.Generator(device)`: a CPU generator, which seeds each call, under the device's name."""
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]

@@ -122,7 +122,6 @@ def test_memory_info_follows_tensors(device):
             ImportError,
             "Pallas.*attention",
         ),
-        ("from torch_xla.core.xla_model import send", ImportError, "xla_model.send .*Use collective_permute"),
         ("torch_xla.unheard_of", AttributeError, "torch_xla.unheard_of is not part.*migration.md"),
     ],
 )

@@ -16,23 +16,7 @@ import torch_xla.core.functions as xf
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
-from torch_xla._internal import pjrt
 from torch_xla.distributed.xla_backend import ProcessGroupXla
-
-
-@pytest.fixture
-def replicas(monkeypatch, device):
-    """`replicas(count, function)` gives each one's result. Forking spares them importing PyTorch."""
-
-    def run(count, function):
-        monkeypatch.setenv("CPU_NUM_DEVICES", str(count))
-        monkeypatch.setenv("WICK_TIMEOUT", "120")
-        return list(pjrt.run_multiprocess(function, start_method="fork").values())
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # libgomp's threads don't survive a fork
-    yield run
-    torch.set_num_threads(threads)
 
 
 def test_each_collective_on_three_replicas(replicas):

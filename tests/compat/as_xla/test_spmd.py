@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import signal
 
 import numpy
 import pytest
@@ -235,3 +236,55 @@ def test_marks_can_be_traced(device, mark, tracer):
         }[tracer]()
         (gradient,) = torch.autograd.grad(traced(x), x)
     assert_close(gradient.cpu(), source.exp() * 3)
+
+
+def test_shard_as_gives_both_the_sharding_of_the_marked_one():
+    plain, marked = on_xla(torch.randn(8, 4)), on_xla(torch.randn(8, 4))
+    xs.mark_sharding(marked, xs.get_1d_mesh("x"), (None, "x"))
+    first, second = xs.shard_as({"a": plain, "b": None}, {"a": marked, "b": None})
+    assert [spec_of(first["a"]), spec_of(second["a"]), first["b"]] == [COLUMNS, COLUMNS, None]
+    assert torch.equal(first["a"].cpu(), plain.cpu())
+
+
+def test_manual_sharding_works_on_each_shard_with_gradients():
+    mesh = xs.Mesh([3, 1, 2, 0], (2, 2), ("x", "y"))
+    x, w = torch.randn(5, 6, requires_grad=True), torch.randn(6, 4)
+    on_device = on_xla(x.detach()).requires_grad_()
+    rows = xs.enable_manual_sharding(on_device, ("x", "y"), mesh=mesh).global_tensor
+    weights = xs.enable_manual_sharding(on_xla(w), ("y", None), mesh=mesh)
+    assert (rows.shape, weights.size(1), rows.dtype) == ((3, 3), 4, torch.float32)
+    pairs = [[3, 1], [2, 0]]
+    total = torch_xla.xm.all_reduce("sum", rows @ weights, groups=pairs)
+    product = xs.disable_manual_sharding(total, ("x", None), (5, 4), mesh=mesh).global_tensor
+    assert_close(product.cpu(), x @ w)
+    product.square().sum().backward()
+    assert_close(on_device.grad.cpu(), torch.autograd.grad((x @ w).square().sum(), x)[0])
+
+    halves = torch_xla.xm.reduce_scatter("sum", rows @ weights, 1, 1, 2, pairs)
+    assert_close(xs.disable_manual_sharding(halves, ("x", "y"), (5, 4), mesh=mesh).cpu(), x @ w)
+    joined = torch_xla.xm.all_gather(rows.cumsum(1), 1, pairs)
+    sums = torch.cat([half.cumsum(1) for half in x.chunk(2, 1)], 1)
+    assert_close(xs.disable_manual_sharding(joined, ("x", None), (5, 6), mesh=mesh).cpu(), sums)
+    with pytest.raises(ValueError, match=r"shards of \(3, 2\), not of \(3, 4\)"):
+        xs.disable_manual_sharding(total, ("x", "y"), (5, 4), mesh=mesh)
+
+
+def test_the_checkpoint_manager_keeps_the_latest_and_saves_on_sigterm(tmp_path):
+    before = signal.getsignal(signal.SIGTERM)
+    manager = distributed_checkpoint.CheckpointManager(tmp_path, save_interval=3, max_to_keep=2)
+    weight = on_xla(torch.zeros(8, 2))
+    xs.mark_sharding(weight, xs.get_1d_mesh("x"), ("x", None))
+    saved = []
+    for step in range(6):
+        if step == 4:
+            signal.raise_signal(signal.SIGTERM)
+        saved.append(manager.save_async(step, {"weight": weight.add_(1), "step": step}))
+    signal.signal(signal.SIGTERM, before)
+    manager.join()
+    assert saved == [True, False, False, True, True, False]
+    later = distributed_checkpoint.CheckpointManager(tmp_path, 3, chkpt_on_preemption=False)
+    assert later.all_steps() == [3, 4]
+    later.restore(3, state := {"weight": weight, "step": 0})
+    assert (state["step"], weight.mean().item(), spec_of(weight)) == (3, 4, ROWS)
+    with pytest.raises(ValueError, match=r"only of \[3, 4\]"):
+        later.restore(0, state)

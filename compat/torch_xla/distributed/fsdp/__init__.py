@@ -1,27 +1,15 @@
-"""What FSDP programs import. Wick shards through `SpmdFullyShardedDataParallel`."""
+"""Fully sharded data parallelism among replicas, each of which is a process."""
 
-import functools
-from typing import Any, TypeVar
+from torch_xla.distributed.fsdp.state_dict_utils import (
+    consolidate_sharded_model_checkpoints,
+    consolidate_sharded_state_dicts,
+)
+from torch_xla.distributed.fsdp.utils import checkpoint_module
+from torch_xla.distributed.fsdp.xla_fully_sharded_data_parallel import XlaFullyShardedDataParallel
 
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-
-__all__ = ["XlaFullyShardedDataParallel", "checkpoint_module"]
-
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
-
-
-class XlaFullyShardedDataParallel(nn.Module):
-    """Libraries import this name even where they use only its successor."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError(
-            "Wick has no XlaFullyShardedDataParallel: use SpmdFullyShardedDataParallel from "
-            "torch_xla.experimental.spmd_fully_sharded_data_parallel"
-        )
-
-
-def checkpoint_module(module: AnyModule) -> AnyModule:
-    """Has the backward pass compute the module's activations again, instead of keeping them."""
-    module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
-    return module
+__all__ = [
+    "XlaFullyShardedDataParallel",
+    "checkpoint_module",
+    "consolidate_sharded_model_checkpoints",
+    "consolidate_sharded_state_dicts",
+]

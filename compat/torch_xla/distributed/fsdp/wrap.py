@@ -1,14 +1,41 @@
-"""Policies that choose which submodules FSDP wraps.
+"""What both kinds of FSDP wrapper share, and the policies that choose which submodules they wrap.
 
 A policy takes a module, whether the question is to look inside it rather than to wrap it, and how many of its
 weights' elements are not wrapped yet.
 """
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 from torch import nn
 
 ModuleTypes = Collection[type[nn.Module]]
+
+
+class Wrapper(nn.Module):
+    """Stands in for its `module`, whose attributes and items it passes on."""
+
+    def __init__(self, module: nn.Module) -> None:
+        if isinstance(module, Wrapper):
+            raise RuntimeError(
+                "the module is already wrapped with FSDP; wrap the inner modules first, each once"
+            )
+        if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+            raise RuntimeError(
+                f"FSDP needs a module with a forward method, which {type(module).__name__} lacks"
+            )
+        super().__init__()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or not self._modules:
+                raise
+            return getattr(self.module, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]
 
 
 def always_wrap_policy(*_: object, **__: object) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torch_xla import runtime
-from torch_xla.distributed.spmd import _placement
+from torch_xla.distributed.spmd import _manual, _placement
 from torch_xla.distributed.spmd.mesh import (
     HybridMesh,
     Mesh,
@@ -18,9 +18,10 @@ from torch_xla.distributed.spmd.mesh import (
     set_global_mesh,
 )
 from torch_xla.distributed.spmd.xla_sharded_tensor import ShardingType, XLAShard, XLAShardedTensor
-from wick import spmd
+from wick import _native, spmd
 from wick._device import is_device
-from wick.spmd import _shards
+from wick._torch_private import tree_map
+from wick.spmd import _marks, _shards
 
 __all__ = [
     "HybridMesh",
@@ -43,6 +44,7 @@ __all__ = [
     "mark_sharding",
     "mark_sharding_with_gradients",
     "set_global_mesh",
+    "shard_as",
     "unwrap_sharded_tensor",
     "wrap_as_sharded_tensor",
     "wrap_if_sharded",
@@ -107,14 +109,48 @@ def clear_sharding(t: torch.Tensor) -> torch.Tensor:
     return spmd.clear_sharding(unwrap_sharded_tensor(t))
 
 
-def enable_manual_sharding(*_: object, **__: object) -> torch.Tensor:
-    raise NotImplementedError(
-        "Wick has no manual sharding, which serves Pallas kernels: write the op on whole tensors and use "
-        "mark_sharding, or read the parts through XLAShardedTensor.local_shards"
+def shard_as(a: Any, b: Any) -> tuple[Any, Any]:
+    """Copies of two nests of one structure, in which each pair of tensors is split alike: as the one with a
+    mark, or else as the compiler splits the first."""
+    pairs = tree_map(_Alike, a, b)
+    return tree_map(lambda pair: pair.copies[0], pairs), tree_map(lambda pair: pair.copies[1], pairs)
+
+
+class _Alike:
+    def __init__(self, *pair: Any) -> None:
+        self.copies = [each if each is None else unwrap_sharded_tensor(each).clone() for each in pair]
+        if len({None if each is None else each.shape for each in pair}) > 1:
+            raise ValueError("shard_as needs tensors of one shape in each place, or None in both")
+        tensors = [each for each in self.copies if each is not None]
+        for model in sorted(tensors, key=_placement.is_marked, reverse=True):
+            if spmd.sharding_of(model):
+                number = _native.spmd_state(model)[1]
+                for each in tensors:
+                    _marks.mark(each, number)
+                return
+
+
+def _chosen(mesh: Mesh | None) -> Mesh:
+    if (mesh := mesh or get_global_mesh()) is None:
+        raise ValueError("manual sharding needs a mesh: pass one, or call set_global_mesh first")
+    return mesh
+
+
+def enable_manual_sharding(
+    t: torch.Tensor, partition_spec: PartitionSpec, *, mesh: Mesh | None = None
+) -> Any:
+    """Each device's padded shard of `t`. Ops on it act on each shard alone, and `xm`'s `all_reduce`,
+    `all_gather` and `reduce_scatter` among the devices."""
+    return _manual.enter(unwrap_sharded_tensor(t), _chosen(mesh), partition_spec)
+
+
+def disable_manual_sharding(
+    t: torch.Tensor, partition_spec: PartitionSpec, full_shape: Sequence[int], *, mesh: Mesh | None = None
+) -> XLAShardedTensor:
+    """The tensor whose shards these are."""
+    return wrap_as_sharded_tensor(
+        _manual.leave(unwrap_sharded_tensor(t), _chosen(mesh), partition_spec, full_shape)
     )
-
-
-disable_manual_sharding = enable_manual_sharding
 
 
 @dataclass
