@@ -11,20 +11,28 @@ typedef struct {
     int storage_count;
     bool flat;
     int64_t until;
-    int64_t update; /* as in wk_trace_sync */
+    int64_t update;         /* as in wk_trace_sync */
+    bool is_for_one_thread; /* `until` leaves other threads' records alone */
+    bool steps_aside;       /* other threads may enter meanwhile */
 } goal;
 
 static void need(const wk_value *value) {
     if (value && value->record) value->record->needed = true;
 }
 
-/* Operands precede their users, so one backward sweep is enough. */
-void wk_mark_needed(int64_t serial) {
+/* Operands precede their users, so one backward sweep is enough. A thread waits for its own records in
+ * another's program, as they may fail. */
+static void mark_needed(int64_t serial, bool is_for_one_thread) {
+    int64_t thread = wk_trace_thread();
     for (wk_record *record = wk_the_trace.last; record; record = record->earlier) {
-        if (record->serial <= serial && !record->is_parked) record->needed = true;
+        if (record->serial <= serial && !record->is_parked &&
+            (record->thread == thread || !(is_for_one_thread || record->is_claimed)))
+            record->needed = true;
         for (int i = 0; record->needed && i < record->operand_count; i++) need(record->operands[i]);
     }
 }
+
+void wk_mark_needed(int64_t serial) { mark_needed(serial, false); }
 
 static void ask_for_flat_layouts(const goal *wanted, bool asking) {
     for (int i = 0; wanted->flat && i < wanted->storage_count; i++) {
@@ -75,21 +83,46 @@ static void hand_out(const wk_batch *batch, const wk_signature *signature, void 
     }
 }
 
-static wk_status execute(wk_batch *batch, const wk_cached_program *cached, wk_fault *fault,
-                         wk_trace_error *error) {
-    const wk_signature *signature = wk_program_signature(cached->item.program);
-    wk_argument *arguments = list_arguments(batch, cached);
-    void **blocks = WK_NEW(&batch->arena, void *, batch->output_count);
-    if (!arguments || !blocks) return wk_trace_no_memory(error);
-    uint64_t sample = wk_process_shares(cached->item.program) ? wk_batch_sample(batch) : 0;
-    wk_status status =
-        take_blocks(signature, blocks)
-            ? wk_process_execute(cached->item.program, sample, arguments, blocks, fault, &error->error)
-            : wk_trace_no_memory(error);
-    if (status == WK_OK) hand_out(batch, signature, blocks);
+typedef struct {
+    wk_batch *batch;
+    wk_program *program;
+    wk_effort before;
+    wk_argument *arguments;
+    void **blocks;
+    uint64_t sample;
+    wk_fault fault;
+    wk_trace_error *error;
+    wk_status status;
+} run;
+
+static void run_program(void *context) {
+    run *self = context;
+    self->status = take_blocks(wk_program_signature(self->program), self->blocks)
+                       ? wk_process_execute(self->program, self->sample, self->arguments, self->blocks,
+                                            &self->fault, &self->error->error)
+                       : wk_trace_no_memory(self->error);
+}
+
+static void finish_run(void *context) {
+    const run *self = context;
+    if (self->status != WK_OK) return;
+    hand_out(self->batch, wk_program_signature(self->program), self->blocks);
+    wk_report_run(self->batch, &self->before);
+    wk_records_retire(self->batch->records, self->batch->record_count);
+}
+
+static wk_status execute(run *self, const wk_cached_program *cached) {
+    wk_batch *batch = self->batch;
+    self->program = cached->item.program;
+    self->arguments = list_arguments(batch, cached);
+    self->blocks = WK_NEW(&batch->arena, void *, batch->output_count);
+    if (!self->arguments || !self->blocks) return wk_trace_no_memory(self->error);
+    self->sample = wk_process_shares(self->program) ? wk_batch_sample(batch) : 0;
+    wk_work_aside(batch->claim, run_program, finish_run, self);
     for (int i = 0; i < batch->output_count; i++)
-        if (blocks[i]) wk_pool_give(blocks[i], signature->outputs[i].bytes);
-    return status;
+        if (self->blocks[i])
+            wk_pool_give(self->blocks[i], wk_program_signature(self->program)->outputs[i].bytes);
+    return self->status;
 }
 
 /* Work that is kept only for its checks has no owner who could drop it, so it must not outlive a barrier
@@ -101,33 +134,43 @@ static void abandon_checks(wk_batch *batch) {
     wk_records_retire(batch->records, count);
 }
 
+static bool is_revoked(const wk_claim *claim) { return claim && claim->is_revoked; }
+
+/* Work is dropped only while no other program runs, and by the trace as the failed batch found it. */
+static bool can_blame(const wk_claim *claim) {
+    return !(claim && claim->had_company) && !wk_has_claims(false);
+}
+
 /* Compiles the batch if `cached` is NULL. */
 static wk_status run_whole(wk_batch *batch, const wk_cached_program *cached, wk_blame *blame) {
-    wk_fault fault = {0};
-    wk_effort before = wk_effort_so_far();
+    run job = {.batch = batch, .before = wk_effort_so_far(), .error = &blame->error};
     wk_status status =
         cached ? WK_OK : wk_cached_program_make(batch, wk_trace_pause_host(), &cached, &blame->error.error);
-    if (status == WK_OK) status = execute(batch, cached, &fault, &blame->error);
-    if (status == WK_OK) {
-        wk_report_run(batch, &before);
-        wk_records_retire(batch->records, batch->record_count);
-    } else if (status == WK_NO_MEMORY) {
+    if (status == WK_OK && !is_revoked(batch->claim)) status = execute(&job, cached);
+    if (status == WK_OK || status == WK_INTERRUPTED || !can_blame(batch->claim)) return status;
+    if (status == WK_NO_MEMORY) {
         wk_blame_size(batch, blame);
     } else if (cached && status == WK_BAD_VALUE) {
-        wk_blame_check(batch, cached, &fault, blame);
-    } else if (cached && status != WK_INTERRUPTED && wk_process_shares(cached->item.program)) {
+        wk_blame_check(batch, cached, &job.fault, blame);
+    } else if (cached && wk_process_shares(cached->item.program)) {
         wk_blame_peers(batch, blame);
-    } else if (status != WK_INTERRUPTED) {
+    } else {
         abandon_checks(batch);
     }
     return status;
 }
 
-static wk_status run_piece(const goal *wanted, wk_record *const *records, int count, wk_blame *blame) {
+static wk_status run_piece(const goal *wanted, const wk_batch *whole, int start, int end, wk_blame *blame) {
     wk_batch piece;
     ask_for_flat_layouts(wanted, true);
-    wk_status status = wk_batch_of(&piece, records, count) ? WK_OK : wk_trace_no_memory(&blame->error);
+    wk_status status =
+        wk_batch_of(&piece, whole->records + start, end - start) ? WK_OK : wk_trace_no_memory(&blame->error);
     ask_for_flat_layouts(wanted, false);
+    piece.claim = whole->claim;
+    if (piece.claim) {
+        piece.claim->records = whole->records + start;
+        piece.claim->record_count = whole->record_count - start;
+    }
     if (status == WK_OK)
         status = run_whole(&piece, wk_cached_program_find(&piece, wk_trace_pause_host()), blame);
     wk_batch_free(&piece);
@@ -140,22 +183,48 @@ static wk_status run_batch(const goal *wanted, wk_batch *batch, wk_blame *blame)
     /* Pieces of an optimizer's update could not all be undone. */
     if (cached || wanted->update || !wk_find_layers(batch, &layers)) return run_whole(batch, cached, blame);
     wk_status status = WK_OK;
-    for (int done = 0, end = layers.start; status == WK_OK && done < batch->record_count;
+    for (int done = 0, end = layers.start;
+         status == WK_OK && done < batch->record_count && !is_revoked(batch->claim);
          done = end, end += layers.period) {
         if (end > layers.end) end = batch->record_count;
-        if (end > done) status = run_piece(wanted, batch->records + done, end - done, blame);
+        if (end > done) status = run_piece(wanted, batch, done, end, blame);
     }
     return status;
 }
 
-static wk_status attempt(const goal *wanted, wk_blame *blame) {
+/* Marks what the goal needs, once no other barrier is at work on any of it. */
+static void mark_goal(const goal *wanted) {
+    for (;;) {
+        for (int i = 0; i < wanted->storage_count; i++) need(wanted->storages[i]->value);
+        mark_needed(wanted->until, wanted->is_for_one_thread);
+        if (!wk_has_claims(true)) return;
+        if (wanted->steps_aside)
+            wk_await_claims();
+        else
+            wk_revoke_claims(true);
+    }
+}
+
+/* A watcher is told what the process's counters gained, and devices take their programs in one order. */
+static bool may_step_aside(const goal *wanted) {
+    return wanted->steps_aside && !wk_trace_is_watched() && wk_process_devices().count == 1;
+}
+
+static wk_status attempt(const goal *wanted, wk_claim *claim, wk_blame *blame) {
     wk_batch batch;
-    for (int i = 0; i < wanted->storage_count; i++) need(wanted->storages[i]->value);
-    wk_mark_needed(wanted->until);
+    mark_goal(wanted);
     ask_for_flat_layouts(wanted, true);
     wk_status status = wk_batch_gather(&batch) ? WK_OK : wk_trace_no_memory(&blame->error);
     ask_for_flat_layouts(wanted, false);
-    if (status == WK_OK && batch.record_count > 0) status = run_batch(wanted, &batch, blame);
+    if (status == WK_OK && batch.record_count > 0) {
+        claim->records = batch.records;
+        claim->record_count = batch.record_count;
+        batch.claim = may_step_aside(wanted) ? claim : NULL;
+        for (int i = 0; i < batch.output_count; i++)
+            if (batch.outputs[i].value) wk_value_retain(batch.outputs[i].value);
+        status = run_batch(wanted, &batch, blame);
+        for (int i = 0; i < batch.output_count; i++) wk_value_release(batch.outputs[i].value);
+    }
     wk_batch_free(&batch);
     return status;
 }
@@ -183,8 +252,15 @@ static wk_status reach(goal wanted, wk_trace_error *error) {
     bool has_had_second_chance = false;
     for (bool goes_on = true; goes_on;) {
         wk_blame blame = {.since = INT64_MAX, .thread = thread};
-        wk_status status = attempt(&wanted, &blame);
-        if (status == WK_OK) break;
+        wk_claim claim = {0};
+        wk_status status = attempt(&wanted, &claim, &blame);
+        if (status == WK_OK && !claim.is_revoked) break;
+        if (status == WK_OK) continue;
+        wanted.steps_aside = false;
+        if (status != WK_INTERRUPTED && !can_blame(&claim)) { /* it is to fail again, alone */
+            wk_revoke_claims(false);
+            continue;
+        }
         if (takes_second_chance(status, &has_had_second_chance)) continue;
         if (wanted.update && blame.thread == thread) blame_update(wanted.update, &blame);
         if (blame.culprit || blame.since < INT64_MAX) wk_drop_work(&blame);
@@ -195,7 +271,8 @@ static wk_status reach(goal wanted, wk_trace_error *error) {
             first_failed = blame.since;
             *error = blame.error;
         }
-        if (status == WK_NO_MEMORY) wanted = (goal){.until = blame.since - 1};
+        if (status == WK_NO_MEMORY)
+            wanted = (goal){.until = blame.since - 1, .is_for_one_thread = wanted.is_for_one_thread};
     }
     return first_failed ? error->error.status : WK_OK;
 }
@@ -237,14 +314,44 @@ wk_status wk_run_storages(wk_storage *const *storages, int count, bool flat, wk_
     return status == WK_OK && flat ? run_round(&wanted, error) : status;
 }
 
+/* The second barrier runs what another thread has written meanwhile, and hears of a failure that one has met.
+ */
+wk_status wk_run_storages_aside(wk_storage *const *storages, int count, bool flat, wk_trace_error *error) {
+    goal wanted = {.storages = storages, .storage_count = count, .flat = flat, .steps_aside = true};
+    WK_TRY(wk_hear_of_failure(error));
+    wk_status status = run_round(&wanted, error);
+    if (status != WK_OK && !(status == WK_BAD_VALUE && error->occasion == WK_MET_AT_USE)) return status;
+    return wk_run_storages(storages, count, flat, error);
+}
+
 wk_status wk_run_until(int64_t serial, wk_trace_error *error) {
     return reach((goal){.until = serial}, error);
+}
+
+wk_status wk_run_aside_until(int64_t serial, wk_trace_error *error) {
+    WK_TRY(reach((goal){.until = serial, .steps_aside = true}, error));
+    return wk_hear_of_failure(error);
+}
+
+/* Whether another thread has recorded since this one began what it has pending. Half of a step of that
+ * thread's would make each program a new one. */
+static bool records_in_company(void) {
+    int64_t thread = wk_trace_thread();
+    const wk_record *record = wk_the_trace.first;
+    while (record && (record->thread != thread || record->is_parked)) record = record->later;
+    while (record && record->thread == thread) record = record->later;
+    return record != NULL;
 }
 
 wk_status wk_trace_sync(int64_t update, wk_trace_error *error) {
     wk_trace_enter();
     wk_status status = wk_hear_of_failure(error);
-    if (status == WK_OK) status = reach((goal){.until = INT64_MAX, .update = update}, error);
+    goal wanted = {.until = wk_the_trace.serial,
+                   .update = update,
+                   .is_for_one_thread = update && records_in_company(),
+                   .steps_aside = true};
+    if (status == WK_OK) status = reach(wanted, error);
+    if (status == WK_OK) status = wk_hear_of_failure(error);
     wk_trace_leave();
     return status;
 }
@@ -260,7 +367,7 @@ wk_status wk_trace_compute(const wk_address *addresses, int count, bool flat, wk
         if (!storages[i]) status = WK_BAD_ARGUMENT;
         if (storages[i] && wk_storage_may_be_split(storages[i])) flat = false; /* a loan gathers a copy */
     }
-    if (status == WK_OK) status = wk_run_storages(storages, count, flat, error);
+    if (status == WK_OK) status = wk_run_storages_aside(storages, count, flat, error);
     wk_trace_leave();
     wk_free(storages);
     return status;

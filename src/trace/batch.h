@@ -24,6 +24,23 @@ typedef struct {
     wk_id *node_ends; /* for each record, the end of its nodes in the program's graph */
 } wk_cached_program;
 
+/* A barrier's hold on records while it works outside the lock. It must also keep their outputs alive. */
+typedef struct wk_claim {
+    wk_record *const *records;
+    int record_count;
+    bool had_company; /* another thread has been inside */
+    bool is_revoked;  /* by another thread, so the records may be gone */
+    /* The rest is claims.c's. */
+    struct wk_claim *next;
+    void (*finish)(void *context);
+    void *context;
+    atomic_bool is_done;
+} wk_claim;
+
+/* Calls `work`, outside the lock unless `claim` is NULL. Then `finish`, which may be NULL, is called inside,
+ * by this thread or one that revokes the claim. */
+void wk_work_aside(wk_claim *claim, void (*work)(void *), void (*finish)(void *), void *context);
+
 /* The outputs of the records are numbered from 0, dead ones too. Input i has the number ~i. */
 typedef struct {
     wk_arena arena;
@@ -34,6 +51,7 @@ typedef struct {
     int record_count, input_count, output_count, offset_count, value_count;
     wk_key key;                /* all that the program depends on, but for `offsets` */
     wk_cached_program *cached; /* a reference to what the cache has under that, or NULL */
+    wk_claim *claim;           /* NULL if it is compiled and run inside the lock */
 } wk_batch;
 
 /* Gathers the records that are marked as needed, and clears their marks. Free the batch even on failure. */

@@ -91,6 +91,7 @@ wk_status wk_trace_capture(const wk_window *windows, int count, wk_graph *graph,
     wk_value **results = windows ? WK_NEW(&capture->arena, wk_value *, count) : NULL;
     if (windows && !results) return wk_trace_no_memory(error);
     wk_trace_enter();
+    wk_revoke_claims(false);
     wk_status status = WK_OK;
     int held = 0;
     while (results && held < count &&

@@ -122,7 +122,7 @@ typedef struct {
 static bool find_array(const wk_value *value, const wk_node *part, array *found) {
     const wk_record *record = value->record;
     const wk_value *base = record && record->kind == WK_RECORD_VIEW ? record->operands[0] : value;
-    if (!base->memory.data || base->sharding != WK_REPLICATED) return false;
+    if ((record && record->is_claimed) || !base->memory.data || base->sharding != WK_REPLICATED) return false;
     *found = (array){base->memory.data, base->dtype, value->shape, base->layout};
     if (record && !wk_map_compose(&value->shape, &record->map, &base->shape, &base->layout, &found->map))
         return false;
@@ -219,7 +219,7 @@ static wk_range range_of(wk_value *value, const int64_t *ignored, int *visits) {
     const wk_record *record = value->record;
     array elements;
     if (!record) return range_of_ready(value, ignored);
-    if (++*visits > WK_RANGE_VISITS) return WK_ANY_RANGE;
+    if (record->is_claimed || ++*visits > WK_RANGE_VISITS) return WK_ANY_RANGE;
     switch (record->kind) {
     case WK_RECORD_FRAGMENT: {
         const wk_graph *graph = record->fragment->graph;
@@ -297,8 +297,15 @@ static bool need_indices(const wk_record *record) {
     return needs_any;
 }
 
+static bool has_claimed_checks(void) {
+    for (const wk_record *record = wk_the_trace.first; record; record = record->later)
+        if (record->is_claimed && waits_for_checks(record)) return true;
+    return false;
+}
+
 static wk_status check_indices(wk_trace_error *error) {
     if (wk_process_devices().count > 1) return WK_OK; /* split indices cannot be read here */
+    if (has_claimed_checks()) wk_revoke_claims(false);
     bool needs_any = false;
     for (const wk_record *record = wk_the_trace.first; record; record = record->later)
         if (waits_for_checks(record)) needs_any |= need_indices(record);
@@ -310,6 +317,10 @@ static wk_status check_indices(wk_trace_error *error) {
         wk_check_result result = wk_check_operands(record->fragment, record->operands, &failure);
         if (result == WK_CHECK_PASSES && record->live_outputs > 0) record->may_fail = false;
         if (result != WK_CHECK_FAILS) continue;
+        if (wk_has_claims(false)) { /* which no work may be dropped beside */
+            wk_revoke_claims(false);
+            return check_indices(error);
+        }
         wk_fail_on_value(&blame.error, &failure, WK_MET_AT_BARRIER);
         wk_drop_work(&blame);
         *error = blame.error;

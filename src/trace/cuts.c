@@ -21,6 +21,8 @@ enum {
 
 static int record_limit = RECORD_LIMIT;
 
+static bool is_waiting(const wk_record *record) { return !record->is_parked && !record->is_claimed; }
+
 /* Counted only after memory was added, typically a batch of data: a point that repeats, and never the middle
  * of an optimizer's update, when old parameters are held but the new ones take no memory yet. */
 static bool holds_too_much(void) {
@@ -30,7 +32,7 @@ static bool holds_too_much(void) {
     trace->sweep++;
     size_t held = 0;
     for (const wk_record *record = trace->first; record; record = record->later) {
-        for (int i = 0; !record->is_parked && i < record->operand_count; i++) {
+        for (int i = 0; is_waiting(record) && i < record->operand_count; i++) {
             wk_value *value = record->operands[i];
             if (value->holders == 0 && value->sweep != trace->sweep) held += value->memory.bytes;
             value->sweep = trace->sweep;
@@ -41,7 +43,7 @@ static bool holds_too_much(void) {
 
 static wk_status cut_after(int64_t serial, wk_trace_error *error) {
     wk_count(WK_COUNTER_automatic_barriers, 1);
-    return wk_run_until(serial, error);
+    return wk_run_aside_until(serial, error);
 }
 
 /* Runs what precedes the stretch, then its periods but for the last, whose end may not be recorded yet. What
@@ -66,12 +68,12 @@ wk_status wk_cut_if_due(wk_trace_error *error) {
     if (!items) return wk_trace_no_memory(error);
     wk_item *next = items;
     for (const wk_record *record = wk_the_trace.first; record; record = record->later)
-        if (!record->is_parked) *next++ = wk_item_of(record);
+        if (is_waiting(record)) *next++ = wk_item_of(record);
     bool has_cut = false;
     wk_status status = cut_periods(items, wk_find_repeat(items, count), &has_cut, error);
     wk_free(items);
     if (!has_cut && (too_heavy || count >= MOST_RECORDS)) {
-        status = cut_after(INT64_MAX, error);
+        status = cut_after(wk_the_trace.serial, error);
     } else if (!has_cut) {
         record_limit *= 2;
     }

@@ -179,6 +179,7 @@ int64_t wk_trace_now(void) {
 
 void wk_trace_drop_since(int64_t time) {
     wk_trace_enter();
+    wk_revoke_claims(false);
     wk_drop_work(&(wk_blame){.since = time, .thread = wk_trace_thread()});
     wk_trace_leave();
 }

@@ -11,22 +11,27 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static wk_host host;
 static _Atomic(wk_chore *) inside_chores;
 
-/* What the thread that holds the lock has to see to when it leaves. */
-typedef struct {
-    bool paused;
-    void *pause;
-    int threads;
-    wk_chore *outside_chores;
-} visit;
-
-static visit current;
+static wk_visit current;
+static int64_t turn;
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
-static void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+static void unlock(void) {
+    turn++;
+    pthread_mutex_unlock(&mutex);
+}
+
+/* A child has none of the threads that would end their claims. */
+static void prepare_to_fork(void) {
+    lock();
+    current.paused = true; /* the host cannot be paused here */
+    wk_revoke_claims(false);
+    current.paused = false;
+}
 
 void wk_trace_start(const wk_host *given) {
     host = *given;
-    pthread_atfork(lock, unlock, unlock);
+    pthread_atfork(prepare_to_fork, unlock, unlock);
 }
 
 static void run_chores(wk_chore *next) {
@@ -42,18 +47,39 @@ void wk_run_inside_chores(void) {
         run_chores(atomic_exchange(&inside_chores, NULL));
 }
 
-static void pause_host(visit *pausing) {
+static void pause_host(wk_visit *pausing) {
     if (pausing->paused) return;
     pausing->pause = host.pause(&pausing->threads);
     pausing->paused = true;
 }
 
+static wk_visit end_visit(void) {
+    wk_visit ending = current;
+    ending.turn = turn + 1;
+    current = (wk_visit){0};
+    unlock();
+    return ending;
+}
+
+wk_visit wk_trace_step_out(void) {
+    pause_host(&current);
+    return end_visit();
+}
+
+bool wk_trace_step_in(wk_visit visit) {
+    lock();
+    wk_chore **end = &visit.outside_chores;
+    while (current.outside_chores && *end) end = &(*end)->next;
+    if (current.outside_chores) *end = current.outside_chores; /* a fork has left them */
+    current = visit;
+    return turn != visit.turn;
+}
+
 void wk_trace_enter(void) {
     if (pthread_mutex_trylock(&mutex) != 0) {
-        visit waiting = {0};
+        wk_visit waiting = {0};
         pause_host(&waiting);
-        lock();
-        current = waiting;
+        wk_trace_step_in(waiting);
     }
     wk_run_inside_chores();
 }
@@ -71,9 +97,7 @@ int wk_trace_pause_host(void) {
 
 void wk_trace_leave(void) {
     wk_run_inside_chores();
-    visit ending = current;
-    current = (visit){0};
-    unlock();
+    wk_visit ending = end_visit();
     if (ending.paused) host.resume(ending.pause);
     run_chores(ending.outside_chores);
 }

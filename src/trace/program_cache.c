@@ -88,6 +88,21 @@ static bool build_graph(wk_batch *batch, wk_graph *graph, wk_cached_program *cac
     return values != NULL;
 }
 
+typedef struct {
+    const wk_graph *graph;
+    const wk_sharding *inputs, *outputs;
+    wk_settings settings;
+    wk_program **program;
+    wk_error *error;
+    wk_status status;
+} compilation;
+
+static void compile_graph(void *context) {
+    compilation *self = context;
+    self->status = wk_process_compile(self->graph, self->inputs, self->outputs, &self->settings,
+                                      self->program, self->error);
+}
+
 static wk_status compile(wk_batch *batch, int threads, wk_cached_program *cached, wk_error *error) {
     wk_graph *graph = wk_graph_in(&batch->arena);
     if (!graph) return wk_fail(error, WK_NO_MEMORY, "out of memory while building a graph");
@@ -103,9 +118,10 @@ static wk_status compile(wk_batch *batch, int threads, wk_cached_program *cached
     wk_sharding *outputs = inputs + graph->input_count;
     for (int i = 0; i < batch->input_count; i++) inputs[i] = batch->inputs[i]->sharding;
     for (int i = 0; i < batch->output_count; i++) outputs[i] = batch->outputs[i].sharding;
-    wk_settings settings;
-    WK_TRY(wk_settings_current(threads, &settings, error));
-    return wk_process_compile(graph, inputs, outputs, &settings, &cached->item.program, error);
+    compilation job = {graph, inputs, outputs, .program = &cached->item.program, .error = error};
+    WK_TRY(wk_settings_current(threads, &job.settings, error));
+    wk_work_aside(batch->claim, compile_graph, NULL, &job);
+    return job.status;
 }
 
 static bool is_current(const wk_cached_program *cached) {

@@ -102,11 +102,12 @@ struct wk_record {
     wk_fragment *fragment;
     wk_map map;
     wk_sharding sharding;
-    int source;     /* as wk_node's; 0 outside a profile */
-    bool needed;    /* by the barrier in progress */
-    bool may_fail;  /* it has checks still to make */
-    bool is_parked; /* it was dropped, and runs only if a value of its own is needed */
-    bool is_doomed; /* by the failure in progress */
+    int source;      /* as wk_node's; 0 outside a profile */
+    bool needed;     /* by the barrier in progress */
+    bool may_fail;   /* it has checks still to make */
+    bool is_parked;  /* it was dropped, and runs only if a value of its own is needed */
+    bool is_doomed;  /* by the failure in progress */
+    bool is_claimed; /* by another thread's barrier, which may be overwriting its operands */
     wk_undo *undos;
     int operand_count, output_count, live_outputs;
     wk_value **outputs; /* NULL where nothing refers to one any more */
@@ -128,7 +129,7 @@ struct wk_storage {
 
 typedef struct {
     wk_record *first, *last; /* the pending records, in the order of recording */
-    int record_count;        /* less the parked ones */
+    int record_count;        /* less the parked and claimed ones */
     int64_t serial, sweep;
     int64_t new_bytes; /* memory that values have gained since automatic barriers last looked */
     wk_generator generator;
@@ -158,8 +159,20 @@ extern _Thread_local wk_witness *wk_the_witness;
 
 /* lock.c */
 
+/* What the thread that holds the lock has to see to when it leaves. */
+typedef struct {
+    bool paused;
+    void *pause;
+    int threads;
+    wk_chore *outside_chores;
+    int64_t turn; /* how often the lock had been given up when this thread stepped out */
+} wk_visit;
+
 void wk_trace_enter(void);
 void wk_trace_leave(void);
+/* Give up the lock, with the host paused, and take it back. The second says whether anyone else had it. */
+wk_visit wk_trace_step_out(void);
+bool wk_trace_step_in(wk_visit visit);
 /* A number for the calling thread, which is positive and never another's. */
 int64_t wk_trace_thread(void);
 /* Call before long work: pauses the host until wk_trace_leave. Returns how many threads to compute with. */
@@ -170,6 +183,15 @@ void wk_chore_run_inside(wk_chore *chore);
 void wk_run_inside_chores(void);
 /* Has the chore run after wk_trace_leave. */
 void wk_chore_run_outside(wk_chore *chore);
+
+/* claims.c */
+
+/* Whether other threads' barriers have claimed any records, or any that are marked as needed. */
+bool wk_has_claims(bool only_needed);
+/* Waits for their programs, without leaving. Records that have then run are gone, and the rest pending. */
+void wk_revoke_claims(bool only_needed);
+/* Clears the marks, and waits outside until a claim may have ended. */
+void wk_await_claims(void);
 
 /* values.c. Functions that return a value give the caller a reference, or NULL when out of memory. */
 
@@ -277,8 +299,12 @@ wk_status wk_storage_retype(wk_storage *storage, const wk_window *window, wk_tra
 void wk_mark_needed(int64_t serial);
 /* Runs what the storages depend on; as wk_trace_compute. */
 wk_status wk_run_storages(wk_storage *const *storages, int count, bool flat, wk_trace_error *error);
-/* Runs the pending records up to the one with that serial. */
+/* Runs the pending records up to the one with that serial, and those that are marked as needed. */
 wk_status wk_run_until(int64_t serial, wk_trace_error *error);
+/* These two let other threads in meanwhile, so the caller must rely on nothing that it has read from the
+ * trace, and have marked no record. */
+wk_status wk_run_storages_aside(wk_storage *const *storages, int count, bool flat, wk_trace_error *error);
+wk_status wk_run_aside_until(int64_t serial, wk_trace_error *error);
 
 /* checks.c */
 
@@ -304,7 +330,7 @@ typedef struct {
 wk_status wk_fail_on_value(wk_trace_error *error, const wk_failure *failure, wk_occasion occasion);
 /* Fails if the value has. */
 wk_status wk_value_check(const wk_value *value, wk_trace_error *error);
-/* Allocates nothing. */
+/* Allocates nothing. No record may be claimed. */
 void wk_drop_work(const wk_blame *blame);
 /* Keeps the error of another thread for its next wk_hear_of_failure. */
 void wk_tell_of_failure(const wk_blame *blame);

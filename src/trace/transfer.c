@@ -100,7 +100,7 @@ static wk_status make_lendable(wk_storage *storage, bool writable, wk_trace_erro
 
 /* Computes the storage. If its value is split, `spare` takes its place, so that only a copy is gathered. */
 static wk_status leave_split(wk_storage **storage, wk_storage *spare, wk_trace_error *error) {
-    WK_TRY(wk_run_storages(storage, 1, false, error));
+    WK_TRY(wk_run_storages_aside(storage, 1, false, error));
     if (!(*storage)->value || (*storage)->value->sharding == WK_REPLICATED) return WK_OK;
     spare->bytes = (*storage)->bytes;
     wk_storage_set(spare, (*storage)->value, &(*storage)->placement);
@@ -116,6 +116,8 @@ wk_status wk_trace_lend(wk_address address, bool writable, wk_loan **loan, void 
     wk_status status = storage ? WK_OK : WK_BAD_ARGUMENT;
     if (storage && !writable && wk_storage_may_be_split(storage))
         status = leave_split(&storage, &spare, error);
+    else if (storage)
+        status = wk_run_storages_aside(&storage, 1, true, error);
     if (status == WK_OK) status = make_lendable(storage, writable, error);
     if (status == WK_OK) {
         *data = storage->value->memory.data;
