@@ -1,4 +1,6 @@
-"""Every torchvision classification architecture runs on both front ends with no fallback."""
+"""Every torchvision classification architecture agrees with eager on both front ends, with no fallback."""
+
+import copy
 
 import pytest
 import torch
@@ -47,7 +49,22 @@ def build(name):
     model = shortened(name, size) if name in GIANTS else models.get_model(name, **options)
     if name.startswith("vit"):
         model.heads.head.reset_parameters()  # it starts as zeros
-    return model, torch.randn(2, 3, size, size)
+    for module in model.modules():
+        for name in ("p", "dropout", "attention_dropout"):  # the device draws other masks than eager
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    return model, torch.randn(4, 3, size, size) * torch.tensor([0.5, 1, 2, 3]).view(4, 1, 1, 1)
+
+
+def distance(result, exact):
+    return ((result.cpu() - exact).norm() / exact.norm()).item()
+
+
+def gradient(model, x):
+    torch.nn.functional.cross_entropy(model(x), torch.tensor([3, 7, 1, 0], device=x.device)).backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
 def prepared(front_end, model, x):
@@ -61,16 +78,21 @@ def prepared(front_end, model, x):
 @torch.no_grad()
 def test_inference(front_end, name, fresh_dynamo):
     model, x = build(name)
-    expected = model.eval()(x[:1])
+    model(x)  # With the default statistics, a random net's output may not depend on its input.
+    exact, other = copy.deepcopy(model).eval().double()(x[:2].double())
+    bound = max(8 * distance(model.eval()(x[:1]), exact), 1e-5)
+    assert bound < distance(other, exact) / 10
     model, x = prepared(front_end, model, x[:1])
-    assert (model(x).cpu() - expected).norm() <= 1e-4 * expected.norm()
+    assert distance(model(x), exact) <= bound
     assert wick.metrics.fallbacks() == {}
 
 
 @pytest.mark.parametrize("name", TRAINED.split())
 @pytest.mark.parametrize("front_end", ["compile", "device"])
 def test_a_training_step(front_end, name, fresh_dynamo):
-    model, x = prepared(front_end, *build(name))
-    torch.nn.functional.cross_entropy(model(x), torch.tensor([3, 7], device=x.device)).backward()
-    assert all(parameter.grad.cpu().isfinite().all() for parameter in model.parameters())
+    model, x = build(name)
+    exact = gradient(copy.deepcopy(model).double(), x.double())
+    # One ReLU that rounding flips moves the gradient by up to a percent, in eager too.
+    bound = max(4 * distance(gradient(copy.deepcopy(model), x), exact), 0.02)
+    assert distance(gradient(*prepared(front_end, model, x)), exact) <= bound < 0.2
     assert wick.metrics.fallbacks() == {}
