@@ -30,24 +30,29 @@ CTEST := $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
 LIBFUZZER = -timeout=20 -max_total_time=$$((60 * $(MINUTES))) -print_final_stats=1
 COMPILE := $(BIN)/cmake --build
+INSTALL_EXTENSION := $(BIN)/cmake --install build/release --component python --prefix python >/dev/null
 WHEEL := $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheels
+# The files in requirements/ that a target needs, as prerequisites.
+with = $(1:%=$(VENV)/.with-%)
 # A copy of the package around the extension of another build.
 stage = rm -rf $(1)/python && mkdir $(1)/python && cp -r python/wick $(1)/python && rm -f $(1)/python/wick/*.so && \
 	$(BIN)/cmake --install $(1) --component python --prefix $(1)/python
 
-.PHONY: help demo test lint format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api fuzz-model fuzzers sweeps tsan coverage conformance models libraries opinfo compare bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint docs format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api fuzz-model fuzzers sweeps tsan coverage conformance models libraries opinfo compare bench wheel build clean configure cross-compiler
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
 
-demo: build ## Classify a photo with a pretrained ResNet-18, beside eager PyTorch
+demo: configure ## Classify a photo with a pretrained ResNet-18, beside eager PyTorch
+	@$(COMPILE) build/release --parallel $(JOBS) --target _native
+	@$(INSTALL_EXTENSION)
 	@$(BIN)/python examples/classify.py $(ARGS)
 
 test: build ## Run the C and Python tests
 	$(CTEST) build/release
 	$(PYTEST) $(ARGS)
 
-lint: configure ## Check formatting, lint, types and layers
+lint: configure $(call with,lint test docs) ## Check formatting, lint, types and layers
 	$(BIN)/python scripts/layers.py
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -55,7 +60,10 @@ lint: configure ## Check formatting, lint, types and layers
 	$(BIN)/mypy
 	$(BIN)/python scripts/tidy.py build/release
 
-format: $(VENV)/.installed ## Format the sources
+docs: $(call with,docs) ## Build the manual into build/site, and check its links
+	$(BIN)/mkdocs build
+
+format: $(call with,lint) ## Format the sources
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(C_FILES)
@@ -130,7 +138,7 @@ models: build ## Run pretrained Hugging Face models and the examples on them; do
 	-@scripts/system-packages espeak-ng
 	$(BIN)/pytest -m slow tests/models tests/examples $(ARGS)
 
-libraries: build $(VENV)/.with-libraries ## Run a job in each of Lightning, diffusers and other libraries
+libraries: build $(call with,libraries) ## Run a job in each of Lightning, diffusers and other libraries
 	$(BIN)/pytest -m slow tests/integrations $(ARGS)
 
 opinfo: build ## Check PyTorch's operator samples on both front ends; ARGS=--help lists the options
@@ -139,20 +147,20 @@ opinfo: build ## Check PyTorch's operator samples on both front ends; ARGS=--hel
 compare: build ## Compare result bits and schedules with the commit BASE; ARGS=--help lists the options
 	@$(BIN)/python scripts/compare.py $(BASE) $(ARGS)
 
-bench: build $(VENV)/.with-bench ## Time Wick beside its peers; ARGS=--help lists the options
+bench: build $(call with,bench) ## Time Wick beside its peers; ARGS=--help lists the options
 	-@scripts/system-packages libtcmalloc-minimal4 libjemalloc2
 	-@scripts/llama-cpp $(if $(findstring --avx2,$(ARGS)),avx2,native) >/dev/null
 	@$(BIN)/python -m bench $(ARGS)
 
-wheel: $(VENV)/.installed cross-compiler ## Build the x86-64 and aarch64 wheels into dist/
+wheel: $(call with,wheel) cross-compiler ## Build the x86-64 and aarch64 wheels into dist/
 	rm -rf build/wheels dist
 	$(WHEEL) -C build-dir=build/wheel-native .
 	_PYTHON_HOST_PLATFORM=linux-$(CROSS) CMAKE_TOOLCHAIN_FILE=$(TOOLCHAIN) $(WHEEL) -C build-dir=build/wheel-cross .
 	for wheel in build/wheels/*.whl; do $(BIN)/auditwheel repair --wheel-dir dist $$wheel || exit; done
 
-build: configure ## Build the library, the extension and the C programs
+build: configure $(call with,test) ## Build the library, the extension and the C programs
 	@$(COMPILE) build/release --parallel $(JOBS)
-	@$(BIN)/cmake --install build/release --component python --prefix python >/dev/null
+	@$(INSTALL_EXTENSION)
 
 clean: ## Remove all that was built; .venv stays
 	rm -rf build dist compile_commands.json python/wick/*.so
@@ -173,16 +181,16 @@ fuzzers: $(VENV)/.installed
 cross-compiler:
 	-@scripts/system-packages $(CROSS_PACKAGES)
 
-$(VENV)/.with-%: requirements-%.txt $(VENV)/.installed
+$(VENV)/.with-%: requirements/%.txt $(VENV)/.installed
 	$(BIN)/pip install --quiet --requirement $<
 	touch $@
 
 # Wick goes in as its metadata and a path to python/, where `build` puts the extension.
-$(VENV)/.installed: requirements-dev.txt pyproject.toml
+$(VENV)/.installed: requirements/demo.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("Wick needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
-	@echo "Installing PyTorch and the tools into $(VENV); the first time, this takes a few minutes and 6 GB."
+	@echo "Installing PyTorch into $(VENV); the first time, this takes a few minutes and 6 GB."
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --requirement requirements/demo.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation . \
 		-C wheel.cmake=false -C wheel.platlib=true -C wheel.exclude=/wick/
 	echo $(CURDIR)/python >"$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/wick.pth"
