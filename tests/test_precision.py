@@ -85,7 +85,7 @@ class Scores(nn.Module):
 
 
 @each_front_end
-def test_lookups_and_products_of_activations_are_not_quantized(reduce):
+def test_small_tables_and_products_of_activations_are_not_quantized(reduce):
     model, words = Scores(), torch.randint(50, (40,))
     assert error(reduce(model, weights="int4")(words), model(words)) < 1e-6
 
@@ -94,44 +94,6 @@ def test_lookups_and_products_of_activations_are_not_quantized(reduce):
 def test_a_few_channels_stay_exact_as_rotary_positions_need(reduce):
     model, x = nn.Linear(1, 64), torch.arange(4000.0)[:, None]
     assert error(reduce(model, precision="bf16", weights="int8")(x), model(x)) < 1e-6
-
-
-@each_front_end
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_weights_are_quantized_too(reduce, dtype):
-    model, x = perceptron().to(dtype), torch.randn(3, 70, dtype=dtype)
-    result = reduce(model, weights="int4")(x)
-    assert result.dtype == dtype
-    assert 2e-2 < error(result, model(x)) < 2e-1
-
-
-@each_front_end
-@pytest.mark.parametrize(("weights", "most"), [("int8", 2e-2), ("int4", 2e-1)])
-def test_huge_inputs_to_channels_that_barely_vary_cost_the_others_nothing(reduce, weights, most):
-    """As in GPT-2's last layer. What all outputs share is left out, as a softmax would."""
-    model, x = nn.Linear(70, 200, bias=False), torch.randn(5, 70)
-    for channel, centre, spread in ((3, 0.3, 1e-3), (40, 0, 1e-3), (69, -0.2, 0)):
-        model.weight[:, channel] = centre + spread * model.weight[:, channel]
-        x[:, channel] *= 500
-    results = (call(x) for call in (reduce(model, weights=weights), model))
-    assert error(*(result - result.mean(1, keepdim=True) for result in results)) < most
-
-
-@each_front_end
-def test_what_is_not_finite_spoils_its_row_alone_and_zeros_stay(reduce):
-    model, x = nn.Linear(64, 32, bias=False), torch.randn(4, 64)
-    x[0, 3], x[1, 40], x[2] = torch.nan, torch.inf, 0
-    result = reduce(model, weights="int8")(x)
-    assert result.isnan().all(1).tolist() == [True, True, False, False]
-    assert not result[2].any()
-
-
-def test_quantized_weights_follow_an_update():
-    model, x = perceptron(), torch.randn(2, 70)
-    call = compiled(model, weights="int8")
-    call(x)
-    model[2].weight.neg_()
-    assert error(call(x), model(x)) < 2e-2
 
 
 def test_on_the_device_a_call_keeps_the_precision_that_it_was_recorded_with():

@@ -114,6 +114,7 @@ def device_capture(
 # The graph IR (graph.c, module.c)
 
 OPS: tuple[str, ...]
+FORMATS: tuple[str, ...]
 DTYPES: tuple[str, ...]
 PASSES: tuple[str, ...]
 INSTRUCTIONS: tuple[str, ...]
@@ -186,6 +187,9 @@ def describe_fault(tag: int, word: int, /) -> tuple[str, str]:
 
 def overlap(arguments: tuple[Any, ...], written: tuple[bool, ...], /) -> bool:
     """Whether the range of memory that a written tensor spans meets another tensor's."""
+
+def choose_format(precision: int, columns: int, channels: int, is_table: bool, /) -> int | None:
+    """As `wk_choose_format`; a place in FORMATS."""
 
 def peek_through(means: object, /) -> None:
     """From now on, tensors that are only read are read through `_torch_private.read_only_export()`."""

@@ -71,9 +71,10 @@ static const wk_stored_pack *offer_to_store(const assembler *self, wk_id pack, w
     key = wk_hash(wk_hash(key, node->dtype), (uint64_t)node->attributes[WK_PACK_BYTES]);
     const int *port = WK_KEEP(&self->program->arena, int, schedule->buffers[input]->port);
     wk_derivation derivation = {key, (size_t)node->attributes[WK_PACK_BYTES], 1, port};
-    bool is_frozen = schedule->graph->nodes[input].promise == WK_FROZEN;
+    bool at_once = schedule->graph->nodes[input].promise == WK_FROZEN ||
+ node->attributes[WK_PACK_NEED] == WK_PACK_REQUIRED;
     return WK_KEEP(&self->program->arena, wk_stored_pack,
-                   {derivation, is_frozen, node->attributes[WK_PACK_IS_NEEDED]});
+                   {derivation, at_once, node->attributes[WK_PACK_NEED]});
 }
 
 /* The pack that task `t` reads, unless it has none or an earlier step has made it. */

@@ -28,6 +28,7 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
         .backend = &wk_cpu_backend, .target = settings->target, .avoids_winograd = !on[WK_PASS_WINOGRAD]};
 
     graph = shown("lowering", wk_drop_dead(wk_ignore_annotations(wk_remove_degenerate(graph, arena)), arena));
+    graph = wk_quantize_weights(graph, arena);
     if (on[WK_PASS_SIMPLIFY]) graph = shown("simplify", wk_simplify(graph, arena));
     graph = wk_fold_frozen(graph, &schedule->prelude, arena);
     if (schedule->prelude) shown("freeze", graph);

@@ -35,7 +35,12 @@ enum {
     WK_POOL_DIVISOR = 11,
 };
 
-enum { WK_PACK_FORMAT, WK_PACK_BYTES, WK_PACK_IS_NEEDED, WK_PACK_ATTRIBUTES };
+enum { WK_PACK_FORMAT, WK_PACK_BYTES, WK_PACK_NEED, WK_PACK_ATTRIBUTES };
+typedef enum {
+    WK_PACK_OPTIONAL,
+    WK_PACK_URGENT,   /* without it, the kernel spends most of its time on the weight */
+    WK_PACK_REQUIRED, /* without it, the kernel cannot run */
+} wk_pack_need;
 
 /* What the caller says about an input from run to run. Unless it may change, its argument brings a wk_handle.
  */

@@ -1,6 +1,7 @@
 #include "ir/parse.h"
 #include "base/error.h"
 #include "base/numbers.h"
+#include "ir/formats.h"
 #include "ir/formula.h"
 #include "ir/print.h"
 #include "ir/typing.h"
@@ -219,10 +220,22 @@ static wk_status read_reduction(parser *self, wk_node *node, const value_type *t
     return WK_OK;
 }
 
+static wk_status read_weight_type(parser *self, wk_node *node, int64_t *attributes) {
+    int format = 0;
+    while (format < WK_FORMAT_COUNT && !take_word(self, wk_formats[format].name)) format++;
+    if (format == WK_FORMAT_COUNT) return expected(self, "a format");
+    wk_shape sizes;
+    WK_TRY(read_list(self, &sizes));
+    attributes[node->attribute_count++] = format;
+    append(node, attributes, sizes.sizes, sizes.rank);
+    return WK_OK;
+}
+
 static wk_status read_attributes(parser *self, wk_node *node, const value_type *type, int64_t *attributes) {
     wk_op op = node->op;
     if (op == WK_OP_update || op == WK_OP_scatter) return read_write(self, node, attributes);
     if (wk_node_class(node) == WK_REDUCTION) return read_reduction(self, node, type, attributes);
+    if (wk_has_weight_type(op)) return read_weight_type(self, node, attributes);
     bool is_strided = op == WK_OP_input || op == WK_OP_view || op == WK_OP_gather;
     if (!is_strided && wk_node_class(node) != WK_SOURCE && op != WK_OP_cast)
         return read_integers(self, attributes, WK_MAX_ATTRIBUTES, &node->attribute_count);

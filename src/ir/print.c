@@ -1,5 +1,6 @@
 #include "ir/print.h"
 #include "base/numbers.h"
+#include "ir/formats.h"
 #include "ir/formula.h"
 #include <inttypes.h>
 #include <stdio.h>
@@ -49,6 +50,9 @@ static void print_attributes(wk_text *text, const wk_graph *graph, const wk_node
         for (int d = 0; d < node->shape.rank; d++)
             if (node->attributes[0] >> d & 1) axes.sizes[axes.rank++] = d;
         wk_text_add(text, " over %s", wk_shape_text(&axes).text);
+    } else if (wk_has_weight_type(op)) {
+        wk_weight_type type = wk_weight_type_from(node->attributes);
+        wk_text_add(text, " %s[%" PRId64 ",%" PRId64 "]", wk_formats[type.format].name, type.columns, type.channels);
     } else if (wk_node_class(node) == WK_KERNEL || op == WK_OP_require) {
         for (int i = 0; i < node->attribute_count; i++)
             wk_text_add(text, "%s%" PRId64, i ? "," : " ", node->attributes[i]);

@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
     size_t bytes;    /* 0 if packing ahead gains nothing */
     uint64_t format; /* with the weight's shape and strides, all that decides the packed bytes */
-    bool is_urgent;  /* without it, the kernel spends most of its time on the weight */
+    wk_pack_need need;
 } wk_packing;
 
 /* Where one of a step's arrays lies. */

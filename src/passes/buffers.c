@@ -130,7 +130,7 @@ static wk_buffer *choose_buffer(const assigner *self, int t, int write) {
 static void assign_pack(const assigner *self, int t, wk_id pack) {
     const wk_node *node = &self->graph->nodes[pack];
     wk_buffer buffer = {.first = t, .last = self->last_use[pack]};
-    if (node->attributes[WK_PACK_IS_NEEDED]) buffer.bytes = (size_t)node->attributes[WK_PACK_BYTES];
+    if (node->attributes[WK_PACK_NEED]) buffer.bytes = (size_t)node->attributes[WK_PACK_BYTES];
     if (self->graph->nodes[wk_root(self->graph, node->operands[0])].promise)
         buffer.region = WK_IN_STORE, buffer.port = self->schedule->stored_count++;
     self->schedule->buffers[pack] = new_buffer(self, buffer);

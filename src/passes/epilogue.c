@@ -20,8 +20,12 @@ typedef struct {
     extra extras[WK_MAX_OPERANDS];
 } chain;
 
+static bool is_product(const wk_node *kernel) {
+    return kernel->op == WK_OP_matmul || kernel->op == WK_OP_quantized_matmul;
+}
+
 static int channel_axis(const wk_node *kernel, const wk_shape *shape) {
-    return kernel->op == WK_OP_matmul ? shape->rank - 1 : 1;
+    return is_product(kernel) ? shape->rank - 1 : 1;
 }
 
 /* Whether operand `i` of `user` varies along the channels alone, or for SCALAR not at all. */
@@ -53,7 +57,7 @@ static bool add_part(chain *found, unsigned part, int count, const extra *operan
 static bool extend(const wk_graph *graph, chain *found, const wk_node *user) {
     const wk_node *kernel = &graph->nodes[found->kernel];
     const wk_shape *shape = &graph->nodes[found->last].shape;
-    if (kernel->op == WK_OP_matmul && wk_is_reshape(graph, user))
+    if (is_product(kernel) && wk_is_reshape(graph, user))
         return user->shape.rank && user->shape.sizes[user->shape.rank - 1] == shape->sizes[shape->rank - 1];
     if (wk_node_class(user) != WK_POINTWISE || !wk_shape_equal(&user->shape, shape)) return false;
     int other = user->operands[0] == found->last;

@@ -1,17 +1,19 @@
 /* A kernel can read its weight as it lies, or packed, with the same bits. A pack pays where the caller
- * promises that the weight stays, and where one run uses it again and again, as a recurrent layer does. */
+ * promises that the weight stays, and where one run uses it again and again, as a recurrent layer does. A
+ * kernel for quantized weights requires one. */
 #include "base/numbers.h"
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
 
 enum { FEWEST_URGENT_USES = 4 };
 
-/* One packed form of an input. */
+/* One packed form of a value. */
 typedef struct form {
-    struct form *next;  /* of the same input */
+    struct form *next;  /* of the same value */
     wk_id weight, pack; /* the view that it packs; and its node in the new graph, or 0 */
     int64_t format, bytes;
     int urgent_uses;
+    bool is_required;
 } form;
 
 static bool is_same_view(const wk_schedule *schedule, wk_id a, wk_id b) {
@@ -20,51 +22,53 @@ static bool is_same_view(const wk_schedule *schedule, wk_id a, wk_id b) {
            wk_map_equal(shape, &schedule->layouts[a], &schedule->layouts[b]);
 }
 
-/* The form that the node would read, among its input's `forms`; or NULL. */
+/* The form that the node would read, among its root's `forms`; or NULL. */
 static form *note_use(const wk_schedule *schedule, const wk_node *node, form **forms, wk_arena *arena) {
     wk_kernel kernel = wk_kernel_of(schedule->graph, node, schedule->layouts);
     kernel.avoids_winograd = schedule->avoids_winograd;
     wk_packing packing = wk_family_of(schedule->backend, node->op)->packing(&kernel, schedule->target);
     if (!packing.bytes) return NULL;
-    int64_t format = (int64_t)wk_hash(wk_hash(packing.format, node->op), schedule->target.isa);
+    const uint64_t reader = packing.need == WK_PACK_REQUIRED ? WK_OP_quantize : node->op;
+    int64_t format = (int64_t)wk_hash(wk_hash(packing.format, reader), schedule->target.isa);
     while (*forms &&
            ((*forms)->format != format || !is_same_view(schedule, (*forms)->weight, node->operands[1])))
         forms = &(*forms)->next;
     if (!*forms)
         *forms = WK_KEEP(arena, form,
                          {.weight = node->operands[1], .format = format, .bytes = (int64_t)packing.bytes});
-    (*forms)->urgent_uses += packing.is_urgent;
+    (*forms)->urgent_uses += packing.need == WK_PACK_URGENT;
+    (*forms)->is_required = packing.need == WK_PACK_REQUIRED;
     return *forms;
 }
 
-/* The input that the node's weight is a view of, or WK_NO_VALUE. */
-static wk_id weight_input(const wk_schedule *schedule, const wk_node *node) {
-    if (wk_node_class(node) != WK_KERNEL || node->operand_count < 2) return WK_NO_VALUE;
-    wk_id root = wk_root(schedule->graph, node->operands[1]);
-    bool packs =
-        schedule->graph->nodes[root].op == WK_OP_input && wk_family_of(schedule->backend, node->op)->packing;
-    return packs ? root : WK_NO_VALUE;
+static bool has_weight(const wk_schedule *schedule, const wk_node *node) {
+    return wk_node_class(node) == WK_KERNEL && node->operand_count >= 2 &&
+           wk_family_of(schedule->backend, node->op)->packing;
+}
+
+static int64_t need_of(const form *wanted) {
+    return wanted->is_required ? WK_PACK_REQUIRED
+           : wanted->urgent_uses >= FEWEST_URGENT_USES ? WK_PACK_URGENT : WK_PACK_OPTIONAL;
+}
+
+static bool pays(const wk_graph *graph, const form *wanted) {
+    const wk_node *root = &graph->nodes[wk_root(graph, wanted->weight)];
+    return wanted->is_required || root->promise || (root->op == WK_OP_input && need_of(wanted));
 }
 
 /* By node; NULL if no node has one. */
 static form **choose_forms(const wk_schedule *schedule, wk_arena *arena) {
     const wk_graph *graph = schedule->graph;
-    int count = graph->node_count, *uses = WK_NEW(arena, int, count);
-    form **chosen = WK_NEW(arena, form *, count), **by_input = WK_NEW(arena, form *, count);
+    int count = graph->node_count;
+    form **chosen = WK_NEW(arena, form *, count), **by_root = WK_NEW(arena, form *, count);
     bool has_any = false;
     for (wk_id id = 0; id < count; id++) {
-        wk_id input = weight_input(schedule, &graph->nodes[id]);
-        if (input != WK_NO_VALUE) uses[input]++;
+        const wk_node *node = &graph->nodes[id];
+        if (has_weight(schedule, node))
+            chosen[id] = note_use(schedule, node, &by_root[wk_root(graph, node->operands[1])], arena);
     }
     for (wk_id id = 0; id < count; id++) {
-        wk_id input = weight_input(schedule, &graph->nodes[id]);
-        if (input != WK_NO_VALUE && (graph->nodes[input].promise || uses[input] >= FEWEST_URGENT_USES))
-            chosen[id] = note_use(schedule, &graph->nodes[id], &by_input[input], arena);
-    }
-    for (wk_id id = 0; id < count; id++) {
-        if (chosen[id] && !graph->nodes[wk_root(graph, chosen[id]->weight)].promise &&
-            chosen[id]->urgent_uses < FEWEST_URGENT_USES)
-            chosen[id] = NULL;
+        if (chosen[id] && !pays(graph, chosen[id])) chosen[id] = NULL;
         has_any |= chosen[id] != NULL;
     }
     return has_any ? chosen : NULL;
@@ -81,7 +85,7 @@ void wk_pack_weights(wk_schedule *schedule, wk_arena *arena) {
     for (wk_id id = 0; id < graph->node_count; id++) {
         form *wanted = chosen[id];
         if (wanted && !wanted->pack) {
-            int64_t attributes[] = {wanted->format, wanted->bytes, wanted->urgent_uses >= FEWEST_URGENT_USES};
+            int64_t attributes[] = {wanted->format, wanted->bytes, need_of(wanted)};
             wanted->pack = wk_graph_add(rewrite.to, WK_OP_pack, 1, &rewrite.renamed[wanted->weight],
                                         WK_PACK_ATTRIBUTES, attributes);
             layouts[wanted->pack] = schedule->layouts[wanted->weight];

@@ -20,7 +20,10 @@ void wk_reduce_precision(wk_graph *graph, const uint8_t *weights, wk_precision f
             if (allowed[node->operands[i]] < allowed[id]) allowed[id] = allowed[node->operands[i]];
         /* A product of weights alone is a weight itself, and stays exact. */
         if (allowed[id] != WK_FULL_PRECISION || node->operand_count != 2) continue;
-        if (can_use(node, allowed[node->operands[1]]))
+        const wk_precision table = allowed[node->operands[0]];
+        if (node->op == WK_OP_gather && (table == WK_INT8_WEIGHT || table == WK_INT4_WEIGHT))
+            node->precision = table;
+        else if (can_use(node, allowed[node->operands[1]]))
             node->precision = allowed[node->operands[1]];
         else if (can_use(node, for_all))
             node->precision = for_all;

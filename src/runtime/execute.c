@@ -60,7 +60,7 @@ static inline bool do_work(const stepper *self, const wk_step *step) {
 
 static wk_kept *find_pack(const stepper *self, const wk_step *step) {
     const wk_run_state *run = self->run;
-    return wk_store_find_pack(&step->stored->derivation, run->inputs, run->number, step->stored->is_frozen);
+    return wk_store_find_pack(&step->stored->derivation, run->inputs, run->number, step->stored->at_once);
 }
 
 static void fill_pack(const stepper *self, const wk_step *step, wk_kept *kept) {

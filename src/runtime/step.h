@@ -16,7 +16,7 @@ typedef struct {
 /* A pack that is offered to the store. */
 typedef struct {
     wk_derivation derivation;
-    bool is_frozen;
+    bool at_once; /* as in wk_store_find_pack */
     bool has_room; /* in the arena, at the offset of its place, for runs in which the store declines it */
 } wk_stored_pack;
 

@@ -12,30 +12,11 @@ static void gemm_run(const void *gemm, const wk_kernel_operands *operands, const
     wk_gemm_run(1, gemm, operands, workspace);
 }
 
-/* Values that quantizing keeps: each run of 32 along `stride` holds the ends of its grid, whose step is a
- * power of two. */
-static void put_on_grid(float *line, int64_t length, int64_t stride, int64_t low, int64_t high) {
-    for (int64_t first = 0; first < length; first += 32) {
-        float step = ldexpf(1, (int)random_between(0, 2)) / 4 / (high > 15 ? 128.0f : 8.0f);
-        int64_t count = wk_min(32, length - first), turn = random_between(0, count - 1);
-        /* The signs differ from line to line, or the channels would get centres. */
-        if (random_between(0, 1)) step = -step;
-        for (int64_t i = 0; i < count; i++)
-            line[(first + (i + turn) % count) * stride] =
-                step * (float)(i == 0   ? low
-                               : i == 1 ? high
-                                        : random_between(low, high));
-    }
-}
-
-static void check_gemm(wk_precision precision, int64_t m, int64_t n, int64_t k, bool is_exact) {
+static void check_gemm(int64_t m, int64_t n, int64_t k, bool is_exact) {
     static const int transposed[4] = {2, 3, 1, 0};
-    int64_t batch = random_between(1, 2), weights = random_between(1, batch),
-            most = precision == WK_INT4_WEIGHT ? 8 : 128;
+    int64_t batch = random_between(1, 2), weights = random_between(1, batch);
     float *a = random_floats(batch * m * k), *b = random_floats(weights * k * n);
-    for (int64_t row = 0; is_exact && row < batch * m; row++) put_on_grid(a + row * k, k, 1, -127, 127);
-    for (int64_t i = 0; is_exact && i < weights * n; i++)
-        put_on_grid(b + i / n * k * n + i % n, k, n, -most, most - 1);
+    if (is_exact) round_to_halves(a, batch * m * k), round_to_halves(b, weights * k * n);
     if (random_between(0, 7) == 0) a[random_between(0, m * k - 1)] = b[random_between(0, k * n - 1)] = NAN;
     double *sums = calloc((size_t)(batch * m * n), sizeof(double));
     CHECK(sums, "out of memory");
@@ -43,10 +24,9 @@ static void check_gemm(wk_precision precision, int64_t m, int64_t n, int64_t k, 
         for (int64_t i = 0; i < k * n; i++)
             sums[row * n + i % n] += (double)a[row * k + i / n] * b[row / m % weights * k * n + i];
 
-    /* Six standard deviations of the sum of k rounding errors. */
-    const double errors[] = {[WK_BF16_OPERANDS] = 0.006, [WK_INT8_WEIGHT] = 0.012, [WK_INT4_WEIGHT] = 0.14};
-    wk_gemm gemm = {batch, m, n, k, {m * k, k, 1}, {weights == 1 ? 0 : k * n, n, 1}, .precision = precision},
+    wk_gemm gemm = {batch, m, n, k, {m * k, k, 1}, {weights == 1 ? 0 : k * n, n, 1}, .precision = WK_BF16_OPERANDS},
             other = gemm;
+    /* The second tolerance is six standard deviations of the sum of k rounding errors. */
     product_case test = {&gemm,
                          gemm_needs,
                          gemm_pack,
@@ -55,10 +35,10 @@ static void check_gemm(wk_precision precision, int64_t m, int64_t n, int64_t k, 
                          batch * m * n,
                          n,
                          sums,
-                         is_exact ? sum_tolerance(k) : errors[precision] * sqrt((double)k),
+                         is_exact ? sum_tolerance(k) : 0.006 * sqrt((double)k),
                          ""};
     test.operands.epilogue = random_epilogue(test.count, n);
-    snprintf(test.name, sizeof test.name, "precision %d, %ld x (%ld, %ld, %ld)", precision, (long)batch,
+    snprintf(test.name, sizeof test.name, "%ld x (%ld, %ld, %ld)", (long)batch,
              (long)m, (long)n, (long)k);
     strided_array other_a = lay_out(a, (int64_t[]){1, batch, m, k},
                                     random_between(0, 1) ? transposed : row_major, random_between(0, 3) == 0);
@@ -74,13 +54,10 @@ static void check_gemm(wk_precision precision, int64_t m, int64_t n, int64_t k, 
 }
 
 int main(void) {
-    for (int i = 0; i < 90; i++)
-        check_gemm((wk_precision)(1 + i % 3), random_between(1, 20), random_between(28, 100),
-                   random_between(28, 140), i % 2);
-    for (wk_precision precision = WK_BF16_OPERANDS; precision <= WK_INT4_WEIGHT; precision++) {
-        check_gemm(precision, 1, 600, 520, true);
-        check_gemm(precision, 100, 33, 2500, true);
-    }
+    for (int i = 0; i < 30; i++)
+        check_gemm(random_between(1, 20), random_between(28, 100), random_between(28, 140), i % 2);
+    check_gemm(1, 600, 520, true);
+    check_gemm(100, 33, 2500, true);
     for (int i = 0; i < 24; i++) {
         wk_conv conv = random_conv(1 + i % 2, 25);
         conv.in_channels += 15 * conv.groups, conv.precision = WK_BF16_OPERANDS;

@@ -26,7 +26,7 @@ from wick._device import (
     transfers,
 )
 from wick._device.identity import current, index_of, is_device
-from wick._ops import dropped_attention, recurrent_layers
+from wick._ops import dropped_attention, quantized_weights, recurrent_layers
 from wick._ops.registry import aten, rule_names
 
 Args = Sequence[Any]
@@ -89,7 +89,7 @@ def install(library: Library, everything: Library, vision: Library) -> None:
         private.skip_python_kernel(aten(name))
     for name, function in (differentiable | cells.KERNELS).items():
         library.impl(name, function, "AutogradPrivateUse1")
-    for own in (dropped_attention, recurrent_layers):
+    for own in (dropped_attention, quantized_weights, recurrent_layers):
         for name in own.OPS:
             own.library.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
     # PyTorch keeps a kernel for an op that torchvision has yet to define.

@@ -15,6 +15,7 @@ from wick._compile import builder, counts, nodes, plan, positions, segment
 from wick._compile.options import Options
 from wick._compile.region import Region
 from wick._export import exploring, programs
+from wick._export.weights import Quantizer
 from wick._export.programs import Program, Stored
 from wick._reports import sources
 
@@ -71,9 +72,10 @@ def _name_of(node: Node) -> str:
 
 
 def make(prepared: Sequence[Program], options: Options) -> list[Entry]:
-    problems, entries = _Problems(), []
+    problems, entries, quantizer = _Problems(), [], Quantizer(options.weights)
     for program in prepared:
         graph = program.module.graph
+        quantizer.rewrite(graph, program.stored)
         states = {node: each for node, each in program.stored.items() if each.is_state and node.users}
         weights = {node: each for node, each in program.stored.items() if not each.is_state and node.users}
         inputs = [*states]

@@ -5,6 +5,7 @@
 #include "compiler/cache.h"
 #include "function/symbolic.h"
 #include "native.h"
+#include "ir/formats.h"
 #include "passes/passes.h"
 #include "runtime/pool.h"
 #include "trace/window.h"
@@ -128,11 +129,13 @@ static int add_names(PyObject *module, const char *name, const char *const *name
 }
 
 static int add_tables(PyObject *module) {
-    const char *ops[WK_OP_COUNT], *dtypes[WK_DTYPE_COUNT];
+    const char *ops[WK_OP_COUNT], *dtypes[WK_DTYPE_COUNT], *formats[WK_FORMAT_COUNT];
+    for (int i = 0; i < WK_FORMAT_COUNT; i++) formats[i] = wk_formats[i].name;
     for (int i = 0; i < WK_OP_COUNT; i++) ops[i] = wk_ops[i].name;
     for (int i = 0; i < WK_DTYPE_COUNT; i++) dtypes[i] = wk_dtype_name((wk_dtype)i);
     if (add_names(module, "OPS", ops, WK_OP_COUNT) < 0 ||
         add_names(module, "DTYPES", dtypes, WK_DTYPE_COUNT) < 0 ||
+        add_names(module, "FORMATS", formats, WK_FORMAT_COUNT) < 0 ||
         add_names(module, "INSTRUCTIONS", wk_tape_names, WK_TAPE_COUNT) < 0 ||
         add_names(module, "PASSES", wk_pass_names, WK_PASS_COUNT) < 0 ||
         PyModule_AddIntConstant(module, "DEVICE_OFFSET_BITS", WK_OFFSET_BITS) < 0)

@@ -3,6 +3,7 @@
 #include "host.h"
 
 #include "base/numbers.h"
+#include "ir/formats.h"
 #include <string.h>
 
 enum { LANES = 4, BLOCK_BYTES = LANES * sizeof(uint64_t), SAMPLES = 8 };
@@ -177,8 +178,16 @@ static PyObject *peek_through(PyObject *Py_UNUSED(module), PyObject *means) {
     return wk_dlpack_peek_through(means) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *choose_format(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int precision, is_table;
+    long long columns, channels;
+    if (!PyArg_ParseTuple(arguments, "iLLp", &precision, &columns, &channels, &is_table)) return NULL;
+    wk_format format = wk_choose_format((wk_precision)precision, columns, channels, is_table);
+    return format == WK_FORMAT_COUNT ? Py_NewRef(Py_None) : PyLong_FromLong(format);
+}
+
 int wk_py_add_weight(PyObject *module) {
-    static PyMethodDef functions[] = {{"peek_through", peek_through, METH_O, NULL}, {0}};
+    static PyMethodDef functions[] = {{"peek_through", peek_through, METH_O, NULL}, {"choose_format", choose_format, METH_VARARGS, NULL}, {0}};
     static PyMethodDef methods[] = {{"serves", frozen_weight_serves, METH_O, NULL}, {NULL, NULL, 0, NULL}};
     static PyType_Slot slots[] = {{Py_tp_new, frozen_weight_new},
                                   {Py_tp_dealloc, frozen_weight_dealloc},

@@ -21,7 +21,6 @@ static bool gains_from_pairs(const wk_product *product) {
 /* Beyond one tile of rows, a packed weight is faster than one read in place. The bits are the same. */
 static const product_method *choose_method(wk_product *product, bool is_packed) {
     product->pairs = false;
-    if (wk_integer_method.suits(product)) return &wk_integer_method;
     if (wk_groups_method.suits(product)) return &wk_groups_method;
     product->pairs = gains_from_pairs(product);
     if (!product->pairs && (!is_packed || row_count(product) <= TILE_ROWS) && wk_skinny_method.suits(product))
@@ -35,7 +34,7 @@ static wk_kernel_needs product_needs(const wk_product *given, int threads) {
     wk_product product = *given;
     const product_method *in_place = choose_method(&product, false), *method = choose_method(&product, true);
     const int64_t layout[] = {LANES,
-                              method == &wk_integer_method ? product.precision : product.pairs,
+                              product.pairs,
                               method == &wk_winograd_method,
                               method == &wk_groups_method,
                               product.x.dilation < 0,
