@@ -65,7 +65,9 @@ class Language(nn.Module):
 def test_a_language_model_has_the_same_bits_on_both_front_ends_and_from_a_file(weights, tmp_path):
     model, words, path = Language(), torch.randint(700, (2, 9)), tmp_path / "model.wick"
     sizes = ({0: Dim("batch"), 1: Dim("length")},)
-    wick.export(model, (torch.randint(700, (3, 4)),), path, dynamic_shapes=sizes, options={"weights": weights})
+    wick.export(
+        model, (torch.randint(700, (3, 4)),), path, dynamic_shapes=sizes, options={"weights": weights}
+    )
     result = wick.load(path)(words)
     assert ERRORS[weights][0] < error(result, model(words)) < ERRORS[weights][1]
     assert torch.equal(compiled(model, weights=weights)(words), result)
@@ -79,7 +81,9 @@ def test_a_language_model_has_the_same_bits_on_both_front_ends_and_from_a_file(w
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_file_holds_each_weight_once_and_only_quantized(weights, bits, dtype, tmp_path):
     model, words, path = Language(4000).to(dtype), torch.randint(4000, (2, 9)), tmp_path / "model.wick"
-    programs = {name: torch.export.export(model, (x,)) for name, x in (("many", words), ("one", words[:1, :1]))}
+    programs = {
+        name: torch.export.export(model, (x,)) for name, x in (("many", words), ("one", words[:1, :1]))
+    }
     wick.export(programs, path, options={"weights": weights})
     assert 8 * path.stat().st_size < bits * sum(each.numel() for each in model.parameters())
     assert error(wick.load(path).many(words), model(words)) < ERRORS[weights][1]

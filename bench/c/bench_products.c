@@ -5,8 +5,8 @@
  * MODE is any of these letters, or "-": p packs the weight ahead; c keeps the weight out of the caches, as in
  * a large model; l lays a convolution's weight out channels last; g and w compute its input's and its
  * weight's gradient; a and b transpose a GEMM's operands, and f and h make them float16 and bfloat16; r
- * allows rounding to bfloat16. For a GEMM, a digit after a letter is the number of a weight's format, from ir/formats.def, and
- * x forbids the dot product of bytes. A LAYER is M,N,K or
+ * allows rounding to bfloat16. For a GEMM, a digit after a letter is the number of a weight's format, from
+ * ir/formats.def, and x forbids the dot product of bytes. A LAYER is M,N,K or
  * BATCH,SIZE,INPUTS,OUTPUTS,KERNEL,STRIDE[,GROUPS]. Rates count the operations of the definition, so
  * Winograd's method can exceed the machine's peak. */
 #include "base/os.h"
@@ -31,9 +31,7 @@ typedef struct {
 
 static bool has(const layer *at, char letter) { return strchr(at->mode, letter) != NULL; }
 
-static wk_precision precision(const layer *at) {
-    return has(at, 'r') ? WK_BF16_OPERANDS : WK_FULL_PRECISION;
-}
+static wk_precision precision(const layer *at) { return has(at, 'r') ? WK_BF16_OPERANDS : WK_FULL_PRECISION; }
 
 static void describe_gemm(layer *at, int64_t m, int64_t n, int64_t k, wk_target target) {
     at->gemm = (wk_gemm){1,
@@ -54,7 +52,9 @@ static void describe_gemm(layer *at, int64_t m, int64_t n, int64_t k, wk_target 
 
 static void describe_format(layer *at, const char *digit, wk_target target) {
     CHECK(*digit - '0' < WK_FORMAT_COUNT, "%c is no format", *digit);
-    at->quantized = (wk_quantized_product){{(wk_format)(*digit - '0'), at->gemm.n, at->gemm.k}, 1, at->gemm.m,
+    at->quantized = (wk_quantized_product){{(wk_format)(*digit - '0'), at->gemm.n, at->gemm.k},
+                                           1,
+                                           at->gemm.m,
                                            !has(at, 'x') && wk_best_byte_dot(target.isa)};
     at->needs = (wk_kernel_needs){.scratch = wk_weight_reader(target.isa)->scratch(&at->quantized)};
     at->weight_count = wk_weight_bytes(at->quantized.type) / 4;
@@ -159,7 +159,8 @@ int main(int count, char **arguments) {
             describe_gemm(&at, numbers[0], numbers[1], numbers[2], target);
         else
             describe_conv(&at, numbers, target);
-        if (found == 3 && strpbrk(mode, "0123456789")) describe_format(&at, strpbrk(mode, "0123456789"), target);
+        if (found == 3 && strpbrk(mode, "0123456789"))
+            describe_format(&at, strpbrk(mode, "0123456789"), target);
         with_workspace(target, at.needs.scratch, time_layer, &at);
         printf("%-3s %-20s %8.1f us %6.1f GFLOP/s (best %5.1f) %5.1f GB/s of weights\n", mode, at.name,
                at.median * 1e6, at.operations / at.median * 1e-9, at.operations / at.best * 1e-9,

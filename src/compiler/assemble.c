@@ -61,7 +61,19 @@ static void add_copy(assembler *self, int t, wk_id value, const wk_buffer *from,
     if (self->labels) step->label = "copy, as the write cannot be in place";
 }
 
-static const wk_stored_pack *offer_to_store(const assembler *self, wk_id pack, wk_id input) {
+/* Whether the view has each of the input's elements, and the input is worth saving. */
+static bool covers(const wk_node *input, wk_shape shape, const wk_map *layout) {
+    enum { FEWEST = 1024, MOST = 1 << 30 };
+    for (int d = 0; d < shape.rank; d++)
+        if (!layout->strides[d]) shape.sizes[d] = 1;
+    const wk_map own = wk_node_map(input);
+    const int64_t count = wk_shape_count(&shape);
+    return count == wk_shape_count(&input->shape) && count >= FEWEST && count <= MOST && !layout->offset &&
+           wk_map_is_dense(&shape, layout) && wk_map_is_dense(&input->shape, &own);
+}
+
+static const wk_stored_pack *offer_to_store(const assembler *self, wk_id pack, wk_id input,
+                                            bool is_lossless) {
     const wk_schedule *schedule = self->schedule;
     const wk_node *node = &schedule->graph->nodes[pack];
     const wk_map *layout = &schedule->layouts[pack];
@@ -70,11 +82,20 @@ static const wk_stored_pack *offer_to_store(const assembler *self, wk_id pack, w
         key = wk_hash(wk_hash(key, (uint64_t)node->shape.sizes[d]), (uint64_t)layout->strides[d]);
     key = wk_hash(wk_hash(key, node->dtype), (uint64_t)node->attributes[WK_PACK_BYTES]);
     const int *port = WK_KEEP(&self->program->arena, int, schedule->buffers[input]->port);
-    wk_derivation derivation = {key, (size_t)node->attributes[WK_PACK_BYTES], 1, port};
-    bool at_once = schedule->graph->nodes[input].promise == WK_FROZEN ||
- node->attributes[WK_PACK_NEED] == WK_PACK_REQUIRED;
-    return WK_KEEP(&self->program->arena, wk_stored_pack,
-                   {derivation, at_once, node->attributes[WK_PACK_NEED]});
+    const wk_node *whole = &schedule->graph->nodes[input];
+    const bool is_quantized = node->attributes[WK_PACK_NEED] == WK_PACK_REQUIRED;
+    wk_stored_pack *offer = WK_KEEP(&self->program->arena, wk_stored_pack,
+                                    {.derivation = {key, (size_t)node->attributes[WK_PACK_BYTES], 1, port},
+                                     .timing = is_quantized                  ? WK_PACK_AT_ONCE
+                                               : whole->promise == WK_FROZEN ? WK_PACK_SOON
+                                                                             : WK_PACK_WHEN_ASKED_AGAIN,
+                                     .format = node->attributes[WK_PACK_FORMAT],
+                                     .shape = node->shape,
+                                     .layout = *layout,
+                                     .has_room = node->attributes[WK_PACK_NEED] != WK_PACK_OPTIONAL});
+    if ((is_quantized || is_lossless) && covers(whole, node->shape, layout))
+        offer->stands_in = is_quantized ? WK_STANDS_IN_ROUNDED : WK_STANDS_IN;
+    return offer;
 }
 
 /* The pack that task `t` reads, unless it has none or an earlier step has made it. */
@@ -89,8 +110,11 @@ static void add_pack(assembler *self, int t, int first_of_group) {
     point_at_reference(self, &step->places[0], weight);
     point_at(self, &step->places[1], schedule->buffers[pack], 0);
     step->kind = WK_PACKS;
-    step->work = wk_task_family(schedule, t)->prepare_pack(&reader, &self->program->arena);
-    if (step->places[1].region == WK_IN_STORE) step->stored = offer_to_store(self, pack, weight->value);
+    const wk_family *family = wk_task_family(schedule, t);
+    step->work = family->prepare_pack(&reader, &self->program->arena);
+    if (step->places[1].region != WK_IN_STORE) return;
+    step->stored = offer_to_store(self, pack, weight->value,
+                                  family->packs_losslessly && family->packs_losslessly(&reader));
 }
 
 static wk_work prepare_kernels(const assembler *self, int first, int count) {
@@ -231,6 +255,45 @@ static int count_harmless_steps(const wk_program *program, const wk_schedule *sc
     return count;
 }
 
+static void note_input_uses(const assembler *self) {
+    const wk_schedule *schedule = self->schedule;
+    const wk_graph *graph = schedule->graph;
+    wk_program *program = self->program;
+    bool has_promise = false;
+    for (int i = 0; i < graph->input_count; i++) has_promise |= graph->nodes[graph->inputs[i]].promise;
+    if (!has_promise) return;
+    wk_input_use *uses = WK_NEW(&program->arena, wk_input_use, program->input_use_count = graph->input_count);
+    int *pack_counts = WK_NEW(self->arena, int, graph->input_count);
+    for (const wk_step *step = program->steps; step < program->steps + program->step_count; step++) {
+        for (const wk_place *place = step->places; place < step->places + step->place_count; place++) {
+            if (place->region != WK_IN_INPUT || step->kind == WK_RUNS_TASKS) continue;
+            uses[place->port].is_read |= !step->stored;
+            if (step->stored) uses[place->port].only_pack = pack_counts[place->port]++ ? NULL : step;
+        }
+    }
+    for (int t = 0; t < schedule->task_count; t++) {
+        const wk_task *task = &schedule->tasks[t];
+        const wk_family *family = wk_task_family(schedule, t);
+        for (int i = 0; i < task->reference_count; i++) {
+            const wk_id value = task->references[i].value;
+            const wk_buffer *buffer = value == WK_NO_VALUE ? NULL : schedule->buffers[value];
+            const bool is_weight = i == 1 && family && family->packing;
+            if (!buffer || buffer->region != WK_IN_INPUT ||
+                (is_weight && wk_task_pack(schedule, t) != WK_NO_VALUE))
+                continue;
+            uses[buffer->port].is_read = true;
+            uses[buffer->port].is_multiplied |= is_weight;
+        }
+    }
+    for (int i = 0; i < graph->output_count; i++)
+        if (graph->outputs[i].placement == WK_INTO_INPUT) uses[graph->outputs[i].input].is_read = true;
+    for (int i = 0; i < graph->input_count; i++) {
+        if (uses[i].is_read) uses[i].only_pack = NULL;
+        if (!graph->nodes[graph->inputs[i]].promise) uses[i] = (wk_input_use){0};
+    }
+    program->input_uses = uses;
+}
+
 void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena) {
     int most = schedule->task_count;
     for (int t = 0; t < schedule->task_count; t++)
@@ -252,5 +315,6 @@ void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_m
     }
     add_late_copies(&self);
     place_everything(&self, reuses_memory);
+    note_input_uses(&self);
     program->harmless_steps = count_harmless_steps(program, schedule);
 }

@@ -52,7 +52,8 @@ static void print_attributes(wk_text *text, const wk_graph *graph, const wk_node
         wk_text_add(text, " over %s", wk_shape_text(&axes).text);
     } else if (wk_has_weight_type(op)) {
         wk_weight_type type = wk_weight_type_from(node->attributes);
-        wk_text_add(text, " %s[%" PRId64 ",%" PRId64 "]", wk_formats[type.format].name, type.columns, type.channels);
+        wk_text_add(text, " %s[%" PRId64 ",%" PRId64 "]", wk_formats[type.format].name, type.columns,
+                    type.channels);
     } else if (wk_node_class(node) == WK_KERNEL || op == WK_OP_require) {
         for (int i = 0; i < node->attribute_count; i++)
             wk_text_add(text, "%s%" PRId64, i ? "," : " ", node->attributes[i]);

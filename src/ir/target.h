@@ -29,9 +29,9 @@ typedef struct {
 
 /* A packed form of a kernel's second operand. */
 typedef struct {
-    size_t bytes;    /* 0 if packing ahead gains nothing */
-    uint64_t format; /* with the weight's shape and strides, all that decides the packed bytes */
-    wk_pack_need need;
+    size_t bytes;      /* 0 if packing ahead gains nothing */
+    uint64_t format;   /* with the weight's shape and strides, all that decides the packed bytes */
+    wk_pack_need need; /* if it is required, the format is a wk_format */
 } wk_packing;
 
 /* Where one of a step's arrays lies. */
@@ -73,9 +73,12 @@ typedef struct {
     /* One kernel, or a group with one op that one of the two tests below has passed. */
     wk_work (*prepare)(const wk_kernel *kernels, int count, wk_target target, wk_arena *arena);
 
-    /* The rest may be NULL. The addresses of a pack's work are the weight's and the result's. */
+    /* The rest may be NULL. The addresses of a pack's work are the weight's, the result's, and that of its
+     * handle's importance or NULL. */
     wk_packing (*packing)(const wk_kernel *kernel, wk_target target);
     wk_work (*prepare_pack)(const wk_kernel *kernel, wk_arena *arena);
+    /* Whether its pack has each of the weight's float32 elements as it is, and zeros. */
+    bool (*packs_losslessly)(const wk_kernel *kernel);
     /* Whether two kernels, of which neither feeds the other, gain from running in one step. */
     bool (*fuses_horizontally)(const wk_kernel *first, const wk_kernel *second);
     /* Whether kernels of which each is the only user of the one before, as its first operand, can run a tile

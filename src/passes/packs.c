@@ -28,8 +28,9 @@ static form *note_use(const wk_schedule *schedule, const wk_node *node, form **f
     kernel.avoids_winograd = schedule->avoids_winograd;
     wk_packing packing = wk_family_of(schedule->backend, node->op)->packing(&kernel, schedule->target);
     if (!packing.bytes) return NULL;
-    const uint64_t reader = packing.need == WK_PACK_REQUIRED ? WK_OP_quantize : node->op;
-    int64_t format = (int64_t)wk_hash(wk_hash(packing.format, reader), schedule->target.isa);
+    int64_t format = (int64_t)packing.format;
+    if (packing.need != WK_PACK_REQUIRED)
+        format = (int64_t)wk_hash(wk_hash(packing.format, node->op), schedule->target.isa);
     while (*forms &&
            ((*forms)->format != format || !is_same_view(schedule, (*forms)->weight, node->operands[1])))
         forms = &(*forms)->next;
@@ -47,8 +48,9 @@ static bool has_weight(const wk_schedule *schedule, const wk_node *node) {
 }
 
 static int64_t need_of(const form *wanted) {
-    return wanted->is_required ? WK_PACK_REQUIRED
-           : wanted->urgent_uses >= FEWEST_URGENT_USES ? WK_PACK_URGENT : WK_PACK_OPTIONAL;
+    return wanted->is_required                         ? WK_PACK_REQUIRED
+           : wanted->urgent_uses >= FEWEST_URGENT_USES ? WK_PACK_URGENT
+                                                       : WK_PACK_OPTIONAL;
 }
 
 static bool pays(const wk_graph *graph, const form *wanted) {

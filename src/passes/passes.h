@@ -32,8 +32,8 @@ wk_graph *wk_drop_dead(wk_graph *graph, wk_arena *arena);
 wk_graph *wk_ignore_annotations(wk_graph *graph);
 /* Replaces work on empty values, and reductions over nothing, so that no later stage meets them. */
 wk_graph *wk_remove_degenerate(const wk_graph *graph, wk_arena *arena);
-/* Has products and lookups read their weights in the formats that their precisions allow. Unlike the others, it
- * changes results. */
+/* Has products and lookups read their weights in the formats that their precisions allow. Unlike the others,
+ * it changes results. */
 const wk_graph *wk_quantize_weights(const wk_graph *graph, wk_arena *arena);
 /* Folds constants, composes views, drops identities and shares equal nodes. */
 wk_graph *wk_simplify(const wk_graph *graph, wk_arena *arena);

@@ -1,5 +1,5 @@
-/* Products and lookups whose weights may be quantized become the ops that read them so. A tied table has the same
- * view in both, and so one pack. */
+/* Products and lookups whose weights may be quantized become the ops that read them so. A tied table has the
+ * same view in both, and so one pack. */
 #include "ir/formats.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -22,7 +22,8 @@ static wk_id add_weight(wk_graph *graph, wk_id value, const wk_shape *shape, wk_
     return wk_graph_add_view(graph, value, shape, &map);
 }
 
-static wk_id add_reader(wk_graph *graph, const wk_node *old, wk_op op, wk_id first, wk_id weight, wk_format format) {
+static wk_id add_reader(wk_graph *graph, const wk_node *old, wk_op op, wk_id first, wk_id weight,
+                        wk_format format) {
     const int64_t *sizes = graph->nodes[weight].shape.sizes, attributes[] = {format, sizes[1], sizes[2]};
     wk_id id = wk_graph_add(graph, op, 2, (wk_id[]){first, weight}, WK_WEIGHT_ATTRIBUTES, attributes);
     graph->nodes[id].origin = old->origin;
@@ -39,10 +40,12 @@ static wk_id rewrite_product(wk_rewrite *rewrite, const wk_node *node) {
     wk_shape shape = {3, {rank == 3 ? weight->shape.sizes[0] : 1, columns, channels}};
     wk_map map = {.strides = {columns * channels, 1, columns}}, located = map;
     /* Matrices that share a weight are one tall matrix. */
-    if (wk_map_to_root(rewrite->from, node->operands[1], &shape, &located) && !located.strides[0]) shape.sizes[0] = 1;
+    if (wk_map_to_root(rewrite->from, node->operands[1], &shape, &located) && !located.strides[0])
+        shape.sizes[0] = 1;
     wk_shape rows = {3, {shape.sizes[0], wk_shape_count(&node->shape) / shape.sizes[0] / columns, channels}};
     wk_graph *graph = rewrite->to;
-    wk_id source = wk_add_reshape(graph, wk_add_cast(graph, rewrite->renamed[node->operands[0]], WK_F32), &rows);
+    wk_id source =
+        wk_add_reshape(graph, wk_add_cast(graph, rewrite->renamed[node->operands[0]], WK_F32), &rows);
     return add_reader(graph, node, WK_OP_quantized_matmul, source,
                       add_weight(graph, rewrite->renamed[node->operands[1]], &shape, map), format);
 }
@@ -50,15 +53,18 @@ static wk_id rewrite_product(wk_rewrite *rewrite, const wk_node *node) {
 /* The numbers of the rows, if the gather takes whole rows of a matrix. */
 static wk_id rows_taken(const wk_graph *graph, const wk_node *gather) {
     const wk_shape *table = &graph->nodes[gather->operands[0]].shape, *shape = &gather->shape;
-    if (table->rank != 2 || !shape->rank || shape->sizes[shape->rank - 1] != table->sizes[1]) return WK_NO_VALUE;
+    if (table->rank != 2 || !shape->rank || shape->sizes[shape->rank - 1] != table->sizes[1])
+        return WK_NO_VALUE;
     wk_map map = wk_node_map(gather), along_rows = {0};
     along_rows.strides[shape->rank - 1] = 1;
     const wk_node *shift = &graph->nodes[gather->operands[1]];
-    if (!wk_map_equal(shape, &map, &along_rows) || (shift->shape.rank && shift->shape.sizes[shift->shape.rank - 1] != 1) ||
+    if (!wk_map_equal(shape, &map, &along_rows) ||
+        (shift->shape.rank && shift->shape.sizes[shift->shape.rank - 1] != 1) ||
         wk_shape_count(&shift->shape) * table->sizes[1] != wk_shape_count(shape))
         return WK_NO_VALUE;
     while (wk_is_reshape(graph, shift)) shift = &graph->nodes[shift->operands[0]];
-    bool is_scaled = shift->op == WK_OP_mul && wk_is_number(&graph->nodes[shift->operands[1]], (double)table->sizes[1]) &&
+    bool is_scaled = shift->op == WK_OP_mul &&
+                     wk_is_number(&graph->nodes[shift->operands[1]], (double)table->sizes[1]) &&
                      wk_shape_equal(&graph->nodes[shift->operands[0]].shape, &shift->shape);
     return is_scaled ? shift->operands[0] : WK_NO_VALUE;
 }
@@ -72,8 +78,9 @@ static wk_id rewrite_lookup(wk_rewrite *rewrite, const wk_node *node) {
     wk_graph *graph = rewrite->to;
     wk_shape shape = {3, {1, sizes[0], sizes[1]}}, list = {1, {wk_shape_count(&node->shape) / sizes[1]}};
     wk_id index = wk_add_reshape(graph, rewrite->renamed[rows], &list);
-    return add_reader(graph, node, WK_OP_dequantize, index,
-                      add_weight(graph, rewrite->renamed[node->operands[0]], &shape, wk_map_row_major(&shape)), format);
+    return add_reader(
+        graph, node, WK_OP_dequantize, index,
+        add_weight(graph, rewrite->renamed[node->operands[0]], &shape, wk_map_row_major(&shape)), format);
 }
 
 const wk_graph *wk_quantize_weights(const wk_graph *graph, wk_arena *arena) {
@@ -84,10 +91,10 @@ const wk_graph *wk_quantize_weights(const wk_graph *graph, wk_arena *arena) {
     for (wk_id id = 0; id < graph->node_count; id++) {
         const wk_node *node = &graph->nodes[id];
         wk_id *made = &rewrite.renamed[id];
-        *made = !allows_format(node)        ? WK_NO_VALUE
+        *made = !allows_format(node)       ? WK_NO_VALUE
                 : node->op == WK_OP_matmul ? rewrite_product(&rewrite, node)
                 : node->op == WK_OP_gather ? rewrite_lookup(&rewrite, node)
-                                            : WK_NO_VALUE;
+                                           : WK_NO_VALUE;
         if (*made == WK_NO_VALUE) wk_rewrite_keep(&rewrite, id);
     }
     return wk_drop_dead(wk_rewrite_finish(&rewrite), arena);

@@ -48,9 +48,20 @@ static void *address_of(const stepper *self, wk_place place) {
     }
 }
 
+/* Of the weight that the step offers to the store, if it does. */
+static wk_handle *handle_of(const stepper *self, const wk_step *step) {
+    return step->stored ? self->run->inputs[*step->stored->derivation.inputs].handle : NULL;
+}
+
+static float *importance_for(const stepper *self, const wk_step *step) {
+    const wk_handle *weight = handle_of(self, step);
+    return weight && weight->channels == step->stored->shape.sizes[2] ? weight->importance : NULL;
+}
+
 static inline bool do_work(const stepper *self, const wk_step *step) {
     void **addresses = self->packs + self->program->stored_count;
     for (int i = 0; i < step->place_count; i++) addresses[i] = address_of(self, step->places[i]);
+    if (step->kind == WK_PACKS) addresses[2] = importance_for(self, step);
     wk_step_call call = {addresses, {.target = self->program->target, .team = self->team}, 0};
     find_scratch(self->program, self->run, step, &call.workspace);
     if (step->work.run(step->work.plan, &call)) return true;
@@ -60,7 +71,8 @@ static inline bool do_work(const stepper *self, const wk_step *step) {
 
 static wk_kept *find_pack(const stepper *self, const wk_step *step) {
     const wk_run_state *run = self->run;
-    return wk_store_find_pack(&step->stored->derivation, run->inputs, run->number, step->stored->at_once);
+    return wk_store_find_pack(&step->stored->derivation, run->inputs, run->number, step->stored->timing,
+                              step->stored->stands_in);
 }
 
 static void fill_pack(const stepper *self, const wk_step *step, wk_kept *kept) {
@@ -72,8 +84,7 @@ static void fill_pack(const stepper *self, const wk_step *step, wk_kept *kept) {
 
 /* The handle of the weight that the step packs, if that lies in a mapped file. */
 static const wk_handle *mapped_weight(const stepper *self, const wk_step *step) {
-    if (!step->stored || step->places[0].region != WK_IN_INPUT) return NULL;
-    const wk_handle *handle = self->run->inputs[step->places[0].port].handle;
+    const wk_handle *handle = handle_of(self, step);
     return handle && handle->mapped_bytes ? handle : NULL;
 }
 
@@ -101,13 +112,24 @@ static void find_or_pack(const stepper *self, const wk_step *step) {
     wk_place result = step->places[1];
     const bool has_room = step->stored->has_room;
     self->packs[result.port] = kept ? kept->data : has_room ? self->run->arena + result.offset : NULL;
-    if (kept ? kept->is_filled : !has_room) return;
-    if (!kept)
-        do_work(self, step);
-    else if (mapped_weight(self, step))
-        pack_mapped_weights(self, step, kept);
-    else
-        fill_pack(self, step, kept);
+    if (!kept) {
+        if (has_room) do_work(self, step);
+        return;
+    }
+    if (!kept->is_filled) (mapped_weight(self, step) ? pack_mapped_weights : fill_pack)(self, step, kept);
+    /* At once, so that the next pack can take the weight's pages. */
+    wk_handle *weight = handle_of(self, step);
+    if (weight->give_way) weight->give_way(weight, self->program, step, kept->data);
+}
+
+/* A pack would not take such a weight's place, but come on top. Of a mapped table, only what is read takes
+ * memory. */
+static void note_plain_reads(const wk_program *program, const wk_run_state *run) {
+    for (int i = 0; i < program->input_use_count; i++) {
+        const wk_input_use *use = &program->input_uses[i];
+        wk_handle *handle = use->is_read ? run->inputs[i].handle : NULL;
+        if (handle && handle->asks && (use->is_multiplied || !handle->mapped_bytes)) handle->asks = 0;
+    }
 }
 
 static inline bool run_step(void *context, int index) {
@@ -126,6 +148,7 @@ static inline bool run_step(void *context, int index) {
 
 bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team) {
     stepper self = {program, run, team, (void **)(run->arena + scratch_end(program))};
+    note_plain_reads(program, run);
     if (wk_is_observed(program)) return wk_run_observed(program, run_step, &self);
     for (int i = 0; i < program->step_count; i++)
         if (!run_step(&self, i)) return false;

@@ -16,11 +16,16 @@ typedef struct {
 /* A pack that is offered to the store. */
 typedef struct {
     wk_derivation derivation;
-    bool at_once; /* as in wk_store_find_pack */
+    wk_pack_timing timing;
+    /* Whether it holds all of its input. */
+    enum { WK_HOLDS_A_PART, WK_STANDS_IN, WK_STANDS_IN_ROUNDED } stands_in;
+    int64_t format;
+    wk_shape shape; /* of the view that it packs */
+    wk_map layout;
     bool has_room; /* in the arena, at the offset of its place, for runs in which the store declines it */
 } wk_stored_pack;
 
-typedef struct {
+typedef struct wk_step {
     wk_work work;
     int place_count;
     wk_place *places;
@@ -36,6 +41,13 @@ typedef struct {
     const char *label; /* if WICK_DEBUG asks for times */
 } wk_step;
 
+/* How a program reads an input with a promise. */
+typedef struct {
+    bool is_read;             /* as it lies, and not just for want of a pack */
+    bool is_multiplied;       /* so, and whole, as a kernel's weight */
+    const wk_step *only_pack; /* the step that packs it, if all reads are of that one pack; else NULL */
+} wk_input_use;
+
 typedef wk_status wk_executor(wk_program *program, const wk_argument *inputs, void *const *outputs,
                               wk_fault *fault, wk_error *error);
 
@@ -48,6 +60,8 @@ struct wk_program {
     int step_count, most_places, stored_count;
     int harmless_steps; /* so many come before the first that writes to an input */
     wk_step *steps;
+    const wk_input_use *input_uses; /* by input, folded ones included; NULL if none has a promise */
+    int input_use_count;
     const char *description; /* if its settings ask for one */
     /* The arena of a run: the temporaries, and then each worker's scratch. */
     size_t temporary_bytes, worker_bytes;

@@ -40,6 +40,7 @@ static void forget(wk_kept *kept);
 static void clear(wk_handle *handle) {
     while (handle->links) forget(handle->links->kept);
     handle->first_run = 0;
+    handle->asks = 0;
 }
 
 static void release(wk_kept *kept) {
@@ -67,7 +68,8 @@ static bool key_of(const wk_derivation *value, const wk_argument *inputs, uint64
     *key = value->key;
     for (const int *input = value->inputs; input < value->inputs + value->input_count; input++) {
         if (!inputs[*input].handle) return false;
-        *key = wk_hash(wk_hash(*key, (uintptr_t)inputs[*input].handle), (uintptr_t)inputs[*input].data);
+        const wk_handle *handle = inputs[*input].handle;
+        *key = wk_hash(wk_hash(*key, (uintptr_t)handle), (uintptr_t)inputs[*input].data - handle->moved_by);
     }
     return true;
 }
@@ -162,8 +164,15 @@ void wk_store_release(wk_kept *const *kept, int count) {
     wk_os_unlock(WK_LOCK_STORE);
 }
 
+static bool is_due(wk_kept *kept, wk_handle *weight, uint64_t run, wk_pack_timing timing, bool replaces) {
+    if (timing == WK_PACK_AT_ONCE || (timing == WK_PACK_SOON && !weight->mapped_bytes)) return true;
+    if (kept->last_asked != run) weight->asks++;
+    kept->last_asked = run;
+    return kept->run != run && (!replaces || weight->asks >= 2 + weight->patience);
+}
+
 wk_kept *wk_store_find_pack(const wk_derivation *value, const wk_argument *inputs, uint64_t run,
-                            bool at_once) {
+                            wk_pack_timing timing, bool replaces) {
     uint64_t key;
     int packs = 0;
     if (!key_of(value, inputs, &key)) return NULL;
@@ -175,10 +184,20 @@ wk_kept *wk_store_find_pack(const wk_derivation *value, const wk_argument *input
         add(kept, key, value, inputs, run);
     }
     bool is_usable = kept && kept->is_filled;
-    if (kept && !kept->data && ((at_once && !weight->mapped_bytes) || kept->run != run)) {
+    if (kept && !kept->data && is_due(kept, weight, run, timing, replaces)) {
         kept->data = wk_pool_take(kept->bytes);
         is_usable = kept->data != NULL;
     }
     wk_os_unlock(WK_LOCK_STORE);
     return is_usable ? kept : NULL;
+}
+
+bool wk_store_has(const wk_derivation *pack, const wk_argument *weight) {
+    uint64_t key;
+    key_of(&(wk_derivation){pack->key, pack->bytes, 1, &(int){0}}, weight, &key);
+    wk_os_lock(WK_LOCK_STORE);
+    const wk_kept *kept = find(weight->handle, key, &(int){0});
+    const bool has = kept && kept->is_filled;
+    wk_os_unlock(WK_LOCK_STORE);
+    return has;
 }

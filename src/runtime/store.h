@@ -8,15 +8,29 @@
 #include <stddef.h>
 #include <stdint.h>
 
+struct wk_program;
+struct wk_step;
+
 /* Stands for one array for as long as that is unchanged. All zero is a new one; once used, it must not move.
  */
-typedef struct {
+typedef struct wk_handle {
     struct wk_link *links; /* to the values that depend on it */
     uint64_t first_run;    /* that gave it one */
     /* The part of a mapped file around the array, which is seldom read again once a value is derived from it.
      */
     const void *mapping;
     size_t mapped_bytes;
+    uintptr_t moved_by; /* the array's address, less its first one */
+    /* Runs that have asked for a pack since one read the array as it lies, and how many more than two it
+     * takes. */
+    atomic_int asks;
+    int patience;
+    /* For quantizing: NULL, or the mean square of the inputs of each of that many channels. */
+    float *importance;
+    int64_t channels;
+    /* NULL, or what a run calls once it has the one pack through which it reads the array. */
+    void (*give_way)(struct wk_handle *self, const struct wk_program *program, const struct wk_step *step,
+                     void *pack);
 } wk_handle;
 
 /* For when the array changes or dies: frees all that depends on it. No run may be using the handle. */
@@ -46,7 +60,7 @@ typedef struct wk_kept {
     atomic_bool is_filled;
     /* The rest is the store's. */
     bool is_pack;
-    uint64_t key, run;
+    uint64_t key, run, last_asked;
     size_t bytes;
     int references, link_count;
     wk_link links[];
@@ -61,11 +75,21 @@ void wk_store_filled(wk_kept *kept, const wk_derivation *value, const wk_argumen
 /* Entries may be NULL. */
 void wk_store_release(wk_kept *const *kept, int count);
 
+/* When a pack is made. */
+typedef enum {
+    WK_PACK_AT_ONCE,
+    /* Unless the weight is mapped, as the first result would then wait for as many fresh pages; else as the
+       next. */
+    WK_PACK_SOON,
+    WK_PACK_WHEN_ASKED_AGAIN, /* so that a weight which changes at every step costs no memory */
+} wk_pack_timing;
+
 /* A pack, which lasts as long as its weight's handle; NULL if this run is to do without. If it is not filled,
- * the caller must fill it and say so. Unless it is made `at_once`, that happens when a second run asks, so
- * that a weight which changes at every step costs no memory. So it does for a mapped weight, whose first
- * result would else wait for as many fresh pages. */
+ * the caller must fill it and say so. One that `replaces` its weight in memory and has to wait also waits
+ * while other runs read the weight as it lies. */
 wk_kept *wk_store_find_pack(const wk_derivation *value, const wk_argument *inputs, uint64_t run,
-                            bool at_once);
+                            wk_pack_timing timing, bool replaces);
+/* Whether the pack of that argument is filled. */
+bool wk_store_has(const wk_derivation *pack, const wk_argument *weight);
 
 #endif

@@ -90,6 +90,7 @@ typedef struct {
     wk_argument *arguments;
     void **blocks;
     uint64_t sample;
+    bool may_free_inputs; /* so no other thread may enter */
     wk_fault fault;
     wk_trace_error *error;
     wk_status status;
@@ -105,6 +106,7 @@ static void run_program(void *context) {
 
 static void finish_run(void *context) {
     const run *self = context;
+    if (self->may_free_inputs) wk_batch_settle_inputs(self->batch);
     if (self->status != WK_OK) return;
     hand_out(self->batch, wk_program_signature(self->program), self->blocks);
     wk_report_run(self->batch, &self->before);
@@ -114,11 +116,13 @@ static void finish_run(void *context) {
 static wk_status execute(run *self, const wk_cached_program *cached) {
     wk_batch *batch = self->batch;
     self->program = cached->item.program;
+    WK_TRY(wk_batch_restore_inputs(batch, self->program, self->error));
     self->arguments = list_arguments(batch, cached);
     self->blocks = WK_NEW(&batch->arena, void *, batch->output_count);
     if (!self->arguments || !self->blocks) return wk_trace_no_memory(self->error);
     self->sample = wk_process_shares(self->program) ? wk_batch_sample(batch) : 0;
-    wk_work_aside(batch->claim, run_program, finish_run, self);
+    self->may_free_inputs = wk_batch_offer_inputs(batch, self->program);
+    wk_work_aside(self->may_free_inputs ? NULL : batch->claim, run_program, finish_run, self);
     for (int i = 0; i < batch->output_count; i++)
         if (self->blocks[i])
             wk_pool_give(self->blocks[i], wk_program_signature(self->program)->outputs[i].bytes);
@@ -311,7 +315,10 @@ wk_status wk_run_storages(wk_storage *const *storages, int count, bool flat, wk_
     WK_TRY(wk_hear_of_failure(error));
     wk_status status = run_round(&wanted, error);
     /* Storages that share a pending value may place it differently, and only one of them gets its wish. */
-    return status == WK_OK && flat ? run_round(&wanted, error) : status;
+    if (status == WK_OK && flat) status = run_round(&wanted, error);
+    for (int i = 0; status == WK_OK && i < count; i++)
+        status = wk_value_restore(storages[i]->value, false, error);
+    return status;
 }
 
 /* The second barrier runs what another thread has written meanwhile, and hears of a failure that one has met.

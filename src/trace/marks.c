@@ -80,7 +80,7 @@ static wk_sharding settled_sharding(const wk_value *value) {
 static wk_value *resharded(wk_value *value, wk_sharding sharding) {
     if (!value || value->failed || wk_process_devices().count == 1 || settled_sharding(value) == sharding)
         return value;
-    bool is_at_hand = !value->record && value->sharding == WK_REPLICATED;
+    bool is_at_hand = !value->record && !value->stand_in && value->sharding == WK_REPLICATED;
     wk_value *result = is_at_hand ? wk_value_split(value, sharding) : wk_record_shard(value, sharding);
     wk_value_release(value);
     return result;

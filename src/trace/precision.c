@@ -1,17 +1,38 @@
 /* Reduced precision on the device. A storage is marked as a weight, and a call that reads one is recorded as
  * a variant of its fragment. So what a product may do is settled then, wherever the trace is cut later. */
+#include "base/memory.h"
 #include "passes/passes.h"
 #include "trace/state.h"
+#include <string.h>
 
 static bool has_ever_marked;
 
-wk_status wk_trace_set_precision(wk_address address, wk_precision precision, wk_trace_error *error) {
+/* Packs that were made for another precision, or from other samples, would only take memory. */
+static wk_status mark(wk_storage *storage, const wk_weight_marks *marks, wk_trace_error *error) {
+    wk_value *value = storage->value;
+    const bool is_new =
+        storage->precision != marks->precision || marks->channels || (value && value->handle.channels);
+    if (value && !value->record && is_new && value->references == value->holders) {
+        WK_TRY(wk_value_restore(value, true, error));
+        float *importance = marks->channels ? wk_alloc(sizeof(float) * (size_t)marks->channels) : NULL;
+        if (marks->channels && !importance) return wk_trace_no_memory(error);
+        if (importance) memcpy(importance, marks->importance, sizeof(float) * (size_t)marks->channels);
+        wk_value_forget_packs(value);
+        wk_free(value->handle.importance);
+        value->handle.importance = importance, value->handle.channels = marks->channels;
+    }
+    if (value) value->may_be_rounded = marks->may_be_rounded;
+    storage->precision = marks->precision, has_ever_marked = true;
+    return WK_OK;
+}
+
+wk_status wk_trace_set_precision(wk_address address, const wk_weight_marks *marks, wk_trace_error *error) {
     wk_trace_enter();
     WK_TELL_WITNESS(other, "a weight's precision is set");
     wk_storage *storage = wk_storage_at(address, error);
-    if (storage) storage->precision = precision, has_ever_marked = true;
+    wk_status status = storage ? mark(storage, marks, error) : error->error.status;
     wk_trace_leave();
-    return storage ? WK_OK : error->error.status;
+    return status;
 }
 
 static wk_precision precision_of(const wk_operand *operand) {

@@ -68,6 +68,9 @@ typedef struct wk_value {
     bool is_placed;       /* by a program or a mark, if only as one whole */
     int writable_loans;   /* how many of the references are those of shards lent for writing */
     wk_handle handle;
+    struct wk_stand_in
+        *stand_in;       /* NULL, or the pack that has its elements while its memory's data is NULL */
+    bool may_be_rounded; /* a quantized pack may stand in */
     bool has_range;
     wk_range range;
     int64_t scalar; /* the memory of a value that was recorded as a number */
@@ -199,6 +202,7 @@ void wk_await_claims(void);
 wk_value *wk_value_new(wk_dtype dtype, const wk_shape *shape);
 void wk_value_give_memory(wk_value *value, wk_memory memory, const wk_map *layout);
 void wk_value_release(wk_value *value);
+void wk_memory_release(wk_memory memory);
 
 static inline wk_value *wk_value_retain(wk_value *value) {
     value->references++;
@@ -278,6 +282,13 @@ static inline bool wk_storage_may_be_split(const wk_storage *storage) {
 
 /* The call's fragment, or its variant for the operands' precisions; NULL when out of memory. */
 wk_fragment *wk_fragment_for(const wk_call *call);
+
+/* stand_ins.c */
+
+/* Gives a value its memory back, if a pack stands in for it. The value may be NULL. */
+wk_status wk_value_restore(wk_value *value, bool keeps_packs, wk_trace_error *error);
+/* For a value that has its memory, or is ending. */
+void wk_value_forget_packs(wk_value *value);
 
 /* shards.c */
 

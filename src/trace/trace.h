@@ -47,9 +47,17 @@ wk_status wk_storage_new(uint64_t bytes, wk_storage **result, wk_address *addres
 /* Never waits, and needs nothing from the host. */
 void wk_storage_release(wk_storage *storage);
 
+typedef struct {
+    wk_precision precision;
+    /* These hold for its present contents. */
+    bool may_be_rounded;     /* once it is quantized, only that is kept */
+    const float *importance; /* as a wk_handle's */
+    int64_t channels;
+} wk_weight_marks;
+
 /* Lets the products that are recorded from now on lose accuracy, if they have this storage as their weight.
  */
-wk_status wk_trace_set_precision(wk_address address, wk_precision precision, wk_trace_error *error);
+wk_status wk_trace_set_precision(wk_address address, const wk_weight_marks *marks, wk_trace_error *error);
 
 /* Recording */
 

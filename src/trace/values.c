@@ -21,17 +21,22 @@ void wk_value_give_memory(wk_value *value, wk_memory memory, const wk_map *layou
 }
 
 void wk_value_will_change(wk_value *value) {
-    wk_handle_clear(&value->handle);
-    value->has_range = false;
+    wk_value_forget_packs(value);
+    value->has_range = value->may_be_rounded = false;
+}
+
+void wk_memory_release(wk_memory memory) {
+    if (memory.give_back)
+        wk_chore_run_outside(memory.give_back);
+    else
+        wk_pool_give(memory.data, memory.bytes);
 }
 
 static void free_value(wk_value *value) {
-    wk_handle_clear(&value->handle);
-    if (value->memory.give_back) {
-        wk_chore_run_outside(value->memory.give_back);
-    } else if (value->memory.data && !wk_value_is_number(value)) {
-        wk_pool_give(value->memory.data, value->memory.bytes);
-    }
+    wk_value_forget_packs(value);
+    if (value->handle.importance) wk_free(value->handle.importance);
+    if (value->memory.give_back || (value->memory.data && !wk_value_is_number(value)))
+        wk_memory_release(value->memory);
     wk_free(value);
 }
 

@@ -24,7 +24,13 @@ static void check_gemm(int64_t m, int64_t n, int64_t k, bool is_exact) {
         for (int64_t i = 0; i < k * n; i++)
             sums[row * n + i % n] += (double)a[row * k + i / n] * b[row / m % weights * k * n + i];
 
-    wk_gemm gemm = {batch, m, n, k, {m * k, k, 1}, {weights == 1 ? 0 : k * n, n, 1}, .precision = WK_BF16_OPERANDS},
+    wk_gemm gemm = {batch,
+                    m,
+                    n,
+                    k,
+                    {m * k, k, 1},
+                    {weights == 1 ? 0 : k * n, n, 1},
+                    .precision = WK_BF16_OPERANDS},
             other = gemm;
     /* The second tolerance is six standard deviations of the sum of k rounding errors. */
     product_case test = {&gemm,
@@ -38,8 +44,7 @@ static void check_gemm(int64_t m, int64_t n, int64_t k, bool is_exact) {
                          is_exact ? sum_tolerance(k) : 0.006 * sqrt((double)k),
                          ""};
     test.operands.epilogue = random_epilogue(test.count, n);
-    snprintf(test.name, sizeof test.name, "%ld x (%ld, %ld, %ld)", (long)batch,
-             (long)m, (long)n, (long)k);
+    snprintf(test.name, sizeof test.name, "%ld x (%ld, %ld, %ld)", (long)batch, (long)m, (long)n, (long)k);
     strided_array other_a = lay_out(a, (int64_t[]){1, batch, m, k},
                                     random_between(0, 1) ? transposed : row_major, random_between(0, 3) == 0);
     strided_array other_b = lay_out(b, (int64_t[]){1, weights, k, n}, transposed, random_between(0, 3) == 0);

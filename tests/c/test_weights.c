@@ -21,13 +21,15 @@ static void put_halves(char *to, int64_t count, int upper) {
 static void fill_weight(wk_weight_type type, char *bytes, int filling) {
     const wk_format format = type.format;
     const wk_scaling scaling = wk_formats[format].scaling;
-    for (int64_t i = 0; i < wk_weight_bytes(type); i++) bytes[i] = (char)(filling < 0 ? (int)random_word() : filling);
+    for (int64_t i = 0; i < wk_weight_bytes(type); i++)
+        bytes[i] = (char)(filling < 0 ? (int)random_word() : filling);
     for (char *run = bytes; run < bytes + wk_strip_offset(type, 0); run += 4 * WK_RUN) {
         put_halves(run, WK_RUN, 0x3c);
         for (int64_t k = 0; k < WK_RUN; k++) memcpy(run + 2 * (WK_RUN + k), "\x80\x3f", 2);
     }
     char *at = bytes + wk_strip_offset(type, 0);
-    for (int64_t i = 0; i < wk_strip_count(type) * wk_run_count(type); i++, at += wk_strip_run_bytes(format)) {
+    for (int64_t i = 0; i < wk_strip_count(type) * wk_run_count(type);
+         i++, at += wk_strip_run_bytes(format)) {
         int64_t run = i % wk_run_count(type);
         if (wk_has_short_blocks(format) ? run % WK_BLOCK_RUNS == 0 : run == 0) {
             put_halves(at, wk_block_header_bytes(format) / 2, scaling == WK_BY_COLUMN ? 0x37 : 0x08);
@@ -39,7 +41,8 @@ static void fill_weight(wk_weight_type type, char *bytes, int filling) {
 
 /* With a `filling`, the sources are at their ends too, which is where sums would saturate. */
 static void check_product(wk_weight_type type, int64_t rows, int filling) {
-    const int64_t batch = random_between(1, 2), n = type.columns, k = type.channels, bytes = wk_weight_bytes(type);
+    const int64_t batch = random_between(1, 2), n = type.columns, k = type.channels,
+                  bytes = wk_weight_bytes(type);
     float *source = random_floats(batch * rows * k), *column = random_floats(k);
     for (int64_t i = 0; i < batch * rows * k; i++) {
         int64_t end = i / k % 2 ? 127 : -127;
@@ -56,11 +59,19 @@ static void check_product(wk_weight_type type, int64_t rows, int filling) {
             for (int64_t j = 0; j < k; j++) sums[row * n + i % n] += (double)source[row * k + j] * column[j];
     }
     wk_quantized_product with_dot = {type, batch, rows, true}, without = {type, batch, rows, false};
-    product_case test = {&with_dot, needs, NULL, run, {.first = source, .second = (const float *)weight},
-                         batch * rows * n, n, sums, sum_tolerance(filling < 0 ? k : k * k), ""};
+    product_case test = {&with_dot,
+                         needs,
+                         NULL,
+                         run,
+                         {.first = source, .second = (const float *)weight},
+                         batch * rows * n,
+                         n,
+                         sums,
+                         sum_tolerance(filling < 0 ? k : k * k),
+                         ""};
     test.operands.epilogue = random_epilogue(test.count, n);
-    snprintf(test.name, sizeof test.name, "%s, %ld x (%ld, %ld, %ld)", wk_formats[type.format].name, (long)batch,
-             (long)rows, (long)n, (long)k);
+    snprintf(test.name, sizeof test.name, "%s, %ld x (%ld, %ld, %ld)", wk_formats[type.format].name,
+             (long)batch, (long)rows, (long)n, (long)k);
     product_case other = test;
     other.problem = &without;
     check_case(&test, &other);
@@ -76,7 +87,8 @@ typedef struct {
 
 static void quantize(const wk_workspace *workspace, void *context) {
     const quantizing *job = context;
-    wk_quantizer(workspace->target.isa)->quantize(&job->plan, job->weight, job->importance, job->result, workspace);
+    wk_quantizer(workspace->target.isa)
+        ->quantize(&job->plan, job->weight, job->importance, job->result, workspace);
 }
 
 /* The bytes depend on nothing but the values, and hold them to within rounding. */
@@ -88,12 +100,16 @@ static void check_quantizing(wk_weight_type type, bool has_importance) {
     char *first = NULL;
     FOR_EACH_ISA(isa) {
         static const int transposed[4] = {2, 3, 1, 0};
-        strided_array laid = lay_out(weight, (int64_t[]){1, 1, n, k}, random_between(0, 1) ? transposed : row_major,
-                                     random_between(0, 3) == 0);
-        quantizing job = {{type, WK_F32, 1, {0, laid.strides[2], laid.strides[3]}}, laid.first,
-                          has_importance ? importance : NULL, malloc(bytes)};
+        strided_array laid =
+            lay_out(weight, (int64_t[]){1, 1, n, k}, random_between(0, 1) ? transposed : row_major,
+                    random_between(0, 3) == 0);
+        quantizing job = {{type, WK_F32, 1, {0, laid.strides[2], laid.strides[3]}},
+                          laid.first,
+                          has_importance ? importance : NULL,
+                          malloc(bytes)};
         CHECK(job.result, "out of memory");
-        with_workspace((wk_target){isa, (int)random_between(1, 3)}, wk_quantizing_scratch(type), quantize, &job);
+        with_workspace((wk_target){isa, (int)random_between(1, 3)}, wk_quantizing_scratch(type), quantize,
+                       &job);
         CHECK(!first || !memcmp(first, job.result, bytes), "%s gives other bytes", wk_isa_name(isa));
         free(first), free(laid.memory);
         first = job.result;

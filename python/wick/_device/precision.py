@@ -23,4 +23,6 @@ def set_precision(module: torch.nn.Module, precision: str = "f32", *, weights: s
     for parameter in parameters.values():
         is_matrix = parameter.dim() in (2, 3) and id(parameter) not in filters
         if parameter.dim() > 1 and parameter.numel():
-            _native.device_set_precision(parameter.data_ptr(), (is_matrix and quantized) or rounded)
+            _native.device_set_precision(
+                parameter.data_ptr(), (is_matrix and quantized) or rounded, False, b""
+            )

@@ -15,8 +15,8 @@ from wick._compile import builder, counts, nodes, plan, positions, segment
 from wick._compile.options import Options
 from wick._compile.region import Region
 from wick._export import exploring, programs
-from wick._export.weights import Quantizer
 from wick._export.programs import Program, Stored
+from wick._export.weights import Quantizer
 from wick._reports import sources
 
 aten = torch.ops.aten

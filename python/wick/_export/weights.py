@@ -99,7 +99,9 @@ def _repeats(node: Node) -> bool:
     whole, part = nodes.example(node), nodes.example(nodes.first_input(node))
     facts = [(*each.shape[-2:], *each.stride()[-2:], each.storage_offset()) for each in (whole, part)]
     steps = [
-        (size, step) for each in (whole, part) for size, step in zip(each.shape[:-2], each.stride(), strict=False)
+        (size, step)
+        for each in (whole, part)
+        for size, step in zip(each.shape[:-2], each.stride(), strict=False)
     ]
     return (
         part.dim() >= 2

@@ -201,10 +201,16 @@ static PyObject *copy_storage(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *set_precision(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long address;
     unsigned char precision;
-    if (!PyArg_ParseTuple(args, "Kb", &address, &precision)) return NULL;
+    int may_be_rounded;
+    const char *importance;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "Kbpy#", &address, &precision, &may_be_rounded, &importance, &bytes))
+        return NULL;
     if (precision >= WK_PRECISION_COUNT) return PyErr_Format(PyExc_ValueError, "there is no such precision");
     wk_trace_error error;
-    return wk_device_none_or_raise(wk_trace_set_precision(address, precision, &error), &error);
+    const wk_weight_marks marks = {precision, may_be_rounded, (const float *)importance,
+                                   bytes / (int)sizeof(float)};
+    return wk_device_none_or_raise(wk_trace_set_precision(address, &marks, &error), &error);
 }
 
 PyMethodDef wk_py_device_functions[] = {

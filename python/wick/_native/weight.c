@@ -187,7 +187,9 @@ static PyObject *choose_format(PyObject *Py_UNUSED(module), PyObject *arguments)
 }
 
 int wk_py_add_weight(PyObject *module) {
-    static PyMethodDef functions[] = {{"peek_through", peek_through, METH_O, NULL}, {"choose_format", choose_format, METH_VARARGS, NULL}, {0}};
+    static PyMethodDef functions[] = {{"peek_through", peek_through, METH_O, NULL},
+                                      {"choose_format", choose_format, METH_VARARGS, NULL},
+                                      {0}};
     static PyMethodDef methods[] = {{"serves", frozen_weight_serves, METH_O, NULL}, {NULL, NULL, 0, NULL}};
     static PyType_Slot slots[] = {{Py_tp_new, frozen_weight_new},
                                   {Py_tp_dealloc, frozen_weight_dealloc},

@@ -51,7 +51,9 @@ def quantize(weight: Tensor, format: int, importance: Tensor | None = None) -> T
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: int, columns: int) -> Tensor:
     rows = x.float().reshape(len(weight), x.shape[:-1].numel() // len(weight), x.shape[-1])
-    product = _run("quantized_matmul", rows, weight, format, columns, x.shape[-1]).view(*x.shape[:-1], columns)
+    product = _run("quantized_matmul", rows, weight, format, columns, x.shape[-1]).view(
+        *x.shape[:-1], columns
+    )
     return (product if bias is None else product + bias).to(x.dtype)
 
 
@@ -68,5 +70,7 @@ library.impl("quantized_linear", _linear, "CPU")
 library.impl("quantized_embedding", _embedding, "CPU")
 library.impl("quantized_linear", lambda x, *rest: x.new_empty((*x.shape[:-1], rest[-1])), "Meta")
 library.impl(
-    "quantized_embedding", lambda index, *rest: index.new_empty((*index.shape, rest[-2]), dtype=rest[-1]), "Meta"
+    "quantized_embedding",
+    lambda index, *rest: index.new_empty((*index.shape, rest[-2]), dtype=rest[-1]),
+    "Meta",
 )

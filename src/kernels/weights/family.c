@@ -23,7 +23,8 @@ static wk_status check_type(const wk_typing *typing) {
     WK_TRY(wk_expect_attributes(typing, WK_WEIGHT_ATTRIBUTES));
     const int64_t *attributes = typing->node->attributes;
     if (attributes[0] < 0 || attributes[0] >= WK_FORMAT_COUNT)
-        return wk_fail(typing->error, WK_BAD_ARGUMENT, "%s: %" PRId64 " is no format", typing->name, attributes[0]);
+        return wk_fail(typing->error, WK_BAD_ARGUMENT, "%s: %" PRId64 " is no format", typing->name,
+                       attributes[0]);
     return wk_expect_at_least(typing, "size of a weight", 1, 2, 1);
 }
 
@@ -37,8 +38,8 @@ static wk_status infer(const wk_typing *typing) {
     if (is_unquantized(weight, type))
         WK_TRY(expect(typing, 1, weight->dtype, &(wk_shape){3, {batch, type.columns, type.channels}}));
     else if (node->op == WK_OP_quantize)
-        return wk_fail(typing->error, WK_BAD_DTYPE, "quantize: cannot make %s of %s", wk_formats[type.format].name,
-                       wk_dtype_name(weight->dtype));
+        return wk_fail(typing->error, WK_BAD_DTYPE, "quantize: cannot make %s of %s",
+                       wk_formats[type.format].name, wk_dtype_name(weight->dtype));
     else
         WK_TRY(expect(typing, 1, WK_U8, &(wk_shape){2, {batch, wk_weight_bytes(type)}}));
     node->dtype = node->op == WK_OP_quantize ? WK_U8 : WK_F32;
@@ -64,26 +65,30 @@ static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
 static wk_cost cost(const wk_kernel *kernel) {
     const wk_node *node = kernel->node;
     const int64_t results = wk_shape_count(&node->shape);
-    const double flops = node->op == WK_OP_quantized_matmul ? 2 * (double)results * (double)type_of(node).channels : 0;
+    const double flops =
+        node->op == WK_OP_quantized_matmul ? 2 * (double)results * (double)type_of(node).channels : 0;
     return (wk_cost){flops, results >= 32768 || flops >= 65536};
 }
 
 static wk_quantizing *plan_quantizing(const wk_kernel *kernel, wk_arena *arena) {
     const int64_t *strides = kernel->layouts[1].strides;
     const wk_node *weight = kernel->arrays[1];
-    return WK_KEEP(arena, wk_quantizing,
-                   {type_of(kernel->node), weight->dtype, weight->shape.sizes[0], {strides[0], strides[1], strides[2]}});
+    return WK_KEEP(
+        arena, wk_quantizing,
+        {type_of(kernel->node), weight->dtype, weight->shape.sizes[0], {strides[0], strides[1], strides[2]}});
 }
 
 static bool run_quantize(const void *plan, wk_step_call *call) {
     void *const *at = call->addresses;
     const float *importance = at[0];
-    wk_quantizer(call->workspace.target.isa)->quantize(plan, at[1], *importance < 0 ? NULL : importance, at[2], &call->workspace);
+    wk_quantizer(call->workspace.target.isa)
+        ->quantize(plan, at[1], *importance < 0 ? NULL : importance, at[2], &call->workspace);
     return true;
 }
 
 static bool run_pack(const void *plan, wk_step_call *call) {
-    wk_quantizer(call->workspace.target.isa)->quantize(plan, call->addresses[0], NULL, call->addresses[1], &call->workspace);
+    wk_quantizer(call->workspace.target.isa)
+        ->quantize(plan, call->addresses[0], call->addresses[2], call->addresses[1], &call->workspace);
     return true;
 }
 
@@ -96,7 +101,8 @@ static wk_packing packing(const wk_kernel *kernel, wk_target target) {
     const wk_node *weight = kernel->arrays[1];
     if (weight->dtype == WK_U8 || kernel->node->op == WK_OP_quantize) return (wk_packing){0};
     const wk_weight_type type = type_of(kernel->node);
-    return (wk_packing){(size_t)(weight->shape.sizes[0] * wk_weight_bytes(type)), type.format, WK_PACK_REQUIRED};
+    return (wk_packing){(size_t)(weight->shape.sizes[0] * wk_weight_bytes(type)), type.format,
+                        WK_PACK_REQUIRED};
 }
 
 typedef struct {
@@ -124,7 +130,8 @@ static void look_up(void *context, int64_t i, int worker) {
 static bool run_dequantize(const void *plan, wk_step_call *call) {
     const lookup_plan *self = plan;
     void *const *at = call->addresses;
-    lookup job = {self, wk_weight_reader(call->workspace.target.isa), at[0], at[self->is_packed ? 3 : 1], at[2]};
+    lookup job = {self, wk_weight_reader(call->workspace.target.isa), at[0], at[self->is_packed ? 3 : 1],
+                  at[2]};
     for (int64_t i = 0; i < self->count; i++) {
         call->refused = job.index[i];
         if (job.index[i] < 0 || job.index[i] >= self->columns) return false;
@@ -147,7 +154,8 @@ static bool run_products(const void *plan, wk_step_call *call) {
         operands[i] = wk_bind_operands(&self->operands[i], &call->addresses, &formulas[i]);
         if (operands[i].packed) operands[i].second = operands[i].packed;
     }
-    wk_weight_reader(call->workspace.target.isa)->multiply(self->count, self->products, operands, &call->workspace);
+    wk_weight_reader(call->workspace.target.isa)
+        ->multiply(self->count, self->products, operands, &call->workspace);
     return true;
 }
 
@@ -162,7 +170,8 @@ static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk
         return (wk_work){run_dequantize, WK_KEEP(arena, lookup_plan, plan), {0}};
     }
     product_plan *plan = WK_NEW(arena, product_plan, 1);
-    *plan = (product_plan){count, WK_NEW(arena, wk_quantized_product, count), WK_NEW(arena, wk_operand_plan, count)};
+    *plan = (product_plan){count, WK_NEW(arena, wk_quantized_product, count),
+                           WK_NEW(arena, wk_operand_plan, count)};
     wk_scratch scratch = {0};
     for (int i = 0; i < count; i++) {
         const wk_node *node = kernels[i].node;

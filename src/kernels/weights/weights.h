@@ -1,5 +1,5 @@
-/* Making and reading the quantized weights of ir/formats.h. The bits of a result do not depend on the threads, nor
- * on which dot product the processor has. */
+/* Making and reading the quantized weights of ir/formats.h. The bits of a result do not depend on the
+ * threads, nor on which dot product the processor has. */
 #ifndef WK_KERNELS_WEIGHTS_H
 #define WK_KERNELS_WEIGHTS_H
 

@@ -1,4 +1,5 @@
-/* Each lane's sum of the products of four unsigned weights and four signed sources, which lie from -127 to 127. */
+/* Each lane's sum of the products of four unsigned weights and four signed sources, which lie from -127 to
+ * 127. */
 #ifndef WK_KERNELS_ISA_BYTE_PRODUCTS_H
 #define WK_KERNELS_ISA_BYTE_PRODUCTS_H
 
@@ -34,7 +35,9 @@ WK_INLINE void add_byte_products(bool has_dot, int bits, byte_sum *sum, uvec wei
         return;
     }
     __m512i a = (__m512i)weights, b = (__m512i)source;
-    if (is_signed) b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b), a = _mm512_abs_epi8(a);
+    if (is_signed)
+        b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b),
+        a = _mm512_abs_epi8(a);
     sum->shorts += (svec)_mm512_maddubs_epi16(a, b);
     __asm__ volatile("" : "+v"(sum->shorts));
 #elif defined(WK_BUILD_AVX2)

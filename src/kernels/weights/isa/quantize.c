@@ -1,5 +1,5 @@
-/* Quantizing a weight. A survey gives each channel a centre and a spread, and then each run of each column gets
- * the scale that rounds it best. A column that holds a NaN or an infinity becomes all NaN. */
+/* Quantizing a weight. A survey gives each channel a centre and a spread, and then each run of each column
+ * gets the scale that rounds it best. A column that holds a NaN or an infinity becomes all NaN. */
 #include "kernels/gemm/isa/blocks.h"
 #include "kernels/weights/isa/strips.h"
 #include <float.h>
@@ -18,8 +18,12 @@ typedef struct {
 /* As columns by channels. */
 static typed_matrix matrix_of(const quantizing *job, int64_t item) {
     const wk_quantizing *plan = job->plan;
-    return (typed_matrix){element_at(plan->dtype, job->weight, item * plan->strides[0]), plan->dtype,
-                          plan->type.columns, plan->type.channels, plan->strides[1], plan->strides[2]};
+    return (typed_matrix){element_at(plan->dtype, job->weight, item * plan->strides[0]),
+                          plan->dtype,
+                          plan->type.columns,
+                          plan->type.channels,
+                          plan->strides[1],
+                          plan->strides[2]};
 }
 
 static float bfloat16_at(const char *list, int64_t index) {
@@ -34,9 +38,10 @@ static float store_bfloat16(char *list, int64_t index, float value) {
     return bfloat16_at(list, index);
 }
 
-/* The mean of each channel's weights and of their squares, less the centres. If `equalises`, each column counts
- * alike whatever its size, and those that are zero or not finite count as nothing. */
-static void find_moments(typed_matrix run, const float *centres, bool equalises, double *means, double *squares) {
+/* The mean of each channel's weights and of their squares, less the centres. If `equalises`, each column
+ * counts alike whatever its size, and those that are zero or not finite count as nothing. */
+static void find_moments(typed_matrix run, const float *centres, bool equalises, double *means,
+                         double *squares) {
     _Alignas(vec) float weights[SURVEYED_COLUMNS][WK_RUN] = {0};
     double sums[WK_RUN] = {0}, sums_of_squares[WK_RUN] = {0};
     for (int64_t first = 0; first < run.rows; first += SURVEYED_COLUMNS) {
@@ -50,7 +55,8 @@ static void find_moments(typed_matrix run, const float *centres, bool equalises,
             for (int i = 0; equalises && i < 8; i++) size += parts[i];
             if (equalises && !(size > 0 && size <= DBL_MAX)) continue;
             double share = equalises ? (double)run.columns / size : 1;
-            for (int k = 0; k < WK_RUN; k++) sums[k] += values[k], sums_of_squares[k] += values[k] * values[k] * share;
+            for (int k = 0; k < WK_RUN; k++)
+                sums[k] += values[k], sums_of_squares[k] += values[k] * values[k] * share;
         }
     }
     for (int k = 0; k < WK_RUN; k++)
@@ -65,8 +71,8 @@ static void find_importance(const quantizing *job, int64_t first, int64_t count,
 }
 
 /* A channel whose weights are small tends to meet large inputs, and one whose weights share a large mean too.
- * Moving the mean and the size over to the inputs keeps such a channel's digits. With samples, the spread evens out
- * the sizes of the weights and of the inputs. */
+ * Moving the mean and the size over to the inputs keeps such a channel's digits. With samples, the spread
+ * evens out the sizes of the weights and of the inputs. */
 static void survey_task(void *context, int64_t index, int worker) {
     (void)worker;
     const quantizing *job = context;
@@ -81,7 +87,8 @@ static void survey_task(void *context, int64_t index, int worker) {
     const double least = fmax(25 / (double)type.columns, 1.0 / 64);
     for (int k = 0; k < WK_RUN; k++) {
         double square = means[k] * means[k];
-        centres[k] = store_bfloat16(to->centres, k, square > least * (squares[k] - square) ? (float)means[k] : 0);
+        centres[k] =
+            store_bfloat16(to->centres, k, square > least * (squares[k] - square) ? (float)means[k] : 0);
     }
     find_moments(run, centres, true, means, squares);
     if (job->importance) find_importance(job, first, run.columns, importance);
@@ -95,8 +102,9 @@ static void survey_task(void *context, int64_t index, int worker) {
 WK_INLINE vec magnitude_of(vec value) { return (vec)((uvec)value & INT32_MAX); }
 
 /* `weights` has a row of WK_STRIP_COLUMNS for each channel, as below. Gives each column's integer scale. A
- * grid's negative side has one more step, so the sign puts the largest weight there. Scales around the one that
- * just reaches it are tried: a smaller one gives it up for the others' sake, and any may fit them by luck. */
+ * grid's negative side has one more step, so the sign puts the largest weight there. Scales around the one
+ * that just reaches it are tried: a smaller one gives it up for the others' sake, and any may fit them by
+ * luck. */
 static vec best_scale(int bits, const float *weights, const float *importance) {
     const float steps = (float)(1 << (bits - 1));
     vec low = vec_zero(), high = low;
@@ -177,7 +185,8 @@ static void normalise(wk_weight_type type, const channel_run *channels, float *w
     }
     for (int64_t i = 0; i < vectors; i++) {
         vec inverse = inverses[i % STRIP_VECTORS];
-        vec_store(weights + i * LANES, vec_select(inverse > 0, vec_load(weights + i * LANES) * inverse, vec_zero()));
+        vec_store(weights + i * LANES,
+                  vec_select(inverse > 0, vec_load(weights + i * LANES) * inverse, vec_zero()));
     }
 }
 
@@ -190,7 +199,8 @@ static void strip_task(void *context, int64_t index, int worker) {
     const channel_run *channels = (const channel_run *)whole;
     float *weights = wk_worker_scratch(job->workspace, worker);
     memset(weights, 0, wk_quantizing_scratch(type).per_worker);
-    typed_matrix from = transposed(some_rows(matrix_of(job, item), first, wk_min(type.columns, first + WK_STRIP_COLUMNS)));
+    typed_matrix from =
+        transposed(some_rows(matrix_of(job, item), first, wk_min(type.columns, first + WK_STRIP_COLUMNS)));
     wk_widen_matrix(weights, WK_STRIP_COLUMNS, &from);
     normalise(type, channels, weights, to);
     to += wk_block_header_bytes(type.format);

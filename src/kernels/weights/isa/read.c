@@ -1,6 +1,6 @@
-/* Products with a quantized weight, and its columns as floats. The other operand is rounded to 8 bits, with a scale
- * for each run of each row. A run's products are summed exactly, as integers, and the runs' sums are scaled and
- * added in order. A task passes some rows over some strips. */
+/* Products with a quantized weight, and its columns as floats. The other operand is rounded to 8 bits, with a
+ * scale for each run of each row. A run's products are summed exactly, as integers, and the runs' sums are
+ * scaled and added in order. A task passes some rows over some strips. */
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/vec/finish.h"
 #include "kernels/weights/isa/byte_products.h"
@@ -8,9 +8,10 @@
 #include <float.h>
 
 enum {
-    MOST_ROWS = STRIP_VECTORS == 1 ? 12 : 4, /* of a tile, which holds each sum as an integer and as a float */
-    SOURCE_BYTES = L2_FLOATS,                /* of a task's rows: a quarter of L2 */
-    TASK_PRODUCTS = 64 << 10,                /* fewer are not worth another task */
+    MOST_ROWS = STRIP_VECTORS == 1 ? 12
+                                   : 4, /* of a tile, which holds each sum as an integer and as a float */
+    SOURCE_BYTES = L2_FLOATS,           /* of a task's rows: a quarter of L2 */
+    TASK_PRODUCTS = 64 << 10,           /* fewer are not worth another task */
     AHEAD_BYTES = 2048,
 };
 
@@ -63,7 +64,8 @@ WK_INLINE void quantize_row(source_run *to, int64_t pitch, wk_scaling scaling, i
     float padded[WK_RUN];
     for (int64_t run = 0; run * WK_RUN < count; run++, from += WK_RUN) {
         if (count - run * WK_RUN < WK_RUN)
-            from = memcpy(memset(padded, 0, sizeof padded), from, sizeof(float) * (size_t)(count - run * WK_RUN));
+            from = memcpy(memset(padded, 0, sizeof padded), from,
+                          sizeof(float) * (size_t)(count - run * WK_RUN));
         vec values[RUN_VECTORS];
         WK_UNROLL for (int64_t v = 0; v < RUN_VECTORS; v++) {
             values[v] = vec_load(from + v * LANES);
@@ -79,8 +81,8 @@ WK_INLINE void quantize_row(source_run *to, int64_t pitch, wk_scaling scaling, i
 }
 
 /* Writes the runs as [run][row]. */
-static void quantize_rows(const wk_quantized_product *product, source_run *to, const float *from, int64_t rows,
-                          const char *weight) {
+static void quantize_rows(const wk_quantized_product *product, source_run *to, const float *from,
+                          int64_t rows, const char *weight) {
     const wk_format format = product->type.format;
     const int zero = makes_signed(product->has_byte_dot, wk_formats[format].bits) ? 0 : zero_of(format);
     const int64_t count = product->type.channels;
@@ -136,7 +138,8 @@ WK_INLINE int multiply_tile(wk_format format, bool has_dot, int rows, const inte
         WK_UNROLL for (int64_t byte = 0; byte < wk_strip_run_bytes(format); byte += WK_LINE_BYTES)
             prefetch_soon((intptr_t)at.run + byte + AHEAD_BYTES);
         add_quads(format, has_dot, rows, 0, &at, source, sums);
-        if (wk_formats[format].scaling == WK_BY_HALF_RUN) add_quads(format, has_dot, rows, 1, &at, source, sums);
+        if (wk_formats[format].scaling == WK_BY_HALF_RUN)
+            add_quads(format, has_dot, rows, 1, &at, source, sums);
         source += tile->pitch;
     }
     WK_UNROLL for (int i = 0; i < rows * STRIP_VECTORS; i++) {
@@ -202,7 +205,8 @@ typedef struct {
 } product_calls;
 
 /* One row of a tile, whose first element in the result is `first`. */
-static void deliver(const wk_kernel_operands *operands, vec *sums, int64_t first, int64_t column, int64_t columns) {
+static void deliver(const wk_kernel_operands *operands, vec *sums, int64_t first, int64_t column,
+                    int64_t columns) {
     for (int64_t v = 0; v < STRIP_VECTORS && column < columns; v++, column += LANES) {
         sum_places at = {1, 1, (int)wk_min(LANES, columns - column), column, first + column, &(int64_t){0}};
         finish_sums(sums + v, &operands->epilogue, at);
@@ -219,7 +223,8 @@ static void run_task(void *context, int64_t number, int worker) {
     const wk_weight_type type = product->type;
     const int64_t down = all->row_parts[which], across = all->column_parts[which], part = index % across;
     const int64_t item = index / across / down, tiles = wk_ceil_div(product->rows, MOST_ROWS);
-    const int64_t top = tiles * (index / across % down) / down * MOST_ROWS, first = item * product->rows + top;
+    const int64_t top = tiles * (index / across % down) / down * MOST_ROWS,
+                  first = item * product->rows + top;
     const int64_t rows = wk_min(product->rows, tiles * (index / across % down + 1) / down * MOST_ROWS) - top;
     const char *weight = (const char *)operands->second + item * wk_weight_bytes(type);
     source_run *source = wk_worker_scratch(all->workspace, worker);
@@ -227,7 +232,8 @@ static void run_task(void *context, int64_t number, int worker) {
         quantize_rows(product, source, operands->first + first * type.channels, rows, weight);
         all->workers[worker].rows = number - part + 1;
     }
-    const int64_t strips = wk_strip_count(type), start = strips * part / across, end = strips * (part + 1) / across;
+    const int64_t strips = wk_strip_count(type), start = strips * part / across,
+                  end = strips * (part + 1) / across;
     const int64_t strip_bytes = wk_strip_offset(type, 1) - wk_strip_offset(type, 0);
     vec sums[MOST_ROWS * STRIP_VECTORS];
     integer_tile tile = {source, wk_run_count(type), rows, weight + wk_strip_offset(type, start), sums};
@@ -236,8 +242,8 @@ static void run_task(void *context, int64_t number, int worker) {
             tile.source = source + row;
             const int done = tile_kernels[type.format](product->has_byte_dot, rows - row, &tile);
             for (int64_t r = 0; r < done; r++, row++)
-                deliver(operands, sums + r * STRIP_VECTORS, (first + row) * type.columns, strip * WK_STRIP_COLUMNS,
-                        type.columns);
+                deliver(operands, sums + r * STRIP_VECTORS, (first + row) * type.columns,
+                        strip * WK_STRIP_COLUMNS, type.columns);
         }
     }
     wk_activate(&operands->epilogue, operands->result + first * type.columns + start * WK_STRIP_COLUMNS, rows,
@@ -254,7 +260,8 @@ static void multiply(int count, const wk_quantized_product *products, const wk_k
         const wk_quantized_product *product = &products[i];
         int64_t rows = product->rows, most = most_task_rows(product);
         int64_t down = all.row_parts[i] = wk_ceil_div(rows, most);
-        int64_t worthwhile = wk_min(rows, most) * product->type.channels * product->type.columns / TASK_PRODUCTS;
+        int64_t worthwhile =
+            wk_min(rows, most) * product->type.channels * product->type.columns / TASK_PRODUCTS;
         int64_t across = wk_min(wk_ceil_div(8 * threads, product->batch * down), worthwhile);
         all.column_parts[i] = wk_max(
             1, wk_min(across > threads ? across / threads * threads : across, wk_strip_count(product->type)));
@@ -263,7 +270,8 @@ static void multiply(int count, const wk_quantized_product *products, const wk_k
     wk_parallel(workspace->team, tasks, run_task, &all);
 }
 
-/* The centre and the spread are applied without fusing, so that every instruction set gives the same floats. */
+/* The centre and the spread are applied without fusing, so that every instruction set gives the same floats.
+ */
 static void dequantize(wk_weight_type type, const char *weight, int64_t column, float *result) {
     const wk_format format = type.format;
     const wk_scaling scaling = wk_formats[format].scaling;
@@ -281,7 +289,8 @@ static void dequantize(wk_weight_type type, const char *weight, int64_t column, 
             vec value = vec_load(values + i * LANES) * scale - minimum;
             if (scaling == WK_BY_COLUMN && factor != 0) {
                 const channel_run *channels = (const channel_run *)weight + at.index;
-                value = value * load_halves(WK_BF16, channels->spreads, i) + load_halves(WK_BF16, channels->centres, i);
+                value = value * load_halves(WK_BF16, channels->spreads, i) +
+                        load_halves(WK_BF16, channels->centres, i);
             }
             vec_store(values + i * LANES, value);
         }

@@ -55,7 +55,8 @@ WK_INLINE int upper_shift(int bits, int quad) { return bits == 5 ? quad : quad %
 
 WK_INLINE uvec load_line(wk_format format, const char *run, int64_t line, int64_t v) {
     uvec words;
-    memcpy(&words, run + wk_run_header_bytes(format) + line * WK_FORMAT_LINE_BYTES + 4 * v * LANES, sizeof words);
+    memcpy(&words, run + wk_run_header_bytes(format) + line * WK_FORMAT_LINE_BYTES + 4 * v * LANES,
+           sizeof words);
     return words;
 }
 
@@ -66,7 +67,8 @@ WK_INLINE uvec load_quad(wk_format format, const char *run, int quad, int64_t v)
     uvec low = load_line(format, run, quad % 4, v) >> quad / 4 * 4 & 0x0f0f0f0f;
     if (bits == 4) return low;
     uvec upper = load_line(format, run, upper_line(bits, quad), v);
-    return low | ((shift > 4 ? upper >> (shift - 4) : upper << (4 - shift)) & (bits == 5 ? 0x10101010 : 0x30303030));
+    return low | ((shift > 4 ? upper >> (shift - 4) : upper << (4 - shift)) &
+                  (bits == 5 ? 0x10101010 : 0x30303030));
 }
 
 /* The scale of one half of a run, less the factor of a format that is scaled by column. */
