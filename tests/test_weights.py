@@ -9,8 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import wick
-from wick import _native
-from wick._ops import quantized_weights
+from wick import _native, _quantized
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -128,8 +127,8 @@ def test_a_tied_table_is_quantized_once():
 
 def rounded(weight, name, importance=None):
     format, (columns, channels) = _native.FORMATS.index(name), weight.shape
-    data = quantized_weights.quantize(weight[None], format, importance)
-    return quantized_weights.embedding(torch.arange(columns), data, format, columns, channels, torch.float32)
+    data = _quantized.quantize(weight[None], format, importance)
+    return _quantized.embedding(torch.arange(columns), data, format, columns, channels, torch.float32)
 
 
 def test_the_search_beats_the_scale_that_spans_a_run():
@@ -190,3 +189,14 @@ def test_quantized_weights_follow_an_update():
     call(x)
     model[2].weight.neg_()
     assert error(call(x), model(x)) < 2e-2
+
+
+def test_samples_lower_the_error_on_inputs_like_them(tmp_path):
+    model, sizes = nn.Linear(128, 128), torch.randn(128).mul(1.5).exp()
+    model.weight.normal_()
+    x, samples = torch.randn(50, 128) * sizes, [torch.randn(64, 128) * sizes]
+    wick.export(model, (x,), tmp_path / "model.wick", options={"weights": "int4"}, samples=samples)
+    result = wick.load(tmp_path / "model.wick")(x)
+    assert error(result, model(x)) < 0.7 * error(compiled(model, weights="int4")(x), model(x))
+    moved = on_device(model, weights="int4", samples=samples)
+    assert error(moved(x), result) < 0.2 * error(result, model(x))

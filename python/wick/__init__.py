@@ -14,9 +14,21 @@ if TYPE_CHECKING:
     from wick._debug.profiler import profile
     from wick._device import device, set_precision, sync
     from wick._export import export
+    from wick._gguf import load_gguf
     from wick._model import Model, load
 
-__all__ = ["Model", "device", "explain", "export", "load", "metrics", "profile", "set_precision", "sync"]
+__all__ = [
+    "Model",
+    "device",
+    "explain",
+    "export",
+    "load",
+    "load_gguf",
+    "metrics",
+    "profile",
+    "set_precision",
+    "sync",
+]
 
 # Each module is imported when one of its names is first asked for, so that `load` works without PyTorch.
 _HOMES = {
@@ -25,6 +37,7 @@ _HOMES = {
     "explain": "_debug.explanation",
     "export": "_export",
     "load": "_model",
+    "load_gguf": "_gguf",
     "profile": "_debug.profiler",
     "set_precision": "_device",
     "sync": "_device",

@@ -43,6 +43,8 @@ class Patch(enum.Enum):
     # While `wick.export` runs
     DETECTORS = "torchvision's detectors"
     ROOTS = "`math.sqrt`"
+    # While `wick.load_gguf` runs
+    GGUF = "`gguf.dequantize`"
     # With `freeze`
     FROZEN_STEPS = "Fused optimizers"
     FROZEN_RESIZING = "`resize_`"

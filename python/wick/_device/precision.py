@@ -1,14 +1,28 @@
 """Reduced precision for a module on the device."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 
-from wick import _native, _precision
+from wick import _importance, _native, _precision
 from wick._device.identity import is_device
 
 
-def set_precision(module: torch.nn.Module, precision: str = "f32", *, weights: str | None = None) -> None:
+def set_precision(
+    module: torch.nn.Module,
+    precision: str = "f32",
+    *,
+    weights: str | None = None,
+    samples: Iterable[Any] | None = None,
+    keep_originals: bool = True,
+) -> None:
     """Lets the products with this module's parameters lose accuracy, as the options of the same names do
-    under `torch.compile`. The module must be on the device. Each call replaces the last."""
+    under `torch.compile`. The module must be on the device. Each call replaces the last.
+
+    `samples` are arguments for some calls of the module, which guide the rounding of its weights. Without
+    `keep_originals`, a weight keeps only its quantized values once it has been used.
+    """
     rounded, quantized = _precision.parse("precision", precision), _precision.parse("weights", weights)
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"wick: set_precision takes a torch.nn.Module, not a {type(module).__name__}")
@@ -18,11 +32,18 @@ def set_precision(module: torch.nn.Module, precision: str = "f32", *, weights: s
             raise ValueError(
                 f"wick: set_precision needs a module on the device, but {name} is on {parameter.device}"
             )
+    if not quantized and (samples is not None or not keep_originals):
+        raise ValueError("wick: samples and keep_originals=False need weights='int8' or 'int4'")
+    importance = {} if samples is None else _importance.measure(module, samples)
+    by_storage = {address: each.numpy().tobytes() for (address, _), each in importance.items()}
+    if by_storage or not keep_originals:  # They go with the weights' present contents.
+        _native.device_sync()
     convolutions = (torch.nn.Conv1d, torch.nn.ConvTranspose1d)
     filters = {id(each.weight) for each in module.modules() if isinstance(each, convolutions)}
     for parameter in parameters.values():
         is_matrix = parameter.dim() in (2, 3) and id(parameter) not in filters
         if parameter.dim() > 1 and parameter.numel():
+            own = by_storage.get(parameter.untyped_storage().data_ptr(), b"")
             _native.device_set_precision(
-                parameter.data_ptr(), (is_matrix and quantized) or rounded, False, b""
+                parameter.data_ptr(), (is_matrix and quantized) or rounded, not keep_originals, own
             )

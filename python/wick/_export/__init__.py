@@ -7,13 +7,13 @@ torchvision's models be traced.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from wick import _stats
+from wick import _importance, _stats
 from wick import _torch_private as private
 from wick._compile.options import parse
 from wick._export import detectors, file, functions, programs
@@ -32,13 +32,14 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     options: Mapping[str, object] | None = None,
+    samples: Iterable[Any] | None = None,
 ) -> None:
     """Writes a model to `path`, for `wick.load` and the C API.
 
     A module goes through `torch.export.export` with `args`, `kwargs` and `dynamic_shapes`. An
     `ExportedProgram` needs only the path. So does a dict of them, by the names of the file's functions, which
     share their weights and state. `options` are those of the `torch.compile` backend; weights are always
-    frozen.
+    frozen. `samples` are arguments for some calls of a module, which guide the rounding of its weights.
     """
     if path is None and isinstance(args, str | os.PathLike):
         args, path = None, args
@@ -50,6 +51,9 @@ def export(
             raise TypeError("wick: the example arguments must be a tuple, such as (x,)")
     elif args or kwargs or dynamic_shapes is not None:
         raise TypeError("wick: an ExportedProgram has its examples and dynamic shapes already")
+    if samples is not None and not (parsed.weights and isinstance(model, torch.nn.Module)):
+        raise ValueError("wick: samples need a module, and the option 'weights'")
+    importance = _importance.measure(model, samples) if samples is not None else {}  # type: ignore[arg-type]
     with file.replacing(path) as output, detectors.traceable():
         dimensions = []
         if isinstance(model, torch.nn.Module):
@@ -65,4 +69,4 @@ def export(
             )
         prepared = programs.prepare(named, dimensions)
         with _stats.compiling():
-            file.write(output, functions.make(prepared, parsed))
+            file.write(output, functions.make(prepared, parsed, importance))

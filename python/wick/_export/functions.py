@@ -17,6 +17,7 @@ from wick._compile.region import Region
 from wick._export import exploring, programs
 from wick._export.programs import Program, Stored
 from wick._export.weights import Quantizer
+from wick._importance import Importance
 from wick._reports import sources
 
 aten = torch.ops.aten
@@ -71,8 +72,8 @@ def _name_of(node: Node) -> str:
     return str(wrapped[0].name()) if wrapped else str(getattr(node.target, "__name__", node.target))
 
 
-def make(prepared: Sequence[Program], options: Options) -> list[Entry]:
-    problems, entries, quantizer = _Problems(), [], Quantizer(options.weights)
+def make(prepared: Sequence[Program], options: Options, importance: Importance) -> list[Entry]:
+    problems, entries, quantizer = _Problems(), [], Quantizer(options.weights, importance)
     for program in prepared:
         graph = program.module.graph
         quantizer.rewrite(graph, program.stored)

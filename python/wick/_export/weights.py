@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from wick import _native
+from wick import _native, _quantized
 from wick import _torch_private as private
 from wick._compile import nodes
 from wick._export.programs import Stored
-from wick._ops import quantized_weights
+from wick._importance import Importance, key_of
 from wick._precision import Precision
 
 aten = torch.ops.aten
@@ -20,19 +20,19 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def as_weight(matrix: Tensor) -> Tensor:
+def _as_weight(matrix: Tensor) -> Tensor:
     """The second operand of a product, as [batch, columns, channels]."""
     return (matrix if matrix.dim() == 3 and matrix.stride(0) else matrix[(0,) * (matrix.dim() - 2)][None]).mT
 
 
-def identity_of(weight: Tensor) -> Hashable:
+def _identity(weight: Tensor) -> Hashable:
     return weight.data_ptr(), weight.dtype, weight.shape, weight.stride()[len(weight) == 1 :]
 
 
 class Quantizer:
-    """Graphs that share one share their weights. `importance` is by `identity_of`."""
+    """Graphs that share one share their weights."""
 
-    def __init__(self, precision: Precision, importance: Mapping[Hashable, Tensor] | None = None) -> None:
+    def __init__(self, precision: Precision, importance: Importance | None = None) -> None:
         self._precision, self._importance = precision, importance or {}
         # The floats stay, so that no other tensor takes their address.
         self._made: dict[Hashable, tuple[int, Stored, Tensor]] = {}
@@ -55,12 +55,14 @@ class Quantizer:
 
     def made(self, name: str, weight: Tensor, is_table: bool = False) -> tuple[int, Stored] | None:
         """The format and the bytes of [batch, columns, channels], unless it stays as it is."""
-        key = identity_of(weight)
+        key = _identity(weight)
         if key not in self._made:
             format = _native.choose_format(self._precision, weight.shape[1], weight.shape[2], is_table)
             if format is None or not len(weight):
                 return None
-            data = quantized_weights.quantize(weight.cpu(), format, self._importance.get(key))
+            data = _quantized.quantize(
+                weight.cpu(), format, self._importance.get(key_of(weight, weight.shape[2]))
+            )
             self._made[key] = format, Stored(f"{name}.{_native.FORMATS[format]}", data, False), weight
         return self._made[key][:2]
 
@@ -74,7 +76,7 @@ class Quantizer:
             return
         with private.plain_dispatch(), torch.no_grad():
             matrix, name = _evaluate(operand, stored)
-            weight = matrix[None] if is_table else as_weight(matrix)
+            weight = matrix[None] if is_table else _as_weight(matrix)
             if (made := self.made(name, weight, is_table)) is None:
                 return
         format, data = made
@@ -84,10 +86,10 @@ class Quantizer:
             given.meta["val"] = torch.empty(data.tensor.shape, dtype=torch.uint8, device="cpu")
         stored[given] = data
         if is_table:
-            node.target = quantized_weights.embedding
+            node.target = _quantized.embedding
             node.args = source, given, format, *weight.shape[1:], weight.dtype
         else:
-            node.target = quantized_weights.linear
+            node.target = _quantized.linear
             node.args = source, given, arguments[0] if len(arguments) == 3 else None, format, weight.shape[1]
         _erase_unused(arguments[0 if is_table else -1])
 

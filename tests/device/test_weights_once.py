@@ -1,0 +1,150 @@
+"""A weight on the device is in memory once, and reads back as it was."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import wick
+from wick import _native
+
+pytestmark = pytest.mark.usefixtures("without_gradients")
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+class Setting:
+    """A model on the device, and its like on the CPU."""
+
+    def __init__(self, dtype=torch.float32):
+        layers = nn.Linear(600, 333, bias=False), nn.ReLU(), nn.Linear(333, 700, bias=False)
+        self.plain, self.x = nn.Sequential(*layers).to(dtype), torch.randn(20, 600, dtype=dtype)
+        # As Transformers' Conv1D has it.
+        self.plain[2].weight = nn.Parameter(self.plain[2].weight.T.contiguous().T)
+        gc.collect()
+        wick.sync()
+        self._before = _native.pool_bytes_in_use()
+        self.model = copy.deepcopy(self.plain)
+        for parameter, original in zip(self.model.to(wick.device()).parameters(), self.plain.parameters()):  # noqa: B905
+            parameter.copy_(original.to(wick.device()).neg().neg())  # so that the pool counts its memory
+        wick.sync()
+
+    def run(self, rows=20, times=1):
+        return [self.model(self.x[:rows].to(wick.device())).cpu() for _ in range(times)][-1]
+
+    def share(self):
+        """Of the floats' bytes."""
+        return (_native.pool_bytes_in_use() - self._before) / sum(x.nbytes for x in self.plain.parameters())
+
+    def weights(self):
+        return [each.cpu() for each in self.model.parameters()]
+
+    def is_exact(self):
+        return all(map(torch.equal, self.weights(), self.plain.parameters()))
+
+
+def packs():
+    return wick.metrics.counters()["weight_packs"]
+
+
+def test_a_pack_replaces_its_weight_and_gives_the_same_bits_back():
+    setting = Setting()
+    first, before = setting.run(), packs()
+    assert torch.equal(setting.run(times=3), first)
+    assert (packs() - before, setting.share() < 1.1) == (2, True)
+    assert setting.is_exact()
+    assert setting.share() < 1.1
+    assert torch.equal(setting.run(times=3), first)
+
+
+USES = {
+    "one row": lambda model, x: model(x[:1]),
+    "a sum": lambda model, x: model[0].weight.abs().sum(1),
+    "a slice": lambda model, x: x @ model[0].weight[5:200].T,
+    "the transpose": lambda model, x: x[:, :333] @ model[0].weight,
+    "a copy": lambda model, x: copy.deepcopy(model)(x),
+    "a write": lambda model, x: (model[0].weight[3].zero_(), model[2].weight.mul_(2), model(x))[-1],
+    "a write that changes nothing": lambda model, x: (model[0].weight.mul_(1), model(x))[-1],
+    "another dtype": lambda model, x: model[0].weight.view(torch.int32),
+    "a fallback": lambda model, x: torch.linalg.svdvals(model[0].weight[:40]),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_replaced_weight_serves_every_use(use):
+    setting = Setting()
+    setting.run(times=2)
+    result = use(setting.model, setting.x.to(wick.device())).cpu()
+    torch.testing.assert_close(result, use(setting.plain, setting.x), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(setting.run(times=3), setting.plain(setting.x), atol=1e-4, rtol=1e-4)
+    assert setting.is_exact()
+
+
+def test_a_chat_never_stops_to_pack():
+    setting, before = Setting(), packs()
+    for _ in range(4):
+        setting.run()
+        setting.run(rows=1, times=2)
+    assert (packs() - before, setting.share() < 1.1) == (0, True)
+
+
+def test_calls_that_alternate_soon_stop_packing_and_unpacking():
+    setting, before = Setting(), packs()
+    for _ in range(6):
+        setting.run(times=3)
+        setting.run(rows=1)
+    assert packs() - before == 2
+
+
+def test_running_out_of_memory_while_unpacking_loses_nothing():
+    setting = Setting()
+    for count in range(8):
+        setting.run(times=2)
+        _native.fail_allocation_after(count)
+        try:
+            setting.weights()
+        except (MemoryError, torch.OutOfMemoryError):
+            pass
+        finally:
+            _native.fail_allocation_after(-1)
+        assert setting.is_exact()
+
+
+def test_originals_stay_beside_quantized_weights_and_make_the_model_exact_again():
+    setting = Setting()
+    exact = setting.run(times=2)
+    wick.set_precision(setting.model, weights="int4")
+    assert not torch.equal(setting.run(times=2), exact)
+    assert 1.1 < setting.share() < 1.25
+    wick.set_precision(setting.model)
+    assert torch.equal(setting.run(times=2), exact)
+    assert setting.share() < 1.1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("weights", "bits", "error"), [("int8", 9, 0.01), ("int4", 5.3, 0.1)])
+def test_originals_go_when_asked(weights, bits, error, dtype):
+    setting = Setting(dtype)
+    wick.set_precision(setting.model, weights=weights)
+    first = setting.run()
+    wick.set_precision(setting.model, weights=weights, keep_originals=False)
+    for _ in range(2):
+        assert torch.equal(setting.run(), first)
+        assert setting.share() * 8 * dtype.itemsize < bits
+        for rounded, original in zip(setting.weights(), setting.plain.parameters(), strict=True):
+            assert 0 < (rounded - original).norm() < error * original.norm()
+
+
+def test_a_copy_keeps_the_original_that_its_source_gives_up():
+    setting = Setting()
+    other = copy.deepcopy(setting.model)
+    wick.set_precision(setting.model, weights="int4", keep_originals=False)
+    setting.run(times=2)
+    setting.model = other
+    assert setting.is_exact()
