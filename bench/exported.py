@@ -4,6 +4,7 @@ trace theirs, into the folder for temporary files: that is kept between runs onl
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,32 +44,52 @@ def wick_file(model: nn.Module, inputs: tuple[Tensor, ...]) -> Path:
 
 
 def wick_loaded(model: nn.Module, inputs: tuple[Tensor, ...]) -> Call:
+    return load_wick(wick_file(model, inputs))
+
+
+def load_wick(path: Path) -> Call:
     import wick
 
-    loaded = wick.load(wick_file(model, inputs), threads=torch.get_num_threads())
+    loaded = wick.load(path, threads=torch.get_num_threads())
     return lambda *given: torch.from_numpy(loaded(*[x.numpy() for x in given]))
 
 
 def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Call:
+    return load_onnx(onnx_file(model, inputs))
+
+
+def load_onnx(path: Path) -> Call:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(onnx_file(model, inputs), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [argument.name for argument in session.get_inputs()]
     return lambda *given: torch.from_numpy(
         session.run(None, {name: x.numpy() for name, x in zip(names, given, strict=True)})[0]
     )
 
 
+def openvino_model(model: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
+    import openvino
+
+    converted = openvino.convert_model(torch.export.export(model, inputs))
+    converted.reshape({index: list(x.shape) for index, x in enumerate(inputs)})
+    return converted
+
+
 def openvino(model: nn.Module, inputs: tuple[Tensor, ...], precision: str) -> Call:
     import openvino
 
     def export(path: Path) -> None:
-        converted = openvino.convert_model(torch.export.export(model, inputs))
-        converted.reshape({index: list(x.shape) for index, x in enumerate(inputs)})
-        openvino.save_model(converted, path, compress_to_fp16=False)
+        openvino.save_model(openvino_model(model, inputs), path, compress_to_fp16=False)
+
+    return load_openvino(_file(model, inputs, ".xml", export), precision)
+
+
+def load_openvino(path: Path, precision: str = "f32") -> Call:
+    import openvino
 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
@@ -76,7 +97,7 @@ def openvino(model: nn.Module, inputs: tuple[Tensor, ...], precision: str) -> Ca
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_HYPER_THREADING": True,  # A virtual machine's cores may pass for threads of one.
     }
-    compiled = openvino.Core().compile_model(_file(model, inputs, ".xml", export), "CPU", settings)
+    compiled = openvino.Core().compile_model(path, "CPU", settings)
     request = compiled.create_infer_request()
     return lambda *given: torch.from_numpy(
         request.infer([x.numpy() for x in given], share_inputs=True, share_outputs=True)[0]

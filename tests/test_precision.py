@@ -1,6 +1,8 @@
 """Reduced precision: only where it is asked for, within its error, and alike on both front ends."""
 
 import copy
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +12,16 @@ import wick
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
-# Bounds on the relative error. Without a dot product for it, bfloat16 changes nothing.
+# Without a dot product for it, bfloat16 changes nothing. The system tells, and not the code under test.
+ROUNDS = bool({"avx512_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split())) and os.environ.get(
+    "WICK_ISA"
+) not in ("avx2", "portable")
+LEAST_ROUNDING = 1e-3 if ROUNDS else 0
+
+# Bounds on the relative error.
 CHOICES = {
-    "bf16": ({"precision": "bf16"}, 0, 1e-2),
+    "bf16": ({"precision": "bf16"}, LEAST_ROUNDING, 1e-2),
+    "w8a8": ({"precision": "int8"}, 3e-3, 3e-2),
     "int8": ({"weights": "int8"}, 1e-3, 2e-2),
     "int4": ({"weights": "int4"}, 2e-2, 2e-1),
 }
@@ -53,6 +62,8 @@ def test_the_error_is_bounded_and_every_call_has_the_same_bits(reduce, rows, opt
     model, x = perceptron(), torch.randn(rows, 70)
     call = reduce(model, **options)
     first = call(x)
+    if rows == 1 and options.get("precision") == "bf16":
+        least, most = 0, 1e-6  # Memory sets the pace, so it stays float32.
     assert least <= error(first, model(x)) <= most
     assert all(torch.equal(call(x), first) for _ in range(2))
     assert not wick.metrics.fallbacks()
@@ -72,7 +83,7 @@ def test_convolutions_follow_precision_and_not_weights(reduce):
     assert error(reduce(model, weights="int4")(x), model(x)) < 1e-6
     both = reduce(model, weights="int4", precision="bf16")(x)
     assert torch.equal(both, reduce(model, precision="bf16")(x))
-    assert error(both, model(x)) < 1e-2
+    assert LEAST_ROUNDING <= error(both, model(x)) < 1e-2
 
 
 class Scores(nn.Module):
@@ -112,13 +123,13 @@ def test_training_in_bfloat16_has_gradients_near_eagers():
     with torch.enable_grad():
         losses = [call(x).square().sum() for call in (compiled(model, precision="bf16"), model)]
         gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
-    assert max(map(error, *gradients)) < 2e-2
+    assert all(LEAST_ROUNDING <= each < 2e-2 for each in map(error, *gradients))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "fp8"}, "precision must be one of 'f32', 'bf16', not 'fp8'"),
+        ({"precision": "fp8"}, "precision must be one of 'f32', 'bf16', 'int8', not 'fp8'"),
         ({"weights": 8}, "weights must be one of None, 'int8', 'int4', not 8"),
         ({"weights": ["int8"]}, "weights must be one of"),
     ],

@@ -247,6 +247,9 @@ def spmd_take_last_program() -> tuple[tuple[Any, ...], str] | None: ...
 # Profiles (profile.c)
 
 def rehearse(on: bool, /) -> None: ...
+def call_described(function: Callable[[], Any], /) -> tuple[Any, str]:
+    """Its result, and a line for each run of a program that has a description."""
+
 def start_profile() -> None: ...
 def end_profile() -> list[tuple[str, tuple[int, ...]]]:
     """The fields of each wk_timing: its program's description, and the times."""

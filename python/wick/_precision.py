@@ -10,10 +10,11 @@ class Precision(IntEnum):
     BF16 = 1
     INT8 = 2
     INT4 = 3
+    W8A8 = 4
 
 
 _CHOICES: dict[str, dict[str | None, Precision]] = {
-    "precision": {"f32": Precision.FULL, "bf16": Precision.BF16},
+    "precision": {"f32": Precision.FULL, "bf16": Precision.BF16, "int8": Precision.W8A8},
     "weights": {None: Precision.FULL, "int8": Precision.INT8, "int4": Precision.INT4},
 }
 

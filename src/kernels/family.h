@@ -23,6 +23,13 @@ static inline bool wk_lies_as(const wk_kernel *kernel, int array, wk_map layout)
     return wk_map_equal(&kernel->arrays[array]->shape, &kernel->layouts[array], &layout);
 }
 
+/* Whether a product's node has the form that ops.def calls BYTES. */
+static inline bool wk_takes_bytes(const wk_node *weight) { return weight->dtype == WK_I8; }
+/* Checks such a node's first operand and zero point, which follows that many attributes. */
+wk_status wk_infer_bytes(const wk_typing *typing, int attribute_count);
+/* All zero if the kernel takes floats. */
+wk_bytes wk_bytes_of(const wk_kernel *kernel);
+
 /* How a kernel with a weight and an epilogue finds its operands among a step's addresses. */
 typedef struct {
     unsigned parts;

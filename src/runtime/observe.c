@@ -6,6 +6,7 @@
 static atomic_bool is_open;
 static wk_timing *_Atomic timings;
 static const wk_step_viewer *_Atomic the_viewer;
+static _Thread_local wk_text *collected;
 
 void wk_timing_free(wk_timing *timing) {
     wk_program_free(timing->program);
@@ -31,6 +32,12 @@ wk_timing *wk_profile_end(void) {
     return atomic_exchange(&timings, NULL);
 }
 
+wk_text *wk_collect_descriptions(wk_text *into) {
+    wk_text *before = collected;
+    collected = into;
+    return before;
+}
+
 void wk_show_steps(const wk_step_viewer *viewer) { the_viewer = viewer; }
 
 static bool has_labels(const wk_program *program) {
@@ -38,7 +45,7 @@ static bool has_labels(const wk_program *program) {
 }
 
 bool wk_is_observed(const wk_program *program) {
-    return the_viewer || program->description || has_labels(program);
+    return the_viewer || (program->description && (is_open || collected)) || has_labels(program);
 }
 
 static void print_times(const wk_program *program, const wk_timing *timing) {
@@ -68,6 +75,7 @@ static void hand_in(const wk_program *program, wk_timing *timing) {
 /* Without memory for its times, a run goes untimed. */
 bool wk_run_observed(const wk_program *program, bool (*run_step)(void *context, int step), void *context) {
     const wk_step_viewer *viewer = the_viewer;
+    if (collected && program->description) wk_text_add(collected, "%s\n", program->description);
     wk_timing *timing = wk_alloc(sizeof *timing + sizeof(int64_t) * (size_t)(program->step_count + 1));
     if (timing) timing->times[timing->count++] = wk_team_nanoseconds();
     bool succeeded = true;

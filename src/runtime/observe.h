@@ -2,6 +2,7 @@
 #ifndef WK_RUNTIME_OBSERVE_H
 #define WK_RUNTIME_OBSERVE_H
 
+#include "base/text.h"
 #include "runtime/program.h"
 
 /* One run. */
@@ -20,6 +21,10 @@ bool wk_profile_is_open(void);
 /* Hands over the runs, the last first. Each is freed with wk_timing_free. */
 wk_timing *wk_profile_end(void);
 void wk_timing_free(wk_timing *timing);
+
+/* From now on, each run that this thread leads adds its program's description, if it has one, as a line.
+ * `into` may be NULL. Returns the one before. */
+wk_text *wk_collect_descriptions(wk_text *into);
 
 /* `enter` is called before each step, on the thread that leads the run; `leave` gets what it returned. */
 typedef struct {

@@ -1,16 +1,6 @@
 /* Products that may lose accuracy: how much they lose, and that kernel.h's contract still holds. */
 #include "conv_check.h"
-#include "kernels/gemm/gemm.h"
-
-static wk_kernel_needs gemm_needs(const void *gemm, wk_target target) { return wk_gemm_needs(gemm, target); }
-
-static void gemm_pack(const void *gemm, const float *b, float *packed, const wk_workspace *workspace) {
-    wk_gemm_pack(gemm, b, packed, workspace);
-}
-
-static void gemm_run(const void *gemm, const wk_kernel_operands *operands, const wk_workspace *workspace) {
-    wk_gemm_run(1, gemm, operands, workspace);
-}
+#include "gemm_check.h"
 
 static void check_gemm(int64_t m, int64_t n, int64_t k, bool is_exact) {
     static const int transposed[4] = {2, 3, 1, 0};

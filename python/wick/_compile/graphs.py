@@ -12,6 +12,7 @@ from wick import _torch_private as private
 from wick._compile import counts, fallback, nodes, plan, positions, shardings, writes
 from wick._compile.options import Options
 from wick._compile.region import Region
+from wick._ops import dequantized
 
 Boxed = Callable[[list[Any]], list[Any]]
 
@@ -87,6 +88,7 @@ def _plan(
         shardings.apply(graph)
         counts.make_explicit(graph)
         positions.make_data(graph)
+        dequantized.fuse(graph)
         constants = {node: _compile_if_body(node, constant, options) for node, constant in constants.items()}
     with _stats.compiling(), private.plain_dispatch():
         writes.hoist(graph)

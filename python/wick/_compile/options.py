@@ -30,8 +30,7 @@ def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
         if types[name] is bool and not isinstance(value, bool):
             raise TypeError(f"wick: the option {name!r} must be True or False, not {value!r}")
         chosen[name] = value if types[name] is bool else _precision.parse(name, value)
-    if chosen.get("weights") and not chosen.setdefault("freeze", True):
-        raise ValueError(
-            "wick: weights are quantized once, so the option 'weights' cannot go with freeze=False"
-        )
+    quantizes = chosen.get("weights") or chosen.get("precision") == Precision.W8A8
+    if quantizes and not chosen.setdefault("freeze", True):
+        raise ValueError("wick: weights are quantized once, so int8 and int4 cannot go with freeze=False")
     return Options(**chosen)

@@ -1,13 +1,16 @@
 """`wick.explain`, and its form for a script that is left unchanged."""
 
+import json
+import re
 import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, get_args
+from functools import partial
+from typing import Any, NamedTuple, get_args
 
-from wick import _device
+from wick import _device, _native
 from wick._debug import device
 from wick._reports import events
 from wick._reports.events import Event
@@ -16,12 +19,23 @@ from wick._reports.events import Event
 _MOST_ON_A_LINE = 3
 
 
+_LAYER = re.compile(r"(matmul|quantized_matmul|conv|conv_input_grad)(\.\w+)?(?:\+\S+)? (\S+ \S+)")
+
+
+class Layer(NamedTuple):
+    """A product or a convolution in a program that uses `precision="int8"`."""
+
+    name: str  # its op, and the shapes of its operands
+    is_int8: bool
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """What one call did. Print it."""
 
     result: Any
     events: tuple[Event, ...]  # in order; each has a `kind`, a `source` with `file` and `line`, and a `cause`
+    layers: tuple[Layer, ...] = ()  # in order
 
     def __repr__(self) -> str:
         causes: dict[tuple[Any, ...], Counter[str]] = {}
@@ -32,7 +46,19 @@ class Explanation:
             lines += ["", f"{source}  {source.code}".rstrip()]
             for kind in get_args(events.Kind):
                 lines += _cause_lines(kind, causes.get((source, kind), Counter()))
+        if self.layers:
+            quantized = sum(layer.is_int8 for layer in self.layers)
+            lines += ["", f"Layers: {quantized} in int8 and {len(self.layers) - quantized} in float"]
+            for layer, count in Counter(self.layers).items():
+                lines.append(f"  {count:>4} × {'int8' if layer.is_int8 else 'float'}: {layer.name}")
         return "\n".join(lines)
+
+
+def _layers(descriptions: str) -> Iterable[Layer]:
+    for description in descriptions.splitlines():
+        found = [_LAYER.fullmatch(task["name"]) for task in json.loads(description)["tasks"]]
+        for op, precision, shapes in (match.groups() for match in found if match and ".w8a8" in description):
+            yield Layer(f"{op} {shapes}", precision == ".w8a8" or op == "quantized_matmul")
 
 
 def _totals(counts: Counter[Any]) -> str:
@@ -58,9 +84,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     seen: list[Event] = []
     thread = threading.get_ident()
     with device.listening(lambda event: seen.append(event) if threading.get_ident() == thread else None):
-        result = function(*args, **kwargs)
-        _device.sync()
-    return Explanation(result, tuple(seen))
+        result, during = _native.call_described(partial(function, *args, **kwargs))
+        _, after = _native.call_described(_device.sync)
+    return Explanation(result, tuple(seen), tuple(_layers(during + after)))
 
 
 class Printer:

@@ -18,6 +18,7 @@ from wick._export import exploring, programs
 from wick._export.programs import Program, Stored
 from wick._export.weights import Quantizer
 from wick._importance import Importance
+from wick._ops import dequantized
 from wick._reports import sources
 
 aten = torch.ops.aten
@@ -102,6 +103,7 @@ def _plan(
     graph, constants = module.graph, dict[Node, Any](stored)
     counts.make_explicit(graph)
     positions.make_data(graph)
+    dequantized.fuse(graph)
     programs.tidy(graph)
     for node in graph.find_nodes(op="get_attr"):
         value = operator.attrgetter(str(node.target))(module)

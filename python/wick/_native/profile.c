@@ -1,6 +1,7 @@
 /* The functions behind wick.profile, and Wick's events in torch.profiler. */
 #include "native.h"
 
+#include "base/memory.h"
 #include "base/team.h"
 #include "kernels/vec/peak.h"
 #include "runtime/debug.h"
@@ -35,6 +36,19 @@ static PyObject *end_profile(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
     Py_XDECREF(texts);
     if (runs) (void)PyList_Reverse(runs);
     return runs;
+}
+
+static PyObject *call_described(PyObject *Py_UNUSED(module), PyObject *function) {
+    wk_text lines = {0}, *outer = wk_collect_descriptions(&lines);
+    PyObject *result = PyObject_CallNoArgs(function);
+    wk_collect_descriptions(outer);
+    if (result && lines.truncated) {
+        Py_CLEAR(result);
+        PyErr_NoMemory();
+    }
+    if (result) result = Py_BuildValue("Ns", result, lines.data ? lines.data : "");
+    wk_free(lines.data);
+    return result;
 }
 
 static PyObject *measure_limits(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -114,6 +128,7 @@ static PyObject *current_isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
 PyMethodDef wk_py_profile_functions[] = {
     {"start_profile", start_profile, METH_NOARGS, NULL},
     {"end_profile", end_profile, METH_NOARGS, NULL},
+    {"call_described", call_described, METH_O, NULL},
     {"measure_limits", measure_limits, METH_VARARGS, NULL},
     {"show_steps", show_steps, METH_O, NULL},
     {"rehearse", rehearse, METH_O, NULL},

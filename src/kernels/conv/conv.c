@@ -36,6 +36,7 @@ static wk_product conv_product(const wk_conv *conv) {
         .epilogue_group = written / conv->groups,
         .few_channels = forward && wk_conv_reads_planar(conv),
         .planar = forward && conv->planar_input,
+        .bytes = conv->bytes,
         .precision = conv->precision,
         .avoids_winograd = conv->avoids_winograd,
     };
@@ -58,12 +59,12 @@ static void run(const wk_conv *conv, const wk_kernel_operands *operands, const w
 
 bool wk_conv_can_be_cut(const wk_conv *conv, wk_isa isa) {
     wk_product product = conv_product(conv);
-    return wk_conv_is_depthwise(conv) || wk_products(isa)->can_be_cut(&product);
+    return !conv->bytes.source && (wk_conv_is_depthwise(conv) || wk_products(isa)->can_be_cut(&product));
 }
 
 const wk_conv_kernel *wk_conv_kernel_for(const wk_conv *conv) {
     static const wk_conv_kernel as_product = {needs, pack, run};
     if (conv->computes == WK_CONV_WEIGHT_GRAD)
         return wk_conv_is_depthwise(conv) ? &wk_depthwise_weight_grad : &wk_conv_weight_grad;
-    return wk_conv_is_depthwise(conv) ? &wk_depthwise_conv : &as_product;
+    return wk_conv_is_depthwise(conv) && !conv->bytes.source ? &wk_depthwise_conv : &as_product;
 }

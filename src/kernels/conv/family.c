@@ -23,16 +23,27 @@ static wk_status convolved_shape(const wk_typing *typing, const wk_shape *input,
     return WK_OK;
 }
 
+/* A kernel for bytes copies its input with the padding. */
+static double padded_elements(const wk_shape *input, const int64_t *geometry) {
+    double count = (double)input->sizes[0] * (double)input->sizes[1];
+    for (int axis = 0; axis < 2; axis++)
+        count *= (double)(input->sizes[2 + axis] + 2 * geometry[WK_CONV_PADDING + axis]);
+    return count;
+}
+
 static wk_status infer(const wk_typing *typing) {
     wk_node *node = typing->node;
-    WK_TRY(wk_unify_dtypes(typing, 0, 0));
-    WK_TRY(wk_expect_attributes(typing, WK_CONV_SIZE + (node->op == WK_OP_conv ? 0 : 2)));
+    const bool takes_bytes = node->op == WK_OP_conv && wk_takes_bytes(typing->operands[1]);
+    WK_TRY(takes_bytes ? wk_infer_bytes(typing, WK_CONV_SIZE) : wk_unify_dtypes(typing, 0, 0));
+    WK_TRY(wk_expect_attributes(typing, WK_CONV_SIZE + (node->op == WK_OP_conv ? takes_bytes : 2)));
     WK_TRY(wk_expect_images(typing));
     WK_TRY(wk_expect_at_least(typing, "stride", WK_CONV_STRIDE, 2, 1));
     WK_TRY(wk_expect_at_least(typing, "padding", WK_CONV_PADDING, 2, 0));
     WK_TRY(wk_expect_at_least(typing, "dilation", WK_CONV_DILATION, 2, 1));
     WK_TRY(wk_expect_at_least(typing, "number of groups", WK_CONV_GROUPS, 1, 1));
     const wk_shape *first = &typing->operands[0]->shape, *second = &typing->operands[1]->shape;
+    if (takes_bytes && padded_elements(first, node->attributes) > 0x1p48)
+        return wk_mismatch(typing, first, second, "take too much memory with their padding");
     if (node->op == WK_OP_conv) return convolved_shape(typing, first, second, &node->shape);
 
     WK_TRY(wk_expect_at_least(typing, "size", WK_CONV_SIZE, 2, 0));
@@ -73,6 +84,7 @@ static wk_conv conv_of(const wk_kernel *kernel) {
                     .out_channels = output->sizes[1],
                     .planar_input = kernel->node->op != WK_OP_conv_input_grad &&
                                     !wk_lies_as(kernel, at.input, wk_map_channels_last(input)),
+                    .bytes = wk_bytes_of(kernel),
                     .precision = kernel->node->precision,
                     .avoids_winograd = kernel->avoids_winograd,
                     .computes = (wk_conv_result)(kernel->node->op - WK_OP_conv)};

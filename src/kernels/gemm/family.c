@@ -9,12 +9,14 @@ static bool accepts(wk_op op) { return op == WK_OP_matmul || op == WK_OP_wide_ma
 
 static wk_status infer(const wk_typing *typing) {
     wk_dtype first = typing->operands[0]->dtype, second = typing->operands[1]->dtype;
-    if (typing->node->op == WK_OP_matmul && (second == WK_F16 || second == WK_BF16) &&
-        (first == second || first == WK_F32))
+    if (wk_takes_bytes(typing->operands[1]))
+        WK_TRY(wk_infer_bytes(typing, 0));
+    else if (typing->node->op == WK_OP_matmul && (second == WK_F16 || second == WK_BF16) &&
+             (first == second || first == WK_F32))
         typing->node->dtype = WK_F32;
     else
         WK_TRY(wk_unify_dtypes(typing, 0, 0));
-    WK_TRY(wk_expect_attributes(typing, 0));
+    WK_TRY(wk_expect_attributes(typing, wk_takes_bytes(typing->operands[1])));
     const wk_shape *a = &typing->operands[0]->shape, *b = &typing->operands[1]->shape;
     if (a->rank != b->rank || a->rank < 2 || a->rank > 3)
         return wk_mismatch(typing, a, b, "must both have 2 dimensions, or both 3");
@@ -34,8 +36,9 @@ static wk_gemm gemm_of(const wk_kernel *kernel) {
                     .m = a->shape.sizes[rank - 2],
                     .n = b->shape.sizes[rank - 1],
                     .k = a->shape.sizes[rank - 1],
-                    .half = b->dtype == WK_F32 ? 0 : b->dtype,
-                    .half_a = a->dtype != WK_F32,
+                    .half = b->dtype == WK_F16 || b->dtype == WK_BF16 ? b->dtype : 0,
+                    .half_a = a->dtype == WK_F16 || a->dtype == WK_BF16,
+                    .bytes = wk_bytes_of(kernel),
                     .precision = kernel->node->precision,
                     .dtype = kernel->node->dtype};
     for (int d = 0; d < rank; d++) {
@@ -45,10 +48,14 @@ static wk_gemm gemm_of(const wk_kernel *kernel) {
     return gemm;
 }
 
+static bool is_wide(const wk_kernel *kernel) {
+    return kernel->node->op == WK_OP_wide_matmul && !wk_takes_bytes(kernel->arrays[1]);
+}
+
 static wk_cost cost(const wk_kernel *kernel) {
     const wk_shape *a = &kernel->arrays[0]->shape;
     double flops = 2 * (double)wk_shape_count(&kernel->node->shape) * (double)a->sizes[a->rank - 1];
-    if (kernel->node->op == WK_OP_wide_matmul) return wk_cost_of(kernel, flops);
+    if (is_wide(kernel)) return wk_cost_of(kernel, flops);
     return (wk_cost){flops, wk_kernel_elements(kernel) >= 32768 || flops > 1 << 19};
 }
 
@@ -79,8 +86,7 @@ static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk
     wk_scratch scratch = {0};
     for (int i = 0; i < count; i++) {
         plan->gemms[i] = gemm_of(&kernels[i]);
-        if (kernels->node->op == WK_OP_wide_matmul)
-            return (wk_work){run_wide, plan->gemms, wk_wide_gemm_scratch(plan->gemms)};
+        if (is_wide(kernels)) return (wk_work){run_wide, plan->gemms, wk_wide_gemm_scratch(plan->gemms)};
         plan->operands[i] = wk_plan_operands(&kernels[i]);
         scratch = wk_scratch_max(scratch, wk_gemm_needs(&plan->gemms[i], target).scratch);
     }
@@ -90,7 +96,7 @@ static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk
 static wk_packing packing(const wk_kernel *kernel, wk_target target) {
     /* A product with more rows packs as it goes, at little cost. */
     enum { FEW_ROWS = 32 };
-    if (kernel->node->op == WK_OP_wide_matmul) return (wk_packing){0};
+    if (is_wide(kernel)) return (wk_packing){0};
     wk_gemm gemm = gemm_of(kernel);
     wk_kernel_needs needs = wk_gemm_needs(&gemm, target);
     return (wk_packing){needs.packed_bytes, needs.packed_format, gemm.m <= FEW_ROWS};

@@ -17,7 +17,9 @@ static wk_product gemm_product(const wk_gemm *gemm) {
         .result = {.group = gemm->m * gemm->n, .pixel = gemm->n},
         .half = gemm->half,
         .half_source = gemm->half_a,
+        .bytes = gemm->bytes,
         .precision = gemm->precision,
+        .is_gemm = true,
     };
 }
 

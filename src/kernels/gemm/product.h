@@ -38,7 +38,7 @@ typedef struct {
     bool half_source;
     wk_bytes bytes;
     wk_precision precision; /* what is allowed */
-    bool avoids_winograd;
+    bool is_gemm, avoids_winograd;
     bool pairs; /* set with the method: operands are multiplied as pairs of bfloat16 */
 } wk_product;
 

@@ -21,6 +21,7 @@ static bool gains_from_pairs(const wk_product *product) {
 /* Beyond one tile of rows, a packed weight is faster than one read in place. The bits are the same. */
 static const product_method *choose_method(wk_product *product, bool is_packed) {
     product->pairs = false;
+    if (wk_byte_method.suits(product)) return &wk_byte_method;
     if (wk_groups_method.suits(product)) return &wk_groups_method;
     product->pairs = gains_from_pairs(product);
     if (!product->pairs && (!is_packed || row_count(product) <= TILE_ROWS) && wk_skinny_method.suits(product))
@@ -35,6 +36,7 @@ static wk_kernel_needs product_needs(const wk_product *given, int threads) {
     const product_method *in_place = choose_method(&product, false), *method = choose_method(&product, true);
     const int64_t layout[] = {LANES,
                               product.pairs,
+                              method == &wk_byte_method ? 1 + (product.x.dilation == 1) : 0,
                               method == &wk_winograd_method,
                               method == &wk_groups_method,
                               product.x.dilation < 0,
@@ -78,10 +80,11 @@ static const product_method *arithmetic_of(wk_product *product) {
     return method == &wk_skinny_method ? &wk_direct_method : method;
 }
 
-/* Winograd's patches depend on where the rows start. */
+/* Winograd's patches depend on where the rows start, and windows of bytes on their whole image. */
 static bool can_be_cut(const wk_product *given) {
     wk_product whole = *given, part = *given;
     const product_method *method = arithmetic_of(&whole);
+    if (method == &wk_byte_method) return wk_product_is_pointwise(&whole);
     part.images = 1;
     for (; method != &wk_winograd_method && part.y.result_size > 0; part.y.result_size--) {
         if (arithmetic_of(&part) != method || part.pairs != whole.pairs) return false;

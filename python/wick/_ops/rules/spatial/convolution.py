@@ -16,7 +16,7 @@ from wick._ops.symbols import pinned
 from wick._ops.values import Shape, Value, need, row_major
 
 
-def _geometry(x: Value, lists: Sequence[Sequence[int]], groups: int) -> tuple[Geometry, Shape]:
+def geometry_of(x: Value, lists: Sequence[Sequence[int]], groups: int) -> tuple[Geometry, Shape]:
     """And the output padding. A one-dimensional convolution has height 1."""
     rank = x.rank - 2
     need(1 <= rank <= 3 and all(len(each) in (1, rank) for each in lists), "one to three dimensions")
@@ -136,7 +136,7 @@ def convolution(
     groups: int,
 ) -> Value:
     _check_operands(x, weight)
-    geometry, extra = _geometry(x, (stride, padding, dilation, output_padding), groups)
+    geometry, extra = geometry_of(x, (stride, padding, dilation, output_padding), groups)
     image, kernel = _as_image(x), _as_image(weight)
     shape = _output_shape(image, kernel, geometry, transposed, extra)
     if not x.count:
@@ -167,7 +167,7 @@ def convolution_backward(
 ) -> tuple[Value | None, ...]:
     _check_operands(x, weight)
     _check_operands(grad, weight)
-    geometry, extra = _geometry(x, (stride, padding, dilation, output_padding), groups)
+    geometry, extra = geometry_of(x, (stride, padding, dilation, output_padding), groups)
     grad, image, kernel = _as_image(grad), _as_image(x), _as_image(weight)
     need(grad.shape == _output_shape(image, kernel, geometry, transposed, extra), "the output's shape")
     # The weight's gradient comes first: it is the last use of x, whose memory the input's can then have.

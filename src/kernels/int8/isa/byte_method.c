@@ -1,0 +1,317 @@
+/* Products of bytes: those that come so, and floats that may be quantized. A task is some rows by some
+ * stripes of columns. If it has all the columns, it quantizes its own rows, and their bytes never leave its
+ * cache. Otherwise the threads first quantize the source together. */
+#include "kernels/gemm/isa/methods.h"
+#include "kernels/int8/isa/byte_tiles.h"
+
+enum {
+    STRIPE_COLUMNS = 64,
+    SMALL_WEIGHT_BYTES = L2_FLOATS / 2, /* it stays cached, so that a few rows at a time are enough */
+    SMALL_WEIGHT_ROWS = 48,
+    FEWEST_OWN_ROWS = 56, /* fewer would not hide the time that a weight takes to arrive */
+    SOURCE_BYTES = L2_FLOATS,
+    TASK_PRODUCTS = 1 << 20, /* fewer are not worth another task */
+    SLAB_BYTES = 1 << 20,    /* so much of a weight that is not packed ahead is packed at a time */
+};
+
+static bool suits(const wk_product *product) {
+    bool is_forward = product->x.dilation > 0;
+    return product->bytes.source || (product->precision == WK_INT8_OPERANDS && is_forward);
+}
+
+static int64_t row_count(const wk_product *product) {
+    return product->images * product->y.result_size * product->x.result_size;
+}
+
+static int64_t panels_bytes(const wk_product *product, int64_t columns) {
+    return wk_ceil_div(columns, PANEL_COLUMNS) * panel_bytes(product);
+}
+
+static int64_t group_bytes(const wk_product *product) {
+    return survey_bytes(product) + panels_bytes(product, product->columns);
+}
+
+static int64_t slab_columns(const wk_product *product) {
+    int64_t stripes = wk_max(1, SLAB_BYTES / panels_bytes(product, STRIPE_COLUMNS));
+    return wk_min(product->columns, stripes * STRIPE_COLUMNS);
+}
+
+static const void *group_weight(const wk_product *product, const void *weight, int64_t group) {
+    int64_t size = product->bytes.source ? 1 : wk_dtype_size(product->half ? product->half : WK_F32);
+    return (const char *)weight + group * product->weight.group * size;
+}
+
+static int64_t byte_packed_floats(const wk_product *product) {
+    return packed_groups(product) * group_bytes(product) / (int64_t)sizeof(float);
+}
+
+static void pack(const wk_product *product, const float *weight, float *packed, wk_team *team) {
+    for (int64_t group = 0; group < packed_groups(product); group++) {
+        char *to = (char *)packed + group * group_bytes(product);
+        const void *own = group_weight(product, weight, group);
+        wk_survey_channels((channel_survey *)to, product, own, team);
+        wk_fill_panels(to + survey_bytes(product), product, own, (channel_survey *)to, 0, product->columns,
+                       team);
+    }
+}
+
+/* The offsets are in the scratch: a worker's if tasks quantize their own rows, and else the shared one. */
+typedef struct {
+    int64_t row_parts, image_parts;
+    bool owns_rows;
+    size_t bytes, grids, ranges, buffer, slab;
+    wk_scratch scratch;
+} byte_plan;
+
+static byte_plan make_plan(const wk_product *product, int threads) {
+    const int64_t rows = row_count(product), depth = depth_of(product);
+    const bool is_small = panels_bytes(product, product->columns) <= SMALL_WEIGHT_BYTES;
+    int64_t most = is_small ? SMALL_WEIGHT_ROWS : wk_min(MOST_TASK_ROWS, SOURCE_BYTES / product->channels);
+    most = wk_max(most / ROW_MULTIPLE, 1) * ROW_MULTIPLE;
+    byte_plan plan = {.row_parts = wk_ceil_div(rows, most)};
+    const bool splits_rows =
+        threads == 1 || rows >= (int64_t)threads * (is_small ? ROW_MULTIPLE : FEWEST_OWN_ROWS);
+    if (splits_rows) plan.row_parts = wk_round_up(plan.row_parts, threads);
+    const int64_t stripes = wk_ceil_div(product->columns, STRIPE_COLUMNS);
+    if (!splits_rows && rows * depth * product->columns >= TASK_PRODUCTS)
+        plan.row_parts =
+            wk_max(plan.row_parts, wk_min(wk_ceil_div(2 * (int64_t)threads, stripes), rows / ROW_MULTIPLE));
+    plan.owns_rows = splits_rows && reads_rows(product);
+
+    size_t *used = plan.owns_rows ? &plan.scratch.per_worker : &plan.scratch.shared;
+    if (reads_rows(product)) {
+        const int64_t held = plan.owns_rows ? wk_min(rows, most) : rows;
+        plan.bytes = wk_reserve(used, held * row_pitch(product));
+        plan.grids = wk_reserve(used, held * (int64_t)sizeof(source_grid));
+    } else {
+        plan.image_parts = wk_min(wk_ceil_div(threads, product->images), product->y.source_size);
+        plan.bytes = wk_reserve(used, product->images * padded_size(&product->y) * line_pitch(product));
+        plan.grids = wk_reserve(used, product->images * (int64_t)sizeof(source_grid));
+        plan.ranges = wk_reserve(used, product->images * plan.image_parts * (int64_t)sizeof(source_range));
+    }
+    plan.buffer = wk_reserve(&plan.scratch.per_worker, 4 * source_buffer_floats(product));
+    plan.slab = wk_reserve(&plan.scratch.shared,
+                           survey_bytes(product) + panels_bytes(product, slab_columns(product)));
+    return plan;
+}
+
+static wk_scratch scratch(const wk_product *product, int threads) {
+    return make_plan(product, threads).scratch;
+}
+
+/* Ranges of columns that read one source. Their stripes are numbered on from one to the next, up to `ends`.
+ */
+typedef struct {
+    group_source source;
+    byte_plan plan;
+    const wk_workspace *workspace;
+    int count;
+    column_range ranges[WK_MOST_PRODUCTS];
+    int64_t ends[WK_MOST_PRODUCTS], column_parts;
+} byte_call;
+
+static float *buffer_of(const byte_call *call, int worker) {
+    return (float *)((char *)wk_worker_scratch(call->workspace, worker) + call->plan.buffer);
+}
+
+static void rows_task(void *context, int64_t index, int worker) {
+    const byte_call *call = context;
+    const wk_product *product = call->source.product;
+    char *shared = call->workspace->shared;
+    const int64_t first = index * LANES;
+    wk_rows_to_bytes((uint8_t *)shared + call->plan.bytes + first * row_pitch(product),
+                     (source_grid *)(shared + call->plan.grids) + first, &call->source, first,
+                     wk_min(LANES, row_count(product) - first), buffer_of(call, worker));
+}
+
+static void range_task(void *context, int64_t index, int worker) {
+    const byte_call *call = context;
+    const int64_t parts = call->plan.image_parts, part = index % parts,
+                  lines = call->source.product->y.source_size;
+    ((source_range *)(call->workspace->shared + call->plan.ranges))[index] =
+        wk_range_of_lines(&call->source, index / parts, lines * part / parts, lines * (part + 1) / parts,
+                          buffer_of(call, worker));
+}
+
+static void lines_task(void *context, int64_t index, int worker) {
+    const byte_call *call = context;
+    const wk_product *product = call->source.product;
+    const int64_t parts = call->plan.image_parts, image = index / parts, part = index % parts,
+                  lines = padded_size(&product->y);
+    if (parts == 1) range_task(context, index, worker);
+    char *shared = call->workspace->shared;
+    const source_range *found = (const source_range *)(shared + call->plan.ranges) + image * parts;
+    source_range range = {0};
+    for (int64_t i = 0; i < parts; i++)
+        range = (source_range){(int32_t)wk_max(range.high, found[i].high),
+                               (int32_t)wk_max(range.low, found[i].low)};
+    source_grid grid = wk_lines_to_bytes(
+        (uint8_t *)shared + call->plan.bytes + image * lines * line_pitch(product), &call->source, range,
+        image, lines * part / parts, lines * (part + 1) / parts, buffer_of(call, worker));
+    if (part == 0) ((source_grid *)(shared + call->plan.grids))[image] = grid;
+}
+
+static void quantize_together(byte_call *call) {
+    const wk_product *product = call->source.product;
+    wk_team *team = call->workspace->team;
+    if (reads_rows(product)) {
+        if (!call->plan.owns_rows) wk_parallel(team, wk_ceil_div(row_count(product), LANES), rows_task, call);
+        return;
+    }
+    if (call->plan.image_parts > 1)
+        wk_parallel(team, product->images * call->plan.image_parts, range_task, call);
+    wk_parallel(team, product->images * call->plan.image_parts, lines_task, call);
+}
+
+static void list_windows(row_list *list, const wk_product *product, const uint8_t *bytes,
+                         const source_grid *grids, int64_t first) {
+    const wk_product_axis *down = &product->y, *across = &product->x;
+    const int64_t pitch = line_pitch(product), lines = padded_size(down), line = first / across->result_size;
+    int64_t image = line / down->result_size, y = line % down->result_size, x = first % across->result_size;
+    for (int64_t r = 0; r < list->count; r++) {
+        list->sources[r] = bytes + (image * lines + y * down->source_step) * pitch +
+                           x * across->source_step * product->channels;
+        list->grids[r] = &grids[image];
+        if (++x == across->result_size) x = 0, y++;
+        if (y == down->result_size) y = 0, image++;
+    }
+}
+
+/* All but the offsets. */
+static void list_sources(row_list *list, const byte_call *call, int64_t first, int worker) {
+    const wk_product *product = call->source.product;
+    const bool owns_rows = call->plan.owns_rows;
+    char *memory = owns_rows ? wk_worker_scratch(call->workspace, worker) : call->workspace->shared;
+    uint8_t *bytes = (uint8_t *)memory + call->plan.bytes;
+    source_grid *grids = (source_grid *)(memory + call->plan.grids);
+    list->has_outliers = false;
+    if (owns_rows) wk_rows_to_bytes(bytes, grids, &call->source, first, list->count, buffer_of(call, worker));
+    if (reads_rows(product)) {
+        for (int64_t r = 0, at = owns_rows ? 0 : first, pitch = row_pitch(product); r < list->count;
+             r++, at++) {
+            list->sources[r] = bytes + at * pitch, list->grids[r] = &grids[at];
+            list->has_outliers |= grids[at].outlier_count > 0;
+        }
+    } else {
+        list_windows(list, product, bytes, grids, first);
+    }
+    for (int64_t r = list->count; r % ROW_MULTIPLE; r++)
+        list->sources[r] = list->sources[r - 1], list->grids[r] = list->grids[r - 1];
+}
+
+static void multiply_task(void *context, int64_t index, int worker) {
+    const byte_call *call = context;
+    const int64_t rows = row_count(call->source.product), units = wk_ceil_div(rows, ROW_MULTIPLE);
+    const int64_t down = index / call->column_parts, across = index % call->column_parts;
+    const int64_t first = units * down / call->plan.row_parts * ROW_MULTIPLE;
+    row_list list;
+    list.count = wk_min(rows, units * (down + 1) / call->plan.row_parts * ROW_MULTIPLE) - first;
+    if (list.count <= 0) return;
+    list_sources(&list, call, first, worker);
+    const int64_t stripes = call->ends[call->count - 1];
+    for (int64_t at = stripes * across / call->column_parts,
+                 end = stripes * (across + 1) / call->column_parts;
+         at < end;) {
+        int64_t stripe = at;
+        const int which = find_product(call->ends, &stripe);
+        const int64_t count = wk_min(end, call->ends[which]) - at;
+        column_range range = call->ranges[which];
+        range.panels += panels_bytes(range.product, stripe * STRIPE_COLUMNS);
+        range.first += stripe * STRIPE_COLUMNS;
+        range.end = wk_min(range.end, range.first + count * STRIPE_COLUMNS);
+        for (int64_t r = 0; r < wk_round_up(list.count, ROW_MULTIPLE); r++)
+            list.offsets[r] = (first + wk_min(r, list.count - 1)) * range.product->result.pixel;
+        wk_multiply_bytes(&list, &range, call->workspace->target.isa);
+        at += count;
+    }
+}
+
+static void add_range(byte_call *call, column_range range) {
+    int64_t before = call->count ? call->ends[call->count - 1] : 0;
+    call->ends[call->count] = before + wk_ceil_div(range.end - range.first, STRIPE_COLUMNS);
+    call->ranges[call->count++] = range;
+}
+
+static void multiply(byte_call *call) {
+    const wk_product *product = call->source.product;
+    const int64_t stripes = call->ends[call->count - 1], down = call->plan.row_parts;
+    const int64_t threads = call->workspace->target.threads;
+    /* With few rows, the weight's bytes take the time. */
+    const int64_t worthwhile =
+        wk_max(row_count(product) / down, 16) * depth_of(product) * stripes * STRIPE_COLUMNS / TASK_PRODUCTS;
+    const int64_t wanted = call->plan.owns_rows || threads == 1 ? 1 : wk_ceil_div(8 * threads, down);
+    call->column_parts = wk_max(1, wk_min(stripes, wk_min(wanted, worthwhile)));
+    wk_parallel(call->workspace->team, down * call->column_parts, multiply_task, call);
+    call->count = 0;
+}
+
+static column_range packed_range(const wk_product *product, const wk_kernel_operands *operands,
+                                 int64_t group) {
+    const char *packed =
+        (const char *)operands->packed + group % packed_groups(product) * group_bytes(product);
+    return (column_range){product,
+                          operands,
+                          group,
+                          0,
+                          product->columns,
+                          packed + survey_bytes(product),
+                          ((const channel_survey *)packed)->is_used};
+}
+
+static void multiply_slabs(byte_call *call, const wk_kernel_operands *operands, int64_t group) {
+    const wk_product *product = call->source.product;
+    const void *weight = group_weight(product, operands->second, group);
+    channel_survey *survey = (channel_survey *)(call->workspace->shared + call->plan.slab);
+    char *panels = (char *)survey + survey_bytes(product);
+    wk_survey_channels(survey, product, weight, call->workspace->team);
+    call->source.survey = survey;
+    quantize_together(call);
+    for (int64_t first = 0, end; first < product->columns; first = end) {
+        end = wk_min(product->columns, first + slab_columns(product));
+        wk_fill_panels(panels, product, weight, survey, first, end, call->workspace->team);
+        add_range(call, (column_range){product, operands, group, first, end, panels, survey->is_used});
+        multiply(call);
+    }
+}
+
+/* Whether the product has the same source bytes as another for which this holds. */
+static bool can_share(const wk_product *product, const wk_kernel_operands *operands, const wk_product *other,
+                      const wk_kernel_operands *others) {
+    return operands->packed && !packed_range(product, operands, 0).has_centres && product->groups == 1 &&
+           operands->first == others->first && product->channels == other->channels &&
+           row_count(product) == row_count(other) && product->half_source == other->half_source &&
+           !memcmp(&product->source, &other->source, sizeof product->source) &&
+           product->bytes.source == other->bytes.source &&
+           product->bytes.zero_point == other->bytes.zero_point;
+}
+
+static void run_group(int count, const wk_product *products, const wk_kernel_operands *operands,
+                      int64_t group, const wk_workspace *workspace) {
+    int64_t size =
+        products->bytes.source ? 1 : wk_dtype_size(products->half_source ? products->half : WK_F32);
+    byte_call call = {{products, (const char *)operands->first + group * products->source.group * size, NULL},
+                      make_plan(products, workspace->target.threads),
+                      .workspace = workspace};
+    if (!operands->packed) {
+        multiply_slabs(&call, operands, group);
+        return;
+    }
+    for (int i = 0; i < count; i++) add_range(&call, packed_range(&products[i], &operands[i], group));
+    call.source.survey = (const channel_survey *)(call.ranges[0].panels - survey_bytes(products));
+    quantize_together(&call);
+    multiply(&call);
+}
+
+static void run(int count, const wk_product *products, const wk_kernel_operands *operands,
+                const wk_workspace *workspace) {
+    for (int first = 0, end; first < count; first = end) {
+        for (end = first;
+             end < count && can_share(&products[end], &operands[end], &products[first], &operands[first]);)
+            end++;
+        end = (int)wk_max(end, first + 1);
+        for (int64_t group = 0; group < products[first].groups; group++)
+            run_group(end - first, products + first, operands + first, group, workspace);
+    }
+}
+
+const product_method wk_byte_method = {suits, byte_packed_floats, pack, scratch, run};

@@ -1,0 +1,189 @@
+/* Makes a weight's panels. A column that holds a NaN or an infinity gets NaN for its scale. */
+#include "kernels/int8/isa/operands.h"
+#include <float.h>
+#include <math.h>
+
+/* Rounding moves an integer by less than 1, and so a sum of four by at most 3. */
+enum { PIECE = 64, PANEL_VECTORS = PANEL_COLUMNS / LANES, LARGEST_SUM = 128 - 3 };
+
+typedef struct {
+    const wk_product *product;
+    const void *weight;
+    const channel_survey *survey;
+    void *to;
+    int64_t first, end;
+} weight_job;
+
+static wk_dtype weight_dtype(const wk_product *product) { return product->half ? product->half : WK_F32; }
+
+/* Leaves each channel's mean as its centre, and its variance as its spread. */
+static void survey_task(void *context, int64_t index, int worker) {
+    (void)worker;
+    const weight_job *job = context;
+    const wk_product *product = job->product;
+    _Alignas(vec) float piece[PIECE][CHUNK] = {0};
+    vec origins[CHUNK_VECTORS] = {0}, sums[CHUNK_VECTORS] = {0}, squares[CHUNK_VECTORS] = {0};
+    for (int64_t first = 0; first < product->columns; first += PIECE) {
+        weight_block block = {0, index * CHUNK, wk_min(CHUNK, product->channels - index * CHUNK), first,
+                              wk_min(PIECE, product->columns - first)};
+        typed_matrix from = transposed(block_matrix(product, job->weight, &block));
+        wk_widen_matrix(piece[0], CHUNK, &from);
+        if (first == 0) memcpy(origins, piece[0], sizeof origins);
+        for (int64_t v = 0; v < CHUNK_VECTORS; v++) {
+            for (int64_t column = 0; column < block.columns; column++) {
+                vec difference = vec_load(&piece[column][v * LANES]) - origins[v];
+                sums[v] += difference, squares[v] += difference * difference;
+            }
+        }
+    }
+    channel_chunk *to = &((channel_survey *)job->to)->chunks[index];
+    for (int64_t v = 0; v < CHUNK_VECTORS; v++) {
+        vec mean = sums[v] / (float)product->columns;
+        vec_store(to->centres + v * LANES, origins[v] + mean);
+        vec_store(to->spreads + v * LANES,
+                  vec_greater(vec_zero(), squares[v] / (float)product->columns - mean * mean));
+    }
+}
+
+/* What is not finite leaves all the channels as they are. */
+void wk_survey_channels(channel_survey *to, const wk_product *product, const void *weight, wk_team *team) {
+    memset(to, 0, sizeof *to);
+    if (!expects_outliers(product)) return;
+    wk_parallel(team, wk_ceil_div(product->channels, CHUNK), survey_task,
+                &(weight_job){product, weight, .to = to});
+    float usual = 0;
+    for (int64_t k = 0; k < product->channels; k++)
+        usual += to->chunks[k / CHUNK].spreads[k % CHUNK] / (float)product->channels;
+    for (int64_t k = 0; k < product->channels && usual <= FLT_MAX; k++) {
+        float *centre = &to->chunks[k / CHUNK].centres[k % CHUNK],
+              *spread = &to->chunks[k / CHUNK].spreads[k % CHUNK];
+        const float variance = *spread;
+        /* A variance that has underflowed says nothing. */
+        const bool is_narrow = 16 * variance < usual && usual > 0x1p-80f;
+        if (!(*centre * *centre > variance)) *centre = 0;
+        *spread = is_narrow ? sqrtf(variance / usual) : 1;
+        to->is_used |= *centre != 0 || is_narrow;
+    }
+}
+
+/* Some neighbouring channels of one tap. */
+static void read_channels(float to[][PANEL_COLUMNS], const weight_job *job, int64_t tap, weight_block block) {
+    const wk_product *product = job->product;
+    int64_t offset = raw_offset(product, &block) + tap / product->x.taps * product->weight.y +
+                     tap % product->x.taps * product->weight.x;
+    if (product->bytes.source) {
+        const int8_t *from = (const int8_t *)job->weight + offset;
+        for (int64_t column = 0; column < block.columns; column++)
+            for (int64_t k = 0; k < block.channels; k++)
+                to[k][column] = from[k * product->weight.channel + column * product->weight.column];
+        return;
+    }
+    typed_matrix from = block_matrix(product, job->weight, &block);
+    from.first = element_at(weight_dtype(product), job->weight, offset);
+    wk_widen_matrix(to[0], PANEL_COLUMNS, &from);
+    for (int64_t k = 0; job->survey->is_used && k < block.channels; k++) {
+        const int64_t channel = block.channel + k;
+        const channel_chunk *chunk = &job->survey->chunks[channel / CHUNK];
+        const float centre = chunk->centres[channel % CHUNK], spread = chunk->spreads[channel % CHUNK];
+        for (int64_t column = 0; column < block.columns; column++)
+            to[k][column] = spread ? (to[k][column] - centre) / spread : 0;
+    }
+}
+
+/* A piece of the depth from `first` on, with zeros for all padding. Returns its length. */
+static int64_t read_piece(float to[PIECE][PANEL_COLUMNS], const weight_job *job, int64_t column,
+                          int64_t first) {
+    const wk_product *product = job->product;
+    const int64_t bytes = run_bytes(product), taps = run_taps(product), channels = product->channels;
+    const int64_t start = first % bytes, length = wk_min(PIECE, bytes - start);
+    memset(to, 0, sizeof(float[PIECE][PANEL_COLUMNS]));
+    for (int64_t at = start, end = wk_min(start + length, taps * channels), count; at < end; at += count) {
+        count = wk_min(end - at, channels - at % channels);
+        read_channels(
+            to + at - start, job, first / bytes * taps + at / channels,
+            (weight_block){0, at % channels, count, column, wk_min(PANEL_COLUMNS, job->end - column)});
+    }
+    return length;
+}
+
+static void choose_scales(panel *to, const weight_job *job, int64_t column) {
+    _Alignas(vec) float piece[PIECE][PANEL_COLUMNS];
+    vec largest[PANEL_VECTORS] = {0}, spoilt[PANEL_VECTORS] = {0};
+    for (int64_t first = 0, depth = depth_of(job->product), length; first < depth; first += length) {
+        length = read_piece(piece, job, column, first);
+        for (int64_t k = 0; k < length; k += k % 4 ? 6 : 2) {
+            for (int64_t v = 0; v < PANEL_VECTORS; v++) {
+                vec above = vec_zero(), below = vec_zero();
+                WK_UNROLL for (int i = 0; i < 4; i++) {
+                    vec share = vec_load(&piece[k + i % 2 + i / 2 * 4][v * LANES]) * (1.0f / LARGEST_SUM);
+                    above += vec_greater(share, vec_zero()), below -= vec_lesser(share, vec_zero());
+                    spoilt[v] += share * 0;
+                }
+                largest[v] = vec_greater(largest[v], vec_greater(above, below));
+            }
+        }
+    }
+    for (int64_t v = 0; v < PANEL_VECTORS; v++)
+        vec_store(to->scales + v * LANES, vec_greater(largest[v], vec_splat(FLT_MIN)) + spoilt[v]);
+}
+
+/* Neighbouring pixels are alike, and so are the means of most channels. So errors that add up to nothing do
+ * least harm: in a window, each is passed on to the channel's next tap; without one, the rounding leans
+ * against the sum of those so far. Neither moves a zero. */
+typedef struct {
+    vec passed[PIECE][PANEL_VECTORS], sums[PANEL_VECTORS];
+    uvec totals[PANEL_VECTORS];
+} rounding;
+
+/* Rounds a piece of one tap, whose place in the depth is `first`. */
+static void round_piece(panel *to, rounding *state, float piece[][PANEL_COLUMNS], int64_t first,
+                        int64_t count, bool has_taps) {
+    const vec rounder = vec_splat(ROUNDER), most = vec_splat(0.25f);
+    for (int64_t v = 0; v < PANEL_VECTORS; v++) {
+        const vec inverse = 1 / vec_load(to->scales + v * LANES);
+        vec sum = state->sums[v], lean = vec_zero();
+        for (int64_t k = 0, at = first; k < count; k++, at++) {
+            if (k % 8 == 0) lean = vec_clamp(sum * (1.0f / 16), -most, most);
+            const vec value = vec_load(&piece[k][v * LANES]) * inverse;
+            const vec wanted = value + (has_taps ? state->passed[k][v] : lean), rounded = wanted + rounder;
+            state->passed[k][v] = (wanted - (rounded - rounder)) * 0.875f;
+            sum += value - (rounded - rounder);
+            const uvec integer = ((uvec)rounded - (uvec)rounder) & (uvec)(wanted == wanted);
+            float *words = (float *)to->integers[at / 4][v * LANES];
+            vec_store(words, (vec)((uvec)vec_load(words) | (integer & 255) << at % 4 * 8));
+            state->totals[v] += integer;
+        }
+        state->sums[v] = sum;
+    }
+}
+
+static void panel_task(void *context, int64_t index, int worker) {
+    (void)worker;
+    const weight_job *job = context;
+    const wk_product *product = job->product;
+    const int64_t column = job->first + index * PANEL_COLUMNS, taps = wk_product_taps(product);
+    panel *to = memset((char *)job->to + index * panel_bytes(product), 0, (size_t)panel_bytes(product));
+    for (int i = 0; i < PANEL_COLUMNS; i++) to->scales[i] = 1;
+    if (!product->bytes.source) choose_scales(to, job, column);
+
+    _Alignas(vec) float piece[PIECE][PANEL_COLUMNS] = {0};
+    rounding state = {0};
+    for (int64_t channel = 0; channel < product->channels; channel += PIECE) {
+        const weight_block block = {0, channel, wk_min(PIECE, product->channels - channel), column,
+                                    wk_min(PANEL_COLUMNS, job->end - column)};
+        if (taps > 1) memset(state.passed, 0, sizeof state.passed);
+        for (int64_t tap = 0; tap < taps; tap++) {
+            read_channels(piece, job, tap, block);
+            int64_t first =
+                tap / run_taps(product) * run_bytes(product) + tap % run_taps(product) * product->channels;
+            round_piece(to, &state, piece, first + channel, block.channels, taps > 1);
+        }
+    }
+    memcpy(to->totals, state.totals, sizeof state.totals);
+}
+
+void wk_fill_panels(char *to, const wk_product *product, const void *weight, const channel_survey *survey,
+                    int64_t first, int64_t end, wk_team *team) {
+    wk_parallel(team, wk_ceil_div(end - first, PANEL_COLUMNS), panel_task,
+                &(weight_job){product, weight, survey, to, first, end});
+}

@@ -1,0 +1,120 @@
+"""`precision="int8"`: which layers it takes, and what their results may depend on."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import wick
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=["compiled", "on the device", "exported"])
+def quantize(request, tmp_path):
+    """Gives a function of one tensor."""
+
+    def compiled(model, **options):
+        return torch.compile(model, backend="wick", options={"precision": "int8", **options}, fullgraph=True)
+
+    def on_device(model, **options):
+        moved = copy.deepcopy(model).to(wick.device())
+        wick.set_precision(moved, "int8", **options)
+        return lambda x: moved(x.to(wick.device())).cpu()
+
+    def exported(model, **options):
+        def call(x):
+            wick.export(model, (x,), tmp_path / "model.wick", options={"precision": "int8", **options})
+            return torch.from_numpy(wick.load(tmp_path / "model.wick")(x.numpy()))
+
+        return call
+
+    return {"compiled": compiled, "on the device": on_device, "exported": exported}[request.param]
+
+
+def error(result, expected):
+    return float((result - expected).float().norm() / expected.float().norm())
+
+
+def network():
+    return nn.Sequential(
+        nn.Conv2d(3, 24, 5, stride=2, padding=2),
+        nn.BatchNorm2d(24),
+        nn.ReLU(),
+        nn.Conv2d(24, 64, 3, padding=2, dilation=2),
+        nn.SiLU(),
+        nn.Conv2d(64, 64, 3, padding=1, groups=2),
+        nn.Conv2d(64, 40, 1, stride=2),
+        nn.Flatten(),
+        nn.Linear(360, 50),
+    ).eval()
+
+
+def test_an_images_result_is_close_and_does_not_depend_on_its_neighbours(quantize):
+    model, x = network(), torch.randn(3, 3, 12, 12)
+    x[0] *= 1000
+    x[1, 0, 0, 0] = torch.nan
+    call = quantize(model)
+    together = call(x)
+    assert 1e-3 < error(together[2], model(x)[2]) < 3e-2
+    assert together.isnan().all(1).tolist() == [False, True, False]
+    assert torch.equal(together[2:], call(x[2:].clone()))
+    assert not wick.metrics.fallbacks()
+
+
+def test_outliers_cost_a_rows_other_channels_nothing(quantize):
+    model, x = nn.Linear(384, 64), torch.randn(20, 384)
+    x[::2, 5], x[:, 300] = 2000, -150
+    model.weight[::2, [5, 300]] = 0
+    assert error(quantize(model)(x)[:, ::2], model(x)[:, ::2]) < 3e-2
+
+
+def test_huge_inputs_to_channels_that_barely_vary_cost_the_others_nothing(quantize):
+    """As in GPT-2's last layer. What all outputs share is left out, as a softmax would."""
+    model, x = nn.Linear(70, 200, bias=False), torch.randn(5, 70)
+    for channel, centre, spread in ((3, 0.3, 1e-3), (40, 0, 1e-3), (69, -0.2, 0)):
+        model.weight[:, channel] = centre + spread * model.weight[:, channel]
+        x[:, channel] *= 500
+    results = [call(x) for call in (quantize(model), model)]
+    assert error(*results) < 1e-3
+    assert error(*(result - result.mean(1, keepdim=True) for result in results)) < 3e-2
+
+
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.gate = nn.Linear(64, 80), nn.Linear(64, 80), nn.Linear(64, 4)
+
+    def forward(self, x):
+        return (self.query(x) @ self.key(x).mT).tanh() @ self.gate(x)
+
+
+def test_explain_shows_that_small_layers_and_products_of_activations_stay_in_float():
+    model, x = Projections(), torch.randn(2, 40, 64)
+    compiled = torch.compile(model, backend="wick", options={"precision": "int8"})
+    compiled(x)
+    report = wick.explain(compiled, x)
+    assert not report.events
+    assert "2 in int8 and 3 in float" in str(report)
+    assert "1 × float: matmul [80,64] [64,4]" in str(report)
+    assert 1e-3 < error(report.result, model(x)) < 5e-2
+
+
+def test_quantized_weights_take_the_matrices_and_leave_the_convolutions_in_int8(quantize):
+    model, x = network(), torch.randn(1, 3, 12, 12)
+    assert torch.equal(quantize(model[:-1], weights="int4")(x), quantize(model[:-1])(x))
+    assert error(quantize(model, weights="int4")(x), model(x)) > 2 * error(quantize(model)(x), model(x))
+
+
+def test_half_weights_and_inputs_are_quantized_too():
+    model, x = nn.Linear(70, 40).half(), torch.randn(3, 70).half()
+    result = torch.compile(model, backend="wick", options={"precision": "int8"})(x)
+    assert result.dtype == torch.float16
+    assert 3e-3 < error(result, model(x)) < 3e-2
