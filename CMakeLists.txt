@@ -83,7 +83,7 @@ include(cmake/libraries.cmake)
 
 if(WICK_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
-  file(GLOB native_sources CONFIGURE_DEPENDS python/wick/_native/*.c)
+  file(GLOB native_sources CONFIGURE_DEPENDS python/wick/_native/*.c python/wick/_native/*/*.c)
   Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI ${native_sources})
   target_link_libraries(_native PRIVATE wick)
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

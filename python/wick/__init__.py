@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from wick._debug.profiler import profile
     from wick._device import device, set_precision, sync
     from wick._export import export
+    from wick._generate import generate
     from wick._gguf import load_gguf
     from wick._model import Model, load
 
@@ -22,6 +23,7 @@ __all__ = [
     "device",
     "explain",
     "export",
+    "generate",
     "load",
     "load_gguf",
     "metrics",
@@ -36,6 +38,7 @@ _HOMES = {
     "device": "_device",
     "explain": "_debug.explanation",
     "export": "_export",
+    "generate": "_generate",
     "load": "_model",
     "load_gguf": "_gguf",
     "profile": "_debug.profiler",

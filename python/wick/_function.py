@@ -170,7 +170,7 @@ class Description:
         return [self._input_count, len(self._steps), *steps, len(outputs), *outputs]
 
     def finish(self, outputs: Sequence[int]) -> _native.Function:
-        _start_host()
+        start_host()
         return _native.Function(array("q", self.words(outputs)).tobytes(), self.objects)
 
 
@@ -230,7 +230,7 @@ def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _start_host() -> None:
+def start_host() -> None:
     cpu = torch.device("cpu")
     allocators = (
         functools.partial(torch.empty_strided, dtype=dtype, device=cpu) for dtype in _ops.TORCH_DTYPES

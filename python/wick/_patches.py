@@ -45,6 +45,9 @@ class Patch(enum.Enum):
     ROOTS = "`math.sqrt`"
     # While `wick.load_gguf` runs
     GGUF = "`gguf.dequantize`"
+    # wick.generate
+    GENERATION_ARGUMENTS = "Transformers' `generate`"
+    COMPILING = "`torch.compiler.is_compiling`"
     # With `freeze`
     FROZEN_STEPS = "Fused optimizers"
     FROZEN_RESIZING = "`resize_`"

@@ -1040,3 +1040,55 @@ def spelled(formula: Any, names: Mapping[Any, str]) -> str:
 
     by_text = {str(symbol): name for symbol, name in names.items()}
     return re.sub(r"\w+", lambda word: by_text.get(word[0], word[0]), sympy.sstr(formula))
+
+
+# Tracing a step of generation
+
+without_torch_function = torch._C.DisableTorchFunction
+# A tensor of a subclass on the same memory, unseen by the modes under way.
+as_instance: Callable[[type, torch.Tensor], Any] = torch.Tensor._make_subclass
+
+
+def seen_as_compiling() -> AbstractContextManager[None]:
+    """As in `torch.export`, `torch.compiler.is_compiling()` then tells code not to read its tensors."""
+    return Patch.COMPILING.set_meanwhile(torch.compiler, "_is_compiling_flag", True)
+
+
+class SizeGuard(NamedTuple):
+    text: str
+    names: list[str]
+    numbers: set[int]  # that it mentions
+    holds: Callable[..., Any]  # takes the named sizes
+
+
+@contextmanager
+def symbolic_sizes(examples: Mapping[str, int]) -> Iterator[tuple[dict[str, Any], list[SizeGuard]]]:
+    """As `faking`, in a new mode with these variables. The list then gets what was assumed of them."""
+    import sympy
+    from torch._dynamo.source import ConstantSource
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    class Environment(ShapeEnv):
+        def _get_user_frame(self) -> None:
+            """It serves only messages, and to find it PyTorch imports all of Inductor."""
+
+    environment = Environment(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    names = {
+        environment.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC): name
+        for name, size in examples.items()
+    }
+    sizes = {name: environment.create_symintnode(each, hint=examples[name]) for each, name in names.items()}
+    guards: list[SizeGuard] = []
+    mode = FakeTensorMode(shape_env=environment)
+    mode.cache_enabled = False  # Making an entry costs more than the op, and the tracer repeats few.
+    with faking(SimpleNamespace(fake_mode=mode)):
+        yield sizes, guards
+
+    def holds(formula: Any, symbols: list[Any], *values: int) -> Any:
+        return _evaluated(formula, bool, *zip(symbols, values, strict=True))
+
+    for formula in {guard.expr for guard in environment.guards}:
+        symbols, numbers = [*formula.free_symbols], {abs(int(each)) for each in formula.atoms(sympy.Integer)}
+        named = [names[each] for each in symbols]
+        guards.append(SizeGuard(spelled(formula, names), named, numbers, partial(holds, formula, symbols)))

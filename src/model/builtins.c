@@ -10,6 +10,7 @@ wk_object wk_builtins[WK_BUILTIN_COUNT] = {
     {WK_A_BUILTIN, .builtin = WK_NOTHING},    {WK_A_BUILTIN, .builtin = WK_ITEM},
     {WK_A_BUILTIN, .builtin = WK_SEED},       {WK_A_BUILTIN, .builtin = WK_COND},
     {WK_A_BUILTIN, .builtin = WK_WHILE_LOOP}, {WK_A_BUILTIN, .builtin = WK_SCAN},
+    {WK_A_BUILTIN, .builtin = WK_CALL}, {WK_A_BUILTIN, .builtin = WK_GROUPED},
 };
 
 static bool call_body(const wk_object *body, wk_object *const *inputs, int count, wk_object **outputs,
@@ -137,6 +138,43 @@ static bool run_loop(wk_builtin builtin, wk_object *const *arguments, int count,
     return has_run;
 }
 
+/* Puts body(those rows, weight) into the same rows of `*whole`, which the first call makes. */
+static bool apply_to_rows(const wk_object *body, const wk_object *input, int64_t first, int64_t end,
+                          wk_object *weight, wk_object **whole) {
+    size_t size = (size_t)wk_dtype_size(input->dtype);
+    wk_object rows = wk_dense_array(input->dtype, &(wk_shape){2, {end - first, input->shape.sizes[1]}},
+                                    (char *)input->data + size * (size_t)(first * input->shape.sizes[1]));
+    wk_object *part = NULL;
+    if (!call_body(body, (wk_object *[]){&rows, weight}, 2, &part, 1)) return wk_object_release(part), false;
+    wk_shape shape = {2, {input->shape.sizes[0], part->shape.sizes[1]}};
+    int64_t count;
+    bool fits = wk_is_dense_array(part) && part->shape.rank == 2 && part->shape.sizes[0] == end - first &&
+                !__builtin_mul_overflow(shape.sizes[0], shape.sizes[1], &count) && !(count >> 48) &&
+                (!*whole || ((*whole)->dtype == part->dtype && wk_shape_equal(&(*whole)->shape, &shape)));
+    size_t row_bytes = (size_t)wk_dtype_size(part->dtype) * (size_t)shape.sizes[1];
+    if (fits && !*whole)
+        *whole = wk_new_array(wk_dense_array(part->dtype, &shape, NULL), row_bytes * (size_t)shape.sizes[0]);
+    if (fits && *whole) memcpy((char *)(*whole)->data + row_bytes * (size_t)first, part->data, wk_array_bytes(part));
+    wk_object_release(part);
+    return fits ? *whole != NULL : wk_host_refuse("a group's result does not fit");
+}
+
+/* grouped(body, rows, the i32 end of each group, a weight for each group...), as for a mixture of experts. */
+static bool run_groups(wk_object *const *arguments, int groups, wk_object **result) {
+    const wk_object *input = arguments[1], *ends = arguments[2];
+    if (!wk_is_dense_array(input) || input->shape.rank != 2 || !wk_is_dense_array(ends) ||
+        ends->dtype != WK_I32 || wk_shape_count(&ends->shape) != groups)
+        return wk_host_refuse("groups do not fit their rows");
+    int64_t first = 0;
+    for (int group = 0; group < groups; group++) {
+        int64_t end = wk_min(((const int32_t *)ends->data)[group], input->shape.sizes[0]);
+        if (end <= first) continue;
+        if (!apply_to_rows(arguments[0], input, first, end, arguments[3 + group], result)) return false;
+        first = end;
+    }
+    return (first && first == input->shape.sizes[0]) || wk_host_refuse("groups leave rows out");
+}
+
 bool wk_call_builtin(void *pointer, void *const *given, int count, void **results, int result_count) {
     static _Atomic uint64_t seeds;
     const wk_object *callee = pointer;
@@ -155,7 +193,14 @@ bool wk_call_builtin(void *pointer, void *const *given, int count, void **result
         return read_scalar(arguments[0], &number) &&
                call_body(arguments[number.integer ? 1 : 2], arguments + 3, count - 3, (wk_object **)results,
                          result_count);
-    if (builtin >= WK_WHILE_LOOP && count >= 3 && result_count >= 0)
+    if (builtin == WK_CALL && count >= 1 && result_count >= 0)
+        return arguments[0]->kind == WK_A_CALLBACK
+                   ? arguments[0]->callback(arguments[0]->context, arguments + 1, count - 1,
+                                            (wk_object **)results, result_count)
+                   : call_body(arguments[0], arguments + 1, count - 1, (wk_object **)results, result_count);
+    if (builtin == WK_GROUPED && count > 3 && result_count == 1)
+        return run_groups(arguments, count - 3, (wk_object **)results);
+    if ((builtin == WK_WHILE_LOOP || builtin == WK_SCAN) && count >= 3 && result_count >= 0)
         return run_loop(builtin, arguments, count, (wk_object **)results, result_count);
     if (builtin == WK_NOTHING && count == 2 && result_count == 0) /* as a segment's copier */
         return wk_host_fail(WK_BAD_ARGUMENT, "an input lies in the state that the call writes; pass a copy");

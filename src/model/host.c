@@ -7,6 +7,7 @@
 /* Of the run on this thread. */
 static _Thread_local struct {
     const wk_model *model;
+    int threads;
     const char *kind;
     wk_error error;
 } run;
@@ -117,14 +118,18 @@ static bool lower(void *pointer, int call, int attempt, const wk_graph *graph, c
 
 /* Calls */
 
+static const wk_fault_text *text_of(int64_t tag) {
+    if (run.model->is_live) return wk_fault_text_of(tag);
+    return tag % WK_FAULT_TEXTS < run.model->fault_count ? &run.model->faults[tag % WK_FAULT_TEXTS] : NULL;
+}
+
 bool wk_host_call_function(wk_function *function, wk_object *const *inputs, wk_object **outputs) {
     wk_fault fault;
     wk_error error;
     for (int i = 0; i < wk_function_input_count(function); i++) wk_object_retain(inputs[i]);
     wk_status status = wk_function_call(function, (void *const *)inputs, (void **)outputs, &fault, &error);
-    if (status == WK_BAD_VALUE && fault.tag >= 0 && fault.tag % WK_FAULT_TEXTS < run.model->fault_count)
-        run.kind =
-            wk_fault_describe(&run.model->faults[fault.tag % WK_FAULT_TEXTS], fault.tag, fault.value, &error);
+    const wk_fault_text *text = status == WK_BAD_VALUE && fault.tag >= 0 ? text_of(fault.tag) : NULL;
+    if (text) run.kind = wk_fault_describe(text, fault.tag, fault.value, &error);
     if (status != WK_OK && status != WK_HOST_FAILED) run.error = error;
     return status == WK_OK;
 }
@@ -134,7 +139,7 @@ static void *delegate(void *callee, wk_assembly *assembly) {
     return wk_host_refuse("a segment has a delegate"), NULL;
 }
 
-static int threads(void) { return run.model->threads; }
+static int threads(void) { return run.threads; }
 static void *pause_nothing(void) { return NULL; }
 static void resume_nothing(void *paused) { (void)paused; }
 
@@ -142,9 +147,10 @@ const wk_function_host wk_model_host = {wk_object_retain, wk_object_release, rea
                                         new_tensor,       wk_call_builtin,   lower,         delegate,
                                         threads,          pause_nothing,     resume_nothing};
 
-wk_status wk_call_stored(const wk_model *model, wk_function *function, wk_object *const *inputs,
+wk_status wk_call_stored(const wk_model *model, int thread_count, wk_function *function, wk_object *const *inputs,
                          wk_object **outputs, const char **kind, wk_error *error) {
     run.model = model;
+    run.threads = thread_count;
     run.kind = NULL;
     if (wk_host_call_function(function, inputs, outputs)) return WK_OK;
     *kind = run.kind;

@@ -269,6 +269,44 @@ static void read_entry(loader *self, wk_entry *entry) {
         refuse(self, "a function does not fit its description");
 }
 
+static double read_real(loader *self) { return (wk_number){.integer = read_word(self)}.real; }
+
+static const int64_t *read_tokens(loader *self, int *count) {
+    int64_t *tokens = WK_NEW(self->arena, int64_t, *count = read_count(self, 1));
+    for (int i = 0; i < *count; i++) tokens[i] = read_word(self);
+    return tokens;
+}
+
+/* wk_session_generate checks the settings, as it does a caller's. */
+static void read_generation(loader *self) {
+    wk_model *model = self->model;
+    wk_decoder *decoder = &model->decoder;
+    decoder->step = self->functions[read_below(self, self->function_count)].function;
+    decoder->layer_count = read_below(self, wk_min((int64_t)self->container.code.size, WK_MAX_NODES));
+    decoder->key_multiple = read_below(self, 1 << 12);
+    decoder->most_keys = read_below(self, INT32_MAX);
+    if (wk_function_input_count(decoder->step) != 1 + WK_STEP_ARRAYS ||
+        wk_function_output_count(decoder->step) != 1 || !decoder->key_multiple)
+        refuse(self, "its decoder does not fit its description");
+    wk_generation *settings = &model->generation;
+    settings->most_new_tokens = read_word(self);
+    settings->least_new_tokens = read_word(self);
+    settings->temperature = read_real(self);
+    settings->top_k = read_word(self);
+    settings->top_p = read_real(self);
+    settings->min_p = read_real(self);
+    settings->repetition_penalty = read_real(self);
+    settings->no_repeat_length = read_word(self);
+    settings->lookup_tokens = read_word(self);
+    settings->stop_tokens = read_tokens(self, &settings->stop_count);
+    settings->suppressed_tokens = read_tokens(self, &settings->suppressed_count);
+    model->texts = WK_NEW(self->arena, wk_named_text, model->text_count = read_count(self, 2));
+    for (wk_named_text *each = model->texts; each < model->texts + model->text_count; each++) {
+        each->name = read_string(self);
+        each->text = read_string(self);
+    }
+}
+
 static void load(wk_arena *arena, void *context) {
     loader *self = context;
     wk_model *model = self->model;
@@ -297,6 +335,7 @@ static void load(wk_arena *arena, void *context) {
     while (self->function_count < function_count) read_function(self);
     model->entries = WK_NEW(arena, wk_entry, model->entry_count = read_count(self, 6));
     for (int i = 0; i < model->entry_count; i++) read_entry(self, &model->entries[i]);
+    if (model->version > 1 && self->next != self->container.code.size) read_generation(self);
     if (self->next != self->container.code.size) refuse(self, "more follows its end");
 }
 

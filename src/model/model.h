@@ -5,10 +5,11 @@
 #include "function/faults.h"
 #include "function/function.h"
 #include "model/container.h"
+#include "model/generation.h"
 
-/* The numbers of these two enums stand in files. */
-typedef enum { WK_AN_ARRAY, WK_A_NUMBER, WK_A_BUILTIN, WK_A_FUNCTION, WK_A_LOWERER } wk_object_kind;
-typedef enum { WK_NOTHING, WK_ITEM, WK_SEED, WK_COND, WK_WHILE_LOOP, WK_SCAN, WK_BUILTIN_COUNT } wk_builtin;
+/* The numbers of these two enums stand in files. A callback does not: it comes as an argument. */
+typedef enum { WK_AN_ARRAY, WK_A_NUMBER, WK_A_BUILTIN, WK_A_FUNCTION, WK_A_LOWERER, WK_A_CALLBACK } wk_object_kind;
+typedef enum { WK_NOTHING, WK_ITEM, WK_SEED, WK_COND, WK_WHILE_LOOP, WK_SCAN, WK_CALL, WK_GROUPED, WK_BUILTIN_COUNT } wk_builtin;
 
 /* All the symbolic graphs of one kind of call. */
 typedef struct {
@@ -45,6 +46,11 @@ typedef struct wk_object {
             const wk_stored_call *calls;
             int call_count;
         };
+        struct {
+            bool (*callback)(void *context, struct wk_object *const *arguments, int count,
+                             struct wk_object **results, int result_count);
+            void *context;
+        };
     };
 } wk_object;
 
@@ -57,17 +63,36 @@ typedef struct {
     int state_count;
 } wk_entry;
 
+/* What a decoder's step takes after its cache; docs/format.md describes them. */
+enum { WK_STEP_IDS, WK_STEP_MASK, WK_STEP_POSITIONS, WK_STEP_PAST, WK_STEP_KEPT, WK_STEP_ARRAYS };
+
+/* The functions that src/generate runs, with a cache as their first argument. */
+typedef struct {
+    wk_function *step;  /* NULL if the model cannot generate */
+    wk_function *start; /* NULL, or it fills the cache for cross-attention */
+    int layer_count;
+    int64_t key_multiple, most_keys; /* of the length of the ids and the mask */
+} wk_decoder;
+
+typedef struct {
+    const char *name, *text;
+} wk_named_text;
+
 struct wk_model {
     wk_arena arena;
     wk_bytes file;
     bool is_mapped;
+    bool is_live; /* made in this process, so that its checks have the process's texts */
     int threads, version;
     size_t weight_bytes;
     wk_entry *entries;
+    wk_decoder decoder;
+    wk_generation generation;
+    wk_named_text *texts;
     wk_object *initial_states;
     const char **state_names;
     wk_fault_text *faults; /* by the numbers in its checks' tags */
-    int entry_count, state_count, fault_count;
+    int entry_count, state_count, fault_count, text_count;
 };
 
 /* load.c: for bytes that are aligned to 64, and outlast the model. */
@@ -85,7 +110,7 @@ size_t wk_array_bytes(const wk_object *array);
 bool wk_is_dense_array(const wk_object *object);
 
 /* wk_function_call. After a check has failed, `kind` names the exception that Python would raise. */
-wk_status wk_call_stored(const wk_model *model, wk_function *function, wk_object *const *inputs,
+wk_status wk_call_stored(const wk_model *model, int threads, wk_function *function, wk_object *const *inputs,
                          wk_object **outputs, const char **kind, wk_error *error);
 
 /* run.c: wk_model_run, which also gives that kind. */

@@ -163,7 +163,7 @@ static wk_status run_entry(const wk_model *model, const wk_entry *entry, wk_stat
     for (int i = 0; i < entry->state_count; i++) *next++ = &state->arrays[entry->states[i]];
     for (int i = 0; i < info->input_count; i++)
         WK_TRY(read_input(&info->inputs[i], &inputs[i], *next++ = &objects[i], error));
-    WK_TRY(wk_call_stored(model, entry->function, arguments, next, kind, error));
+    WK_TRY(wk_call_stored(model, model->threads, entry->function, arguments, next, kind, error));
     wk_status status = hand_over(info, next, outputs, error);
     for (int i = 0; i < info->output_count; i++) wk_model_host.release(next[i]);
     return status;

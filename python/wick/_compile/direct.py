@@ -45,7 +45,7 @@ class Trace(NamedTuple):
 
 
 def trace(module: GraphModule) -> Trace | None:
-    tracer = _Tracer()
+    tracer = Tracer()
     try:
         examples = _check(module)
         with private.faking(examples[0]), resizing.kept_whole():
@@ -95,7 +95,7 @@ class _Memory:
 
 
 @dataclass(eq=False)
-class _Tensor:
+class Traced:
     """One tensor object of eager's. Its node is its value until another tensor on its memory is written."""
 
     node: Node
@@ -107,12 +107,12 @@ class _Tensor:
         return self.node
 
 
-class _Tracer:
+class Tracer:
     def __init__(self) -> None:
         self.graph = Graph()
         self._origin: dict[str, Any] = {}  # where the user's code makes the node that is being added
         self.constants: dict[Node, Any] = {}
-        self._values: dict[Node, Any] = {}  # for Dynamo's nodes: trees of _Tensor and of numbers
+        self._values: dict[Node, Any] = {}  # for Dynamo's nodes: trees of Traced and of numbers
         self._integers: dict[Hashable, Node] = {}  # by expression
         self._recordings: dict[Hashable, Recording] = {}
         self._codes: dict[Hashable, int] = {}
@@ -124,39 +124,51 @@ class _Tracer:
         if node.op == "output":
             self.graph.output(map_aggregate(map_arg(node.args[0], self._values.__getitem__), self._argument))
         elif node.op == "placeholder":
-            self._values[node] = self._input(node.name, example)
+            self._values[node] = self.input(node.name, example)
         elif not nodes.tensors_in(example):
             self._values[node] = tuple(example) if isinstance(example, torch.Size) else example
         elif nodes.is_item(node) and isinstance(self._values[nodes.first_input(node)], list | tuple):
             self._values[node] = self._values[nodes.first_input(node)][node.args[1]]
         else:
-            self._values[node] = self._call(node)
+            function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+            self._values[node] = self.call(function, map_arg((node.args, node.kwargs), self._values.__getitem__))
 
-    def _input(self, name: str, example: Any) -> Any:
+    def input(self, name: str, example: Any) -> Any:
         node = self.graph.placeholder(name)
         node.meta["val"] = example
         if isinstance(example, torch.Tensor):
-            return _Tensor(node, _Memory(is_input=True))
+            return Traced(node, _Memory(is_input=True))
         require(isinstance(example, torch.SymInt), "tensors and integers as inputs")
         self._integers.setdefault(private.expression_of(example), node)
         return example
 
-    def _call(self, node: Node) -> Any:
-        arguments = map_arg((node.args, node.kwargs), self._values.__getitem__)
-        operands: dict[_Tensor, int] = {}
+    def measure(self, tensor: Traced) -> None:
+        """Lets an input tell those of its sizes that no other does."""
+        for axis, size in enumerate(nodes.example(tensor.node).shape):
+            if isinstance(size, torch.SymInt) and private.expression_of(size) not in self._integers:
+                node = self._emit(torch.ops.aten.sym_size.int, (tensor.node, axis), {}, size)
+                self._integers[private.expression_of(size)] = node
+
+    def opaque(self, target: Any, args: tuple[Any, ...], example: torch.Tensor) -> Traced:
+        """Adds a node as it is."""
+        return Traced(self._emit(target, args, {}, example), _Memory())
+
+    def call(self, function: Any, arguments: Any) -> Any:
+        """`arguments` are (args, kwargs), with a Traced for each tensor, as is the result."""
+        operands: dict[Traced, int] = {}
 
         def spell(leaf: Any) -> Any:
             """No argument is a range or a set."""
-            if isinstance(leaf, _Tensor):
+            if isinstance(leaf, Traced):
                 return range(
                     operands.setdefault(leaf, len(operands)), self._code_of(nodes.example(leaf.node))
                 )
             require(not isinstance(leaf, torch.SymFloat | torch.SymBool), "no variables but integers")
             return {self._code(private.expression_of(leaf))} if isinstance(leaf, torch.SymInt) else leaf
 
-        key = node.target, repr(map_aggregate(arguments, spell))
+        key = function, repr(map_aggregate(arguments, spell))
         if key not in self._recordings:
-            self._recordings[key] = _record(node, arguments, list(operands))
+            self._recordings[key] = _record(function, arguments, list(operands))
         ops, result = self._recordings[key]
         tensors = list(operands)
         for op in ops:
@@ -172,8 +184,8 @@ class _Tracer:
             self._example_codes[id(example)] = code, example
         return self._example_codes[id(example)][0]
 
-    def _replay(self, op: Op, tensors: list[_Tensor]) -> None:
-        read: list[_Tensor] = []
+    def _replay(self, op: Op, tensors: list[Traced]) -> None:
+        read: list[Traced] = []
 
         def argument(leaf: Any) -> Any:
             if isinstance(leaf, Ref):
@@ -193,7 +205,7 @@ class _Tracer:
             results = [self._emit(operator.getitem, (node, i), {}, item) for i, item in enumerate(op.example)]
         for result in results:
             memory = read[0].memory if nodes.is_view(node) else _Memory()
-            tensors.append(_Tensor(result, memory, memory.version))
+            tensors.append(Traced(result, memory, memory.version))
 
     def _emit(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], example: Any) -> Node:
         node = self.graph.create_node("call_function", target, args, kwargs, name="value")
@@ -201,7 +213,7 @@ class _Tracer:
         return node
 
     def _argument(self, leaf: Any) -> Any:
-        if isinstance(leaf, _Tensor):
+        if isinstance(leaf, Traced):
             return leaf.read()
         if isinstance(leaf, torch.Tensor):
             node = self.graph.create_node("get_attr", "constant")
@@ -226,17 +238,17 @@ class _Tracer:
         return self._integers[expression]
 
 
-def _record(node: Node, arguments: Any, operands: list[_Tensor]) -> Recording:
-    examples: dict[_Tensor, torch.Tensor] = {}
+def _record(function: Any, arguments: Any, operands: list[Traced]) -> Recording:
+    examples: dict[Traced, torch.Tensor] = {}
     for operand in operands:
         example = nodes.example(operand.node)
         # Replayed calls share their examples, but a recording tells tensors apart by identity.
         examples[operand] = example.detach() if any(example is x for x in examples.values()) else example
     args, kwargs = map_aggregate(
-        arguments, lambda leaf: examples[leaf] if isinstance(leaf, _Tensor) else leaf
+        arguments, lambda leaf: examples[leaf] if isinstance(leaf, Traced) else leaf
     )
-    function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
     found = recording.record(lambda: function(*args, **kwargs), list(examples.values()))
     # Such as requires_grad_, which changes a tensor behind the dispatcher's back.
-    require(found.ops or not getattr(function, "__name__", "").endswith("_"), f"aten ops for {node}")
+    name = getattr(function, "__name__", "")
+    require(found.ops or name == "__getitem__" or not name.endswith("_"), f"aten ops for {name}")
     return found

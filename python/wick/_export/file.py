@@ -17,7 +17,7 @@ from wick._export.signature import Port
 from wick._ops.symbols import word_of
 
 _ALIGNMENT = 64
-_ARRAY, _NUMBER, _BUILTIN, _FUNCTION, _LOWERER = range(5)
+ARRAY, NUMBER, BUILTIN, FUNCTION, LOWERER = range(5)
 # GGUF's numbers for values, and GGML's for tensors by the IR's dtypes. It has no unsigned bytes.
 _U8, _U32, _STRING, _LIST, _U64 = 0, 4, 8, 9, 10
 _GGML_TYPES = (24, 24, 24, 25, 26, 27, 1, 30, 0, 28)
@@ -111,20 +111,20 @@ class _Encoder:
 
     def _object(self, value: Any) -> Sequence[int]:
         if isinstance(value, Stored):
-            return _ARRAY, self._tensor(value)
+            return ARRAY, self._tensor(value)
         if isinstance(value, Function):
-            return _FUNCTION, self._add_function(value)
+            return FUNCTION, self._add_function(value)
         if isinstance(value, Lowerings):
             kinds = [_listed([*map(self._graph, graphs)]) for graphs in value.kinds]
             return (
-                _LOWERER,
+                LOWERER,
                 *_listed(kinds),
                 *_listed([(kind, self.strings[text]) for kind, text in value.calls]),
             )
         if isinstance(value, bool | int | float) and not isinstance(value, Builtin):
-            return _NUMBER, _ops.TORCH_DTYPES.index(_function.dtype_of(value)), word_of(value)
+            return NUMBER, _ops.TORCH_DTYPES.index(_function.dtype_of(value)), word_of(value)
         # The rest are what only Python needs: a segment's copier, and the owner of its weights.
-        return _BUILTIN, value if isinstance(value, Builtin) else Builtin.NOTHING
+        return BUILTIN, value if isinstance(value, Builtin) else Builtin.NOTHING
 
     def _graph(self, graph: _function.CallGraph) -> list[int]:
         tape = [*graph.tape]

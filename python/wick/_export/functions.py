@@ -3,16 +3,18 @@
 import enum
 import operator
 import os
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from wick import _function
 from wick import _torch_private as private
 from wick._compile import builder, counts, nodes, plan, positions, segment
 from wick._compile.options import Options
+from wick._compile.recording import DeclinedError
 from wick._compile.region import Region
 from wick._export import exploring, programs
 from wick._export.programs import Program, Stored
@@ -31,7 +33,7 @@ class UnsupportedError(RuntimeError):
 class Builtin(enum.IntEnum):
     """As wk_builtin."""
 
-    NOTHING, ITEM, SEED, COND, WHILE_LOOP, SCAN = range(6)
+    NOTHING, ITEM, SEED, COND, WHILE_LOOP, SCAN, CALL, GROUPED = range(8)
 
 
 class Lowerings(NamedTuple):
@@ -112,6 +114,27 @@ def _plan(
             constants[node] = Stored(str(node.target), value, is_state=False)
         else:
             constants[node] = _plan_body(node, value, frozen, options, problems)
+    return _describe(graph, inputs, constants, frozen, options, partial(_Planner, problems=problems))
+
+
+def of_graph(graph: Graph, frozen: Collection[Node], options: Options, is_saved: bool) -> Function:
+    """For a graph of plain ops, whose placeholders are all inputs. Unless the function is to be saved, its
+    calls are lowered when they are met."""
+    problems = _Problems()
+    planner = partial(_Planner if is_saved else _LazyPlanner, problems=problems)
+    function = _describe(graph, [*graph.find_nodes(op="placeholder")], {}, frozen, options, planner)
+    problems.check()
+    return function
+
+
+def _describe(
+    graph: Graph,
+    inputs: list[Node],
+    constants: Mapping[Node, Any],
+    frozen: Collection[Node],
+    options: Options,
+    make_planner: Callable[[Region, Mapping[Node, Any]], plan.Planner],
+) -> Function:
     region = Region(
         inputs=[*inputs, *constants],
         nodes=[node for node in graph.nodes if node.op == "call_function"],
@@ -122,7 +145,7 @@ def _plan(
         is_standalone=True,
     )
     with private.plain_dispatch():
-        planner = _Planner(region, constants, problems)
+        planner = make_planner(region, constants)
     words = planner.description.words([*map(planner.real_slot, region.outputs)])
     return Function(planner.description.objects, words)
 
@@ -225,6 +248,17 @@ class _Planner(plan.Planner):
 
     def _call(self, builtin: Builtin, arguments: Sequence[Any], result_count: int) -> Sequence[int]:
         return self.description.call(builtin, [*map(self.real_slot, arguments)], result_count)  # type: ignore[arg-type]
+
+
+class _LazyPlanner(_Planner):
+    def _add_segment(self, region: Region, described: _function.Segment, reads: list[int]) -> Sequence[int]:
+        def refuse(node: Node) -> NoReturn:
+            raise DeclinedError(f"other sizes for {_name_of(node)}")
+
+        assert isinstance(described.lowerer, segment.Lowerer)
+        lowerer = segment.Lowerer(described.lowerer.settings, refuse)
+        lowerer.nodes = described.lowerer.nodes
+        return self.description.segment(described._replace(lowerer=lowerer, observer=None), reads)
 
 
 def _failure_of(node: Node) -> str:

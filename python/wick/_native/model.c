@@ -15,7 +15,7 @@ typedef struct {
     wk_array array;
 } block_object;
 
-static PyTypeObject *block_type;
+static PyTypeObject *model_type, *block_type;
 static const char state_name[] = "wick state";
 
 static Py_ssize_t bytes_of(const wk_array *array) {
@@ -60,6 +60,18 @@ static PyObject *model_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
 static void model_dealloc(PyObject *self) {
     wk_model_close(((model_object *)self)->model);
     wk_py_free_instance(self);
+}
+
+const wk_model *wk_py_model(PyObject *object) {
+    if (Py_TYPE(object) == model_type) return ((model_object *)object)->model;
+    return PyErr_SetString(PyExc_TypeError, "expected a Model"), NULL;
+}
+
+PyObject *wk_py_own_model(wk_model *model) {
+    model_object *self = (model_object *)PyType_GenericAlloc(model_type, 0);
+    if (self) self->model = model;
+    if (!self) wk_model_close(model);
+    return (PyObject *)self;
 }
 
 static void append(PyObject **list, PyObject *item) {
@@ -189,9 +201,8 @@ int wk_py_add_model(PyObject *module) {
     static PyType_Spec block_spec = {"wick._native.Block", sizeof(block_object), 0,
                                      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, block_slots};
     block_type = (PyTypeObject *)PyType_FromSpec(&block_spec);
-    PyObject *type = block_type ? PyType_FromSpec(&spec) : NULL;
-    int status = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
-    Py_XDECREF(type);
+    model_type = block_type ? (PyTypeObject *)PyType_FromSpec(&spec) : NULL;
+    int status = model_type ? PyModule_AddType(module, model_type) : -1;
     if (status < 0 || PyModule_AddIntConstant(module, "FORMAT_VERSION", WK_FORMAT_VERSION) < 0) return -1;
     return PyModule_AddFunctions(module, functions);
 }

@@ -25,6 +25,10 @@ wk_graph *wk_py_graph(PyObject *object);
 /* A _native.Graph that takes over the graph, also on failure. NULL stands for a lack of memory. */
 PyObject *wk_py_own_graph(wk_graph *graph);
 
+/* The same two for a _native.Model, which is not NULL. */
+const wk_model *wk_py_model(PyObject *object);
+PyObject *wk_py_own_model(wk_model *model);
+
 /* Reads a sequence of at most `capacity` ints. Returns their count, or -1 with an exception. */
 int wk_py_read_ints(PyObject *sequence, int64_t *values, int capacity);
 PyObject *wk_py_int_tuple(const int64_t *values, int count);
@@ -54,5 +58,7 @@ int wk_py_add_weight(PyObject *module);
 int wk_py_add_host(PyObject *module);
 int wk_py_add_model(PyObject *module);
 int wk_py_add_function(PyObject *module);
+int wk_py_add_decoder(PyObject *module);
+int wk_py_add_session(PyObject *module);
 
 #endif

@@ -59,12 +59,6 @@ WK_INLINE vec masked_vector(mask_row mask, int64_t key, vec scores) {
     return vec_select(mask.kind == WK_HIDING_MASK ? ~is_false : is_false, vec_splat(mask.fill), scores);
 }
 
-WK_INLINE float greatest_lane(vec lanes) {
-    WK_UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) lanes =
-        vec_greater(vec_shuffle(lanes, vec_lane_numbers() ^ distance), lanes);
-    return lanes[0];
-}
-
 /* Narrows the row's keys from both ends, past those that the mask hides. */
 static void trim(attention_row *row, mask_row mask) {
     key_range seen = row->seen;

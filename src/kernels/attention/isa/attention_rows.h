@@ -83,6 +83,12 @@ WK_INLINE ivec survives(const uint32_t *words, int32_t kept) {
     return ((ivec)vec_load((const float *)words) & (WK_KEEPS_ALL - 1)) < kept;
 }
 
+WK_INLINE float greatest_lane(vec lanes) {
+    WK_UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) lanes =
+        vec_greater(vec_shuffle(lanes, vec_lane_numbers() ^ distance), lanes);
+    return lanes[0];
+}
+
 /* exp(x) for x up to 88, which is 0 from -88 down. The relative error is below 3e-7 + 2e-8 |x|. */
 WK_INLINE vec weight_of(vec x) {
     static const float terms[] = {
