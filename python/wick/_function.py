@@ -28,6 +28,23 @@ def dtype_of(number: bool | int | float) -> torch.dtype:
     )
 
 
+def operand_of(meta: TensorMeta) -> Operand:
+    dtype, shape, strides = meta.stacked()
+    return _ops.dtype_code(dtype), shape, strides
+
+
+def stacked(value: Any) -> Any:
+    """What a function takes in place of a value: for a complex tensor, a view of its two parts."""
+    if not (isinstance(value, torch.Tensor) and value.is_complex()):
+        return value
+    return torch.view_as_real(value.detach().resolve_conj().resolve_neg()).movedim(-1, 0)
+
+
+def unstacked(parts: torch.Tensor) -> torch.Tensor:
+    """The reverse of `stacked`."""
+    return torch.view_as_complex(parts.movedim(0, -1)).detach()
+
+
 class CallGraph(SymbolicGraph):
     """The symbolic graph of one call, with its operands and results."""
 

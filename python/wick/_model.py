@@ -254,12 +254,28 @@ def _as_tensor(torch: Any, array: Any, port: Port) -> Any:
     return tensor.view(torch.bfloat16) if port.dtype == "bfloat16" else tensor
 
 
+def _as_pairs(value: Any, path: str) -> Any:
+    """A complex array, as the real one with one more dimension that a file takes."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor) and value.is_complex():
+        return torch.view_as_real(value.resolve_conj())
+    if not (isinstance(value, np.ndarray | np.generic) and np.iscomplexobj(value)):
+        raise TypeError(f"wick: {path} must be a complex array")
+    return np.asarray(value)[..., None].view(value.real.dtype)
+
+
+def _as_complex(pairs: Any) -> Any:
+    if isinstance(pairs, np.ndarray):
+        return pairs.view(np.result_type(pairs.dtype, np.complex64))[..., 0]
+    return sys.modules["torch"].view_as_complex(pairs)
+
+
 # Trees
 
 
 def _inputs_in(tree: Tree) -> Iterator[int]:
     kind, content = tree
-    if kind in ("array", "number"):
+    if kind in ("array", "number", "complex"):
         yield content
     elif kind != "constant":
         for _, branch in content:
@@ -270,6 +286,8 @@ def _flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
     kind, content = tree
     if kind in ("array", "number"):
         leaves.append(value)
+    elif kind == "complex":
+        leaves.append(_as_pairs(value, path))
     elif kind == "constant":
         if type(value) is not type(content) or value != content:
             raise ValueError(f"wick: {path} was fixed at {content!r} when the model was exported")
@@ -292,8 +310,10 @@ def _builder(tree: Tree, count: int) -> Callable[[list[Any]], Any]:
     kind, content = tree
     if kind == "constant":
         return lambda _: content
-    if kind in ("array", "number"):
+    if kind in ("array", "number", "complex"):
         index = range(count).index(content)
+        if kind == "complex":
+            return lambda outputs: _as_complex(outputs[index])
         return operator.itemgetter(index) if kind == "array" else lambda outputs: outputs[index].item()
     keys, parts = [key for key, _ in content], [_builder(branch, count) for _, branch in content]
     if kind in ("dict", "record"):

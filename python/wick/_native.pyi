@@ -10,16 +10,16 @@ import torch
 class LoweredCall:
     """A fragment that calls can replay; calling it records it on those leaves.
 
-    An input is (leaf, limits). A target is (output, leaf, strides), with leaf -1 for a new tensor; those come
-    first. `result` is None, a target's number, ~leaf, or a tuple or list of these. With `allow_equal`, an
-    argument may be the very tensor that is written to.
+    An input is (leaf, limits). A target is (output, leaf, strides, whether it holds a complex tensor's
+    parts), with leaf -1 for a new tensor; those come first. `result` is None, a target's number, ~leaf, or a
+    tuple or list of these. With `allow_equal`, an argument may be the very tensor that is written to.
     """
 
     def __init__(
         self,
         fragment: Graph,
         inputs: list[tuple[int, tuple[float, float] | None]],
-        targets: list[tuple[int, int, tuple[int, ...]]],
+        targets: list[tuple[int, int, tuple[int, ...], bool]],
         result: Any,
         random_count: int,
         allow_equal: bool,

@@ -54,6 +54,11 @@ def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def call_sparse_kernel(op: OpOverload, layout: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the CPU's kernel for "Sparse" or "SparseCsr" tensors, whatever device they are on."""
+    return op._op_dk(getattr(torch._C.DispatchKey, f"{layout}CPU"), *args, **kwargs)
+
+
 def call_with_derivative(op: OpOverload, *args: Any) -> Any:
     """Runs PyTorch's autograd kernel for the op, and so the device's, even where another is registered."""
     return op._op_dk(torch._C.DispatchKey.Autograd, *args)

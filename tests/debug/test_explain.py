@@ -58,7 +58,7 @@ def test_an_error_passes_through_and_ends_the_listening():
 
 @pytest.mark.parametrize(
     ("x", "reason"),
-    [(torch.ones(2, dtype=torch.cfloat), "lacks torch.complex64"), (torch.ones([2] * 9), "more than 8 dim")],
+    [(torch.ones(2, dtype=torch.uint16), "lacks torch.uint16"), (torch.ones([2] * 9), "more than 8 dim")],
 )
 def test_a_fallback_names_what_is_wrong_with_its_tensor(x, reason):
     ((_, cause),) = seen(wick.explain(torch.exp, x.to(wick.device())), "fallback")

@@ -133,9 +133,9 @@ def test_an_undeclared_write_leaves_copies_alone(device):
     assert (mean.tolist(), snapshot.tolist()) == ([0.5, 0.5], [0, 0])
 
 
-def test_sparse_results_are_refused(device):
-    with pytest.raises(NotImplementedError, match="sparse"):
-        torch.ones(2, device=device).to_sparse()
+def test_quantized_results_are_refused(device):
+    with pytest.raises(NotImplementedError, match="quantized"):
+        torch.quantize_per_tensor(torch.ones(2, device=device), 0.1, 0, torch.qint8)
 
 
 def test_histc_takes_integers_as_on_cuda(device):

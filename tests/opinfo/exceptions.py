@@ -40,13 +40,6 @@ class Known(NamedTuple):
 
 KNOWN = (
     Known(
-        "sparse",
-        "The device has no sparse tensors, and says so",
-        r"sparse\..*|to_sparse",
-        "error: NotImplementedError",
-        front_ends="device",
-    ),
-    Known(
         "mean of infinities",
         "With an infinite input, Wick's mean is infinite, and eager's running update makes it NaN",
         r"(var|std)_mean.*|native_(group|layer|batch)_norm|_native_batch_norm_legit|_batch_norm_with_update",

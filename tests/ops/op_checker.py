@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from wick import _function, _ops
 from wick._ops.lowering import lower_or_explain
-from wick._ops.probes import leaves, map_tree, meta_of
+from wick._ops.probes import leaves, map_tree, meta_of, numbered_leaves
 from wick._ops.values import Unsupported
 
 # Eager sums and rounds in another order, and in half precision it may round after every step.
@@ -22,11 +22,13 @@ def _is_plain(x):
 
 def execute(lowered, operands):
     """The fragment's outputs, with numbers passed at run time."""
-    inputs = tuple(torch.as_tensor(operands[each.leaf], dtype=each.dtype).detach() for each in lowered.inputs)
+    given = (torch.as_tensor(operands[each.leaf], dtype=each.dtype).detach() for each in lowered.inputs)
+    inputs = tuple(map(_function.stacked, given))
     return _function.of_graph(lowered.fragment, len(inputs), [None] * len(lowered.outputs))(*inputs)
 
 
 def _assert_same(op, actual, expected):
+    expected = _function.stacked(expected).resolve_neg()
     tolerance = TOLERANCES.get(expected.dtype, 0)
     if op.name().endswith("attention_for_cpu_backward"):
         # Samples have scores near 100, whose rounding the gradient magnifies, in eager as much as here.
@@ -49,7 +51,7 @@ class OpChecker(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        operands = list(leaves([*args, *kwargs.values()]))
+        operands = numbered_leaves(args, kwargs)
         tensors = [x for x in operands if isinstance(x, torch.Tensor)]
         if not (_ops.has_rule(op) and all(map(_is_plain, tensors))):
             return op(*args, **kwargs)

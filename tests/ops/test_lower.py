@@ -70,8 +70,8 @@ def test_a_copy_does_not_read_its_target():
         ("convolution", (meta(1, 3, 2, 2), meta(4, 3, 3, 3), None, [1], [0], [1], False, [0], 1), {}),
         ("bernoulli_.float", (meta(3), 1.5), {}),
         ("index.Tensor", (meta(3), [meta(3, dtype=torch.bool)]), {}),
-        ("neg", (meta(3, dtype=torch.complex64),), {}),
-        ("full", ([2], 3), {"dtype": torch.complex64}),
+        ("neg", (meta(3, dtype=torch.float8_e5m2),), {}),
+        ("full", ([2], 3), {"dtype": torch.float8_e5m2}),
         ("neg", (meta(*[1] * 9),), {}),
     ],
 )

@@ -16,7 +16,7 @@ from wick import _torch_private as private
 from wick._compile import moving, nodes, random_inputs, strided
 from wick._ops import symbols
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Result, TensorMeta
-from wick._ops.probes import leaves, map_tree
+from wick._ops.probes import map_tree, numbered_leaves
 
 aten = torch.ops.aten
 
@@ -177,6 +177,8 @@ class _Builder:
             node, symbol = self.graph.number(index, operand)
             return self._as_traced(symbol, example) if node is None else Number(node, symbol)
         node, (dtype, shape, strides) = self.graph.tensor(index, operand)
+        if example.is_complex():
+            dtype, shape, strides = example.dtype, shape[1:], tuple(stride // 2 for stride in strides[1:])
         shape = tuple(map(self._as_traced, shape, example.shape))
         if self._is_standalone and user.target in strided.OPS:
             strides = nodes.dense_strides(shape, nodes.axis_order(nodes.meta_of(example)))
@@ -198,7 +200,7 @@ class _Builder:
 
     def _add_result(self, result: Any) -> None:
         if isinstance(result, Value):
-            _, shape, strides = result.meta
+            _, shape, strides = result.meta.stacked()
             self.graph.add_tensor_result(
                 result.id, nodes.row_major(shape) if self._is_standalone else strides
             )
@@ -221,7 +223,7 @@ class _Builder:
             return self._strided(node, args, kwargs)
         if self._draws_ahead and random_inputs.can_draw_ahead(node):
             drawn = random_inputs.of_call(node.target, _fix(args), _fix(kwargs))
-            return Value(self.graph.extra(drawn, drawn.meta), drawn.meta)
+            return Value(self.graph.extra(drawn, drawn.meta.stacked()), drawn.meta)
         if node.target is aten.narrow.default:
             _shaping(args[3])
         try:
@@ -239,8 +241,9 @@ class _Builder:
         shape = tuple(size_of(private.expression_of(size), self._symbols) for size in example.shape)
         if math.prod(shape):
             raise RefusedError
-        empty = self.graph.add(_CONSTANT, [], [_ops.TORCH_DTYPES.index(example.dtype), 0, *shape])
-        return Value(empty, TensorMeta(example.dtype, shape, nodes.row_major(shape)))
+        meta = TensorMeta(example.dtype, shape, nodes.row_major(shape))
+        code, sizes, _ = _function.operand_of(meta)
+        return Value(self.graph.add(_CONSTANT, [], [code, 0, *sizes]), meta)
 
     def _resolve(self, argument: Any) -> Any:
         if isinstance(argument, Node):
@@ -251,7 +254,7 @@ class _Builder:
         op = nodes.op_of(node)
         if op is aten.narrow.default:
             op, args = aten.slice.Tensor, _narrow_as_slice(args[0], *_shaping(args[1:]))
-        operands = list(leaves([*args, *kwargs.values()]))
+        operands = numbered_leaves(args, kwargs)
         numbers = {index: leaf for index, leaf in enumerate(operands) if isinstance(leaf, Number)}
         spliced = _ops.splice(
             self.graph,
@@ -297,7 +300,7 @@ class _Builder:
         viewed = nodes.first_input(node)
         reads = node.target in strided.READS
         base = nodes.owner(viewed) if reads else viewed
-        if not nodes.fills_storage(nodes.example(base)):
+        if nodes.is_complex(viewed) or not nodes.fills_storage(nodes.example(base)):
             raise RefusedError
         sizes, strides, offset, *_ = _shaping([*args[1 if reads else 2 :], kwargs.get("storage_offset")])
         if offset is None:

@@ -1,4 +1,4 @@
-"""Ops whose result's size depends on data: nonzero, masks, repeats and non-maximum suppression.
+"""Ops whose result's size depends on data: nonzero, masks, unique, repeats and non-maximum suppression.
 
 Each becomes a count, which one program computes and hands to Python, and the op's form that is told its size,
 which the next program is specialised for.
@@ -12,6 +12,8 @@ import torch
 from torch.fx import Graph, Node
 
 from wick._compile import nodes
+from wick._ops import registry
+from wick._ops.runs import collapse_runs, find_runs
 from wick._ops.suppression import nms_mask
 
 aten = torch.ops.aten
@@ -25,10 +27,11 @@ def make_explicit(graph: Graph) -> None:
         aten.index.Tensor: rewriter.index,
         aten.index_put.default: rewriter.index_put,
         aten.repeat_interleave.Tensor: rewriter.repeat_interleave,
+        **dict.fromkeys(map(registry.aten, ("_unique", "_unique2", "unique_consecutive")), rewriter.unique),
     }
     if hasattr(torch.ops.torchvision, "nms"):
         rewrites[torch.ops.torchvision.nms.default] = rewriter.nms
-    for node in [node for node in graph.nodes if nodes.is_tensor(node) and node.target in rewrites]:
+    for node in [node for node in graph.nodes if node.target in rewrites and nodes.example(node) is not None]:
         if all(map(nodes.is_plain, nodes.tensors_in([*map(nodes.example, (node, *node.all_input_nodes))]))):
             with graph.inserting_before(node):
                 rewrites[node.target](node, *node.args)
@@ -41,9 +44,19 @@ def _emit(like: Node, op: Any, args: tuple[Any, ...], example: Any, **kwargs: An
 
 
 def _new(like: Node, shape: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-    example: torch.Tensor = nodes.example(like)
-    with nodes.example(like).fake_mode:
-        return example.new_empty(shape, dtype=dtype)
+    example: Any = nodes.example(like)
+    with example.fake_mode:
+        return example.new_empty(shape, dtype=dtype)  # type: ignore[no-any-return]
+
+
+def _items(node: Node) -> list[Node]:
+    return [_emit(node, operator.getitem, (node, i), each) for i, each in enumerate(nodes.example(node))]
+
+
+def _count(x: Node, size: torch.SymInt) -> Node:
+    """How many elements are not zero. `size` is the count's example."""
+    total = _emit(x, aten.count_nonzero.default, (x,), _new(x, ()))
+    return _emit(x, aten._local_scalar_dense.default, (total,), size)
 
 
 def _unknown_size(node: Node) -> torch.SymInt | None:
@@ -83,11 +96,9 @@ class _Rewriter:
         self._hits: dict[Node, tuple[Node, Node]] = {}
 
     def _count_and_hits(self, x: Node, size: torch.SymInt) -> tuple[Node, Node]:
-        """How many elements are not zero, and a row of indices for each. `size` is the count's example."""
+        """The count, and a row of indices for each of those elements."""
         if x not in self._hits:
-            total = _emit(x, aten.count_nonzero.default, (x,), _new(x, ()))
-            count = _emit(x, aten._local_scalar_dense.default, (total,), size)
-            rows = _new(x, (size, nodes.example(x).dim()))
+            count, rows = _count(x, size), _new(x, (size, nodes.example(x).dim()))
             self._hits[x] = count, _emit(x, aten.nonzero_static.default, (x,), rows, size=count)
         return self._hits[x]
 
@@ -147,6 +158,32 @@ class _Rewriter:
             count = _emit(repeats, aten._local_scalar_dense.default, (total,), size)
             _become(node, node.target, repeats, output_size=count)
             _read_size_from(count, node)
+
+    def unique(self, node: Node, x: Node, *options: Any) -> None:
+        """It gives values, an inverse and counts. Those that are not asked for have no elements."""
+        sorts, given, (values, *_) = (
+            node.target is not aten.unique_consecutive.default,
+            nodes.example(x),
+            nodes.example(node),
+        )
+        has_dim = not sorts and (options[2:] or (node.kwargs.get("dim"),))[0] is not None
+        if has_dim or given.is_complex() or nodes.has_hint(size := values.shape[0]):
+            return
+        line = (given.numel(),)
+        examples = _new(x, line, given.dtype), _new(x, line, torch.bool), _new(x, given.shape)
+        ordered, starts, inverse = _items(_emit(node, find_runs, (x, sorts), examples))
+        count = _count(starts, size)
+        runs = _items(_emit(node, collapse_runs, (ordered, starts, count), (values, _new(x, (size,)))))
+        for user in [*node.users]:
+            result = (runs[0], inverse, runs[1])[user.args[1]]  # type: ignore[index]
+            if nodes.is_same_number(nodes.example(user).numel(), 0):
+                result = _emit(
+                    node, aten.new_empty.default, (inverse, [*nodes.example(user).shape]), nodes.example(user)
+                )
+            user.replace_all_uses_with(result)
+            node.graph.erase_node(user)
+            _read_size_from(count, result)
+        node.graph.erase_node(node)
 
     def nms(self, node: Node, boxes: Node, scores: Node, threshold: Any) -> None:
         size, ranked = _unknown_size(node), nodes.example(scores)

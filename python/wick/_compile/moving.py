@@ -38,7 +38,7 @@ def writes(node: Node) -> bool:
 
 def position_of(node: Node) -> Node | None:
     """For a slicing op whose position is a variable."""
-    if node.target not in (*_READS, *_WRITES) or node.kwargs:
+    if node.target not in (*_READS, *_WRITES) or node.kwargs or nodes.is_complex(node):
         return None
     axis, position, _, step = _bounds(node, node.args)
     return (

@@ -134,14 +134,18 @@ def device_of(node: Node) -> torch.device:
     return tensors[0].device if tensors else torch.device("cpu")
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a program can take or make such a tensor."""
+def is_plain(tensor: torch.Tensor, signed: bool = False) -> bool:
+    """Whether a program can take or make such a tensor; with `signed`, have it as a view of another."""
     return (
         tensor.layout == torch.strided
-        and tensor.dtype in _ops.TORCH_DTYPES
-        and tensor.dim() <= _native.MAX_RANK
-        and not (tensor.is_neg() or tensor.is_nested)
+        and _ops.is_lowered(tensor.dtype)
+        and tensor.dim() + tensor.is_complex() <= _native.MAX_RANK
+        and not (tensor.is_nested or (tensor.is_neg() and not signed))
     )
+
+
+def is_complex(node: Node) -> bool:
+    return is_tensor(node) and example(node).is_complex()
 
 
 def is_addressable(tensor: torch.Tensor) -> bool:
@@ -184,7 +188,7 @@ def meta_of(tensor: torch.Tensor) -> TensorMeta:
 def layout_of(example: torch.Tensor) -> tuple[Any, ...]:
     """Can be hashed, and compared without adding a guard."""
     numbers = (*example.shape, *example.stride(), example.storage_offset())
-    return example.dtype, *map(private.expression_of, numbers)
+    return example.dtype, example.is_conj(), *map(private.expression_of, numbers)
 
 
 def is_static(tensor: torch.Tensor) -> bool:
@@ -229,9 +233,10 @@ def is_dense(meta: TensorMeta) -> bool:
 
 
 def fills_storage(tensor: torch.Tensor) -> bool:
-    """Whether the elements lie side by side from the start of the storage, as far as the trace can tell."""
+    """Whether real elements lie side by side from the start of the storage, as far as the trace can tell."""
     try:
-        return is_plain(tensor) and hint(tensor.storage_offset()) == 0 and is_dense(meta_of(tensor))
+        is_real = is_plain(tensor) and not tensor.is_complex()
+        return is_real and hint(tensor.storage_offset()) == 0 and is_dense(meta_of(tensor))
     except NoHintError:
         return False
 

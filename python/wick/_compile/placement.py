@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from wick import _ops
+from wick import _function, _ops
 from wick._compile import builder, nodes, random_inputs, strided
 from wick._compile.region import Region
 
@@ -63,7 +63,7 @@ def _place(node: Node, placed: dict[Node, Placement], lowers: "_Trials") -> Plac
         return Placement.COMPILED if Placement.COMPILED in sources and node.users else Placement.PYTHON
     if node.target in strided.READS and sources[0] is not Placement.COMPILED:
         return Placement.PYTHON
-    if not (_is_candidate(node) and lowers(node)):
+    if not (_is_candidate(node, placed) and lowers(node)):
         return Placement.PYTHON
     return Placement.FLOATING if nodes.is_view(node) else Placement.COMPILED
 
@@ -98,7 +98,7 @@ def _may_be_part(node: Node, foreign: Collection[Node]) -> bool:
     return node.op == "placeholder" or nodes.is_view(node) or node in foreign
 
 
-def _is_candidate(node: Node) -> bool:
+def _is_candidate(node: Node, placed: dict[Node, Placement]) -> bool:
     results = nodes.tensors_in(nodes.example(node))
     if not (results and nodes.is_builtin(node)):
         return False
@@ -108,13 +108,16 @@ def _is_candidate(node: Node) -> bool:
         or random_inputs.can_draw_ahead(node)
     ):
         return False
-    if nodes.mutates(node) and not nodes.is_write(node):
+    if nodes.mutates(node) and not (nodes.is_write(node) and not results[0].is_conj()):
         return False
     if not all(nodes.is_tensor(source) or nodes.is_number(source) for source in node.all_input_nodes):
         return False
     device = results[0].device
     operands = [source for source in node.all_input_nodes if nodes.is_tensor(source)]
-    return all(map(nodes.is_plain, [*results, *map(nodes.example, operands)])) and all(
+    is_plain = all(nodes.is_plain(result, nodes.is_view(node)) for result in results) and all(
+        nodes.is_plain(nodes.example(source), placed[source] is Placement.FLOATING) for source in operands
+    )
+    return is_plain and all(
         nodes.device_of(source) == device or (device.type != "cpu" and _is_cpu_scalar(source))
         for source in operands
     )
@@ -152,5 +155,4 @@ class _Trials:
 def _as_traced(example: Any) -> tuple[Any, ...]:
     if not isinstance(example, torch.Tensor):
         return nodes.hint(example), True
-    dtype, shape, strides = nodes.meta_of(example)
-    return _ops.dtype_code(dtype), shape, strides
+    return _function.operand_of(nodes.meta_of(example))

@@ -1,7 +1,7 @@
 """Makes a region into a list of steps: programs, and the PyTorch calls between them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,8 @@ from wick._compile.placement import Placement
 from wick._compile.region import Region
 from wick._reports import startup
 
+Run = Callable[..., Any]
+
 
 def make(
     region: Region, constants: Mapping[Node, Any], refused: frozenset[Node] = frozenset()
@@ -22,6 +24,23 @@ def make(
     """The function takes the region's inputs, less the `constants`."""
     planner = Planner(region, constants, refused)
     return planner.description.finish([*map(planner.real_slot, region.outputs)])
+
+
+def _has_complex_edges(region: Region) -> bool:
+    return any(map(nodes.is_complex, (*region.inputs, *region.outputs)))
+
+
+def _converting(function: Run, region: Region, before: Run, after: Run) -> Run:
+    """Applies the two to the region's complex inputs and outputs, for which a segment has real tensors."""
+    inputs, outputs = ([*map(nodes.is_complex, edge)] for edge in (region.inputs, region.outputs))
+
+    def converted(convert: Run, values: Sequence[Any], flags: list[bool]) -> list[Any]:
+        return [convert(value) if flag else value for value, flag in zip(values, flags, strict=True)]
+
+    def run(*arguments: Any) -> list[Any]:
+        return converted(after, function(*converted(before, arguments, inputs)), outputs)
+
+    return run if _has_complex_edges(region) else function
 
 
 class Planner:
@@ -91,15 +110,22 @@ class Planner:
     def _emit_segment(self, members: list[Node], exported: set[Node], device: torch.device) -> None:
         region = self._segment_region(members, exported)
         refused = self._refused
-        described = segment.describe(region, device, lambda node: make(region, {}, refused | {node}))
+
+        def cut_around(node: Node) -> Any:
+            function = make(region, {}, refused | {node})
+            return _converting(function, region, _function.unstacked, _function.stacked)
+
+        described = segment.describe(region, device, cut_around)
         reads = [self._slots[node] for node in region.inputs]
         self._slots.update(zip(region.outputs, self._add_segment(region, described, reads), strict=True))
 
     def _add_segment(self, region: Region, described: _function.Segment, reads: list[int]) -> Sequence[int]:
-        if not startup.checks():
+        if not (startup.checks() or _has_complex_edges(region)):
             return self.description.segment(described, reads)
-        checked = partial(startup.tool("check").checked, region, _function.of_segment(described))
-        return self.description.call(checked, reads, len(region.outputs))
+        run = _converting(_function.of_segment(described), region, _function.stacked, _function.unstacked)
+        if startup.checks():
+            run = partial(startup.tool("check").checked, region, run)
+        return self.description.call(run, reads, len(region.outputs))
 
     def _segment_region(self, members: list[Node], exported: set[Node]) -> Region:
         inside = set(members)

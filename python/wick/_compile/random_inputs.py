@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from wick import _stats
+from wick import _function, _stats
 from wick._compile import nodes
 from wick._ops.lowered import TensorMeta
 
@@ -39,7 +39,8 @@ class RandomInput:
         _stats.count("random_draws")
         drawn = self.sample()
         # For a tensor with gaps, the meta kernel and the real one disagree on the strides.
-        return drawn if drawn.stride() == self.meta.strides else empty(self.meta).copy_(drawn)
+        drawn = drawn if drawn.stride() == self.meta.strides else empty(self.meta).copy_(drawn)
+        return _function.stacked(drawn)  # type: ignore[no-any-return]
 
 
 def can_draw_ahead(node: Node) -> bool:

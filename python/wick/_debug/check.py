@@ -18,7 +18,7 @@ from wick._compile import nodes
 from wick._compile.fallback import with_eager_strides
 from wick._compile.region import Region
 from wick._device import transfers
-from wick._ops.probes import leaves, map_tree, meta_of
+from wick._ops.probes import leaves, map_tree, meta_of, numbered_leaves
 from wick._ops.registry import aten, base_name
 from wick._reports import sources
 from wick._torch_private import OpOverload, plain_dispatch
@@ -64,6 +64,8 @@ def _map(function: Callable[[Tensor], Any], call: Arguments) -> Arguments:
 
 def _copy(tensor: Tensor) -> Tensor:
     """On the CPU, with the same strides, so that the same views of it can be taken."""
+    if tensor.is_conj():
+        return _copy(tensor.conj()).conj()
     values = transfers.readable(tensor).detach()
     copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     positions = torch.arange(copy.untyped_storage().nbytes() // copy.itemsize, device="cpu")
@@ -76,7 +78,8 @@ def _in_wick(lowered: _ops.Lowered, flat: list[Any]) -> tuple[Tensor, ...]:
     """The fragment's outputs."""
     given = ((flat[source.leaf], source.dtype) for source in lowered.inputs)
     inputs = tuple(
-        x if isinstance(x, Tensor) else torch.tensor(x, dtype=dtype, device="cpu") for x, dtype in given
+        _function.stacked(x) if isinstance(x, Tensor) else torch.tensor(x, dtype=dtype, device="cpu")
+        for x, dtype in given
     )
     return _function.of_graph(lowered.fragment, len(inputs), [None] * len(lowered.outputs))(*inputs)
 
@@ -86,8 +89,9 @@ def _in_eager(op: OpOverload, lowered: _ops.Lowered, call: Arguments) -> dict[in
     args, kwargs = call
     results = zip(leaves(lowered.result), leaves(op(*args, **kwargs)), strict=True)
     fresh = {form.output: value for form, value in results if isinstance(form, _ops.Fresh)}
-    flat = list(leaves([*args, *kwargs.values()]))
-    return fresh | {output: flat[leaf] for leaf, output in lowered.writes}
+    flat = numbered_leaves(args, kwargs)
+    outputs = fresh | {output: flat[leaf] for leaf, output in lowered.writes}
+    return {output: _function.stacked(value) for output, value in outputs.items()}
 
 
 def _distance(actual: Tensor, expected: Tensor) -> Tensor:
@@ -108,7 +112,10 @@ def _wrong_elements(actual: Tensor, expected: Tensor, exact: Callable[[], Tensor
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.to(
+        torch.promote_types(tensor.dtype, torch.float64) if is_inexact else tensor.dtype, copy=True
+    )
 
 
 def _is_determined(op: OpOverload) -> bool:
@@ -118,7 +125,7 @@ def _is_determined(op: OpOverload) -> bool:
 
 def check_op(op: OpOverload, given: Arguments, stack: Callable[[], list[sources.Source]]) -> None:
     """Raises if Wick differs from eager."""
-    if not _is_determined(op):
+    if not _is_determined(op) or op.name() == "aten::_neg_view":  # Its sign is in no memory.
         return
     call = _map(_copy, given)
     lowered = _ops.lower(op, *_map(meta_of, call), variable_scalars=True)
@@ -128,7 +135,7 @@ def check_op(op: OpOverload, given: Arguments, stack: Callable[[], list[sources.
         expected = _in_eager(op, lowered, _map(_copy, call))
     except (RuntimeError, IndexError):
         return  # The call itself will raise.
-    actual = _in_wick(lowered, list(leaves([*call[0], *call[1].values()])))
+    actual = _in_wick(lowered, numbered_leaves(*call))
     for output, eagers in expected.items():
 
         def exact(output: int = output) -> Tensor:
@@ -194,7 +201,7 @@ def _check_fused(node: Node, actual: Tensor, expected: Tensor, peers: Sequence[A
     """A result that is mere noise beside the others, as the gradient of a bias before a norm is, passes."""
 
     def size(tensor: Tensor) -> float:
-        return float(tensor.double().nan_to_num(0, 0, 0).norm())
+        return float(_function.stacked(tensor).double().nan_to_num(0, 0, 0).norm())
 
     error = float(_distance(actual, expected).norm())
     if error <= _GRAPH_TOLERANCE * size(expected):

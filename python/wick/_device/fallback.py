@@ -41,13 +41,15 @@ def run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments |= _rewrapped_numbers(op, arguments)
 
     tensors, targets = _device_tensors(arguments, list(arguments)), _device_tensors(arguments, written)
-    loans = _Loans(tensors, targets, device)
     _stats.count_fallback(op.name())
     instrumentation.count_fallback(op.name())
     if events.listeners:
         events.tell_fallback(op, args, kwargs)
-    if op.namespace != "aten" and is_recording_derivatives() and any(map(_has_derivative, tensors)):
-        return _call_differentiably(op, arguments, tensors, targets, device)
+    # An op without a formula has the derivative of the ops in its kernel, so autograd must see those.
+    is_traced = op.namespace != "aten" and is_recording_derivatives() and any(map(_has_derivative, tensors))
+    if is_traced or not all(map(_is_dense, tensors)):
+        return _call_on_copies(op, arguments, tensors, targets, device)
+    loans = _Loans(tensors, targets, device)
     try:
         result = _call(op, loans.on_cpu, arguments)
     except RuntimeError as error:
@@ -66,18 +68,27 @@ def _has_derivative(tensor: torch.Tensor) -> bool:
     return (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor).tangent is not None
 
 
-def _call_differentiably(
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided
+
+
+def _call_on_copies(
     op: OpOverload,
     arguments: Mapping[str, Any],
     tensors: Sequence[torch.Tensor],
     written: Sequence[torch.Tensor],
     device: torch.device,
 ) -> Any:
-    """An op without a formula has the derivative of the ops in its kernel, so autograd must see those."""
     copies = {id(tensor): tensor.cpu() for tensor in tensors}
     result = _call(op, lambda leaf: copies.get(id(leaf), _cpu_for_device(leaf)), arguments)
     for tensor in written:
-        tensor.copy_(copies[id(tensor)])
+        copy = copies[id(tensor)]
+        if not _is_dense(tensor):
+            copy = copy.to(device)
+            (tensor.zero_() if tensor.is_sparse else tensor).resize_as_sparse_(copy)
+        elif tensor.shape != copy.shape:
+            tensor.resize_(copy.shape)
+        tensor.copy_(copy)
 
     def move_back(leaf: Any) -> Any:
         if not (isinstance(leaf, torch.Tensor) and leaf.is_cpu):
@@ -86,7 +97,11 @@ def _call_differentiably(
             copy = copies[id(tensor)]
             if leaf is copy:
                 return tensor
-            is_alike = (copy.stride(), copy.dtype) == (tensor.stride(), leaf.dtype)
+            is_alike = (
+                _is_dense(copy)
+                and _is_dense(leaf)
+                and (copy.stride(), copy.dtype) == (tensor.stride(), leaf.dtype)
+            )
             if is_alike and leaf.untyped_storage() is copy.untyped_storage():
                 return tensor.as_strided(
                     leaf.shape, leaf.stride(), tensor.storage_offset() + leaf.storage_offset()

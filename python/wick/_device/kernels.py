@@ -17,22 +17,30 @@ from wick import _torch_private as private
 from wick._device import (
     attention,
     cells,
+    counts,
     failures,
     fallback,
     instrumentation,
     lowered_calls,
     recurrent,
+    signs,
+    sparse,
     storages,
     transfers,
 )
 from wick._device.identity import current, index_of, is_device
-from wick._ops import dropped_attention, quantized_weights, recurrent_layers
+from wick._ops import dropped_attention, quantized_weights, recurrent_layers, runs, suppression
 from wick._ops.registry import aten, rule_names
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 
 _CPU_VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
+_TO_SPARSE = (
+    "_to_sparse",
+    "_to_sparse.sparse_dim",
+    "_to_sparse_csr",
+)  # Their CPU kernels only call other ops.
 # These alias their argument although their schemas don't say so.
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split.Tensor", "unsafe_split_with_sizes", "lift"})
 # How the names start of composite ops that read memory themselves, or refuse a device that they don't know.
@@ -70,7 +78,7 @@ def install(library: Library, everything: Library, vision: Library) -> None:
 
     lower = functools.partial(_native.call_uninterrupted, lowered_calls.lower_call)
     kernels: dict[str, Callable[..., Any]] = {
-        **{name: private.cpu_kernel(aten(name)) for name in _CPU_VIEWS},
+        **{name: private.cpu_kernel(aten(name)) for name in (*_CPU_VIEWS, *_TO_SPARSE)},
         "_lazy_clone": torch.clone,
         "_efficientzerotensor": aten("zeros"),
         **in_python,
@@ -89,13 +97,14 @@ def install(library: Library, everything: Library, vision: Library) -> None:
         private.skip_python_kernel(aten(name))
     for name, function in (differentiable | cells.KERNELS).items():
         library.impl(name, function, "AutogradPrivateUse1")
-    for own in (dropped_attention, quantized_weights, recurrent_layers):
+    for own in (dropped_attention, quantized_weights, recurrent_layers, runs, suppression):
         for name in own.OPS:
             own.library.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
     # PyTorch keeps a kernel for an op that torchvision has yet to define.
-    name = "torchvision::roi_align"
-    vision.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
+    for name in ("torchvision::nms", "torchvision::roi_align", "torchvision::_roi_align_backward"):
+        vision.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
     everything.fallback(_run_any, "PrivateUse1")
+    sparse.install(library, everything, _run_any)
 
 
 def _add_shortcuts(kernels: dict[str, Callable[..., Any]]) -> None:
@@ -154,10 +163,14 @@ def _run(name: str, args: Args, kwargs: Kwargs) -> Any:
         return transfers.move(*args, **kwargs)
 
     op = aten(name)
+    if (result := signs.apply_first(op, args, kwargs)) is not None:
+        return result
     if special := _SPECIAL_CASES.get(name.partition(".")[0]):
         result = special(op, args, kwargs)
         if result is not None:
             return result
+    if name in counts.KERNELS and (result := counts.KERNELS[name](*args, **kwargs)) is not None:
+        return result
     if name.startswith("_foreach_"):
         with failures.all_or_nothing():
             return private.cpu_kernel(op)(*args, **kwargs)  # a loop over the tensors
@@ -187,11 +200,14 @@ def _empty(op: private.OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
 
 
 def _index(op: private.OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """Indices may be on the CPU."""
+    """Indices may be on the CPU, and masks need counting."""
     tensor, indices, *rest = args
     elsewhere = [index is not None and not is_device(index.device) for index in indices]
-    if not (is_device(tensor.device) and any(elsewhere)):
+    if not is_device(tensor.device):
         return None
+    if not any(elsewhere):
+        integers = counts.without_masks(tensor, indices)
+        return integers and op(tensor, integers, *rest, **kwargs)
     moved = [
         transfers.upload(index, tensor.device) if moves else index
         for index, moves in zip(indices, elsewhere, strict=True)
@@ -219,10 +235,17 @@ def _histogram(op: private.OpOverload, args: Args, kwargs: Kwargs) -> Any:
     return op(tensor.double(), *rest).to(tensor.dtype)
 
 
+def _bag_gradient(op: private.OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """For a sparse one, the CPU's kernel only calls other ops."""
+    is_sparse = args[9]
+    return private.cpu_kernel(op)(*args, **kwargs) if is_sparse else None
+
+
 # Each gives the op's result, or None to leave the call to the fallback.
 _SPECIAL_CASES: dict[str, Callable[[private.OpOverload, Args, Kwargs], Any]] = {
     "copy_": _copy,
     "histc": _histogram,
+    "_embedding_bag_backward": _bag_gradient,
     **dict.fromkeys(("empty", "empty_strided"), _empty),
     **dict.fromkeys(("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"), _index),
     **dict.fromkeys(("fill_", "zero_"), _fill),
@@ -237,7 +260,7 @@ def _item(tensor: torch.Tensor) -> Any:
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> Any:
-    if first.device != second.device or _ops.dtype_code(first.dtype) is None:
+    if first.device != second.device or not _ops.is_lowered(first.dtype):
         return fallback.run(aten("equal"), (first, second), {})
     return first.shape == second.shape and transfers.readable((first == second).all()).item()
 

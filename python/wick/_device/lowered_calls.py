@@ -10,7 +10,7 @@ from wick import _native, _ops, _stats
 from wick._device.identity import exists, is_device
 from wick._function import Output
 from wick._ops import Argument, Fresh, Lowered, Result, TensorMeta
-from wick._ops.probes import leaves, map_tree, meta_of
+from wick._ops.probes import leaves, map_tree, meta_of, numbered_leaves
 from wick._ops.registry import aten, functional_form, parameters
 from wick._torch_private import OpOverload, is_in_backward
 
@@ -21,18 +21,18 @@ _MAY_WRITE_AN_OPERAND = frozenset({"copy_", "addmm.out", "addmv.out", "addbmm.ou
 
 
 def _native_call(lowered: Lowered, allow_equal: bool, index: int, name: str) -> _native.LoweredCall:
-    targets: list[tuple[int, int, tuple[int, ...]]] = []
+    targets: list[tuple[int, int, tuple[int, ...], bool]] = []
 
     def form(result: Result) -> Any:
         if isinstance(result, Fresh):
-            targets.append((result.output, -1, result.meta.strides))
+            targets.append((result.output, -1, result.meta.stacked().strides, result.meta.dtype.is_complex))
             return len(targets) - 1
         if isinstance(result, Argument):
             return ~result.leaf
         return None if result is None else type(result)(map(form, result))
 
     result = form(lowered.result)
-    targets += [(output, leaf, ()) for leaf, output in lowered.writes]
+    targets += [(output, leaf, (), False) for leaf, output in lowered.writes]
     inputs = [(source.leaf, source.limits) for source in lowered.inputs]
     return _native.LoweredCall(
         lowered.fragment, inputs, targets, result, lowered.random_count, allow_equal, index, name
@@ -44,7 +44,7 @@ def lower_call(
 ) -> tuple[_native.LoweredCall | None, bytes]:
     """A kernel's `lower`: it sees each signature once."""
     op = aten(name)
-    flat = list(leaves([*args, *kwargs.values()]))
+    flat = numbered_leaves(args, kwargs)
     with _stats.compiling():
         index = _index_of_result(flat, kwargs.get("device"))
         lowered = None if index is None else _lower(op, args, kwargs)
@@ -130,8 +130,8 @@ def delegate(
     """Runs a function's segment on the device: what its arguments have pending, and then the graph as a
     program of its own."""
     inputs = [(leaf, None) for leaf in (*range(argument_count), *extras)]
-    targets = [(output, leaf, strides) for output, (_, strides, leaf) in enumerate(outputs)]
-    written = [leaf for _, leaf, _ in targets if leaf >= 0]
+    targets = [(output, leaf, strides, False) for output, (_, strides, leaf) in enumerate(outputs)]
+    written = [leaf for _, leaf, *_ in targets if leaf >= 0]
     results = tuple(range(len(targets) - len(written)))
     call = _native.LoweredCall(
         graph, [*inputs], targets, results, random_count, True, index, "wick::compiled"

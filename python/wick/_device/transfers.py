@@ -9,7 +9,7 @@ import torch
 from wick import _native
 from wick._device import instrumentation
 from wick._device.identity import index_of, is_device
-from wick._ops import dtype_code
+from wick._ops import is_lowered
 from wick._torch_private import cpu_kernel, negated_view
 
 _set_storage = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
@@ -68,7 +68,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     """For a device tensor, a CPU tensor with its values and any strides, which must not be written to."""
     if not is_device(tensor.device) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return tensor
-    return _read(tensor)
+    return _read(tensor) if tensor.layout == torch.strided else tensor.cpu()
 
 
 @instrumentation.transfer("TransferFromDeviceTime", "InboundData")
@@ -88,8 +88,10 @@ def upload(
     memory_format: torch.memory_format | None = None,
 ) -> torch.Tensor:
     """A snapshot of another device's tensor."""
-    if source.layout != torch.strided or source.is_quantized or source.is_nested:
-        raise NotImplementedError("the device holds no sparse, quantized or nested tensors")
+    if source.is_quantized or source.is_nested or source.is_mkldnn:
+        raise NotImplementedError("the device holds no quantized, nested or oneDNN tensors")
+    if source.layout != torch.strided:
+        return source.to(device, dtype)
     as_it_is = dtype in (None, source.dtype) and memory_format in (None, torch.preserve_format)
     if as_it_is and source.is_cpu and source.is_contiguous() and not (source.is_conj() or source.is_neg()):
         return _native.device_upload(source, False, index_of(device))
@@ -116,7 +118,7 @@ def copy_across(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor
     """`copy_` to or from the device."""
     if not is_device(destination.device):
         return destination.copy_(readable(source))
-    if dtype_code(destination.dtype) is not None or destination.numel() == 0:
+    if is_lowered(destination.dtype) or destination.numel() == 0:
         return destination.copy_(upload(source, destination.device, destination.dtype))
     placed_like(destination, lend(destination.untyped_storage(), writable=True)).copy_(source)
     return destination

@@ -68,7 +68,8 @@ class _Explorer:
             elif None in (shape := shape_of(example)) or min(shape, default=0) < 0:
                 return None
             else:
-                operands.append((_ops.dtype_code(example.dtype), shape, nodes.row_major(shape)))
+                code, shape, _ = _function.operand_of(_ops.TensorMeta(example.dtype, shape, ()))
+                operands.append((code, shape, nodes.row_major(shape)))
         shapes = [*(each[1] for each in operands if len(each) == 3), *map(shape_of, self._results)]
         if any(each[0] is None for each in operands) or any(
             min(shape, default=0) < 0 or math.prod(shape) > self._most_elements

@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from wick import _ops
 from wick import _torch_private as private
 from wick._compile import builder, nodes, recurrent, resizing, writes
-from wick._export import signature
+from wick._export import pairs, signature
 from wick._ops import registry
 from wick._ops.rules.decomposed import DECOMPOSED
 from wick._ops.symbols import larger
@@ -157,6 +157,7 @@ def _prepare(
     dimensions: Sequence[Any],
 ) -> Program:
     graph, specs = program.graph, program.graph_signature
+    pairs.at_edges(graph)
     stored: dict[Node, Stored] = {}
     by_target: dict[Any, Node] = {}
     given: list[tuple[Node, Any]] = []
@@ -164,7 +165,7 @@ def _prepare(
         if spec.kind in _TENSORS:
             has_it = spec.target in original.state_dict or spec.target in original.constants
             tensor = _tensor(original if has_it else program, spec.target)
-            stored[node] = Stored(str(spec.target), tensor, _identity(tensor) in written)
+            stored[node] = Stored(str(spec.target), pairs.of_tensor(tensor), _identity(tensor) in written)
             by_target[spec.target] = node
         elif spec.kind == InputKind.USER_INPUT:
             given.append((node, spec.arg))

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from wick import _torch_private as private
 from wick._compile import nodes
+from wick._export import pairs
 
 LARGEST = 2**63 - 1
 
@@ -84,7 +85,8 @@ def _tree(
     leaf = next(leaves)
     if _varies(leaf):
         arrays.append((path, leaf))
-        return "array" if nodes.is_tensor(leaf) else "number", len(arrays) - 1
+        kind = "complex" if pairs.holds_pairs(leaf) else "array" if nodes.is_tensor(leaf) else "number"
+        return kind, len(arrays) - 1
     constant = leaf.meta.get("constant", nodes.example(leaf)) if isinstance(leaf, Node) else leaf
     if not (constant is None or isinstance(constant, bool | int | float | str)):
         raise TypeError(f"wick: the model takes or gives {constant!r}, which no file can hold")

@@ -73,6 +73,18 @@ bool wk_tensor_window(const wk_tensor *tensor, wk_window *window) {
     return true;
 }
 
+bool wk_parts_window(const wk_tensor *tensor, wk_window *window) {
+    if (tensor->rank >= WK_MAX_RANK || !wk_element_part(tensor->element, &window->dtype)) return false;
+    window->address = (wk_address)tensor->data;
+    window->shape = (wk_shape){tensor->rank + 1, {2}};
+    window->strides[0] = 1;
+    for (int d = 0; d < tensor->rank; d++) {
+        window->shape.sizes[d + 1] = tensor->sizes[d];
+        window->strides[d + 1] = 2 * tensor->strides[d];
+    }
+    return true;
+}
+
 /* The bytes from a tensor's first element to the end of its last; the most there can be if that overflows. */
 static uint64_t extent_of(const wk_tensor *tensor) {
     uint64_t elements = 1, step, bytes;
@@ -110,6 +122,16 @@ PyObject *wk_device_tensor_new(wk_window *window, int device_index) {
     return new_tensor(&like, device_index, &window->address);
 }
 
+PyObject *wk_device_complex_new(wk_window *parts, int device_index) {
+    int64_t strides[WK_MAX_RANK];
+    wk_tensor like = {.rank = parts->shape.rank - 1,
+                      .element = wk_complex_element(parts->dtype),
+                      .sizes = parts->shape.sizes + 1,
+                      .strides = strides};
+    for (int d = 0; d < like.rank; d++) strides[d] = parts->strides[d + 1] / 2;
+    return new_tensor(&like, device_index, &parts->address);
+}
+
 static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *sample, *size_list, *stride_list;
     wk_tensor like;
@@ -144,7 +166,7 @@ static PyObject *upload(PyObject *Py_UNUSED(module), PyObject *args) {
     /* What the IR cannot describe is moved as plain bytes. */
     wk_window window;
     int64_t bytes = (int64_t)extent_of(&tensor);
-    bool described = wk_tensor_window(&tensor, &window);
+    bool described = wk_tensor_window(&tensor, &window) || wk_parts_window(&tensor, &window);
     window.address = 0;
     wk_map map = described ? wk_window_map(&window) : (wk_map){0};
     if (!described || !wk_map_is_dense(&window.shape, &map))

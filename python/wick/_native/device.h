@@ -24,7 +24,12 @@ PyObject *wk_device_none_or_raise(wk_status status, const wk_trace_error *error)
 void wk_device_recover(void);
 /* False for a dtype or rank that the IR lacks. */
 bool wk_tensor_window(const wk_tensor *tensor, wk_window *window);
+/* For a complex tensor: the window on its real and imaginary parts, which lie along one more first dimension.
+ */
+bool wk_parts_window(const wk_tensor *tensor, wk_window *window);
 /* A tensor on a new storage, laid out as `window`, whose address this sets. */
 PyObject *wk_device_tensor_new(wk_window *window, int device_index);
+/* The complex one whose parts are laid out so. */
+PyObject *wk_device_complex_new(wk_window *parts, int device_index);
 
 #endif

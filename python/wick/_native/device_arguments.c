@@ -5,7 +5,19 @@
 #include <string.h>
 
 /* The words that open each part of a signature. */
-enum { SEQUENCE, KEYWORD, CONSTANT, GENERATOR, BOOLEAN, INTEGER, REAL, TENSOR, CPU_SCALAR };
+enum {
+    SEQUENCE,
+    KEYWORD,
+    CONSTANT,
+    GENERATOR,
+    BOOLEAN,
+    INTEGER,
+    REAL,
+    TENSOR,
+    CPU_SCALAR,
+    COMPLEX,
+    COMPLEX_TENSOR
+};
 
 static bool is_sequence(PyObject *object) { return PyList_CheckExact(object) || PyTuple_CheckExact(object); }
 
@@ -16,7 +28,7 @@ static PyObject *item_of(PyObject *sequence, Py_ssize_t index) {
 }
 
 static Py_ssize_t count_leaves(PyObject *object) {
-    if (!is_sequence(object)) return 1;
+    if (!is_sequence(object)) return PyComplex_CheckExact(object) ? 2 : 1;
     Py_ssize_t count = 0;
     for (Py_ssize_t i = 0; i < length_of(object); i++) count += count_leaves(item_of(object, i));
     return count;
@@ -47,6 +59,31 @@ static bool has_loose_stride(const wk_tensor *tensor) {
     return true;
 }
 
+/* DLPack does not show the conjugate bit. */
+static int read_complex_tensor(wk_leaf *leaf, const wk_tensor *tensor, wk_key *signature) {
+    if (tensor->device_type != WK_DEVICE_EXTENSION || !wk_parts_window(tensor, &leaf->window)) return 0;
+    PyObject *is_conjugate = PyObject_CallMethod(leaf->object, "is_conj", NULL);
+    int outcome = is_conjugate ? is_conjugate == Py_False : -1;
+    Py_XDECREF(is_conjugate);
+    leaf->kind = WK_LEAF_TENSOR;
+    wk_key_append(signature,
+                  (int64_t[]){COMPLEX_TENSOR, tensor->device_index, leaf->window.dtype, tensor->rank}, 4);
+    wk_key_append(signature, tensor->sizes, tensor->rank);
+    wk_key_append(signature, tensor->strides, tensor->rank);
+    return outcome;
+}
+
+/* It is two leaves, one for each part. */
+static int read_complex_number(wk_arguments *arguments, PyObject *object) {
+    wk_leaf *parts = &arguments->leaves[arguments->count];
+    parts[0] = parts[1] = (wk_leaf){.object = object, .kind = WK_LEAF_REAL};
+    parts[0].real = PyComplex_RealAsDouble(object);
+    parts[1].real = PyComplex_ImagAsDouble(object);
+    arguments->count += 2;
+    wk_key_add(&arguments->signature, COMPLEX);
+    return 1;
+}
+
 static int read_tensor(wk_leaf *leaf, wk_key *signature) {
     wk_tensor tensor;
     wk_window *window = &leaf->window;
@@ -54,7 +91,7 @@ static int read_tensor(wk_leaf *leaf, wk_key *signature) {
         PyErr_Clear(); /* a sparse or meta tensor */
         return 0;
     }
-    if (!wk_tensor_window(&tensor, window)) return 0;
+    if (!wk_tensor_window(&tensor, window)) return read_complex_tensor(leaf, &tensor, signature);
     if (tensor.device_type == WK_DEVICE_EXTENSION) {
         leaf->kind = WK_LEAF_TENSOR;
     } else if (tensor.device_type == WK_DEVICE_CPU && tensor.rank == 0 && tensor.data) {
@@ -101,6 +138,7 @@ static int read_leaf(wk_arguments *arguments, PyObject *object) {
 }
 
 static int read_tree(wk_arguments *arguments, PyObject *object) {
+    if (PyComplex_CheckExact(object)) return read_complex_number(arguments, object);
     if (!is_sequence(object)) return read_leaf(arguments, object);
     wk_key_add(&arguments->signature, SEQUENCE);
     wk_key_add(&arguments->signature, length_of(object));

@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     int output, leaf;
     wk_window window;
+    bool is_complex; /* the new tensor, whose parts the output holds */
 } target;
 
 struct wk_lowered_call {
@@ -168,7 +169,8 @@ static bool prepare_write(const target *place, const wk_arguments *arguments, in
                           wk_write *write) {
     if (place->leaf < 0) {
         made->window = place->window;
-        made->tensor = wk_device_tensor_new(&made->window, device_index);
+        made->tensor =
+            (place->is_complex ? wk_device_complex_new : wk_device_tensor_new)(&made->window, device_index);
         *write = (wk_write){place->output, &made->window};
         return made->tensor != NULL;
     }
@@ -243,7 +245,9 @@ static bool parse_input(PyObject *item, input *parsed) {
 
 static bool parse_target(PyObject *item, const wk_graph *graph, target *parsed) {
     PyObject *strides;
-    if (!PyArg_ParseTuple(item, "iiO", &parsed->output, &parsed->leaf, &strides)) return false;
+    int is_complex = false;
+    if (!PyArg_ParseTuple(item, "iiO|p", &parsed->output, &parsed->leaf, &strides, &is_complex)) return false;
+    parsed->is_complex = is_complex;
     if (parsed->output < 0 || parsed->output >= graph->output_count) {
         PyErr_Format(PyExc_ValueError, "the fragment has no output %d", parsed->output);
         return false;

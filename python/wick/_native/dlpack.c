@@ -8,7 +8,7 @@
 #define MAJOR_VERSION 1
 #define MINOR_VERSION 3
 
-enum { KIND_INT = 0, KIND_UINT = 1, KIND_FLOAT = 2, KIND_BFLOAT = 4, KIND_BOOL = 6 };
+enum { KIND_INT = 0, KIND_UINT = 1, KIND_FLOAT = 2, KIND_BFLOAT = 4, KIND_COMPLEX = 5, KIND_BOOL = 6 };
 
 typedef struct {
     wk_tensor tensor;
@@ -169,6 +169,15 @@ bool wk_element_dtype(wk_element_type element, wk_dtype *dtype) {
         return element.lanes == 1;
     }
     return false;
+}
+
+bool wk_element_part(wk_element_type element, wk_dtype *part) {
+    *part = element.bits == 64 ? WK_F32 : WK_F64;
+    return element.kind == KIND_COMPLEX && element.bits >= 64;
+}
+
+wk_element_type wk_complex_element(wk_dtype part) {
+    return (wk_element_type){KIND_COMPLEX, (uint8_t)(2 * elements[part].bits), 1};
 }
 
 wk_element_type wk_dtype_element(wk_dtype dtype) { return elements[dtype]; }

@@ -54,6 +54,9 @@ PyObject *wk_tensor_wrap(const wk_tensor *tensor, void (*release)(void *context)
 /* False for a type that Wick lacks. */
 bool wk_element_dtype(wk_element_type element, wk_dtype *dtype);
 wk_element_type wk_dtype_element(wk_dtype dtype);
+/* The same for complex64 and complex128, and the type of their parts. */
+bool wk_element_part(wk_element_type element, wk_dtype *part);
+wk_element_type wk_complex_element(wk_dtype part);
 
 static inline int wk_element_size(wk_element_type element) { return (element.bits * element.lanes + 7) / 8; }
 

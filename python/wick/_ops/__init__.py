@@ -5,7 +5,7 @@ are written in, and `probes` asks eager PyTorch what it would return or refuse.
 """
 
 from wick._ops import rules  # noqa: F401  (fills the registry)
-from wick._ops.dtypes import TORCH_DTYPES, dtype_code
+from wick._ops.dtypes import TORCH_DTYPES, dtype_code, is_lowered
 from wick._ops.faults import describe_fault
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Lowered, Result, TensorMeta
 from wick._ops.lowering import lower, splice
@@ -26,6 +26,7 @@ __all__ = [
     "describe_fault",
     "dtype_code",
     "has_rule",
+    "is_lowered",
     "lower",
     "splice",
 ]

@@ -15,12 +15,19 @@ TORCH_DTYPES: tuple[torch.dtype, ...] = (
     torch.float64,
 )
 
+# A value of these is one of the IR's with one more dimension, its first, for the real and the imaginary part.
+COMPLEX_DTYPES = (torch.complex64, torch.complex128)
+
 _CODES = {dtype: code for code, dtype in enumerate(TORCH_DTYPES)}
 
 
 def dtype_code(dtype: torch.dtype) -> int | None:
     """The IR's number for a dtype, or None if it lacks that dtype."""
     return _CODES.get(dtype)
+
+
+def is_lowered(dtype: torch.dtype) -> bool:
+    return dtype in _CODES or dtype in COMPLEX_DTYPES
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -31,4 +38,6 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
     return torch.float64 if dtype.is_floating_point else torch.int64

@@ -47,6 +47,19 @@ def sign(x: Value) -> Value:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
+def hypot(x: Value, y: Value) -> Value:
+    x, y = abs(x), abs(y)
+    if x.dtype == torch.float32:
+        wide_x, wide_y = x.to(torch.float64), y.to(torch.float64)
+        length = sqrt(wide_x * wide_x + wide_y * wide_y).to(x.dtype)
+    else:
+        # A power of two keeps the squares in range and rounds nothing, so whole lengths are exact.
+        larger = maximum(x, y)
+        scale = select(larger > 2.0**500, 2.0**-600, select(larger < 2.0**-400, 2.0**600, x.peer(1)))
+        length = sqrt((x * scale) * (x * scale) + (y * scale) * (y * scale)) / scale
+    return select(x.eq(math.inf) | y.eq(math.inf), math.inf, length)
+
+
 def promote(x: Value | Number, dtype: torch.dtype) -> Value:
     """An operand rounded to an op's common dtype, in the dtype that the op computes in."""
     return x.to(dtype).to(compute_dtype(dtype))
@@ -74,6 +87,8 @@ def iota(*shape: int) -> Value:
 
 
 def undefined(dtype: torch.dtype, shape: Sequence[int]) -> Value:
+    if dtype.is_complex:
+        return Value.of_stacked(undefined(dtype.to_real(), (2, *shape)))
     return node("undefined", attributes=(code(dtype), *shape))
 
 
@@ -250,7 +265,7 @@ def reduce(op: str, x: Value, dims: Iterable[int], wide: bool = False) -> Value:
     dtype = accumulator_dtype(x.dtype) if wide else x.dtype
     axes = _axes(x.rank, dims)
     shape = [1 if axes >> dim & 1 else size for dim, size in enumerate(x.shape)]
-    return zeros(dtype, shape) if 0 in shape else node(op, x, attributes=(axes, code(dtype)))
+    return zeros(dtype, shape) if 0 in shape else node(op, x, attributes=(axes, code(dtype.to_real())))
 
 
 def total(x: Value, dims: Iterable[int], wide: bool = False) -> Value:

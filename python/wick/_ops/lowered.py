@@ -15,14 +15,21 @@ class TensorMeta(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    def stacked(self) -> "TensorMeta":
+        """What a graph takes or gives in its place: for a complex tensor, the real one with its two parts."""
+        if not self.dtype.is_complex:
+            return self
+        return TensorMeta(self.dtype.to_real(), (2, *self.shape), (1, *(2 * step for step in self.strides)))
+
 
 class Input(NamedTuple):
     """Where an input of a fragment comes from.
 
     `leaf` counts through the call's arguments: the positional ones, then the keyword values in the order
-    given, with each list or tuple spliced in. A tensor leaf gives its value. A number gives a value without
-    dimensions, converted to `dtype`: bool, int64, float32 or float64. SEED and OFFSET give the generator's
-    state as int64. A leaf may be several inputs, or none if the op does not read it.
+    given, with each list or tuple spliced in, and two floats for a complex number. A tensor leaf gives its
+    value, stacked if it is complex. A number gives a value without dimensions, converted to `dtype`: bool,
+    int64, float32 or float64. SEED and OFFSET give the generator's state as int64. A leaf may be several
+    inputs, or none if the op does not read it.
     """
 
     leaf: int

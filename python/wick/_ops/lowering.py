@@ -10,7 +10,7 @@ import torch
 
 from wick import _native
 from wick._ops import ir
-from wick._ops.dtypes import dtype_code
+from wick._ops.dtypes import is_lowered
 from wick._ops.lowered import Argument, Fresh, Input, Lowered, Result, TensorMeta
 from wick._ops.memo import key_of, remembered
 from wick._ops.probes import (
@@ -24,9 +24,17 @@ from wick._ops.probes import (
     restride,
     unfilled,
 )
-from wick._ops.registry import Rule, base_name, functional_form, is_in_place, parameters, rule_for
+from wick._ops.registry import (
+    Rule,
+    base_name,
+    complex_rule,
+    functional_form,
+    is_in_place,
+    parameters,
+    rule_for,
+)
 from wick._ops.symbols import Graph, Symbol, SymbolicGraph, hints, is_symbolic
-from wick._ops.values import Fragment, Number, Unsupported, Value, need
+from wick._ops.values import ComplexNumber, Fragment, Number, Unsupported, Value, need
 from wick._torch_private import OpOverload, plain_dispatch
 
 # Where the front end puts a tensor and draws its random numbers is no concern of the lowering's.
@@ -122,6 +130,9 @@ def _bind(
 
     def wrap(name: str, is_given: bool, item: Any) -> Any:
         nonlocal leaf
+        if isinstance(item, complex):
+            need(data[name], "real sizes and options")
+            return ComplexNumber(wrap(name, is_given, item.real), wrap(name, is_given, item.imag))
         leaf += 1
         if isinstance(item, TensorMeta):
             return Value.argument(leaf, item)
@@ -153,6 +164,8 @@ def _data_parameters(op: OpOverload) -> dict[str, bool]:
 
 def _apply(op: OpOverload, rule: Rule, arguments: Arguments, known: Any) -> Any:
     """The op's results, as values with eager's dtypes and strides."""
+    if any(map(_is_complex, leaves([*arguments.values()]))):
+        rule = complex_rule(op, rule)
     for position, p in enumerate(parameters(op)):
         if "Tensor" in p.type and any(isinstance(leaf, Number) for leaf in leaves(arguments[p.name])):
             need(rule.takes_number_for_tensor(position), f"a tensor as `{p.name}`")
@@ -161,7 +174,9 @@ def _apply(op: OpOverload, rule: Rule, arguments: Arguments, known: Any) -> Any:
     is_exact = rule.probe in (full_size, unfilled)
     eager = known if known is not None and is_exact else rule.probe(op, arguments)
     metas = [meta for meta in leaves(eager) if isinstance(meta, TensorMeta)]
-    need(all(dtype_code(meta.dtype) is not None for meta in metas), "results of the IR's dtypes")
+    need(all(is_lowered(meta.dtype) for meta in metas), "results of the IR's dtypes")
+    if any(map(_is_complex, metas)):
+        rule = complex_rule(op, rule)
     results = _invoke(rule, arguments, eager)
     if eager is None:
         return None
@@ -170,6 +185,11 @@ def _apply(op: OpOverload, rule: Rule, arguments: Arguments, known: Any) -> Any:
         ir.write(target, results)
         return target
     return _conform(results, eager, known, is_exact)
+
+
+def _is_complex(leaf: Any) -> bool:
+    dtype = leaf.dtype if isinstance(leaf, Value | TensorMeta) else leaf
+    return dtype.is_complex if isinstance(dtype, torch.dtype) else isinstance(leaf, ComplexNumber)
 
 
 def _invoke(rule: Rule, arguments: Arguments, eager: Any) -> Any:

@@ -26,6 +26,8 @@ def key_of(argument: Any) -> Any:
         return tuple(map(key_of, argument))
     if isinstance(argument, float):
         return _bits(argument)
+    if isinstance(argument, complex):
+        return _bits(argument.real) + _bits(argument.imag)
     if isinstance(argument, (int, torch.memory_format, torch.layout)):
         return argument if type(argument) is int else (type(argument), argument)
     need(isinstance(argument, (torch.device, torch.Generator)), "arguments of the usual types")

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wick._ops import ir
-from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input
+from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, TensorMeta
 from wick._ops.lowering import splice
 from wick._ops.probes import leaves, map_tree
-from wick._ops.values import Fragment, Number, Unsupported, Value
+from wick._ops.values import Fragment, Number, Unsupported, Value, need
 from wick._torch_private import OpOverload
 
 
@@ -44,14 +44,18 @@ def inline(
             operands[source.leaf].within(*source.limits)
     fragment.random_count += lowered.random_count
 
+    def value_like(output: int, like: TensorMeta | Value) -> Value:
+        value = fragment.value(outputs[output])
+        return Value.of_stacked(value) if like.dtype.is_complex else value
+
     def value_of(result: Any) -> Any:
         if not isinstance(result, Fresh):
             return result
-        value = fragment.value(outputs[result.output])
+        value = value_like(result.output, result.meta)
         value.strides = result.meta.strides
         return value
 
-    writes = [(leaf, fragment.value(outputs[output])) for leaf, output in lowered.writes]
+    writes = [(leaf, value_like(output, operands[leaf])) for leaf, output in lowered.writes]
     return map_tree(value_of, lowered.result), writes
 
 
@@ -60,6 +64,7 @@ def _describe(item: Any) -> Any:
         return item.meta
     if not isinstance(item, Number):
         return item
+    need(not isinstance(item.example, complex), "real numbers")
     return item.example if item.symbol is None else item.symbol
 
 

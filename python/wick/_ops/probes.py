@@ -43,6 +43,12 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield branch
 
 
+def numbered_leaves(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """A call's leaves, as an `Input` counts them."""
+    found = leaves([*args, *kwargs.values()])
+    return [*leaves([(leaf.real, leaf.imag) if isinstance(leaf, complex) else leaf for leaf in found])]
+
+
 def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
         return {name: map_tree(function, branch) for name, branch in tree.items()}
@@ -97,7 +103,7 @@ def _dummy(meta: TensorMeta, integer: int | None) -> torch.Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))
     memory = torch.empty(span if math.prod(meta.shape) else 0, dtype=meta.dtype)
     if integer is not None:
-        memory.fill_(1 if meta.dtype.is_floating_point else integer)
+        memory.fill_(1 if meta.dtype.to_real().is_floating_point else integer)
     return memory.as_strided(meta.shape, meta.strides)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 import torch
 
 from wick._ops.probes import Probe, miniature
-from wick._ops.values import Number
+from wick._ops.values import Number, need
 from wick._torch_private import OpOverload, schema_of
 
 TENSOR_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory"})
@@ -50,6 +50,7 @@ class Parameter(NamedTuple):
 
 
 _rules: dict[str, Rule] = {}
+_complex_rules: dict[str, Callable[..., Any] | None] = {}  # None stands for the rule's own function
 _MINIATURE = miniature()
 
 
@@ -61,12 +62,35 @@ def lowers(*names: str, probe: Probe | None = _MINIATURE) -> Callable[[Function]
 
     def register(function: Function) -> Function:
         for name in names:
-            qualified = name if "::" in name else f"aten::{name}"
-            assert qualified not in _rules, name
-            _rules[qualified] = Rule(function, probe)
+            assert _qualified(name) not in _rules, name
+            _rules[_qualified(name)] = Rule(function, probe)
         return function
 
     return register
+
+
+def _qualified(name: str) -> str:
+    return name if "::" in name else f"aten::{name}"
+
+
+def lowers_complex(*names: str) -> Callable[[Function], Function]:
+    """Registers what takes the place of those rules' functions where an argument or a result is complex."""
+
+    def register(function: Function) -> Function:
+        _complex_rules.update(dict.fromkeys(map(_qualified, names), function))
+        return function
+
+    return register
+
+
+def share_with_complex(*names: str) -> None:
+    """Says that those rules are right for complex arguments and results too."""
+    _complex_rules.update(dict.fromkeys(map(_qualified, names)))
+
+
+def complex_rule(op: OpOverload, rule: Rule) -> Rule:
+    need(op.name() in _complex_rules, "real numbers")
+    return Rule(_complex_rules[op.name()] or rule.function, rule.probe)
 
 
 def rule_names() -> list[str]:

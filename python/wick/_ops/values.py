@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from wick import _native
-from wick._ops.dtypes import TORCH_DTYPES, compute_dtype, dtype_code
+from wick._ops.dtypes import TORCH_DTYPES, compute_dtype, dtype_code, is_lowered
 from wick._ops.lowered import Input, TensorMeta
 from wick._ops.symbols import Graph, hint, is_symbolic, larger, pinned, real, word_of
 
@@ -19,6 +19,8 @@ Shape = tuple[int, ...]
 
 _OPS = {name: number for number, name in enumerate(_native.OPS)}
 _current = threading.local()
+# What `node` does where an operand is complex; complex_primitives.py fills it.
+COMPLEX_PRIMITIVES: dict[str, Callable[..., Value]] = {}
 
 
 class Unsupported(Exception):
@@ -90,10 +92,11 @@ class Fragment:
 
     def input(self, source: Input, shape: Shape = ()) -> int:
         if source not in self.inputs:
+            dtype, shape, _ = TensorMeta(source.dtype, shape, ()).stacked()
             self.inputs[source] = (
                 self._supply(source)
                 if self._supply
-                else self.add("input", (), (code(source.dtype), *shape, *row_major(shape)))
+                else self.add("input", (), (code(dtype), *shape, *row_major(shape)))
             )
         return self.inputs[source]
 
@@ -103,16 +106,30 @@ class Fragment:
 
 def node(op: str, *operands: Value, attributes: Sequence[int] = ()) -> Value:
     """Adds one primitive of src/ir/ops.def to the current fragment."""
+    if any(operand.dtype.is_complex for operand in operands):
+        need(op in COMPLEX_PRIMITIVES, f"real operands for {op}")
+        return COMPLEX_PRIMITIVES[op](*operands, attributes=attributes)
     fragment = Fragment.current()
     return fragment.value(fragment.add(op, [operand.id for operand in operands], attributes))
 
 
 def constant(number: float, dtype: torch.dtype, shape: Sequence[int] = ()) -> Value:
     """One value everywhere. It must be exact in `dtype`, unless that is float32."""
+    if dtype.is_complex:
+        return constant(number, dtype.to_real(), shape).to(dtype)
     word: Any = real(number, dtype == torch.float32) if dtype.is_floating_point else math.trunc(number)
     return node(
         "constant", attributes=(code(dtype), word if is_symbolic([word]) else word_of(hint(word)), *shape)
     )
+
+
+def joined(real_part: Value, imaginary_part: Value) -> Value:
+    """The complex value with these parts, which have one shape. The passes see through it."""
+    shape = real_part.shape
+    both = node("undefined", attributes=(code(real_part.dtype), 2, *shape))
+    for offset, part in ((0, real_part), (real_part.count, imaginary_part)):
+        both = node("update", both, part, attributes=(offset, *row_major(shape)))
+    return Value(both.id, both.dtype.to_complex(), shape)
 
 
 def unary(op: str) -> Callable[[Value], Value]:
@@ -141,9 +158,9 @@ class Value:
 
     @staticmethod
     def argument(leaf: int, meta: TensorMeta) -> Value:
-        if dtype_code(meta.dtype) is None:
+        if not is_lowered(meta.dtype):
             raise Unsupported(f"Wick lacks {meta.dtype}")
-        if len(meta.shape) > _native.MAX_RANK:
+        if len(meta.shape) + meta.dtype.is_complex > _native.MAX_RANK:
             raise Unsupported(f"a tensor has more than {_native.MAX_RANK} dimensions")
         value = Value(None, meta.dtype, tuple(meta.shape))
         value.strides, value.leaf = tuple(meta.strides), leaf
@@ -174,7 +191,30 @@ class Value:
         return self.dtype.is_floating_point
 
     def to(self, dtype: torch.dtype) -> Value:
-        return self if dtype == self.dtype else node("cast", self, attributes=(code(dtype),))
+        if dtype == self.dtype:
+            return self
+        if dtype.is_complex:
+            parts = (
+                self.parts() if self.dtype.is_complex else (self, constant(0, dtype.to_real(), self.shape))
+            )
+            return joined(*(part.to(dtype.to_real()) for part in parts))
+        if self.dtype.is_complex:
+            return self.ne(0) if dtype == torch.bool else self.parts()[0].to(dtype)
+        return node("cast", self, attributes=(code(dtype),))
+
+    def stacked(self) -> Value:
+        """Of a complex value: the real one that the graph has for it."""
+        return Value(self.id, self.dtype.to_real(), (2, *self.shape))
+
+    @staticmethod
+    def of_stacked(both: Value) -> Value:
+        return Value(both.id, both.dtype.to_complex(), both.shape[1:])
+
+    def parts(self) -> tuple[Value, Value]:
+        """Of a complex value: the real one and the imaginary one."""
+        both, dtype, window = self.stacked(), self.dtype.to_real(), (*self.shape, *row_major(self.shape))
+        first, second = (node("view", both, attributes=(offset, *window)).id for offset in (0, self.count))
+        return Value(first, dtype, self.shape), Value(second, dtype, self.shape)
 
     def widened(self) -> Value:
         return self.to(compute_dtype(self.dtype))
@@ -256,6 +296,8 @@ class Number:
         """Converted as eager converts a tensor: out of range, it wraps or becomes infinite."""
         if dtype in (torch.bool, torch.float64):
             carrier = dtype
+        elif dtype.is_complex:
+            carrier = dtype.to_real()
         elif dtype.is_floating_point:
             carrier = torch.float32
         else:
@@ -267,8 +309,8 @@ class Number:
 
     def checked(self, dtype: torch.dtype) -> Value:
         """Converted as eager converts a Scalar, which is an error if it overflows."""
-        if dtype not in (torch.bool, torch.float64):
-            info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        if dtype.to_real() not in (torch.bool, torch.float64):
+            info = torch.finfo(dtype) if dtype.to_real().is_floating_point else torch.iinfo(dtype)
             # If eager lets such a number pass, it does something other than convert it.
             need(info.min <= self.example <= info.max or not math.isfinite(self.example), "a number in range")
             self.within(info.min, info.max)
@@ -279,6 +321,31 @@ class Number:
         if dtype == torch.uint8 and isinstance(self.example, int) and -255 <= self.example < 0:
             return self.within(-255, -1).to(dtype)
         return self.checked(dtype)
+
+
+class ComplexNumber(Number):
+    """Each part is a number of its own. Only the rules for complex tensors get one."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, real_part: Number, imaginary_part: Number) -> None:
+        super().__init__(0)
+        self._parts = real_part, imaginary_part
+        self.example = complex(real_part.example, imaginary_part.example)  # type: ignore[assignment]
+
+    def size(self) -> Any:
+        return complex(*(part.size() for part in self._parts))
+
+    def within(self, low: float, high: float) -> Number:
+        raise Unsupported("needs a real number")
+
+    def to(self, dtype: torch.dtype) -> Value:
+        need(dtype.is_complex, "a complex dtype for a complex number")
+        return joined(*(part.to(dtype.to_real()) for part in self._parts))
+
+    def checked(self, dtype: torch.dtype) -> Value:
+        need(dtype.is_complex, "a complex dtype for a complex number")
+        return joined(*(part.checked(dtype.to_real()) for part in self._parts))
 
 
 Operand = Value | Number | float

@@ -116,7 +116,7 @@ def remainder(x: Term, y: Term, *, result: torch.dtype) -> Value:
 
 
 # The exponents for which eager does not call pow. The results differ in the last bit, and at -inf.
-_SPECIAL_POWERS: dict[float, Callable[[Value], Value]] = {
+SPECIAL_POWERS: dict[float, Callable[[Value], Value]] = {
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     1: lambda x: x,
@@ -130,14 +130,14 @@ _SPECIAL_POWERS: dict[float, Callable[[Value], Value]] = {
 @lowers("pow.Tensor_Scalar")
 def scalar_power(x: Value, exponent: Number, *, result: torch.dtype) -> Value:
     x = ir.promote(x, result)
-    for special, formula in _SPECIAL_POWERS.items():
+    for special, formula in SPECIAL_POWERS.items():
         if exponent.equals(special):
             return formula(x)
     if not x.is_float:
         return ir.power(x, exponent.within(0, math.inf).checked(result).to(x.dtype))
     # Only the exponents between two special ones share a fragment, so it never meets a special one.
-    below = max((special for special in _SPECIAL_POWERS if special < exponent.example), default=-math.inf)
-    above = min((special for special in _SPECIAL_POWERS if special > exponent.example), default=math.inf)
+    below = max((special for special in SPECIAL_POWERS if special < exponent.example), default=-math.inf)
+    above = min((special for special in SPECIAL_POWERS if special > exponent.example), default=math.inf)
     exponent.within(math.nextafter(below, math.inf), math.nextafter(above, -math.inf))
     return ir.power(x, exponent.checked(result).to(x.dtype))
 

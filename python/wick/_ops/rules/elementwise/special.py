@@ -19,16 +19,7 @@ _HIGHEST_DERIVATIVE = 32
 
 @lowers("hypot")
 def hypot(x: Value, y: Value, *, result: torch.dtype) -> Value:
-    x, y = abs(ir.promote(x, result)), abs(ir.promote(y, result))
-    if x.dtype == torch.float32:
-        wide_x, wide_y = x.to(torch.float64), y.to(torch.float64)
-        length = ir.sqrt(wide_x * wide_x + wide_y * wide_y).to(x.dtype)
-    else:
-        # A power of two keeps the squares in range and rounds nothing, so whole lengths are exact.
-        larger = ir.maximum(x, y)
-        scale = ir.select(larger > 2.0**500, 2.0**-600, ir.select(larger < 2.0**-400, 2.0**600, x.peer(1)))
-        length = ir.sqrt((x * scale) * (x * scale) + (y * scale) * (y * scale)) / scale
-    return ir.select(x.eq(math.inf) | y.eq(math.inf), math.inf, length)
+    return ir.hypot(ir.promote(x, result), ir.promote(y, result))
 
 
 binary(("special_zeta", "special_zeta.self_scalar", "special_zeta.other_scalar"), primitive("zeta"))

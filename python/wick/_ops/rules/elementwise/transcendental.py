@@ -49,7 +49,7 @@ def _sinh(size: Value) -> Value:
     return ir.select(size < 2, excess * (0.5 + quarter) * (excess + 2), half - quarter)
 
 
-def _cosh(x: Value) -> Value:
+def cosh(x: Value) -> Value:
     half, _ = _half_of_exp(abs(x))
     return half + 0.25 / half
 
@@ -129,8 +129,9 @@ elementwise("tan", lambda x: ir.sin(x) / ir.cos(x))
 elementwise("atan", lambda x: _atan2(x, x.peer(1)))
 elementwise("asin", _odd(lambda size: _atan2(size, _cosine_of_arcsine(size)), ir.maximum))
 elementwise("acos", lambda x: _atan2(_cosine_of_arcsine(x), x))
-elementwise("sinh", _odd(_sinh, ir.maximum))
-elementwise("cosh", _cosh)
+sinh = _odd(_sinh, ir.maximum)
+elementwise("sinh", sinh)
+elementwise("cosh", cosh)
 elementwise("asinh", _odd(_asinh, ir.minimum))
 elementwise("acosh", _acosh)
 elementwise("atanh", _odd(lambda size: 0.5 * ir.log1p(2 * size / (1 - size)), ir.maximum))

@@ -77,16 +77,16 @@ def _shape(source: Value | list[int]) -> Shape:
     return source.shape if isinstance(source, Value) else tuple(source)
 
 
-def _both(name: str) -> tuple[str, ...]:
+def both(name: str) -> tuple[str, ...]:
     return name, f"{name}.generator", f"{name}_like", f"{name}_like.generator"
 
 
-@lowers(*_both("rand"), probe=with_generator("generator"))
+@lowers(*both("rand"), probe=with_generator("generator"))
 def rand(source: Value | list[int], *, result: torch.dtype) -> Value:
     return _unit(_shape(source), result)
 
 
-@lowers(*_both("randn"), probe=with_generator("generator"))
+@lowers(*both("randn"), probe=with_generator("generator"))
 def randn(source: Value | list[int], *, result: torch.dtype) -> Value:
     return gaussian(_shape(source), result)
 

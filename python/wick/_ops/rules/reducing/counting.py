@@ -32,9 +32,10 @@ def _places_in_source(mask: Value, count: int) -> Value:
 
 @lowers("masked_scatter")
 def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
-    need(source.count, "elements in the source")
     mask = ir.expand(mask, ir.broadcast_shape(x.shape, mask.shape))
     places = ir.maximum(_places_in_source(mask, source.count), 0)
+    if not source.count:
+        return ir.select(places.eq(0), x, x)  # keeps the check
     return ir.select(mask, ir.gather(source, places, mask.shape, [0] * mask.rank), x)
 
 
@@ -64,6 +65,24 @@ def repeated_positions(repeats: Value, length: int | None) -> Value:
         ends, is_valid, RuntimeError, "output_size is {size}, but the repeats add up to {}", length
     )
     return _run_numbers(ends, length).to(repeats.dtype)
+
+
+@lowers("_convert_indices_from_coo_to_csr", probe=None)
+def row_starts(rows: Value, count: int, as_int32: bool) -> Value:
+    need(rows.rank == 1 and rows.dtype in (torch.int32, torch.int64) and count >= 0, "a list of rows")
+    starts = search(rows.to(torch.int64), ir.iota(count + 1), right=False)
+    return starts.to(torch.int32 if as_int32 else torch.int64)
+
+
+@lowers("_convert_indices_from_csr_to_coo", probe=None)
+def rows_and_columns(starts: Value, columns: Value, as_int32: bool, transposes: bool) -> Value:
+    need(
+        starts.rank == columns.rank == 1 and starts.count and not (starts.is_float or columns.is_float),
+        "one matrix",
+    )
+    rows = _run_numbers(ir.narrow(starts, 0, 1, starts.count - 1).to(torch.int64), columns.count)
+    lists = [ir.unsqueeze(each.to(torch.int32 if as_int32 else torch.int64), 0) for each in (rows, columns)]
+    return ir.concatenate(lists[::-1] if transposes else lists, 0)
 
 
 def _left_of_diagonal(rows: int, columns: int, offset: int) -> Any:

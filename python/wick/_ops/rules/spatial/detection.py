@@ -6,6 +6,8 @@ import torch
 
 from wick._ops import ir
 from wick._ops.registry import lowers
+from wick._ops.rules.reducing.nonzero import hits
+from wick._ops.rules.reducing.reductions import count_nonzero
 from wick._ops.rules.reducing.sorting import sort
 from wick._ops.values import Number, Value, need, node
 
@@ -34,15 +36,38 @@ def nms_mask(boxes: Value, scores: Value, groups: Value | None, threshold: Numbe
     return ir.put_slices(ir.zeros(torch.bool, scores.shape), 0, order, stays, accumulate=False)
 
 
+@lowers("wick::nms_padded", probe=None)
+def nms_padded(boxes: Value, scores: Value, threshold: Number) -> tuple[Value, Value]:
+    stays, (_, order) = nms_mask(boxes, scores, None, threshold), sort(scores, True, 0, True)
+    places = hits(ir.take_slices(stays, 0, order), order.count)
+    return ir.select(places < 0, -1, ir.take_slices(order, 0, ir.maximum(places, 0))), count_nonzero(
+        stays, None
+    )
+
+
+def _regions(x: Value, regions: Value, scale: Number, batch: int, is_aligned: bool) -> tuple[Value, Value]:
+    """The image that each region lies on, and its box in pixels."""
+    need(x.dtype in _REALS and regions.dtype == x.dtype, "float32 or float64")
+    need(x.rank == 4 and regions.rank == 2 and regions.shape[1] == 5, "images, and five numbers a region")
+    items = ir.drop(ir.narrow(regions, 1, 0, 1), [1]).to(torch.int64)
+    message = "a region names image {} of a batch of {size}"
+    items = ir.require(items, (items >= 0) & (items < batch), RuntimeError, message, batch)
+    return items, ir.narrow(regions, 1, 1, 4) * scale.to(x.dtype) - is_aligned / 2
+
+
 @lowers("torchvision::roi_align", probe=None)
 def roi_align(
     x: Value, regions: Value, scale: Number, rows: int, columns: int, samples: int, is_aligned: bool
 ) -> Value:
-    need(x.dtype in _REALS and regions.dtype == x.dtype, "float32 or float64")
-    need(x.rank == 4 and regions.rank == 2 and regions.shape[1] == 5, "images, and five numbers a region")
-    need(0 not in x.shape[2:], "pixels")
-    items = ir.drop(ir.narrow(regions, 1, 0, 1), [1]).to(torch.int64)
-    message = "a region names image {} of a batch of {size}"
-    items = ir.require(items, (items >= 0) & (items < x.shape[0]), RuntimeError, message, x.shape[0])
-    boxes = ir.narrow(regions, 1, 1, 4) * scale.to(x.dtype) - is_aligned / 2
-    return node("roi_align", x, items, boxes, attributes=(rows, columns, max(samples, 0), int(is_aligned)))
+    need(x.rank and 0 not in x.shape[2:], "pixels")
+    attributes = rows, columns, max(samples, 0), int(is_aligned)
+    return node("roi_align", x, *_regions(x, regions, scale, x.shape[0], is_aligned), attributes=attributes)
+
+
+@lowers("torchvision::_roi_align_backward", probe=None)
+def roi_align_backward(grad: Value, regions: Value, scale: Number, *numbers: int) -> Value:
+    rows, columns, batch, channels, height, width, samples, is_aligned = numbers
+    need(grad.shape[1:] == (channels, rows, columns), "a gradient for each bin")
+    operands = _regions(grad, regions, scale, batch, bool(is_aligned))
+    attributes = batch, height, width, max(samples, 0), int(is_aligned)
+    return node("roi_align_grad", grad, *operands, attributes=attributes)
