@@ -35,6 +35,7 @@ class Patch(enum.Enum):
     FAKE_STRIDES = "Fake tensors"
     NMS_COUNT = "torchvision's `nms`"
     RECURRENT = "Recurrent layers"
+    COMPOSITES = "Composite ops"
     # While a graph is traced
     FLOATS = "Python floats"
     OVERLAP = "Inputs that overlap"

@@ -471,7 +471,8 @@ def is_plain_or_traced(tensor: torch.Tensor) -> bool:
     """Whether it is a strided tensor of no subclass, or what a tracer puts in the place of one."""
     traced = (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
     is_strided = tensor.layout == torch.strided and not tensor.is_nested
-    return is_strided and type(tensor) in (torch.Tensor, torch.nn.Parameter, *traced)
+    is_batched = torch._C._functorch.is_legacy_batchedtensor(tensor)  # as `is_grads_batched` makes them
+    return is_strided and not is_batched and type(tensor) in (torch.Tensor, torch.nn.Parameter, *traced)
 
 
 def wrap_fake_dispatch(wrapper: Callable[..., Any]) -> None:
@@ -880,15 +881,41 @@ def tracing_kernels_replaced(
 def decompositions_replaced(
     op: OpOverload, replace: Callable[[Callable[..., Any]], Callable[..., Any]]
 ) -> Iterator[None]:
-    """As `tracing_kernels_replaced`, and also the one that gives fake tensors a recurrent layer's shapes."""
-    table = torch._decomp.decomposition_table
-    original = table[op]
+    """As `tracing_kernels_replaced`, for a composite whose kernel may be in C++. The decomposition that gives
+    fake tensors a recurrent layer's shapes is replaced too."""
+    table, key = torch._decomp.decomposition_table, torch._C.DispatchKey.CompositeImplicitAutograd
+    originals = {op: table[op]} if op in table else {}
     try:
-        table[op] = replace(original)
-        with tracing_kernels_replaced(op, replace, Patch.RECURRENT):
+        table.update({op: replace(original) for original in originals.values()})
+        with (
+            Patch.COMPOSITES.set_meanwhile(op, "py_kernels", {**op.py_kernels, key: composite_kernel(op)}),
+            tracing_kernels_replaced(op, replace, Patch.COMPOSITES),
+        ):
             yield
     finally:
-        table[op] = original
+        table.update(originals)
+
+
+def allow_rnn_if(is_allowed: Callable[[], bool]) -> None:
+    """Dynamo then traces `nn.LSTM`, `nn.GRU` and `nn.RNN`, as it does for all if `allow_rnn` is set."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def wrap(wrap_module: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(builder: Any, module: Any) -> Any:
+            if not (isinstance(module, torch.nn.RNNBase) and is_allowed()):
+                return wrap_module(builder, module)
+            with torch._dynamo.config.patch(allow_rnn=True):
+                return wrap_module(builder, module)
+
+        return wrapped
+
+    Patch.RECURRENT.wrap(VariableBuilder, "wrap_module", wrap)
+
+
+def break_graph_unless_rnn_allowed(reason: str) -> None:
+    """From a kernel that Dynamo runs on fake tensors."""
+    if not torch._dynamo.config.allow_rnn:
+        raise torch._dynamo.exc.Unsupported(reason)
 
 
 def resized_sizes(x: torch.Tensor, scales: Sequence[float]) -> list[int]:

@@ -1,19 +1,21 @@
-"""Recurrent layers that Dynamo is allowed to trace."""
+"""Recurrent layers under torch.compile."""
 
 import pytest
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import wick
 from compile_checks import check, compiled
 from wick._compile import builder
+from wick._ops.probes import leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 
 @pytest.fixture(autouse=True)
-def traced():
-    with torch._dynamo.config.patch(allow_rnn=True), torch.no_grad():
+def without_gradients():
+    with torch.no_grad():
         yield
 
 
@@ -62,6 +64,8 @@ def test_other_backends_get_pytorchs_ops():
     model, x = nn.GRU(5, 12).eval(), torch.randn(2, 3, 5)
     check(model, x)
     assert "wick" not in make_fx(model, tracing_mode="symbolic", _allow_non_fake_inputs=True)(x).code
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="RNN"):
+        torch.compile(model, backend="eager", fullgraph=True)(x)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
@@ -69,10 +73,9 @@ def test_dropout_between_layers_is_eagers(kind):
     check(kind(5, 12, 3, dropout=0.5, bidirectional=True, batch_first=True), torch.randn(4, 3, 5))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_other_dtypes(dtype):
-    tolerances = {"atol": 0.02, "rtol": 0} if dtype == torch.bfloat16 else {}
-    check(nn.LSTM(5, 12, 2, dtype=dtype), torch.randn(2, 3, 5, dtype=dtype), **tolerances)
+def test_bfloat16():
+    layer, x = nn.LSTM(5, 12, 2).bfloat16(), torch.randn(2, 3, 5).bfloat16()
+    check(layer, x, atol=0.02, rtol=0)
 
 
 def test_an_lstm_whose_gradient_nothing_needs():
@@ -81,11 +84,47 @@ def test_an_lstm_whose_gradient_nothing_needs():
         check(lambda x: model(x)[0].detach(), torch.randn(4, 3, 5))
 
 
-def test_an_lstm_that_trains_has_eagers_gradients():
-    model, x = nn.LSTM(5, 12), torch.randn(4, 3, 5, requires_grad=True)
+def gradients(run, model, x):
+    torch.manual_seed(0)
     with torch.enable_grad():
-        actual, expected = (
-            torch.autograd.grad(call(x)[0].square().sum(), list(model.parameters()))
-            for call in (torch.compile(model, backend="wick"), model)
+        results = [*leaves(run(x))]
+        loss = sum(each.sin().sum() for each in results)
+        return [*results, *torch.autograd.grad(loss, list(model.parameters()))]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_one_trace_trains_at_every_length_as_eager_does(name):
+    model = LAYERS[name]()
+    run = compiled(model, dynamic=True)
+    for shape, stance in (((4, 3, 5), "default"), ((9, 2, 5), "fail_on_recompile")):
+        x = torch.randn(shape)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(
+                gradients(run, model, x), gradients(model, model, x), rtol=1e-4, atol=1e-4
+            )
+    assert wick.metrics.fallbacks() == {}
+
+
+@pytest.mark.parametrize("allow_rnn", [False, True])
+def test_a_layer_without_a_kernel_is_left_to_eager_or_unrolled_with_its_dropout(allow_rnn):
+    model, x = nn.GRU(5, 4, 2, dropout=0.5).double(), torch.randn(2, 3, 5).double()
+    with torch._dynamo.config.patch(allow_rnn=allow_rnn):
+        actual = gradients(torch.compile(model, backend="wick"), model, x)
+    torch.testing.assert_close(actual, gradients(model, model, x))
+    assert (wick.metrics.counters()["executions"] > 0) == allow_rnn
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_packed_sequences_train(is_sorted):
+    model = nn.LSTM(5, 12, 2, bidirectional=True, dropout=0.5)
+
+    def classify(x):
+        output, last = model(nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=is_sorted))
+        return nn.utils.rnn.pad_packed_sequence(output)[0], last
+
+    run = torch.compile(classify, backend="wick")
+    for lengths in map(torch.tensor, ([4, 2, 1], [6, 6, 3], [5, 4, 4, 2])):
+        x = torch.randn(int(lengths[0]), len(lengths), 5)
+        torch.testing.assert_close(
+            gradients(run, model, x), gradients(classify, model, x), rtol=1e-4, atol=1e-4
         )
-    torch.testing.assert_close(actual, expected)

@@ -91,14 +91,6 @@ def test_recurrent_layers_under_autocast(device, kind):
         assert_same(*pair, rtol=0.05, atol=0.05)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_a_recurrent_step_records_two_ops(device, kind):
-    layer, x = kind(3, 4).to(device), torch.randn(100, 2, 3).to(device)
-    wick.metrics.reset()
-    layer(x)
-    assert count("recorded_ops") < 2 * len(x) + 10
-
-
 def test_packed_sequences(device):
     layer, x = nn.GRU(3, 4), torch.randn(5, 2, 3)
     expected = layer(nn.utils.rnn.pack_padded_sequence(x, [5, 2]))[0].data

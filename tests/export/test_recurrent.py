@@ -7,7 +7,6 @@ from torch.export import Dim
 
 import wick
 from export_checks import Of, agree, saved
-from wick._export import UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -49,6 +48,6 @@ def test_a_program_that_pytorch_exported_alone(tmp_path):
     agree(wick.load(tmp_path / "model.wick"), model, torch.randn(3, 6, 5))
 
 
-def test_a_layer_that_wick_lacks_is_named(tmp_path):
-    with pytest.raises(UnsupportedError, match=r"aten::gru\.input"):
-        saved(tmp_path, nn.GRU(5, 12).double(), torch.randn(2, 2, 5).double())
+def test_a_layer_in_float64_is_unrolled(tmp_path):
+    model, x = nn.GRU(5, 12).double(), torch.randn(2, 2, 5).double()
+    agree(saved(tmp_path, model, x), model, x)

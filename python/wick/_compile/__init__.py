@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 
 from wick import _stats
 from wick import _torch_private as private
-from wick._compile import attention, autograd, direct, fakes, fallback, graphs, nodes, recurrent
+from wick._compile import attention, autograd, composites, direct, fakes, fallback, graphs, nodes
 from wick._compile.options import Options, parse
 from wick._compile.saving import Savable
 from wick._reports import startup
@@ -55,4 +55,4 @@ def _compile(module: GraphModule, examples: Sequence[Any], options: Options) -> 
 
 
 fakes.correct_for(backend)
-recurrent.keep_whole_if(lambda: fakes.is_tracing_for(backend))
+composites.replace_for(backend)

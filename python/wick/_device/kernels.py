@@ -22,14 +22,15 @@ from wick._device import (
     fallback,
     instrumentation,
     lowered_calls,
-    recurrent,
+    packing,
     signs,
+    singular,
     sparse,
     storages,
     transfers,
 )
 from wick._device.identity import current, index_of, is_device
-from wick._ops import dropped_attention, quantized_weights, recurrent_layers, runs, suppression
+from wick._ops import composites, dropped_attention, quantized_weights, runs, suppression
 from wick._ops.registry import aten, rule_names
 
 Args = Sequence[Any]
@@ -70,7 +71,8 @@ def install(library: Library, everything: Library, vision: Library) -> None:
         "scaled_dot_product_attention": attention.attention,
         "tensor_split.tensor_indices_or_sections": _split_by_tensor,
         **{name: _checking_quantiles(name) for name in _QUANTILES},
-        **recurrent.KERNELS,
+        **{name: _in_wicks_way(name) for name in composites.COMPOSITES},
+        **packing.KERNELS,
     }
     hooks: tuple[Callable[..., Any], ...] = (lowered_calls.lower_call, _run, _run_any)
     for function in (*hooks, *in_python.values(), *differentiable.values(), *cells.KERNELS.values()):
@@ -90,6 +92,8 @@ def install(library: Library, everything: Library, vision: Library) -> None:
             kernels[name] = instrumentation.KERNELS[name] = kernel
     for name in _ops.KEEP_STORAGE:
         kernels[name] = _keeping_storage(name, kernels[name])
+    for name in singular.CHECKING_OPS:
+        kernels[name] = singular.checking_if_awaited(name, kernels[name])
     _add_shortcuts(kernels)
     for name, function in kernels.items():
         library.impl(name, function, "PrivateUse1")
@@ -97,7 +101,7 @@ def install(library: Library, everything: Library, vision: Library) -> None:
         private.skip_python_kernel(aten(name))
     for name, function in (differentiable | cells.KERNELS).items():
         library.impl(name, function, "AutogradPrivateUse1")
-    for own in (dropped_attention, quantized_weights, recurrent_layers, runs, suppression):
+    for own in (composites, dropped_attention, quantized_weights, runs, suppression):
         for name in own.OPS:
             own.library.impl(name, _native.Kernel(name, lower, _run, False), "PrivateUse1")
     # PyTorch keeps a kernel for an op that torchvision has yet to define.
@@ -136,6 +140,14 @@ def _recorded_ops() -> Iterator[str]:
             op = aten(name)
             if _ops.has_rule(op) and not op.is_view and torch.Tag.inplace_view not in op.tags:
                 yield name
+
+
+def _in_wicks_way(name: str) -> Callable[..., Any]:
+    def otherwise(*args: Any, **kwargs: Any) -> Any:
+        return private.call_composite(aten(name), *args, **kwargs)
+
+    function = composites.COMPOSITES[name]
+    return lambda *args, **kwargs: function(otherwise, *args, **kwargs)
 
 
 def _keeping_storage(name: str, recorded: Callable[..., Any]) -> Callable[..., Any]:

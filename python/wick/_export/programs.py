@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from wick import _ops
 from wick import _torch_private as private
-from wick._compile import builder, nodes, recurrent, resizing, writes
+from wick._compile import builder, composites, nodes, resizing, writes
 from wick._export import pairs, signature
 from wick._ops import registry
 from wick._ops.rules.decomposed import DECOMPOSED
@@ -60,7 +60,7 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 def trace(
     model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    with torch.no_grad(), recurrent.kept_whole():
+    with torch.no_grad(), composites.replaced():
         return _exported(model, args, kwargs, dynamic_shapes=dynamic_shapes)
 
 
@@ -112,7 +112,7 @@ def _decompositions(programs: Iterable[ExportedProgram]) -> dict[Any, Callable[.
     table = {op: each for op, each in torch.export.default_decompositions().items() if not _ops.has_rule(op)}
     parts = (part for program in programs for part in program.graph_module.modules())
     calls = [node for part in parts if isinstance(part, GraphModule) for node in part.graph.nodes]
-    with resizing.kept_whole():
+    with resizing.kept_whole(), composites.replaced():
         for op in {node.target for node in calls}:
             if isinstance(op, private.OpOverload) and private.is_composite(op) and not _ops.has_rule(op):
                 table[op] = private.composite_kernel(op)
@@ -134,7 +134,7 @@ def _functional(program: ExportedProgram, table: Mapping[Any, Callable[..., Any]
     try:
         for spec in constants:
             spec.kind, spec.persistent = InputKind.BUFFER, False
-        with torch.no_grad(), recurrent.kept_whole():
+        with torch.no_grad(), composites.replaced():
             functional: ExportedProgram = program.run_decompositions(dict(table))
         return functional
     finally:

@@ -27,7 +27,14 @@ PyObject *wk_py_raise_fault(const char *kind, const wk_error *error) {
     PyObject *type = strcmp(kind, "IndexError") == 0   ? PyExc_IndexError
                      : strcmp(kind, "ValueError") == 0 ? PyExc_ValueError
                                                        : PyExc_RuntimeError;
-    return PyErr_Format(type, "%s", error->message);
+    /* This one is PyTorch's, which a saved model runs without. */
+    PyObject *linalg = strcmp(kind, "_LinAlgError") == 0
+                           ? PyDict_GetItemString(PyImport_GetModuleDict(), "torch.linalg")
+                           : NULL;
+    type = linalg ? PyObject_GetAttrString(linalg, "LinAlgError") : Py_NewRef(type);
+    if (type) PyErr_Format(type, "%s", error->message);
+    Py_XDECREF(type);
+    return NULL;
 }
 
 int wk_py_read_ints(PyObject *sequence, int64_t *values, int capacity) {

@@ -4,6 +4,8 @@ import builtins
 import functools
 from typing import Any
 
+import torch
+
 from wick import _native
 from wick._ops.symbols import Increased, is_symbolic, smaller, word_of
 
@@ -20,5 +22,7 @@ def fault_tag(kind: type[Exception], message: str, is_real: bool, size: int) -> 
 def describe_fault(tag: int, value: float) -> Exception:
     """What eager PyTorch would have raised where the `require` with this tag failed on that element."""
     kind, message = _native.describe_fault(tag, word_of(value))
-    error: Exception = getattr(builtins, kind)(message)
+    error: Exception = (torch.linalg.LinAlgError if kind == "_LinAlgError" else getattr(builtins, kind))(
+        message
+    )
     return error
