@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from wick._generate import generate
     from wick._gguf import load_gguf
     from wick._model import Model, load
+    from wick._replay import replay
 
 __all__ = [
     "Model",
@@ -28,6 +29,7 @@ __all__ = [
     "load_gguf",
     "metrics",
     "profile",
+    "replay",
     "set_precision",
     "sync",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "load": "_model",
     "load_gguf": "_gguf",
     "profile": "_debug.profiler",
+    "replay": "_replay",
     "set_precision": "_device",
     "sync": "_device",
 }

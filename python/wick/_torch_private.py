@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from types import FrameType, ModuleType, SimpleNamespace
+from types import CodeType, FrameType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -295,6 +295,60 @@ negated_view = torch._neg_view
 def storage_use_count(storage: torch.UntypedStorage) -> int:
     """One for the Python object, and one for each tensor on the storage."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+# What counts a tensor's holders in C++; and its storage, that one's pointer, and what counts its holders.
+HOLDER_QUERIES = (
+    torch.Tensor._use_count,
+    torch.Tensor.untyped_storage,
+    "_cdata",
+    torch._C._storage_Use_Count,
+)
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# Functions, with their arguments, whose answers are false unless something must see each op.
+_INTERCEPTORS = (
+    (torch._C._len_torch_dispatch_stack,),
+    (torch._C._are_functorch_transforms_active,),
+    (torch._C._autograd._top_saved_tensors_default_hooks, True),
+    (torch._C._is_tracing,),
+)
+MODE_QUERIES = (
+    *_INTERCEPTORS,
+    (torch._C._len_torch_function_stack,),
+    (torch._C._get_deterministic_algorithms,),
+    (vars(torch.autograd.forward_ad).get, "_current_level"),
+)
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+increment_versions = torch._C._increment_version
+
+
+def function_modes() -> list[Any]:
+    modes: list[Any] = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return modes
+
+
+def is_intercepted() -> bool:
+    """Whether a mode other than a default device, a transform, a tracer or a hook wants to see this thread's ops."""
+    has_mode = any(type(mode).__name__ != "DeviceContext" for mode in function_modes())
+    return (
+        has_mode
+        or is_in_forward_mode()
+        or is_in_backward()
+        or any(ask(*args) for ask, *args in _INTERCEPTORS)
+    )
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_op(function: object) -> bool:
+    return isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
+
+
+def enters_compiled_code(code: CodeType) -> bool:
+    """Whether this is what `torch.compile` wraps a function in."""
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
 
 
 def swap_storages(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:

@@ -74,6 +74,9 @@ const wk_cached_program *wk_cached_program_find(wk_batch *batch, int threads);
 wk_status wk_cached_program_make(wk_batch *batch, int threads, const wk_cached_program **result,
                                  wk_error *error);
 
+/* Compiles the batch with all of its offsets fixed, and keeps no entry for it. */
+wk_status wk_batch_compile(wk_batch *batch, int threads, wk_program **program, wk_error *error);
+
 /* A hash of which records read which values, whatever their ops and sizes. */
 uint64_t wk_batch_wiring(const wk_batch *batch);
 /* Remembers a batch that was compiled. */

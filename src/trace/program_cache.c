@@ -173,3 +173,12 @@ wk_status wk_cached_program_make(wk_batch *batch, int threads, const wk_cached_p
     *result = cached;
     return WK_OK;
 }
+
+wk_status wk_batch_compile(wk_batch *batch, int threads, wk_program **program, wk_error *error) {
+    wk_cached_program *entry = new_entry(batch, NULL);
+    if (!entry) return wk_fail(error, WK_NO_MEMORY, "out of memory while compiling a program");
+    wk_status status = compile(batch, threads, entry, error);
+    *program = entry->item.program;
+    wk_free(entry);
+    return status;
+}

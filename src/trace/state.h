@@ -127,6 +127,7 @@ struct wk_storage {
     wk_value *value;     /* covers the storage; NULL until it is first used */
     wk_map placement;    /* dense, from the value's elements to the storage's */
     wk_mark *marks;
+    int64_t sweep;          /* as a value's */
     wk_precision precision; /* of the products that have it as their weight */
 };
 
@@ -300,6 +301,9 @@ wk_value *wk_value_split(const wk_value *whole, wk_sharding sharding);
 /* Copies of this size are worth letting the host's other threads run. */
 #define WK_LONG_COPY_BYTES (1 << 20)
 
+/* Gives the storage a ready value that lies in the order of addresses; if `writable`, one that it alone sees.
+ */
+wk_status wk_storage_make_flat(wk_storage *storage, bool writable, wk_trace_error *error);
 wk_status wk_loan_start(wk_value *value, bool is_writable_shard, wk_loan **loan, wk_trace_error *error);
 /* Gives the storage a ready value with the same bytes and the window's dtype, which nothing else sees. */
 wk_status wk_storage_retype(wk_storage *storage, const wk_window *window, wk_trace_error *error);

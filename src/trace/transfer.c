@@ -90,7 +90,7 @@ wk_status wk_loan_start(wk_value *value, bool is_writable_shard, wk_loan **loan,
     return WK_OK;
 }
 
-static wk_status make_lendable(wk_storage *storage, bool writable, wk_trace_error *error) {
+wk_status wk_storage_make_flat(wk_storage *storage, bool writable, wk_trace_error *error) {
     if (!storage->value) return wk_storage_retype(storage, &(wk_window){.dtype = WK_U8}, error);
     wk_status status = wk_run_storages(&storage, 1, true, error);
     const wk_value *value = storage->value;
@@ -118,7 +118,7 @@ wk_status wk_trace_lend(wk_address address, bool writable, wk_loan **loan, void 
         status = leave_split(&storage, &spare, error);
     else if (storage)
         status = wk_run_storages_aside(&storage, 1, true, error);
-    if (status == WK_OK) status = make_lendable(storage, writable, error);
+    if (status == WK_OK) status = wk_storage_make_flat(storage, writable, error);
     if (status == WK_OK) {
         *data = storage->value->memory.data;
         *bytes = (uint64_t)storage->bytes;
@@ -148,7 +148,7 @@ wk_status wk_trace_peek(const wk_window *window, wk_loan **loan, void **data, wk
     wk_storage *storage = wk_storage_under(window, error), spare = {0};
     wk_status status = storage ? leave_split(&storage, &spare, error) : WK_BAD_ARGUMENT;
     if (status == WK_OK && !find_in_memory(window, storage, layout)) {
-        status = make_lendable(storage, false, error);
+        status = wk_storage_make_flat(storage, false, error);
         *layout = wk_window_map(window);
     }
     if (status == WK_OK) {

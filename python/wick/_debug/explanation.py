@@ -62,7 +62,8 @@ def _layers(descriptions: str) -> Iterable[Layer]:
 
 
 def _totals(counts: Counter[Any]) -> str:
-    return ", ".join(f"{counts[kind]} {kind}{'s' * (counts[kind] != 1)}" for kind in get_args(events.Kind))
+    kinds = [kind for kind in get_args(events.Kind) if counts[kind] or kind != "unreplayed call"]
+    return ", ".join(f"{counts[kind]} {kind}{'s' * (counts[kind] != 1)}" for kind in kinds)
 
 
 def _cause_lines(kind: str, causes: Counter[str]) -> Iterable[str]:

@@ -53,6 +53,7 @@ extern PyMethodDef wk_py_guard_functions[], wk_py_interrupts_functions[], wk_py_
 /* Each adds one file's types and functions to the module; -1 with an exception on failure. */
 int wk_py_add_kernel(PyObject *module);
 int wk_py_add_lowered_call(PyObject *module);
+int wk_py_add_replay(PyObject *module);
 int wk_py_add_graph(PyObject *module);
 int wk_py_add_weight(PyObject *module);
 int wk_py_add_host(PyObject *module);

@@ -13,7 +13,7 @@ from wick._ops.values import Unsupported
 from wick._reports import sources
 from wick._torch_private import OpOverload
 
-Kind = Literal["barrier", "compile", "fallback"]
+Kind = Literal["barrier", "compile", "fallback", "unreplayed call"]
 Described = tuple[torch.dtype, tuple[int, ...]]
 
 
