@@ -182,6 +182,21 @@ class Function:
     def consume(self, inputs: list[Any], /) -> list[Any]:
         """Empties the list, so that each input can die after its last use."""
 
+def repeat(
+    condition: Callable[..., Any],
+    body: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    carried: int,
+    stacks: bool,
+    /,
+) -> tuple[Any, ...]:
+    """As `wk_repeat`. The condition gives a tuple. If no turn runs, what would be stacked is None."""
+
+def scan(
+    body: Callable[..., Any], inputs: tuple[Any, ...], carried: int, scanned: int, outputs: int, rows: int, /
+) -> tuple[Any, ...]:
+    """As `wk_scan_rows`, with the arrays among the inputs."""
+
 def fault_tag(kind: str, message: str, is_real: bool, /) -> int: ...
 def fault_text(tag: int, /) -> tuple[str, str, int]: ...
 def describe_fault(tag: int, word: int, /) -> tuple[str, str]:

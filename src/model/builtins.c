@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/os.h"
+#include "function/iteration.h"
 #include "model/host.h"
 #include <string.h>
 
@@ -10,7 +11,7 @@ wk_object wk_builtins[WK_BUILTIN_COUNT] = {
     {WK_A_BUILTIN, .builtin = WK_NOTHING},    {WK_A_BUILTIN, .builtin = WK_ITEM},
     {WK_A_BUILTIN, .builtin = WK_SEED},       {WK_A_BUILTIN, .builtin = WK_COND},
     {WK_A_BUILTIN, .builtin = WK_WHILE_LOOP}, {WK_A_BUILTIN, .builtin = WK_SCAN},
-    {WK_A_BUILTIN, .builtin = WK_CALL}, {WK_A_BUILTIN, .builtin = WK_GROUPED},
+    {WK_A_BUILTIN, .builtin = WK_CALL},       {WK_A_BUILTIN, .builtin = WK_GROUPED},
 };
 
 static bool call_body(const wk_object *body, wk_object *const *inputs, int count, wk_object **outputs,
@@ -37,35 +38,19 @@ static bool read_scalar(const wk_object *object, wk_number *number) {
     return true;
 }
 
-static void replace(wk_object **old, wk_object **replacements, int count) {
-    for (int i = 0; i < count; i++) {
-        wk_object_release(old[i]);
-        old[i] = replacements[i];
-        replacements[i] = NULL;
-    }
+static bool call_loop_body(void *body, void *const *inputs, int count, void **outputs, int output_count) {
+    return call_body(body, (wk_object *const *)inputs, count, (wk_object **)outputs, output_count);
 }
 
-/* `inputs` start with the carried values, and `spare` has room for as many as the body gives. */
-typedef struct {
-    wk_object **inputs, **spare, **results;
-    int input_count, result_count;
-} loop;
-
-static bool repeat(const wk_object *condition, const wk_object *body, const loop *self) {
-    if (self->result_count > self->input_count) return wk_host_refuse("a loop carries more than it takes");
-    while (true) {
-        wk_number goes_on;
-        if (!call_body(condition, self->inputs, self->input_count, self->spare, 1) ||
-            !read_scalar(*self->spare, &goes_on))
-            return false;
-        replace(self->spare, &(wk_object *){NULL}, 1);
-        if (!goes_on.integer) return replace(self->results, self->inputs, self->result_count), true;
-        if (!call_body(body, self->inputs, self->input_count, self->spare, self->result_count)) return false;
-        replace(self->inputs, self->spare, self->result_count);
-    }
+static bool is_true(void *object, bool *truth) {
+    wk_number number;
+    if (!read_scalar(object, &number)) return false;
+    *truth = number.integer != 0;
+    return true;
 }
 
-static wk_object *copy_of_row(const wk_object *array, int64_t row) {
+static void *copy_of_row(void *pointer, int64_t row) {
+    const wk_object *array = pointer;
     wk_shape shape = {.rank = array->shape.rank - 1};
     memcpy(shape.sizes, array->shape.sizes + 1, sizeof *shape.sizes * (size_t)shape.rank);
     wk_object form = wk_dense_array(array->dtype, &shape, NULL),
@@ -75,7 +60,9 @@ static wk_object *copy_of_row(const wk_object *array, int64_t row) {
     return copy;
 }
 
-static bool stack(wk_object **whole, int64_t rows, int64_t row, const wk_object *part) {
+static bool stack(void **place, int64_t rows, int64_t row, void *pointer) {
+    wk_object **whole = (wk_object **)place;
+    const wk_object *part = pointer;
     if (!wk_is_dense_array(part) || part->shape.rank == WK_MAX_RANK)
         return wk_host_refuse("a scan's result cannot be stacked");
     wk_shape shape = {part->shape.rank + 1, {rows}};
@@ -94,9 +81,8 @@ static bool stack(wk_object **whole, int64_t rows, int64_t row, const wk_object 
 }
 
 /* The arrays to scan follow the carried values, in `given` as among the loop's inputs. */
-static bool scan(const wk_object *body, int64_t carried, int64_t scanned, wk_object *const *given,
-                 const loop *self) {
-    if (carried < 0 || carried > self->result_count || scanned < 1 || scanned > self->input_count - carried)
+static bool scan(wk_iteration *self, int64_t carried, int64_t scanned, wk_object *const *given) {
+    if (carried < 0 || carried > self->output_count || scanned < 1 || scanned > self->input_count - carried)
         return wk_host_refuse("a scan's counts do not fit");
     for (int64_t i = carried; i < carried + scanned; i++)
         if (!wk_is_dense_array(given[i]) || given[i]->shape.rank == 0 ||
@@ -104,35 +90,26 @@ static bool scan(const wk_object *body, int64_t carried, int64_t scanned, wk_obj
             return wk_host_refuse("a scan's arrays do not fit");
     int64_t rows = given[carried]->shape.sizes[0];
     if (rows == 0) return wk_host_fail(WK_BAD_SHAPE, "a scan or a map has no rows");
-    for (int64_t row = 0; row < rows; row++) {
-        for (int64_t i = carried; i < carried + scanned; i++) {
-            replace(&self->inputs[i], &(wk_object *){copy_of_row(given[i], row)}, 1);
-            if (!self->inputs[i]) return false;
-        }
-        if (!call_body(body, self->inputs, self->input_count, self->spare, self->result_count)) return false;
-        replace(self->inputs, self->spare, (int)carried);
-        for (int64_t i = carried; i < self->result_count; i++) {
-            if (!stack(&self->results[i], rows, row, self->spare[i])) return false;
-            replace(&self->spare[i], &(wk_object *){NULL}, 1);
-        }
-    }
-    replace(self->results, self->inputs, (int)carried);
-    return true;
+    self->carried = (int)carried;
+    return wk_scan_rows(self, (void *const *)given + carried, (int)scanned, rows);
 }
 
 /* while_loop(condition, body, inputs...) or scan(body, carried count, scanned count, inputs...) */
-static bool run_loop(wk_builtin builtin, wk_object *const *arguments, int count, wk_object **results,
+static bool run_loop(wk_builtin builtin, wk_object *const *arguments, int count, void **results,
                      int result_count) {
-    int first = builtin == WK_SCAN ? 3 : 2, total = count - first + result_count + 1;
-    wk_object **room = (wk_object **)wk_alloc_array((size_t)total, sizeof *room);
+    static const wk_iteration_host host = {wk_object_release, call_loop_body, is_true, copy_of_row, stack};
+    const bool is_scan = builtin == WK_SCAN;
+    const int first = 2 + is_scan, inputs = count - first, total = inputs + result_count + 1;
+    if (!is_scan && result_count > inputs) return wk_host_refuse("a loop carries more than it takes");
+    void **room = (void **)wk_alloc_array((size_t)total, sizeof *room);
     if (!room) return wk_host_no_memory();
-    const loop self = {room, room + count - first, results, count - first, result_count};
-    for (int i = first; i < count; i++) wk_object_retain(room[i - first] = arguments[i]);
+    wk_iteration self = {&host,  arguments[!is_scan], room,        results, room + inputs,
+                         inputs, result_count,        result_count};
+    for (int i = 0; i < inputs; i++) wk_object_retain(room[i] = arguments[first + i]);
     wk_number carried, scanned;
-    bool has_run = builtin == WK_WHILE_LOOP
-                       ? repeat(arguments[0], arguments[1], &self)
-                       : read_scalar(arguments[1], &carried) && read_scalar(arguments[2], &scanned) &&
-                             scan(arguments[0], carried.integer, scanned.integer, arguments + first, &self);
+    bool has_run = is_scan ? read_scalar(arguments[1], &carried) && read_scalar(arguments[2], &scanned) &&
+                                 scan(&self, carried.integer, scanned.integer, arguments + first)
+                           : wk_repeat(&self, arguments[0], false);
     for (int i = 0; i < total; i++) wk_object_release(room[i]);
     wk_free((void *)room);
     return has_run;
@@ -154,7 +131,8 @@ static bool apply_to_rows(const wk_object *body, const wk_object *input, int64_t
     size_t row_bytes = (size_t)wk_dtype_size(part->dtype) * (size_t)shape.sizes[1];
     if (fits && !*whole)
         *whole = wk_new_array(wk_dense_array(part->dtype, &shape, NULL), row_bytes * (size_t)shape.sizes[0]);
-    if (fits && *whole) memcpy((char *)(*whole)->data + row_bytes * (size_t)first, part->data, wk_array_bytes(part));
+    if (fits && *whole)
+        memcpy((char *)(*whole)->data + row_bytes * (size_t)first, part->data, wk_array_bytes(part));
     wk_object_release(part);
     return fits ? *whole != NULL : wk_host_refuse("a group's result does not fit");
 }
@@ -201,7 +179,7 @@ bool wk_call_builtin(void *pointer, void *const *given, int count, void **result
     if (builtin == WK_GROUPED && count > 3 && result_count == 1)
         return run_groups(arguments, count - 3, (wk_object **)results);
     if ((builtin == WK_WHILE_LOOP || builtin == WK_SCAN) && count >= 3 && result_count >= 0)
-        return run_loop(builtin, arguments, count, (wk_object **)results, result_count);
+        return run_loop(builtin, arguments, count, results, result_count);
     if (builtin == WK_NOTHING && count == 2 && result_count == 0) /* as a segment's copier */
         return wk_host_fail(WK_BAD_ARGUMENT, "an input lies in the state that the call writes; pass a copy");
     return wk_host_refuse("a call has no callee, or other arguments than its callee takes");

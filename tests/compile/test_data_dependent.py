@@ -1,7 +1,10 @@
 """Sizes, numbers and control flow that depend on a tensor's values."""
 
+import sys
+
 import pytest
 import torch
+from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
 from torch.testing import assert_close
 
@@ -167,7 +170,86 @@ def test_scan_compiles_its_body():
     before = torch.cat([torch.zeros(1, 3), x.cumsum(0)]) + 1
     assert_close(compiled(function)(x), (before[-1], before[:-1] * x))
     assert counter("executions") >= 4
-    assert wick.metrics.fallbacks() == {"higher_order::scan": 1}
+    assert wick.metrics.fallbacks() == {}
+
+
+def recur(x, weight):
+    def step(state, row):
+        state = (state @ weight + row).tanh()
+        return state, (state.T * 2, state.sum())
+
+    last, (states, sums) = scan(step, torch.zeros_like(x[0]), x, reverse=True)
+    return last, states, sums, map_rows(lambda row: row.T.sin(), states)
+
+
+def shrink(x, weight):
+    return while_loop(lambda y: y.norm() > 1, lambda y: ((y @ weight).tanh() / 2,), (x,))
+
+
+@pytest.mark.parametrize("function", [recur, shrink])
+def test_loops_have_eagers_results_and_gradients(function):
+    def derivatives(run, x, weight):
+        x, weight = x.clone().requires_grad_(), weight.clone().requires_grad_()
+        results = run(x, weight)
+        return *results, *torch.autograd.grad(sum(each.sin().sum() for each in results), (x, weight))
+
+    def unrolled(x, weight):
+        while function is shrink and x.norm() > 1:
+            x = (x @ weight).tanh() / 2
+        if function is shrink:
+            return (x,)
+        states = [torch.zeros_like(x[0])]
+        for row in x.flip(0):
+            states.insert(0, (states[0] @ weight + row).tanh())
+        stacked = torch.stack(states[:-1])
+        return states[0], stacked.mT * 2, stacked.sum((1, 2)), (stacked * 2).sin()
+
+    x, weight = torch.randn(5, 2, 3), torch.randn(3, 3) / 2
+    steady, expected = compiled(function), derivatives(unrolled, x, weight)
+    assert_close(derivatives(steady, x, weight), expected)
+    with torch.no_grad():
+        actual = steady(x.to(wick.device()), weight.to(wick.device()))
+    assert_close(actual, expected[:-2], check_device=False)
+    assert wick.metrics.fallbacks() == {}
+
+
+def test_a_loop_that_does_not_run_gives_a_copy():
+    x = torch.full((3,), 0.1)
+    (result,) = compiled(shrink)(x, torch.eye(3))
+    assert torch.equal(result, x) and result.data_ptr() != x.data_ptr()
+
+
+def test_no_python_runs_between_the_turns_of_a_loop():
+    def function(x, limit):
+        total, _ = scan(lambda total, row: (total + row, total * 2), x[0] * 0, x)
+        return while_loop(lambda y: y.sum() < limit, lambda y: (y + 1,), (total * 0,))[0]
+
+    def calls(turns):
+        arguments, events = (torch.ones(turns, 1), torch.tensor(turns)), []
+        steady(*arguments)
+        sys.setprofile(lambda _, event, __: events.append(event))
+        result = steady(*arguments)
+        sys.setprofile(None)
+        assert result.item() == turns
+        return events.count("call")
+
+    steady = compiled(function, dynamic=True)
+    assert calls(3) == calls(300)
+
+
+def test_a_loop_stacks_conjugate_and_negated_views():
+    def function(z):
+        return scan(lambda total, row: (total + row, ((row * 2).conj(), (row * 3).conj().imag)), z[0] * 0, z)
+
+    z = torch.randn(3, 2, dtype=torch.complex64)
+    assert_close(compiled(function)(z), (z.sum(0), (z.conj() * 2, z.imag * -3)))
+
+
+def test_an_error_ends_a_loop():
+    steady = compiled(lambda x, rows: scan(lambda total, row: (total + x[row], total * 2), x * 0, rows))
+    with pytest.raises(IndexError, match="7"):
+        steady(torch.ones(2), torch.tensor([[0, 1], [1, 7], [0, 0]]))
+    assert steady(torch.ones(2), torch.zeros(3, 2, dtype=torch.int64))[0].tolist() == [3, 3]
 
 
 def test_a_nested_compile_region():

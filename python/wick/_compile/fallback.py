@@ -1,20 +1,22 @@
 """What PyTorch runs: single nodes, and whole graphs."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from wick import _stats
+from wick import _native, _stats
 from wick import _torch_private as private
 from wick._compile import nodes
 from wick._device import is_device
 from wick._reports import events, sources
 
 aten = torch.ops.aten
+
+Body = Callable[..., Sequence[Any]]
 
 # They compute nothing, so running them in Python is no fallback.
 _BOOKKEEPING = (
@@ -31,16 +33,42 @@ _BOOKKEEPING = (
 
 
 # Their kernels only choose among their bodies and call them, and those are compiled.
-_CONTROL_FLOW = ("cond", "while_loop", "invoke_subgraph")
-# These also collect the results of their bodies, with PyTorch's ops.
-_COLLECTING = ("map_impl", "scan", "while_loop_stack_output")
+_BRANCHES = ("cond", "invoke_subgraph")
+# These run in C.
+_LOOPS = ("while_loop", "while_loop_stack_output", "scan", "map_impl")
 
 
 def is_control_flow(node: Node) -> bool:
-    return (
-        isinstance(node.target, private.HigherOrderOperator)
-        and node.target.name() in _CONTROL_FLOW + _COLLECTING
+    return isinstance(node.target, private.HigherOrderOperator) and node.target.name() in _BRANCHES + _LOOPS
+
+
+def _repeat(
+    stacks: bool, condition: Body, body: Body, carried: Sequence[Any], others: Sequence[Any], **_: Any
+) -> tuple[Any, ...]:
+    results = _native.repeat(condition, body, (*carried, *others), len(carried), stacks)
+    # A loop that has not run gives copies.
+    return tuple(
+        (first[None] if stacks else first).clone()
+        if (last is first or last is None) and isinstance(first, torch.Tensor)
+        else last
+        for first, last in zip(carried, results, strict=True)
     )
+
+
+def _loop(node: Node) -> Callable[..., Any]:
+    op = nodes.op_of(node)
+    if op.name().startswith("while_loop"):
+        return partial(_repeat, op.name() == "while_loop_stack_output")
+    output_count, in_pytorch = len(nodes.example(node)), private.plain_kernel(op)
+
+    def scan(body: Body, *groups: Sequence[Any], **_: Any) -> Any:
+        carried, arrays, others = ((), *groups)[-3:]  # A map carries nothing.
+        if not (arrays and len(arrays[0])):  # Only the shapes of its results are left to find.
+            return in_pytorch(body, *groups)
+        inputs = *carried, *arrays, *others
+        return _native.scan(body, inputs, len(carried), len(arrays), output_count, len(arrays[0]))
+
+    return scan
 
 
 def function(node: Node) -> Callable[..., Any]:
@@ -48,7 +76,8 @@ def function(node: Node) -> Callable[..., Any]:
         return torch.Tensor.item  # how a changing Python float arrives; several times cheaper than the op
     target: Callable[..., Any] = nodes.op_of(node)
     if is_control_flow(node):
-        target = private.plain_kernel(nodes.op_of(node))
+        op = nodes.op_of(node)
+        target = _loop(node) if op.name() in _LOOPS else private.plain_kernel(op)
     elif private.resizes_storage(node):
         target = _resize_storage
     name = _counted_name(node)
@@ -72,7 +101,7 @@ def _counted(
 def _counted_name(node: Node) -> str | None:
     """The name under which the node counts as a fallback, if it does. The device counts its own."""
     if isinstance(node.target, private.HigherOrderOperator):
-        if node.target.name() in _CONTROL_FLOW:
+        if is_control_flow(node):
             return None
         wrapped = [argument for argument in node.args if isinstance(argument, private.OpOverload)]
         return str(wrapped[0].name()) if wrapped else f"higher_order::{node.target.name()}"

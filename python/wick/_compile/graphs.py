@@ -106,12 +106,18 @@ def _plan(
 
 
 def _compile_if_body(node: Node, constant: Any, options: Options) -> Any:
-    """A branch of `torch.cond` or the body of a loop gets a plan of its own."""
+    """A branch of `torch.cond` or the body of a loop gets a plan of its own, which gives a tuple."""
     if not (isinstance(constant, GraphModule) and all(map(fallback.is_control_flow, node.users))):
         return constant
+    results = nodes.tensors_in([nodes.example(each) for each in constant.graph.output_node().all_input_nodes])
     planned = _plan(constant.graph, _constants(constant), options)
-    is_single = not isinstance(constant.graph.output_node().args[0], list | tuple)  # as a loop's condition is
-    return (lambda *arguments: planned(*arguments)[0]) if is_single else planned
+    if not any(each.is_conj() or each.is_neg() for each in results):
+        return planned
+    # What reads them next would not see the bits.
+    return lambda *arguments: tuple(
+        each.resolve_conj().resolve_neg() if isinstance(each, torch.Tensor) else each
+        for each in planned(*arguments)
+    )
 
 
 def _placeholders(graph: Graph) -> list[Node]:

@@ -278,5 +278,6 @@ int wk_py_add_host(PyObject *module) {
                                       {"symbolic_graph", symbolic_graph, METH_VARARGS, NULL},
                                       {"any_serves", any_serves, METH_VARARGS, NULL},
                                       {0}};
+    if (PyModule_AddFunctions(module, wk_py_iteration_functions) < 0) return -1;
     return PyModule_AddFunctions(module, functions);
 }

@@ -8,6 +8,9 @@
 /* NULL, with an exception, until _native.start_host has been called. */
 const wk_function_host *wk_py_host(void);
 
+/* iteration.c */
+extern PyMethodDef wk_py_iteration_functions[];
+
 /* A tuple of the objects; NULL with an exception. */
 PyObject *wk_py_tuple(void *const *objects, int count);
 
