@@ -5,7 +5,7 @@
 #include "base/arena.h"
 
 /* The newest version of the format, which is what `wick.export` writes. */
-#define WK_FORMAT_VERSION 1
+#define WK_FORMAT_VERSION 2
 
 typedef struct {
     const unsigned char *data;

@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #define SAMPLE(name) WK_TEST_FOLDER "/export/version_1/" name ".wick"
+#define SAMPLE_2(name) WK_TEST_FOLDER "/export/version_2/" name ".wick"
 
 static wk_error error;
 
@@ -188,6 +189,7 @@ int main(void) {
     test_allocations(SAMPLE("over_rows"));
     test_allocations(SAMPLE("loop"));
     test_allocations(SAMPLE("random"));
+    test_allocations(SAMPLE_2("int4"));
     test_damage(SAMPLE("state"));
     test_damage(SAMPLE("branch"));
     test_findings();

@@ -18,6 +18,8 @@ from wick import _native
 FOLDER = Path(__file__).parent
 SAMPLES = sorted(FOLDER.glob("version_*/*.wick"))
 LINEAR = FOLDER / "version_1" / "linear.wick"
+# These round their operands.
+ROUNDED = {"narrow", "quantized", "int8_operands", *_native.FORMATS}
 
 
 def check_calls(model, sample):
@@ -27,7 +29,7 @@ def check_calls(model, sample):
                 [calls[name] for name in calls if name.startswith(f"{sample.stem}.{call}.{side}.")]
                 for side in ("in", "out")
             )
-            tolerance = 2e-2 if sample.stem in ("narrow", "quantized") else 1e-5
+            tolerance = 2e-2 if sample.stem in ROUNDED else 1e-5
             for got, wanted in zip(model.forward.run(inputs), expected, strict=True):
                 np.testing.assert_allclose(got, wanted, tolerance, tolerance, strict=True)
 
@@ -99,7 +101,14 @@ def test_gguf_tools_read_it_and_the_checksum_is_as_documented(tmp_path):
     assert mended(path.read_bytes()) == path.read_bytes()
 
 
-def assembled(strings, words):
+def test_tensors_lie_in_the_order_of_their_sizes(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(9, 30), torch.nn.Linear(30, 4))
+    wick.export(model, (x := torch.randn(1, 9),), tmp_path / "model.wick")
+    assert [each.n_elements for each in gguf.GGUFReader(tmp_path / "model.wick").tensors] == [4, 30, 120, 270]
+    torch.testing.assert_close(wick.load(tmp_path / "model.wick")(x), model(x))
+
+
+def assembled(strings, words, version=1):
     """A file without tensors."""
 
     def counted(data):
@@ -113,7 +122,7 @@ def assembled(strings, words):
     texts = b"".join(counted(text.encode(errors="surrogateescape")) for text in strings)
     keys = {
         b"general.alignment": struct.pack("<II", 4, 64),
-        b"wick.version": struct.pack("<II", 4, 1),
+        b"wick.version": struct.pack("<II", 4, version),
         b"wick.strings": struct.pack("<IIQ", 9, 8, len(strings)) + texts,
         b"wick.code": struct.pack("<II", 9, 0) + counted(code),
         b"wick.checksum": struct.pack("<IQ", 10, 0),
@@ -126,7 +135,7 @@ NOTHING = '{"arguments": [], "result": ["constant", 7]}'
 # A function of nothing; and an entry for it, with string 0 as its name and string 1 as its structure.
 EMPTY_FUNCTION, ENTRY = [0, 3, 0, 0, 0], [0, 1, 0, 0, 0, 0]
 
-# Files of version 1 may hold these. Add to the lists; never take from them.
+# Files may hold these. Add to the lists; never take from them.
 STORED_OPS = """input constant iota undefined view update gather scatter result cast neg abs not floor
 ceil trunc round sqrt exp exp2 expm1 log log2 log10 log1p sin cos erf erfc lgamma tanh sigmoid silu gelu
 gelu_tanh hardswish mantissa exponent add sub mul div rem atan2 pow copysign nextafter gcd zeta igamma
@@ -135,7 +144,8 @@ prod amax amin matmul attention attention_grad rnn_tanh rnn_relu gru lstm lstm_p
 conv_input_grad conv_weight_grad max_pool max_pool_index max_pool_grad avg_pool avg_pool_grad wide_matmul
 search bag_sum cumsum cumprod cumlogsumexp cummax cummin cumargmax cumargmin argsort argtopk argkth
 argmedian argmode resample spread window_max window_argmax
-nms roi_align roi_align_grad fft rfft irfft nonzero"""
+nms roi_align roi_align_grad fft rfft irfft nonzero quantized_matmul dequantize recurrence recurrence_grad ctc
+cholesky lu triangular_solve lu_solve"""
 INSTRUCTIONS = """tensor number variable extra constant size stride random_count add sub mul div lt le eq
 mod min max pow sqrt real single floor guard set increase result result_stride result_number no_result fix
 bound randomize"""
@@ -171,6 +181,12 @@ def with_long_seed():
     return with_function([1, 4, 1, 1, *graph, 0], [0, 0, 0], ["input", "extra"], [1, 2, 1, 3, 0])
 
 
+def with_weight(format, columns, channels, size):
+    index, weight = [0, 0, 3, 5, 1, 1], [0, 0, 5, 1, 1, size, size, 1]
+    graph = [0, 3, *index, *weight, 1, 2, 0, 1, 3, format, columns, channels]
+    return with_function([1, 4, 1, 1, *graph, 0], [0, 0, 0], ["input", "dequantize"], [2, 2, 3, 0, 0])
+
+
 def with_kinds_but_no_calls():
     segment = [0, 0, -1, 0, 0, -1, -1, -1, 0, 2, 0, 0]
     return with_function([1, 2, 0], [0, 1, *segment, 0])
@@ -189,6 +205,13 @@ BAD_FILES = {
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2048\n",
     "does not start with GGUF": b"<!DOCTYPE html>",
     "op 'matmux', which this Wick lacks": mended(GOOD.replace(b"matmul", b"matmux")),
+    "op 'quantize'": assembled(["quantize"], [1, 0, 0, 0, 0, 0]),
+    "8 is no format": with_weight(8, 16, 32, 336),
+    "operand 1 is u8.1,335., not u8.1,432.": with_weight(3, 16, 32, 335),
+    "0 is no valid size of a weight": with_weight(3, 0, 32, 128),
+    "4611686018427387904 is no valid size": with_weight(3, 1 << 62, 1 << 62, 128),
+    "its decoder does not fit": assembled(["f", NOTHING], [0, 0, 0, 1, *EMPTY_FUNCTION, 0, 0, 0, 1, 1], 2),
+    "more follows its end": assembled(["f", NOTHING], [0, 0, 0, 1, *EMPTY_FUNCTION, 0, 0, 0, 1, 1]),
     "op 'pack'": assembled(["pack"], [1, 0, 0, 0, 0, 0]),
     "instruction 'guarx'": mended(GOOD.replace(b"guard", b"guarx")),
     "has no function": assembled([], [0, 0, 0, 0, 0]),

@@ -1,7 +1,8 @@
-"""Writes the sample files of the present version of the format, with inputs and eager's outputs.
+"""Writes the sample files of what the present version of the format adds, with inputs and eager's outputs.
 
-Run it once for each new version. The samples of a version that has been released never change: they show that
-its files still open. They also seed the loader's fuzzer, which is why they are small and many.
+The samples of a version that has been released never change: they show that its files still open. They also seed
+the loader's fuzzer, which is why they are small and many. For a new version, replace the models here, and give
+them new names.
 """
 
 import sys
@@ -9,181 +10,97 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 from torch import nn
-from torch._higher_order_ops import map as map_rows
-from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim
-from torchvision import ops
 
 import wick
 from export_checks import Of
-from wick import _native
+from wick import _gguf, _native, _quantized
 
 
 def rows(*sizes):
     return lambda count: (torch.randn(count, *sizes),)
 
 
-def with_positions(count):
-    return torch.randn(count, 4), torch.randint(4, (count, 3))
+def random_bytes(*sizes):
+    return torch.randint(-128, 128, sizes, dtype=torch.int8)
 
 
-def unary(_, x):
-    names = "neg abs floor ceil trunc round sqrt exp exp2 expm1 log log2 log10 log1p sin cos erf erfc lgamma"
-    x = x.abs() + 0.5
-    return *(getattr(torch, name)(x) for name in names.split()), *x.frexp()
+def read_weight(name, data, columns, channels):
+    format = _native.FORMATS.index(name)
+
+    def read(self, x, k):
+        shape = columns, channels
+        return (
+            _quantized.linear(x, self.data, None, format, columns),
+            _quantized.embedding(k, self.data, format, *shape, torch.float32),
+        )
+
+    def make(count):
+        return torch.randn(count, channels), torch.randint(columns, (count,))
+
+    return Of(read, data=data), make, None
 
 
-def activations(_, x):
-    return x.tanh(), x.sigmoid(), F.silu(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.hardswish(x)
+def own_weight(name):
+    weight = torch.randn(1, 18, 40) / 8 + torch.randn(40) / 8
+    return read_weight(name, _quantized.quantize(weight, _native.FORMATS.index(name)), 18, 40)
 
 
-def binary(_, x):
-    a, b = x[:, :2].abs() + 1, x[:, 2:].abs() + 1.5
-    names = "sub div fmod atan2 pow copysign nextafter igamma igammac maximum minimum eq ne lt le"
+def gguf_weight(name, block_channels, block_bytes, places, scale):
+    """`places` are those of a block's 16-bit floats."""
+    blocks = random_bytes(5, 2, block_bytes).view(torch.uint8).numpy()
+    blocks.view(np.float16)[..., places] = scale
+    return read_weight(name, _gguf.reordered(name, blocks.reshape(5, -1)).data.data, 5, 2 * block_channels)
+
+
+def of_bytes(self, x):
+    ops, grid = torch.ops.quantized_decomposed, (1 / 32, 99, 0, 255, torch.uint8)
+    x = ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *grid), *grid)
+    matrix, kernel = (
+        ops.dequantize_per_tensor(each, 1 / 256, 0, -128, 127, torch.int8) for each in self.buffers()
+    )
+    integers = torch._int_mm(x[:, 0, 0].mul(9).to(torch.int8), self.matrix.T)
+    return F.linear(x, matrix), F.conv2d(x, kernel, padding=1), integers
+
+
+def spectra(_, x):
+    spectrum = torch.fft.rfft(x)
     return (
-        *(getattr(torch, name)(a, b) for name in names.split()),
-        torch.special.zeta(b, a),
-        torch.special.legendre_polynomial_p(a, 3),
-        torch.where(a > b, a.clamp(1.2, 2), torch.addcmul(a, a, b)),
+        torch.view_as_real(torch.fft.fft(spectrum)),
+        torch.fft.irfft(spectrum * spectrum),
+        x.round().unique(),
     )
 
 
-def integers(_, x, k):
-    n = (x[:, :3] * 100).long()
-    return n & k, n | k, n ^ k, ~n, n << k, n >> k, n.gcd(k), n // (k + 1), n.t() @ k, n.to(torch.int8)
+def solves(_, x):
+    matrices = x @ x.mT + 4 * torch.eye(3)
+    factor = torch.linalg.cholesky(matrices)
+    return torch.linalg.solve_triangular(factor, x, upper=False), torch.linalg.solve(matrices, x)
 
 
-def reductions(_, x):
-    return x.sum(0), x.prod(1), x.amax(1), x.amin(0), x.var(1), x.softmax(1), F.layer_norm(x, (4,))
-
-
-def layouts(_, x):
-    return torch.cat([x.flip(0), F.pad(x[:, 1:], (1, 0)), x.tril()]).t(), x.unfold(1, 2, 1), x.repeat(2, 1)
-
-
-def convolutions(self, x):
-    return self.back(self.depthwise(self.first(x).relu()) + self.point(x)), self.groups(x)
-
-
-def pooling(_, x):
-    return *F.max_pool2d(x, 3, 2, 1, return_indices=True), F.avg_pool2d(x, 2), F.max_pool2d(x, 2)
-
-
-def resampling(_, x):
-    return (
-        F.interpolate(x, (7, 4), mode="bilinear"),
-        *F.adaptive_max_pool2d(x, 4, return_indices=True),
-        F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), align_corners=False),
-    )
-
-
-def gradients(_, x):
-    aten, (small, places) = torch.ops.aten, F.max_pool2d(x, 2, return_indices=True)
-    window = [2, 2], [2, 2], [0, 0]
-    return (
-        aten.max_pool2d_with_indices_backward(small, x, *window, [1, 1], False, places),
-        aten.avg_pool2d_backward(small, x, *window, False, True, None),
-        aten.upsample_bilinear2d_backward(x.sum(0, keepdim=True), [6, 6], [1, 4, 4, 5], False),
-        nn.grad.conv2d_weight(x, (4, 4, 2, 2), small, stride=2),
-    )
-
-
-def detection(_, x):
-    corners = x[:, 0, 0, :2].abs()
-    boxes = torch.cat([corners, corners + 3], 1)
-    return ops.nms(boxes, x[:, 1, 0, 0], 0.5), ops.roi_align(x, F.pad(boxes, (1, 0)), 2, sampling_ratio=2)
-
-
-def of_sizes(_, x):
-    count = x.shape[0]
-    return x.mean(0) / count**0.5, x * (count % 2) + torch.sym_max(count, 3), x * torch.sym_sqrt(count)
-
-
-def attention(_, x):
-    attend = F.scaled_dot_product_attention
-    return attend(x, x * 2, x + 1, is_causal=True), attend(x, x[:, :1], x[:, 1:], x[..., :5], enable_gqa=True)
-
-
-def indexing(_, x, k):
-    return x.gather(1, k), x.scatter_add(1, k, x), x.scatter_reduce(1, k, x, "amax"), x.t()[k]
-
-
-def tables(self, x, k):
-    return self.table(k), self.bags(k.amax(0, keepdim=True)), torch.searchsorted(x.abs().cumsum(1), x)
-
-
-def sorting(_, x):
-    return *x.sort(0), *x.topk(2), *x.kthvalue(2), *x.median(1), x.round().mode(1)[0], x.argmax(1)
-
-
-def scans(_, x):
-    return x.cumsum(0), x.cumprod(1), x.logcumsumexp(1), *x.cummax(0), *x.cummin(1)
-
-
-def recurrent(self, x):
+def both_ways(self, x):
     return tuple(layer(x)[0] for layer in self.children())
-
-
-def branch(self, x):
-    return torch.cond(x.sum() > 0, self.linear.forward, lambda x: x.cos() * 2, (x,))
-
-
-def loop(_, x):
-    return while_loop(lambda n, x: x.abs().max() > 0.2, lambda n, x: (n + 1, x / 2), (torch.tensor(0), x))
-
-
-def over_rows(self, x):
-    last, each = scan(lambda h, row: ((y := self.linear(h + row).tanh()), y * 2), torch.zeros(4), x)
-    return last, map_rows(lambda row: row.softmax(0), each)
-
-
-def counted(_, x):
-    return x[x[:, 0] > 0] * x.amax().item(), (x > 0).nonzero()
-
-
-def remember(self, x):
-    self.rows.index_copy_(0, self.count[None], x.sum(0, keepdim=True))
-    self.count += 1
-    return self.rows * 2
-
-
-def random(_, x):
-    return (x + torch.rand_like(x)).ge(x).all(1)
 
 
 def samples():
     """By name: the model, what makes its inputs for a number of rows, and the options."""
-    linear, images = nn.Linear(4, 4), rows(4, 6, 6)
-    layers = {
-        "first": nn.Conv2d(4, 4, 3, padding=1),
-        "depthwise": nn.Conv2d(4, 4, 3, padding=1, groups=4),
-        "point": nn.Conv2d(4, 4, 1),
-        "groups": nn.Conv2d(4, 4, 2, 2, dilation=2, groups=2),
-        "back": nn.ConvTranspose2d(4, 1, 2, 2),
-    }
-    cells = {
-        "tanh": nn.RNN(4, 2),
-        "relu": nn.RNN(4, 2, nonlinearity="relu"),
-        "gru": nn.GRU(4, 2),
-        "lstm": nn.LSTM(4, 2),
-        "projected": nn.LSTM(4, 3, proj_size=2),
-    }
-    plain = unary, activations, binary, reductions, layouts, sorting, scans, loop, counted, random
+    cells = {"gru": nn.GRU(4, 2, bidirectional=True), "lstm": nn.LSTM(4, 3, proj_size=2, bidirectional=True)}
+    layers = nn.Sequential(nn.Conv2d(16, 32, 1), nn.ReLU(), nn.Flatten(), nn.Linear(128, 32))
+    weights = {"matrix": random_bytes(8, 6), "kernel": random_bytes(3, 4, 3, 3)}
     return {
-        **{each.__name__: (Of(each), rows(4), None) for each in (*plain, of_sizes)},
-        **{each.__name__: (Of(each), images, None) for each in (pooling, resampling, gradients, detection)},
-        **{each.__name__: (Of(each), with_positions, None) for each in (integers, indexing)},
-        **{each.__name__: (Of(each, linear=linear), rows(4), None) for each in (branch, over_rows)},
-        "convolutions": (Of(convolutions, **layers), images, None),
-        "recurrent": (Of(recurrent, **cells), rows(2, 4), None),
-        "attention": (Of(attention), rows(2, 5, 8), None),
-        "tables": (Of(tables, table=nn.Embedding(4, 2), bags=nn.EmbeddingBag(4, 2)), with_positions, None),
-        "state": (Of(remember, rows=torch.zeros(2, 4), count=torch.tensor(0)), rows(4), None),
-        "linear": (linear, rows(4), None),
-        "quantized": (nn.Linear(32, 16), rows(32), {"weights": "int8"}),
-        "narrow": (nn.Linear(32, 16), rows(32), {"precision": "bf16"}),
+        **{name: own_weight(name) for name in ("int8", "int6", "int5", "int4")},
+        "q8_0": gguf_weight("q8_0", 32, 34, [0], 1e-3),
+        "q4_0": gguf_weight("q4_0", 32, 18, [0], 1e-2),
+        "q4_k": gguf_weight("q4_k", 256, 144, [0, 1], 1e-4),
+        "q6_k": gguf_weight("q6_k", 256, 210, [104], 2e-5),
+        "bytes": (Of(of_bytes, **weights), rows(4, 6, 6), None),
+        "int8_operands": (layers, rows(16, 2, 2), {"precision": "int8"}),
+        "spectra": (Of(spectra), rows(6), None),
+        "solves": (Of(solves), rows(3, 3), None),
+        "both_ways": (Of(both_ways, **cells), rows(2, 4), None),
     }
 
 

@@ -53,6 +53,10 @@ class _Table(dict[Any, int]):
         return self.setdefault(key, len(self))
 
 
+class _TensorNumber(int):
+    """In the order that tensors were met in, which is not the file's."""
+
+
 def _listed(items: Sequence[Iterable[int]]) -> list[int]:
     return [len(items), *(word for item in items for word in item)]
 
@@ -60,8 +64,13 @@ def _listed(items: Sequence[Iterable[int]]) -> list[int]:
 class _Encoder:
     def __init__(self) -> None:
         self.strings, self._ops, self._instructions, self._faults = _Table(), _Table(), _Table(), _Table()
-        self.tensors: dict[Hashable, tuple[int, Stored]] = {}
+        self._tensors: dict[Hashable, tuple[_TensorNumber, Stored]] = {}
+        self._names: set[str] = set()
         self._functions: list[list[int]] = []
+
+    def by_size(self) -> list[tuple[_TensorNumber, Stored]]:
+        """Small tensors are read as they lie, and keep their neighbours' pages in memory. So they lie together."""
+        return sorted(self._tensors.values(), key=lambda each: each[1].tensor.nbytes)
 
     def code(self, entries: Sequence[Entry]) -> bytes:
         encoded = _listed([*map(self._entry, entries)])
@@ -71,7 +80,9 @@ class _Encoder:
             *_listed([[self.strings[_native.INSTRUCTIONS[number]]] for number in self._instructions]),
             *_listed([(self.strings[kind], self.strings[text], is_real) for kind, text, is_real in faults]),
         ]
-        for _, (name, tensor, is_state) in self.tensors.values():
+        places = {}
+        for place, (number, (name, tensor, is_state)) in enumerate(self.by_size()):
+            places[number] = place
             words += (
                 self.strings[name],
                 _ops.TORCH_DTYPES.index(tensor.dtype),
@@ -79,7 +90,8 @@ class _Encoder:
                 *tensor.shape,
                 is_state,
             )
-        return _varints([*words, *_listed(self._functions), *encoded])
+        words += *_listed(self._functions), *encoded
+        return _varints(places[word] if isinstance(word, _TensorNumber) else word for word in words)
 
     def _entry(self, entry: Entry) -> list[int]:
         described = entry.program.signature
@@ -97,11 +109,12 @@ class _Encoder:
         return [self.strings[port.name], _ops.TORCH_DTYPES.index(port.dtype), *_listed(sizes)]
 
     def _tensor(self, stored: Stored) -> int:
-        if stored.identity not in self.tensors:
-            if any(other.name == stored.name for _, other in self.tensors.values()):
-                stored = stored._replace(name=f"{stored.name}.{len(self.tensors)}")
-            self.tensors[stored.identity] = len(self.tensors), stored
-        return self.tensors[stored.identity][0]
+        if stored.identity not in self._tensors:
+            if stored.name in self._names:
+                stored = stored._replace(name=f"{stored.name}.{len(self._tensors)}")
+            self._names.add(stored.name)
+            self._tensors[stored.identity] = _TensorNumber(len(self._tensors)), stored
+        return self._tensors[stored.identity][0]
 
     def _add_function(self, function: Function) -> int:
         self._functions.append(
@@ -165,7 +178,7 @@ def _padding(size: int) -> int:
 def write(output: BinaryIO, entries: Sequence[Entry]) -> None:
     encoder = _Encoder()
     code, strings = encoder.code(entries), encoder.strings
-    tensors = [stored for _, stored in encoder.tensors.values()]
+    tensors = [stored for _, stored in encoder.by_size()]
     keys = [
         _key("general.architecture", _STRING, _string("wick")),
         _key("general.alignment", _U32, struct.pack("<I", _ALIGNMENT)),

@@ -4,6 +4,7 @@
 #define WK_TESTS_RANDOM_MODEL_H
 
 #include "base/numbers.h"
+#include "ir/formats.h"
 #include "model/model.h"
 #include <stdlib.h>
 #include <string.h>
@@ -63,7 +64,7 @@ static inline wk_id random_operand(wk_graph *graph, const palette *shared, int e
 }
 
 /* Operands that chance would not make fit. A letter is a size, T and Q are 3 and 4 times c, and a digit is
- * itself. Those that end in ' hold i32, and those in " hold i64. */
+ * itself. Those that end in ' hold i32, in " i64, in + u8, and in - i8. */
 static const char *const forms[WK_OP_COUNT][WK_MAX_OPERANDS] = {
     [WK_OP_attention] = {"abcd", "abed", "abef", "a1ce", "", "a111\""},
     [WK_OP_attention_grad] = {"abcd", "a1ed", "a1ef", "1b1e", "", "ab11\"", "abcf", "abc3"},
@@ -79,6 +80,7 @@ static const char *const forms[WK_OP_COUNT][WK_MAX_OPERANDS] = {
     [WK_OP_lstm] = {"abQ", "Qc", "bc", "bc"},
     [WK_OP_lstm_projected] = {"abQ", "Qd", "bd", "bc", "dc"},
     [WK_OP_conv] = {"abcd", "eb33"},
+    [WK_OP_wide_matmul] = {"ab+", "bc-"},
     [WK_OP_nms] = {"", "a\"", "a4"},
     [WK_OP_roi_align] = {"abcd", "e\"", "e4"},
     [WK_OP_roi_align_grad] = {"abcd", "a\"", "a4"},
@@ -95,11 +97,25 @@ static inline wk_id operand_of_form(wk_graph *graph, const char *form, const int
         shape.sizes[shape.rank++] = *form >= 'a'   ? sizes[*form - 'a']
                                     : *form <= '9' ? *form - '0'
                                                    : sizes[2] * (3 + (*form == 'Q'));
-    return wk_graph_add_input(graph,
-                              !*form         ? WK_F32
-                              : *form == '"' ? WK_I64
-                                             : WK_I32,
-                              &shape, (int64_t[WK_MAX_RANK]){0});
+    const wk_dtype dtypes['0'] = {
+        [0] = WK_F32, ['\''] = WK_I32, ['"'] = WK_I64, ['+'] = WK_U8, ['-'] = WK_I8};
+    return wk_graph_add_input(graph, dtypes[(int)*form], &shape, (int64_t[WK_MAX_RANK]){0});
+}
+
+/* Operands and attributes for the ops on quantized weights, or for a product or a convolution of bytes. */
+static inline void fit_quantized(wk_graph *graph, wk_op op, int64_t sizes[6], wk_id *operands,
+                                 int64_t *attributes) {
+    if (op == WK_OP_matmul || op == WK_OP_conv) {
+        operands[0] = operand_of_form(graph, op == WK_OP_conv ? "abcd-" : "abc-", sizes);
+        operands[1] = operand_of_form(graph, op == WK_OP_conv ? "eb33-" : "acd-", sizes);
+    }
+    if (!wk_has_weight_type(op)) return;
+    const wk_weight_type type = {(wk_format)below(WK_FORMAT_COUNT), wk_min(sizes[3], 1 << 20),
+                                 wk_min(sizes[2] * (below(4) ? 1 : 9), 1 << 20)};
+    memcpy(attributes, (int64_t[]){type.format, type.columns, type.channels}, 3 * sizeof *attributes);
+    sizes[2] = type.channels, sizes[3] = type.columns, sizes[4] = wk_weight_bytes(type);
+    operands[0] = operand_of_form(graph, op == WK_OP_dequantize ? "b\"" : "abc", sizes);
+    operands[1] = operand_of_form(graph, below(3) ? "ae+" : "adc", sizes);
 }
 
 static inline void add_random_node(wk_graph *graph, palette *shared) {
@@ -120,6 +136,7 @@ static inline void add_random_node(wk_graph *graph, palette *shared) {
         if (op <= WK_OP_gather) count = (int)below(10);
         if (wk_ops[op].class == WK_REDUCTION) attributes[1] = shared->dtype;
         if (op == WK_OP_cast || wk_ops[op].class == WK_SOURCE) attributes[0] = (int64_t)below(WK_DTYPE_COUNT);
+        if (attempt % 4 == 1) fit_quantized(graph, op, sizes, operands, attributes);
         for (int tries = 0; tries < 2; tries++) {
             if (wk_graph_add(graph, op, wk_ops[op].operand_count, operands, count, attributes) >= 0) return;
             const char *wanted = strstr(graph->error.message, ": takes ");
@@ -230,7 +247,7 @@ static inline uint8_t *put_key(uint8_t *next, const char *key, uint32_t type, ui
 static inline size_t write_random_model(uint8_t *file) {
     enum { U8 = 0, U32 = 4, STRING = 8, ARRAY = 9, U64 = 10 };
     uint8_t *next = put_number(put_number(put_number(file, 0x346554747, 8), 0, 8), 5, 8);
-    next = put_key(put_key(next, "general.alignment", U32, 64, 4), "wick.version", U32, 1, 4);
+    next = put_key(put_key(next, "general.alignment", U32, 64, 4), "wick.version", U32, WK_FORMAT_VERSION, 4);
     next = put_key(put_key(next, "wick.checksum", U64, 0, 8), "wick.strings", ARRAY, STRING, 4);
     next = put_number(next, WK_OP_COUNT + WK_TAPE_COUNT, 8);
     for (int op = 0; op < WK_OP_COUNT; op++) next = put_string(next, wk_ops[op].name);

@@ -139,6 +139,26 @@ static inline wk_status run_function(const wk_model *model, wk_state *state, int
     return status;
 }
 
+static inline int receive_few(void *count, int64_t token) {
+    (void)token;
+    return ++*(int *)count >= 3;
+}
+
+/* The second prompt returns to the middle of what the session holds. */
+static inline wk_status generate(const wk_model *model, wk_error *error) {
+    wk_session *session;
+    wk_status status = wk_session_new(model, &session, error);
+    int64_t prompt[64];
+    for (int turn = 0; status == WK_OK && turn < 2; turn++) {
+        for (int i = 0; i < WK_COUNT_OF(prompt); i++) prompt[i] = (i + turn * (i > 2)) % 3;
+        calls_left = MOST_CALLS;
+        status = wk_session_generate(session, NULL, prompt, manner.second_size + turn, receive_few, &(int){0},
+                                     error);
+    }
+    wk_session_free(session);
+    return status;
+}
+
 /* Gives the first failure, which must have a message, and must not be the compiler's own. */
 static inline wk_status load_and_run(const unsigned char *bytes, size_t size, wk_error *error) {
     size_t pooled = wk_pool_bytes_in_use();
@@ -151,6 +171,7 @@ static inline wk_status load_and_run(const unsigned char *bytes, size_t size, wk
     if (status == WK_OK) status = wk_state_new(model, &state, error);
     for (int call = 0; status == WK_OK && call < 2 * wk_min(wk_model_function_count(model), 4); call++)
         status = run_function(model, state, call / 2, call % 2 ? manner.second_size : 3, error);
+    if (status == WK_OK && wk_model_generation(model)) status = generate(model, error);
     wk_state_free(state);
     wk_model_close(model);
     (free)(file); /* not the macro of guard_pages.h */
