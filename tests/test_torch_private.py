@@ -617,6 +617,35 @@ def test_a_trace_for_aot_compile_is_pickled_with_its_symbols_and_sources():
         assert torch._guards.detect_fake_mode().from_tensor(x).shape[0].node.expr == examples[0].node.expr
 
 
+def test_is_intercepted_sees_modes_transforms_and_hooks_but_no_default_device():
+    with torch.device("cpu"):
+        assert len(private.function_modes()) == 1 and not private.is_intercepted()
+    before = [ask(*args) for ask, *args in private.MODE_QUERIES]
+    for context in (FlopCounterMode(display=False), torch.autograd.graph.save_on_cpu()):
+        with context:
+            assert private.is_intercepted()
+            assert [ask(*args) for ask, *args in private.MODE_QUERIES] != before
+    assert torch.func.vmap(lambda x: x * private.is_intercepted())(torch.ones(1)) == 1
+
+
+def test_versions_hooks_and_holders_of_a_tensor():
+    x = torch.ones(1, requires_grad=True)
+    private.increment_versions((x,))
+    with torch.inference_mode():
+        assert (private.version_if_any(x), private.version_if_any(torch.ones(1))) == (1, None)
+    x.register_hook(print), x.register_post_accumulate_grad_hook(print)
+    assert all(getattr(x, name) for name in private.TENSOR_HOOKS)
+    count_tensor, storage_of, pointer, count_storage = private.HOLDER_QUERIES
+    before = count_tensor(x) + count_storage(getattr(storage_of(x), pointer))
+    _view = x[:]
+    assert count_tensor(x) + count_storage(getattr(storage_of(x), pointer)) > before
+
+
+def test_enters_compiled_code_knows_the_wrapper(fresh_dynamo):
+    assert private.enters_compiled_code(torch.compile(lambda x: x, backend="eager").__code__)
+    assert private.is_op(torch.ops.aten.add) and not private.is_op(torch.add)
+
+
 def test_programs_in_reads_what_torch_export_saved(tmp_path):
     torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), tmp_path / "saved.pt2")
     with open(tmp_path / "saved.pt2", "rb") as file:

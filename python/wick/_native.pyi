@@ -237,6 +237,54 @@ class Model:
     def run(self, function: int, state: object, inputs: list[Any], /) -> list[tuple[tuple[int, ...], Any]]:
         """The inputs are buffers of the ports' dtypes. Gives each result's shape and memory."""
 
+# Replay (replay/*.c)
+
+SCRIPT_WORDS: str
+
+class Tape:
+    """What this thread does on the device until `stop`. Regions and entries are named by their indices."""
+
+    def __init__(self, tensors: list[Any], /) -> None: ...
+    def __len__(self) -> int: ...
+    @staticmethod
+    def is_running() -> bool: ...
+    def stop(self) -> None: ...
+    def problem(self) -> str | None: ...
+    def digests(self) -> list[int]: ...
+    def numbers(self) -> list[tuple[int, int, int, float, float, float]]: ...
+    def regions(self) -> list[tuple[int, int, int, int]]:
+        """For each: its first given tensor or -1, its bytes, its precision, and whether it is written to."""
+
+    def transfers(self) -> list[tuple[int, bool, int, bytes | None]]:
+        """For each: its entry, whether it is a read, its region and its contents."""
+
+    def random_count(self) -> int: ...
+    def locate(self, tensor: object, /) -> tuple[int, int] | None:
+        """Its region, and the bytes from that one's start."""
+
+    def plan(
+        self,
+        sources: dict[int, int],
+        results: dict[int, int],
+        copies: dict[int, int],
+        variables: dict[int, int],
+        /,
+    ) -> object: ...
+
+def replay_describe(tensor: torch.Tensor, /) -> tuple[int, ...] | None: ...
+def replay_script(
+    plan: object, words: bytes, constants: tuple[object, ...], register_count: int, number_count: int, /
+) -> object: ...
+def replay_call(
+    recordings: list[tuple[Any, ...]],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    otherwise: Callable[..., Any],
+    /,
+) -> Any: ...
+def replay_take_runs(recordings: list[tuple[Any, ...]], /) -> int: ...
+def replay_learn_holders(parameter: torch.Tensor, /, *queries: object) -> None: ...
+
 # Sharding (spmd.c, spmd_peers.c). A sharding is a number of src/spmd's, and a tensor is the device's.
 
 def spmd_requested_devices() -> int: ...

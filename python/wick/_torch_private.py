@@ -328,7 +328,7 @@ def function_modes() -> list[Any]:
 
 
 def is_intercepted() -> bool:
-    """Whether a mode other than a default device, a transform, a tracer or a hook wants to see this thread's ops."""
+    """Whether a mode other than a default device, a transform, a tracer or a hook wants to see each op."""
     has_mode = any(type(mode).__name__ != "DeviceContext" for mode in function_modes())
     return (
         has_mode
@@ -338,7 +338,7 @@ def is_intercepted() -> bool:
     )
 
 
-def version_of(tensor: torch.Tensor) -> int | None:
+def version_if_any(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 

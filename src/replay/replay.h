@@ -98,8 +98,9 @@ typedef struct wk_plan wk_plan;
 wk_status wk_plan_new(const wk_tape *tape, const wk_wiring *wiring, wk_plan **plan, wk_trace_error *error);
 void wk_plan_free(wk_plan *plan);
 
-/* Runs what is pending, which may fail. Then runs the plan, unless the storages are not as it needs them, a
- * read or a check comes out otherwise, or memory is short: in those cases it changes nothing. */
+/* Runs what this thread has pending, which may fail. Then runs the plan, unless the storages are not as it
+ * needs them, a read or a check comes out otherwise, or memory is short: in those cases it changes nothing.
+ */
 wk_status wk_plan_run(const wk_plan *plan, const wk_address *tensors, const int64_t *numbers, bool *has_run,
                       wk_trace_error *error);
 

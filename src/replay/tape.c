@@ -11,6 +11,8 @@
 
 /* A read that is longer is not worth comparing at each run. */
 enum { LONGEST_KEPT_READ = 64 << 10 };
+/* As many as the device lets one program have. */
+enum { MOST_ENTRIES = 65536 };
 
 /* The region of a storage that was made meanwhile. Slots are reused, so the serial must match. */
 typedef struct {
@@ -26,7 +28,6 @@ typedef struct {
     int slot_count, region_capacity, entry_capacity, number_capacity;
     int64_t start_serial;
     wk_generator start;
-    bool has_read_generator;
 } recorder;
 
 static const char no_memory[] = "memory ran out while it was traced";
@@ -201,6 +202,7 @@ static void add_fragment(wk_key *key, const wk_graph *graph) {
 /* The next entry, which `finish` makes part of the tape; or NULL. */
 static wk_entry *begin(recorder *self, wk_entry_kind kind, int place_count, wk_key *key) {
     wk_tape *tape = &self->tape;
+    if (tape->entry_count == MOST_ENTRIES) refused(self, "it has more than 65,536 ops");
     if (tape->problem ||
         !reach(self, (void *)&tape->entries, &self->entry_capacity, tape->entry_count, sizeof(wk_entry)))
         return NULL;
@@ -302,19 +304,6 @@ static void note_read(wk_witness *witness, const wk_window *window, const void *
     finish(self, entry, &key);
 }
 
-/* Checkpointing takes the generator back to a state that it has read, which a run can follow. */
-static void note_generator(wk_witness *witness, const wk_generator *next, int64_t advance) {
-    recorder *self = (recorder *)witness;
-    if (!next && advance == 0) {
-        self->has_read_generator = true;
-    } else if (next && self->has_read_generator && next->seed == self->start.seed &&
-               distance_from_start(self, next->offset) >= 0) {
-        self->tape.random_count = distance_from_start(self, next->offset);
-    } else {
-        refused(self, "the generator is seeded, or an op that falls back draws from it");
-    }
-}
-
 static int by_address(const void *first, const void *second) {
     const wk_given_tensor *a = first, *b = second;
     return a->start != b->start ? (a->start < b->start ? -1 : 1) : a->tensor - b->tensor;
@@ -323,7 +312,7 @@ static int by_address(const void *first, const void *second) {
 wk_tape *wk_tape_start(const wk_window *tensors, int count) {
     recorder *self = wk_alloc(sizeof *self + sizeof(wk_given_tensor) * (size_t)count);
     if (!self) return NULL;
-    self->witness = (wk_witness){note_call, note_fill, note_read, note_generator, refuse};
+    self->witness = (wk_witness){note_call, note_fill, note_read, refuse};
     wk_tape *tape = &self->tape;
     tape->tensors = (wk_given_tensor *)(self + 1);
     for (int i = 0; i < count; i++)

@@ -297,7 +297,7 @@ static bool record_flat_copy(wk_storage *storage) {
 static wk_status run_round(const goal *wanted, wk_trace_error *error) {
     bool pending = false;
     for (int i = 0; i < wanted->storage_count; i++) {
-        wk_storage *storage = wanted->storages[i];
+        wk_storage *storage = wk_storage_awaited(wanted->storages[i]);
         if (!storage->value) continue;
         if (wk_value_check(storage->value, error) != WK_OK) return WK_BAD_VALUE;
         if (wanted->flat && !record_flat_copy(storage)) return wk_trace_no_memory(error);
@@ -337,6 +337,13 @@ wk_status wk_run_until(int64_t serial, wk_trace_error *error) {
 
 wk_status wk_run_aside_until(int64_t serial, wk_trace_error *error) {
     WK_TRY(reach((goal){.until = serial, .steps_aside = true}, error));
+    return wk_hear_of_failure(error);
+}
+
+wk_status wk_run_own_aside(wk_trace_error *error) {
+    WK_TRY(wk_hear_of_failure(error));
+    if (!wk_the_trace.first) return WK_OK;
+    WK_TRY(reach((goal){.until = INT64_MAX, .is_for_one_thread = true, .steps_aside = true}, error));
     return wk_hear_of_failure(error);
 }
 

@@ -102,7 +102,8 @@ wk_effort wk_effort_so_far(void);
 /* Tells the watcher, if there is one, that the batch has run, and at what effort since `before`. */
 void wk_report_run(const wk_batch *batch, const wk_effort *before);
 
-/* stand_ins.c: the first two before the program runs on the batch, and the last after. */
+/* stand_ins.c: the first two before the program runs on the batch, and the last after. They need only
+ * its inputs, of which some may be NULL, and its claim. */
 wk_status wk_batch_restore_inputs(const wk_batch *batch, const wk_program *program, wk_trace_error *error);
 /* Whether the run may free some of them; only then are they to be settled. */
 bool wk_batch_offer_inputs(const wk_batch *batch, const wk_program *program);

@@ -75,13 +75,15 @@ static wk_claim *find_claim(bool only_needed) {
 
 bool wk_has_claims(bool only_needed) { return find_claim(only_needed) != NULL; }
 
+void wk_revoke_claim(wk_claim *claim) {
+    wk_trace_pause_host();
+    for (unsigned seen = news; !claim->is_done; seen = news) await_news(seen);
+    claim->is_revoked = claim->had_company = true;
+    end_claim(claim);
+}
+
 void wk_revoke_claims(bool only_needed) {
-    for (wk_claim *claim; (claim = find_claim(only_needed));) {
-        wk_trace_pause_host();
-        for (unsigned seen = news; !claim->is_done; seen = news) await_news(seen);
-        claim->is_revoked = claim->had_company = true;
-        end_claim(claim);
-    }
+    for (wk_claim *claim; (claim = find_claim(only_needed));) wk_revoke_claim(claim);
 }
 
 void wk_await_claims(void) {

@@ -209,7 +209,7 @@ wk_status wk_trace_record(const wk_call *call, wk_trace_error *error) {
 
 wk_generator wk_trace_exchange_generator(const wk_generator *next, int64_t advance) {
     wk_trace_enter();
-    WK_TELL_WITNESS(generator, next, advance);
+    WK_TELL_WITNESS(other, "the generator's state is read or set, or an op that falls back draws from it");
     wk_generator *generator = &wk_the_trace.generator, old = *generator;
     if (next) *generator = *next;
     generator->offset = (int64_t)((uint64_t)generator->offset + (uint64_t)advance);

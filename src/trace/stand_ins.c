@@ -109,7 +109,7 @@ wk_status wk_value_restore(wk_value *value, bool keeps_packs, wk_trace_error *er
 
 /* Only the batch and storages may refer to the value: a loan has its address. */
 static bool can_give_way(const wk_value *value, const wk_step *pack) {
-    if (!value->memory.data || value->references != value->holders + value->uses) return false;
+    if (!value || !value->memory.data || value->references != value->holders + value->uses) return false;
     if (rounds(pack)) return value->may_be_rounded && value->holders == 1;
     return value->handle.asks > value->handle.patience; /* else this run will not have the pack */
 }
@@ -119,7 +119,7 @@ wk_status wk_batch_restore_inputs(const wk_batch *batch, const wk_program *progr
         wk_value *value = batch->inputs[i];
         const wk_input_use use =
             program->input_uses ? program->input_uses[i] : (wk_input_use){.is_read = true};
-        if (value->stand_in && !value->memory.data &&
+        if (value && value->stand_in && !value->memory.data &&
             !(use.only_pack &&
               wk_store_has(&use.only_pack->stored->derivation, &(wk_argument){NULL, &value->handle}))) {
             WK_TRY(wk_value_restore(value, !use.is_read, error));
@@ -145,7 +145,8 @@ bool wk_batch_offer_inputs(const wk_batch *batch, const wk_program *program) {
 }
 
 void wk_batch_settle_inputs(const wk_batch *batch) {
-    for (int i = 0; i < batch->input_count; i++) batch->inputs[i]->handle.give_way = NULL;
+    for (int i = 0; i < batch->input_count; i++)
+        if (batch->inputs[i]) batch->inputs[i]->handle.give_way = NULL;
     /* Packs have taken most of it over, unless they are quantized. */
     if (has_freed_memory) wk_pool_trim();
     has_freed_memory = false;

@@ -128,6 +128,7 @@ struct wk_storage {
     wk_map placement;    /* dense, from the value's elements to the storage's */
     wk_mark *marks;
     int64_t sweep;          /* as a value's */
+    struct wk_claim *claim; /* of a replay that is writing to it outside the lock, or NULL */
     wk_precision precision; /* of the products that have it as their weight */
 };
 
@@ -150,8 +151,6 @@ typedef struct wk_witness {
     void (*fill)(struct wk_witness *self, const wk_window *window, wk_value *value);
     /* The host gets the window's elements, which lie at `data` by `layout`. */
     void (*read)(struct wk_witness *self, const wk_window *window, const void *data, const wk_map *layout);
-    /* Before wk_trace_exchange_generator acts. */
-    void (*generator)(struct wk_witness *self, const wk_generator *next, int64_t advance);
     /* Anything else, in words such as "a call fails". */
     void (*other)(struct wk_witness *self, const char *what);
 } wk_witness;
@@ -194,6 +193,7 @@ void wk_chore_run_outside(wk_chore *chore);
 bool wk_has_claims(bool only_needed);
 /* Waits for their programs, without leaving. Records that have then run are gone, and the rest pending. */
 void wk_revoke_claims(bool only_needed);
+void wk_revoke_claim(struct wk_claim *claim);
 /* Clears the marks, and waits outside until a claim may have ended. */
 void wk_await_claims(void);
 
@@ -234,6 +234,12 @@ wk_status wk_record_call(const wk_call *call, wk_trace_error *error);
 /* A storage as from wk_storage_new, or NULL; and its end. */
 wk_storage *wk_storage_add(int64_t bytes);
 void wk_storage_end(wk_storage *storage);
+
+/* Waits, without leaving, for a replay that writes to the storage. Each way to find a storage does so. */
+static inline wk_storage *wk_storage_awaited(wk_storage *storage) {
+    if (storage->claim) wk_revoke_claim(storage->claim);
+    return storage;
+}
 
 /* NULL with an error for an address that is not the device's. */
 wk_storage *wk_storage_at(wk_address address, wk_trace_error *error);
@@ -316,10 +322,12 @@ void wk_mark_needed(int64_t serial);
 wk_status wk_run_storages(wk_storage *const *storages, int count, bool flat, wk_trace_error *error);
 /* Runs the pending records up to the one with that serial, and those that are marked as needed. */
 wk_status wk_run_until(int64_t serial, wk_trace_error *error);
-/* These two let other threads in meanwhile, so the caller must rely on nothing that it has read from the
+/* These three let other threads in meanwhile, so the caller must rely on nothing that it has read from the
  * trace, and have marked no record. */
 wk_status wk_run_storages_aside(wk_storage *const *storages, int count, bool flat, wk_trace_error *error);
 wk_status wk_run_aside_until(int64_t serial, wk_trace_error *error);
+/* Runs what this thread has pending. */
+wk_status wk_run_own_aside(wk_trace_error *error);
 
 /* checks.c */
 

@@ -62,7 +62,7 @@ void wk_storage_release(wk_storage *storage) { wk_chore_run_inside(&storage->end
 wk_storage *wk_storage_at(wk_address address, wk_trace_error *error) {
     uint32_t index = wk_address_slot(address);
     bool marked = address - (wk_address)wk_address_offset(address) == wk_slot_address(index);
-    if (marked && index < slot_count && slots[index].storage) return slots[index].storage;
+    if (marked && index < slot_count && slots[index].storage) return wk_storage_awaited(slots[index].storage);
     wk_fail(&error->error, WK_BAD_ARGUMENT, "the tensor has no storage on the device");
     return NULL;
 }
@@ -84,7 +84,7 @@ wk_storage *wk_storage_under(const wk_window *window, wk_trace_error *error) {
 wk_storage *wk_storage_next(uint32_t *index) {
     while (*index < slot_count) {
         wk_storage *storage = slots[(*index)++].storage;
-        if (storage) return storage;
+        if (storage) return wk_storage_awaited(storage);
     }
     return NULL;
 }

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import wick
@@ -45,7 +46,11 @@ def iterator(x):
 
 def growing_list(x):
     LOSSES.append(x.sum())  # here
-    return x + 1
+    return x + LOSSES[-1]
+
+
+def checkpointing(x):
+    return checkpoint(torch.sin, x, use_reentrant=False)  # here
 
 
 def hidden_number(x):
@@ -77,7 +82,7 @@ def changing_read(x):
     "body",
     [
         *(python_random, numpy_random, numpy_generator, clock, printing, iterator, growing_list),
-        *(hidden_number, fallback, hidden_tensor, changing_read),
+        *(hidden_number, fallback, hidden_tensor, changing_read, checkpointing),
     ],
 )
 def test_what_cannot_be_accounted_for_is_never_replayed_and_explain_names_the_line(body, ones, monkeypatch):
@@ -132,7 +137,9 @@ def test_a_failed_step_never_happened(replays, is_computed):
         @decorate
         def step(x, labels):
             optimizer.zero_grad()
-            functional.cross_entropy(model(x), labels * labels // labels if is_computed else labels).backward()
+            functional.cross_entropy(
+                model(x), labels * labels // labels if is_computed else labels
+            ).backward()
             optimizer.step()
 
         for call in range(12):
@@ -142,7 +149,7 @@ def test_a_failed_step_never_happened(replays, is_computed):
                 yield str(error)
             yield model.state_dict(), optimizer.state_dict(), [weight.grad for weight in model.parameters()]
 
-    assert replays(program) == 7
+    assert replays(program) == 6
 
 
 def test_an_earlier_failure_comes_before_the_replay(ones):

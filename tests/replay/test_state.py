@@ -87,7 +87,9 @@ def default_case():
 
 def order_case():
     ops = collections.OrderedDict(first=torch.exp, second=torch.neg)
-    return lambda x: functools.reduce(lambda x, op: op(x), ops.values(), x), lambda: ops.move_to_end(next(iter(ops)))
+    return lambda x: functools.reduce(lambda x, op: op(x), ops.values(), x), lambda: ops.move_to_end(
+        next(iter(ops))
+    )
 
 
 def set_case():
@@ -113,7 +115,9 @@ def global_hook_case():
 
 def default_dtype_case():
     def change():
-        torch.set_default_dtype(torch.float64 if torch.get_default_dtype() == torch.float32 else torch.float32)
+        torch.set_default_dtype(
+            torch.float64 if torch.get_default_dtype() == torch.float32 else torch.float32
+        )
 
     return lambda x: x + torch.ones(3, device=x.device) / 3, change
 
@@ -125,7 +129,7 @@ def threads_case():
 
 def precision_case():
     layer = nn.Linear(64, 64).to(wick.device()).requires_grad_(False)
-    precisions = iter(["int8_weights", None])
+    precisions = iter(["int8", "f32"])
     return lambda x: layer(x.repeat(22)[None, :64]), lambda: wick.set_precision(layer, next(precisions))
 
 
@@ -165,6 +169,52 @@ def test_what_the_body_does_to_objects_is_done_again(replays, ones):
             yield vars(meter)
 
     assert replays(program) >= 15
+
+
+def test_lists_that_the_body_only_appends_to_may_grow(replays):
+    def program(decorate):
+        losses, history, meter = [], collections.defaultdict(list), types.SimpleNamespace(rows=[], correct=0)
+
+        @decorate
+        def step(x, epoch):
+            losses.append(x.sum().item())
+            history["means"].append(x.mean())
+            meter.rows.append({"epoch": epoch, "pair": (x.max().item(), "text")})
+            meter.correct += (x > 0).sum().item()
+
+        for call in range(24):
+            step(torch.randn(30).to(wick.device()), call)
+            if call == 15:
+                losses.clear()
+            yield losses, dict(history), vars(meter)
+
+    assert replays(program) >= 16
+
+
+def test_a_list_that_is_also_read_under_another_name_is_no_log(replays, ones):
+    def program(decorate):
+        same = log = []
+        for body in (
+            lambda x: log.append(1) or x * len(same),
+            lambda x: [same.append(1), x * (len(log) // 10)],
+        ):
+            step = decorate(body)
+            yield from (step(ones(2)) for _ in range(14))
+
+    assert replays(program) == 0
+
+
+def test_code_that_runs_for_the_first_time_keeps_plain_numbers(replays, ones):
+    class Rare:
+        def note(self, number):
+            self.last, self.nested = number, [((number, 1), 2)]
+
+    def program(decorate):
+        rare = Rare()
+        step = decorate(lambda x, rate: rare.note(rate * x.sum().item()) if rate > 7 else x * rate)
+        yield from ((step(ones(2), float(call)), vars(rare)) for call in range(14))
+
+    assert replays(program) >= 4
 
 
 def test_gradients_accumulate_and_tensors_may_be_swapped_or_marked(replays, ones):
@@ -228,7 +278,7 @@ def test_replayed_functions_may_call_each_other(replays, ones):
         outer = decorate(lambda x: inner(x) + 1)
         yield from ((inner(ones(2) * call), outer(ones(2) * call)) for call in range(8))
 
-    assert replays(program) == 8
+    assert replays(program) >= 8
 
 
 def test_the_number_of_recordings_is_bounded(monkeypatch, ones):

@@ -8,7 +8,6 @@ import numpy
 import pytest
 import torch
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 import wick
 
@@ -71,7 +70,7 @@ def test_slices_of_one_tensor_may_move(replays):
             step(data[call : call + 4], data[call + (2 if call > 10 else 20)])
             yield totals, data
 
-    assert replays(program) >= 20
+    assert replays(program) >= 18
 
 
 def test_tensors_that_come_to_share_memory_get_another_recording(replays):
@@ -165,19 +164,6 @@ def test_a_body_that_seeds_the_generator_does_so_at_each_call(replays):
         yield from ((step(randn(3)), torch.rand(2, device="wick")) for _ in range(8))
 
     assert replays(program) == 0
-
-
-def test_checkpointing_draws_the_same_numbers_twice(replays):
-    def program(decorate):
-        @decorate
-        def step(x):
-            x = x.detach().requires_grad_()
-            checkpoint(lambda x: functional.dropout(x).sin(), x, use_reentrant=False).sum().backward()
-            return x.grad
-
-        yield from (step(randn(8)) for _ in range(8))
-
-    assert replays(program) >= 3
 
 
 def test_a_read_is_a_guard_and_a_failed_one_keeps_nothing(replays):

@@ -174,6 +174,42 @@ def test_short_requests_and_steps_are_served_beside_a_long_program(matrix, barri
     assert_close(result.cpu(), long_work(matrix))
 
 
+def replayed_long_work(source, total):
+    step = wick.replay(lambda: total.add_(long_work(source)).sum().item())
+    for _ in range(4):
+        step()
+    wick.metrics.reset()
+    return step
+
+
+def test_short_requests_are_served_beside_a_long_replay(matrix):
+    step = replayed_long_work(matrix.to(wick.device()), torch.zeros(700, 700).to(wick.device()))
+    short, x, served = wick.replay(lambda x: x * 2), torch.ones(3).to(wick.device()), 0
+    with ThreadPoolExecutor(1) as other:
+        future = other.submit(step)
+        while not future.done():
+            assert short(x).tolist() == (x + 1).tolist()
+            served += 1
+    assert future.result() == pytest.approx(5 * long_work(matrix).sum().item(), rel=1e-3)
+    assert served > 20
+
+
+def test_threads_share_what_their_replays_read_and_write():
+    total, factor = torch.zeros(300, 300).to(wick.device()), torch.eye(300).to(wick.device())
+
+    def work(number):
+        step = wick.replay(lambda: total.add_((factor @ factor).amax(0)))
+        for call in range(30):
+            step() if number % 2 else total.add_(1)
+            if call % 3 == 0:
+                factor.mul_(1)
+                assert len(total[::50].cpu().unique()) == 1
+
+    together(work)
+    assert total.cpu().unique().tolist() == [30 * THREADS]
+    assert wick.metrics.counters()["replays"] > 30
+
+
 @pytest.mark.parametrize("use", ["read", "write", "overwrite the input", "drop", "index"])
 def test_what_a_running_program_reads_and_writes_can_be_used(matrix, use):
     def before(device):

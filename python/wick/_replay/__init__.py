@@ -1,8 +1,9 @@
 """`wick.replay`: running a function's work on the device again, without its Python.
 
-A traced call finds what the body can reach (`codes`, `state`), follows what it computes on the host (`numbers`,
-`host`) and notes what it leaves behind (`outcome`), while src/replay tapes its work on the device. Two traces that
-agree make a recording (`trace`): a plan for the device, and a script for the rest, both of which C runs.
+A traced call finds what the body can reach (`codes`, `state`), follows what it computes on the host
+(`numbers`, `host`) and notes what it leaves behind (`outcome`), while src/replay tapes its work.
+Two traces that agree make a recording (`trace`): a plan for the device, and a script for the rest, both of
+which C runs.
 """
 
 import functools
@@ -16,6 +17,7 @@ import torch
 from wick import _native
 from wick import _torch_private as private
 from wick._replay.codes import Codes
+from wick._replay.numbers import replace_strays
 from wick._replay.recording import Reason, learn_holders
 from wick._replay.script import first_difference
 from wick._replay.trace import Summary, Trace
@@ -125,15 +127,25 @@ class _Replayer:
             return result
         self._give_up(reason._replace(cause=f"it depends on something that Wick cannot see: {reason.cause}"))
         raise RuntimeError(
-            f"wick.replay: {self._name()} depends on something that Wick cannot see, so its last replays may have "
-            f"been wrong. At {self._source(reason)}, {reason.cause}. Pass what changes as an argument."
+            f"wick.replay: {self._name()} depends on something that Wick cannot see, so its last replays "
+            f"may have been wrong. At {self._source(reason)}, {reason.cause}. "
+            "Pass what changes as an argument."
         )
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._debt += 1
         self._pause = self._pause_for_debt() * (int(self._debt) % 2)  # they come in pairs
         trace = Trace(self._codes, self._variable, self._facts)
-        result = trace.run(self._function, args, kwargs)
+        try:
+            result = trace.run(self._function, args, kwargs)
+            self._learn_from(trace)
+            return result
+        finally:
+            numbers = trace.numbers
+            trace.close()
+            replace_strays(numbers)
+
+    def _learn_from(self, trace: Trace) -> None:
         self._facts = trace.state.facts
         self._find_variable_integers(trace)
         if trace.reason:
@@ -143,11 +155,10 @@ class _Replayer:
         elif not trace.has_new_code:
             self._compare(trace)
             self._last = trace.summary
-        return result
 
     def _find_variable_integers(self, trace: Trace) -> None:
         """An integer is data once it has changed while the ops have not. Until then it may be a size."""
-        ops, integers = hash(tuple(trace.log.digests)), trace.state.integers
+        ops, integers = hash(tuple(trace.log.digests)), trace.integers
         earlier = self._integers.get(ops, {})
         self._variable.update(path for path, value in integers.items() if earlier.get(path, value) != value)
         _remember(self._integers, ops, integers)
@@ -191,10 +202,10 @@ class _Replayer:
 
 
 def replay(function: Callable[Arguments, Result], /) -> Callable[Arguments, Result]:
-    """Decorates a function on device tensors, so that its calls come to run as one program, without its Python.
+    """Decorates a function on device tensors, so that its calls run as one program, without its Python.
 
-    Results, and changes to tensors and to Python's objects, are those of the function itself. docs/replay.md says
-    what its body has to promise.
+    Results, and changes to tensors and to Python's objects, are those of the function itself. docs/replay.md
+    says what its body has to promise.
     """
     if not callable(function):
         raise TypeError(f"replay takes a function, not a {type(function).__name__}")

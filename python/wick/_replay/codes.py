@@ -17,6 +17,8 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _GLOBAL_OPCODES = {dis.opmap[name] for name in ("LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")}
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+_NAMING_OPCODES = frozenset({*dis.hasname, *dis.hasfree})
+_KEY_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_SMALL_INT")
 # Code with one of these may reach any attribute of its own objects.
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "deepcopy"})
 
@@ -72,6 +74,28 @@ def _global_names(code: CodeType) -> list[str]:
     return names
 
 
+@functools.lru_cache(maxsize=1024)
+def _depths_of_appends(code: CodeType, name: str) -> frozenset[int | None]:
+    """For each use of a name, the number of subscripts between it and `.append`; None for any other use."""
+    if "append" not in code.co_names or name in code.co_consts:
+        return frozenset({None})
+    steps = [step for step in dis.get_instructions(code) if step.opcode != dis.EXTENDED_ARG]
+    depths: set[int | None] = set()
+    for index, step in enumerate(steps):
+        if step.opcode not in _NAMING_OPCODES or step.argval != name:
+            continue
+        end = index + 1
+        while steps[end].opname.startswith(_KEY_LOADS) and _is_subscript(steps[end + 1]):
+            end += 2
+        appends = steps[end].opname in ("LOAD_METHOD", "LOAD_ATTR") and steps[end].argval == "append"
+        depths.add((end - index) // 2 if appends and step.opname.startswith("LOAD") else None)
+    return frozenset(depths)
+
+
+def _is_subscript(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
+
+
 class Codes:
     """All that one function has been seen to run."""
 
@@ -80,6 +104,7 @@ class Codes:
         self.names: set[str] = set()
         self.globals: dict[int, tuple[dict[str, Any], dict[str, None]]] = {}  # with the names in use
         self.is_reflective = False
+        self._appending: list[CodeType] = []
 
     def add(self, code: CodeType, namespace: dict[str, Any]) -> bool:
         """Says whether the code may reach more than what was known."""
@@ -88,6 +113,8 @@ class Codes:
         if is_ours(code) or file.startswith("<frozen importlib"):
             return False
         self.names.update(code.co_names)
+        if "append" in code.co_names and not is_library(file):
+            self._appending.append(code)
         for constant in code.co_consts:
             parts = constant if type(constant) in (tuple, frozenset) else (constant,)
             self.names.update(part for part in parts if type(part) is str and part.isidentifier())
@@ -97,8 +124,21 @@ class Codes:
             names.update(dict.fromkeys(_global_names(code)))
         return True
 
+    def depth_of_logs(self, name: str) -> int | None:
+        """0 if the name is only ever used as in `name.append(x)`, 1 for `name[key].append(x)`, and so on."""
+        if not any(name in code.co_names or name in code.co_freevars for code in self._appending):
+            return None
+        users = [
+            code
+            for code in self.seen.values()
+            if (name in code.co_names or name in code.co_freevars or name in code.co_consts)
+            and not is_ours(code)
+        ]
+        depths = {depth for code in users for depth in _depths_of_appends(code, name)}
+        return depths.pop() if len(depths) == 1 else None
+
     def line_naming(self, path: str) -> Source | None:
-        """A line of the user's that has one of the names in a path such as "self.losses[3]", the last if it can."""
+        """A line of the user's with a name from a path such as "self.losses[3]", the last if it can."""
         own = [code for code in self.seen.values() if not is_library(code.co_filename)]
         for name in reversed(re.findall(r"[^\W\d]\w*", path)):
             for code in own:

@@ -1,9 +1,11 @@
 """What a body computes on the host from numbers and CPU tensors that change, as a script's statements."""
 
 import ctypes
+import functools
 import operator
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,20 +15,22 @@ from torch import Tensor
 from wick import _native
 from wick._device.identity import is_device
 from wick._replay.codes import line_of
-from wick._replay.numbers import Number, flatten, owner_of, plain, replace, symbol_of
-from wick._replay.script import Refusal, Script, Symbol, Word, is_atom, key_of
+from wick._replay.numbers import Number, flatten, owner_of, pinned, plain, replace, symbol_of
+from wick._replay.objects import is_atom, key_of
+from wick._replay.script import Refusal, Script, Symbol, Word
 from wick._reports.sources import Source
-from wick._torch_private import version_of
+from wick._torch_private import version_if_any
 
 MOST_COMPARED_BYTES = 1 << 20
 
-# PyTorch hands these functions' numbers to the device as they are, and decides nothing by them. The names lack
-# their underscores, and "_foreach_".
+# PyTorch hands these functions' numbers to the device as they are, and decides nothing by them. The names
+# lack their underscores, and "_foreach_".
 _TAKE_DATA = frozenset(
     """
-    add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv truediv rtruediv itruediv true_divide
-    divide pow rpow ipow addcmul addcdiv lerp clamp clamp_min clamp_max clip maximum minimum lt le gt ge eq ne where
-    masked_fill fill full full_like new_full scalar_tensor fused_adam fused_adamw fused_sgd fused_adagrad
+    add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv truediv rtruediv itruediv
+    true_divide divide pow rpow ipow addcmul addcdiv lerp clamp clamp_min clamp_max clip maximum minimum lt le
+    gt ge eq ne where masked_fill fill full full_like new_full scalar_tensor fused_adam fused_adamw fused_sgd
+    fused_adagrad
     """.split()  # noqa: SIM905
 )
 # A tensor's pattern settles what these give.
@@ -75,13 +79,24 @@ def _memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+@functools.cache
+def _without_result(function: Callable[..., Any]) -> Callable[..., None]:
+    def call(*args: Any, **kwargs: Any) -> None:
+        function(*args, **kwargs)
+
+    return call
+
+
 def _name_of(function: object) -> str:
     return getattr(function, "__name__", "")
 
 
 class Host:
-    def __init__(self, script: Script) -> None:
-        self.script = script
+    def __init__(self, script: Script, variable: set[str] | None) -> None:
+        """`variable` names the integers that are data. Without it, all reads give plain numbers."""
+        self.script, self._variable = script, variable
+        self.integers: dict[str, int] = {}  # that the body has found or read, by path
+        self.numbers: list[weakref.ref[Number]] = []
         self.tape: _native.Tape
         self.thread: int | None = None  # while the body runs
         self.tensors: dict[int, Symbol] = {}  # the CPU's, by id
@@ -104,6 +119,11 @@ class Host:
     def add_given(self, symbol: Symbol) -> None:
         self.tensors[id(symbol.value)] = symbol
         self.given.append(symbol)
+
+    def close(self) -> None:
+        """Lets go of the call's tensors and numbers now; a number refers to its host."""
+        vars(self).clear()
+        self.thread = None
 
     def is_listening(self) -> bool:
         return self.thread == threading.get_ident()
@@ -130,7 +150,12 @@ class Host:
         return self.tensors.get(id(leaf))
 
     def compute(self, function: Callable[..., Any], operands: tuple[Any, ...], pins: bool) -> Any:
-        value = function(*map(plain, operands))
+        try:
+            value = function(*map(plain, operands))
+        except Exception:  # which the body may catch
+            for operand in operands:
+                pinned(operand)
+            raise
         words = [self.symbol_for(each) or self.script.constant(plain(each)) for each in operands]
         key = (function, pins, *words)
         if key not in self._known:
@@ -143,10 +168,12 @@ class Host:
 
     def pin(self, symbol: Symbol) -> None:
         """Makes the symbol's present value a guard."""
-        value, fetch = symbol.value, ()
+        value = symbol.value
+        fetch: tuple[int, ...] = ()
         if isinstance(value, Tensor):
             if value.nbytes > MOST_COMPARED_BYTES:
-                return self.refuse("a large CPU tensor is used in a way that a replay cannot follow")
+                self.refuse("a large CPU tensor is used in a way that a replay cannot follow")
+                return
             value, fetch = bytes_of(value), (Word.APPLY, self.script.constant(bytes_of))
             self._contents[symbol] = value
             symbol = self._current(symbol)
@@ -158,7 +185,8 @@ class Host:
         value = symbol.value.item()
         if not self._is_count(symbol):
             item = self._call(value, Tensor.item, self._current(symbol))
-        elif (item := self._known.get(key_of(value))) is not None:
+        elif key_of(value) in self._known:
+            item = self._known[key_of(value)]
             self._match(symbol, Word.COUNT, self._additions.get(symbol, 0), Word.EQUAL, item)
         else:
             item = self._known[key_of(value)] = self.script.symbol(value)
@@ -238,7 +266,8 @@ class Host:
         """A tensor that a replay makes again, and that must then have the same geometry."""
         words = _native.replay_describe(symbol.value)
         if words is None or symbol.value.requires_grad or type(symbol.value) is not Tensor:
-            return self.refuse("a CPU tensor has a gradient, or is of a kind that a replay cannot follow")
+            self.refuse("a CPU tensor has a gradient, or is of a kind that a replay cannot follow")
+            return
         self._match(symbol, Word.TENSOR, self.script.symbol(None), *words)
         if symbol.value.is_cpu:
             self.tensors[id(symbol.value)] = symbol
@@ -262,7 +291,7 @@ class Host:
                 self._adopt(self._call(item, operator.getitem, symbol, self.script.constant(index)))
 
     def _has_drawn(self) -> bool:
-        """A replay draws the CPU's random numbers before its guards are known to hold, so it can put them back."""
+        """A replay draws the CPU's random numbers before its guards have held, so it can put them back."""
         state = bytes_of(torch.default_generator.get_state())
         if state == self._generator_state:
             return False
@@ -307,7 +336,11 @@ class Host:
         """A value that the body only passes on need not be a guard."""
         source, entry = args[0], len(self.tape)
         result = function(*args, **kwargs)
-        is_number = type(result) is float
+        if self._variable is None:
+            return result
+        if type(result) is int:
+            self.integers[f"read {entry}"] = result
+        is_number = type(result) is float or (type(result) is int and f"read {entry}" in self._variable)
         is_copy = (
             _is_on_cpu(result)
             and not result.requires_grad
@@ -345,7 +378,7 @@ class Host:
         if self._counts(name, args, kwargs):
             return function(*plain_args, **plain_kwargs)
         tensors = [leaf for leaf in leaves if _is_on_cpu(leaf)]
-        versions, entry = [*map(version_of, tensors)], len(self.tape)
+        versions, entry = [*map(version_if_any, tensors)], len(self.tape)
         try:
             result = function(*plain_args, **plain_kwargs)
         except Exception:
@@ -361,9 +394,18 @@ class Host:
         written = [
             tensor
             for tensor, old in zip(tensors, versions, strict=True)
-            if (is_in_place if old is None else version_of(tensor) != old)
+            if (is_in_place if old is None else version_if_any(tensor) != old)
         ]
         is_on_device = any(map(_is_on_device, leaves))
+        if (
+            written
+            and name.startswith("_foreach_")
+            and is_in_place
+            and not is_on_device
+            and self._may_write(written)
+        ):
+            self._note_cpu_op(_without_result(function), args, kwargs, None, written)
+            return result
         is_plain = is_atom(result) or all(map(_is_on_cpu, result if isinstance(result, tuple) else [result]))
         if name == "__set__" or (written and (is_on_device or not self._may_write(written))):
             self.refuse("a CPU tensor is changed in a way that a replay cannot follow")
@@ -384,7 +426,7 @@ class Host:
         return result
 
     def _may_write(self, written: list[Tensor]) -> bool:
-        """Not to memory that another tensor shares with one that was given, as the replay writes to a copy."""
+        """Not to memory that a given tensor shares with another, as the replay writes to a copy."""
         for tensor in written:
             symbol = self.tensors.get(id(tensor))
             if symbol is None:
@@ -399,7 +441,8 @@ class Host:
         made = self.uploads[region]
         words = _native.replay_describe(made.value)
         if words is None or made.value.requires_grad:
-            return self.refuse("a tensor that needs a gradient is moved to the device")
+            self.refuse("a tensor that needs a gradient is moved to the device")
+            return
         self.uploads[region] = self.script.symbol(None)
         self._match(made, Word.TENSOR, self.uploads[region], *words)
         made.value = None  # autograd asks who holds a tensor
@@ -410,7 +453,8 @@ class Host:
         if not takes_data or (
             isinstance(value, Tensor) and (value.dim() or value.requires_grad or value.is_complex())
         ):
-            return self.pin(symbol)
+            self.pin(symbol)
+            return
         symbol = self._item(symbol) if isinstance(value, Tensor) else symbol
         if ("use", symbol) not in self._known:
             self._known["use", symbol] = True
@@ -444,18 +488,20 @@ class Host:
         """Those to run before the plan, and after it. `copy_of` gives the tensor that is to get a read."""
         early: list[int] = []
         late: list[int] = []
+        callee: object
+        operand: int
         for symbol, words in self._statements:
             is_late = symbol is not None and not symbol.reads <= self.guarded_reads
             if symbol is not None and not words:
                 (entry,) = symbol.reads
-                is_number = type(symbol.value) is float
+                is_number = not isinstance(symbol.value, Tensor)
                 if is_late:
                     callee, operand = (
                         Tensor.item if is_number else Tensor.cpu,
                         copy_of(entry, self.reads[entry][1]),
                     )
                 elif is_number:
-                    callee, operand = float, self.script.constant(symbol.value)
+                    callee, operand = type(symbol.value), self.script.constant(symbol.value)
                 elif self._known[symbol] is not None:
                     callee, operand = Tensor.clone, self.constant_tensor(self._known[symbol])
                 else:

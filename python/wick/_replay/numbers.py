@@ -4,17 +4,27 @@ A traced body gets a `Number` in place of each. That is no subclass of float, so
 without asking for it, and whatever asks makes the value a guard.
 """
 
+import collections
+import contextlib
+import gc
 import math
 import operator
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 
-from wick._replay.script import Symbol, is_atom
+from wick._replay.objects import is_atom, is_plain_class, slots_of
+from wick._replay.script import Symbol
+
+_MOST_NESTED_TUPLES = 3
 
 
 class Owner(Protocol):
+    numbers: list["weakref.ref[Number]"]
+
     def is_listening(self) -> bool: ...
     def compute(self, function: Callable[..., Any], operands: tuple[Any, ...], pins: bool) -> Any: ...
     def pin(self, symbol: Symbol) -> None: ...
@@ -22,10 +32,11 @@ class Owner(Protocol):
 
 
 class Number:
-    __slots__ = ("_owner", "_symbol")
+    __slots__ = ("__weakref__", "_owner", "_symbol")
 
     def __init__(self, owner: Owner, symbol: Symbol) -> None:
         self._owner, self._symbol = owner, symbol
+        owner.numbers.append(weakref.ref(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -100,6 +111,48 @@ def apply(function: Callable[..., Any], operands: tuple[Any, ...], pins: bool = 
     return function(*map(pinned, operands))
 
 
+def _following(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: apply(function, operands)
+
+
+# `math` would ask for a number's value, so these stand in for it and its functions among the globals.
+_MATH = types.ModuleType("math")
+vars(_MATH).update(vars(math))
+MATH_STAND_INS: dict[int, Any] = {id(math): _MATH}
+for _name in "sqrt exp expm1 log log2 log10 log1p pow sin cos tan tanh atan erf fabs".split():  # noqa: SIM905
+    MATH_STAND_INS[id(getattr(math, _name))] = vars(_MATH)[_name] = _following(getattr(math, _name))
+
+
+def _replace_in(holder: Any, new: dict[int, Any]) -> None:
+    for part in holder, getattr(holder, "__dict__", None):
+        if isinstance(part, dict | list | collections.deque):
+            for key, item in [*(part.items() if isinstance(part, dict) else enumerate(part))]:
+                if id(item) in new:
+                    part[key] = new[id(item)]
+    for name in ("cell_contents",) if type(holder) is types.CellType else slots_of(type(holder)):
+        if id(item := getattr(holder, name, None)) in new:
+            object.__setattr__(holder, name, new[id(item)])
+
+
+def replace_strays(numbers: list["weakref.ref[Number]"]) -> None:
+    """Those that outlive their trace were put where it did not look, as by code that ran for the first time.
+
+    Finding them takes a search of the whole heap, and another for each tuple around them.
+    """
+    strays: list[Any] = [number for reference in numbers if (number := reference()) is not None]
+    new = {id(number): plain(number) for number in strays}
+    for _ in range(_MOST_NESTED_TUPLES):
+        if not strays:
+            return
+        holders = [holder for holder in gc.get_referrers(*strays) if holder is not strays]
+        for holder in holders:
+            with contextlib.suppress(Exception):  # one that cannot be changed keeps what acts as a number
+                _replace_in(holder, new)
+        strays = [each for each in holders if isinstance(each, tuple) and is_plain_class(type(each))]
+        for old in strays:
+            new[id(old)] = tuple.__new__(type(old), [new.get(id(item), item) for item in old])
+
+
 def _method(
     function: Callable[..., Any], pins: bool = False, is_reflected: bool = False
 ) -> Callable[..., Any]:
@@ -149,4 +202,4 @@ for _function in (
 ):
     setattr(Number, f"__{_function.__name__}__", _method(_function, pins=True))
 Number.__rdivmod__ = _method(divmod, pins=True, is_reflected=True)  # type: ignore[attr-defined]
-Number.__reduce_ex__ = lambda self, _: (type(plain(self)), (pinned(self),))  # type: ignore[assignment, method-assign]
+Number.__reduce_ex__ = lambda self, _: (type(plain(self)), (pinned(self),))  # type: ignore[method-assign]

@@ -14,8 +14,9 @@ from wick._device.identity import is_device
 from wick._ops import dtype_code
 from wick._replay.host import Host
 from wick._replay.numbers import Number, plain
-from wick._replay.script import Refusal, Symbol, Word, is_atom
-from wick._replay.state import MISSING, Change, GivenTensor, State, fields_of, is_plain_class, slots_of
+from wick._replay.objects import MISSING, fields_of, is_atom, is_plain_class, slots_of
+from wick._replay.script import Refusal, Symbol, Word
+from wick._replay.state import Change, GivenTensor, State
 
 
 def _view_of(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], distance: int) -> Tensor:
@@ -56,7 +57,7 @@ class Outcome:
         self._made: dict[int, Symbol | None] = {}  # by id; None while it is being made
         self._effects: list[int] = []
         self._used: set[int] = set()
-        self._replaced: list[tuple[Symbol, GivenTensor]] = []  # new gradients, and the old ones
+        self._replaced: list[tuple[Symbol, Symbol]] = []  # new gradients, and the old ones
 
     def _call(self, value: object, callee: object, *operands: int) -> Symbol:
         return self._script.call(self.words, value, callee, *operands)
@@ -128,11 +129,13 @@ class Outcome:
     def _tensor(self, tensor: Tensor) -> Symbol:
         if tensor.grad_fn is not None and self._spent.isdisjoint(graph_of([tensor.grad_fn])):
             raise Refusal(
-                "it returns or keeps a tensor that backward could go through; use torch.no_grad() or .detach()"
+                "it returns or keeps a tensor that backward could go through; use no_grad() or .detach()"
             )
         if type(tensor) is not Tensor or vars(tensor) or (tensor.is_leaf and tensor.grad is not None):
             raise Refusal("it returns or keeps a new parameter, subclass or tensor with a gradient")
-        if tensor.is_cpu and tensor.layout == torch.strided:
+        if tensor.layout != torch.strided:
+            raise Refusal("it returns or keeps a sparse tensor, such as a sparse gradient")
+        if tensor.is_cpu:
             made = self._call(tensor, Tensor.clone, self._host.constant_tensor(tensor.detach()))
         else:
             made = self._device_tensor(tensor)
@@ -150,7 +153,7 @@ class Outcome:
         geometry = tensor.dtype, tensor.shape, tensor.stride(), tensor.device.index
         if region < 0:
             return self._new_tensor(*geometry)
-        given, byte_count, _ = self._tape.regions()[region]
+        given, byte_count, *_ = self._tape.regions()[region]
         extent = size * (
             1 + sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
         )
@@ -193,7 +196,7 @@ class Outcome:
             raise Refusal(f"it changes the shape of `{given.path}`")
         if tensor.is_cpu and (
             has_moved
-            or not (private.version_of(tensor) == given.version or self._host.is_changed(given.symbol))
+            or not (private.version_if_any(tensor) == given.version or self._host.is_changed(given.symbol))
         ):
             raise Refusal(f"it changes the CPU tensor `{given.path}` where a replay cannot follow")
         if has_moved:
@@ -224,6 +227,21 @@ class Outcome:
                 statements[new][2] = old
                 self._used.add(old)
 
+    def _written(self) -> list[Symbol]:
+        """The versions alone would not do, since all views of one tensor share theirs."""
+        changed = [
+            each.symbol
+            for each in self._state.tensors
+            if private.version_if_any(each.symbol.value) != each.version
+        ]
+        places = [self._tape.locate(symbol.value) for symbol in changed]
+        regions = self._tape.regions()
+        return [
+            symbol
+            for symbol, place in zip(changed, places, strict=True)
+            if place and place[0] >= 0 and regions[place[0]][3]
+        ]
+
     def finish(self, result: object, changes: list[Change]) -> None:
         returned = self.operand(result)
         for holder, key, value in changes:
@@ -232,14 +250,11 @@ class Outcome:
                 self._effect(holder.access.remove, holder.operand, index)
             else:
                 self._effect(holder.access.put, holder.operand, index, self.operand(value))
+        for log, items in self._state.appended():
+            self._effect(list.extend, log, self._tuple([*map(self.operand, items)]))
         for given in self._state.tensors:
             self._change_tensor(given)
         self._reuse_gradients()
-        tensors = [(each.symbol, each.version) for each in self._state.tensors]
-        if written := [
-            symbol
-            for symbol, version in tensors
-            if private.version_of(symbol.value) != version and not symbol.value.is_cpu
-        ]:
+        if written := self._written():
             self._effect(private.increment_versions, self._tuple(written))
         self.words += (*self._effects, Word.RETURN, returned)

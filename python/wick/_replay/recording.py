@@ -11,7 +11,8 @@ from wick import _native
 from wick import _torch_private as private
 from wick._device.identity import current
 from wick._replay.numbers import Number, flatten
-from wick._replay.script import first_difference, is_atom, key_of
+from wick._replay.objects import is_atom, key_of
+from wick._replay.script import first_difference
 from wick._reports.sources import Source
 
 
@@ -71,11 +72,11 @@ class Log(NamedTuple):
         )
 
 
-def layout_of(tensors: list[Any]) -> object:
-    """Which tensors share memory, and how."""
+def layout_of(tensors: list[Any]) -> Hashable:
+    """Which tensors share memory, and how; and their precisions."""
     tape = _native.Tape(tensors)
     tape.stop()
-    return len(tensors), [*map(tape.locate, tensors)], tape.regions()
+    return len(tensors), tuple(map(tape.locate, tensors)), tuple(tape.regions())
 
 
 def plain_results(result: object) -> list[Hashable]:

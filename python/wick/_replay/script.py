@@ -1,23 +1,15 @@
 """Writing the scripts that `_native/replay/script.def` describes."""
 
-import enum
 import struct
 from array import array
 from collections.abc import Hashable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 from wick import _native
+from wick._replay.objects import key_of
 
 Word = SimpleNamespace(**{name: code for code, name in enumerate(_native.SCRIPT_WORDS.split())})
-
-# Values that are compared and never looked into.
-ATOMS = (
-    *(type(None), type(Ellipsis), int, float, complex, str, bytes, range, enum.Enum),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
-)
 
 
 class Refusal(Exception):
@@ -33,27 +25,6 @@ class Symbol(int):
 
 class _Keep(int):
     """Stands for KEEP if anything uses the symbol, and else for nothing."""
-
-
-def is_atom(value: object) -> bool:
-    kind = type(value)
-    return issubclass(kind, ATOMS) or (
-        kind.__module__ == "numpy" and kind.__name__ != "ndarray" and hasattr(kind, "item")
-    )
-
-
-def key_of(value: Any) -> Hashable:
-    """Equal for two values that can take each other's place, while both are alive."""
-    kind = type(value)
-    if kind is str or kind is int or kind is bytes:
-        return kind, value
-    if is_atom(value) or kind is slice:
-        return kind, repr(value)
-    if kind is tuple or kind is list:
-        return kind, *map(key_of, value)
-    if kind is dict:
-        return kind, *map(key_of, value.items())
-    return (kind, value) if kind is frozenset or kind.__name__ == "method-wrapper" else id(value)
 
 
 def bits_of(number: float) -> int:
@@ -94,7 +65,7 @@ class Script:
         self, words: list[int], registers: dict[int, int], plan: object, number_count: int
     ) -> tuple[Any, ...]:
         """The script and what it refers to. `registers` has those that the plan knows."""
-        used = {word for word in words if type(word) is Symbol}
+        used: set[int] = {word for word in words if type(word) is Symbol}
         packed = array("q")
         for word in words:
             if type(word) is Symbol:

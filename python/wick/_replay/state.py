@@ -22,12 +22,21 @@ from wick import _native
 from wick import _torch_private as private
 from wick._replay.codes import Codes, is_library, is_library_module
 from wick._replay.host import MOST_COMPARED_BYTES, Host, bytes_of
-from wick._replay.numbers import Number, plain
-from wick._replay.script import Refusal, Symbol, Word, is_atom, key_of
+from wick._replay.numbers import MATH_STAND_INS, Number, plain
+from wick._replay.objects import (
+    HEAP_TYPE,
+    IMMUTABLE_TYPE,
+    MISSING,
+    attribute_of,
+    fields_of,
+    is_atom,
+    is_plain_class,
+    key_of,
+    slots_of,
+)
+from wick._replay.script import Refusal, Symbol, Word
 
 _MOST_WORDS = 1 << 20
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_PLAIN_BASES = (object, dict, list, tuple, OrderedDict, collections.defaultdict, types.SimpleNamespace)
 # What leads on from objects of Python's own types.
 _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -49,13 +58,6 @@ _VIEWS: dict[type, Callable[[Any], object]] = {
 _ROUTINES = (types.FunctionType, types.BuiltinFunctionType, type, types.ModuleType)
 
 
-class _Missing:
-    pass
-
-
-MISSING = _Missing()
-
-
 class Access(NamedTuple):
     """How to get, set and delete the parts of one kind of object."""
 
@@ -65,13 +67,6 @@ class Access(NamedTuple):
     remove: Callable[[Any, Any], None]
 
 
-def _attribute(owner: object, name: str) -> Any:
-    try:
-        return object.__getattribute__(owner, name)
-    except (AttributeError, ValueError):  # the second is an empty cell's
-        return MISSING
-
-
 def _entry(owner: dict[Any, Any], key: object) -> Any:
     return dict.get(owner, key, MISSING)
 
@@ -79,7 +74,7 @@ def _entry(owner: dict[Any, Any], key: object) -> Any:
 _DICT = Access(Word.ENTRY, _entry, dict.__setitem__, dict.__delitem__)
 _ORDERED = Access(Word.ENTRY, _entry, OrderedDict.__setitem__, OrderedDict.__delitem__)
 _LIST = Access(Word.ITEMS, list.__getitem__, list.__setitem__, list.__delitem__)
-_OBJECT = Access(Word.ATTRIBUTE, _attribute, object.__setattr__, object.__delattr__)
+_OBJECT = Access(Word.ATTRIBUTE, attribute_of, object.__setattr__, object.__delattr__)
 _CLASS = Access(
     Word.ENTRY, lambda kind, name: vars(kind).get(name, MISSING), type.__setattr__, type.__delattr__
 )
@@ -117,34 +112,6 @@ class GivenTensor(NamedTuple):
     hooks: tuple[Any, ...]
 
 
-def is_plain_class(kind: type) -> bool:
-    """Whether its instances have no state that Python cannot see."""
-    return all(
-        base in _PLAIN_BASES
-        or (
-            base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
-            and "pybind" not in type(base).__name__
-        )
-        or base.__name__ == "Generic"
-        for base in kind.__mro__
-    )
-
-
-def slots_of(kind: type) -> list[str]:
-    classes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [
-        name
-        for base in classes
-        for name, part in vars(base).items()
-        if type(part) is types.MemberDescriptorType
-    ]
-
-
-def fields_of(value: object) -> dict[str, Any] | None:
-    fields = _attribute(value, "__dict__") if type(value) is not OrderedDict else None
-    return fields if type(fields) is dict else None
-
-
 def _array_facts(value: Any) -> tuple[Any, ...]:
     view = memoryview(value) if not hasattr(value, "dtype") else value
     return getattr(value, "dtype", None), view.shape, view.strides, view.tobytes()
@@ -172,10 +139,6 @@ def _frozen(state: Any) -> object:
     return state.tobytes() if hasattr(state, "tobytes") else state
 
 
-def _kind_of_layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.layout, tensor.device, tensor.dtype, tensor.requires_grad
-
-
 def _order(ordered: OrderedDict[Any, Any]) -> bool:
     """Whether `move_to_end` has left the keys as the dict underneath has them."""
     return [*OrderedDict.keys(ordered)] == [*dict.keys(ordered)]
@@ -183,12 +146,11 @@ def _order(ordered: OrderedDict[Any, Any]) -> bool:
 
 class State:
     def __init__(self, host: Host, codes: Codes, variable: set[str], earlier: dict[str, Hashable]) -> None:
-        """`variable` has the paths of the numbers that are data. A float that differs from `earlier` joins it."""
+        """`variable` has the paths of numbers that are data. A float that differs from `earlier` joins."""
         self._host, self._script, self._codes = host, host.script, codes
         self._variable, self._earlier = variable, earlier
         self.words: list[int] = []
         self.facts: dict[str, Hashable] = {}  # by path: what a guard holds fixed
-        self.integers: dict[str, int] = {}
         self.symbols: dict[int, Symbol] = {}  # by id
         self.tensors: list[GivenTensor] = []
         self.opaque_tensors: set[int] = set()
@@ -198,8 +160,13 @@ class State:
             tuple[str, Any, Callable[[Any], object], object]
         ] = []  # the body must not change these
         self._namespaces: list[tuple[Any, str]] = []
-        self._met: set[int] = set()
+        self._met: set[Hashable] = set()
         self._in_arguments = True
+        # A log is a list that the code only appends to, so that its items do not matter.
+        self._logs: list[tuple[Symbol, int]] = []  # with their lengths
+        self._to_logs: dict[
+            int, bool
+        ] = {}  # by id: the logs and the dicts around them, and whether one is due
 
     def walk(
         self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any], modes: list[Any]
@@ -257,6 +224,8 @@ class State:
             return self._visit(plain(value), path)
         elif id(value) in self.symbols:
             words += (Word.IS, self.symbols[id(value)])
+            if self._to_logs.get(id(value)) is False:
+                self._refuse(path, f"`{path}` has a list that grows under another name")
         elif len(words) > _MOST_WORDS:
             raise Refusal(path, f"`{path}` is one of too many objects to check at each call")
         elif issubclass(kind, Tensor):
@@ -274,6 +243,9 @@ class State:
                 return self._tuple(symbol, path, is_replaceable)
             if kind is dict or kind is OrderedDict:
                 self._dict(symbol, value, path)
+            elif kind is list and id(value) in self._to_logs:
+                words.append(Word.ANY)
+                self._logs.append((symbol, len(value)))
             elif kind is list:
                 self._list(symbol, path)
             else:
@@ -286,7 +258,7 @@ class State:
         if is_replaceable and is_real and self._earlier.get(path, key) != key:
             self._variable.add(path)
         if is_replaceable and is_integer:
-            self.integers[path] = value
+            self._host.integers[path] = value
         if not (is_replaceable and (is_real or is_integer) and path in self._variable):
             self.words += (Word.EQUAL, self._script.constant(value, key))
             self.facts[path] = key
@@ -304,9 +276,24 @@ class State:
         self.words[group] += 1
         self.words += words
 
-    def _part(self, holder: Holder, key: object, path: str) -> None:
+    def _ways_to_logs(self, value: Any, depth: int | None) -> list[int]:
+        if depth is None or (id(value) in self.symbols and id(value) not in self._to_logs):
+            return []
+        if depth == 0 or type(value) not in (dict, OrderedDict, collections.defaultdict):
+            return [id(value)] if type(value) is list and depth == 0 else []
+        inner = [way for item in value.values() for way in self._ways_to_logs(item, depth - 1)]
+        return [id(value), *inner] if inner else []
+
+    def _part(self, holder: Holder, key: object, path: str, name: str | None = None) -> None:
+        """`name`, if given, is the only way for code to get the part from its holder."""
         value = holder.parts[key]
+        is_container = issubclass(type(value), list | dict)
+        ways = self._ways_to_logs(value, self._codes.depth_of_logs(name)) if name and is_container else []
+        self._to_logs.update(dict.fromkeys(ways, True))
         replacement = self._visit(value, path, True)
+        self._to_logs.update(dict.fromkeys(ways, False))
+        if holder.access is _DICT and not holder.is_whole:  # a global
+            replacement = MATH_STAND_INS.get(id(value), replacement)
         if replacement is not value:
             holder.originals[key], holder.parts[key] = value, replacement
 
@@ -324,7 +311,8 @@ class State:
         )
         for name in holder.parts:
             self._open(group, access.word, self._script.constant(sys.intern(name)))
-            self._part(holder, name, f"{path}.{name}".lstrip("."))
+            is_global = access is _DICT
+            self._part(holder, name, f"{path}.{name}".lstrip("."), name if is_global else None)
 
     def _tuple(self, symbol: Symbol, path: str, is_replaceable: bool) -> Any:
         value = symbol.value
@@ -376,9 +364,8 @@ class State:
                 continue
             self.words += (Word.EQUAL, self._script.constant(key))
             if names is None or key in names:
-                self._part(
-                    holder, key, f"{path}.{key}".lstrip(".") if names or not path else f"{path}[{key!r}]"
-                )
+                place = f"{path}.{key}".lstrip(".") if names or not path else f"{path}[{key!r}]"
+                self._part(holder, key, place, key if names is self._codes.names else None)
             else:
                 self.words.append(Word.ANY)
 
@@ -410,7 +397,7 @@ class State:
                 requires_grad,
                 grad_fn,
                 grad,
-                private.version_of(tensor),
+                private.version_if_any(tensor),
                 hooks,
             )
         )
@@ -432,7 +419,8 @@ class State:
         code = function.__code__
         has_run = id(code) in self._codes.seen
         if not has_run or (is_library(code.co_filename) and not function.__closure__):
-            return self._is(function, path)
+            self._is(function, path)
+            return
         symbol = self.symbols[id(function)] = self._script.symbol(function)
         self.words += (self._script.keep(symbol), Word.TYPE, self._script.constant(types.FunctionType))
         group = self._all()
@@ -450,18 +438,18 @@ class State:
                 group, Word.ATTRIBUTE, self._script.constant("__closure__"), Word.ITEMS, len(code.co_freevars)
             )
             for name, cell in zip(code.co_freevars, function.__closure__, strict=True):
-                self._cell(cell, f"{path}.{name}".lstrip("."))
+                self._cell(cell, f"{path}.{name}".lstrip("."), name)
 
-    def _cell(self, cell: types.CellType, path: str) -> None:
+    def _cell(self, cell: types.CellType, path: str, name: str) -> None:
         if id(cell) in self.symbols:
             self.words += (Word.IS, self.symbols[id(cell)])
             return
         symbol = self.symbols[id(cell)] = self._script.symbol(cell)
         holder = self._hold(
-            symbol, cell, _OBJECT, path, {"cell_contents": _attribute(cell, "cell_contents")}, False
+            symbol, cell, _OBJECT, path, {"cell_contents": attribute_of(cell, "cell_contents")}, False
         )
         self.words += (self._script.keep(symbol), Word.ATTRIBUTE, self._script.constant("cell_contents"))
-        self._part(holder, "cell_contents", path)
+        self._part(holder, "cell_contents", path, name)
 
     def _fields(self, group: int, fields: dict[str, Any], path: str, names: Container[str]) -> None:
         self._open(group, Word.FIELDS)
@@ -480,15 +468,17 @@ class State:
             for name in _ATTRIBUTES[kind]:
                 self._open(group, Word.ATTRIBUTE, constant(name))
                 self._visit(getattr(value, name), path if name in ("__self__", "func") else f"{path}.{name}")
-            return None
+            return
         if viewed:
             self._open(group, Word.APPLY, constant(_VIEWS[viewed]))
             self._visit(_VIEWS[viewed](value), path)
-            return self._must_stay(path, value, lambda value: key_of(_VIEWS[viewed](value)))
+            self._must_stay(path, value, lambda value: key_of(_VIEWS[viewed](value)))
+            return
         if isinstance(value, bytearray | array.array) or (
             kind.__module__ == "numpy" and hasattr(kind, "tobytes")
         ):
-            return self._array(group, value, path)
+            self._array(group, value, path)
+            return
         if hasattr(kind, "__next__"):
             self._refuse(path, f"`{path}` is an iterator or a file, whose state is hidden")
         is_plain = is_plain_class(kind) and kind.__module__ != "logging"
@@ -505,7 +495,7 @@ class State:
         ):
             self._open(group, Word.ATTRIBUTE, constant("__self__"))
             self._visit(value.__self__, path)
-        if is_plain or (kind.__flags__ & _HEAP_TYPE and not is_library_module(kind.__module__)):
+        if is_plain or (kind.__flags__ & HEAP_TYPE and not is_library_module(kind.__module__)):
             self._instance(group, symbol, path)
 
     def _instance(self, group: int, symbol: Symbol, path: str) -> None:
@@ -529,7 +519,8 @@ class State:
         if getattr(value, "nbytes", 0) > MOST_COMPARED_BYTES or getattr(
             getattr(value, "dtype", None), "hasobject", False
         ):
-            return self._refuse(path, f"`{path}` is an array that is too large to compare at each call")
+            self._refuse(path, f"`{path}` is an array that is too large to compare at each call")
+            return
         facts = self.facts[path] = _array_facts(value)
         self._open(
             group,
@@ -550,7 +541,7 @@ class State:
     def _is_settled(self, value: object) -> bool:
         """For a library's names."""
         kind = type(value)
-        return (
+        return id(value) not in MATH_STAND_INS and (
             value is MISSING
             or issubclass(kind, _ROUTINES)
             or hasattr(kind, "__get__")
@@ -572,7 +563,7 @@ class State:
                     path,
                 )
             return
-        if owner.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
+        if owner.__flags__ & (HEAP_TYPE | IMMUTABLE_TYPE) != HEAP_TYPE:
             return
         names = [
             name
@@ -596,7 +587,7 @@ class State:
             if (id(namespace), name) not in self._met
             and (name in namespace or not hasattr(sys.modules["builtins"], name))
         ]
-        self._met.update((id(namespace), name) for name in names)  # type: ignore[misc]
+        self._met.update((id(namespace), name) for name in names)
         if is_theirs:
             for name in names:
                 if isinstance(value := namespace.get(name), type) and not name.startswith("_"):
@@ -637,6 +628,9 @@ class State:
             for change in self._changes_of(holder)
         ]
 
+    def appended(self) -> list[tuple[Symbol, list[Any]]]:
+        return [(log, log.value[length:]) for log, length in self._logs if len(log.value) > length]
+
     def restore(self, changes: list[Change]) -> None:
         """Leaves no Number behind."""
         for holder in self.holders:
@@ -647,6 +641,9 @@ class State:
         for holder, key, value in changes:
             if (settled := self.settle(value)) is not value or type(key) is slice:
                 holder.access.put(holder.owner, key, settled)
+        for log, length in self._logs:
+            for index in range(length, len(log.value)):
+                log.value[index] = self.settle(log.value[index])
         for _, value, _, _ in self._fixed:
             if type(value) is collections.deque:
                 for index, item in enumerate([*value]):
@@ -665,7 +662,8 @@ class State:
         if not is_plain_class(kind):
             return value
         met.add(id(value))
-        parts = [(_OBJECT, value, slots_of(kind)), (_DICT, fields := fields_of(value) or {}, [*fields])]
+        fields = fields_of(value) or {}
+        parts: list[tuple[Access, Any, Any]] = [(_OBJECT, value, slots_of(kind)), (_DICT, fields, [*fields])]
         if isinstance(value, list | dict):
             parts.append(
                 (_LIST, value, range(len(value)))

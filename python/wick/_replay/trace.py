@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import os
 import random
 import sys
 import threading
@@ -28,10 +29,14 @@ from wick._reports.sources import Source
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage", "storage_offset", "__dlpack__"})
+_CHECKPOINTING = os.path.join("torch", "utils", "checkpoint.py")
 _IMPURE_MODULES = frozenset({"time", "posix", "io", "_io", "select"})
 _IMPURE_BUILTINS = (print, input, open, datetime.datetime.now)
 _IMPURE_OWNERS = (random.Random, io.IOBase)
-_ATTENTION_SETTINGS = (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.math_sdp_enabled)
+_ATTENTION_SETTINGS: tuple[Callable[[], bool], ...] = (
+    torch.backends.cuda.flash_sdp_enabled,
+    torch.backends.cuda.math_sdp_enabled,
+)
 
 
 def _settings() -> list[tuple[Callable[..., Any], tuple[Any, ...], Any]]:
@@ -90,7 +95,8 @@ class Trace:
     def __init__(self, codes: Codes, variable: set[str], facts: dict[str, Hashable]) -> None:
         self._codes = codes
         self._script = Script()
-        self._host = Host(self._script)
+        self._host = Host(self._script, variable if codes.seen else None)
+        self.integers, self.numbers = self._host.integers, self._host.numbers
         self.state = State(self._host, codes, variable, facts)
         self.has_new_code = False
         self.reason: Reason | None = None
@@ -101,7 +107,7 @@ class Trace:
         self._uses_attention = self._has_unseen_ops = False
         self._hidden_depth = 0  # of the ops that call back into Python, where the mode is set aside
         self._lowering: types.FrameType | None = None
-        self._mode: _Mode | None = _Mode(self)
+        self._mode: Any = _Mode(self)  # None once it is left
 
     # Watching
 
@@ -133,6 +139,9 @@ class Trace:
             self._host.refuse("it calls a function of torch.compile's")
             self.is_hopeless = True
             self._leave_mode()
+            sys.setprofile(None)
+        elif code.co_name == "checkpoint" and code.co_filename.endswith(_CHECKPOINTING):
+            self._host.refuse("it uses checkpointing, which would save no memory within one program")
         elif id(code) not in self._codes.seen:
             self.has_new_code |= self._codes.add(code, frame.f_globals)
         self._has_unseen_ops |= self._hidden_depth > 0 and not is_library(code.co_filename)
@@ -212,7 +221,7 @@ class Trace:
             self._host.tape.stop()
             self._leave_mode()
             # cProfile's hook is no function.
-            sys.setprofile(profiler) if profiler is None or callable(profiler) else profiler.enable()  # type: ignore[unreachable]
+            sys.setprofile(profiler) if profiler is None or callable(profiler) else profiler.enable()
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Gives the body's result. Afterwards there is a `summary`, or else a `reason`."""
@@ -225,6 +234,9 @@ class Trace:
         try:
             state.substitute()
             result = self._observe(function, substituted, kwargs)
+        except BaseException as error:
+            error.args = state.settle(error.args)
+            raise
         finally:
             try:
                 changes = state.changes()
@@ -233,6 +245,10 @@ class Trace:
             finally:
                 state.restore(changes)
         return state.settle(result)
+
+    def close(self) -> None:
+        self._host.close()
+        vars(self).clear()
 
     # Concluding
 
@@ -290,13 +306,18 @@ class Trace:
                     self._lines[entry], "a large tensor is read, and its values may decide what follows"
                 )
                 return
-        guards = tuple(self._guards), tuple(script.keys), tuple(self.log.reads.values())
+        guards = (
+            tuple(map(int, self._guards)),
+            tuple(script.keys),
+            tuple(self.log.reads.values()),
+            self._layout,
+        )
         outcome.words += late
         outcome.finish(result, changes)
         self._plain_results = plain_results(result)
         made = (
-            tuple(map(tuple, outcome.new_tensors)),
-            tuple(outcome.words),
+            tuple(int(word) for statement in outcome.new_tensors for word in statement),
+            tuple(map(int, outcome.words)),
             tuple(script.keys),
             tuple(outcome.results),
         )
@@ -308,10 +329,10 @@ class Trace:
     # Recording
 
     def _bind_numbers(self, earlier: Summary) -> tuple[dict[int, list[Symbol]], Reason | None]:
-        """For each number on the tape that differs between the traces, the uses that differed in the same way."""
+        """For each number on the tape that differs between the traces, the uses that differed likewise."""
         by_values: dict[Hashable, list[Symbol]] = {}
-        for old, use in zip(earlier.uses, self._host.uses, strict=True):
-            by_values.setdefault((float(old), float(use.symbol.value)), []).append(use.symbol)
+        for value, use in zip(earlier.uses, self._host.uses, strict=True):
+            by_values.setdefault((float(value), float(use.symbol.value)), []).append(use.symbol)
         bound = {}
         for index, (old, new) in enumerate(zip(earlier.log.numbers, self.log.numbers, strict=True)):
             if old.bits != new.bits or bits_of(old.unrounded) != bits_of(new.unrounded):

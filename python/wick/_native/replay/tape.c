@@ -80,8 +80,8 @@ static PyObject *number_item(const wk_tape *tape, int index) {
 
 static PyObject *region_item(const wk_tape *tape, int index) {
     const wk_region *region = &tape->regions[index];
-    return Py_BuildValue("iLi", region->count ? tape->tensors[region->first].tensor : -1,
-                         (long long)region->bytes, region->precision);
+    return Py_BuildValue("iLii", region->count ? tape->tensors[region->first].tensor : -1,
+                         (long long)region->bytes, region->precision, region->is_written);
 }
 
 static PyObject *digests(PyObject *self, PyObject *Py_UNUSED(args)) {
