@@ -10,6 +10,7 @@ from wick import _native
 
 _lock = threading.Lock()
 _fallbacks: Counter[str] = Counter()
+_fallback_ns: Counter[str] = Counter()
 _counters = {"random_draws": 0}  # random tensors that PyTorch drew as inputs of a program
 _compile_ns = 0
 _this_thread = threading.local()
@@ -19,6 +20,17 @@ def count_fallback(name: str) -> None:
     """Notes one run through PyTorch of the op called `name`, such as "aten::sort.stable"."""
     with _lock:
         _fallbacks[name] += 1
+
+
+def time_fallback(name: str, start: int) -> None:
+    """Adds the time since `start`, a reading of `time.perf_counter_ns`."""
+    with _lock:
+        _fallback_ns[name] += time.perf_counter_ns() - start
+
+
+def fallback_nanoseconds() -> Counter[str]:
+    with _lock:
+        return _fallback_ns.copy()
 
 
 def count(name: str) -> None:
@@ -56,6 +68,7 @@ def totals() -> dict[str, int]:
     """Every counter of both sides; a name that ends in _ns is a timer."""
     merged = _native.counters() | _counters
     merged["compile_ns"] += _compile_ns
+    merged["fallback_ns"] = fallback_nanoseconds().total()
     return merged
 
 
@@ -63,6 +76,7 @@ def reset() -> None:
     global _compile_ns
     with _lock:
         _fallbacks.clear()
+        _fallback_ns.clear()
         _counters.update(dict.fromkeys(_counters, 0))
         _compile_ns = 0
         _native.reset_counters()

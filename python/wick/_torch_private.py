@@ -261,6 +261,39 @@ def before_saving(prepare: Callable[[object, Any], None]) -> None:
     Patch.SAVING.wrap(torch.serialization, "_check_save_filelike", wrap)
 
 
+@contextmanager
+def timing_ops(nanoseconds: collections.Counter[str]) -> Iterator[None]:
+    """Adds this thread's time in each outermost op, unless a profiler runs. Kineto's would print."""
+    if torch.autograd._profiler_enabled():
+        yield
+        return
+    state, experimental = torch.autograd.ProfilerState.CPU, torch._C._profiler._ExperimentalConfig()
+    torch.autograd._enable_profiler_legacy(
+        torch.autograd.ProfilerConfig(state, False, False, False, False, False, experimental)
+    )
+    try:
+        yield
+    finally:
+        threads: Any = torch.autograd._disable_profiler_legacy()
+    for records in threads:
+        start = None
+        for record in records:
+            if start is None and record.kind() == "push" and re.fullmatch(r"\w+::\w+", record.name()):
+                start = record
+            elif start is not None and record.kind() == "pop" and record.handle() == start.handle():
+                nanoseconds[start.name()] += round(1e3 * start.cpu_elapsed_us(record))
+                start = None
+
+
+def profiler_range(name: str) -> AbstractContextManager[None]:
+    return torch._C._profiler._RecordFunctionFast(name)
+
+
+def frames_traced() -> int:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters["frames"]["total"]) if utils else 0
+
+
 def follow_profiler(tell: Callable[[Any], None]) -> None:
     """While torch.profiler records, `tell` has been given the C type of its ranges; else None."""
     profiler = torch.autograd.profiler

@@ -61,6 +61,11 @@ static void add_task(wk_text *text, const wk_schedule *schedule, int t) {
             wk_text_add(text, " %s", wk_shape_text(&graph->nodes[node->operands[i]].shape).text);
     }
     wk_text_add(text, "\", \"source\": %d, \"flops\": %.0f", node->source, flops);
+    bool is_packed = false;
+    for (int i = 0; i < task->reference_count; i++)
+        is_packed |= task->references[i].value != WK_NO_VALUE &&
+                     graph->nodes[task->references[i].value].op == WK_OP_pack;
+    wk_text_add(text, ", \"packed\": %s", is_packed ? "true" : "false");
     add_references(text, graph, task, false);
     add_references(text, graph, task, true);
     wk_text_add(text, "}");

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     uint64_t key; /* the same for each run of one program */
     int record_count, input_count, output_count;
+    bool is_first; /* of the programs that one call into the device has run */
     bool compiled; /* rather than found in a cache */
     int64_t compile_ns, execute_ns;
     wk_change change; /* if it was compiled */

@@ -5,6 +5,7 @@
 #include "trace/inspect.h"
 
 static void (*_Atomic the_watcher)(const wk_program_report *report);
+static _Thread_local int undelivered;
 
 typedef struct {
     wk_chore chore;
@@ -22,6 +23,7 @@ wk_effort wk_effort_so_far(void) {
 }
 
 static void deliver(wk_chore *chore) {
+    undelivered--;
     ((notice *)chore)->watcher(&((notice *)chore)->report);
     wk_free(chore);
 }
@@ -39,6 +41,7 @@ void wk_report_run(const wk_batch *batch, const wk_effort *before) {
                                        .record_count = batch->record_count,
                                        .input_count = batch->input_count,
                                        .output_count = batch->output_count,
+                                       .is_first = undelivered++ == 0,
                                        .compiled = compiled,
                                        .change = change,
                                        .compile_ns = now.compile_ns - before->compile_ns,

@@ -6,6 +6,7 @@ from torch import nn
 
 import wick
 from wick._debug import profiler
+from wick._debug.times import Times
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 
@@ -83,3 +84,23 @@ def test_misuse_is_named_and_leaves_profiling_usable(tmp_path):
     with wick.profile(tmp_path / "empty.html") as profile:
         pass
     assert "No kernel ran" in str(profile)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "present", "absent"),
+    [
+        (512, {}, "freeze", "weights="),
+        (512, {"freeze": True}, "precision=", "freeze"),
+        (1, {}, "weights=", "precision="),
+    ],
+)
+def test_the_advice_follows_what_limits_the_products(fresh_dynamo, rows, options, present, absent):
+    model = torch.compile(nn.Linear(2048, 2048).requires_grad_(False), backend="wick", options=options)
+    x = torch.randn(rows, 2048)
+    model(x)
+    with wick.profile(None) as profile:
+        model(x), model(x)
+    assert 0 < profile.times.kernels <= profile.times.total
+    profile.times = Times(total=sum(kernel.seconds for kernel in profile.kernels))  # as on an idle machine
+    advice = " ".join(piece.text for piece in profile.advice)
+    assert present in advice and absent not in advice

@@ -1,5 +1,6 @@
 """What PyTorch runs: single nodes, and whole graphs."""
 
+import time
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
@@ -95,7 +96,12 @@ def _counted(
     _stats.count_fallback(name)
     if events.listeners:
         events.tell_fallback(target if isinstance(target, private.OpOverload) else name, args, kwargs, stack)
-    return target(*args, **kwargs)
+    start = time.perf_counter_ns()
+    with private.profiler_range("wick::fallback"):
+        result = target(*args, **kwargs)
+    if isinstance(target, private.OpOverload):  # a higher-order op's time is that of its compiled bodies
+        _stats.time_fallback(name, start)
+    return result
 
 
 def _counted_name(node: Node) -> str | None:

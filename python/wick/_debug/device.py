@@ -30,7 +30,8 @@ def listening(listener: Callable[[events.Event], None]) -> Iterator[None]:
 
 
 def _tell_program(program: instrumentation.Program) -> None:
-    events.tell_barrier()
+    if program.is_first:
+        events.tell_barrier()
     if program.compiled:
         events.tell("compile", _why_compiled(program))
 
@@ -60,5 +61,6 @@ def watching_ops(watcher: Watcher) -> Iterator[None]:
 
 
 def _tell_watchers(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    for watcher in tuple(_watchers):
-        watcher(name, args, kwargs)
+    with events.watching():
+        for watcher in tuple(_watchers):
+            watcher(name, args, kwargs)

@@ -11,7 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from wick import _device, _native
-from wick._debug import device
+from wick._debug import advice, device
+from wick._debug.advice import Advice
+from wick._debug.times import Times, measuring
 from wick._reports import events
 from wick._reports.events import Event
 
@@ -35,23 +37,33 @@ class Explanation:
 
     result: Any
     events: tuple[Event, ...]  # in order; each has a `kind`, a `source` with `file` and `line`, and a `cause`
-    layers: tuple[Layer, ...] = ()  # in order
+    layers: tuple[Layer, ...]  # in order
+    times: Times
+
+    @property
+    def advice(self) -> tuple[Advice, ...]:
+        """The changes that would gain most, each with a `share` of the time and a `text`."""
+        return advice.advise(self.times)
 
     def __repr__(self) -> str:
         causes: dict[tuple[Any, ...], Counter[str]] = {}
         for event in self.events:
             causes.setdefault((event.source, event.kind), Counter())[event.cause] += 1
-        lines = [_totals(Counter(event.kind for event in self.events))]
+        lines = [_totals(Counter(event.kind for event in self.events)), str(self.times)]
         for source in dict.fromkeys(source for source, _ in causes):
             lines += ["", f"{source}  {source.code}".rstrip()]
             for kind in get_args(events.Kind):
                 lines += _cause_lines(kind, causes.get((source, kind), Counter()))
+        if self.times.eager:
+            lines += ["", "Ran in eager, outside the compiled graphs:"]
+            slowest = [*self.times.eager.items()][: 2 * _MOST_ON_A_LINE]
+            lines += [f"  {1e3 * seconds:8.3f} ms  {name}" for name, seconds in slowest]
         if self.layers:
             quantized = sum(layer.is_int8 for layer in self.layers)
             lines += ["", f"Layers: {quantized} in int8 and {len(self.layers) - quantized} in float"]
             for layer, count in Counter(self.layers).items():
                 lines.append(f"  {count:>4} × {'int8' if layer.is_int8 else 'float'}: {layer.name}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *advice.as_text(self.advice)])
 
 
 def _layers(descriptions: str) -> Iterable[Layer]:
@@ -84,10 +96,13 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     _device.sync()
     seen: list[Event] = []
     thread = threading.get_ident()
-    with device.listening(lambda event: seen.append(event) if threading.get_ident() == thread else None):
+    with (
+        device.listening(lambda event: seen.append(event) if threading.get_ident() == thread else None),
+        measuring() as times,
+    ):
         result, during = _native.call_described(partial(function, *args, **kwargs))
         _, after = _native.call_described(_device.sync)
-    return Explanation(result, tuple(seen), tuple(_layers(during + after)))
+    return Explanation(result, tuple(seen), tuple(_layers(during + after)), times)
 
 
 class Printer:

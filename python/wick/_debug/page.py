@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from wick._debug.advice import Advice
 from wick._debug.profiler import Kernel, Program
 
 _WIDTH = 1100
@@ -151,9 +152,13 @@ def _memory_plan(program: Program) -> str:
     return f'<h3>Memory plan</h3><p>{words}</p><div class="scroll">{_svg(height, boxes)}</div>'
 
 
-def render(headline: str, tables: Iterable[list[list[str]]], programs: Sequence[Program]) -> str:
+def render(
+    headline: str, advice: Iterable[Advice], tables: Iterable[list[list[str]]], programs: Sequence[Program]
+) -> str:
     programs = [program for program in programs if program.kernels]
-    parts = [f"<h1>Wick profile</h1><p>{escape(headline)}</p>", _timeline(programs) if programs else ""]
+    parts = [f"<h1>Wick profile</h1><p>{escape(headline)}</p>"]
+    parts += ["<ul>", *(f"<li>{escape(str(piece))}</li>" for piece in advice), "</ul>"]
+    parts.append(_timeline(programs) if programs else "")
     parts += map(_table, tables)
     slowest = sorted(programs, key=lambda program: -sum(kernel.seconds for kernel in program.kernels))
     parts.append(

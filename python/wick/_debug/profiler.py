@@ -3,19 +3,23 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from wick import _device, _native
-from wick._debug import device
+from wick._debug import advice, device
+from wick._debug.advice import Advice, Product
+from wick._debug.times import Times, measuring
 from wick._reports import sources
 
 _MOST_ROWS = 15
+_FULL_PRECISION_PRODUCT = re.compile(r"(^|; )(matmul|conv)[ +]")
 
 
 class Limits(NamedTuple):
@@ -31,6 +35,7 @@ class Kernel:
     source: sources.Source
     flops: float
     bytes: int
+    is_packed: bool  # it reads a weight that was packed ahead
     calls: int = 0
     seconds: float = 0.0
 
@@ -59,7 +64,8 @@ def _program(description: dict[str, Any]) -> Program:
         moved = sum((reads | writes)[value] for value in reads.keys() ^ writes.keys())
         source = sources.numbered(next((task["source"] for task in reversed(members) if task["source"]), 0))
         name = "; ".join(task["name"] for task in members) or "copy, as a write cannot be in place"
-        program.kernels.append(Kernel(name, source, sum(task["flops"] for task in members), moved))
+        flops, is_packed = sum(task["flops"] for task in members), any(task["packed"] for task in members)
+        program.kernels.append(Kernel(name, source, flops, moved, is_packed))
     step_of.append(len(program.kernels) - 1)
     program.buffers = [
         (at, size, step_of[first], step_of[last]) for at, size, first, last in description["buffers"]
@@ -77,8 +83,19 @@ class Profile:
 
     def __init__(self) -> None:
         self.kernels: list[Kernel] = []  # the slowest first
+        self.times = Times()
         self._programs: list[Program] = []
         self._threads = torch.get_num_threads()
+
+    @property
+    def advice(self) -> tuple[Advice, ...]:
+        """The changes that would gain most, each with a `share` of the time and a `text`."""
+        products = [
+            Product(kernel.seconds, kernel.flops / max(kernel.bytes, 1), kernel.is_packed)
+            for kernel in self.kernels
+            if _FULL_PRECISION_PRODUCT.search(kernel.name)
+        ]
+        return advice.advise(self.times, products) if self.kernels else ()
 
     def _collect(self, runs: Iterable[tuple[str, Sequence[int]]]) -> None:
         programs: dict[str, Program] = {}
@@ -99,9 +116,8 @@ class Profile:
             return "No kernel ran. Wick runs code on wick.device(), or compiled with backend='wick'."
         limits, runs = _limits(self._threads), sum(len(program.runs) for program in self._programs)
         return (
-            f"{1e3 * sum(kernel.seconds for kernel in self.kernels):.2f} ms in kernels, over {runs} "
-            f"run{'s' * (runs != 1)}. On {self._threads} thread{'s' * (self._threads != 1)}, "
-            "this machine does "
+            f"{self.times}. {runs} program{'s' * (runs != 1)} ran. "
+            f"On {self._threads} thread{'s' * (self._threads != 1)}, this machine does "
             f"{limits.flops_per_second / 1e9:.0f} GFLOP/s and reads {limits.bytes_per_second / 1e9:.0f} GB/s "
             "from memory; data in a cache moves faster."
         )
@@ -125,7 +141,8 @@ class Profile:
             yield [["ms", "Share", "Calls", "GFLOP/s", "of peak", "GB/s", "of peak", title], *rows]
 
     def __repr__(self) -> str:
-        return "\n\n".join([self._headline(), *map(_as_text, self._tables())])
+        tables = "\n\n".join([self._headline(), *map(_as_text, self._tables())])
+        return "\n".join([tables, *advice.as_text(self.advice)])
 
 
 def _figures(kernels: Sequence[Kernel], total: float, limits: Limits) -> list[str]:
@@ -152,7 +169,7 @@ def _as_text(table: list[list[str]]) -> str:
 
 @contextmanager
 def profile(page: str | os.PathLike[str] | None = "wick-profile.html") -> Iterator[Profile]:
-    """Times the kernels that run in the block. Then prints a table, and writes `page` unless that is None."""
+    """Times the block and its kernels. Then prints tables and advice, and writes `page` unless it is None."""
     if page is not None and not Path(page).resolve().parent.is_dir():
         raise FileNotFoundError(f"wick: there is no folder for the profile's page {os.fspath(page)!r}")
     _device.sync()
@@ -163,9 +180,11 @@ def profile(page: str | os.PathLike[str] | None = "wick-profile.html") -> Iterat
 
     _native.start_profile()
     try:
-        with device.watching_ops(note_source):
+        with device.watching_ops(note_source), measuring() as times:
             yield result
             _device.sync()
+        # Every program compiles anew in a profile, to carry its source lines.
+        result.times = replace(times, total=times.total - times.compiling, compiling=0.0)
     finally:
         _native.device_set_source(0)
         result._collect(_native.end_profile())
@@ -173,7 +192,6 @@ def profile(page: str | os.PathLike[str] | None = "wick-profile.html") -> Iterat
     if page is not None:
         from wick._debug.page import render
 
-        Path(page).write_text(
-            render(result._headline(), result._tables(), result._programs), encoding="utf-8"
-        )
+        text = render(result._headline(), result.advice, result._tables(), result._programs)
+        Path(page).write_text(text, encoding="utf-8")
         print(f"\nThe graph, the timeline and the memory plan are in {os.fspath(page)}")

@@ -1,5 +1,6 @@
 """Running an op through PyTorch's CPU kernel, on the device's own memory."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -117,6 +118,13 @@ def _cpu_for_device(leaf: Any) -> Any:
 
 def _call(op: OpOverload, stand_in: Callable[[Any], Any], arguments: Mapping[str, Any]) -> Any:
     on_cpu = {name: map_tree(stand_in, value) for name, value in arguments.items()}
+    start = time.perf_counter_ns()
+    result = _call_on_cpu(op, on_cpu)
+    _stats.time_fallback(op.name(), start)
+    return result
+
+
+def _call_on_cpu(op: OpOverload, on_cpu: Mapping[str, Any]) -> Any:
     if torch.Tag.nondeterministic_seeded not in op.tags or on_cpu.get("generator") is not None:
         return op(**on_cpu)
     if any(p.name == "generator" for p in schema_of(op).arguments):

@@ -31,6 +31,7 @@ class Program(NamedTuple):
     record_count: int
     input_count: int
     output_count: int
+    is_first: bool
     compiled: bool
     compile_ns: int
     execute_ns: int

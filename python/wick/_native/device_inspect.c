@@ -18,10 +18,10 @@ static PyObject *change_of(const wk_change *change) {
 static void tell_listener(const wk_program_report *report) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    PyObject *result = PyObject_CallFunction(listener, "KiiiNLLN", (unsigned long long)report->key,
-                                             report->record_count, report->input_count, report->output_count,
-                                             PyBool_FromLong(report->compiled), (long long)report->compile_ns,
-                                             (long long)report->execute_ns, change_of(&report->change));
+    PyObject *result = PyObject_CallFunction(
+        listener, "KiiiNNLLN", (unsigned long long)report->key, report->record_count, report->input_count,
+        report->output_count, PyBool_FromLong(report->is_first), PyBool_FromLong(report->compiled),
+        (long long)report->compile_ns, (long long)report->execute_ns, change_of(&report->change));
     /* A barrier cannot pass the listener's exception on, but a signal handler's wish to stop must not be
      * lost. */
     if (!result && !PyErr_ExceptionMatches(PyExc_Exception))

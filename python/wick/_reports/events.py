@@ -1,7 +1,9 @@
 """Barriers, compiles and fallbacks, for whoever listens. With no listener, nothing here is called."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -27,6 +29,7 @@ class Event(NamedTuple):
 
 
 listeners: list[Callable[[Event], None]] = []
+_watching_ns = 0
 
 _CAUSES = {
     "wick._device.sync": "wick.sync()",
@@ -45,6 +48,22 @@ _CAUSES = {
 }
 
 
+@contextmanager
+def watching() -> Iterator[None]:
+    """For work that only a listener asks for, so that a measurement can leave it out. May nest."""
+    global _watching_ns
+    start = time.perf_counter_ns() - _watching_ns
+    try:
+        yield
+    finally:
+        _watching_ns = time.perf_counter_ns() - start
+
+
+def watching_ns() -> int:
+    return _watching_ns
+
+
+@watching()
 def tell(kind: Kind, cause: str, stack: list[sources.Source] | None = None) -> None:
     stack = stack or sources.running()
     source = sources.own(stack)
@@ -53,14 +72,16 @@ def tell(kind: Kind, cause: str, stack: list[sources.Source] | None = None) -> N
         listener(Event(kind, source, cause + inside))
 
 
+@watching()
 def tell_barrier() -> None:
     """For a listener of programs. Of Wick's frames that led to it, the outermost listed one tells."""
     names = (f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in sources.frames())
-    ours = itertools.takewhile(lambda name: name.startswith("wick."), names)
+    ours = itertools.takewhile(lambda name: name.startswith(("wick.", "contextlib.inner")), names)
     causes = [_CAUSES[name] for name in ours if name in _CAUSES]
     tell("barrier", causes[-1] if causes else "too many ops, or too much memory, was pending")
 
 
+@watching()
 def tell_fallback(
     op: object, args: Sequence[Any], kwargs: Mapping[str, Any], stack: list[sources.Source] | None = None
 ) -> None:
