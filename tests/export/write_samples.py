@@ -1,8 +1,8 @@
 """Writes the sample files of what the present version of the format adds, with inputs and eager's outputs.
 
-The samples of a version that has been released never change: they show that its files still open. They also seed
-the loader's fuzzer, which is why they are small and many. For a new version, replace the models here, and give
-them new names.
+The samples of a version that has been released never change: they show that its files still open. They also
+seed the loader's fuzzer, which is why they are small and many. For a new version, replace the models here,
+and give them new names.
 """
 
 import sys
@@ -32,14 +32,15 @@ def read_weight(name, data, columns, channels):
     format = _native.FORMATS.index(name)
 
     def read(self, x, k):
-        shape = columns, channels
-        return (
-            _quantized.linear(x, self.data, None, format, columns),
-            _quantized.embedding(k, self.data, format, *shape, torch.float32),
-        )
+        def look_up(index):
+            return _quantized.embedding(index, self.data, format, columns, channels, torch.float32)
+
+        if torch.compiler.is_exporting():
+            return _quantized.linear(x, self.data, None, format, columns), look_up(k)
+        return F.linear(x, look_up(torch.arange(columns))), look_up(k)
 
     def make(count):
-        return torch.randn(count, channels), torch.randint(columns, (count,))
+        return torch.randn(count, channels) / 2, torch.randint(columns, (count,))
 
     return Of(read, data=data), make, None
 

@@ -69,7 +69,7 @@ class _Encoder:
         self._functions: list[list[int]] = []
 
     def by_size(self) -> list[tuple[_TensorNumber, Stored]]:
-        """Small tensors are read as they lie, and keep their neighbours' pages in memory. So they lie together."""
+        """Small tensors are never packed, and keep their neighbours' pages in memory."""
         return sorted(self._tensors.values(), key=lambda each: each[1].tensor.nbytes)
 
     def code(self, entries: Sequence[Entry]) -> bytes:

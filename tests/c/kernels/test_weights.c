@@ -45,8 +45,10 @@ static void check_product(wk_weight_type type, int64_t rows, int filling) {
                   bytes = wk_weight_bytes(type);
     float *source = random_floats(batch * rows * k), *column = random_floats(k);
     for (int64_t i = 0; i < batch * rows * k; i++) {
-        int64_t end = i / k % 2 ? 127 : -127;
-        source[i] = (float)(filling >= 0 || i % k % WK_RUN == 0 ? end : random_between(-127, 127)) / 128;
+        /* Each run has the scale 1 / 128, and no pair's sum goes beyond its largest element. */
+        const int64_t sign = i / k % 2 ? 1 : -1, place = i % k % WK_RUN;
+        const int64_t own = filling >= 0 ? sign * (63 + place % 2) : random_between(-63, 63);
+        source[i] = (float)(place < 2 ? 127 * sign * (place == 0) : own) / 128;
     }
     if (random_between(0, 7) == 0) source[random_between(0, rows * k - 1)] = NAN;
     char *weight = malloc((size_t)(batch * bytes));
@@ -77,6 +79,27 @@ static void check_product(wk_weight_type type, int64_t rows, int filling) {
     check_case(&test, &other);
     free_epilogue(&test.operands.epilogue);
     free(source), free(column), free(weight), free(sums);
+}
+
+/* Equal sources leave no room in a pair, and the largest weights none in its 16 bits. */
+static void check_saturation(wk_format format, float value) {
+    const wk_quantized_product product = {{format, 16, 256}, 1, 1, false};
+    char *weight = malloc((size_t)wk_weight_bytes(product.type));
+    float *source = random_floats(256), *column = random_floats(256), *result = random_floats(16);
+    CHECK(weight, "out of memory");
+    fill_weight(product.type, weight, 255);
+    wk_weight_reader(WK_PORTABLE)->dequantize(product.type, weight, 0, column);
+    double expected = 0, size = 0;
+    for (int k = 0; k < 256; k++)
+        source[k] = value, expected += (double)value * column[k], size += fabs((double)value * column[k]);
+    FOR_EACH_ISA(isa) {
+        _Alignas(WK_ALIGNMENT) char scratch[1024];
+        const wk_workspace workspace = {{isa, 1}, .workers = scratch};
+        run(&product, &(wk_kernel_operands){source, (const float *)weight, .result = result}, &workspace);
+        CHECK(fabs(*result - expected) < 0.01 * size, "%s: %g, not %g", wk_formats[format].name, *result,
+              expected);
+    }
+    free(weight), free(source), free(column), free(result);
 }
 
 typedef struct {
@@ -133,6 +156,8 @@ int main(void) {
             type.columns += 32, type.channels += 32;
             if (wk_formats[format].scaling == WK_BY_COLUMN) check_quantizing(type, i % 2);
         }
+        check_saturation(format, 1), check_saturation(format, -0.7f);
+        check_product((wk_weight_type){format, 50, 300}, random_between(24, 40), -1);
         check_product((wk_weight_type){format, 600, 520}, 1, -1);
         check_product((wk_weight_type){format, 17, 2500}, 80, -1);
     }

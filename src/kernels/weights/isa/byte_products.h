@@ -1,5 +1,4 @@
-/* Each lane's sum of the products of four unsigned weights and four signed sources, which lie from -127 to
- * 127. */
+/* Each lane's sum of the products of four unsigned weights and a quad of sources, as sources.h has them. */
 #ifndef WK_KERNELS_ISA_BYTE_PRODUCTS_H
 #define WK_KERNELS_ISA_BYTE_PRODUCTS_H
 
@@ -12,12 +11,12 @@
 #endif
 
 /* Whether 128 is taken from weights of that many bits before they are multiplied. */
-WK_INLINE bool makes_signed(bool has_dot, int bits) { return bits == 8 && !(has_dot && MULTIPLIES_UNSIGNED); }
+WK_INLINE bool makes_signed(int bits) { return bits == 8 && !MULTIPLIES_UNSIGNED; }
 
-/* How many quads' products x86 can add in 16 bits, where a pair of them is under 2^(bits + 8). */
-WK_INLINE int quads_in_shorts(int bits) { return bits == 8 ? 1 : 128 >> bits; }
+/* How many quads' products x86 can add in 16 bits, where a pair of them is under 2^(bits + 7). */
+WK_INLINE int quads_in_shorts(int bits) { return 256 >> (bits < 5 ? 5 : bits); }
 
-typedef int16_t svec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t svec __attribute__((vector_size(4 * LANES)));
 
 /* The sum is the integers plus the pairs of shorts. */
 typedef struct {
@@ -26,28 +25,22 @@ typedef struct {
 } byte_sum;
 
 /* The build does not assume the dot product. Left free, GCC adds all products at the end, and they spill. */
-WK_INLINE void add_byte_products(bool has_dot, int bits, byte_sum *sum, uvec weights, ivec source) {
-    const bool is_signed = makes_signed(has_dot, bits);
-    if (is_signed) weights ^= 0x80808080;
+WK_INLINE void add_byte_products(bool has_dot, int bits, byte_sum *sum, uvec weights, const int32_t *quad) {
+    const ivec source = *quad + (ivec){0};
+    if (makes_signed(bits)) weights ^= 0x80808080;
 #if defined(__AVX512F__)
     if (has_dot) {
-        __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum->integers) : "v"(weights), "v"(source));
+        __asm__ volatile("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum->integers) : "v"(weights), "m"(*quad));
         return;
     }
-    __m512i a = (__m512i)weights, b = (__m512i)source;
-    if (is_signed)
-        b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b),
-        a = _mm512_abs_epi8(a);
-    sum->shorts += (svec)_mm512_maddubs_epi16(a, b);
+    sum->shorts += (svec)_mm512_maddubs_epi16((__m512i)weights, (__m512i)source);
     __asm__ volatile("" : "+v"(sum->shorts));
 #elif defined(WK_BUILD_AVX2)
     if (has_dot) {
         __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum->integers) : "x"(weights), "x"(source));
         return;
     }
-    __m256i a = (__m256i)weights, b = (__m256i)source;
-    if (is_signed) b = _mm256_sign_epi8(b, a), a = _mm256_abs_epi8(a);
-    sum->shorts += (svec)_mm256_maddubs_epi16(a, b);
+    sum->shorts += (svec)_mm256_maddubs_epi16((__m256i)weights, (__m256i)source);
     __asm__ volatile("" : "+x"(sum->shorts));
 #elif defined(WK_BUILD_NEON)
     if (has_dot) {
@@ -60,6 +53,7 @@ WK_INLINE void add_byte_products(bool has_dot, int bits, byte_sum *sum, uvec wei
     int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
     sum->integers = (ivec)vpadalq_s16((int32x4_t)sum->integers, pairs);
 #else
+    (void)has_dot;
     for (int shift = 0; shift < 32; shift += 8)
         sum->integers += ((ivec)(weights << shift) >> 24) * ((ivec)((uvec)source << shift) >> 24);
 #endif
@@ -70,8 +64,10 @@ WK_INLINE void carry_shorts(bool has_dot, byte_sum *sum) {
     if (has_dot) return;
 #if defined(__AVX512F__)
     sum->integers += (ivec)_mm512_madd_epi16((__m512i)sum->shorts, _mm512_set1_epi16(1));
+    __asm__ volatile("" : "+v"(sum->integers));
 #elif defined(WK_BUILD_AVX2)
     sum->integers += (ivec)_mm256_madd_epi16((__m256i)sum->shorts, _mm256_set1_epi16(1));
+    __asm__ volatile("" : "+x"(sum->integers));
 #endif
     sum->shorts = (svec){0};
 }

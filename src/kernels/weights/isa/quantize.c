@@ -99,8 +99,6 @@ static void survey_task(void *context, int64_t index, int worker) {
     }
 }
 
-WK_INLINE vec magnitude_of(vec value) { return (vec)((uvec)value & INT32_MAX); }
-
 /* `weights` has a row of WK_STRIP_COLUMNS for each channel, as below. Gives each column's integer scale. A
  * grid's negative side has one more step, so the sign puts the largest weight there. Scales around the one
  * that just reaches it are tried: a smaller one gives it up for the others' sake, and any may fit them by

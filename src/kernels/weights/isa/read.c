@@ -1,197 +1,43 @@
-/* Products with a quantized weight, and its columns as floats. The other operand is rounded to 8 bits, with a
- * scale for each run of each row. A run's products are summed exactly, as integers, and the runs' sums are
- * scaled and added in order. A task passes some rows over some strips. */
+/* Products with a quantized weight, and its columns as floats. A task rounds some rows of the other operand,
+ * and passes them over some strips. */
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/vec/finish.h"
 #include "kernels/weights/isa/byte_products.h"
-#include "kernels/weights/isa/strips.h"
-#include <float.h>
+#include "kernels/weights/isa/integer_tiles.h"
 
 enum {
-    MOST_ROWS = STRIP_VECTORS == 1 ? 12
-                                   : 4, /* of a tile, which holds each sum as an integer and as a float */
-    SOURCE_BYTES = L2_FLOATS,           /* of a task's rows: a quarter of L2 */
-    TASK_PRODUCTS = 64 << 10,           /* fewer are not worth another task */
-    AHEAD_BYTES = 2048,
-};
-
-/* A run of a source row, times the spreads: each value is about scale * integer. One that holds a NaN or an
- * infinity has NaN for its scale, and so spoils its row of the result. */
-typedef struct {
-    float scale;
-    float sum; /* of the values; in a row's first run, if there are centres, the whole row times those */
-    /* What takes the weights' zero out of the products: for the run, or for each half that has a scale. */
-    int32_t starts[2];
-    int32_t quads[QUADS];
-} source_run;
-
-WK_INLINE ivec other_lanes(ivec lanes, int distance) {
-    return (ivec)vec_shuffle((vec)lanes, vec_lane_numbers() ^ distance);
-}
-
-WK_INLINE int32_t total_of(ivec lanes) {
-    WK_UNROLL for (int distance = LANES / 2; distance; distance /= 2) lanes += other_lanes(lanes, distance);
-    return lanes[0];
-}
-
-/* `zero` is the weights' integer for 0, as they are multiplied. */
-WK_INLINE void quantize_run(source_run *to, wk_scaling scaling, int zero, const vec *values) {
-    vec largest = vec_zero();
-    ivec totals[2] = {0};
-    WK_UNROLL for (int v = 0; v < RUN_VECTORS; v++) {
-        vec magnitude = (vec)((uvec)values[v] & INT32_MAX);
-        largest = vec_greater(largest, vec_select(magnitude <= FLT_MAX, magnitude, vec_splat(INFINITY)));
-    }
-    WK_UNROLL for (int distance = LANES / 2; distance; distance /= 2) largest =
-        vec_greater(largest, (vec)other_lanes((ivec)largest, distance));
-    const float scale = to->scale = largest[0] <= FLT_MAX ? largest[0] / 127 + FLT_TRUE_MIN : NAN;
-    WK_UNROLL for (int64_t v = 0; v < RUN_VECTORS; v++) {
-        vec nearest = nearest_between(values[v] / scale, -127, 127);
-        ivec integers = __builtin_convertvector(nearest, ivec) & -(int)(largest[0] <= FLT_MAX);
-        store_bytes((char *)to->quads + v * LANES, integers);
-        totals[scaling == WK_BY_HALF_RUN ? 2 * v / RUN_VECTORS : 0] += integers;
-    }
-    const int32_t total = total_of(totals[0]);
-    to->starts[0] = -zero * total;
-    if (scaling == WK_BY_HALF_RUN) to->starts[1] = -zero * total_of(totals[1]);
-    if (scaling == WK_WITH_MINIMUM) to->sum = scale * (float)total;
-}
-
-/* Writes a run at every `pitch`. */
-WK_INLINE void quantize_row(source_run *to, int64_t pitch, wk_scaling scaling, int zero, const float *from,
-                            int64_t count, const channel_run *channels) {
-    vec common = vec_zero();
-    float padded[WK_RUN];
-    for (int64_t run = 0; run * WK_RUN < count; run++, from += WK_RUN) {
-        if (count - run * WK_RUN < WK_RUN)
-            from = memcpy(memset(padded, 0, sizeof padded), from,
-                          sizeof(float) * (size_t)(count - run * WK_RUN));
-        vec values[RUN_VECTORS];
-        WK_UNROLL for (int64_t v = 0; v < RUN_VECTORS; v++) {
-            values[v] = vec_load(from + v * LANES);
-            if (scaling != WK_BY_COLUMN) continue;
-            common = vec_fma(values[v], load_halves(WK_BF16, channels[run].centres, v), common);
-            values[v] *= load_halves(WK_BF16, channels[run].spreads, v);
-        }
-        quantize_run(to + run * pitch, scaling, zero, values);
-    }
-    WK_UNROLL for (int distance = LANES / 2; distance; distance /= 2) common +=
-        (vec)other_lanes((ivec)common, distance);
-    if (scaling == WK_BY_COLUMN) to->sum = common[0];
-}
-
-/* Writes the runs as [run][row]. */
-static void quantize_rows(const wk_quantized_product *product, source_run *to, const float *from,
-                          int64_t rows, const char *weight) {
-    const wk_format format = product->type.format;
-    const int zero = makes_signed(product->has_byte_dot, wk_formats[format].bits) ? 0 : zero_of(format);
-    const int64_t count = product->type.channels;
-    for (int64_t row = 0; row < rows; row++, from += count) {
-        if (wk_formats[format].scaling == WK_BY_COLUMN)
-            quantize_row(to + row, rows, WK_BY_COLUMN, zero, from, count, (const channel_run *)weight);
-        else
-            quantize_row(to + row, rows, wk_formats[format].scaling, zero, from, count, NULL);
-    }
-}
-
-typedef struct {
-    const source_run *source;
-    int64_t runs, pitch;
-    const char *strip;
-    vec *sums; /* [row][vector] */
-} integer_tile;
-
-/* Adds the products of the quads that share a scale: all of a run's, or one half's. */
-WK_INLINE void add_quads(wk_format format, bool has_dot, int rows, int half, const strip_cursor *at,
-                         const source_run *source, vec *sums) {
-    const int bits = wk_formats[format].bits, count = rows * STRIP_VECTORS;
-    const int quads = wk_formats[format].scaling == WK_BY_HALF_RUN ? QUADS / 2 : QUADS;
-    byte_sum exact[MOST_ROWS * STRIP_VECTORS];
-    WK_UNROLL for (int i = 0; i < count; i++) exact[i] =
-        (byte_sum){source[i / STRIP_VECTORS].starts[half] + (ivec){0}, {0}};
-    WK_UNROLL for (int step = 0; step < quads; step++) {
-        /* Two quads that share a line follow each other. */
-        const int quad = quads == QUADS && bits < 8 ? step / 2 + step % 2 * 4 : half * quads + step;
-        uvec weights[STRIP_VECTORS];
-        WK_UNROLL for (int v = 0; v < STRIP_VECTORS; v++) weights[v] = load_quad(format, at->run, quad, v);
-        WK_UNROLL for (int i = 0; i < count; i++) {
-            add_byte_products(has_dot, bits, &exact[i], weights[i % STRIP_VECTORS],
-                              source[i / STRIP_VECTORS].quads[quad] + (ivec){0});
-            if ((step + 1) % quads_in_shorts(bits) == 0) carry_shorts(has_dot, &exact[i]);
-        }
-    }
-    WK_UNROLL for (int i = 0; i < count; i++) {
-        const source_run *row = &source[i / STRIP_VECTORS];
-        const int v = i % STRIP_VECTORS;
-        vec scaled = __builtin_convertvector(exact[i].integers, vec) * row->scale;
-        sums[i] = vec_fma(scaled, load_scale(format, at->block, at->run, half, v), sums[i]);
-        if (wk_formats[format].scaling == WK_WITH_MINIMUM)
-            sums[i] = vec_fma(-load_minimum(at->block, at->run, v), vec_splat(row->sum), sums[i]);
-    }
-}
-
-WK_INLINE int multiply_tile(wk_format format, bool has_dot, int rows, const integer_tile *tile) {
-    const source_run *source = tile->source;
-    vec sums[MOST_ROWS * STRIP_VECTORS];
-    WK_UNROLL for (int i = 0; i < rows * STRIP_VECTORS; i++) sums[i] = vec_zero();
-    for (strip_cursor at = first_run(format, tile->strip); at.index < tile->runs; next_run(format, &at)) {
-        WK_UNROLL for (int64_t byte = 0; byte < wk_strip_run_bytes(format); byte += WK_LINE_BYTES)
-            prefetch_soon((intptr_t)at.run + byte + AHEAD_BYTES);
-        add_quads(format, has_dot, rows, 0, &at, source, sums);
-        if (wk_formats[format].scaling == WK_BY_HALF_RUN)
-            add_quads(format, has_dot, rows, 1, &at, source, sums);
-        source += tile->pitch;
-    }
-    WK_UNROLL for (int i = 0; i < rows * STRIP_VECTORS; i++) {
-        if (wk_formats[format].scaling == WK_BY_COLUMN) {
-            vec factor = load_halves(WK_BF16, tile->strip, i % STRIP_VECTORS);
-            vec common = vec_splat(tile->source[i / STRIP_VECTORS].sum);
-            sums[i] = vec_fma(sums[i], factor, vec_select(factor != 0, common, vec_zero()));
-        }
-        tile->sums[i] = sums[i];
-    }
-    return rows;
-}
-
-/* The largest tile that fits. Returns its rows. */
-WK_INLINE int multiply_some(wk_format format, bool has_dot, int64_t left, const integer_tile *tile) {
-#ifndef WK_BUILD_PORTABLE
-    if (MOST_ROWS > 4 && has_dot && left >= MOST_ROWS) return multiply_tile(format, true, MOST_ROWS, tile);
-    if (left >= 4) return multiply_tile(format, has_dot, 4, tile);
-    if (left >= 2) return multiply_tile(format, has_dot, 2, tile);
-#else
-    (void)left;
-#endif
-    return multiply_tile(format, has_dot, 1, tile);
-}
-
-typedef int tile_kernel(bool has_dot, int64_t left, const integer_tile *tile);
-
-#define FORMAT(name, ...)                                                                                    \
-    static int multiply_##name(bool has_dot, int64_t left, const integer_tile *tile) {                       \
-        return has_dot ? multiply_some(WK_FORMAT_##name, true, left, tile)                                   \
-                       : multiply_some(WK_FORMAT_##name, false, left, tile);                                 \
-    }
-#include "ir/formats.def"
-#undef FORMAT
-
-static tile_kernel *const tile_kernels[] = {
-#define FORMAT(name, ...) multiply_##name,
-#include "ir/formats.def"
-#undef FORMAT
+    SOURCE_BYTES = L2_FLOATS, /* of a task's rows: a quarter of L2 */
+    TASK_PRODUCTS = 64 << 10, /* fewer are not worth another task */
+    LONG_TASK = 16,           /* times that, for one row: its streams take a while to start */
+    MANY_ROWS = 24,           /* repay unpacking a strip once for all of them */
 };
 
 static int64_t row_bytes(const wk_quantized_product *product) {
     return wk_run_count(product->type) * (int64_t)sizeof(source_run);
 }
 
-static int64_t most_task_rows(const wk_quantized_product *product) {
-    return wk_min(product->rows, wk_max(1, SOURCE_BYTES / row_bytes(product) / MOST_ROWS) * MOST_ROWS);
+/* Of the tiles that the source is laid out for. */
+static int64_t tile_rows(const wk_quantized_product *product) {
+    return product->rows >= MANY_ROWS ? MOST_ROWS : wk_min(product->rows, PACKED_ROWS);
 }
 
-static wk_scratch product_scratch(const wk_quantized_product *product) {
-    return (wk_scratch){0, (size_t)(most_task_rows(product) * row_bytes(product))};
+static int64_t most_task_rows(const wk_quantized_product *product) {
+    const int64_t each = tile_rows(product);
+    return wk_min(wk_ceil_div(product->rows, each), wk_max(1, SOURCE_BYTES / row_bytes(product) / each)) *
+           each;
 }
+
+static int64_t unpacked_bytes(const wk_quantized_product *product) {
+    const bool unpacks = product->rows >= MANY_ROWS && is_packed(product->type.format);
+    return unpacks ? wk_run_count(product->type) * (int64_t)sizeof(unpacked_run) : 0;
+}
+
+/* An unpacked strip, and then the source. */
+static wk_scratch product_scratch(const wk_quantized_product *product) {
+    return (wk_scratch){0, (size_t)(unpacked_bytes(product) + most_task_rows(product) * row_bytes(product))};
+}
+
+static int64_t stream_count(const wk_quantized_product *product) { return product->rows == 1 ? STREAMS : 1; }
 
 typedef struct {
     const wk_quantized_product *products;
@@ -204,14 +50,97 @@ typedef struct {
     } workers[WK_MAX_THREADS];
 } product_calls;
 
-/* One row of a tile, whose first element in the result is `first`. */
-static void deliver(const wk_kernel_operands *operands, vec *sums, int64_t first, int64_t column,
-                    int64_t columns) {
-    for (int64_t v = 0; v < STRIP_VECTORS && column < columns; v++, column += LANES) {
-        sum_places at = {1, 1, (int)wk_min(LANES, columns - column), column, first + column, &(int64_t){0}};
-        finish_sums(sums + v, &operands->epilogue, at);
-        store_elements(sums + v, operands->result, at);
+/* Rows from `first` on, counted over the batch, and the strips from `start` to `end`. */
+typedef struct {
+    const wk_quantized_product *product;
+    const wk_kernel_operands *operands;
+    int64_t first, rows, start, end;
+    const char *strips; /* the weight's first */
+    int64_t strip_bytes;
+    unpacked_run *unpacked; /* or NULL */
+    source_run *source;     /* [tile][run][row] */
+} product_task;
+
+/* Finishes a strip's sums for some rows of a tile. */
+static void deliver(const product_task *task, const source_run *source, vec *sums, int64_t top, int64_t rows,
+                    int64_t strip) {
+    const wk_weight_type type = task->product->type;
+    const wk_epilogue epilogue = task->operands->epilogue;
+    for (int64_t v = 0; wk_formats[type.format].scaling == WK_BY_COLUMN && v < STRIP_VECTORS; v++) {
+        const vec factor = load_halves(WK_BF16, task->strips + strip * task->strip_bytes, v);
+        for (int64_t r = 0; r < rows; r++)
+            sums[r * STRIP_VECTORS + v] =
+                vec_fma(sums[r * STRIP_VECTORS + v], factor,
+                        vec_select(factor != 0, vec_splat(source[r].sum), vec_zero()));
     }
+    const int64_t column = strip * WK_STRIP_COLUMNS, zero = 0;
+    float *result = task->operands->result;
+    for (int64_t row = task->first + top; row < task->first + top + rows; row++, sums += STRIP_VECTORS) {
+        sum_places at = {1, STRIP_VECTORS, LANES, column, row * type.columns + column, &zero};
+        if (column + WK_STRIP_COLUMNS <= type.columns) {
+            finish_sums(sums, &epilogue, at);
+            store_elements(sums, result, at);
+            continue;
+        }
+        at.vectors = 1;
+        for (int64_t v = 0; at.channel < type.columns; v++, at.channel += LANES, at.first += LANES) {
+            at.lanes = (int)wk_min(LANES, type.columns - at.channel);
+            finish_sums(sums + v, &epilogue, at);
+            store_elements(sums + v, result, at);
+        }
+    }
+}
+
+static void multiply_strips(const product_task *task) {
+    const wk_quantized_product *product = task->product;
+    const tile_kernel *kernel = &wk_integer_tiles[product->type.format];
+    const int64_t length = product->rows == 1 ? (task->end - task->start) / STREAMS : 0;
+    vec sums[MOST_SUMS];
+    integer_tile tile = {
+        task->source,          wk_run_count(product->type), tile_rows(product),
+        product->has_byte_dot, .unpacked = task->unpacked,  .apart = length * task->strip_bytes,
+        .sums = sums};
+    for (int64_t strip = task->start; strip < task->start + length; strip++) {
+        tile.strip = task->strips + strip * task->strip_bytes;
+        kernel->multiply(1, &tile);
+        for (int64_t s = 0; s < STREAMS; s++)
+            deliver(task, task->source, sums + s * STRIP_VECTORS, 0, 1, strip + s * length);
+    }
+    /* The tiles of one strip share the fetching of the next. */
+    tile.apart = 0;
+    tile.pace = wk_ceil_div(WK_LINE_BYTES, wk_max(1, task->rows / tile.pitch));
+    for (int64_t strip = task->start + STREAMS * length; strip < task->end; strip++) {
+        tile.strip = task->strips + strip * task->strip_bytes;
+        tile.ahead = (intptr_t)tile.strip + task->strip_bytes;
+        if (task->unpacked) kernel->unpack(tile.strip, tile.runs, task->unpacked);
+        for (int64_t top = 0; top < task->rows; top += tile.pitch) {
+            const int64_t rows = wk_min(tile.pitch, task->rows - top);
+            for (int64_t row = 0; row < rows; row += kernel->multiply(rows - row, &tile)) {
+                tile.source = task->source + top * tile.runs + row;
+                tile.sums = sums + row * STRIP_VECTORS;
+            }
+            deliver(task, task->source + top * tile.runs, sums, top, rows, strip);
+        }
+    }
+}
+
+static void round_rows(const product_task *task, const char *weight) {
+    const wk_weight_type type = task->product->type;
+    const int zero = makes_signed(wk_formats[type.format].bits) ? 0 : zero_of(type.format);
+    /* The first weights arrive meanwhile. */
+    const int64_t streams = stream_count(task->product), length = (task->end - task->start) / streams;
+    for (int64_t byte = 0; byte < AHEAD_BYTES; byte += WK_LINE_BYTES)
+        for (int64_t s = 0; s < streams; s++)
+            prefetch_address((intptr_t)task->strips + (task->start + s * length) * task->strip_bytes + byte);
+    const int64_t pitch = tile_rows(task->product);
+    for (int64_t row = 0; row < task->rows; row++)
+        wk_round_source(task->source + (row - row % pitch) * wk_run_count(type) + row % pitch, pitch,
+                        task->operands->first + (task->first + row) * type.channels, type, zero, weight);
+}
+
+/* Where part `part` of `parts` starts, if `count` things are shared out in groups. */
+static int64_t part_start(int64_t count, int64_t group, int64_t part, int64_t parts) {
+    return wk_min(count, wk_ceil_div(count, group) * part / parts * group);
 }
 
 static void run_task(void *context, int64_t number, int worker) {
@@ -222,32 +151,26 @@ static void run_task(void *context, int64_t number, int worker) {
     const wk_kernel_operands *operands = &all->operands[which];
     const wk_weight_type type = product->type;
     const int64_t down = all->row_parts[which], across = all->column_parts[which], part = index % across;
-    const int64_t item = index / across / down, tiles = wk_ceil_div(product->rows, MOST_ROWS);
-    const int64_t top = tiles * (index / across % down) / down * MOST_ROWS,
-                  first = item * product->rows + top;
-    const int64_t rows = wk_min(product->rows, tiles * (index / across % down + 1) / down * MOST_ROWS) - top;
+    const int64_t item = index / across / down, band = index / across % down;
+    const int64_t top = part_start(product->rows, tile_rows(product), band, down);
     const char *weight = (const char *)operands->second + item * wk_weight_bytes(type);
-    source_run *source = wk_worker_scratch(all->workspace, worker);
-    if (all->workers[worker].rows != number - part + 1) {
-        quantize_rows(product, source, operands->first + first * type.channels, rows, weight);
-        all->workers[worker].rows = number - part + 1;
-    }
-    const int64_t strips = wk_strip_count(type), start = strips * part / across,
-                  end = strips * (part + 1) / across;
-    const int64_t strip_bytes = wk_strip_offset(type, 1) - wk_strip_offset(type, 0);
-    vec sums[MOST_ROWS * STRIP_VECTORS];
-    integer_tile tile = {source, wk_run_count(type), rows, weight + wk_strip_offset(type, start), sums};
-    for (int64_t strip = start; strip < end; strip++, tile.strip += strip_bytes) {
-        for (int64_t row = 0; row < rows;) {
-            tile.source = source + row;
-            const int done = tile_kernels[type.format](product->has_byte_dot, rows - row, &tile);
-            for (int64_t r = 0; r < done; r++, row++)
-                deliver(operands, sums + r * STRIP_VECTORS, (first + row) * type.columns,
-                        strip * WK_STRIP_COLUMNS, type.columns);
-        }
-    }
-    wk_activate(&operands->epilogue, operands->result + first * type.columns + start * WK_STRIP_COLUMNS, rows,
-                wk_min(type.columns, end * WK_STRIP_COLUMNS) - start * WK_STRIP_COLUMNS, type.columns);
+    char *scratch = wk_worker_scratch(all->workspace, worker);
+    const product_task task = {product,
+                               operands,
+                               item * product->rows + top,
+                               part_start(product->rows, tile_rows(product), band + 1, down) - top,
+                               part_start(wk_strip_count(type), stream_count(product), part, across),
+                               part_start(wk_strip_count(type), stream_count(product), part + 1, across),
+                               weight + wk_strip_offset(type, 0),
+                               wk_strip_offset(type, 1) - wk_strip_offset(type, 0),
+                               unpacked_bytes(product) ? (unpacked_run *)scratch : NULL,
+                               (source_run *)(scratch + unpacked_bytes(product))};
+    if (all->workers[worker].rows != number - part + 1) round_rows(&task, weight);
+    all->workers[worker].rows = number - part + 1;
+    multiply_strips(&task);
+    const int64_t column = task.start * WK_STRIP_COLUMNS;
+    wk_activate(&operands->epilogue, operands->result + task.first * type.columns + column, task.rows,
+                wk_min(type.columns, task.end * WK_STRIP_COLUMNS) - column, type.columns);
 }
 
 static void multiply(int count, const wk_quantized_product *products, const wk_kernel_operands *operands,
@@ -262,9 +185,10 @@ static void multiply(int count, const wk_quantized_product *products, const wk_k
         int64_t down = all.row_parts[i] = wk_ceil_div(rows, most);
         int64_t worthwhile =
             wk_min(rows, most) * product->type.channels * product->type.columns / TASK_PRODUCTS;
+        if (rows == 1) worthwhile = wk_min(worthwhile, wk_max(threads, worthwhile / LONG_TASK));
         int64_t across = wk_min(wk_ceil_div(8 * threads, product->batch * down), worthwhile);
-        all.column_parts[i] = wk_max(
-            1, wk_min(across > threads ? across / threads * threads : across, wk_strip_count(product->type)));
+        all.column_parts[i] = wk_max(1, wk_min(across > threads ? across / threads * threads : across,
+                                               wk_strip_count(product->type) / stream_count(product)));
         all.ends[i] = tasks += product->batch * down * all.column_parts[i];
     }
     wk_parallel(workspace->team, tasks, run_task, &all);

@@ -2,8 +2,9 @@
 #ifndef WK_KERNELS_ISA_STRIPS_H
 #define WK_KERNELS_ISA_STRIPS_H
 
-#include "kernels/vec/vec_half.h"
 #include "kernels/weights/weights.h"
+
+#include "kernels/vec/vec_half.h"
 
 enum { STRIP_VECTORS = WK_STRIP_COLUMNS / LANES, RUN_VECTORS = WK_RUN / LANES, QUADS = WK_RUN / 4 };
 
@@ -37,6 +38,8 @@ WK_INLINE void store_bytes(char *to, ivec integers) {
     bvec bytes = __builtin_convertvector(integers, bvec);
     memcpy(to, &bytes, sizeof bytes);
 }
+
+WK_INLINE vec magnitude_of(vec value) { return (vec)((uvec)value & INT32_MAX); }
 
 /* The nearest integer from `low` to `high`, and `low` for NaN. */
 WK_INLINE vec nearest_between(vec value, float low, float high) {
