@@ -144,9 +144,10 @@ static void reshape_ahead(const wk_window *window) {
     wk_trace_error unused; /* the write itself reports a bad window */
     wk_storage *storage = wk_shape_count(&window->shape) > 0 ? wk_storage_at(window->address, &unused) : NULL;
     wk_value *value = storage ? storage->value : NULL;
-    if (!value || value->record || value->failed || value->references > 1 || value->dtype != window->dtype ||
-        wk_storage_may_be_split(storage) || wk_window_is_value(window, storage) ||
-        !wk_storage_under(window, &unused) || !wk_window_covers(window, storage))
+    if (!value || value->record || value->failed || value->references > 1 || value->stand_in ||
+        value->dtype != window->dtype || wk_storage_may_be_split(storage) ||
+        wk_window_is_value(window, storage) || !wk_storage_under(window, &unused) ||
+        !wk_window_covers(window, storage))
         return;
     wk_map located, layout;
     if (!wk_window_locate(window, storage, &located) ||

@@ -114,6 +114,16 @@ static bool can_give_way(const wk_value *value, const wk_step *pack) {
     return value->handle.asks > value->handle.patience; /* else this run will not have the pack */
 }
 
+/* Unpacking is slow, so a weight that has needed it waits ever longer for its next pack. */
+static int more_patience(const wk_value *value) {
+    return (int)wk_min(4 * value->handle.patience + 2, 1 << 20);
+}
+
+/* An optimizer's step would otherwise unpack each weight that accumulating gradients has packed. */
+void wk_value_inherit_patience(wk_value *value, const wk_value *old) {
+    value->handle.patience = old->stand_in ? more_patience(old) : old->handle.patience;
+}
+
 wk_status wk_batch_restore_inputs(const wk_batch *batch, const wk_program *program, wk_trace_error *error) {
     for (int i = 0; i < batch->input_count; i++) {
         wk_value *value = batch->inputs[i];
@@ -123,9 +133,7 @@ wk_status wk_batch_restore_inputs(const wk_batch *batch, const wk_program *progr
             !(use.only_pack &&
               wk_store_has(&use.only_pack->stored->derivation, &(wk_argument){NULL, &value->handle}))) {
             WK_TRY(wk_value_restore(value, !use.is_read, error));
-            /* A weight that is read now so and now so is packed ever more rarely. */
-            if (use.is_read && value->handle.patience < 1 << 20)
-                value->handle.patience = 4 * value->handle.patience + 2;
+            if (use.is_read) value->handle.patience = more_patience(value);
         }
     }
     return WK_OK;

@@ -294,6 +294,8 @@ wk_fragment *wk_fragment_for(const wk_call *call);
 
 /* Gives a value its memory back, if a pack stands in for it. The value may be NULL. */
 wk_status wk_value_restore(wk_value *value, bool keeps_packs, wk_trace_error *error);
+/* For a pending value that takes the place of `old` in a storage. */
+void wk_value_inherit_patience(wk_value *value, const wk_value *old);
 /* For a value that has its memory, or is ending. */
 void wk_value_forget_packs(wk_value *value);
 

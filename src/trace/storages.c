@@ -94,6 +94,8 @@ void wk_storage_set(wk_storage *storage, wk_value *value, const wk_map *placemen
     if (value) wk_value_retain(value)->holders++;
     if (value && value->holder == WK_HELD_BY_NONE) value->holder = storage->serial;
     if (old) old->holders--;
+    if (old && value && value->record && (old->stand_in || old->handle.patience))
+        wk_value_inherit_patience(value, old);
     if (!old) storage->first_write = wk_the_trace.serial;
     storage->value = value;
     storage->placement = *placement;

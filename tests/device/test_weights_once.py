@@ -2,10 +2,13 @@
 
 import copy
 import gc
+import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import wick
 from wick import _native
@@ -63,7 +66,34 @@ def test_a_pack_replaces_its_weight_and_gives_the_same_bits_back():
     assert torch.equal(setting.run(times=3), first)
 
 
+def through_a_file(model, _):
+    torch.save(model.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, map_location="cpu")["2.weight"]
+
+
+def gradient(model, x):
+    with torch.enable_grad():
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sum(), x)[0]
+
+
+def from_before(model, x):
+    old = model[0].weight.clone()
+    model[0].weight.neg_()
+    return old
+
+
 USES = {
+    "a file": through_a_file,
+    "a gradient": gradient,
+    "a clone from before a write": from_before,
+    "a write to the flat view": lambda model, x: model[0].weight.view(-1).mul_(2),
+    "a write to the transpose": lambda model, x: model[2].weight.T.add_(0.01),
+    "a write as integers": lambda model, x: model[0].weight.view(torch.int32).bitwise_and_(-256),
+    "an element": lambda model, x: torch.tensor(model[2].weight[5, 7].item()),
+    "a lookup": lambda model, x: nn.functional.embedding(x[0].gt(0).long(), model[0].weight),
+    "a fill from the host": lambda model, x: model[0].weight[:2].copy_(torch.ones(2, 600)),
     "one row": lambda model, x: model(x[:1]),
     "a sum": lambda model, x: model[0].weight.abs().sum(1),
     "a slice": lambda model, x: x @ model[0].weight[5:200].T,
@@ -100,6 +130,50 @@ def test_calls_that_alternate_soon_stop_packing_and_unpacking():
         setting.run(times=3)
         setting.run(rows=1)
     assert packs() - before == 2
+
+
+def test_accumulating_gradients_soon_stops_packing():
+    setting = Setting()
+    optimizer, x = torch.optim.SGD(setting.model.parameters(), 1e-4), setting.x.to(wick.device())
+    for _ in range(4):
+        before = packs()
+        for _ in range(3):
+            with torch.enable_grad():
+                loss = setting.model(x).sum()
+                loss.item()
+                loss.backward()
+            wick.sync()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert packs() == before
+
+
+def test_threads_multiply_a_weight_while_others_read_it():
+    setting = Setting()
+    expected = setting.run()
+
+    def work(number):
+        with torch.no_grad():
+            return torch.equal(setting.run(times=3), expected) if number % 3 else setting.is_exact()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(60)))
+
+
+def test_running_out_of_memory_while_packing_loses_nothing():
+    setting = Setting()
+    expected = setting.run(times=2)
+    for count in range(40):
+        assert setting.is_exact()
+        setting.run()
+        _native.fail_allocation_after(count)
+        try:
+            setting.run()
+        except (MemoryError, torch.OutOfMemoryError):
+            pass
+        finally:
+            _native.fail_allocation_after(-1)
+        assert torch.equal(setting.run(), expected)
 
 
 def test_running_out_of_memory_while_unpacking_loses_nothing():
