@@ -113,6 +113,20 @@ static wk_buffer *new_buffer(const assigner *self, wk_buffer contents) {
     return buffer;
 }
 
+/* A large temporary that has waited long for this loop, as a gradient waits for its clipping, lies in the
+ * output from the start. */
+static wk_buffer *output_buffer(const assigner *self, int t, int write, int port, size_t bytes) {
+    enum { SMALLEST_MOVED = 64 << 10, SHORTEST_WAIT = 8 };
+    const wk_id value = self->schedule->tasks[t].references[write].value;
+    wk_buffer *buffer = bytes >= SMALLEST_MOVED ? dying_buffer(self, t, write, bytes) : NULL;
+    if (!buffer || t - buffer->first < SHORTEST_WAIT ||
+        !wk_map_is_dense(&self->graph->nodes[value].shape, &self->schedule->layouts[value]))
+        return new_buffer(self, (wk_buffer){.region = WK_IN_OUTPUT, .port = port, .first = t});
+    buffer->region = WK_IN_OUTPUT;
+    buffer->port = port;
+    return buffer;
+}
+
 static wk_buffer *choose_buffer(const assigner *self, int t, int write) {
     const wk_task *task = &self->schedule->tasks[t];
     wk_id value = task->references[write].value;
@@ -120,7 +134,7 @@ static wk_buffer *choose_buffer(const assigner *self, int t, int write) {
     size_t bytes = wk_layout_bytes(&self->graph->nodes[value], &self->schedule->layouts[value]);
     int port = self->destination[value];
     if (port != NOT_AN_OUTPUT && self->graph->outputs[port].placement != WK_INTO_INPUT)
-        return new_buffer(self, (wk_buffer){.region = WK_IN_OUTPUT, .port = port});
+        return output_buffer(self, t, write, port, bytes);
     wk_buffer *reused = port != NOT_AN_OUTPUT ? input_buffer(self, t, write, &self->graph->outputs[port])
                                               : dying_buffer(self, t, write, bytes);
     return reused ? reused : new_buffer(self, (wk_buffer){.region = WK_IN_ARENA, .first = t, .bytes = bytes});
@@ -129,7 +143,7 @@ static wk_buffer *choose_buffer(const assigner *self, int t, int write) {
 /* A pack is made just before its first reader. */
 static void assign_pack(const assigner *self, int t, wk_id pack) {
     const wk_node *node = &self->graph->nodes[pack];
-    wk_buffer buffer = {.first = t, .last = self->last_use[pack]};
+    wk_buffer buffer = {.first = t, .last = self->last_use[pack], .is_pack = true};
     if (node->attributes[WK_PACK_NEED]) buffer.bytes = (size_t)node->attributes[WK_PACK_BYTES];
     if (self->graph->nodes[wk_root(self->graph, node->operands[0])].promise)
         buffer.region = WK_IN_STORE, buffer.port = self->schedule->stored_count++;
@@ -157,6 +171,14 @@ static void assign_task(const assigner *self, int t) {
     task->copies_base = base != WK_NO_VALUE && buffers[base] && buffers[base] != buffers[task->node];
 }
 
+void wk_unlist_outputs(wk_schedule *schedule) {
+    int count = 0;
+    for (int i = 0; i < schedule->temporary_count; i++)
+        if (schedule->temporaries[i]->region != WK_IN_OUTPUT)
+            schedule->temporaries[count++] = schedule->temporaries[i];
+    schedule->temporary_count = count;
+}
+
 void wk_assign_buffers(wk_schedule *schedule, bool in_place, wk_arena *arena) {
     const wk_graph *graph = schedule->graph;
     int count = graph->node_count;
@@ -172,4 +194,5 @@ void wk_assign_buffers(wk_schedule *schedule, bool in_place, wk_arena *arena) {
         schedule->buffers[graph->inputs[i]] =
             new_buffer(&self, (wk_buffer){.region = WK_IN_INPUT, .port = i});
     for (int t = 0; t < schedule->task_count; t++) assign_task(&self, t);
+    wk_unlist_outputs(schedule);
 }

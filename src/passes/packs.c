@@ -53,9 +53,13 @@ static int64_t need_of(const form *wanted) {
                                                        : WK_PACK_OPTIONAL;
 }
 
-static bool pays(const wk_graph *graph, const form *wanted) {
-    const wk_node *root = &graph->nodes[wk_root(graph, wanted->weight)];
-    return wanted->is_required || root->promise || (root->op == WK_OP_input && need_of(wanted));
+/* A weight that is read in several forms, as by a backward pass over frozen layers, would be kept once for
+ * each, beside itself. Only a user who froze it has asked for that. */
+static bool pays(const wk_graph *graph, const form *wanted, form *const *by_root) {
+    const wk_id id = wk_root(graph, wanted->weight);
+    const wk_node *root = &graph->nodes[id];
+    return wanted->is_required || root->promise == WK_FROZEN || (root->promise && !by_root[id]->next) ||
+           (root->op == WK_OP_input && need_of(wanted));
 }
 
 /* By node; NULL if no node has one. */
@@ -70,7 +74,7 @@ static form **choose_forms(const wk_schedule *schedule, wk_arena *arena) {
             chosen[id] = note_use(schedule, node, &by_root[wk_root(graph, node->operands[1])], arena);
     }
     for (wk_id id = 0; id < count; id++) {
-        if (chosen[id] && !pays(graph, chosen[id])) chosen[id] = NULL;
+        if (chosen[id] && !pays(graph, chosen[id], by_root)) chosen[id] = NULL;
         has_any |= chosen[id] != NULL;
     }
     return has_any ? chosen : NULL;

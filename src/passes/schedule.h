@@ -42,7 +42,8 @@ typedef struct {
     int port;        /* which input, output or stored pack */
     int first, last; /* the tasks that it must last through */
     size_t bytes;
-    size_t offset; /* in the arena */
+    size_t offset; /* in the arena, or in the output that lends its memory */
+    bool is_pack;
 } wk_buffer;
 
 typedef struct {
@@ -102,6 +103,11 @@ void wk_build_tasks(wk_schedule *schedule, const wk_membership *members, wk_aren
 
 /* Decides where each value lives; if `in_place`, over one whose last reader has run. */
 void wk_assign_buffers(wk_schedule *schedule, bool in_place, wk_arena *arena);
+
+/* Once groups are sealed: moves temporaries into outputs that are written after their last use. */
+void wk_lend_outputs(wk_schedule *schedule, wk_arena *arena);
+/* Takes the buffers that have moved into an output off the list of temporaries. */
+void wk_unlist_outputs(wk_schedule *schedule);
 
 /* These form groups: the first two before buffers are assigned, and the third after. */
 void wk_fuse_horizontally(wk_schedule *schedule, wk_arena *arena);
