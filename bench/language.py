@@ -45,6 +45,37 @@ def whole_sequence(
     return WholeSequence(pretrained(name, generates=generates)).eval(), (tokens(length, batch),)
 
 
+class NextTokenLoss(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor) -> Tensor:
+        loss: Tensor = self.model(ids, labels=ids, use_cache=False).loss
+        return loss
+
+
+def lora_training(name: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    import peft
+
+    # Adapters that start at zero would leave half of them without a gradient to check.
+    adapters = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return NextTokenLoss(peft.get_peft_model(pretrained(name, generates=True), adapters)).train(), (
+        tokens(128, 2),
+    )
+
+
+def checkpointed_training() -> tuple[nn.Module, tuple[Tensor, ...]]:
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 8, "num_attention_heads": 4}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model("llama", vocab_size=1024, **sizes)
+    )
+    model.gradient_checkpointing_enable()
+    return NextTokenLoss(model).train(), (torch.randint(1024, (4, 256)),)
+
+
 class NextToken(nn.Module):
     """One decoding step in a static cache that is half full. It then steps back, so that it can repeat."""
 

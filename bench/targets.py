@@ -190,6 +190,8 @@ def verdicts(results: Sequence[Result], machine: Machine, cold: bool = True) -> 
             judge_cold_start(judge)
         if cold and name == "resnet18":
             judge_start(judge)
+        if WORKLOADS[name].kind is Kind.TRAINING and name != "train-resnet18":
+            judge.memory("wick-device", "eager")
         if name == "train-resnet18":
             judge_training(judge)
         if name == "gated-softmax":

@@ -283,6 +283,20 @@ WORKLOADS = {
             note="`wick` draws its dropout from eager's generator; `wick-fused-random` and `wick-device` "
             "from the fused one. Results are compared on one more step, without dropout.",
         ),
+        Workload(
+            "train-lora",
+            "LoRA on SmolLM2-135M, 2×128 tokens",
+            Kind.TRAINING,
+            partial(language.lora_training, language.SMOLLM),
+            TRAINERS,
+        ),
+        Workload(
+            "train-checkpointed",
+            "A Llama of 8 layers of width 256, with checkpoints, 4×256 tokens",
+            Kind.TRAINING,
+            language.checkpointed_training,
+            TRAINERS,
+        ),
         *(
             Workload(
                 f"attention-{tokens}",
