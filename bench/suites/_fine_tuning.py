@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import tempfile
 import time
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ class FineTuning:
         self.trainer.args.max_steps = WARM_STEPS + steps
         self.trainer.train()
         ends = self.step_ends[WARM_STEPS - 1 :]
-        return [end - start for start, end in zip(ends, ends[1:], strict=False)]
+        return [end - start for start, end in pairwise(ends)]
 
     def peak_bytes(self) -> int:
         return memory.peak_bytes()
