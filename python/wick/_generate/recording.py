@@ -157,7 +157,8 @@ class _Recorder:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor | None:
-        held = _without_repeats(self.tracer.node(key)), _without_repeats(self.tracer.node(value))
+        with private.without_torch_function():
+            held = _without_repeats(self.tracer.node(key)), _without_repeats(self.tracer.node(value))
         masks = [] if attn_mask is None else [attn_mask]
         if held not in self.layers or dropout_p or is_causal or any(x.dim() != 4 for x in (query, *masks)):
             return None
