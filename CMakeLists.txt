@@ -111,7 +111,7 @@ if(WICK_TESTS)
     target_include_directories(${name} PRIVATE tests/c/support)
     if(source MATCHES "/bench/c/")
       target_compile_definitions(${name} PRIVATE WK_WITHOUT_GUARD_PAGES)
-    elseif(NOT name STREQUAL classify_photo) # It needs a model, which tests/export gives it.
+    elseif(NOT name MATCHES "classify_photo|continue_tokens") # They need a model, which pytest gives them.
       add_test(NAME ${name} COMMAND ${name})
     endif()
   endforeach()

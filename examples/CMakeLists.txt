@@ -9,3 +9,6 @@ target_link_libraries(classify_photo PRIVATE wick::wick m)
 
 add_executable(c_api c_api.c)
 target_link_libraries(c_api PRIVATE wick::wick_static m)
+
+add_executable(continue_tokens continue_tokens.c)
+target_link_libraries(continue_tokens PRIVATE wick::wick)

@@ -1,4 +1,4 @@
-"""Answers a question with a small chat model, on Wick's device."""
+"""Answers a question with a small chat model, whose loop runs in Wick."""
 
 import argparse
 import time
@@ -14,11 +14,11 @@ def main() -> None:
     parser.add_argument("question", nargs="?", default="What is the capital of France?")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
     parser.add_argument("--tokens", type=int, default=100, help="the most to write; default: %(default)s")
+    parser.add_argument("--weights", choices=["int8", "int4"], help="default: float32")
     arguments = parser.parse_args()
 
-    device = wick.device()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(device)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": arguments.question}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
@@ -28,7 +28,12 @@ def main() -> None:
     start = time.perf_counter()
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     tokens = model.generate(
-        **inputs.to(device), max_new_tokens=arguments.tokens, do_sample=False, streamer=streamer
+        **inputs,
+        max_new_tokens=arguments.tokens,
+        do_sample=False,
+        streamer=streamer,
+        custom_generate=wick.generate,
+        options={"weights": arguments.weights},
     )
     seconds, count = time.perf_counter() - start, tokens.shape[1] - inputs["input_ids"].shape[1]
     compiling = wick.metrics.timers()["compile"]

@@ -1,4 +1,4 @@
-"""Writes down the speech in a WAV file, with Whisper on Wick's device.
+"""Writes down the speech in a WAV file, with Whisper's encoder on Wick's device and its decoder in `wick.generate`.
 
 For a file to try: espeak-ng -v en-us -w speech.wav "Good morning. How are you today?"
 """
@@ -41,7 +41,9 @@ def main() -> None:
 
     listen = pipeline("automatic-speech-recognition", arguments.model, device=wick.device())
     # Beyond 30 seconds, Whisper needs its timestamps to know where to go on.
-    print(listen(speech, return_timestamps=len(speech) > 30 * RATE)["text"].strip())
+    is_long = len(speech) > 30 * RATE
+    heard = listen(speech, return_timestamps=is_long, generate_kwargs={"custom_generate": wick.generate})
+    print(heard["text"].strip())
 
 
 if __name__ == "__main__":

@@ -134,6 +134,10 @@ class Function:
         return [*map(_as_array, results, self._carriers)]
 
 
+def _refuse_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    raise TypeError("wick: the model has no function to call; `wick generate` runs it")
+
+
 class Model:
     """What `load` gives. Calling it calls its first function; `functions` has them all, by name.
 
@@ -144,10 +148,11 @@ class Model:
         self._native, self._state = native, native.new_state()
         self.format_version, self.threads, self.weight_bytes, described = native.describe()
         self.functions = {each[0]: Function(self, number, *each) for number, each in enumerate(described)}
-        if not self.functions:
+        self.can_generate = _native.generation_of(native) is not None
+        if not (self.functions or self.can_generate):
             raise ValueError("wick: the file is invalid: it has no function")
         self.state_ports = tuple(port for port, _ in self._state_arrays())
-        self._call = next(iter(self.functions.values()))._call
+        self._call = next((each._call for each in self.functions.values()), _refuse_call)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(args, kwargs)

@@ -277,8 +277,35 @@ static own_team *own_team_of(int threads) {
     return own;
 }
 
+/* While it is held, and not at work. */
+static _Thread_local wk_team *idle_team;
+
+typedef struct {
+    void (*body)(void *context);
+    void *context;
+} holder;
+
+static void hold(wk_team *team, void *context) {
+    const holder *self = context;
+    wk_team *outer = idle_team;
+    idle_team = team;
+    self->body(self->context);
+    idle_team = outer;
+}
+
+void wk_hold_team(int threads, void (*body)(void *context), void *context) {
+    wk_with_team(threads, hold, &(holder){body, context});
+}
+
 void wk_with_team(int threads, void (*body)(wk_team *team, void *context), void *context) {
     threads = (int)wk_min(threads, WK_MAX_THREADS);
+    wk_team *held = idle_team;
+    if (held && held->threads == threads) {
+        idle_team = NULL;
+        body(held, context);
+        idle_team = held;
+        return;
+    }
     if (teams_rehearse) {
         body(&(wk_team){.rehearses = true, .threads = threads}, context);
         return;

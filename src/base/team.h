@@ -14,6 +14,9 @@ typedef struct wk_team wk_team;
  * the host's OpenMP pool where one is loaded, else from Wick's own. Never fails: with no threads to be
  * had, `body` gets a NULL team. */
 void wk_with_team(int threads, void (*body)(wk_team *team, void *context), void *context);
+/* For a `body` that runs many short programs: its calls of wk_with_team for as many threads share one team.
+ */
+void wk_hold_team(int threads, void (*body)(void *context), void *context);
 
 /* Runs task(context, index, worker) for each index below `count`, and returns when all are done; the
  * hand-over takes well under a microsecond. `worker` is below the team's thread count. Worker w starts on

@@ -21,14 +21,16 @@ const char *wk_model_text(const wk_model *model, const char *name) {
 
 static const char *find_problem(const wk_generation *self) {
     if (self->most_new_tokens < 1) return "most_new_tokens must be 1 or more";
-    if (self->least_new_tokens < 0 || self->top_k < 0 || self->no_repeat_length < 0 || self->lookup_tokens < 0)
+    if (self->least_new_tokens < 0 || self->top_k < 0 || self->no_repeat_length < 0 ||
+        self->lookup_tokens < 0)
         return "a number of tokens is negative";
     if (!(self->temperature >= 0 && isfinite(self->temperature))) return "the temperature must be 0 or more";
     if (!(self->top_p >= 0 && self->top_p <= 1)) return "top_p must be from 0 to 1";
     if (!(self->min_p >= 0 && self->min_p <= 1)) return "min_p must be from 0 to 1";
     if (!(self->repetition_penalty >= 0 && isfinite(self->repetition_penalty)))
         return "the repetition penalty must be 0 or more";
-    if ((self->stop_count > 0 && !self->stop_tokens) || (self->suppressed_count > 0 && !self->suppressed_tokens))
+    if ((self->stop_count > 0 && !self->stop_tokens) ||
+        (self->suppressed_count > 0 && !self->suppressed_tokens))
         return "a list of tokens is NULL";
     return NULL;
 }
@@ -60,7 +62,8 @@ static wk_status run(wk_session *session, const wk_generation *settings, wk_sequ
          .token_count = settings->suppressed_count},
         {WK_TEMPERATURE, 0, end_if(samples), .value = settings->temperature},
         {WK_TOP_K, 0, end_if(samples && settings->top_k), .count = settings->top_k},
-        {WK_TOP_P, 0, end_if(samples && settings->top_p > 0 && settings->top_p < 1), .value = settings->top_p},
+        {WK_TOP_P, 0, end_if(samples && settings->top_p > 0 && settings->top_p < 1),
+         .value = settings->top_p},
         {WK_MIN_P, 0, end_if(samples && settings->min_p > 0), .value = settings->min_p},
     };
     const wk_search search = {processors,
@@ -78,9 +81,10 @@ static wk_status run(wk_session *session, const wk_generation *settings, wk_sequ
 }
 
 wk_status wk_session_generate(wk_session *session, const wk_generation *settings, const int64_t *prompt,
-                      int64_t length, int (*receive)(void *context, int64_t token), void *context,
-                      wk_error *error) {
-    if (!session || !receive) return wk_fail(error, WK_BAD_ARGUMENT, "wk_session_generate: an argument is NULL");
+                              int64_t length, int (*receive)(void *context, int64_t token), void *context,
+                              wk_error *error) {
+    if (!session || !receive)
+        return wk_fail(error, WK_BAD_ARGUMENT, "wk_session_generate: an argument is NULL");
     if (!prompt || length < 1) return wk_fail(error, WK_BAD_ARGUMENT, "the prompt has no tokens");
     if (length > session->model->decoder.most_keys)
         return wk_fail(error, WK_BAD_SHAPE, "the prompt has %" PRId64 " tokens, and the model takes %" PRId64,

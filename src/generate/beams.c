@@ -19,10 +19,10 @@ typedef struct {
     int64_t prompt_count, prompt_length;
     uint64_t random;
     wk_arena arena;
-    bool *is_settled;              /* by prompt: no beam can become one of its best */
-    float *beam_scores;            /* by row */
-    int64_t *chosen, *sources;     /* by row: its candidate, and the row that this continued */
-    float *candidate_scores;       /* by candidate, as are the next three */
+    bool *is_settled;          /* by prompt: no beam can become one of its best */
+    float *beam_scores;        /* by row */
+    int64_t *chosen, *sources; /* by row: its candidate, and the row that this continued */
+    float *candidate_scores;   /* by candidate, as are the next three */
     int64_t *parents, *ids;
     bool *has_stopped;
     wk_sequences trail; /* a token's id is the row that the beam in its place continued at that step */
@@ -37,7 +37,8 @@ static wk_status draw_candidates(searcher *self, const float *scores, int64_t co
     float *keys = wk_alloc_aligned(sizeof *keys * (size_t)count);
     if (!keys) return wk_generation_lacks_memory(self->error);
     for (int64_t i = 0; i < count; i++)
-        keys[i] = scores[i] == -INFINITY ? scores[i] : scores[i] - (float)log(-log(wk_uniform(&self->random)));
+        keys[i] =
+            scores[i] == -INFINITY ? scores[i] : scores[i] - (float)log(-log(wk_uniform(&self->random)));
     wk_ranked *drawn = self->ranked + wanted;
     wk_find_largest(keys, count, wanted, drawn);
     for (int64_t i = 0; i < wanted; i++) keys[i] = scores[drawn[i].index];

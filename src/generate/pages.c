@@ -96,7 +96,8 @@ static bool make_room(wk_layer *layer, int64_t end) {
         int64_t capacity = 2 * pages_for(end);
         char *table = wk_resize((void *)layer->pages, row_bytes * (size_t)capacity);
         if (!table) return false;
-        memset(table + row_bytes * (size_t)layer->capacity, 0, row_bytes * (size_t)(capacity - layer->capacity));
+        memset(table + row_bytes * (size_t)layer->capacity, 0,
+               row_bytes * (size_t)(capacity - layer->capacity));
         layer->pages = (char **)table;
         layer->capacity = capacity;
     }
@@ -175,9 +176,9 @@ wk_object *wk_layer_read(const wk_layer *layer, int64_t plane, int64_t length) {
         __builtin_mul_overflow(length, layer->rows * format->heads * format->widths[plane], &count) ||
         count >> 48)
         return wk_host_refuse("a cache lacks what is read"), NULL;
-    wk_object form = wk_dense_array(
-        dtype_of(format, plane), &(wk_shape){4, {layer->rows, length, format->heads, format->widths[plane]}},
-        NULL);
+    wk_object form =
+        wk_dense_array(dtype_of(format, plane),
+                       &(wk_shape){4, {layer->rows, length, format->heads, format->widths[plane]}}, NULL);
     wk_object *array = wk_new_array(form, wk_array_bytes(&form));
     if (!array) return NULL;
     memset(array->data, 0, array->pool_bytes);
@@ -222,7 +223,8 @@ static bool run_attention(const wk_paged_attention *problem, int threads) {
     size_t bytes = scratch.shared + scratch.per_worker * (size_t)threads;
     char *memory = wk_pool_take(bytes);
     if (!memory) return wk_host_no_memory();
-    attention_job job = {problem, {settings.target, NULL, memory, memory + scratch.shared, scratch.per_worker}};
+    attention_job job = {problem,
+                         {settings.target, NULL, memory, memory + scratch.shared, scratch.per_worker}};
     wk_with_team(threads, run_job, &job);
     wk_pool_give(memory, bytes);
     return true;
@@ -231,14 +233,16 @@ static bool run_attention(const wk_paged_attention *problem, int threads) {
 wk_object *wk_layer_attend(const wk_layer *layer, const wk_object *query, float scale, const wk_object *mask,
                            int threads) {
     const wk_page_format *format = &layer->format;
-    wk_shape shape = {4, {layer->rows, query->shape.sizes[1], query->shape.sizes[2], format->widths[WK_KEYS]}};
+    wk_shape shape = {4,
+                      {layer->rows, query->shape.sizes[1], query->shape.sizes[2], format->widths[WK_KEYS]}};
     wk_paged_attention problem = {format,         layer->pages,      layer->rows,   shape.sizes[2],
                                   shape.sizes[1], layer->first_seen, layer->length, .scale = scale};
     if (!layer->length || !is_dense(query, WK_F32, shape) || problem.heads % format->heads ||
         (mask && !read_mask(mask, &problem)))
         return wk_host_refuse("a query or its mask does not fit the cache"), NULL;
     shape.sizes[3] = format->widths[WK_VALUES];
-    wk_object form = wk_dense_array(WK_F32, &shape, NULL), *output = wk_new_array(form, wk_array_bytes(&form));
+    wk_object form = wk_dense_array(WK_F32, &shape, NULL),
+              *output = wk_new_array(form, wk_array_bytes(&form));
     if (!output) return NULL;
     problem.query = query->data;
     problem.output = output->data;

@@ -93,7 +93,8 @@ static void penalize(float penalty, const wk_sequences *sequences, int64_t row, 
             int64_t id = wk_token_at(sequences, row, i)->id;
             if (id < 0 || id >= vocabulary) continue;
             if (pass == 0) room[id].score = scores[id];
-            if (pass == 1) scores[id] = room[id].score < 0 ? room[id].score * penalty : room[id].score / penalty;
+            if (pass == 1)
+                scores[id] = room[id].score < 0 ? room[id].score * penalty : room[id].score / penalty;
         }
 }
 

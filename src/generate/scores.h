@@ -6,10 +6,10 @@
 
 /* These numbers stand in files. */
 typedef enum {
-    WK_SUPPRESS,    /* the tokens */
-    WK_FORCE,       /* the tokens get 0, and the others are suppressed */
-    WK_PENALIZE,    /* repetitions, by `value`; `tokens` is empty, or has each row's first index that counts */
-    WK_NO_REPEAT,   /* of `count` tokens in a row */
+    WK_SUPPRESS,  /* the tokens */
+    WK_FORCE,     /* the tokens get 0, and the others are suppressed */
+    WK_PENALIZE,  /* repetitions, by `value`; `tokens` is empty, or has each row's first index that counts */
+    WK_NO_REPEAT, /* of `count` tokens in a row */
     WK_TEMPERATURE, /* divides by `value` */
     WK_TOP_K,       /* keeps `count` tokens, and those that tie with the last */
     WK_TOP_P,       /* keeps the likeliest up to a mass of `value`, and `count` at least */

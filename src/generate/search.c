@@ -25,7 +25,8 @@ wk_status wk_search_check(const wk_search *search, const wk_sequences *sequences
     for (int64_t row = 0; row < sequences->rows; row++) {
         has_stopped[row] |= sequences->length >= search->most_length;
         for (int64_t i = 0; i < search->stop_count; i++)
-            has_stopped[row] |= wk_token_at(sequences, row, sequences->length - 1)->id == search->stop_tokens[i];
+            has_stopped[row] |=
+                wk_token_at(sequences, row, sequences->length - 1)->id == search->stop_tokens[i];
     }
     return !search->check || search->check(search->context, sequences, has_stopped) ? WK_OK : WK_HOST_FAILED;
 }
@@ -75,7 +76,8 @@ static wk_status ask_assistant(const wk_search *search, wk_sequences *sequences,
         int64_t vocabulary = logits->shape.sizes[2];
         for (int64_t row = 0; status == WK_OK && row < sequences->rows; row++) {
             const float *scores = (const float *)logits->data + row * vocabulary;
-            int64_t id = wk_token_at(sequences, row, sequences->length - 1)->id = wk_argmax(scores, vocabulary);
+            int64_t id = wk_token_at(sequences, row, sequences->length - 1)->id =
+                wk_argmax(scores, vocabulary);
             if (search->confidence > 0)
                 is_confident &= search->confidence * wk_total_weight(scores, vocabulary, scores[id]) <= 1;
         }
@@ -128,7 +130,8 @@ static wk_status use_logits(searcher *self, const wk_object *logits) {
     int64_t rows = self->sequences->rows, kept = logits->shape.sizes[1], vocabulary = logits->shape.sizes[2];
     if (vocabulary != self->vocabulary) {
         wk_free(self->room);
-        self->room = wk_alloc_aligned((sizeof *self->room + sizeof(float) * (size_t)rows) * (size_t)vocabulary);
+        self->room =
+            wk_alloc_aligned((sizeof *self->room + sizeof(float) * (size_t)rows) * (size_t)vocabulary);
         if (!self->room) return wk_generation_lacks_memory(self->error);
         self->scores = (float *)(self->room + vocabulary);
         self->vocabulary = vocabulary;
@@ -136,7 +139,8 @@ static wk_status use_logits(searcher *self, const wk_object *logits) {
     bool is_proposed = true;
     for (int64_t i = 0; is_proposed && !self->is_over; i++) {
         for (int64_t row = 0; row < rows; row++)
-            memcpy(self->scores + row * vocabulary, (const float *)logits->data + (row * kept + i) * vocabulary,
+            memcpy(self->scores + row * vocabulary,
+                   (const float *)logits->data + (row * kept + i) * vocabulary,
                    sizeof(float) * (size_t)vocabulary);
         is_proposed = i + 1 < kept;
         WK_TRY(choose(self, &is_proposed));
@@ -148,7 +152,8 @@ static wk_status advance(searcher *self, wk_session *session) {
     const wk_search *search = self->search;
     wk_sequences *sequences = self->sequences;
     int64_t length = sequences->length, count = wk_min(search->proposals, search->most_length - length - 1);
-    if (count > 0) WK_TRY((search->assistant ? ask_assistant : look_up)(search, sequences, count, self->error));
+    if (count > 0)
+        WK_TRY((search->assistant ? ask_assistant : look_up)(search, sequences, count, self->error));
     wk_object *logits;
     WK_TRY(wk_session_score(session, sequences, sequences->length - length + 1, &logits, self->error));
     sequences->length = length;

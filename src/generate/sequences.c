@@ -34,8 +34,8 @@ wk_status wk_sequences_extend(wk_sequences *self, wk_error *error) {
     return WK_OK;
 }
 
-wk_status wk_sequences_gather(wk_sequences *to, const wk_sequences *from, const int64_t *sources, int64_t rows,
-                              wk_error *error) {
+wk_status wk_sequences_gather(wk_sequences *to, const wk_sequences *from, const int64_t *sources,
+                              int64_t rows, wk_error *error) {
     to->rows = rows;
     to->length = 0;
     WK_TRY(wk_sequences_reserve(to, from->length, error));

@@ -27,8 +27,8 @@ wk_status wk_sequences_reserve(wk_sequences *self, int64_t length, wk_error *err
 /* One more token for each row, at the position after its last. The caller fills in the ids. */
 wk_status wk_sequences_extend(wk_sequences *self, wk_error *error);
 /* Row i of `to` becomes row `sources[i]` of other sequences. */
-wk_status wk_sequences_gather(wk_sequences *to, const wk_sequences *from, const int64_t *sources, int64_t rows,
-                              wk_error *error);
+wk_status wk_sequences_gather(wk_sequences *to, const wk_sequences *from, const int64_t *sources,
+                              int64_t rows, wk_error *error);
 
 wk_status wk_generation_lacks_memory(wk_error *error);
 

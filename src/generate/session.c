@@ -60,6 +60,21 @@ static bool serve(void *context, wk_object *const *arguments, int count, wk_obje
     return wk_host_refuse("a request to the cache is unknown");
 }
 
+typedef struct {
+    wk_session *session;
+    wk_function *function;
+    wk_object **inputs, **result;
+    wk_error *error;
+    wk_status status;
+} decoder_call;
+
+static void run_call(void *context) {
+    decoder_call *self = context;
+    wk_session *session = self->session;
+    self->status = wk_call_stored(session->model, session->threads, self->function, self->inputs,
+                                  self->result, &session->fault_kind, self->error);
+}
+
 /* The function takes the cache, these arrays, and the context if there is one. */
 static wk_status call(wk_session *self, wk_function *function, wk_object *arrays, int count,
                       wk_object **result, wk_error *error) {
@@ -72,7 +87,10 @@ static wk_status call(wk_session *self, wk_function *function, wk_object *arrays
         context[i].shape.sizes[0] = self->held.rows;
         *next++ = &context[i];
     }
-    return wk_call_stored(self->model, self->threads, function, inputs, result, &self->fault_kind, error);
+    decoder_call job = {self, function, inputs, result, error, WK_OK};
+    self->fault_kind = NULL;
+    wk_hold_team(self->threads, run_call, &job);
+    return job.status;
 }
 
 static wk_object take_array(int64_t **memory, wk_shape shape) {
@@ -137,7 +155,8 @@ static wk_status rewind_to(wk_session *self, const wk_sequences *sequences, int6
            memcmp(wk_token_at(&self->held, 0, common), wk_token_at(sequences, 0, common), bytes) == 0)
         common++;
     bool can_return = self->has_started && self->held.rows == sequences->rows;
-    for (int i = 0; i < decoder->layer_count; i++) can_return &= wk_layer_can_return(&self->layers[i], common);
+    for (int i = 0; i < decoder->layer_count; i++)
+        can_return &= wk_layer_can_return(&self->layers[i], common);
     if (can_return) {
         for (int i = 0; i < decoder->layer_count; i++) wk_layer_truncate(&self->layers[i], common);
         self->held.length = common;
@@ -150,8 +169,8 @@ static wk_status rewind_to(wk_session *self, const wk_sequences *sequences, int6
     return WK_OK;
 }
 
-wk_status wk_session_score(wk_session *session, const wk_sequences *sequences, int64_t kept, wk_object **logits,
-                           wk_error *error) {
+wk_status wk_session_score(wk_session *session, const wk_sequences *sequences, int64_t kept,
+                           wk_object **logits, wk_error *error) {
     int64_t length = sequences->length, chunk = wk_max(CHUNK_TOKENS / sequences->rows, WK_PAGE_KEYS);
     *logits = NULL;
     if (length > session->model->decoder.most_keys)
@@ -198,8 +217,8 @@ wk_status wk_session_share(wk_session *session, const wk_sequences *sequences, i
     if (copies < 2) return WK_OK;
     int64_t *sources = wk_alloc_array((size_t)sequences->rows, sizeof *sources);
     wk_sequences prompts = {0};
-    wk_status status =
-        sources ? share(session, sequences, copies, sources, &prompts, error) : wk_generation_lacks_memory(error);
+    wk_status status = sources ? share(session, sequences, copies, sources, &prompts, error)
+                               : wk_generation_lacks_memory(error);
     wk_sequences_free(&prompts);
     wk_free(sources);
     return status;

@@ -29,11 +29,12 @@ struct wk_session {
 void wk_session_clear(wk_session *session);
 /* Gives the logits that follow each of the last `kept` tokens, as a dense f32 array [rows, kept, vocabulary].
  */
-wk_status wk_session_score(wk_session *session, const wk_sequences *sequences, int64_t kept, wk_object **logits,
-                           wk_error *error);
+wk_status wk_session_score(wk_session *session, const wk_sequences *sequences, int64_t kept,
+                           wk_object **logits, wk_error *error);
 /* Row i of the cache becomes what row `sources[i]` was. */
 wk_status wk_session_reorder(wk_session *session, const int64_t *sources, int64_t rows, wk_error *error);
 /* For sequences in which each prompt comes `copies` times in a row: reads it once for all of them. */
-wk_status wk_session_share(wk_session *session, const wk_sequences *sequences, int64_t copies, wk_error *error);
+wk_status wk_session_share(wk_session *session, const wk_sequences *sequences, int64_t copies,
+                           wk_error *error);
 
 #endif

@@ -5,11 +5,27 @@
 #include "function/faults.h"
 #include "function/function.h"
 #include "model/container.h"
-#include "model/generation.h"
 
 /* The numbers of these two enums stand in files. A callback does not: it comes as an argument. */
-typedef enum { WK_AN_ARRAY, WK_A_NUMBER, WK_A_BUILTIN, WK_A_FUNCTION, WK_A_LOWERER, WK_A_CALLBACK } wk_object_kind;
-typedef enum { WK_NOTHING, WK_ITEM, WK_SEED, WK_COND, WK_WHILE_LOOP, WK_SCAN, WK_CALL, WK_GROUPED, WK_BUILTIN_COUNT } wk_builtin;
+typedef enum {
+    WK_AN_ARRAY,
+    WK_A_NUMBER,
+    WK_A_BUILTIN,
+    WK_A_FUNCTION,
+    WK_A_LOWERER,
+    WK_A_CALLBACK
+} wk_object_kind;
+typedef enum {
+    WK_NOTHING,
+    WK_ITEM,
+    WK_SEED,
+    WK_COND,
+    WK_WHILE_LOOP,
+    WK_SCAN,
+    WK_CALL,
+    WK_GROUPED,
+    WK_BUILTIN_COUNT
+} wk_builtin;
 
 /* All the symbolic graphs of one kind of call. */
 typedef struct {

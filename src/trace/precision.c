@@ -35,6 +35,17 @@ wk_status wk_trace_set_precision(wk_address address, const wk_weight_marks *mark
     return status;
 }
 
+wk_status wk_trace_get_precision(wk_address address, wk_weight_marks *marks, wk_trace_error *error) {
+    wk_trace_enter();
+    const wk_storage *storage = wk_storage_at(address, error);
+    const wk_value *value = storage ? storage->value : NULL;
+    if (storage)
+        *marks = (wk_weight_marks){storage->precision, value && value->may_be_rounded, NULL,
+                                   value ? value->handle.channels : 0};
+    wk_trace_leave();
+    return storage ? WK_OK : error->error.status;
+}
+
 static wk_precision precision_of(const wk_operand *operand) {
     wk_trace_error unused; /* an empty window has no storage */
     const wk_storage *storage =

@@ -58,6 +58,8 @@ typedef struct {
 /* Lets the products that are recorded from now on lose accuracy, if they have this storage as their weight.
  */
 wk_status wk_trace_set_precision(wk_address address, const wk_weight_marks *marks, wk_trace_error *error);
+/* Gives those marks, less the importance itself. */
+wk_status wk_trace_get_precision(wk_address address, wk_weight_marks *marks, wk_trace_error *error);
 
 /* Recording */
 

@@ -18,7 +18,7 @@ def run_example(monkeypatch, capsys):
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        assert wick.metrics.counters()["executions"] > 0
+        assert wick.metrics.counters()["executions"] > 0 and "generate" not in wick.metrics.fallbacks()
         return capsys.readouterr().out
 
     return run

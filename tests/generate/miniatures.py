@@ -35,17 +35,39 @@ DECODERS = {
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "deepseek_v3": {
         **_GROUPED,
-        **{"num_key_value_heads": 4, "moe_intermediate_size": 16, "first_k_dense_replace": 1},
-        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1},
-        **{"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
+        "num_key_value_heads": 4,
+        "moe_intermediate_size": 16,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 2,
+        "topk_group": 1,
+        "kv_lora_rank": 8,
+        "q_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
     },
     # These spell their attention out.
     "gptj": {**_PLAIN, "rotary_dim": 4},
     "bloom": _PLAIN,
-    "gpt_oss": {**_GROUPED, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
+    "gpt_oss": {
+        **_GROUPED,
+        "head_dim": 8,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 4,
+    },
 }
 ENCODER_DECODERS = {
-    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
+    "t5": {
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 48,
+        "num_layers": 2,
+        "num_heads": 4,
+        "decoder_start_token_id": 0,
+    },
     "bart": {**_HALVES, "forced_eos_token_id": None},
     "whisper": {**_HALVES, "max_source_positions": 20, "begin_suppress_tokens": None, "eos_token_id": 2},
 }
@@ -53,7 +75,11 @@ ENCODER_DECODERS = {
 
 def new(family, **changes):
     settings = {**_TOKENS, "initializer_range": 0.3, **(DECODERS | ENCODER_DECODERS)[family], **changes}
-    kinds = {"whisper": hf.AutoModelForSpeechSeq2Seq, "t5": hf.AutoModelForSeq2SeqLM, "bart": hf.AutoModelForSeq2SeqLM}
+    kinds = {
+        "whisper": hf.AutoModelForSpeechSeq2Seq,
+        "t5": hf.AutoModelForSeq2SeqLM,
+        "bart": hf.AutoModelForSeq2SeqLM,
+    }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         config = hf.AutoConfig.for_model(family, **settings)
@@ -79,7 +105,8 @@ def prompt(model, rows=2, length=9):
 def generate(model, **arguments):
     """Fails if Transformers' own loop ran, and gives the reason."""
     explained = wick.explain(model.generate, **arguments, custom_generate=wick.generate)
-    assert [event.cause for event in explained.events if event.kind == "fallback"] == []
+    causes = [event.cause for event in explained.events if event.kind == "fallback"]
+    assert not causes, causes
     return explained.result
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers as hf
-from miniatures import DECODERS, ENCODER_DECODERS, assert_like_eager, generate, new, prompt, shared
 
 import wick
+from miniatures import DECODERS, ENCODER_DECODERS, assert_like_eager, generate, new, prompt, shared
 
 
 @pytest.mark.parametrize("family", DECODERS | ENCODER_DECODERS)

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers as hf
-from miniatures import VOCABULARY, assert_like_eager, generate, new, prompt, shared
 
 import wick
+from miniatures import VOCABULARY, assert_like_eager, generate, new, prompt, shared
 from wick import _native
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers as hf
-from miniatures import VOCABULARY, assert_like_eager, generate, new, prompt, shared
 
 import wick
+from miniatures import VOCABULARY, assert_like_eager, generate, new, prompt, shared
 from wick._generate import processors
 
 
@@ -123,7 +123,9 @@ def test_a_seed_repeats_a_sample(model):
 
 def test_scores_that_allow_no_token_are_an_error(model):
     with pytest.raises(RuntimeError, match="no token can be drawn"):
-        generate(model, **prompt(model), do_sample=True, max_new_tokens=2, suppress_tokens=[*range(VOCABULARY)])
+        generate(
+            model, **prompt(model), do_sample=True, max_new_tokens=2, suppress_tokens=[*range(VOCABULARY)]
+        )
 
 
 @pytest.mark.parametrize("family", ["llama", "bart"])
@@ -171,5 +173,8 @@ def test_an_assistant_that_agrees_saves_the_models_passes():
         each.lm_head.weight.data.zero_()
     assistant.generation_config.assistant_confidence_threshold = 0
     arguments = {**prompt(model, rows=1), "max_new_tokens": 40}
-    (tokens, plain), (found, fewer) = passes(model, **arguments), passes(model, **arguments, assistant_model=assistant)
+    (tokens, plain), (found, fewer) = (
+        passes(model, **arguments),
+        passes(model, **arguments, assistant_model=assistant),
+    )
     assert found == tokens and fewer < plain / 2

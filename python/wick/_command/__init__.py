@@ -11,15 +11,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wick import _precision
-from wick._command.terminal import note
+from wick._command.terminal import first_paragraph, note
 
 _FAILED = 2  # as argparse has it; 1 is a self-test that ran and failed
+_CACHES = ("f32", "f16", "bf16", "int8")
+
+
+def _whole(text: str, least: int = 0) -> int:
+    if not (text.isdecimal() and least <= int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number from {least} on")
+    return int(text)
 
 
 def _count(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) < 2**31):
-        raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 1 on")
-    return int(text)
+    return _whole(text, 1)
 
 
 def _seconds(text: str) -> float:
@@ -50,11 +55,21 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(module=module)
         return command
 
-    export = add("export", "exporting", "save a .pt2 file or a Hugging Face model as a .wick file")
-    export.add_argument("source", help="a .pt2 file that you trust, or a Hugging Face name or folder")
-    export.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="default: the source's name, with .wick"
+    export = add(
+        "export", "exporting", "save a .pt2 file, a GGUF file or a Hugging Face model as a .wick file"
     )
+    export.add_argument(
+        "source", help="a .pt2 file that you trust, a .gguf file, or a Hugging Face name or folder"
+    )
+    export.add_argument(
+        "inputs",
+        nargs="?",
+        type=lambda word: [word],
+        default=[],
+        metavar="OUTPUT",
+        help="default: the source's name, with .wick",
+    )
+    export.add_argument("-o", "--output", type=Path, metavar="FILE", help="the same")
     export.add_argument("--weights", choices=_precision.words("weights"), help="quantize the weights")
     export.add_argument(
         "--precision", choices=_precision.words("precision"), help="of products; default: f32"
@@ -65,6 +80,33 @@ def _parser() -> argparse.ArgumentParser:
     pretrained.add_argument(
         "--labels", type=Path, metavar="FILE", help="also write the classes' names, one a line"
     )
+    pretrained.add_argument(
+        "--cache", choices=_CACHES, help="of a language model's keys and values; default: f32"
+    )
+
+    generate = add("generate", "generating", "write text with a language model")
+    generate.add_argument("model", type=Path, help="a .wick file")
+    generate.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="PROMPT",
+        help="default: the standard input, or on a terminal a conversation",
+    )
+    generate.add_argument("--system", metavar="TEXT", help="the chat's system message")
+    generate.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
+    generate.add_argument("--threads", type=_count, metavar="N", help="default: every core")
+    settings = generate.add_argument_group("in place of the model's own settings")
+    for name, kind, summary in (
+        ("max-new-tokens", _count, None),
+        ("temperature", float, "0 takes the likeliest token"),
+        ("top-k", _whole, "0 keeps all"),
+        ("top-p", float, None),
+        ("min-p", float, None),
+        ("repetition-penalty", float, None),
+        ("seed", _whole, "default: a new one"),
+        ("prompt-lookup", _whole, "guess that many tokens at a time from the earlier text"),
+    ):
+        settings.add_argument(f"--{name}", type=kind, metavar="X" if kind is float else "N", help=summary)
 
     info = add("info", "running", "list a model's functions, with their inputs and outputs")
     run = add("run", "running", "run a model on arrays from .npy and .npz files")
@@ -96,8 +138,11 @@ def _cause_of(error: Exception) -> str:
         return f"this needs the package {error.name.partition('.')[0]}, which is not installed"
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
-    paragraph = str(error).strip().partition("\n\n")[0].removeprefix("wick: ")
-    return " ".join(line.strip() for line in paragraph.split("\n")) or type(error).__name__
+    return first_paragraph(error)
+
+
+def _is_option(word: str) -> bool:
+    return word.startswith("-") and " " not in word
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -105,10 +150,12 @@ def main(words: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        # argparse ends a list of inputs at the first option.
+        # argparse ends a list of inputs at the first option, and leaves a later "--" in the rest.
         _, rest = parser.parse_known_args(words, arguments)
-        if rest and ("inputs" not in arguments or any(word.startswith("-") for word in rest)):
+        end = [*rest, "--"].index("--")
+        if rest and ("inputs" not in arguments or any(map(_is_option, rest[:end]))):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        del rest[end : end + 1]
         if not arguments.command:
             parser.print_help()
             return 0

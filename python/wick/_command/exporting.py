@@ -31,8 +31,8 @@ def _quiet() -> Iterator[None]:
 
 
 def _export_program(arguments: Namespace, output: Path, options: dict[str, str]) -> None:
-    if arguments.no_head or arguments.image_size or arguments.labels:
-        raise ValueError("--no-head, --image-size and --labels are for Hugging Face models")
+    if arguments.no_head or arguments.image_size or arguments.labels or arguments.cache:
+        raise ValueError("--no-head, --image-size, --labels and --cache are for Hugging Face models")
     with open(arguments.source, "rb") as file:
         archive = zipfile.ZipFile(file) if zipfile.is_zipfile(file) else None
         graphs = [name for name in archive.namelist() if _GRAPH.fullmatch(name)] if archive else []
@@ -54,8 +54,13 @@ def _export_program(arguments: Namespace, output: Path, options: dict[str, str])
 
 def export(arguments: Namespace) -> None:
     source = Path(os.path.abspath(arguments.source))
-    is_program = source.is_file() or (source.suffix == ".pt2" and not source.is_dir())
-    output = arguments.output or Path(f"{source.stem if is_program else source.name}.wick")
+    is_file = source.is_file() or (source.suffix in (".pt2", ".gguf") and not source.is_dir())
+    is_program = is_file and source.suffix != ".gguf"
+    output, *others = [*map(Path, arguments.inputs), *filter(None, [arguments.output])] or [
+        Path(f"{source.stem if is_file else source.name}.wick")
+    ]
+    if others:
+        raise ValueError(f"there is one output, but both {output} and {others[0]} are named")
     for path in filter(None, (output, arguments.labels)):
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")

@@ -1,4 +1,5 @@
-"""Exports a Hugging Face model's `forward`, with the inputs that its configuration implies."""
+"""Exports a Hugging Face model's `forward`, with the inputs that its configuration implies; and a language
+model's decoder."""
 
 import inspect
 import os
@@ -6,7 +7,6 @@ import re
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,12 @@ from torch.export import Dim
 from torch.export.dynamic_shapes import refine_dynamic_shapes_from_suggested_fixes
 
 from wick import _export
-from wick._command.terminal import as_text, note, progress
+from wick._command.terminal import as_text, first_paragraph, note, progress
+from wick._compile.recording import DeclinedError
+from wick._export import file
+from wick._export.functions import Entry
+from wick._export.weights import Quantizer
+from wick._gguf import load_gguf
 from wick._model import load
 
 _USUAL_SIDE = 224
@@ -37,7 +42,13 @@ class _Input(NamedTuple):
     make: Callable[[list[int]], torch.Tensor] = torch.randn
 
 
+def _is_gguf(source: str) -> bool:
+    return source.endswith(".gguf") and not os.path.isdir(source)
+
+
 def _load(source: str, has_head: bool) -> Any:
+    if _is_gguf(source):
+        return load_gguf(source) if has_head else load_gguf(source).base_model
     is_folder = os.path.isdir(source)
     if not is_folder and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise ValueError(f"there is no file or folder {source}")
@@ -142,9 +153,9 @@ def _example(inputs: Mapping[str, _Input], number: int) -> dict[str, torch.Tenso
     }
 
 
-def _write(
-    model: Any, inputs: Mapping[str, _Input], fixed: Mapping[str, Any], output: Path, options: Any
-) -> None:
+def _forward(
+    model: Any, inputs: Mapping[str, _Input], fixed: Mapping[str, Any], options: Any, quantizer: Quantizer
+) -> list[Entry]:
     dimensions: dict[int | str, Dim] = {name: Dim(name) for name in _EXAMPLE_SIZES}
     if (positions := getattr(_text_config(model), "max_position_embeddings", None) or 0) >= max(
         _EXAMPLE_SIZES["length"]
@@ -152,16 +163,51 @@ def _write(
         dimensions["length"] = Dim("length", max=positions)
     shapes: Any = {name: tuple(map(dimensions.get, each.shape)) for name, each in inputs.items()}
     shapes.update(dict.fromkeys(fixed))
-    write = partial(
-        _export.export, model, (), output, kwargs={**_example(inputs, 0), **fixed}, options=options
-    )
+    example = (), {**_example(inputs, 0), **fixed}
     try:
-        write(dynamic_shapes=shapes)
+        return _export.entries_of(model, example, shapes, options, quantizer)
     except RuntimeError as error:
         if not (fixes := re.search(r"Suggested fixes:(\n +\S.*)+", str(error))):
             raise
         # The trace has found narrower ranges, such as the fewest samples that the convolutions need.
-        write(dynamic_shapes=refine_dynamic_shapes_from_suggested_fixes(fixes[0], shapes))
+        shapes = refine_dynamic_shapes_from_suggested_fixes(fixes[0], shapes)
+        return _export.entries_of(model, example, shapes, options, quantizer)
+
+
+def _tokenizer(source: str) -> Any:
+    """None if the source has none that the `tokenizers` library runs."""
+    place, named = source, {}
+    if _is_gguf(source):
+        place, named["gguf_file"] = os.path.split(os.path.abspath(source))
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False, **named)
+    except Exception as error:
+        note(f"The file gets no tokenizer: {first_paragraph(error)}")
+        return None
+    # For a folder without its files, Transformers makes one that has only the special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        note("The file gets no tokenizer: the model has none for the tokenizers library")
+        return None
+    return tokenizer
+
+
+def _generation(
+    model: Any, arguments: Namespace, options: Any, quantizer: Quantizer
+) -> file.Generation | None:
+    if not model.can_generate() or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        if arguments.cache:
+            raise ValueError(f"--cache is for causal language models, and {type(model).__name__} is none")
+        return None
+    from wick._generate import saving
+
+    if lost := saving.lost_settings(model.generation_config):
+        note(f"The file leaves out these generation settings: {', '.join(lost)}")
+    try:
+        with progress("Recording the decoder"):
+            return saving.describe(model, _tokenizer(arguments.source), arguments.cache, options, quantizer)
+    except DeclinedError as reason:
+        note(f"The file cannot generate, as Wick needs {reason}")
+        return None
 
 
 def export(arguments: Namespace, output: Path, options: Mapping[str, str]) -> None:
@@ -170,11 +216,23 @@ def export(arguments: Namespace, output: Path, options: Mapping[str, str]) -> No
         model = _load(arguments.source, not arguments.no_head)
     inputs = _inputs(model, arguments.source, arguments.image_size)
     fixed = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-    with progress(f"Exporting {type(model).__name__}"):
-        _write(model, inputs, fixed, output, options)
+    parsed = _export.parse_options(options)
+    quantizer, entries = Quantizer(parsed.weights), []
+    generation = _generation(model, arguments, parsed, quantizer)
+    try:
+        with progress(f"Exporting {type(model).__name__}"):
+            entries = _forward(model, inputs, fixed, parsed, quantizer)
+    except RuntimeError as error:
+        if not generation:
+            raise
+        note(f"The file has a decoder but no forward: {first_paragraph(error)}")
+    with progress("Writing"), file.replacing(output) as written:
+        file.write(written, entries, generation)
     if arguments.labels:
         labels = (as_text(label) for _, label in sorted(model.config.id2label.items()))
         arguments.labels.write_text("".join(f"{label}\n" for label in labels), "utf-8")
+    if not entries:
+        return
     with progress("Comparing with PyTorch"), torch.no_grad():
         example = _example(inputs, 1)
         result, expected = load(output)(**example), model(**example, **fixed)

@@ -30,6 +30,8 @@ def describe(path: Path, model: Model) -> None:
                 show(f"  {'size':8}{name}: from {least} {'on' if most >= _UNBOUNDED else f'to {most}'}")
     for port in model.state_ports:
         show(f"{'state':10}{port}")
+    if model.can_generate:
+        show("It has a decoder, for `wick generate`")
 
 
 def info(arguments: Namespace) -> None:
@@ -37,6 +39,8 @@ def info(arguments: Namespace) -> None:
 
 
 def _function(model: Model, name: str | None) -> Function:
+    if not model.functions:
+        raise ValueError("the model has no function; `wick generate` runs it")
     if name is not None and name not in model.functions:
         raise ValueError(f"the model has no function {name!r}, only {', '.join(model.functions)}")
     return next(iter(model.functions.values())) if name is None else model.functions[name]

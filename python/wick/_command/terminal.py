@@ -1,5 +1,6 @@
 """What the command prints."""
 
+import re
 import sys
 import threading
 import time
@@ -16,8 +17,20 @@ def show(line: str) -> None:
     print(as_text(line), flush=True)
 
 
+def stream(text: str) -> None:
+    """Of a model's writing, in which only lines and tabs may steer a terminal."""
+    if sys.stdout.isatty():
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: as_text(control[0]), text)
+    print(text, end="", flush=True)
+
+
 def note(line: str) -> None:
     print(as_text(line), file=sys.stderr, flush=True)
+
+
+def first_paragraph(error: Exception) -> str:
+    paragraph = str(error).strip().partition("\n\n")[0].removeprefix("wick: ")
+    return " ".join(line.strip() for line in paragraph.split("\n")) or type(error).__name__
 
 
 def bytes_text(count: float) -> str:

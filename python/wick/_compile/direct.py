@@ -131,7 +131,9 @@ class Tracer:
             self._values[node] = self._values[nodes.first_input(node)][node.args[1]]
         else:
             function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-            self._values[node] = self.call(function, map_arg((node.args, node.kwargs), self._values.__getitem__))
+            self._values[node] = self.call(
+                function, map_arg((node.args, node.kwargs), self._values.__getitem__)
+            )
 
     def input(self, name: str, example: Any) -> Any:
         node = self.graph.placeholder(name)
@@ -244,9 +246,7 @@ def _record(function: Any, arguments: Any, operands: list[Traced]) -> Recording:
         example = nodes.example(operand.node)
         # Replayed calls share their examples, but a recording tells tensors apart by identity.
         examples[operand] = example.detach() if any(example is x for x in examples.values()) else example
-    args, kwargs = map_aggregate(
-        arguments, lambda leaf: examples[leaf] if isinstance(leaf, Traced) else leaf
-    )
+    args, kwargs = map_aggregate(arguments, lambda leaf: examples[leaf] if isinstance(leaf, Traced) else leaf)
     found = recording.record(lambda: function(*args, **kwargs), list(examples.values()))
     # Such as requires_grad_, which changes a tensor behind the dispatcher's back.
     name = getattr(function, "__name__", "")

@@ -15,9 +15,10 @@ from torch.export import ExportedProgram
 
 from wick import _importance, _stats
 from wick import _torch_private as private
-from wick._compile.options import parse
+from wick._compile.options import Options, parse
 from wick._export import detectors, file, functions, programs
 from wick._export.functions import UnsupportedError
+from wick._export.weights import Quantizer
 
 __all__ = ["UnsupportedError", "export"]
 
@@ -45,7 +46,7 @@ def export(
         args, path = None, args
     if path is None or isinstance(args, str | os.PathLike):
         raise TypeError("wick: export takes a model, a tuple of example arguments and a path")
-    parsed = parse(None, {**(options or {}), "freeze": True, "fused_random": True})
+    parsed = parse_options(options)
     if isinstance(model, torch.nn.Module):
         if not isinstance(args, tuple | list) and not (args is None and kwargs):
             raise TypeError("wick: the example arguments must be a tuple, such as (x,)")
@@ -54,10 +55,27 @@ def export(
     if samples is not None and not (parsed.weights and isinstance(model, torch.nn.Module)):
         raise ValueError("wick: samples need a module, and the option 'weights'")
     importance = _importance.measure(model, samples) if samples is not None else {}  # type: ignore[arg-type]
-    with file.replacing(path) as output, detectors.traceable():
+    with file.replacing(path) as output:
+        example = tuple(args or ()), dict(kwargs or {})
+        file.write(
+            output, entries_of(model, example, dynamic_shapes, parsed, Quantizer(parsed.weights, importance))
+        )
+
+
+def parse_options(options: Mapping[str, object] | None) -> Options:
+    return parse(None, {**(options or {}), "freeze": True, "fused_random": True})
+
+
+def entries_of(
+    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
+    example: tuple[tuple[Any, ...], dict[str, Any]],
+    dynamic_shapes: Any,
+    options: Options,
+    quantizer: Quantizer,
+) -> list[functions.Entry]:
+    with detectors.traceable():
         dimensions = []
         if isinstance(model, torch.nn.Module):
-            example = tuple(args or ()), dict(kwargs or {})
             dimensions = private.dimensions_of(model, *example, dynamic_shapes)
             model = programs.trace(model, *example, dynamic_shapes)
         named = model if isinstance(model, Mapping) else {"forward": model}
@@ -69,4 +87,4 @@ def export(
             )
         prepared = programs.prepare(named, dimensions)
         with _stats.compiling():
-            file.write(output, functions.make(prepared, parsed, importance))
+            return functions.make(prepared, options, quantizer)

@@ -6,7 +6,7 @@ import struct
 import uuid
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -22,6 +22,14 @@ ARRAY, NUMBER, BUILTIN, FUNCTION, LOWERER = range(5)
 _U8, _U32, _STRING, _LIST, _U64 = 0, 4, 8, 9, 10
 _GGML_TYPES = (24, 24, 24, 25, 26, 27, 1, 30, 0, 28)
 _GGML_RANK, _GGML_NAME_BYTES = 4, 63
+
+
+class Generation(NamedTuple):
+    """What lets a file generate."""
+
+    step: Function
+    words: list[int]  # all that docs/format.md lists between the step and the texts
+    texts: dict[str, str]
 
 
 @contextmanager
@@ -72,8 +80,11 @@ class _Encoder:
         """Small tensors are never packed, and keep their neighbours' pages in memory."""
         return sorted(self._tensors.values(), key=lambda each: each[1].tensor.nbytes)
 
-    def code(self, entries: Sequence[Entry]) -> bytes:
+    def code(self, entries: Sequence[Entry], generation: Generation | None) -> bytes:
         encoded = _listed([*map(self._entry, entries)])
+        if generation:
+            texts = [(self.strings[name], self.strings[text]) for name, text in generation.texts.items()]
+            encoded += self._add_function(generation.step), *generation.words, *_listed(texts)
         faults = map(_native.fault_text, self._faults)
         words = [
             *_listed([[self.strings[name]] for name in self._ops]),
@@ -175,9 +186,9 @@ def _padding(size: int) -> int:
     return -size % _ALIGNMENT
 
 
-def write(output: BinaryIO, entries: Sequence[Entry]) -> None:
+def write(output: BinaryIO, entries: Sequence[Entry], generation: Generation | None = None) -> None:
     encoder = _Encoder()
-    code, strings = encoder.code(entries), encoder.strings
+    code, strings = encoder.code(entries, generation), encoder.strings
     tensors = [stored for _, stored in encoder.by_size()]
     keys = [
         _key("general.architecture", _STRING, _string("wick")),

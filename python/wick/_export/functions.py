@@ -19,7 +19,6 @@ from wick._compile.region import Region
 from wick._export import exploring, programs
 from wick._export.programs import Program, Stored
 from wick._export.weights import Quantizer
-from wick._importance import Importance
 from wick._ops import dequantized
 from wick._reports import sources
 
@@ -75,8 +74,8 @@ def _name_of(node: Node) -> str:
     return str(wrapped[0].name()) if wrapped else str(getattr(node.target, "__name__", node.target))
 
 
-def make(prepared: Sequence[Program], options: Options, importance: Importance) -> list[Entry]:
-    problems, entries, quantizer = _Problems(), [], Quantizer(options.weights, importance)
+def make(prepared: Sequence[Program], options: Options, quantizer: Quantizer) -> list[Entry]:
+    problems, entries = _Problems(), []
     for program in prepared:
         graph = program.module.graph
         quantizer.rewrite(graph, program.stored)

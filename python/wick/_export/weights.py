@@ -56,6 +56,8 @@ class Quantizer:
     def made(self, name: str, weight: Tensor, is_table: bool = False) -> tuple[int, Stored] | None:
         """The format and the bytes of [batch, columns, channels], unless it stays as it is."""
         key = _identity(weight)
+        if not self._precision:
+            return None
         if key not in self._made:
             format = _native.choose_format(self._precision, weight.shape[1], weight.shape[2], is_table)
             if format is None or not len(weight):

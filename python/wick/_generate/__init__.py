@@ -53,8 +53,12 @@ def generate(
     try:
         require(not synced_gpus, "a call without synced_gpus")
         parsed = settings.with_marks(parsed, model)
-        call = calls.Call(model, input_ids, generation_config, model_kwargs, assistant_model, parsed, cache_dtype)
-        search = Search(call.prompt, input_ids.device, logits_processor, stopping_criteria, generation_config, streamer)
+        call = calls.Call(
+            model, input_ids, generation_config, model_kwargs, assistant_model, parsed, cache_dtype
+        )
+        search = Search(
+            call.prompt, input_ids.device, logits_processor, stopping_criteria, generation_config, streamer
+        )
         result = call.run(search, input_ids.device)
     except DeclinedError as reason:
         if search is not None and search.has_called_back:  # A second run would repeat what those have seen.
@@ -74,7 +78,9 @@ def generate(
         "tokenizer": tokenizer,
     }
     taken = {name: value for name, value in extras.items() if name in inspect.signature(own).parameters}
-    return own(model, input_ids, logits_processor, stopping_criteria, generation_config, **taken, **model_kwargs)
+    return own(
+        model, input_ids, logits_processor, stopping_criteria, generation_config, **taken, **model_kwargs
+    )
 
 
 def _tell_fallback(cause: str, options: Mapping[str, object] | None) -> None:

@@ -17,7 +17,13 @@ from wick._generate.recording import Form
 from wick._generate.searches import Proposals, Search
 
 _OWN_STEPS = ("_sample", "_beam_search", "_prefill", "_update_model_kwargs_for_generation", "_reorder_cache")
-_UNSERVED_SETTINGS = ("use_mtp", "assistant_early_exit", "speculation_type", "assistant_ensemble_weight", "low_memory")
+_UNSERVED_SETTINGS = (
+    "use_mtp",
+    "assistant_early_exit",
+    "speculation_type",
+    "assistant_ensemble_weight",
+    "low_memory",
+)
 _OUTPUTS = {
     (False, False): utils.GenerateDecoderOnlyOutput,
     (False, True): utils.GenerateEncoderDecoderOutput,
@@ -75,7 +81,9 @@ class Call:
             check_model(assistant)
             self._decoders.append(decoders.get(assistant, self._form, options))
         most = min(each.most_keys for each in self._decoders)
-        require(most == recording.NO_LIMIT or config.max_length <= most + 1, f"a length of at most {most + 1}")
+        require(
+            most == recording.NO_LIMIT or config.max_length <= most + 1, f"a length of at most {most + 1}"
+        )
 
     def _read_context(self, unread: dict[str, Any]) -> None:
         outputs, mask = unread.pop("encoder_outputs", None), unread.pop("attention_mask", None)
@@ -113,7 +121,9 @@ class Call:
         config = self._config
         if config.prompt_lookup_num_tokens is not None:
             if min(config.prompt_lookup_num_tokens, config.max_matching_ngram_size or 2) <= 0:
-                raise ValueError("wick: prompt_lookup_num_tokens and max_matching_ngram_size must be positive")
+                raise ValueError(
+                    "wick: prompt_lookup_num_tokens and max_matching_ngram_size must be positive"
+                )
             return Proposals(config.prompt_lookup_num_tokens, config.max_matching_ngram_size or 2)
         if self._assistant is None:
             return Proposals()
@@ -122,7 +132,9 @@ class Call:
             own = getattr(self._assistant.generation_config, name, None)
             return getattr(config, name, None) or 0 if own is None else own
 
-        return Proposals(int(setting("num_assistant_tokens")), 0, sessions[1], setting("assistant_confidence_threshold"))
+        return Proposals(
+            int(setting("num_assistant_tokens")), 0, sessions[1], setting("assistant_confidence_threshold")
+        )
 
     def run(self, search: Search, device: torch.device) -> Any:
         config, has_beams = self._config, self._config.num_beams > 1
@@ -152,7 +164,13 @@ class Call:
         if isinstance(cache, EncoderDecoderCache):
             count = self._decoders[0].layer_count
             caches.store(session, cache.self_attention_cache, range(count), length, *place)
-            caches.store(session, cache.cross_attention_cache, range(count, 2 * count), self._context[0].shape[1], *place)
+            caches.store(
+                session,
+                cache.cross_attention_cache,
+                range(count, 2 * count),
+                self._context[0].shape[1],
+                *place,
+            )
             cache.is_updated = dict.fromkeys(range(count), True)
         elif cache is not None:
             caches.store(session, cache, range(self._decoders[0].layer_count), length, *place)

@@ -17,6 +17,7 @@ from wick._compile.recording import DeclinedError, require
 from wick._export.file import ARRAY, BUILTIN, FUNCTION, LOWERER, NUMBER
 from wick._export.functions import Builtin, Function
 from wick._export.programs import Stored
+from wick._export.weights import Quantizer
 from wick._generate import pieces, recording
 from wick._generate.recording import Form
 from wick._reports import sources
@@ -95,7 +96,9 @@ def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     from wick._device import identity, transfers
 
-    require(identity.is_device(tensor.device), f"a model on the CPU or on Wick's device, not on {tensor.device}")
+    require(
+        identity.is_device(tensor.device), f"a model on the CPU or on Wick's device, not on {tensor.device}"
+    )
     return transfers.readable(tensor)
 
 
@@ -133,7 +136,9 @@ def _state_of(model: torch.nn.Module) -> list[Any]:
     return state
 
 
-def record(model: Any, form: Form, options: Options, is_saved: bool) -> tuple[pieces.Decoder, list[torch.Tensor]]:
+def record(
+    model: Any, form: Form, options: Options, quantizer: Quantizer | None = None
+) -> tuple[pieces.Decoder, list[torch.Tensor]]:
     """Also gives the tensors that it reads. Raises DeclinedError, with what it would need."""
     state = _state_of(model)
     owners = [vars(module) for module in model.modules()]
@@ -142,7 +147,9 @@ def record(model: Any, form: Form, options: Options, is_saved: bool) -> tuple[pi
         with _stats.compiling(), torch.inference_mode(False), torch.no_grad():
             recorded = recording.record(model, form)
             require(_state_of(model) == state, "a model that does not change itself as it runs")
-            return pieces.make(recorded, options, is_saved), [each.tensor for each in recorded.weights.values()]
+            return pieces.make(recorded, options, quantizer), [
+                each.tensor for each in recorded.weights.values()
+            ]
     except Exception as error:
         for own, copy in copies:  # They may hold traced tensors.
             own.clear()
@@ -154,7 +161,9 @@ def _reason(error: Exception) -> str:
     if isinstance(error, DeclinedError):
         what = str(error)
     else:
-        what = f"code that can be traced, but met {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        what = (
+            f"code that can be traced, but met {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        )
     frame, places = error.__traceback__, []
     while frame:
         places.append((frame.tb_frame.f_code.co_filename, frame.tb_lineno))
@@ -183,7 +192,7 @@ def get(model: torch.nn.Module, form: Form, options: Options) -> Live:
             kept = _kept[model] = _Kept(state)
         if key not in kept.recorded:
             try:
-                kept.recorded[key] = record(model, form, options, is_saved=False)
+                kept.recorded[key] = record(model, form, options)
             except DeclinedError as reason:
                 kept.recorded[key] = str(reason)
         if isinstance(recorded := kept.recorded[key], str):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from wick import _function
+from wick import _function, _quantized
 from wick import _torch_private as private
 from wick._compile import nodes
 from wick._compile.options import Options
@@ -18,6 +18,7 @@ from wick._compile.recording import require
 from wick._export import functions, programs
 from wick._export.functions import Builtin, Function
 from wick._export.programs import Stored
+from wick._export.weights import Quantizer
 from wick._generate.recording import Recording, Request, cache_request, grouped_product
 
 aten = torch.ops.aten
@@ -33,9 +34,11 @@ class Decoder(NamedTuple):
     most_keys: int
 
 
-def make(recording: Recording, options: Options, is_saved: bool) -> Decoder:
-    """A decoder that is not saved has lowerers, which lower its calls when they are met."""
-    cutter = _Cutter(recording, options, is_saved)
+def make(recording: Recording, options: Options, quantizer: Quantizer | None) -> Decoder:
+    """With a quantizer, the decoder is for a file. Any other lowers its calls when they are met."""
+    if quantizer:
+        quantizer.rewrite(recording.graph, recording.weights)
+    cutter = _Cutter(recording, options, quantizer)
     appends = [node for node in recording.graph.nodes if _is_append(node)]
     own = [node for node in appends if node.args[1] < recording.layer_count]
     crossing = [node for node in appends if node not in own]
@@ -58,8 +61,8 @@ def _draws(node: Node) -> bool:
 
 
 class _Cutter:
-    def __init__(self, recording: Recording, options: Options, is_saved: bool) -> None:
-        self._recording, self._options, self._is_saved = recording, options, is_saved
+    def __init__(self, recording: Recording, options: Options, quantizer: Quantizer | None) -> None:
+        self._recording, self._options, self._quantizer = recording, options, quantizer
         self._weights = recording.weights
         self._kinds: dict[Node, Hashable] = {}  # what a node does to its operands
         self._pieces: dict[Hashable, Function] = {}
@@ -118,7 +121,9 @@ class _Cutter:
         if not isinstance(value, Node):
             return self._description.constant(int(value) if isinstance(value, Request) else value)
         if value not in self._slots:
-            require(value in self._weights, "cross-attention's keys and values from the encoder's result alone")
+            require(
+                value in self._weights, "cross-attention's keys and values from the encoder's result alone"
+            )
             self._slots[value] = self._description.constant(self._weights[value])
         return self._slots[value]
 
@@ -143,7 +148,11 @@ class _Cutter:
                 else:
                     require(nodes.is_tensor(node), "an op's results on one side of attention")
                     example = nodes.example(node)
-                    terms[node] = node in self._weights, example.dtype, *map(private.expression_of, example.shape)
+                    terms[node] = (
+                        node in self._weights,
+                        example.dtype,
+                        *map(private.expression_of, example.shape),
+                    )
                 numbers[node] = len(numbers)
             return numbers[node]
 
@@ -172,25 +181,38 @@ class _Cutter:
 
     def _finish(self, graph: Graph, outputs: list[Node], frozen: list[Node]) -> Function:
         graph.output([*map(programs.dense, outputs)])
-        return functions.of_graph(graph, frozen, self._options, self._is_saved)
+        return functions.of_graph(graph, frozen, self._options, is_saved=bool(self._quantizer))
 
     def _add_groups(self, node: Node) -> None:
         """Each expert's weight is one of its own, which is packed or quantized as any other."""
         rows, stacked, ends = node.all_input_nodes
-        is_transposed = stacked.target is aten.transpose.int and {each % 3 for each in stacked.args[1:]} == {1, 2}  # type: ignore[operator]
+        is_transposed = stacked.target is aten.transpose.int and {each % 3 for each in stacked.args[1:]} == {
+            1,
+            2,
+        }  # type: ignore[operator]
         stacked = nodes.first_input(stacked) if is_transposed else stacked
         require(stacked in self._weights, "experts whose weights are parameters")
         name, tensor, _ = self._weights[stacked]
+        experts = [Stored(f"{name}.{index}", each, False) for index, each in enumerate(tensor.detach())]
+        quantized = [
+            self._quantizer and self._quantizer.made(title, (each if is_transposed else each.T)[None])
+            for title, each, _ in experts
+        ]
+        experts = [made[1] if made else plain for made, plain in zip(quantized, experts, strict=True)]
         key = grouped_product, is_transposed, tensor.dtype, tensor.shape[1:]
         if key not in self._pieces:
-            graph, example = Graph(), nodes.example(rows)
+            graph, example, first = Graph(), nodes.example(rows), experts[0].tensor
             with private.faking(example):
                 given = example.new_empty(self._recording.group_rows, example.shape[1])
-                left, weight = _placeholder(graph, given), _placeholder(graph, given.new_empty(tensor.shape[1:]))
-                right = nodes.emit(weight, aten.t.default, weight) if is_transposed else weight
-                product = nodes.emit(left, aten.mm.default, left, right)
+                left = _placeholder(graph, given)
+                weight = _placeholder(graph, given.new_empty(first.shape, dtype=first.dtype))
+                if made := quantized[0]:
+                    columns = nodes.example(node).shape[1]
+                    product = nodes.emit(left, _quantized.linear, left, weight, None, made[0], columns)
+                else:
+                    right = nodes.emit(weight, aten.t.default, weight) if is_transposed else weight
+                    product = nodes.emit(left, aten.mm.default, left, right)
             self._pieces[key] = self._finish(graph, [product], [weight])
-        experts = [Stored(f"{name}.{index}", each, False) for index, each in enumerate(tensor.detach())]
         self._call(Builtin.GROUPED, [*map(self._slot, [self._pieces[key], rows, ends, *experts])], [node])
 
 

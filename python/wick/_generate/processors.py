@@ -41,7 +41,9 @@ def _penalty(each: Any, rows: int) -> Processor | None:
     ignored = each.prompt_ignore_length
     starts = words(0 if ignored is None else ignored)
     if isinstance(ignored, torch.Tensor):
-        return Processor(Kind.PENALIZE, value=each.penalty, tokens=starts) if ignored.shape == (rows,) else None
+        return (
+            Processor(Kind.PENALIZE, value=each.penalty, tokens=starts) if ignored.shape == (rows,) else None
+        )
     return Processor(Kind.PENALIZE, value=each.penalty, tokens=starts * rows if ignored else b"")
 
 

@@ -13,7 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+)
 from transformers.modeling_outputs import BaseModelOutput
 
 from wick import _torch_private as private
@@ -107,7 +112,9 @@ def _without_repeats(node: Node) -> Node:
 
     def is_copy(each: Node) -> bool:
         if each.target is aten.slice.Tensor:
-            return nodes.layout_of(nodes.example(each)) == nodes.layout_of(nodes.example(nodes.first_input(each)))
+            return nodes.layout_of(nodes.example(each)) == nodes.layout_of(
+                nodes.example(nodes.first_input(each))
+            )
         return each.target in (aten.clone.default, aten.alias.default)
 
     node = nodes.strip(node, is_copy)
@@ -167,7 +174,9 @@ class _Recorder:
         rows = query.transpose(1, 2).float()
         arrays = [rows, *(mask if mask.dtype is torch.bool else mask.float() for mask in masks)]
         scale = query.shape[3] ** -0.5 if scale is None else float(scale)
-        output = self.request(Request.ATTEND, self.layers[held], scale, arrays, (*rows.shape[:3], value.shape[3]))
+        output = self.request(
+            Request.ATTEND, self.layers[held], scale, arrays, (*rows.shape[:3], value.shape[3])
+        )
         return output.to(query.dtype).transpose(1, 2)
 
     def _multiply_groups(self, rows: Tensor, weights: Tensor, offs: Tensor, **others: Any) -> Tensor | None:
@@ -216,7 +225,9 @@ def _trace(model: Any, form: Form, is_padded: bool) -> Recording:
         if form.encoded:
             dtype, width = form.encoded
             inputs["encoded"] = tracer.input("encoded", (rows, sizes["encoded"], width), dtype)
-            inputs["encoder_mask"] = tracer.input("encoder_mask", (rows, sizes[form.encoder_mask or "encoded"]))
+            inputs["encoder_mask"] = tracer.input(
+                "encoder_mask", (rows, sizes[form.encoder_mask or "encoded"])
+            )
         context = [*map(tracer.node, inputs.values())]
         for name, size in (("positions", "queries"), ("ids", "keys"), ("mask", "keys")):
             inputs[name] = tracer.input(name, (rows, sizes[size]))
@@ -240,7 +251,15 @@ def _trace(model: Any, form: Form, is_padded: bool) -> Recording:
         tracer.finish()
     multiple = _KEY_MULTIPLE if is_padded else 1
     return Recording(
-        tracer.graph, own, context, tracer.weights, result, len(windows), multiple, _most_keys(guards), sizes["group"]
+        tracer.graph,
+        own,
+        context,
+        tracer.weights,
+        result,
+        len(windows),
+        multiple,
+        _most_keys(guards),
+        sizes["group"],
     )
 
 

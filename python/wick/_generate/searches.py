@@ -43,12 +43,21 @@ class Search:
         self._processors = [
             *self._keeping("logits"),
             *[Processor(Kind.NORMALIZE)] * (config.num_beams > 1),
-            *(translate(each, prompt.shape[1]) or self._host(LogitsProcessorList([each])) for each in processors),
+            *(
+                translate(each, prompt.shape[1]) or self._host(LogitsProcessorList([each]))
+                for each in processors
+            ),
             *self._keeping("scores"),
         ]
-        self.most_length = min((x.max_length for x in criteria if type(x) is MaxLengthCriteria), default=ENDLESS)
-        self._stops = b"".join(words(each.eos_token_id) for each in criteria if type(each) is EosTokenCriteria)
-        self._criteria = [each for each in criteria if type(each) not in (MaxLengthCriteria, EosTokenCriteria)]
+        self.most_length = min(
+            (x.max_length for x in criteria if type(x) is MaxLengthCriteria), default=ENDLESS
+        )
+        self._stops = b"".join(
+            words(each.eos_token_id) for each in criteria if type(each) is EosTokenCriteria
+        )
+        self._criteria = [
+            each for each in criteria if type(each) not in (MaxLengthCriteria, EosTokenCriteria)
+        ]
         self._pads = any(hasattr(each, "eos_token_id") for each in criteria)
 
     def _host(self, process: Callable[[Tensor, Tensor], Tensor]) -> Processor:
@@ -65,7 +74,9 @@ class Search:
     def _process(self, tokens: bytearray, rows: int, memory: bytearray, number: int) -> None:
         self.has_called_back = True
         scores = torch.frombuffer(memory, dtype=torch.float32).view(rows, -1)
-        scores.copy_(self._hosted[number](_ids(tokens, rows).to(self._device), scores.to(self._device, copy=True)))
+        scores.copy_(
+            self._hosted[number](_ids(tokens, rows).to(self._device), scores.to(self._device, copy=True))
+        )
 
     def _check(self, tokens: bytearray, rows: int, memory: bytearray, _: int) -> None:
         self.has_called_back = True

@@ -19,7 +19,9 @@ from wick._export.programs import Stored
 from wick._ops.probes import map_tree
 
 _FACTS = frozenset(["shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_nested"])
-_MEASURES = frozenset(["size", "dim", "numel", "stride", "storage_offset", "is_contiguous", "is_floating_point"])
+_MEASURES = frozenset(
+    ["size", "dim", "numel", "stride", "storage_offset", "is_contiguous", "is_floating_point"]
+)
 
 
 class Stand(torch.Tensor):

@@ -235,6 +235,17 @@ static PyObject *set_precision(PyObject *Py_UNUSED(module), PyObject *args) {
     return wk_device_none_or_raise(wk_trace_set_precision(address, &marks, &error), &error);
 }
 
+static PyObject *get_precision(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long long address;
+    if (!PyArg_ParseTuple(args, "K", &address)) return NULL;
+    wk_trace_error error;
+    wk_weight_marks marks;
+    wk_status status = wk_trace_get_precision(address, &marks, &error);
+    if (status != WK_OK) return wk_device_none_or_raise(status, &error);
+    return Py_BuildValue("iNN", marks.precision, PyBool_FromLong(marks.may_be_rounded),
+                         PyBool_FromLong(marks.channels));
+}
+
 PyMethodDef wk_py_device_functions[] = {
     {"device_start", start, METH_VARARGS, NULL},
     {"device_empty", empty, METH_VARARGS, NULL},
@@ -243,5 +254,6 @@ PyMethodDef wk_py_device_functions[] = {
     {"device_peek", peek, METH_O, NULL},
     {"device_copy_storage", copy_storage, METH_VARARGS, NULL},
     {"device_set_precision", set_precision, METH_VARARGS, NULL},
+    {"device_get_precision", get_precision, METH_VARARGS, NULL},
     {0},
 };

@@ -83,7 +83,8 @@ static void read_functions(wk_arena *arena, void *context) {
         void **owned = wk_arena_own(arena, free_function);
         wk_error error;
         self->made[i].kind = WK_A_FUNCTION;
-        if (wk_function_new(&live_host, &(wk_description){words, (size_t)bytes / sizeof *words, objects, count, NULL},
+        if (wk_function_new(&live_host,
+                            &(wk_description){words, (size_t)bytes / sizeof *words, objects, count, NULL},
                             &self->made[i].function, &error) != WK_OK)
             wk_arena_escape(arena, &error);
         *owned = self->made[i].function;
@@ -95,8 +96,8 @@ static PyObject *live_decoder(PyObject *Py_UNUSED(module), PyObject *args) {
     builder self = {0};
     wk_decoder decoder = {0};
     Py_ssize_t start;
-    if (!PyArg_ParseTuple(args, "O!O!niLL", &PyList_Type, &self.functions, &PyDict_Type, &self.weights, &start,
-                          &decoder.layer_count, &decoder.key_multiple, &decoder.most_keys) ||
+    if (!PyArg_ParseTuple(args, "O!O!niLL", &PyList_Type, &self.functions, &PyDict_Type, &self.weights,
+                          &start, &decoder.layer_count, &decoder.key_multiple, &decoder.most_keys) ||
         !wk_py_host())
         return NULL;
     Py_ssize_t step = PyList_Size(self.functions) - 1;

@@ -84,8 +84,8 @@ static bool call_hook(hooks *self, PyObject *hook, const wk_sequences *sequences
                       int64_t number) {
     wk_py_resume(self->thread);
     PyObject *copy = PyByteArray_FromStringAndSize(memory, (Py_ssize_t)bytes);
-    PyObject *answer = copy ? PyObject_CallFunction(hook, "NLOL", bytes_of(sequences), (long long)sequences->rows,
-                                                    copy, (long long)number)
+    PyObject *answer = copy ? PyObject_CallFunction(hook, "NLOL", bytes_of(sequences),
+                                                    (long long)sequences->rows, copy, (long long)number)
                             : NULL;
     if (answer && (size_t)PyByteArray_Size(copy) == bytes) memcpy(memory, PyByteArray_AsString(copy), bytes);
     Py_XDECREF(copy);
@@ -127,7 +127,8 @@ static PyObject *raise_failure(const wk_session *session, wk_status status, cons
 static PyObject *run_beams(wk_session *session, const wk_search *search, PyObject *given,
                            wk_sequences *sequences) {
     wk_beam_settings settings;
-    if (!PyArg_ParseTuple(given, "diL", &settings.length_penalty, &settings.early_stopping, &settings.candidates))
+    if (!PyArg_ParseTuple(given, "diL", &settings.length_penalty, &settings.early_stopping,
+                          &settings.candidates))
         return NULL;
     wk_hypothesis *best = wk_alloc_array((size_t)sequences->rows, sizeof *best);
     if (!best) return PyErr_NoMemory();
@@ -155,12 +156,12 @@ static PyObject *run_extension(wk_session *session, const wk_search *search, wk_
     wk_status status = wk_extend(session, search, sequences, &error);
     wk_py_resume(python->thread);
     if (status == WK_OK) return bytes_of(sequences);
-    return raise_failure(search->assistant && search->assistant->fault_kind ? search->assistant : session, status,
-                         &error);
+    return raise_failure(search->assistant && search->assistant->fault_kind ? search->assistant : session,
+                         status, &error);
 }
 
-/* _generate/searches.py names the arguments. Gives the sequences; or with beams, each hypothesis as its score and
- * its steps, and the length that the beams have reached. */
+/* _generate/searches.py names the arguments. Gives the sequences; or with beams, each hypothesis as its score
+ * and its steps, and the length that the beams have reached. */
 static PyObject *session_search(PyObject *self, PyObject *args) {
     wk_session *session = session_of(self);
     hooks python;
@@ -220,7 +221,8 @@ static PyObject *session_generate(PyObject *self, PyObject *args) {
     settings.suppressed_count = (int)(suppressed_bytes / size);
     wk_error error;
     python.thread = wk_py_pause();
-    wk_status status = wk_session_generate(session_of(self), &settings, prompt, bytes / size, receive, &python, &error);
+    wk_status status =
+        wk_session_generate(session_of(self), &settings, prompt, bytes / size, receive, &python, &error);
     wk_py_resume(python.thread);
     if (status != WK_OK) return raise_failure(session_of(self), status, &error);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
@@ -278,15 +280,17 @@ static PyObject *session_read(PyObject *self, PyObject *args) {
         Py_RETURN_NONE;
     wk_object *array = wk_layer_read(&session->layers[layer], plane, length);
     if (!array) return PyErr_NoMemory();
-    PyObject *result = Py_BuildValue("iNN", array->dtype, wk_py_int_tuple(array->shape.sizes, array->shape.rank),
-                                     PyByteArray_FromStringAndSize(array->data, (Py_ssize_t)array->pool_bytes));
+    PyObject *result =
+        Py_BuildValue("iNN", array->dtype, wk_py_int_tuple(array->shape.sizes, array->shape.rank),
+                      PyByteArray_FromStringAndSize(array->data, (Py_ssize_t)array->pool_bytes));
     wk_object_release(array);
     return result;
 }
 
 int wk_py_add_session(PyObject *module) {
     static PyMethodDef functions[] = {{"generation_of", generation_of, METH_O, NULL}, {0}};
-    static PyMethodDef methods[] = {{"generate", session_generate, METH_VARARGS, NULL},{"search", session_search, METH_VARARGS, NULL},
+    static PyMethodDef methods[] = {{"generate", session_generate, METH_VARARGS, NULL},
+                                    {"search", session_search, METH_VARARGS, NULL},
                                     {"load", session_load, METH_VARARGS, NULL},
                                     {"read", session_read, METH_VARARGS, NULL},
                                     {0}};

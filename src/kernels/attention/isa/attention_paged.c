@@ -54,7 +54,9 @@ static void lay_out(paged_task *task, scratch_carver *carver) {
     task->states = carve(carver, BLOCK_ROWS * task->call->state_stride, sizeof(float));
 }
 
-static int64_t sheets_of(const wk_paged_attention *problem) { return problem->batch * problem->format->heads; }
+static int64_t sheets_of(const wk_paged_attention *problem) {
+    return problem->batch * problem->format->heads;
+}
 
 static wk_scratch paged_scratch(const wk_paged_attention *problem) {
     paged_call call = plan(problem);
@@ -112,8 +114,8 @@ WK_INLINE void widen_as(wk_dtype dtype, float *to, const char *from, const char 
     const int64_t size = dtype == WK_I8 ? 1 : 2;
     for (int64_t line = 0; line < count * size; line += WK_LINE_BYTES) {
         prefetch_address((intptr_t)next + line);
-        WK_UNROLL for (int64_t at = 0; at < WK_LINE_BYTES; at += LANES * size, to += LANES)
-            vec_store(to, dtype == WK_I8 ? widen_bytes(from + line + at) : vec_load_as(dtype, from + line + at));
+        WK_UNROLL for (int64_t at = 0; at < WK_LINE_BYTES; at += LANES * size, to += LANES) vec_store(
+            to, dtype == WK_I8 ? widen_bytes(from + line + at) : vec_load_as(dtype, from + line + at));
     }
 }
 
@@ -251,9 +253,9 @@ static void run_task(void *context, int64_t index, int worker) {
     lay_out(&task, &(scratch_carver){wk_worker_scratch(call->workspace, worker), 0});
     if (call->parts > 1) task.states = states_of(call, sheet, part);
     int64_t start = call->first_key + part * call->part_keys;
-    key_range seen = start_rows(
-        &task, sheet,
-        common_keys((key_range){problem->first_key, problem->keys}, (key_range){start, start + call->part_keys}));
+    key_range seen = start_rows(&task, sheet,
+                                common_keys((key_range){problem->first_key, problem->keys},
+                                            (key_range){start, start + call->part_keys}));
     for (int64_t key = seen.first / WK_PAGE_KEYS * WK_PAGE_KEYS, end; key < seen.end; key = end) {
         end = wk_min(seen.end, (key / SPAN_KEYS + 1) * SPAN_KEYS);
         attend(&task, (key_range){key, end});
