@@ -1,4 +1,4 @@
-"""Writes down the speech in a WAV file, with Whisper's encoder on Wick's device and its decoder in `wick.generate`.
+"""Writes down the speech in a WAV file, with Whisper on Wick's device and `wick.generate`.
 
 For a file to try: espeak-ng -v en-us -w speech.wav "Good morning. How are you today?"
 """

@@ -88,7 +88,7 @@ def test_changes_to_the_model_show():
         lambda: layer.mlp.up_proj.weight.data.mul_(-2),
         lambda: setattr(layer.self_attn.k_proj.weight, "data", torch.randn(16, 32)),
         lambda: setattr(layer.self_attn, "scaling", 0.05),
-        lambda: setattr(layer.mlp, "act_fn", torch.nn.Tanh()),
+        lambda: setattr(layer.mlp, "act_fn", torch.nn.Tanh().eval()),
     ]:
         change()
         assert_like_eager(model, **inputs, max_new_tokens=2)

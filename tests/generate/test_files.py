@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "build/release/continue_tokens"
 TEMPLATE = (
     "{% for each in messages %}<|turn|>{{ each.role }}: {% generation %}{{ each.content | trim }}"
-    "{% endgeneration %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
+    "{% endgeneration %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"
 )
 PROMPTS = [
     "Why is the sky blue?",

@@ -72,10 +72,8 @@ def _answer(session: _native.Session, settings: _Settings, prompter: Prompter, p
         if pieces:
             stream("\n")
     if pieces[-1] is not None:
-        is_full = len(pieces) < settings.max_new_tokens
-        note(
-            f"Stopped after {len(pieces)} tokens: {'the context is full' if is_full else 'see --max-new-tokens'}"
-        )
+        cause = "the context is full" if len(pieces) < settings.max_new_tokens else "see --max-new-tokens"
+        note(f"Stopped after {len(pieces)} tokens: {cause}")
     return "".join(filter(None, pieces))
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from tokenizers import Tokenizer, decoders, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 
 # Enough of a prompt's end to tell whether the next token starts a word.
 _CONTEXT_TOKENS = 8
@@ -37,9 +37,14 @@ def _compile(template: str) -> Any:
     return environment.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template))
 
 
+def _found_early(token: AddedToken) -> AddedToken:
+    style = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip")}
+    return AddedToken(token.content, **style, normalized=False, special=True)
+
+
 class Prompter:
-    """A message that spells a special token stays text: a mark splits the spelling while the tokenizer looks for
-    those, and its normalizer then removes the mark."""
+    """A message that spells a special token stays text: a mark splits the spelling while the tokenizer
+    looks for those, and its normalizer then removes the mark."""
 
     def __init__(self, tokenizer: str, template: str | None, special_tokens: str | None) -> None:
         self._tokenizer = Tokenizer.from_str(tokenizer)
@@ -50,10 +55,8 @@ class Prompter:
         self._mark = os.urandom(16).hex()
         specials = [each for each in self._tokenizer.get_added_tokens_decoder().values() if each.special]
         self._spellings = [each.content for each in specials]
-        late = [each for each in specials if each.normalized]
-        for each in late:
-            each.normalized = False
-        self._tokenizer.add_special_tokens(late)
+        # These would be looked for after the mark is gone.
+        self._tokenizer.add_special_tokens([_found_early(each) for each in specials if each.normalized])
         steps = normalizers.Replace(self._mark, ""), self._tokenizer.normalizer
         self._tokenizer.normalizer = normalizers.Sequence([each for each in steps if each is not None])
 

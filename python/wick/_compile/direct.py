@@ -7,7 +7,7 @@ Anything else, from a write through a view to a custom op, is declined and goes 
 
 import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -101,6 +101,7 @@ class Traced:
     node: Node
     memory: _Memory
     version: int = 0
+    source: "tuple[Traced, Node] | None" = None  # of a view that writes through: its base, and the call
 
     def read(self) -> Node:
         require(self.version == self.memory.version, "no write that shows through a view")
@@ -108,7 +109,9 @@ class Traced:
 
 
 class Tracer:
-    def __init__(self) -> None:
+    def __init__(self, scatters: Mapping[Any, Any] | None = None) -> None:
+        """`scatters` has the views whose writes reach their base, with the op that does it."""
+        self._scatters = scatters or {}
         self.graph = Graph()
         self._origin: dict[str, Any] = {}  # where the user's code makes the node that is being added
         self.constants: dict[Node, Any] = {}
@@ -201,13 +204,19 @@ class Tracer:
             require(all(x is target or x.memory is not target.memory for x in others), "no overlap")
             target.memory.version += 1
             target.node, target.version = node, target.memory.version
+            while target.source and target.source[0].version == target.version - 1:
+                base, view = target.source
+                operands = base.node, target.node, *view.args[1:]
+                base.node = self._emit(self._scatters[view.target], operands, {}, nodes.example(base.node))
+                base.version, target = target.version, base
             return
         results = [node]
         if isinstance(op.example, list | tuple):
             results = [self._emit(operator.getitem, (node, i), {}, item) for i, item in enumerate(op.example)]
         for result in results:
             memory = read[0].memory if nodes.is_view(node) else _Memory()
-            tensors.append(Traced(result, memory, memory.version))
+            source = (read[0], node) if op.target in self._scatters else None
+            tensors.append(Traced(result, memory, memory.version, source))
 
     def _emit(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], example: Any) -> Node:
         node = self.graph.create_node("call_function", target, args, kwargs, name="value")

@@ -18,6 +18,9 @@ from wick._compile.recording import require
 from wick._export.programs import Stored
 from wick._ops.probes import map_tree
 
+aten = torch.ops.aten
+
+_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 _FACTS = frozenset(["shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_nested"])
 _MEASURES = frozenset(
     ["size", "dim", "numel", "stride", "storage_offset", "is_contiguous", "is_floating_point"]
@@ -35,7 +38,7 @@ class Tracer(TorchFunctionMode):
 
     def __init__(self, names: Mapping[int, str]) -> None:
         super().__init__()
-        self._tracer = direct.Tracer()
+        self._tracer = direct.Tracer(_SCATTERS)
         self.graph = self._tracer.graph
         self.weights: dict[Node, Stored] = {}
         # By a function's name: what takes its place, unless that gives None.
