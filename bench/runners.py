@@ -103,7 +103,7 @@ INDUCTOR_MODULES = ("torch._inductor.compile_fx",)
 BACKEND_MODULES = ("torch._dynamo", "wick")
 OPENVINO_MODULES = ("openvino", "torch._dynamo")
 
-BF16_TOLERANCE, INT8_TOLERANCE, INT4_TOLERANCE = 5e-2, 1e-1, 1.0
+BF16_TOLERANCE, INT8_TOLERANCE, INT4_TOLERANCE = 5e-2, 1e-1, 0.25
 
 
 def llama_cpp(weights: str, tolerance: float) -> Runner:

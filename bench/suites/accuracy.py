@@ -63,6 +63,11 @@ def on_device(model: nn.Module, options: dict[str, Any]) -> Callable[[Tensor], T
     return lambda x: model(x.to(wick.device())).cpu()
 
 
+def perplexity(call: Callable[[Tensor], Tensor], texts: list[Tensor]) -> float:
+    losses = [nn.functional.cross_entropy(call(ids)[0, :-1], ids[0, 1:]) for ids in texts]
+    return math.exp(torch.stack(losses).mean())
+
+
 class Models:
     @torch.no_grad()
     def perplexities(self, name: str, choices: list[str]) -> dict[str, float]:
@@ -71,12 +76,8 @@ class Models:
             passages(name, LENGTH),
         )
 
-        def perplexity(call: Callable[[Tensor], Tensor]) -> float:
-            losses = [nn.functional.cross_entropy(call(ids)[0, :-1], ids[0, 1:]) for ids in texts]
-            return math.exp(torch.stack(losses).mean())
-
-        return {"f32": perplexity(model)} | {
-            choice: perplexity(on_device(model, CHOICES[choice])) for choice in choices
+        return {"f32": perplexity(model, texts)} | {
+            choice: perplexity(on_device(model, CHOICES[choice]), texts) for choice in choices
         }
 
     @torch.no_grad()

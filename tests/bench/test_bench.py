@@ -12,6 +12,7 @@ from bench.entry import Options, Result
 from bench.machine import Limits, Machine
 from bench.measure import check, measure
 from bench.report import as_json, as_markdown
+from bench.runners import RUNNERS
 from bench.suites import startup
 from bench.targets import verdicts
 from bench.workloads import WORKLOADS
@@ -83,6 +84,13 @@ def test_a_result_unlike_eagers_is_a_failure(output):
     result = timed("wick", 1.0)
     check(result, {"output": numpy.array(output)}, {"output": numpy.array([1.0, 2.0])})
     assert "eager's" in result.failure
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_no_runners_tolerance_lets_zeros_or_half_the_result_pass(runner):
+    for output in numpy.zeros(2), numpy.array([1.0, 0.0]):
+        check(result := timed(runner, 1.0), {"output": output}, {"output": numpy.ones(2)})
+        assert "eager's" in result.failure
 
 
 def test_the_search_combines_settings_and_remembers_the_best(tmp_path, monkeypatch):

@@ -1,0 +1,132 @@
+"""SmolLM2 on the device with each kind of weights: its memory, and its perplexity beside llama.cpp's."""
+
+import gc
+import importlib
+from typing import Any
+
+import torch
+
+from bench import language, memory
+from bench.entry import Options
+from bench.process import WorkerError
+from bench.report import table
+from bench.suites import Section, _ggml, accuracy
+from bench.suites._workers import worker
+from bench.targets import Judge
+
+MIB = 2**20
+PEERS = ("Q4_0", "IQ4_NL")
+MOST_MEMORY, MOST_BITS, MOST_INT4_PERPLEXITY = 1.15, 5, 1.12
+# Their documentation is the samples' text, which perplexity is not measured on.
+SAMPLED_MODULES = ("pdb", "argparse", "random", "statistics")
+
+
+def format_bytes(model: Any, weights: str | None) -> int:
+    """Of all parameters, each in the format that it gets."""
+    from wick import _native, _precision, _quantized
+
+    def size(weight: torch.Tensor) -> int:
+        precision = _precision.parse("weights", weights)
+        format = _native.choose_format(precision, *weight.shape, False) if weight.dim() == 2 else None
+        return weight.nbytes if format is None else _quantized.quantize(weight[None], format).nbytes
+
+    sizes = {weight.shape: weight for weight in model.parameters()}
+    known = {shape: size(torch.zeros(shape)) for shape in sizes}
+    return sum(known[weight.shape] for weight in model.parameters())
+
+
+def warmed_up(model: Any, weights: str | None) -> Any:
+    """After two turns of a chat and three passes over a whole text."""
+    import wick
+
+    device, options = wick.device(), {"weights": weights, "keep_originals": False} if weights else {}
+    wick.set_precision(model.to(device), **options)
+    for _ in range(2):
+        cache = model(language.tokens(32).to(device), logits_to_keep=1).past_key_values
+        for _ in range(3):
+            model(language.tokens(1).to(device), cache=cache).logits.cpu()
+    for _ in range(3):
+        model(language.tokens(32).to(device), logits_to_keep=1, use_cache=False).logits.cpu()
+    return model
+
+
+def resident_bytes() -> int:
+    gc.collect()
+    return memory.status_bytes("RssAnon")
+
+
+class SmolLM:
+    @torch.no_grad()
+    def memory(self, weights: str | None) -> tuple[int, int]:
+        """What the model adds to a process that has run a narrow one, and its weights' bytes."""
+        import transformers
+
+        narrow = {"hidden_size": 96, "intermediate_size": 128, "vocab_size": 20000, "num_hidden_layers": 2}
+        config = transformers.AutoConfig.from_pretrained(language.SMOLLM, num_attention_heads=3, **narrow)
+        warmed_up(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval(), weights)
+        before = resident_bytes()
+        model = warmed_up(language.pretrained(language.SMOLLM, generates=True), weights)
+        return resident_bytes() - before, format_bytes(model, weights)
+
+    @torch.no_grad()
+    def perplexities(self) -> dict[str, tuple[float, float]]:
+        """With the bits of a weight."""
+        from transformers import AutoTokenizer
+
+        model = language.pretrained(language.SMOLLM, generates=True)
+        texts = accuracy.passages(language.SMOLLM, accuracy.LENGTH)
+        count = sum(each.numel() for each in model.parameters())
+        text = " ".join(" ".join(importlib.import_module(x).__doc__ or "" for x in SAMPLED_MODULES).split())
+        ids = torch.tensor(AutoTokenizer.from_pretrained(language.SMOLLM)(text).input_ids)
+        samples = [*ids[:1024].view(4, 1, -1)]
+
+        def measure(model: Any, size: int, **options: Any) -> tuple[float, float]:
+            call = accuracy.on_device(language.WholeSequence(model), options)
+            return accuracy.perplexity(call, texts), 8 * size / count
+
+        found = {name: measure(*_ggml.rounded(model, name)) for name in PEERS}
+        size = format_bytes(model, "int4")
+        return found | {
+            "float32": measure(model, 4 * count),
+            "int4": measure(model, size, weights="int4"),
+            "int4 with samples": measure(model, size, weights="int4", samples=samples),
+        }
+
+
+def memory_table(options: Options, judge: Judge) -> str:
+    rows = []
+    for weights in (None, "int8", "int4"):
+        with worker(SmolLM, "weights", options) as process:
+            resident, size = process.ask("memory", weights)
+        name = weights or "float32"
+        judge.at_most(MOST_MEMORY, f"{name}: resident memory over the weights", resident / size)
+        rows.append([name, f"{size / MIB:.0f}", f"{resident / MIB:.0f}", f"{resident / size:.2f}×"])
+    return table(["Weights", "In their format, MiB", "Resident, with activations", "Ratio"], rows)
+
+
+def perplexity_table(options: Options, judge: Judge) -> str:
+    with worker(SmolLM, "weights", options) as process:
+        found = process.ask("perplexities")
+    exact, (ours, bits) = found["float32"][0], found["int4"]
+    judge.at_most(MOST_BITS, "int4: bits a weight", bits)
+    judge.at_most(MOST_INT4_PERPLEXITY, "int4: perplexity over float32's", ours / exact)
+    judge.at_most(1, "int4: perplexity over llama.cpp's best", ours / min(found[name][0] for name in PEERS))
+    rows = [
+        [name, f"{bits:.2f}", f"{own:.2f}", f"{own / exact - 1:+.1%}"] for name, (own, bits) in found.items()
+    ]
+    return table(["Weights", "Bits a weight", "Perplexity", "Over float32"], rows)
+
+
+def run(options: Options) -> Section:
+    judge = Judge("weights", [])
+    section = Section("SmolLM2-135M with quantized weights (`weights`)", verdicts=judge.verdicts)
+    try:
+        section.blocks += [
+            "On the device, without the originals of quantized weights.",
+            memory_table(options, judge),
+            "llama.cpp's formats are rounded by its own quantizer, and then multiplied in float32.",
+            perplexity_table(options, judge),
+        ]
+    except WorkerError as error:
+        section.failure = str(error)
+    return section
