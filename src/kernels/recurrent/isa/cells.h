@@ -38,33 +38,47 @@ typedef struct {
     const float *inputs, *recalled, *bias, *hidden;
     float *cell, *output;
     float *saved; /* its parts, or NULL */
+    float *gates; /* where the first pass leaves them: `saved`, or else `recalled` */
 } cell_row;
 
 WK_INLINE vec gate_sum(const cell_row *row, int gate, unit_lanes at) {
     return load_part(row->inputs, gate, at) + load_part(row->recalled, gate, at);
 }
 
+WK_INLINE vec gru_recalled(const cell_row *row, int gate, unit_lanes at) {
+    return load_part(row->recalled, gate, at) + load_part(row->bias, gate, at);
+}
+
+/* A cell is two long chains of dependent operations. With a pass over the row for each, the processor can
+ * overlap those of several vectors. */
+WK_INLINE void open_gate(wk_cell kind, const cell_row *row, int gate, unit_lanes at) {
+    const vec sum = kind == WK_GRU_CELL ? load_part(row->inputs, gate, at) + gru_recalled(row, gate, at)
+                                        : gate_sum(row, gate, at);
+    store_part(row->gates, gate, at,
+               wk_is_lstm(kind) && gate == CANDIDATE ? vec_tanh(sum) : vec_sigmoid(sum));
+}
+
+WK_INLINE int first_pass_gates(wk_cell kind) { return wk_is_lstm(kind) ? 4 : kind == WK_GRU_CELL ? 2 : 0; }
+
 WK_INLINE vec gru_output(const cell_row *row, unit_lanes at) {
-    vec inputs[3], recalled[3];
-    WK_UNROLL for (int gate = 0; gate < 3; gate++) {
-        inputs[gate] = load_part(row->inputs, gate, at);
-        recalled[gate] = load_part(row->recalled, gate, at) + load_part(row->bias, gate, at);
+    const vec recalled = gru_recalled(row, NEW, at);
+    const vec candidate =
+        vec_tanh(load_part(row->inputs, NEW, at) + load_part(row->gates, RESET, at) * recalled);
+    if (row->saved) {
+        store_part(row->saved, NEW, at, candidate);
+        store_part(row->saved, RECALLED_NEW, at, recalled);
     }
-    vec reset = vec_sigmoid(inputs[RESET] + recalled[RESET]);
-    vec update = vec_sigmoid(inputs[UPDATE] + recalled[UPDATE]);
-    vec candidate = vec_tanh(inputs[NEW] + reset * recalled[NEW]);
-    store_parts(row->saved, 4, at, (vec[]){reset, update, candidate, recalled[NEW]});
-    return candidate + update * (load_part(row->hidden, 0, at) - candidate);
+    return candidate + load_part(row->gates, UPDATE, at) * (load_part(row->hidden, 0, at) - candidate);
 }
 
 WK_INLINE vec lstm_output(wk_cell kind, const cell_row *row, unit_lanes at) {
-    vec admit = vec_sigmoid(gate_sum(row, ADMIT, at)), keep = vec_sigmoid(gate_sum(row, KEEP, at));
-    vec candidate = vec_tanh(gate_sum(row, CANDIDATE, at)), emit = vec_sigmoid(gate_sum(row, EMIT, at));
-    vec old = load_part(row->cell, 0, at), cell = keep * old + admit * candidate;
-    vec output = emit * vec_tanh(cell);
+    const vec old = load_part(row->cell, 0, at);
+    const vec cell = load_part(row->gates, KEEP, at) * old +
+                     load_part(row->gates, ADMIT, at) * load_part(row->gates, CANDIDATE, at);
+    const vec output = load_part(row->gates, EMIT, at) * vec_tanh(cell);
     store_part(row->cell, 0, at, cell);
-    store_parts(row->saved, kind == WK_LSTM_CELL ? 5 : 6, at,
-                (vec[]){admit, keep, candidate, emit, old, output});
+    if (row->saved) store_part(row->saved, OLD_CELL, at, old);
+    if (row->saved && kind == WK_PROJECTED_LSTM_CELL) store_part(row->saved, EMITTED, at, output);
     return output;
 }
 

@@ -6,10 +6,11 @@
 #include <math.h>
 
 enum {
-    FEWEST_PACKED_STEPS = 4,       /* with fewer, a weight that was not packed ahead is read as it lies */
-    CACHED_FLOATS = L2_FLOATS / 2, /* of weights, which then stay in L2 from step to step */
-    TASK_PRODUCTS = 192 << 10,     /* fewer in a step are not worth another thread */
-    MOST_TASK_ROWS = 192,          /* their states stay in L2 while the panels pass */
+    FEWEST_PACKED_STEPS = 4,        /* with fewer, a weight that was not packed ahead is read as it lies */
+    CACHED_FLOATS = L2_FLOATS / 2,  /* of weights, which then stay in L2 from step to step */
+    TASK_PRODUCTS = 192 << 10,      /* fewer in a step are not worth another thread */
+    WAITING_FLOATS = L2_FLOATS / 8, /* of sums, which wait so that long rows are finished in one pass */
+    MOST_TASK_ROWS = 192,           /* their states stay in L2 while the panels pass */
 };
 
 /* `strides` are those of a weight with a row for each column of the forward product. */
@@ -139,10 +140,29 @@ static weight_block panel_at(const wk_product *product, int64_t group, int64_t c
                           wk_min(TILE_COLUMNS, product->columns - column)};
 }
 
+/* What is fetched under the products: the next weights if they do not stay cached, or else the turn's rows.
+ */
+typedef struct {
+    bool fetches_weights;
+    const sweep *sweep;          /* NULL if the rows are not worth it */
+    int64_t turn, stream, steps; /* the next stream, and the tiles' steps that each may take */
+    range sequences;
+    prefetcher rows;
+} lookahead;
+
+static prefetcher rows_ahead(lookahead *self) {
+    while (self->sweep && self->stream < STREAMS && self->rows.runs <= 1 &&
+           self->rows.next >= self->rows.end) {
+        self->rows = wk_turn_prefetcher(self->sweep, self->turn, self->sequences, self->stream++);
+        pace(&self->rows, self->steps);
+    }
+    return self->rows;
+}
+
 /* One panel in all groups and slices. The panel at `next_column`, unless that is negative, is fetched last.
  */
 static void multiply_panel(const wk_product *product, const wk_kernel_operands *operands, range rows,
-                           int64_t column, int64_t next_column, bool prefetches) {
+                           int64_t column, int64_t next_column, lookahead *ahead) {
     for (weight_block block = panel_at(product, 0, column), next; block.group < product->groups;
          block = next) {
         next = block;
@@ -151,15 +171,18 @@ static void multiply_panel(const wk_product *product, const wk_kernel_operands *
         if (!next.channels) next = panel_at(product, block.group + 1, column);
         tile_job job = block_job(product, &block, wk_fetch_block(product, BY_TAP, operands, &block, NULL),
                                  operands->result, NULL);
-        if (prefetches && (next.group < product->groups || next_column >= 0)) {
-            weight_block ahead = next.group < product->groups ? next : panel_at(product, 0, next_column);
-            job.ahead = wk_block_prefetcher(product, operands, &ahead);
+        job.ahead = rows_ahead(ahead);
+        if (ahead->fetches_weights && (next.group < product->groups || next_column >= 0)) {
+            const weight_block later =
+                next.group < product->groups ? next : panel_at(product, 0, next_column);
+            job.ahead = wk_block_prefetcher(product, operands, &later);
             pace(&job.ahead, tile_steps(rows.end - rows.first, block.channels * block.columns));
         }
         job.first += rows.first * product->result.pixel;
         row_matrix source = spaced_rows(operands->first + rows.first * product->source.pixel + block.channel,
                                         product->source.pixel, product->result.pixel);
         wk_multiply_rows(&job, &source, rows.end - rows.first);
+        if (ahead->sweep) ahead->rows = job.ahead;
     }
 }
 
@@ -173,15 +196,23 @@ static void run_part(const runner *self, int64_t turn, stage which, range sequen
         part_of((division){product->columns, TILE_COLUMNS, plan->column_parts}, column_part);
     const int64_t panels = wk_ceil_div(columns.end - columns.first, TILE_COLUMNS);
     const int64_t stride = turn % 2 ? -TILE_COLUMNS : TILE_COLUMNS;
+    const bool stays_cached = packed_floats(product) / plan->column_parts <= CACHED_FLOATS;
     /* Under one tile of rows, prefetches only slow the stream of weights. */
-    const bool prefetches =
-        rows.end - rows.first > TILE_ROWS && packed_floats(product) / plan->column_parts > CACHED_FLOATS;
+    lookahead ahead = {.fetches_weights = rows.end - rows.first > TILE_ROWS && !stays_cached,
+                       .sweep =
+                           stays_cached && plan->column_parts == 1 && which == RECALL ? &self->sweep : NULL,
+                       .turn = turn,
+                       .steps = tile_steps(rows.end - rows.first, packed_floats(product)) / STREAMS,
+                       .sequences = sequences};
+    const int64_t panel_sums = wk_max(sequences.end - sequences.first, 1) * product->groups * TILE_COLUMNS;
     int64_t column = columns.first + turn % 2 * (panels - 1) * TILE_COLUMNS;
-    for (int64_t left = panels; left > 0; left--, column += stride) {
+    for (int64_t left = panels, first = column, sums = 0; left > 0; left--, column += stride) {
         if (operands.packed && rows.end > rows.first)
-            multiply_panel(product, &operands, rows, column, left > 1 ? column + stride : -1, prefetches);
-        wk_finish_stage(&self->sweep, turn, which, sequences,
-                        (range){column, wk_min(column + TILE_COLUMNS, columns.end)});
+            multiply_panel(product, &operands, rows, column, left > 1 ? column + stride : -1, &ahead);
+        if (left > 1 && (sums += panel_sums) < WAITING_FLOATS) continue;
+        const range done = {wk_min(first, column), wk_min(wk_max(first, column) + TILE_COLUMNS, columns.end)};
+        wk_finish_stage(&self->sweep, turn, which, sequences, done);
+        first = column + stride, sums = 0;
     }
 }
 

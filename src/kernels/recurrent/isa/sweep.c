@@ -75,7 +75,10 @@ WK_INLINE void apply_cells(wk_cell kind, const sweep *self, int64_t turn, range 
                               .hidden = row_of(self->states[turn % 2], sequence),
                               .cell = row_of(self->cell, sequence),
                               .output = row_of(outputs, sequence),
-                              .saved = saved ? saved + layer->width : NULL};
+                              .saved = saved ? saved + layer->width : NULL,
+                              .gates = saved ? saved + layer->width : row_of(self->sums, sequence)};
+        WK_UNROLL for (int gate = 0; gate < first_pass_gates(kind); gate++)
+            FOR_LANES(units, pitch, open_gate(kind, &row, gate, at));
         FOR_LANES(units, pitch, apply_cell(kind, &row, at));
     }
 }
@@ -136,6 +139,25 @@ void wk_finish_stage(const sweep *self, int64_t turn, stage which, range sequenc
     case WK_LSTM_CELL: finish_as(WK_LSTM_CELL, self, turn, which, sequences, columns); break;
     default: finish_as(WK_PROJECTED_LSTM_CELL, self, turn, which, sequences, columns); break;
     }
+}
+
+static prefetcher rows_of(const float *array, int64_t first, int64_t count, int64_t columns) {
+    return array ? prefetch_runs((intptr_t)(array + first * columns), 1, count * columns, 0)
+                 : (prefetcher){0};
+}
+
+prefetcher wk_turn_prefetcher(const sweep *self, int64_t turn, range sequences, int64_t stream) {
+    const wk_recurrence *layer = self->layer;
+    const int64_t count = wk_min(sequences.end, turn_size(self, turn)) - sequences.first;
+    if (count <= 0) return (prefetcher){0};
+    const int64_t step = step_of(layer, turn), first = self->starts[step] + sequences.first;
+    const int64_t gates = wk_gate_count(layer->cell) * layer->units;
+    if (stream == 0) return rows_of(self->arrays->saved, first, count, wk_saved_columns(layer));
+    /* The array that has all gates comes before the narrow one. */
+    if ((stream == 1) == layer->is_gradient)
+        return rows_of(self->arrays->outputs, first, count, layer->is_gradient ? gates : layer->width);
+    return prefetch_runs((intptr_t)inputs_of(self, step, sequences.first), count,
+                         layer->is_gradient ? layer->width : gates, layer->input_strides[1]);
 }
 
 void wk_end_sweep(const sweep *self) {
