@@ -268,7 +268,7 @@ def detection(device: torch.device) -> Job:
         centres, sizes = 8 * (cells + raw[..., :2].sigmoid()), anchors * raw[..., 2:4].exp()
         boxes = box_convert(torch.cat([centres, sizes], -1).flatten(0, 1), "cxcywh", "xyxy")
         scores, labels = raw[..., 4:].flatten(0, 1).sigmoid().max(1)
-        likely = scores > 0.66
+        likely = scores > 0.57  # about 115 of the 768
         boxes, scores, labels = clip_boxes_to_image(boxes[likely], (128, 128)), scores[likely], labels[likely]
         kept = batched_nms(boxes, scores, labels, 0.5)[:20]
         return boxes[kept], scores[kept], labels[kept]
