@@ -62,6 +62,7 @@ class Patch(enum.Enum):
     ACCELERATOR = "`torch.accelerator`"
     BACKWARD = "`backward`"
     OPTIMIZERS = "Optimizers"
+    SPARSE_ADAM = "`SparseAdam`"
     CHECKPOINT = "`torch.utils.checkpoint`"
     GENERATOR = "`torch.Generator`"
     PINNING = "Pinned memory"

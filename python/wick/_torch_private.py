@@ -7,6 +7,7 @@ program that uses only the device should not pay.
 import collections
 import ctypes
 import functools
+import importlib
 import inspect
 import operator
 import re
@@ -245,6 +246,11 @@ def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> N
     wrapped = wrap(torch.autograd.graph._engine_run_backward)
     for module in (torch.autograd, torch.autograd.graph):
         Patch.BACKWARD.set(module, "_engine_run_backward", wrapped)
+
+
+def wrap_sparse_adam(wrap: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
+    """Replaces the function that `SparseAdam.step` gives a group's parameters, gradients and state."""
+    Patch.SPARSE_ADAM.wrap(importlib.import_module("torch.optim._functional"), "sparse_adam", wrap)
 
 
 def before_saving(prepare: Callable[[object, Any], None]) -> None:
@@ -973,7 +979,7 @@ def decompositions_replaced(
     table, key = torch._decomp.decomposition_table, torch._C.DispatchKey.CompositeImplicitAutograd
     originals = {op: table[op]} if op in table else {}
     try:
-        table.update({op: replace(original) for original in originals.values()})
+        table.update({each: replace(original) for each, original in originals.items()})
         with (
             Patch.COMPOSITES.set_meanwhile(op, "py_kernels", {**op.py_kernels, key: composite_kernel(op)}),
             tracing_kernels_replaced(op, replace, Patch.COMPOSITES),

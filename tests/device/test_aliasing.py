@@ -73,7 +73,7 @@ def random_step(rng, x, other):
         lambda t, _: t.clone(),
         lambda t, _: t.contiguous(),
         lambda t, _: t.sort(dim).values,
-        lambda t, _: t.unique(return_inverse=True)[1].to(t.dtype),  # falls back
+        lambda t, _: t.unique(return_inverse=True)[1].to(t.dtype),  # reads a count
         lambda t, _: t.fill_(number),
         lambda t, _: t.transpose_(0, dim),
         lambda t, u: t.set_(u),

@@ -115,7 +115,7 @@ def test_inputs_that_pile_up_force_a_barrier(device):
 def test_memory_is_returned_when_tensors_die(device):
     start = wick._native.pool_bytes_in_use()
     x = torch.ones(1000, 100).to(device)
-    y = (x @ x.T).unique() + 1
+    y = (x @ x.T)[:, :9].unique(dim=0) + (x @ x.T).unique()
     wick.sync()
     assert wick._native.pool_bytes_in_use() > start
     del x, y

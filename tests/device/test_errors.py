@@ -68,7 +68,7 @@ def test_a_bad_index_spoils_only_what_depends_on_it(device):
         wick.sync()
     assert pending() == 0
     assert (before.tolist(), after.tolist()) == ([0, 2, 4, 6], [1, 2, 3, 4])
-    for use in (bad.cpu, dependent.tolist, dependent.exp, dependent.unique):
+    for use in (bad.cpu, dependent.tolist, dependent.exp, dependent.unique, lambda: dependent.unique(dim=0)):
         with pytest.raises(IndexError, match=r"earlier call.*index_select.*77"):
             use()
     assert dependent.fill_(3).tolist() == [3, 3]
@@ -109,7 +109,7 @@ def test_each_allocation_may_fail(device):
     def work():
         x = torch.arange(12.0).view(3, 4).to(device)
         x.T[1] += 1
-        return (x @ x.T).unique().sum().item()
+        return (x @ x.T).unique(dim=0).unique().sum().item()
 
     expected, allowed = work(), 0
     while True:

@@ -169,7 +169,7 @@ def test_training_after_a_cpu_backward_and_on_any_thread():
         drawn = torch.rand(3, device=x.device).tolist()
         torch.manual_seed(7)
         print(x.grad.tolist(), drawn == torch.rand(3, device=x.device).tolist())
-        left_pending_at_exit = x.unique() * 2
+        left_pending_at_exit = x.unique(dim=0) * 2
     """
     assert run_script(script) == "[5.0, 5.0] True\n"
 

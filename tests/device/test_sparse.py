@@ -9,11 +9,13 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 import wick
+from device_helpers import count
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
 OPTIMIZERS = [
     lambda weights: optim.SparseAdam(weights, 0.1),
+    lambda weights: optim.SparseAdam(weights, 0.1, (0.5, 0.7), 0.01, maximize=True),
     lambda weights: optim.SGD(weights, 0.1),
     lambda weights: optim.SGD(weights, 0.1, momentum=0.9),
     lambda weights: optim.Adagrad(weights, 0.1),
@@ -39,6 +41,23 @@ def test_sparse_gradients_train_as_in_eager(device, make_optimizer):
     batches = torch.randint(20, (3, 5, 3))
     assert_close(train(tables, device), train(tables, "cpu"))
     assert wick.metrics.fallbacks() == {}
+
+
+def test_sparse_adam_needs_one_program_however_many_rows_repeat(device):
+    def train(place):
+        table = nn.Embedding.from_pretrained(start.to(place, copy=True), freeze=False, sparse=True)
+        optimizer = optim.SparseAdam(table.parameters(), 0.1)
+        for rows in ([], [1, 2, 3], [1, 2, 3], [1, 2, 3], [4, 1, 4], [2, 2, 2]):
+            wick.metrics.reset()
+            optimizer.zero_grad()
+            table(torch.tensor(rows, dtype=torch.int64).to(place)).square().sum().backward()
+            optimizer.step()
+        return table.weight.detach(), optimizer.state_dict()["state"]
+
+    start = torch.randn(5, 4)
+    expected, actual = train("cpu"), train(device)
+    assert (count("compiles"), count("executions")) == (0, 1)
+    assert_close(actual, expected, check_device=False)
 
 
 def with_repeats():
@@ -103,6 +122,20 @@ def test_other_ops_fall_back(device):
     x = with_repeats().coalesce()
     assert_close([each.cpu() for each in compute(x.to(device))], compute(x))
     assert "aten::_sparse_softmax" in wick.metrics.fallbacks()
+
+
+def test_conversions_between_compressed_layouts(device):
+    x = with_repeats().to_sparse_csc()
+    for convert in (torch.Tensor.to_sparse_csr, lambda x: x.to_sparse(layout=torch.sparse_csr)):
+        assert_close(convert(x.to(device)).cpu(), convert(x))
+
+
+def test_a_fallback_saves_what_its_gradient_needs(device):
+    def gradient(matrix, dense):
+        return torch.autograd.grad(torch.sparse.mm(matrix, dense.requires_grad_(), "amax").sum(), dense)
+
+    operands = with_repeats().to_sparse_csr(), torch.randn(5, 3)
+    assert_close(gradient(*(x.to(device) for x in operands)), gradient(*operands), check_device=False)
 
 
 def test_they_print_and_are_saved(device):

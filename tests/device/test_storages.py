@@ -67,7 +67,7 @@ def test_storage_methods(device):
 def test_a_tensor_on_a_storage_that_shrank(device):
     x = torch.ones(8, device=device)
     x.untyped_storage().resize_(4)
-    for use in (x.cpu, x.exp, x.unique, x.zero_):
+    for use in (x.cpu, x.exp, lambda: x.unique(dim=0), x.zero_):
         with pytest.raises((ValueError, RuntimeError)):
             use()
 

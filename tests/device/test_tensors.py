@@ -109,7 +109,7 @@ def test_factories_on_other_devices_read_nothing(device):
 def test_as_default_device(device):
     with device:
         layer = nn.Linear(3, 2)
-        y = layer(torch.ones(3)).unique()
+        y = layer(torch.ones(3)).unique(dim=0)
     assert_same(y, (layer.weight.cpu().sum(1) + layer.bias.cpu()).unique())
 
 
@@ -185,11 +185,12 @@ def test_inference_mode(device):
     with torch.inference_mode():
         y = x.to(device).T.relu()
         y[0] += 1
-        z = y.unique()
+        z = y.unique(), y.unique(dim=0)
     expected = x.T.relu()
     expected[0] += 1
     assert y.is_inference()
-    assert_equal(z, expected.unique())
+    assert_equal(z[0], expected.unique())
+    assert_equal(z[1], expected.unique(dim=0))
 
 
 def test_pinned_memory(device):

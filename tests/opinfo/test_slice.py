@@ -62,17 +62,17 @@ def test_a_wrong_outcome_is_noticed(monkeypatch, part, change, aspect):
 
 
 def test_fallbacks_are_counted():
-    record = checks.check(ENTRIES["linalg.inv"], torch.float32, "device", Limits(samples=1), SEED)
-    assert record["fallbacks"]["samples"] == ["aten::linalg_inv_ex"]
+    record = checks.check(ENTRIES["linalg.qr"], torch.float32, "device", Limits(samples=1), SEED)
+    assert record["fallbacks"]["samples"] == ["aten::linalg_qr"]
     assert wick.metrics.fallbacks() == {}
 
 
 def test_the_page_counts_what_ran():
-    jobs = [sweep.Job(name, "float32", "device") for name in ("tanh", "linalg.inv")]
+    jobs = [sweep.Job(name, "float32", "device") for name in ("tanh", "linalg.qr")]
     records = {job: checks.check(ENTRIES[job.entry], torch.float32, "device", FEW, SEED) for job in jobs}
     page = report.page({job: record | {"limits": FEW} for job, record in records.items()})
     assert "| `op_db` | device | 1 of 2 (50.0%) |" in page
-    assert "| linalg | samples | not run | `linalg.inv` |" in page
+    assert "| linalg | samples | not run | `linalg.qr` |" in page
 
 
 def test_the_sweep_survives_a_crash():

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import wick
-from agreement import agree_exactly
+from agreement import agree, agree_exactly
 
 ops = pytest.importorskip("torchvision.ops")
 
@@ -23,7 +23,7 @@ def compiled(function):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_nms_keeps_the_same_boxes_in_the_same_order(dtype, fresh_dynamo):
+def test_nms_keeps_the_same_boxes_in_the_same_order(dtype, fresh_dynamo, on_device):
     def suppress(boxes, scores):
         return [ops.nms(boxes, scores, threshold) for threshold in (-1.0, 0.0, 0.3, 0.5, 0.7, 1.0)]
 
@@ -34,6 +34,7 @@ def test_nms_keeps_the_same_boxes_in_the_same_order(dtype, fresh_dynamo):
             boxes[torch.rand(count, 4) < 0.01] = special
             scores[torch.rand(count) < 0.02] = special
         assert_close(native(boxes, scores), suppress(boxes, scores))
+        assert_close(on_device(suppress, boxes, scores), suppress(boxes, scores))
     assert wick.metrics.fallbacks() == {}
 
 
@@ -60,13 +61,31 @@ def test_roi_align(run, dtype, channels, count):
     agree_exactly(run, cases, images, regions)
 
 
-def test_roi_align_keeps_its_gradient(run):
-    def gradient(call):
-        images = torch.ones(1, 2, 6, 6, requires_grad=True)
-        pooled = call(lambda x, r: ops.roi_align(x, r, 2), images, torch.tensor([[0, 0.5, 1, 4, 5]]))
-        return torch.autograd.grad(pooled.square().sum(), images)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_gradient_of_roi_align(run, dtype):
+    regions = torch.cat([torch.randint(2, (30, 1)), random_boxes(30, dtype) + torch.rand(30, 4)], 1)
+    regions[:, 3:] = torch.maximum(regions[:, 3:], regions[:, 1:3])
+    cases = [
+        lambda x, r: ops.roi_align(x, r, (3, 2)),
+        lambda x, r: ops.roi_align(x.transpose(2, 3), r, 2, 0.7, 3, aligned=True),
+        lambda x, r: ops.roi_align(x, r[:0], 2),
+    ]
+    agree(run, cases, torch.randn(2, 67, 9, 13, dtype=dtype, requires_grad=True), regions)
 
-    assert_close(gradient(run), gradient(lambda function, *arguments: function(*arguments)))
+
+def test_a_huge_region_costs_no_more_than_the_image(on_device):
+    """torchvision would take 2^56 samples, of which few lie on the image."""
+    regions = torch.tensor([[0, -(2.0**27), -(2.0**27), 2.0**27, 2.0**27]], dtype=torch.float64)
+    pooled = on_device(ops.roi_align, torch.ones(1, 1, 4, 4, dtype=torch.float64), regions, 1)
+    assert 1 < pooled.item() * 2**56 < 1000
+
+
+def test_too_many_samples_are_left_to_torchvision_and_not_saved(on_device, tmp_path):
+    layer, arguments = ops.RoIAlign(1, 1, 257), (torch.randn(1, 1, 4, 4), torch.tensor([[0.0, 0, 0, 3, 3]]))
+    assert_close(on_device(layer, *arguments), layer(*arguments))
+    assert wick.metrics.fallbacks() == {"torchvision::roi_align": 1}
+    with pytest.raises(RuntimeError, match="cannot fall back"):
+        wick.export(layer, arguments, tmp_path / "model.wick")
 
 
 def test_a_region_of_a_missing_image_is_an_error(run):

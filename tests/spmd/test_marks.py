@@ -67,7 +67,8 @@ def test_a_mark_outlasts_every_kind_of_write():
         lambda t: t.T.copy_(t.T * 2),
         lambda t: t.copy_(other),
         lambda t: t.view(torch.int32).bitwise_and_(-2),
-        lambda t: torch.fft.irfft(torch.fft.rfft(t), 7, out=t),  # a fallback
+        lambda t: torch.fft.irfft(torch.fft.rfft(t), 7, out=t),
+        lambda t: t.polygamma_(33).nan_to_num_().clamp_(-1, 1),  # a fallback
         lambda t: t.fill_(4),
     ]:
         write(expected)
@@ -82,7 +83,7 @@ def test_reading_gathers_a_copy_and_leaves_the_shards():
     file = io.BytesIO()
     torch.save(result, file)
     assert_close(torch.load(io.BytesIO(file.getvalue())), expected + 1)
-    assert_close(torch.linalg.inv(result).cpu(), torch.linalg.inv(expected + 1))
+    assert_close(torch.linalg.det(result).cpu(), torch.linalg.det(expected + 1))
     assert result[5, 2].item() == (expected + 1)[5, 2].item()
     assert f"{expected[7, 7] + 1:.4f}" in repr(result)
     assert_holds(result, expected + 1, (4, 1))

@@ -130,7 +130,7 @@ WRITES = [
     lambda x: x.mul_(x.flip(0)),
     lambda x: x.view(torch.int32)[0].add_(1),
     lambda x: x.index_add_(0, x.new_zeros(2, dtype=torch.long), x[:2].clone()),
-    lambda x: x[2].copy_(x.unique()[:128]),
+    lambda x: x[2].copy_(x.view(-1).unique(dim=0)[:128]),
     lambda x: x[3].copy_(torch.ones(128)),
     lambda x: x[4, :2].copy_(torch.stack([x[0, :2]] * 40).sum(0)),
     lambda x: x.as_strided((3, 3), (7, 130), 5).fill_(2),

@@ -81,6 +81,9 @@ def _call_on_copies(
     device: torch.device,
 ) -> Any:
     copies = {id(tensor): tensor.cpu() for tensor in tensors}
+    if op.namespace == "aten" and not written:  # A kernel may save for its gradient only if that is needed.
+        for tensor in tensors:
+            copies[id(tensor)].requires_grad_(tensor.requires_grad)
     result = _call(op, lambda leaf: copies.get(id(leaf), _cpu_for_device(leaf)), arguments)
     for tensor in written:
         copy = copies[id(tensor)]

@@ -5,8 +5,8 @@ with dense tensors are written so here. The others fall back.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial, reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce, wraps
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch.library import Library
 
 from wick import _torch_private as private
 from wick._device import counts, fallback
+from wick._device.identity import is_device
+from wick._ops import runs
 from wick._ops.registry import aten
 
 # The kernels that read no memory themselves: in each of their forms, for both layouts, and for one.
@@ -23,12 +25,13 @@ _UNARY = """
     trunc
 """
 _SHARED = """
-    _nnz _to_dense _to_sparse _to_sparse.sparse_dim _to_sparse_csr clone copy_ dense_dim empty.memory_format
+    _nnz _to_dense _to_sparse.sparse_dim clone copy_ dense_dim empty.memory_format
     empty_like isinf isnan relu relu_ resize_as_sparse_ sparse_dim sum threshold_backward values zero_
 """
 _COO = """
-    _coalesced_ _dimI _dimV _indices _values indices is_coalesced _sparse_coo_tensor_with_dims
-    _sparse_coo_tensor_with_dims_and_tensors copy_sparse_to_sparse_ sparse_resize_ sparse_resize_and_clear_
+    _to_sparse _to_sparse_csr _coalesced_ _dimI _dimV _indices _values indices is_coalesced
+    _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors copy_sparse_to_sparse_
+    sparse_resize_ sparse_resize_and_clear_
     zeros.out add.Tensor mul.Tensor mul_.Tensor sub.Tensor sub_.Tensor sub.out div.Tensor div_.Tensor
     div.out pow.Tensor_Scalar pow.Tensor_Scalar_out native_norm native_norm.ScalarOpt_dim_dtype
     norm.ScalarOpt_dim permute unsqueeze
@@ -220,6 +223,13 @@ def _sampled_product(mask: Tensor, first: Tensor, second: Tensor, *, beta: Any =
     return result
 
 
+def _as_coo(x: Tensor, *, layout: torch.layout | None = None, **options: Any) -> Any:
+    """Between two compressed layouts, PyTorch's kernel reads memory."""
+    if layout not in (None, torch.sparse_coo):
+        return None
+    return _run_portable("_to_sparse", "SparseCsr", x, layout=layout, **options)
+
+
 # Each gives the op's result, or None to leave the call to the fallback.
 _KERNELS: dict[str, Callable[..., Tensor | None]] = {
     "add.out": _add,
@@ -232,8 +242,53 @@ _KERNELS: dict[str, Callable[..., Tensor | None]] = {
 }
 _OWN = {
     "Sparse": {**_KERNELS, "_coalesce": _coalesce, "mul.out": _mul},
-    "SparseCsr": {**_KERNELS, "add.Tensor": _add_compressed, "sparse_sampled_addmm": _sampled_product},
+    "SparseCsr": {
+        **_KERNELS,
+        "_to_sparse": _as_coo,
+        "add.Tensor": _add_compressed,
+        "sparse_sampled_addmm": _sampled_product,
+    },
 }
+
+
+def _adam_on_rows(
+    weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: int, options: Mapping[str, Any]
+) -> None:
+    """PyTorch's arithmetic, once for each entry. Those of one row have the same sum, and write the same."""
+    beta1, beta2 = options["beta1"], options["beta2"]
+    rows, values = aten("_indices")(grad)[0], aten("_values")(grad)
+    _, _, places = runs.find_runs(rows, True)
+    values = torch.zeros_like(values).index_add_(0, places, values).index_select(0, places)
+    old_mean, old_square = mean.index_select(0, rows), square.index_select(0, rows)
+    new_mean = (-values if options["maximize"] else values).sub(old_mean).mul_(1 - beta1).add_(old_mean)
+    new_square = values.pow(2).sub_(old_square).mul_(1 - beta2).add_(old_square)
+    step_size = options["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+    change = new_mean.div(new_square.sqrt().add_(options["eps"])).mul_(-step_size)
+    weight.index_copy_(0, rows, change.add_(weight.index_select(0, rows)))
+    mean.index_copy_(0, rows, new_mean)
+    square.index_copy_(0, rows, new_square)
+
+
+def _without_coalescing(sparse_adam: Callable[..., None]) -> Callable[..., None]:
+    """That would read a count, and each count would need a program of its own."""
+
+    @wraps(sparse_adam)
+    def update(*lists: Sequence[Any], **options: Any) -> None:
+        for call in zip(*lists, strict=True):
+            weight, grad, mean, square, step = call
+            if (
+                is_device(weight.device)
+                and type(grad) is Tensor
+                and grad.is_sparse
+                and grad.sparse_dim() == 1
+                and weight.is_floating_point()
+                and _are_alike(weight, grad, mean, square)
+            ):
+                _adam_on_rows(weight, grad, mean, square, step, options)
+            else:
+                sparse_adam(*([each] for each in call), **options)
+
+    return update
 
 
 def _run(name: str, function: Callable[..., Tensor | None] | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -259,3 +314,4 @@ def install(library: Library, everything: Library, run_any: Callable[..., Any]) 
             )
             library.impl(name, kernel, f"{key}PrivateUse1")
         everything.fallback(run_any, f"{key}PrivateUse1")
+    private.wrap_sparse_adam(_without_coalescing)

@@ -57,7 +57,7 @@ def _make_room(storage: UntypedStorage, offset: int, like: Tensor) -> None:
 
 
 def _resize(tensor: Tensor, size: Sequence[int], memory_format: torch.memory_format | None = None) -> Tensor:
-    if tuple(size) != tensor.shape or memory_format is not None:
+    if 0 not in size and (tuple(size) != tensor.shape or memory_format is not None):
         like = torch.empty(size, dtype=tensor.dtype, device="meta")
         _make_room(tensor.untyped_storage(), int(tensor.storage_offset()), like)
     _resize_geometry(tensor, size, memory_format=memory_format)

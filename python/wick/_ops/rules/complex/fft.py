@@ -49,9 +49,14 @@ def _probe_length(op: OpOverload, arguments: Arguments) -> Any:
     """A spectrum of two points goes with a length of two."""
     z, dims, length = arguments["self"], arguments["dim"], min(arguments["last_dim_size"], 2)
     need(dims and length > 0 and z.shape[dims[-1]] >= length, "a length, and half of its spectrum")
-    short = Value(None, z.dtype, ir.replaced(z.shape, dims[-1], length))
-    short.strides = restride(z.meta, short.shape)
-    return miniature(last_dim_size=length)(op, {**arguments, "self": short})
+
+    def shortened(x: Value) -> Value:
+        short = Value(None, x.dtype, ir.replaced(x.shape, dims[-1], length))
+        short.strides = restride(x.meta, short.shape)
+        return short
+
+    tensors = {name: shortened(arguments[name]) for name in ("self", "out") if name in arguments}
+    return miniature(last_dim_size=length)(op, {**arguments, **tensors})
 
 
 @lowers("_fft_c2r", probe=_probe_length)

@@ -18,7 +18,10 @@ _NOT_DEFINITE = (
     "linalg.cholesky: The factorization could not be completed because the input is not positive-definite "
     "(the leading minor of order {} is not positive-definite)."
 )
-_NO_INVERSE = "The diagonal element {} is zero, the inversion could not be completed because the input matrix is singular."
+_NO_INVERSE = (
+    "The diagonal element {} is zero, the inversion could not be completed because the input matrix is "
+    "singular."
+)
 _NO_SOLUTION = "torch.linalg.solve: The solver failed because the input matrix is singular."
 _ZERO_PIVOT = (
     "torch.linalg.lu_factor: U[{},{}] is zero and using it on lu_solve would result in a division by zero."
@@ -33,7 +36,6 @@ def is_small(a: Any) -> bool:
     return bool(
         a.dtype in (torch.float32, torch.float64)
         and len(a.shape) >= 2
-        and 0 not in a.shape
         and a.shape[-1] == a.shape[-2]
         and a.shape[-1] <= LARGEST_ORDER
     )
@@ -56,8 +58,10 @@ def _identity(a: Value) -> Value:
 def _factor(op: str, a: Value) -> list[Value]:
     """The factors and the failures, and for `lu` the pivots."""
     need(is_small(a), f"square matrices of floats, up to order {LARGEST_ORDER}")
-    kernel = node(op, _items(a, a.shape[:-2]))
     shapes = (a.shape[:-2], a.shape[:-1])[: 1 + (op == "lu")]
+    if not a.count:
+        return [ir.zeros(a.dtype, a.shape), *(ir.zeros(torch.int32, each) for each in shapes)]
+    kernel = node(op, _items(a, a.shape[:-2]))
     others = [ir.reshape(node("result", kernel, attributes=(i,)), each) for i, each in enumerate(shapes, 1)]
     return [ir.reshape(kernel, a.shape), *others]
 
@@ -65,6 +69,8 @@ def _factor(op: str, a: Value) -> list[Value]:
 def _solve(op: str, a: Value, b: Value, *pivots: Value, flags: Sequence[bool]) -> Value:
     need(is_small(a), f"square matrices of floats, up to order {LARGEST_ORDER}")
     batch = ir.broadcast_shape(a.shape[:-2], b.shape[:-2])
+    if not (a.count and b.count):
+        return ir.zeros(a.dtype, (*batch, *b.shape[-2:]))
     operands = _items(a, batch), _items(b, batch), *(_items(each, batch, 1) for each in pivots)
     return ir.reshape(node(op, *operands, attributes=flags), (*batch, *b.shape[-2:]))
 
@@ -135,6 +141,8 @@ def cholesky_solve(b: Value, factor: Value, upper: bool) -> Value:
 @lowers("cholesky_inverse")
 def cholesky_inverse(factor: Value, upper: bool) -> Value:
     need(is_small(factor), f"square matrices of floats, up to order {LARGEST_ORDER}")
+    if not factor.count:
+        return ir.zeros(factor.dtype, factor.shape)
     order, items = factor.shape[-1], _items(factor, factor.shape[:-2])
     diagonals = ir.view(items, items.shape[:2], (order * order, order + 1))
     first_zero = ir.reduce("amin", ir.select(diagonals.eq(0), ir.iota(order) + 1, order + 1), [1])
