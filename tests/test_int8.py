@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 
 import wick
 
@@ -26,7 +27,7 @@ def quantize(request, tmp_path):
 
     def on_device(model, **options):
         moved = copy.deepcopy(model).to(wick.device())
-        wick.set_precision(moved, "int8", **options)
+        wick.set_precision(moved, **{"precision": "int8", **options})
         return lambda x: moved(x.to(wick.device())).cpu()
 
     def exported(model, **options):
@@ -102,15 +103,18 @@ def test_explain_shows_that_small_layers_and_products_of_activations_stay_in_flo
     compiled(x)
     report = wick.explain(compiled, x)
     assert not report.events
-    assert "2 in int8 and 3 in float" in str(report)
-    assert "1 × float: matmul [80,64] [64,4]" in str(report)
+    assert "2 quantized and 3 in float" in str(report)
+    assert "1 × float: matmul [80,64] → [80,4]" in str(report)
     assert 1e-3 < error(report.result, model(x)) < 5e-2
 
 
 def test_quantized_weights_take_the_matrices_and_leave_the_convolutions_in_int8(quantize):
     model, x = network(), torch.randn(1, 3, 12, 12)
     assert torch.equal(quantize(model[:-1], weights="int4")(x), quantize(model[:-1])(x))
-    assert error(quantize(model, weights="int4")(x), model(x)) > 2 * error(quantize(model)(x), model(x))
+    last, rows = model[-1], model[:-1](x)
+    assert torch.equal(
+        quantize(last, weights="int4")(rows), quantize(last, weights="int4", precision="f32")(rows)
+    )
 
 
 def test_half_weights_and_inputs_are_quantized_too():
@@ -118,3 +122,61 @@ def test_half_weights_and_inputs_are_quantized_too():
     result = torch.compile(model, backend="wick", options={"precision": "int8"})(x)
     assert result.dtype == torch.float16
     assert 3e-3 < error(result, model(x)) < 3e-2
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix = nn.Embedding(3000, 128), nn.Conv1d(128, 128, 3, padding=1)
+
+    def forward(self, ids):
+        return self.mix(self.table(ids).mT).mT @ self.table.weight.T
+
+
+@pytest.mark.parametrize("kind", ["images", "words"])
+def test_a_file_holds_only_the_quantized_weights_and_gives_the_backends_bits(kind, tmp_path):
+    if kind == "images":
+        model = nn.Sequential(
+            nn.Conv2d(5, 128, 3, (2, 1), (1, 2)), nn.Conv2d(128, 256, 3, groups=2, bias=False)
+        )
+        model.append(nn.Conv2d(256, 1024, 1)).to(memory_format=torch.channels_last)
+        x, other, sizes = torch.randn(2, 5, 9, 8), torch.randn(3, 5, 9, 11), {0: Dim.AUTO, 3: Dim.AUTO}
+    else:
+        model, x, other = Tied(), torch.randint(3000, (2, 5)), torch.randint(3000, (3, 9))
+        sizes = {0: Dim.AUTO, 1: Dim.AUTO}
+    path, options = tmp_path / "model.wick", {"precision": "int8"}
+    wick.export(model, (x,), path, dynamic_shapes=(sizes,), options=options)
+    assert path.stat().st_size < 1.3 * sum(each.numel() for each in model.parameters())
+    result = wick.load(path)(other)
+    assert torch.equal(result, torch.compile(model, backend="wick", options=options)(other))
+    assert 3e-3 < error(result, model(other)) < 4e-2
+
+
+def test_without_their_originals_weights_read_back_as_they_were_rounded():
+    model, x = network(), torch.randn(1, 3, 12, 12)
+    moved = copy.deepcopy(model).to(wick.device())
+    wick.set_precision(moved, "int8", keep_originals=False)
+    first = moved(x.to(wick.device())).cpu()
+    assert torch.equal(first, moved(x.to(wick.device())).cpu())
+    for index in (0, 3, 5, 6, 8):
+        assert 1e-3 < error(moved[index].weight.cpu(), model[index].weight) < 3e-2
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("convolves", [False, True])
+def test_samples_make_channels_of_unequal_sizes_closer(convolves, saved, tmp_path):
+    """Every fourth channel has large inputs and small weights, though not so small that this alone tells."""
+    model = nn.Conv2d(128, 64, 1) if convolves else nn.Linear(128, 64)
+    x = torch.randn(2, 128, 6, 6) if convolves else torch.randn(50, 128)
+    x[:, ::4] *= 30
+    model.weight[:, ::4] *= 0.4
+
+    def error_with(samples):
+        if saved:
+            wick.export(model, (x,), tmp_path / "model.wick", options={"precision": "int8"}, samples=samples)
+            return error(wick.load(tmp_path / "model.wick")(x), model(x))
+        moved = copy.deepcopy(model).to(wick.device())
+        wick.set_precision(moved, "int8", samples=samples)
+        return error(moved(x.to(wick.device())).cpu(), model(x))
+
+    assert error_with([x]) < 0.7 * error_with(None)

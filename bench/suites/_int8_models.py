@@ -1,5 +1,6 @@
 """The `int8` suite's pretrained models and their real inputs, and how each runner quantizes one."""
 
+import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ from bench.suites import accuracy
 
 # The peers are calibrated on every fourth of the inputs that they are then judged on.
 CALIBRATION_STEP = 4
+# Without a dot product of bytes, ONNX Runtime's sums saturate unless its weights have 7 bits.
+SATURATES = os.environ.get("WICK_ISA") == "avx2" or {"avx512_vnni", "avx_vnni", "asimd"}.isdisjoint(
+    Path("/proc/cpuinfo").read_text().split()
+)
 
 
 @dataclass(frozen=True)
@@ -65,12 +70,19 @@ def for_onnx_runtime(model: Model, samples: list[Tensor], path: Path) -> None:
         program.save(plain, external_data=False)
         quantization.quant_pre_process(plain, prepared, skip_symbolic_shape=True)
         if model.is_transformer:
-            quantization.quantize_dynamic(prepared, path, op_types_to_quantize=["MatMul"], per_channel=True)
+            quantization.quantize_dynamic(
+                prepared, path, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=SATURATES
+            )
             return
         feeds = ({program.model.graph.inputs[0].name: x.numpy()} for x in samples)
         reader = SimpleNamespace(get_next=lambda: next(feeds, None))
         quantization.quantize_static(
-            prepared, path, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
+            prepared,
+            path,
+            reader,
+            per_channel=True,
+            reduce_range=SATURATES,
+            activation_type=quantization.QuantType.QUInt8,
         )
 
 
@@ -102,7 +114,7 @@ class Quantizer:
 
 
 QUANTIZERS = {
-    "onnxruntime": Quantizer(".onnx", for_onnx_runtime, exported.load_onnx),
+    "onnxruntime": Quantizer("-7.onnx" if SATURATES else ".onnx", for_onnx_runtime, exported.load_onnx),
     "openvino": Quantizer(".xml", for_openvino, exported.load_openvino),
     "wick": Quantizer(".wick", for_wick, exported.load_wick),
 }

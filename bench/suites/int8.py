@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean, median
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,17 +45,22 @@ def _outcome(model: Model, call: Callable[[Tensor], Tensor], inputs: list[Tensor
     return torch.cat([call(x).clone() for x in inputs])
 
 
+def reference(title: str) -> list[Any]:
+    """The model's inputs, and their outcome in float32."""
+
+    def write(path: Path) -> None:
+        inputs = MODELS[title].inputs()
+        torch.save([inputs, _outcome(MODELS[title], MODELS[title].build(), inputs)], path)
+
+    return [*torch.load(_kept(f"{title}.pt", write))]
+
+
 class Session:
     @torch.no_grad()
     def start(self, title: str, runner: str, is_stale: bool) -> dict[str, float]:
         """Loads the quantized model, and returns its distances from eager in float32."""
         model, quantizer = MODELS[title], QUANTIZERS[runner]
-
-        def write_reference(path: Path) -> None:
-            inputs = model.inputs()
-            torch.save((inputs, _outcome(model, model.build(), inputs)), path)
-
-        inputs, exact = torch.load(_kept(f"{title}.pt", write_reference))
+        inputs, exact = reference(title)
         samples = inputs[::CALIBRATION_STEP]
         path = _kept(title + quantizer.suffix, lambda path: quantizer.write(model, samples, path), is_stale)
         self.call, self.input = quantizer.load(path), inputs[0]

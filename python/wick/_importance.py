@@ -9,9 +9,8 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 # By a function's name: the places of its input and of its weight, and the weight's axis of channels.
-_PRODUCTS = {"linear": (0, 1, -1), "addmm": (1, 2, -2)} | dict.fromkeys(
-    ("mm", "bmm", "matmul", "__matmul__"), (0, 1, -2)
-)
+_PRODUCTS = {"linear": (0, 1, -1), "addmm": (1, 2, -2), "conv1d": (0, 1, 1), "conv2d": (0, 1, 1)}
+_PRODUCTS |= dict.fromkeys(("mm", "bmm", "matmul", "__matmul__"), (0, 1, -2))
 
 # By the address of a weight's storage and its number of channels: the mean square of each
 # channel's inputs, relative to the largest.
@@ -38,14 +37,14 @@ class _Meter(TorchFunctionMode):
         if second < len(args) and args[second].dim() > 1 and args[second].numel():
             key = key_of(args[second], args[second].shape[axis])
             if key[0] in self._addresses:
-                self.sums[key] = args[first].reshape(-1, key[1]).float().square().sum(0) + self.sums.get(
-                    key, 0
-                )
+                x = args[first].movedim(1 - args[second].dim(), -1) if axis == 1 else args[first]
+                self.sums[key] = x.reshape(-1, key[1]).float().square().sum(0) + self.sums.get(key, 0)
         return result
 
 
 def measure(model: torch.nn.Module, samples: Iterable[Any]) -> Importance:
-    """Each sample is a tensor, a tuple of arguments or a dict of them. The model's buffers keep their values."""
+    """Each sample is a tensor, a tuple of arguments or a dict of them. The model's buffers keep their
+    values."""
     if isinstance(samples, Tensor | Mapping):
         raise TypeError("wick: samples must be a list, with a tensor, a tuple or a dict for each call")
     buffers = [(each, each.clone()) for each in model.buffers()]

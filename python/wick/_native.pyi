@@ -211,6 +211,9 @@ def overlap(arguments: tuple[Any, ...], written: tuple[bool, ...], /) -> bool:
 def choose_format(precision: int, columns: int, channels: int, is_table: bool, /) -> int | None:
     """As `wk_choose_format`; a place in FORMATS."""
 
+def filter_type(shape: Sequence[int], geometry: Sequence[int], /) -> tuple[int, int, int] | None:
+    """As `wk_filter_type`, if `wk_filter_gains`."""
+
 def peek_through(means: object, /) -> None:
     """From now on, tensors that are only read are read through `_torch_private.read_only_export()`."""
 

@@ -10,6 +10,7 @@ from wick import _function, _native
 from wick._ops import dtype_code, quantized_weights
 
 linear, embedding = quantized_weights.linear, quantized_weights.embedding
+convolution = quantized_weights.convolution
 
 _Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
 
@@ -36,6 +37,12 @@ def quantize(weight: Tensor, format: int, importance: Tensor | None = None) -> T
     _, columns, channels = weight.shape
     importance = torch.full((channels,), -1) if importance is None else importance
     return _run("quantize", importance.float(), weight, format, columns, channels)
+
+
+def quantize_filter(weight: Tensor, type: Sequence[int], importance: Tensor | None) -> Tensor:
+    """Of a convolution's weight, with the type that `_native.filter_type` gives."""
+    importance = torch.full((weight.shape[1],), -1) if importance is None else importance
+    return _run("quantize", importance.float(), weight, *type)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: int, columns: int) -> Tensor:

@@ -15,10 +15,12 @@ void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_m
  */
 void wk_attach_prelude(wk_program *program, const wk_graph *graph, const wk_settings *settings,
                        wk_arena *arena);
-/* For profiles: JSON, in the program's arena. "tasks" have a name, a source, flops, and the [value, bytes]
- * that they read and write. "steps" are [first task, last task, is a copy], packs apart. "buffers" are
- * [offset, bytes, first task, last task]. */
+/* For profiles: JSON, in the program's arena. "tasks" have a name, a source, flops, a shape, the format of a
+ * quantized weight, and the [value, bytes] that they read and write. "steps" are [first task, last task, is a
+ * copy], packs apart. "buffers" are [offset, bytes, first task, last task]. */
 const char *wk_describe(wk_program *program, const wk_schedule *schedule);
+/* Such a program is always described, so that a user can ask which layers stay in float. */
+bool wk_has_int8_layers(const wk_graph *graph);
 /* One line, without its end: a kernel's node, or a loop's space and instructions. */
 void wk_print_task(wk_text *text, const wk_schedule *schedule, const wk_task *task);
 /* The same for a step's tasks, in the program's arena. */

@@ -54,13 +54,6 @@ typedef struct {
     wk_program *program;
 } request;
 
-/* Such a program is always described, so that a user can ask which layers stay in float. */
-static bool has_int8_operands(const wk_graph *graph) {
-    for (wk_id id = 0; id < graph->node_count; id++)
-        if (graph->nodes[id].precision == WK_INT8_OPERANDS) return true;
-    return false;
-}
-
 static void compile(wk_arena *arena, void *context) {
     const request *self = context;
     wk_arena *lasting = &self->program->arena;
@@ -70,7 +63,7 @@ static void compile(wk_arena *arena, void *context) {
     wk_build_schedule(&schedule, self->graph, self->settings, arena);
     wk_assemble(self->program, &schedule, !(self->settings->disabled_passes >> WK_PASS_PLAN & 1), arena);
     if (schedule.prelude) wk_attach_prelude(self->program, schedule.prelude, self->settings, arena);
-    if (self->settings->describes || has_int8_operands(self->graph))
+    if (self->settings->describes || wk_has_int8_layers(schedule.graph))
         self->program->description = wk_describe(self->program, &schedule);
     lasting->escape = NULL;
     lasting->error = NULL;

@@ -2,6 +2,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "compiler/assemble.h"
+#include "ir/formats.h"
 #include "ir/print.h"
 #include <inttypes.h>
 #include <string.h>
@@ -47,6 +48,23 @@ static void add_references(wk_text *text, const wk_graph *graph, const wk_task *
     wk_text_add(text, "]");
 }
 
+/* Of a product's weight; NULL for floats, and for other nodes. */
+static const char *format_of(const wk_graph *graph, const wk_node *node) {
+    if (node->op == WK_OP_quantized_matmul) return wk_formats[node->attributes[0]].name;
+    if (node->op != WK_OP_conv && node->op != WK_OP_matmul && node->op != WK_OP_wide_matmul) return NULL;
+    const wk_dtype weight = graph->nodes[node->operands[1]].dtype;
+    if (weight == WK_U8 || node->precision == WK_INT8_OPERANDS) return wk_formats[WK_FORMAT_w8a8].name;
+    return weight == WK_I8 ? wk_formats[WK_FORMAT_int8].name : NULL;
+}
+
+bool wk_has_int8_layers(const wk_graph *graph) {
+    for (wk_id id = 0; id < graph->node_count; id++) {
+        const char *format = format_of(graph, &graph->nodes[id]);
+        if (format && !strcmp(format, wk_formats[WK_FORMAT_w8a8].name)) return true;
+    }
+    return false;
+}
+
 static void add_task(wk_text *text, const wk_schedule *schedule, int t) {
     const wk_graph *graph = schedule->graph;
     const wk_task *task = &schedule->tasks[t];
@@ -66,6 +84,9 @@ static void add_task(wk_text *text, const wk_schedule *schedule, int t) {
         is_packed |= task->references[i].value != WK_NO_VALUE &&
                      graph->nodes[task->references[i].value].op == WK_OP_pack;
     wk_text_add(text, ", \"packed\": %s", is_packed ? "true" : "false");
+    const char *format = task->is_loop ? NULL : format_of(graph, node);
+    if (format) wk_text_add(text, ", \"format\": \"%s\"", format);
+    wk_text_add(text, ", \"shape\": \"%s\"", wk_shape_text(&node->shape).text);
     add_references(text, graph, task, false);
     add_references(text, graph, task, true);
     wk_text_add(text, "}");

@@ -25,6 +25,9 @@ typedef enum {
      * by its spread, and gains its centre unless its column's bf16 is 0. */
     WK_BY_COLUMN,
     WK_BY_RUN, /* a run has the scale, as f16 */
+    /* No runs: a column has one scale, so that all its products are summed as integers. The layout is that of
+     * kernels/int8/isa/operands.h. */
+    WK_IN_PANELS,
     /* A block of 8 runs has two f16s, and a run two i8s. The firsts' product is the scale, and the seconds'
      * is the minimum. An element is scale * integer - minimum. */
     WK_WITH_MINIMUM,
@@ -92,8 +95,15 @@ static inline bool wk_has_short_blocks(wk_format format) {
     return wk_formats[format].scaling >= WK_WITH_MINIMUM;
 }
 
+static inline bool wk_has_panels(wk_format format) { return wk_formats[format].scaling == WK_IN_PANELS; }
+
+enum { WK_PANEL_STEP = 8 }; /* A panel's channels are padded to a multiple. */
+
 /* Where a strip starts. */
 static inline int64_t wk_strip_offset(wk_weight_type type, int64_t strip) {
+    if (wk_has_panels(type.format))
+        return 64 + 8 * wk_round_up(type.channels, 16) +
+               strip * WK_STRIP_COLUMNS * (8 + wk_round_up(type.channels, WK_PANEL_STEP));
     int64_t runs = wk_run_count(type),
             blocks = wk_has_short_blocks(type.format) ? wk_ceil_div(runs, WK_BLOCK_RUNS) : 1;
     int64_t first = wk_formats[type.format].scaling == WK_BY_COLUMN ? runs * WK_RUN * 4 : 0;
@@ -108,5 +118,12 @@ static inline int64_t wk_weight_bytes(wk_weight_type type) {
 /* What a weight of that shape becomes where its products, or as a table its lookups, have that precision.
  * WK_FORMAT_COUNT if it stays as it is. */
 wk_format wk_choose_format(wk_precision precision, int64_t columns, int64_t channels, bool is_table);
+
+/* A convolution's weight [O, C / groups, KH, KW] is quantized as a matrix of O columns. Its channels are the
+ * window's rows, each as [KW][C / groups] and padded. */
+wk_weight_type wk_filter_type(const int64_t sizes[4]);
+/* Whether a convolution with these attributes can read its weight so, and whether it gains from that. */
+bool wk_filter_has_type(const int64_t sizes[4], const int64_t *geometry);
+bool wk_filter_gains(const int64_t sizes[4], const int64_t *geometry);
 
 #endif

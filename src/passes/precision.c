@@ -3,32 +3,11 @@
 /* Stands where a precision would, for a value that no input goes into. Every precision is less. */
 #define CONSTANT WK_PRECISION_COUNT
 
-/* A sum of more bytes' products could overflow. */
-enum { DEEPEST_INT8 = 65536 };
-
-/* From the weight's shape alone, so that a row's result does not depend on how many come with it. In a
- * small layer, quantizing the source takes longer than the products do; and one that chooses among a few
- * things bears errors worst. */
-static bool gains_from_int8(const wk_node *node, const wk_shape *weight) {
-    const int64_t *sizes = weight->sizes, *geometry = node->attributes;
-    if (node->op == WK_OP_matmul) {
-        int64_t depth = sizes[weight->rank - 2];
-        return depth >= 32 && depth <= DEEPEST_INT8 && sizes[weight->rank - 1] >= 32;
-    }
-    if (node->op != WK_OP_conv || !sizes[0]) return false;
-    const int64_t groups = geometry[WK_CONV_GROUPS], columns = sizes[0] / groups,
-                  depth = wk_shape_count(weight) / sizes[0];
-    /* The source is copied with its padding. */
-    for (int axis = 0; axis < 2; axis++)
-        if (geometry[WK_CONV_PADDING + axis] > 64) return false;
-    return depth >= 32 && depth <= DEEPEST_INT8 && columns >= (groups > 1 ? 32 : 16);
-}
-
 static bool can_use(const wk_graph *graph, const wk_node *node, wk_precision precision) {
     const wk_node *weight = &graph->nodes[node->operands[1]];
     if (precision == WK_FULL_PRECISION || precision == CONSTANT || !wk_dtype_is_float(weight->dtype))
         return false;
-    if (precision == WK_INT8_OPERANDS) return gains_from_int8(node, &weight->shape);
+    if (precision == WK_INT8_OPERANDS) return node->op == WK_OP_matmul || node->op == WK_OP_conv;
     bool is_convolution = node->op == WK_OP_conv || node->op == WK_OP_conv_input_grad;
     return node->op == WK_OP_matmul || (is_convolution && precision == WK_BF16_OPERANDS);
 }
@@ -46,7 +25,7 @@ void wk_reduce_precision(wk_graph *graph, const uint8_t *weights, wk_precision f
         if (allowed[id] != WK_FULL_PRECISION || node->operand_count != 2) continue;
         const wk_precision table = allowed[node->operands[0]], own = allowed[node->operands[1]];
         const bool has_weight = own != WK_FULL_PRECISION && own != CONSTANT;
-        if (node->op == WK_OP_gather && (table == WK_INT8_WEIGHT || table == WK_INT4_WEIGHT))
+        if (node->op == WK_OP_gather && table >= WK_INT8_WEIGHT && table != CONSTANT)
             node->precision = table;
         else if (can_use(graph, node, own))
             node->precision = own;

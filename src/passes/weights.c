@@ -4,9 +4,7 @@
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
-static bool allows_format(const wk_node *node) {
-    return node->precision == WK_INT8_WEIGHT || node->precision == WK_INT4_WEIGHT;
-}
+static bool allows_format(const wk_node *node) { return node->precision >= WK_INT8_WEIGHT; }
 
 /* The weight as [batch, columns, channels], by `map`. Halves need not be widened first. */
 static wk_id add_weight(wk_graph *graph, wk_id value, const wk_shape *shape, wk_map map) {
@@ -83,6 +81,16 @@ static wk_id rewrite_lookup(wk_rewrite *rewrite, const wk_node *node) {
         add_weight(graph, rewrite->renamed[node->operands[0]], &shape, wk_map_row_major(&shape)), format);
 }
 
+/* A convolution keeps its op, and its kernel asks for the pack. */
+static void keep(wk_rewrite *rewrite, wk_id id) {
+    const wk_node *node = &rewrite->from->nodes[id];
+    const wk_id kept = wk_rewrite_keep(rewrite, id);
+    if (node->precision == WK_INT8_OPERANDS &&
+        !(node->op == WK_OP_conv &&
+          wk_filter_gains(rewrite->from->nodes[node->operands[1]].shape.sizes, node->attributes)))
+        rewrite->to->nodes[kept].precision = WK_FULL_PRECISION;
+}
+
 const wk_graph *wk_quantize_weights(const wk_graph *graph, wk_arena *arena) {
     bool has_any = false;
     for (wk_id id = 0; id < graph->node_count; id++) has_any |= allows_format(&graph->nodes[id]);
@@ -95,7 +103,7 @@ const wk_graph *wk_quantize_weights(const wk_graph *graph, wk_arena *arena) {
                 : node->op == WK_OP_matmul ? rewrite_product(&rewrite, node)
                 : node->op == WK_OP_gather ? rewrite_lookup(&rewrite, node)
                                            : WK_NO_VALUE;
-        if (*made == WK_NO_VALUE) wk_rewrite_keep(&rewrite, id);
+        if (*made == WK_NO_VALUE) keep(&rewrite, id);
     }
     return wk_drop_dead(wk_rewrite_finish(&rewrite), arena);
 }

@@ -55,7 +55,8 @@ static wk_handle *handle_of(const stepper *self, const wk_step *step) {
 
 static float *importance_for(const stepper *self, const wk_step *step) {
     const wk_handle *weight = handle_of(self, step);
-    return weight && weight->channels == step->stored->shape.sizes[2] ? weight->importance : NULL;
+    const int axis = weight && step->stored->shape.rank == 4 ? 1 : 2; /* a convolution's, or a matrix's */
+    return weight && weight->channels == step->stored->shape.sizes[axis] ? weight->importance : NULL;
 }
 
 static inline bool do_work(const stepper *self, const wk_step *step) {

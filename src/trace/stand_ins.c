@@ -62,17 +62,23 @@ static wk_status unpack(const wk_value *value, uint32_t *elements, wk_error *err
 
 static wk_status dequantize(const wk_value *value, void *elements, wk_error *error) {
     const wk_stored_pack *pack = value->stand_in->step->stored;
-    const int64_t *sizes = pack->shape.sizes, type[] = {pack->format, sizes[1], sizes[2]};
+    const int64_t *sizes = pack->shape.sizes;
+    int64_t batch = sizes[0], type[] = {pack->format, sizes[1], sizes[2]};
+    wk_map map = wk_map_row_major(&pack->shape);
+    if (pack->shape.rank == 4) {
+        const int64_t depth = wk_filter_type(sizes).channels;
+        batch = 1, type[1] = sizes[0], type[2] = depth;
+        map = (wk_map){.strides = {depth, 1, depth / sizes[2], sizes[1]}};
+    }
     const int64_t bytes = wk_weight_bytes(wk_weight_type_from(type));
     wk_graph *graph = wk_graph_new();
     if (!graph) return wk_fail(error, WK_NO_MEMORY, "out of memory while unpacking a weight");
     const wk_id operands[] = {
-        wk_graph_add(graph, WK_OP_iota, 0, NULL, 1, &(int64_t){sizes[0] * sizes[1]}),
-        wk_graph_add_input(graph, WK_U8, &(wk_shape){2, {sizes[0], bytes}}, (int64_t[]){bytes, 1})};
-    const wk_map row_major = wk_map_row_major(&pack->shape);
+        wk_graph_add(graph, WK_OP_iota, 0, NULL, 1, &(int64_t){batch * type[1]}),
+        wk_graph_add_input(graph, WK_U8, &(wk_shape){2, {batch, bytes}}, (int64_t[]){bytes, 1})};
     wk_id floats = wk_graph_add(graph, WK_OP_dequantize, 2, operands, WK_WEIGHT_ATTRIBUTES, type);
     floats = wk_graph_add(graph, WK_OP_cast, 1, &floats, 1, &(int64_t){value->dtype});
-    floats = wk_graph_add_view(graph, floats, &pack->shape, &row_major);
+    floats = wk_graph_add_view(graph, floats, &pack->shape, &map);
     /* The graph is sound, so only memory can have failed. */
     wk_status status =
         wk_graph_add_output(graph, &(wk_graph_output){floats, WK_GIVEN_LAYOUT, -1, pack->layout});

@@ -18,6 +18,10 @@ class Options:
     precision: Precision = Precision.FULL
     weights: Precision = Precision.FULL
 
+    @property
+    def quantizes(self) -> bool:
+        return bool(self.weights) or self.precision == Precision.W8A8
+
 
 def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
     if mode is not None and mode not in _MODES:
@@ -30,7 +34,6 @@ def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
         if types[name] is bool and not isinstance(value, bool):
             raise TypeError(f"wick: the option {name!r} must be True or False, not {value!r}")
         chosen[name] = value if types[name] is bool else _precision.parse(name, value)
-    quantizes = chosen.get("weights") or chosen.get("precision") == Precision.W8A8
-    if quantizes and not chosen.setdefault("freeze", True):
+    if Options(**chosen).quantizes and not chosen.setdefault("freeze", True):
         raise ValueError("wick: weights are quantized once, so int8 and int4 cannot go with freeze=False")
     return Options(**chosen)

@@ -21,14 +21,14 @@ from wick._reports.events import Event
 _MOST_ON_A_LINE = 3
 
 
-_LAYER = re.compile(r"(matmul|quantized_matmul|conv|conv_input_grad)(\.\w+)?(?:\+\S+)? (\S+ \S+)")
+_LAYER = re.compile(r"(?:quantized_|wide_)?(matmul|conv|conv_input_grad)\b\S* (\S+) \S+")
 
 
 class Layer(NamedTuple):
     """A product or a convolution in a program that uses `precision="int8"`."""
 
-    name: str  # its op, and the shapes of its operands
-    is_int8: bool
+    name: str  # its op, and the shapes of its input and of its result
+    format: str  # of its weight: "w8a8", "float", or one that the option `weights` has chosen
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,18 +59,20 @@ class Explanation:
             slowest = [*self.times.eager.items()][: 2 * _MOST_ON_A_LINE]
             lines += [f"  {1e3 * seconds:8.3f} ms  {name}" for name, seconds in slowest]
         if self.layers:
-            quantized = sum(layer.is_int8 for layer in self.layers)
-            lines += ["", f"Layers: {quantized} in int8 and {len(self.layers) - quantized} in float"]
+            quantized = sum(layer.format != "float" for layer in self.layers)
+            lines += ["", f"Layers: {quantized} quantized and {len(self.layers) - quantized} in float"]
             for layer, count in Counter(self.layers).items():
-                lines.append(f"  {count:>4} × {'int8' if layer.is_int8 else 'float'}: {layer.name}")
+                lines.append(f"  {count:>4} × {layer.format}: {layer.name}")
         return "\n".join([*lines, *advice.as_text(self.advice)])
 
 
 def _layers(descriptions: str) -> Iterable[Layer]:
     for description in descriptions.splitlines():
-        found = [_LAYER.fullmatch(task["name"]) for task in json.loads(description)["tasks"]]
-        for op, precision, shapes in (match.groups() for match in found if match and ".w8a8" in description):
-            yield Layer(f"{op} {shapes}", precision == ".w8a8" or op == "quantized_matmul")
+        tasks = json.loads(description)["tasks"]
+        if any(task.get("format") == "w8a8" for task in tasks):
+            for task in tasks:
+                if match := _LAYER.fullmatch(task["name"]):
+                    yield Layer(f"{match[1]} {match[2]} → {task['shape']}", task.get("format", "float"))
 
 
 def _totals(counts: Counter[Any]) -> str:

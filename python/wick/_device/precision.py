@@ -32,8 +32,12 @@ def set_precision(
             raise ValueError(
                 f"wick: set_precision needs a module on the device, but {name} is on {parameter.device}"
             )
-    if not quantized and (samples is not None or not keep_originals):
-        raise ValueError("wick: samples and keep_originals=False need weights='int8' or 'int4'")
+    if not (quantized or rounded == _precision.Precision.W8A8) and (
+        samples is not None or not keep_originals
+    ):
+        raise ValueError(
+            "wick: samples and keep_originals=False need weights='int8' or 'int4', or precision='int8'"
+        )
     importance = {} if samples is None else _importance.measure(module, samples)
     by_storage = {address: each.numpy().tobytes() for (address, _), each in importance.items()}
     if by_storage or not keep_originals:  # They go with the weights' present contents.

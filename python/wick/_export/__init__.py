@@ -52,8 +52,8 @@ def export(
             raise TypeError("wick: the example arguments must be a tuple, such as (x,)")
     elif args or kwargs or dynamic_shapes is not None:
         raise TypeError("wick: an ExportedProgram has its examples and dynamic shapes already")
-    if samples is not None and not (parsed.weights and isinstance(model, torch.nn.Module)):
-        raise ValueError("wick: samples need a module, and the option 'weights'")
+    if samples is not None and not (parsed.quantizes and isinstance(model, torch.nn.Module)):
+        raise ValueError("wick: samples need a module, and the option 'weights' or precision='int8'")
     importance = _importance.measure(model, samples) if samples is not None else {}  # type: ignore[arg-type]
     with file.replacing(path) as output:
         example = tuple(args or ()), dict(kwargs or {})

@@ -78,7 +78,7 @@ def make(prepared: Sequence[Program], options: Options, quantizer: Quantizer) ->
     problems, entries = _Problems(), []
     for program in prepared:
         graph = program.module.graph
-        quantizer.rewrite(graph, program.stored)
+        quantizer.rewrite(graph, program.stored, options.precision)
         states = {node: each for node, each in program.stored.items() if each.is_state and node.users}
         weights = {node: each for node, each in program.stored.items() if not each.is_state and node.users}
         inputs = [*states]

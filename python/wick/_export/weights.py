@@ -37,8 +37,12 @@ class Quantizer:
         # The floats stay, so that no other tensor takes their address.
         self._made: dict[Hashable, tuple[int, Stored, Tensor]] = {}
 
-    def rewrite(self, graph: Graph, stored: dict[Node, Stored]) -> None:
-        """`stored` gains the new placeholders. A weight that nothing else reads is left without users."""
+    def rewrite(self, graph: Graph, stored: dict[Node, Stored], operands: Precision) -> None:
+        """`operands` is the option `precision`. `stored` gains the new placeholders. A weight that nothing
+        else reads is left without users."""
+        takes_filters = operands == Precision.W8A8
+        if takes_filters and not self._precision:
+            self._precision = operands
         if not self._precision:
             return
         fixed = {node for node, each in stored.items() if not each.is_state}
@@ -52,6 +56,9 @@ class Quantizer:
                 if node not in fixed and not node.kwargs and nodes.example(node).dtype in _DTYPES:
                     with graph.inserting_before(node):
                         self._replace(node, fixed, stored)
+        for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
+            if takes_filters and node not in fixed and node.args[1] in fixed:
+                self._replace_convolution(node, stored)
 
     def made(self, name: str, weight: Tensor, is_table: bool = False) -> tuple[int, Stored] | None:
         """The format and the bytes of [batch, columns, channels], unless it stays as it is."""
@@ -82,11 +89,7 @@ class Quantizer:
             if (made := self.made(name, weight, is_table)) is None:
                 return
         format, data = made
-        with node.graph.inserting_before(next(iter(node.graph.nodes))):
-            given = node.graph.placeholder(f"quantized_{len(stored)}")
-        with private.faking(nodes.example(node)):
-            given.meta["val"] = torch.empty(data.tensor.shape, dtype=torch.uint8, device="cpu")
-        stored[given] = data
+        given = _add_placeholder(node, data, stored)
         if is_table:
             node.target = _quantized.embedding
             node.args = source, given, format, *weight.shape[1:], weight.dtype
@@ -94,6 +97,43 @@ class Quantizer:
             node.target = _quantized.linear
             node.args = source, given, arguments[0] if len(arguments) == 3 else None, format, weight.shape[1]
         _erase_unused(arguments[0 if is_table else -1])
+
+    def _replace_convolution(self, node: Node, stored: dict[Node, Stored]) -> None:
+        arguments: Any = node.args
+        source, operand, bias, *lists, is_transposed, _, groups = arguments
+        result = nodes.example(node)
+        if is_transposed or result.dim() > 4 or result.dtype not in _DTYPES:
+            return
+        if not all(isinstance(number, int) for each in lists for number in each):
+            return
+        geometry = [
+            number
+            for each, neutral in zip(lists, (1, 0, 1), strict=True)
+            for number in (each[0] if result.dim() == 4 else neutral, each[-1])
+        ]
+        with private.plain_dispatch(), torch.no_grad():
+            floats, name = _evaluate(operand, stored)
+            weight = floats if floats.dim() == 4 else floats[:, :, None]
+            if (type := _native.filter_type(weight.shape, [*geometry, groups])) is None:
+                return
+            if (key := _identity(weight)) not in self._made:
+                importance = self._importance.get(key_of(weight, weight.shape[1]))
+                data = _quantized.quantize_filter(weight.cpu(), type, importance)
+                self._made[key] = type[0], Stored(f"{name}.{_native.FORMATS[type[0]]}", data, False), weight
+        given = _add_placeholder(node, self._made[key][1], stored)
+        node.target = _quantized.convolution
+        channels_last = nodes.is_same_number(result.stride(1), 1)
+        node.args = source, given, bias, *lists, groups, [*floats.shape], channels_last
+        _erase_unused(operand)
+
+
+def _add_placeholder(user: Node, data: Stored, stored: dict[Node, Stored]) -> Node:
+    with user.graph.inserting_before(next(iter(user.graph.nodes))):
+        given = user.graph.placeholder(f"quantized_{len(stored)}")
+    with private.faking(nodes.example(user)):
+        given.meta["val"] = torch.empty(data.tensor.shape, dtype=torch.uint8, device="cpu")
+    stored[given] = data
+    return given
 
 
 def _repeats(node: Node) -> bool:

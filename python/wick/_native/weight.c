@@ -186,9 +186,22 @@ static PyObject *choose_format(PyObject *Py_UNUSED(module), PyObject *arguments)
     return format == WK_FORMAT_COUNT ? Py_NewRef(Py_None) : PyLong_FromLong(format);
 }
 
+static PyObject *filter_type(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    long long given[4 + WK_CONV_SIZE], *at = given;
+    if (!PyArg_ParseTuple(arguments, "(LLLL)(LLLLLLL)", at, at + 1, at + 2, at + 3, at + 4, at + 5, at + 6,
+                          at + 7, at + 8, at + 9, at + 10))
+        return NULL;
+    int64_t numbers[WK_COUNT_OF(given)];
+    for (int i = 0; i < WK_COUNT_OF(given); i++) numbers[i] = given[i];
+    if (numbers[4 + WK_CONV_GROUPS] < 1 || !wk_filter_gains(numbers, numbers + 4)) return Py_NewRef(Py_None);
+    const wk_weight_type type = wk_filter_type(numbers);
+    return Py_BuildValue("iLL", type.format, (long long)type.columns, (long long)type.channels);
+}
+
 int wk_py_add_weight(PyObject *module) {
     static PyMethodDef functions[] = {{"peek_through", peek_through, METH_O, NULL},
                                       {"choose_format", choose_format, METH_VARARGS, NULL},
+                                      {"filter_type", filter_type, METH_VARARGS, NULL},
                                       {0}};
     static PyMethodDef methods[] = {{"serves", frozen_weight_serves, METH_O, NULL}, {NULL, NULL, 0, NULL}};
     static PyType_Slot slots[] = {{Py_tp_new, frozen_weight_new},

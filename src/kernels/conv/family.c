@@ -2,6 +2,7 @@
 #include "kernels/family.h"
 #include "base/numbers.h"
 #include "kernels/conv/depth_first.h"
+#include "kernels/int8/panels.h"
 
 _Static_assert((int)WK_MOST_KERNELS_A_STEP <= (int)WK_LONGEST_CHAIN, "a step is one chain");
 
@@ -31,16 +32,47 @@ static double padded_elements(const wk_shape *input, const int64_t *geometry) {
     return count;
 }
 
+static wk_status expect_geometry(const wk_typing *typing) {
+    WK_TRY(wk_expect_at_least(typing, "stride", WK_CONV_STRIDE, 2, 1));
+    WK_TRY(wk_expect_at_least(typing, "padding", WK_CONV_PADDING, 2, 0));
+    WK_TRY(wk_expect_at_least(typing, "dilation", WK_CONV_DILATION, 2, 1));
+    return wk_expect_at_least(typing, "number of groups", WK_CONV_GROUPS, 1, 1);
+}
+
+/* Also where its bytes stand for it. */
+static wk_shape weight_shape(const wk_node *node, const wk_node *weight) {
+    if (weight->dtype != WK_U8) return weight->shape;
+    const int64_t *sizes = &node->attributes[WK_CONV_SIZE];
+    return (wk_shape){4, {sizes[0], sizes[1], sizes[2], sizes[3]}};
+}
+
+static wk_status infer_quantized(const wk_typing *typing) {
+    wk_node *node = typing->node;
+    const wk_shape *input = &typing->operands[0]->shape, *bytes = &typing->operands[1]->shape;
+    WK_TRY(wk_expect_attributes(typing, WK_CONV_SIZE + 4));
+    WK_TRY(expect_geometry(typing));
+    WK_TRY(wk_expect_at_least(typing, "size of a weight", WK_CONV_SIZE, 4, 1));
+    const wk_shape weight = weight_shape(node, typing->operands[1]);
+    if (typing->operands[0]->dtype != WK_F32 || input->rank != 4 ||
+        wk_max(input->sizes[2], input->sizes[3]) > WK_MAX_EXTENT)
+        return wk_fail(typing->error, WK_BAD_ARGUMENT, "conv: a quantized weight takes f32 images");
+    double elements = 1;
+    for (int d = 0; d < 4; d++) elements *= (double)weight.sizes[d];
+    if (elements > 0x1p48 || !wk_filter_has_type(weight.sizes, node->attributes) ||
+        !wk_shape_equal(bytes, &(wk_shape){2, {1, wk_weight_bytes(wk_filter_type(weight.sizes))}}))
+        return wk_mismatch(typing, bytes, &weight, "are not a quantized weight and its shape");
+    node->dtype = WK_F32;
+    return convolved_shape(typing, input, &weight, &node->shape);
+}
+
 static wk_status infer(const wk_typing *typing) {
     wk_node *node = typing->node;
+    if (node->op == WK_OP_conv && typing->operands[1]->dtype == WK_U8) return infer_quantized(typing);
     const bool takes_bytes = node->op == WK_OP_conv && wk_takes_bytes(typing->operands[1]);
     WK_TRY(takes_bytes ? wk_infer_bytes(typing, WK_CONV_SIZE) : wk_unify_dtypes(typing, 0, 0));
     WK_TRY(wk_expect_attributes(typing, WK_CONV_SIZE + (node->op == WK_OP_conv ? takes_bytes : 2)));
     WK_TRY(wk_expect_images(typing));
-    WK_TRY(wk_expect_at_least(typing, "stride", WK_CONV_STRIDE, 2, 1));
-    WK_TRY(wk_expect_at_least(typing, "padding", WK_CONV_PADDING, 2, 0));
-    WK_TRY(wk_expect_at_least(typing, "dilation", WK_CONV_DILATION, 2, 1));
-    WK_TRY(wk_expect_at_least(typing, "number of groups", WK_CONV_GROUPS, 1, 1));
+    WK_TRY(expect_geometry(typing));
     const wk_shape *first = &typing->operands[0]->shape, *second = &typing->operands[1]->shape;
     if (takes_bytes && padded_elements(first, node->attributes) > 0x1p48)
         return wk_mismatch(typing, first, second, "take too much memory with their padding");
@@ -78,6 +110,8 @@ static wk_conv conv_of(const wk_kernel *kernel) {
     const int64_t *attributes = kernel->node->attributes;
     forward_arrays at = arrays_of(kernel->node);
     const wk_shape *input = &kernel->arrays[at.input]->shape, *output = &kernel->arrays[at.output]->shape;
+    const wk_shape weight = weight_shape(kernel->node, kernel->arrays[at.weight]);
+    const bool is_quantized = kernel->arrays[1]->dtype == WK_U8;
     wk_conv conv = {.batch = input->sizes[0],
                     .groups = attributes[WK_CONV_GROUPS],
                     .in_channels = input->sizes[1],
@@ -85,13 +119,13 @@ static wk_conv conv_of(const wk_kernel *kernel) {
                     .planar_input = kernel->node->op != WK_OP_conv_input_grad &&
                                     !wk_lies_as(kernel, at.input, wk_map_channels_last(input)),
                     .bytes = wk_bytes_of(kernel),
-                    .precision = kernel->node->precision,
+                    .precision = is_quantized ? WK_INT8_OPERANDS : kernel->node->precision,
                     .avoids_winograd = kernel->avoids_winograd,
                     .computes = (wk_conv_result)(kernel->node->op - WK_OP_conv)};
     for (int axis = 0; axis < 2; axis++) {
         conv.in_size[axis] = input->sizes[2 + axis];
         conv.out_size[axis] = output->sizes[2 + axis];
-        conv.kernel[axis] = kernel->arrays[at.weight]->shape.sizes[2 + axis];
+        conv.kernel[axis] = weight.sizes[2 + axis];
         conv.stride[axis] = attributes[WK_CONV_STRIDE + axis];
         conv.padding[axis] = attributes[WK_CONV_PADDING + axis];
         conv.dilation[axis] = attributes[WK_CONV_DILATION + axis];
@@ -110,13 +144,15 @@ static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
                         wk_lies_as(kernel, at.input, planar);
     wk_prefer_channels_last(kernel, choice, at.input);
     wk_prefer_channels_last(kernel, choice, at.output);
+    if (kernel->arrays[1]->dtype == WK_U8) kernel->layouts[1] = wk_map_row_major(&kernel->arrays[1]->shape);
     if (stays_planar) kernel->layouts[at.input] = planar;
     if (node->op == WK_OP_conv_weight_grad && choice->wish) kernel->layouts[at.weight] = *choice->wish;
 }
 
 static wk_cost cost(const wk_kernel *kernel) {
     forward_arrays at = arrays_of(kernel->node);
-    const int64_t *weight = kernel->arrays[at.weight]->shape.sizes;
+    const wk_shape shape = weight_shape(kernel->node, kernel->arrays[at.weight]);
+    const int64_t *weight = shape.sizes;
     return wk_cost_of(kernel, 2 * (double)wk_shape_count(&kernel->arrays[at.output]->shape) *
                                   (double)(weight[1] * weight[2] * weight[3]));
 }
@@ -164,7 +200,11 @@ static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk
 }
 
 static wk_packing packing(const wk_kernel *kernel, wk_target target) {
-    if (kernel->node->op == WK_OP_conv_weight_grad) return (wk_packing){0};
+    const wk_node *weight = kernel->arrays[1];
+    if (kernel->node->op == WK_OP_conv_weight_grad || weight->dtype == WK_U8) return (wk_packing){0};
+    if (kernel->node->precision == WK_INT8_OPERANDS)
+        return (wk_packing){(size_t)wk_weight_bytes(wk_filter_type(weight->shape.sizes)), WK_FORMAT_w8a8,
+                            WK_PACK_REQUIRED};
     wk_conv conv = conv_of(kernel);
     wk_kernel_needs needs = wk_conv_kernel_for(&conv)->needs(&conv, target);
     return (wk_packing){needs.packed_bytes, wk_hash(needs.packed_format, (uint64_t)conv.groups), false};
@@ -176,6 +216,7 @@ static bool run_pack(const void *conv, wk_step_call *call) {
 }
 
 static wk_work prepare_pack(const wk_kernel *kernel, wk_arena *arena) {
+    if (kernel->node->precision == WK_INT8_OPERANDS) return wk_prepare_panels(kernel, arena);
     return (wk_work){run_pack, WK_KEEP(arena, wk_conv, conv_of(kernel)), {0}};
 }
 

@@ -29,12 +29,13 @@ static wk_status infer(const wk_typing *typing) {
     return WK_OK;
 }
 
+/* Also of a quantized_matmul with panels. */
 static wk_gemm gemm_of(const wk_kernel *kernel) {
     const wk_node *a = kernel->arrays[0], *b = kernel->arrays[1];
     int rank = a->shape.rank;
     wk_gemm gemm = {.batch = rank == 3 ? a->shape.sizes[0] : 1,
                     .m = a->shape.sizes[rank - 2],
-                    .n = b->shape.sizes[rank - 1],
+                    .n = kernel->node->shape.sizes[rank - 1],
                     .k = a->shape.sizes[rank - 1],
                     .half = b->dtype == WK_F16 || b->dtype == WK_BF16 ? b->dtype : 0,
                     .half_a = a->dtype == WK_F16 || a->dtype == WK_BF16,
@@ -45,6 +46,9 @@ static wk_gemm gemm_of(const wk_kernel *kernel) {
         gemm.a_strides[3 - rank + d] = kernel->layouts[0].strides[d];
         gemm.b_strides[3 - rank + d] = kernel->layouts[1].strides[d];
     }
+    if (kernel->node->op != WK_OP_quantized_matmul) return gemm;
+    gemm.half = 0, gemm.precision = WK_INT8_OPERANDS;
+    gemm.b_strides[0] = 1; /* Each matrix has its own panels. */
     return gemm;
 }
 

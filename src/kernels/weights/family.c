@@ -1,5 +1,6 @@
 /* Quantized weights: making them, products with them, and reading their columns. */
 #include "kernels/family.h"
+#include "kernels/int8/panels.h"
 #include "kernels/weights/weights.h"
 #include <inttypes.h>
 
@@ -16,7 +17,7 @@ static wk_status expect(const wk_typing *typing, int operand, wk_dtype dtype, co
 /* Of a weight that is still floats. */
 static bool is_unquantized(const wk_node *weight, wk_weight_type type) {
     return wk_dtype_is_float(weight->dtype) && weight->dtype != WK_F64 &&
-           wk_formats[type.format].scaling == WK_BY_COLUMN;
+           (wk_formats[type.format].scaling == WK_BY_COLUMN || wk_has_panels(type.format));
 }
 
 static wk_status check_type(const wk_typing *typing) {
@@ -28,11 +29,24 @@ static wk_status check_type(const wk_typing *typing) {
     return wk_expect_at_least(typing, "size of a weight", 1, 2, 1);
 }
 
+static wk_status infer_filter(const wk_typing *typing, wk_weight_type type) {
+    const wk_shape *shape = &typing->operands[1]->shape;
+    const wk_weight_type own = wk_filter_type(shape->sizes);
+    if (type.format != own.format || type.columns != own.columns || type.channels != own.channels)
+        return wk_fail(typing->error, WK_BAD_SHAPE, "quantize: a convolution's weight %s has another type",
+                       wk_shape_text(shape).text);
+    typing->node->dtype = WK_U8;
+    typing->node->shape = (wk_shape){2, {1, wk_weight_bytes(type)}};
+    return expect(typing, 0, WK_F32, &(wk_shape){1, {shape->sizes[1]}});
+}
+
 static wk_status infer(const wk_typing *typing) {
     WK_TRY(check_type(typing));
     wk_node *node = typing->node;
     const wk_weight_type type = type_of(node);
     const wk_node *weight = typing->operands[1];
+    if (node->op == WK_OP_quantize && weight->shape.rank == 4 && is_unquantized(weight, type))
+        return infer_filter(typing, type);
     const wk_shape *first = &typing->operands[0]->shape;
     const int64_t batch = weight->shape.rank ? wk_max(weight->shape.sizes[0], 1) : 1;
     if (is_unquantized(weight, type))
@@ -93,6 +107,7 @@ static bool run_pack(const void *plan, wk_step_call *call) {
 }
 
 static wk_work prepare_pack(const wk_kernel *kernel, wk_arena *arena) {
+    if (wk_has_panels(type_of(kernel->node).format)) return wk_prepare_panels(kernel, arena);
     return (wk_work){run_pack, plan_quantizing(kernel, arena), wk_quantizing_scratch(type_of(kernel->node))};
 }
 
@@ -113,7 +128,7 @@ typedef struct {
 
 typedef struct {
     const lookup_plan *plan;
-    const wk_weight_reader_kernel *reader;
+    void (*dequantize)(wk_weight_type type, const char *weight, int64_t column, float *result);
     const int64_t *index;
     const char *weight;
     float *result;
@@ -123,15 +138,18 @@ static void look_up(void *context, int64_t i, int worker) {
     (void)worker;
     const lookup *job = context;
     const wk_weight_type type = job->plan->type;
-    job->reader->dequantize(type, job->weight + job->index[i] / type.columns * wk_weight_bytes(type),
-                            job->index[i] % type.columns, job->result + i * type.channels);
+    job->dequantize(type, job->weight + job->index[i] / type.columns * wk_weight_bytes(type),
+                    job->index[i] % type.columns, job->result + i * type.channels);
 }
 
 static bool run_dequantize(const void *plan, wk_step_call *call) {
     const lookup_plan *self = plan;
     void *const *at = call->addresses;
-    lookup job = {self, wk_weight_reader(call->workspace.target.isa), at[0], at[self->is_packed ? 3 : 1],
-                  at[2]};
+    const wk_isa isa = call->workspace.target.isa;
+    lookup job = {self,
+                  wk_has_panels(self->type.format) ? wk_panels(isa)->dequantize
+                                                   : wk_weight_reader(isa)->dequantize,
+                  at[0], at[self->is_packed ? 3 : 1], at[2]};
     for (int64_t i = 0; i < self->count; i++) {
         call->refused = job.index[i];
         if (job.index[i] < 0 || job.index[i] >= self->columns) return false;
@@ -161,6 +179,9 @@ static bool run_products(const void *plan, wk_step_call *call) {
 
 static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk_arena *arena) {
     const wk_weight_type type = type_of(kernels->node);
+    if (wk_has_panels(type.format) && kernels->node->op != WK_OP_dequantize)
+        return kernels->node->op == WK_OP_quantize ? wk_prepare_panels(kernels, arena)
+                                                   : wk_gemm_family.prepare(kernels, count, target, arena);
     if (kernels->node->op == WK_OP_quantize)
         return (wk_work){run_quantize, plan_quantizing(kernels, arena), wk_quantizing_scratch(type)};
     if (kernels->node->op == WK_OP_dequantize) {
@@ -185,7 +206,8 @@ static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk
 
 /* Projections of one input share a hand-over to the threads. */
 static bool fuses_horizontally(const wk_kernel *first, const wk_kernel *second) {
-    return first->node->op == WK_OP_quantized_matmul && first->arrays[0] == second->arrays[0];
+    return first->node->op == WK_OP_quantized_matmul && first->arrays[0] == second->arrays[0] &&
+           wk_has_panels(type_of(first->node).format) == wk_has_panels(type_of(second->node).format);
 }
 
 const wk_family wk_weights_family = {.accepts = wk_has_weight_type,

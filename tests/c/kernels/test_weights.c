@@ -150,6 +150,7 @@ static void check_quantizing(wk_weight_type type, bool has_importance) {
 
 int main(void) {
     for (wk_format format = 0; format < WK_FORMAT_COUNT; format++) {
+        if (wk_has_panels(format)) continue; /* test_bytes.c has those. */
         for (int i = 0; i < 10; i++) {
             wk_weight_type type = {format, random_between(1, 70), random_between(1, 330)};
             check_product(type, random_between(1, 20), i < 8 ? -1 : i == 8 ? 0 : 255);

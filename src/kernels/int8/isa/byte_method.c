@@ -27,32 +27,21 @@ static int64_t panels_bytes(const wk_product *product, int64_t columns) {
     return wk_ceil_div(columns, PANEL_COLUMNS) * panel_bytes(product);
 }
 
-static int64_t group_bytes(const wk_product *product) {
-    return survey_bytes(product) + panels_bytes(product, product->columns);
-}
-
 static int64_t slab_columns(const wk_product *product) {
     int64_t stripes = wk_max(1, SLAB_BYTES / panels_bytes(product, STRIPE_COLUMNS));
     return wk_min(product->columns, stripes * STRIPE_COLUMNS);
 }
 
-static const void *group_weight(const wk_product *product, const void *weight, int64_t group) {
-    int64_t size = product->bytes.source ? 1 : wk_dtype_size(product->half ? product->half : WK_F32);
-    return (const char *)weight + group * product->weight.group * size;
-}
-
+/* A weight that is quantized here is never packed: it has its panels already. */
 static int64_t byte_packed_floats(const wk_product *product) {
-    return packed_groups(product) * group_bytes(product) / (int64_t)sizeof(float);
+    if (!product->bytes.source) return 0;
+    return packed_groups(product) * panels_bytes(product, product->columns) / (int64_t)sizeof(float);
 }
 
 static void pack(const wk_product *product, const float *weight, float *packed, wk_team *team) {
-    for (int64_t group = 0; group < packed_groups(product); group++) {
-        char *to = (char *)packed + group * group_bytes(product);
-        const void *own = group_weight(product, weight, group);
-        wk_survey_channels((channel_survey *)to, product, own, team);
-        wk_fill_panels(to + survey_bytes(product), product, own, (channel_survey *)to, 0, product->columns,
-                       team);
-    }
+    for (int64_t group = 0; group < packed_groups(product); group++)
+        wk_fill_panels((char *)packed + group * panels_bytes(product, product->columns), product,
+                       (const char *)weight + group * product->weight.group, NULL, 0, product->columns, team);
 }
 
 /* The offsets are in the scratch: a worker's if tasks quantize their own rows, and else the shared one. */
@@ -90,8 +79,8 @@ static byte_plan make_plan(const wk_product *product, int threads) {
         plan.ranges = wk_reserve(used, product->images * plan.image_parts * (int64_t)sizeof(source_range));
     }
     plan.buffer = wk_reserve(&plan.scratch.per_worker, 4 * source_buffer_floats(product));
-    plan.slab = wk_reserve(&plan.scratch.shared,
-                           survey_bytes(product) + panels_bytes(product, slab_columns(product)));
+    if (product->bytes.source)
+        plan.slab = wk_reserve(&plan.scratch.shared, panels_bytes(product, slab_columns(product)));
     return plan;
 }
 
@@ -184,28 +173,36 @@ static void list_sources(row_list *list, const byte_call *call, int64_t first, i
     char *memory = owns_rows ? wk_worker_scratch(call->workspace, worker) : call->workspace->shared;
     uint8_t *bytes = (uint8_t *)memory + call->plan.bytes;
     source_grid *grids = (source_grid *)(memory + call->plan.grids);
-    list->has_outliers = false;
     if (owns_rows) wk_rows_to_bytes(bytes, grids, &call->source, first, list->count, buffer_of(call, worker));
     if (reads_rows(product)) {
         for (int64_t r = 0, at = owns_rows ? 0 : first, pitch = row_pitch(product); r < list->count;
              r++, at++) {
             list->sources[r] = bytes + at * pitch, list->grids[r] = &grids[at];
-            list->has_outliers |= grids[at].outlier_count > 0;
         }
     } else {
         list_windows(list, product, bytes, grids, first);
     }
     for (int64_t r = list->count; r % ROW_MULTIPLE; r++)
         list->sources[r] = list->sources[r - 1], list->grids[r] = list->grids[r - 1];
+    int32_t points = 0, outliers = 0;
+    for (int64_t r = 0; r < wk_round_up(list->count, ROW_MULTIPLE); r++) {
+        const source_grid *grid = list->grids[r];
+        list->scales[r] = grid->scale, list->shifts[r] = -(uint32_t)grid->zero_point;
+        points |= grid->zero_point, outliers |= grid->outlier_count;
+    }
+    list->has_shifts = points != 0, list->has_outliers = outliers != 0;
 }
 
 static void multiply_task(void *context, int64_t index, int worker) {
     const byte_call *call = context;
-    const int64_t rows = row_count(call->source.product), units = wk_ceil_div(rows, ROW_MULTIPLE);
+    /* Few large parts must be even, while many small ones should hold whole tiles. */
+    const int64_t rows = row_count(call->source.product);
+    const int64_t unit = call->plan.row_parts > 2 * call->workspace->target.threads ? ROW_MULTIPLE : 2;
+    const int64_t units = wk_ceil_div(rows, unit);
     const int64_t down = index / call->column_parts, across = index % call->column_parts;
-    const int64_t first = units * down / call->plan.row_parts * ROW_MULTIPLE;
+    const int64_t first = units * down / call->plan.row_parts * unit;
     row_list list;
-    list.count = wk_min(rows, units * (down + 1) / call->plan.row_parts * ROW_MULTIPLE) - first;
+    list.count = wk_min(rows, units * (down + 1) / call->plan.row_parts * unit) - first;
     if (list.count <= 0) return;
     list_sources(&list, call, first, worker);
     const int64_t stripes = call->ends[call->count - 1];
@@ -245,31 +242,36 @@ static void multiply(byte_call *call) {
     call->count = 0;
 }
 
+static bool has_panels(const wk_product *product, const wk_kernel_operands *operands) {
+    return operands->packed || !product->bytes.source;
+}
+
+/* Each of a GEMM's groups is a weight, while a convolution's share one survey. */
 static column_range packed_range(const wk_product *product, const wk_kernel_operands *operands,
                                  int64_t group) {
-    const char *packed =
-        (const char *)operands->packed + group % packed_groups(product) * group_bytes(product);
-    return (column_range){product,
-                          operands,
-                          group,
-                          0,
-                          product->columns,
-                          packed + survey_bytes(product),
-                          ((const channel_survey *)packed)->is_used};
+    const char *weight = (const char *)(operands->packed ? operands->packed : operands->second);
+    const int64_t bytes = panels_bytes(product, product->columns), before = survey_bytes(product);
+    column_range range = {product, operands, group, 0, product->columns, NULL, NULL};
+    if (product->bytes.source) {
+        range.panels = weight + group % packed_groups(product) * bytes;
+        return range;
+    }
+    range.panels = weight + before + group * (product->is_gemm ? before + bytes : bytes);
+    const channel_survey *survey =
+        (const channel_survey *)(product->is_gemm ? range.panels - before : weight);
+    if (survey->is_used && reads_rows(product)) range.survey = survey;
+    return range;
 }
 
 static void multiply_slabs(byte_call *call, const wk_kernel_operands *operands, int64_t group) {
     const wk_product *product = call->source.product;
-    const void *weight = group_weight(product, operands->second, group);
-    channel_survey *survey = (channel_survey *)(call->workspace->shared + call->plan.slab);
-    char *panels = (char *)survey + survey_bytes(product);
-    wk_survey_channels(survey, product, weight, call->workspace->team);
-    call->source.survey = survey;
+    const char *weight = (const char *)operands->second + group * product->weight.group;
+    char *panels = call->workspace->shared + call->plan.slab;
     quantize_together(call);
     for (int64_t first = 0, end; first < product->columns; first = end) {
         end = wk_min(product->columns, first + slab_columns(product));
-        wk_fill_panels(panels, product, weight, survey, first, end, call->workspace->team);
-        add_range(call, (column_range){product, operands, group, first, end, panels, survey->is_used});
+        wk_fill_panels(panels, product, weight, NULL, first, end, call->workspace->team);
+        add_range(call, (column_range){product, operands, group, first, end, panels, NULL});
         multiply(call);
     }
 }
@@ -277,9 +279,9 @@ static void multiply_slabs(byte_call *call, const wk_kernel_operands *operands, 
 /* Whether the product has the same source bytes as another for which this holds. */
 static bool can_share(const wk_product *product, const wk_kernel_operands *operands, const wk_product *other,
                       const wk_kernel_operands *others) {
-    return operands->packed && !packed_range(product, operands, 0).has_centres && product->groups == 1 &&
-           operands->first == others->first && product->channels == other->channels &&
-           row_count(product) == row_count(other) && product->half_source == other->half_source &&
+    return has_panels(product, operands) && !packed_range(product, operands, 0).survey &&
+           product->groups == 1 && operands->first == others->first && product->channels == other->channels &&
+           row_count(product) == row_count(other) &&
            !memcmp(&product->source, &other->source, sizeof product->source) &&
            product->bytes.source == other->bytes.source &&
            product->bytes.zero_point == other->bytes.zero_point;
@@ -287,17 +289,16 @@ static bool can_share(const wk_product *product, const wk_kernel_operands *opera
 
 static void run_group(int count, const wk_product *products, const wk_kernel_operands *operands,
                       int64_t group, const wk_workspace *workspace) {
-    int64_t size =
-        products->bytes.source ? 1 : wk_dtype_size(products->half_source ? products->half : WK_F32);
+    const int64_t size = products->bytes.source ? 1 : (int64_t)sizeof(float);
     byte_call call = {{products, (const char *)operands->first + group * products->source.group * size, NULL},
                       make_plan(products, workspace->target.threads),
                       .workspace = workspace};
-    if (!operands->packed) {
+    if (!has_panels(products, operands)) {
         multiply_slabs(&call, operands, group);
         return;
     }
     for (int i = 0; i < count; i++) add_range(&call, packed_range(&products[i], &operands[i], group));
-    call.source.survey = (const channel_survey *)(call.ranges[0].panels - survey_bytes(products));
+    call.source.survey = call.ranges[0].survey;
     quantize_together(&call);
     multiply(&call);
 }

@@ -4,22 +4,25 @@
 #include "kernels/int8/isa/dot_products.h"
 #include "kernels/vec/finish.h"
 
-enum { FEW_ROWS = 2, ACTIVATED_COLUMNS = 256 };
+enum { FEW_ROWS = 2, MOST_TILE_ROWS = 6, DEEPEST_WIDE_TILE = 1024, ACTIVATED_COLUMNS = 256 };
 
 /* Up to MOST_VECTORS whole vectors of columns, or a part of one. */
 typedef struct {
     const row_list *rows;
-    const column_range *range;
-    int64_t column;
-    const char *panel; /* as if the block started it */
+    int64_t channel, first; /* as sum_places has them */
+    const char *panel;      /* as if the block started it */
     int64_t panel_bytes;
-    int64_t run_bytes, runs_across, runs_down, run_step, line_step;
+    /* The jumps lead from the end of a run to the next, within a window's row and at its end. */
+    int64_t runs, runs_across, run_bytes, run_jump, line_jump;
     intptr_t ahead;
     int64_t ahead_step;
+    bool gives_integers, has_centres;
+    float *result;
+    wk_epilogue epilogue;
 } column_block;
 
 WK_INLINE const char *vector_panel(const column_block *block, int64_t v) {
-    return block->panel + (LANES == PANEL_COLUMNS ? v * block->panel_bytes : 4 * v * LANES);
+    return block->panel + v * LANES / PANEL_COLUMNS * block->panel_bytes + v * LANES % PANEL_COLUMNS * 4;
 }
 
 WK_INLINE void add_outliers(uvec *sums, int vectors, const column_block *block, const source_grid *grid) {
@@ -33,88 +36,109 @@ WK_INLINE void add_outliers(uvec *sums, int vectors, const column_block *block, 
     }
 }
 
-WK_INLINE void finish_tile(const uvec *sums, const column_block *block, const source_grid *const *grids,
-                           sum_places at) {
-    const column_range *range = block->range;
-    vec values[ROW_MULTIPLE * MOST_VECTORS];
-    if (range->product->bytes.gives_integers) {
+/* What the bytes leave out. */
+WK_INLINE void start_tile(uvec *sums, int rows, int vectors, const column_block *block, int64_t row) {
+    const row_list *list = block->rows;
+    WK_UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = (uvec){0};
+    if (list->has_shifts) {
+        WK_UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] =
+            list->shifts[row + i / vectors] *
+            load_words(vector_panel(block, i % vectors) + offsetof(panel, totals));
+    }
+    if (list->has_outliers) {
+        WK_UNROLL for (int64_t r = 0; r < rows; r++)
+            add_outliers(sums + r * vectors, vectors, block, list->grids[row + r]);
+    }
+}
+
+WK_INLINE void finish_tile(const uvec *sums, const column_block *block, int64_t row, sum_places at) {
+    const row_list *list = block->rows;
+    vec values[MOST_TILE_ROWS * MOST_VECTORS];
+    if (block->gives_integers) {
         WK_UNROLL for (int i = 0; i < at.rows * at.vectors; i++) values[i] = (vec)sums[i];
     } else {
         WK_UNROLL for (int i = 0; i < at.rows * at.vectors; i++) values[i] =
-            __builtin_convertvector((ivec)sums[i], vec) * grids[i / at.vectors]->scale *
+            __builtin_convertvector((ivec)sums[i], vec) * list->scales[row + i / at.vectors] *
             vec_load((const float *)vector_panel(block, i % at.vectors));
-        if (range->has_centres) {
+        if (block->has_centres) {
             WK_UNROLL for (int i = 0; i < at.rows * at.vectors; i++) values[i] +=
-                grids[i / at.vectors]->common;
+                list->grids[row + i / at.vectors]->common;
         }
-        finish_sums(values, &range->operands->epilogue, at);
+        finish_sums(values, &block->epilogue, at);
     }
-    store_elements(values, range->operands->result, at);
+    store_elements(values, block->result, at);
 }
+
+/* Hides a value's history, which the compiler would otherwise work out anew after each run. */
+#define OPAQUE(value) __asm__("" : "+r"(value))
 
 WK_INLINE void multiply_tile(multiplier how, int rows, int vectors, int lanes, column_block *block,
                              int64_t row) {
-    const column_range *range = block->range;
-    const wk_product *product = range->product;
-    const source_grid *const *grids = block->rows->grids + row;
-    const sum_places at = {rows,
-                           vectors,
-                           lanes,
-                           range->group * product->epilogue_group + block->column,
-                           range->group * product->result.group + block->column,
-                           block->rows->offsets + row};
-    prefetch_elements(range->operands->result, at, true);
-    if (range->operands->epilogue.residual) prefetch_elements(range->operands->epilogue.residual, at, false);
-
-    uvec sums[ROW_MULTIPLE * MOST_VECTORS];
-    WK_UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] =
-        -(uint32_t)grids[i / vectors]->zero_point *
-        load_words(vector_panel(block, i % vectors) + offsetof(panel, totals));
-    if (block->rows->has_outliers) {
-        WK_UNROLL for (int64_t r = 0; r < rows; r++)
-            add_outliers(sums + r * vectors, vectors, block, grids[r]);
-    }
+    const sum_places at = {rows, vectors, lanes, block->channel, block->first, block->rows->offsets + row};
+    prefetch_elements(block->result, at, true);
+    if (block->epilogue.residual) prefetch_elements(block->epilogue.residual, at, false);
+    uvec sums[MOST_TILE_ROWS * MOST_VECTORS];
+    start_tile(sums, rows, vectors, block, row);
     exchange_squares(how, rows, vectors, sums);
 
-    const uint8_t *sources[ROW_MULTIPLE];
-    const char *weights[MOST_VECTORS];
+    const uint8_t *sources[MOST_TILE_ROWS];
+    const char *panels[MOST_VECTORS];
+    const int panel_count = (vectors * LANES + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
     WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = block->rows->sources[row + r];
-    WK_UNROLL for (int v = 0; v < vectors; v++) weights[v] =
-        vector_panel(block, v) + offsetof(panel, integers);
+    WK_UNROLL for (int p = 0; p < panel_count; p++) panels[p] =
+        block->panel + p * block->panel_bytes + offsetof(panel, integers);
     intptr_t ahead = block->ahead;
-    for (int64_t y = 0; y < block->runs_down; y++) {
-        for (int64_t x = 0; x < block->runs_across; x++) {
-            int64_t k = y * block->line_step + x * block->run_step;
-            const int64_t end = k + block->run_bytes;
-            do {
-                add_step(how, (byte_step){rows, vectors, sums, sources, k, weights});
-                WK_UNROLL for (int v = 0; v < vectors; v++) weights[v] += STEP * PANEL_COLUMNS;
-                prefetch_address(ahead += block->ahead_step);
-            } while ((k += STEP) < end);
-        }
+    for (int64_t k = 0, runs = block->runs, across = block->runs_across;;) {
+        const int64_t end = k + block->run_bytes;
+        do {
+            add_step(how, (byte_step){rows, vectors, sums, sources, k, panels});
+            WK_UNROLL for (int p = 0; p < panel_count; p++) {
+                panels[p] += (int64_t)STEP * PANEL_COLUMNS;
+                OPAQUE(panels[p]);
+            }
+            prefetch_address(ahead += block->ahead_step);
+            k += STEP;
+            OPAQUE(ahead);
+            OPAQUE(k);
+        } while (k < end);
+        if (!--runs) break;
+        if (--across)
+            k += block->run_jump;
+        else
+            k += block->line_jump, across = block->runs_across;
     }
     block->ahead = ahead;
     exchange_squares(how, rows, vectors, sums);
-    finish_tile(sums, block, grids, at);
+    finish_tile(sums, block, row, at);
 }
 
 /* The other ways need more registers beside the sums. */
-WK_INLINE int tile_rows(multiplier how) { return how >= BY_DOT ? 6 : 4; }
+WK_INLINE int tile_rows(multiplier how, int vectors) {
+    return how >= BY_DOT ? MOST_TILE_ROWS : vectors > USUAL_VECTORS ? FEW_ROWS : 4;
+}
 
 WK_INLINE void multiply_rows(multiplier how, int vectors, int lanes, column_block *block) {
+    const int rows = tile_rows(how, vectors);
     const int64_t count = block->rows->count;
     int64_t row = 0;
-    for (; row + tile_rows(how) <= count + 1; row += tile_rows(how))
-        multiply_tile(how, tile_rows(how), vectors, lanes, block, row);
-    for (; row < count; row += FEW_ROWS) multiply_tile(how, FEW_ROWS, vectors, lanes, block, row);
+    for (; row + rows <= count + 1; row += rows) multiply_tile(how, rows, vectors, lanes, block, row);
+    for (; rows > FEW_ROWS && row < count; row += FEW_ROWS)
+        multiply_tile(how, FEW_ROWS, vectors, lanes, block, row);
+}
+
+/* On AMD's cores a broadcast takes as long as a product, so a wide tile is faster while L1 holds its block.
+ */
+static inline bool takes_wide_tiles(multiplier how, const column_block *block) {
+    return how == BY_QUADS && USUAL_VECTORS < MOST_VECTORS &&
+           block->runs * block->run_bytes <= DEEPEST_WIDE_TILE;
 }
 
 /* Takes as many of the columns that are left as a tile holds, and returns their number. */
 WK_INLINE int multiply_columns(multiplier how, int64_t left, column_block *block) {
 #define WITH_VECTORS(count)                                                                                  \
-    if ((count) <= MOST_VECTORS && left >= (int64_t)(count) * LANES)                                         \
-    return multiply_rows(how, (count), LANES, block), (count) * LANES
-    WITH_VECTORS(MOST_VECTORS);
+    if (left >= (int64_t)(count) * LANES) return multiply_rows(how, (count), LANES, block), (count) * LANES
+    if (takes_wide_tiles(how, block)) WITH_VECTORS(MOST_VECTORS);
+    WITH_VECTORS(USUAL_VECTORS);
 #if VEC_REGISTERS == 32
     if (how == BY_DOT && LANES == PANEL_COLUMNS) WITH_VECTORS(3);
     WITH_VECTORS(2);
@@ -137,40 +161,66 @@ static int by_matrix(int64_t left, column_block *block) { return multiply_column
 
 typedef int block_multiplier(int64_t left, column_block *block);
 
-static block_multiplier *choose_multiplier(const wk_product *product, wk_byte_dot dot) {
+static block_multiplier *const multipliers[] = {
+    [BY_SHORTS] = by_shorts,
 #if defined(X86_VECTOR)
-    if (dot || !product->bytes.source) return dot ? by_dot : by_quads;
+    [BY_QUADS] = by_quads,
+    [BY_DOT] = by_dot,
 #elif defined(WK_BUILD_NEON)
-    if (dot) return dot == WK_BYTE_MATRIX ? by_matrix : by_dot;
+    [BY_DOT] = by_dot,
+    [BY_MATRIX] = by_matrix,
+#endif
+};
+
+static multiplier choose_multiplier(const wk_product *product, wk_byte_dot dot) {
+#if defined(X86_VECTOR)
+    if (dot || !product->bytes.source) return dot ? BY_DOT : BY_QUADS;
+#elif defined(WK_BUILD_NEON)
+    if (dot) return dot == WK_BYTE_MATRIX ? BY_MATRIX : BY_DOT;
 #endif
     (void)product, (void)dot;
-    return by_shorts;
+    return BY_SHORTS;
+}
+
+static column_block start_block(const row_list *rows, const column_range *range) {
+    const wk_product *product = range->product;
+    const int64_t across = product->x.taps / run_taps(product), bytes = run_bytes(product),
+                  step = product->x.dilation * product->channels;
+    return (column_block){rows,
+                          .panel_bytes = panel_bytes(product),
+                          .runs = product->y.taps * across,
+                          .runs_across = across,
+                          .run_bytes = bytes,
+                          .run_jump = step - bytes,
+                          .line_jump =
+                              product->y.dilation * line_pitch(product) - (across - 1) * step - bytes,
+                          .gives_integers = product->bytes.gives_integers,
+                          .has_centres = range->survey != NULL,
+                          .result = range->operands->result,
+                          .epilogue = range->operands->epilogue};
 }
 
 void wk_multiply_bytes(const row_list *rows, const column_range *range, wk_isa isa) {
     const wk_product *product = range->product;
-    block_multiplier *multiply = choose_multiplier(product, wk_best_byte_dot(isa));
-    column_block block = {rows,
-                          range,
-                          .panel_bytes = panel_bytes(product),
-                          .run_bytes = run_bytes(product),
-                          .runs_across = product->x.taps / run_taps(product),
-                          .runs_down = product->y.taps,
-                          .run_step = product->x.dilation * product->channels,
-                          .line_step = product->y.dilation * line_pitch(product)};
-    const int64_t block_bytes = wk_ceil_div((int64_t)MOST_VECTORS * LANES, PANEL_COLUMNS) * block.panel_bytes;
-    const int64_t steps = wk_ceil_div(rows->count, 6) * (depth_of(product) / STEP);
-    block.ahead_step = wk_min(WK_LINE_BYTES, wk_ceil_div(block_bytes, steps));
-    float *results = range->operands->result + range->group * product->result.group + rows->offsets[0];
+    const multiplier how = choose_multiplier(product, wk_best_byte_dot(isa));
+    column_block block = start_block(rows, range);
+    const int64_t depth = block.runs * block.run_bytes;
+    const int vectors = takes_wide_tiles(how, &block) ? MOST_VECTORS : USUAL_VECTORS;
+    const int64_t block_bytes = wk_ceil_div((int64_t)vectors * LANES, PANEL_COLUMNS) * block.panel_bytes;
+    const int64_t steps = wk_ceil_div(rows->count, tile_rows(how, vectors)) * (depth / STEP);
+    block.ahead_step = wk_min(WK_LINE_BYTES, wk_ceil_div(5 * block_bytes, 4 * steps));
+    const int64_t start = range->group * product->result.group;
     for (int64_t first = range->first, end; first < range->end; first = end) {
         end = wk_min(range->end, first + ACTIVATED_COLUMNS);
-        for (block.column = first; block.column < end;) {
-            const int64_t own = block.column - range->first;
-            block.panel = range->panels + own / PANEL_COLUMNS * block.panel_bytes + own % PANEL_COLUMNS * 4;
+        for (int64_t column = first; column < end;) {
+            const uint64_t own = (uint64_t)(column - range->first);
+            block.panel =
+                range->panels + own / PANEL_COLUMNS * (uint64_t)block.panel_bytes + own % PANEL_COLUMNS * 4;
             block.ahead = (intptr_t)block.panel + block_bytes;
-            block.column += multiply(end - block.column, &block);
+            block.channel = range->group * product->epilogue_group + column, block.first = start + column;
+            column += multipliers[how](end - column, &block);
         }
-        wk_activate(&range->operands->epilogue, results + first, rows->count, end - first,
-                    product->result.pixel);
+        wk_activate(&block.epilogue, block.result + start + rows->offsets[0] + first, rows->count,
+                    end - first, product->result.pixel);
     }
 }

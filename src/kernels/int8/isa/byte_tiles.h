@@ -13,7 +13,9 @@ typedef struct {
     const uint8_t *sources[MOST_TASK_ROWS]; /* where the first run starts */
     const source_grid *grids[MOST_TASK_ROWS];
     int64_t offsets[MOST_TASK_ROWS]; /* in the result */
-    bool has_outliers;
+    float scales[MOST_TASK_ROWS];
+    uint32_t shifts[MOST_TASK_ROWS]; /* minus the zero points */
+    bool has_shifts, has_outliers;
 } row_list;
 
 /* Some columns of one group. */
@@ -21,8 +23,8 @@ typedef struct {
     const wk_product *product;
     const wk_kernel_operands *operands;
     int64_t group, first, end;
-    const char *panels; /* from column `first` on */
-    bool has_centres;
+    const char *panels;           /* from column `first` on */
+    const channel_survey *survey; /* NULL unless it is used */
 } column_range;
 
 #define wk_multiply_bytes WK_PER_ISA(wk_multiply_bytes)

@@ -12,7 +12,7 @@ typedef enum {
     BY_MATRIX,
 } multiplier;
 
-enum { MOST_VECTORS = VEC_REGISTERS / 8, WORD_ROW = 4 * PANEL_COLUMNS };
+enum { USUAL_VECTORS = VEC_REGISTERS / 8, MOST_VECTORS = 4, WORD_ROW = 4 * PANEL_COLUMNS };
 
 WK_INLINE uvec load_words(const void *from) { return (uvec)vec_load(from); }
 
@@ -58,28 +58,38 @@ WK_INLINE uvec add_by_dot(uvec sum, uvec source, uvec weights) {
     return sum;
 }
 
-/* `weights` has the step's first words for each vector, and `at` is added to each source. */
+/* `panels` has the step's first words for each panel, and `at` is added to each source. */
 typedef struct {
     int rows, vectors;
     uvec *sums;
     const uint8_t *const *sources;
     int64_t at;
-    const char *const *weights;
+    const char *const *panels;
 } byte_step;
 
+WK_INLINE const unaligned_vec *weight_words(byte_step step, int64_t v, int64_t word) {
+    return (const unaligned_vec *)(step.panels[v * LANES / PANEL_COLUMNS] + v * LANES % PANEL_COLUMNS * 4 +
+                                   word * WORD_ROW);
+}
+
 #if defined(X86_VECTOR)
+/* With 16 registers, the weights are best read by the products themselves. */
+#if VEC_REGISTERS == 32
+#define WEIGHT_PLACE "v"
+#else
+#define WEIGHT_PLACE "m"
+#endif
+
 WK_INLINE void step_by_quads(byte_step step) {
     const uvec ones = (uvec){0} + 0x00010001;
-    uvec first[MOST_VECTORS], second[MOST_VECTORS];
-    WK_UNROLL for (int v = 0; v < step.vectors; v++) first[v] = load_words(step.weights[v]),
-                                                     second[v] = load_words(step.weights[v] + WORD_ROW);
     WK_UNROLL for (int r = 0; r < step.rows; r++) {
         uvec low = splat_word(step.sources[r] + step.at), high = splat_word(step.sources[r] + step.at + 4),
              pairs, more;
         WK_UNROLL for (int v = 0; v < step.vectors; v++) __asm__ volatile(
             "vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t"
             "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0" : "+v"(step.sums[r * step.vectors + v]),
-            "=&v"(pairs), "=v"(more) : "v"(low), "v"(first[v]), "v"(high), "v"(second[v]), "vm"(ones));
+            "=&v"(pairs), "=v"(more) : "v"(low), WEIGHT_PLACE(*weight_words(step, v, 0)), "v"(high),
+            WEIGHT_PLACE(*weight_words(step, v, 1)), "v"(ones));
     }
 }
 #endif
@@ -88,7 +98,7 @@ WK_INLINE void step_by_quads(byte_step step) {
 /* An instruction multiplies two rows by two columns, and leaves their sums as a square. */
 WK_INLINE void step_by_matrix(byte_step step) {
     WK_UNROLL for (int v = 0; v < step.vectors; v++) {
-        uvec first = load_words(step.weights[v]), second = load_words(step.weights[v] + WORD_ROW);
+        uvec first = (uvec)*weight_words(step, v, 0), second = (uvec)*weight_words(step, v, 1);
         uvec columns[2] = {vzip1q_u32(first, second), vzip2q_u32(first, second)};
         WK_UNROLL for (int r = 0; r < step.rows; r++) {
             uint8x16_t rows =
@@ -120,8 +130,7 @@ WK_INLINE void add_step(multiplier how, byte_step step) {
     if (how != BY_DOT && how != BY_SHORTS) return;
     WK_UNROLL for (int64_t word = 0; word < STEP / 4; word++) {
         uvec weights[MOST_VECTORS];
-        WK_UNROLL for (int v = 0; v < step.vectors; v++) weights[v] =
-            load_words(step.weights[v] + word * WORD_ROW);
+        WK_UNROLL for (int v = 0; v < step.vectors; v++) weights[v] = (uvec)*weight_words(step, v, word);
         WK_UNROLL for (int r = 0; r < step.rows; r++) {
             uvec source = splat_word(step.sources[r] + step.at + 4 * word),
                  *sums = &step.sums[(int64_t)r * step.vectors];

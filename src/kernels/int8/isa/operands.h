@@ -6,8 +6,15 @@
 #define WK_KERNELS_INT8_OPERANDS_H
 
 #include "kernels/gemm/isa/blocks.h"
+#include "kernels/int8/panels.h"
 
-enum { STEP = 8, PANEL_COLUMNS = 16, CHUNK = 16, CHUNK_VECTORS = CHUNK / LANES, MOST_OUTLIERS = 8 };
+enum {
+    STEP = WK_PANEL_STEP,
+    PANEL_COLUMNS = WK_STRIP_COLUMNS,
+    CHUNK = 16,
+    CHUNK_VECTORS = CHUNK / LANES,
+    MOST_OUTLIERS = 8
+};
 
 /* Sources are unsigned, but ARM multiplies signed bytes: there this is taken from each, and from the zero
  * point. */
@@ -57,7 +64,8 @@ typedef struct {
     float centres[CHUNK], spreads[CHUNK];
 } channel_chunk;
 
-/* One group of a packed weight is this, and then its panels. */
+/* A weight of the format w8a8 is this, with a place for each step's channels, and then its panels. Model
+ * files hold these bytes. Only a weight with one tap uses its survey. One that came as bytes has none. */
 typedef struct {
     uint8_t is_used, padding[WK_LINE_BYTES - 1]; /* whether some channel has a centre or a spread */
     channel_chunk chunks[];
@@ -69,8 +77,8 @@ static inline bool expects_outliers(const wk_product *product) {
 }
 
 static inline int64_t survey_bytes(const wk_product *product) {
-    int64_t chunks = expects_outliers(product) ? wk_ceil_div(product->channels, CHUNK) : 0;
-    return (int64_t)sizeof(channel_survey) + chunks * (int64_t)sizeof(channel_chunk);
+    return product->bytes.source ? 0
+                                 : wk_strip_offset((wk_weight_type){WK_FORMAT_w8a8, 0, depth_of(product)}, 0);
 }
 
 static inline int64_t panel_bytes(const wk_product *product) {
@@ -93,7 +101,7 @@ typedef struct {
 typedef struct {
     const wk_product *product;
     const void *first;
-    const channel_survey *survey;
+    const channel_survey *survey; /* NULL unless it is used */
 } group_source;
 
 static inline int64_t row_pitch(const wk_product *product) { return wk_round_up(product->channels, CHUNK); }
@@ -112,15 +120,13 @@ typedef struct {
     int32_t high, low;
 } source_range;
 
-#define wk_survey_channels WK_PER_ISA(wk_survey_channels)
 #define wk_fill_panels WK_PER_ISA(wk_fill_panels)
 #define wk_rows_to_bytes WK_PER_ISA(wk_rows_to_bytes)
 #define wk_range_of_lines WK_PER_ISA(wk_range_of_lines)
 #define wk_lines_to_bytes WK_PER_ISA(wk_lines_to_bytes)
 
-/* `weight` is one group's. */
-void wk_survey_channels(channel_survey *to, const wk_product *product, const void *weight, wk_team *team);
-/* For the columns from `first`, which starts a panel, to `end`. */
+/* For the columns from `first`, which starts a panel, to `end`. `weight` is one group's; `survey` may be
+ * NULL. */
 void wk_fill_panels(char *to, const wk_product *product, const void *weight, const channel_survey *survey,
                     int64_t first, int64_t end, wk_team *team);
 

@@ -165,14 +165,14 @@ WK_INLINE void quantize_rows(uint8_t *to, source_grid *grids, const float *const
     }
 }
 
-/* Multiplies the row by the spreads, and returns its product with the centres. */
-static float apply_survey(float *row, int64_t channels, const channel_survey *survey) {
+/* Writes the row times the spreads, and returns its product with the centres. */
+static float apply_survey(float *to, const float *row, int64_t channels, const channel_survey *survey) {
     vec sums = vec_zero();
     for (int64_t k = 0; k < channels; k += LANES) {
         const channel_chunk *chunk = &survey->chunks[k / CHUNK];
-        vec values = vec_load(row + k);
+        vec values = k + LANES <= channels ? vec_load(row + k) : vec_load_first(row + k, (int)(channels - k));
         sums += values * vec_load(chunk->centres + k % CHUNK);
-        vec_store(row + k, values * vec_load(chunk->spreads + k % CHUNK));
+        vec_store(to + k, values * vec_load(chunk->spreads + k % CHUNK));
     }
     float sum = 0;
     for (int i = 0; i < LANES; i++) sum += sums[i];
@@ -215,21 +215,14 @@ void wk_rows_to_bytes(uint8_t *to, source_grid *grids, const group_source *sourc
                    product->source.channel, byte_flip(product));
         grids[r] = given_grid(product);
     }
-    const wk_dtype dtype = product->half_source ? product->half : WK_F32;
-    const bool is_plain = dtype == WK_F32 && product->source.channel == 1 && !source->survey->is_used;
     for (int64_t done = 0; !product->bytes.source && done < count; done += LANES) {
         const int some = (int)wk_min(LANES, count - done);
         const float *rows[LANES];
         for (int r = 0; r < some; r++) {
-            rows[r] = element_at(dtype, source->first, row_offset(product, first + done + r));
-            grids[done + r].common = 0;
-            if (is_plain) continue;
-            float *copy = buffer + r * pitch;
-            wk_widen_matrix(copy, 0,
-                            &(typed_matrix){rows[r], dtype, 1, channels, 0, product->source.channel});
-            if (source->survey->is_used)
-                grids[done + r].common = apply_survey(copy, channels, source->survey);
-            rows[r] = copy;
+            rows[r] = (const float *)source->first + row_offset(product, first + done + r);
+            if (!source->survey) continue;
+            grids[done + r].common = apply_survey(buffer + r * pitch, rows[r], channels, source->survey);
+            rows[r] = buffer + r * pitch;
         }
         if (expects_outliers(product) && channels >= SHORTEST_WITH_OUTLIERS)
             quantize_rows(to + done * pitch, grids + done, rows, some, product, true);

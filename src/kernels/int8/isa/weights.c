@@ -45,25 +45,33 @@ static void survey_task(void *context, int64_t index, int worker) {
     }
 }
 
-/* What is not finite leaves all the channels as they are. */
-void wk_survey_channels(channel_survey *to, const wk_product *product, const void *weight, wk_team *team) {
-    memset(to, 0, sizeof *to);
-    if (!expects_outliers(product)) return;
-    wk_parallel(team, wk_ceil_div(product->channels, CHUNK), survey_task,
-                &(weight_job){product, weight, .to = to});
-    float usual = 0;
-    for (int64_t k = 0; k < product->channels; k++)
-        usual += to->chunks[k / CHUNK].spreads[k % CHUNK] / (float)product->channels;
-    for (int64_t k = 0; k < product->channels && usual <= FLT_MAX; k++) {
+/* With samples, a spread evens out the sizes of a channel's weights and of its inputs, which makes the errors
+ * of both least. A channel that the samples missed still counts. What is not finite leaves all the channels
+ * as they are. */
+static void survey_channels(channel_survey *to, const wk_product *product, const void *weight,
+                            const float *importance, wk_team *team) {
+    const int64_t channels = product->channels;
+    wk_parallel(team, wk_ceil_div(channels, CHUNK), survey_task, &(weight_job){product, weight, .to = to});
+    float usual = 0, usual_input = 0;
+    for (int64_t k = 0; k < channels; k++) {
+        usual += to->chunks[k / CHUNK].spreads[k % CHUNK] / (float)channels;
+        if (importance) usual_input += sqrtf(importance[k]) / (float)channels;
+    }
+    /* A variance that has underflowed says nothing. */
+    const bool has_sizes = usual > 0x1p-80f,
+               has_inputs = has_sizes && usual_input > 0 && usual_input <= FLT_MAX;
+    for (int64_t k = 0; k < channels && usual <= FLT_MAX; k++) {
         float *centre = &to->chunks[k / CHUNK].centres[k % CHUNK],
               *spread = &to->chunks[k / CHUNK].spreads[k % CHUNK];
         const float variance = *spread;
-        /* A variance that has underflowed says nothing. */
-        const bool is_narrow = 16 * variance < usual && usual > 0x1p-80f;
         if (!(*centre * *centre > variance)) *centre = 0;
-        *spread = is_narrow ? sqrtf(variance / usual) : 1;
-        to->is_used |= *centre != 0 || is_narrow;
+        if (has_inputs)
+            *spread = sqrtf(sqrtf(variance / usual) / (sqrtf(importance[k]) / usual_input + 0.25f));
+        else
+            *spread = has_sizes && 16 * variance < usual ? sqrtf(variance / usual) : 1;
+        to->is_used |= *centre != 0 || *spread != 1;
     }
+    if (!to->is_used) memset(to, 0, (size_t)survey_bytes(product));
 }
 
 /* Some neighbouring channels of one tap. */
@@ -81,7 +89,7 @@ static void read_channels(float to[][PANEL_COLUMNS], const weight_job *job, int6
     typed_matrix from = block_matrix(product, job->weight, &block);
     from.first = element_at(weight_dtype(product), job->weight, offset);
     wk_widen_matrix(to[0], PANEL_COLUMNS, &from);
-    for (int64_t k = 0; job->survey->is_used && k < block.channels; k++) {
+    for (int64_t k = 0; job->survey && k < block.channels; k++) {
         const int64_t channel = block.channel + k;
         const channel_chunk *chunk = &job->survey->chunks[channel / CHUNK];
         const float centre = chunk->centres[channel % CHUNK], spread = chunk->spreads[channel % CHUNK];
@@ -187,3 +195,39 @@ void wk_fill_panels(char *to, const wk_product *product, const void *weight, con
     wk_parallel(team, wk_ceil_div(end - first, PANEL_COLUMNS), panel_task,
                 &(weight_job){product, weight, survey, to, first, end});
 }
+
+static void quantize(const wk_product *product, const void *weight, const float *importance, char *result,
+                     wk_team *team) {
+    const int64_t bytes =
+        wk_weight_bytes((wk_weight_type){WK_FORMAT_w8a8, product->columns, depth_of(product)});
+    for (int64_t group = 0; group < product->groups; group++, result += bytes) {
+        const void *own = element_at(weight_dtype(product), weight, group * product->weight.group);
+        channel_survey *survey = memset(result, 0, (size_t)survey_bytes(product));
+        if (wk_product_taps(product) == 1) survey_channels(survey, product, own, importance, team);
+        wk_fill_panels(result + survey_bytes(product), product, own, survey->is_used ? survey : NULL, 0,
+                       product->columns, team);
+    }
+}
+
+static void dequantize(wk_weight_type type, const char *weight, int64_t column, float *result) {
+    const channel_survey *survey = (const channel_survey *)weight;
+    const panel *from = (const panel *)(weight + wk_strip_offset(type, column / PANEL_COLUMNS));
+    const float scale = from->scales[column % PANEL_COLUMNS];
+    for (int64_t first = 0; first < type.channels; first += CHUNK) {
+        const int64_t count = wk_min(CHUNK, type.channels - first);
+        int8_t integers[CHUNK] = {0};
+        float values[CHUNK];
+        for (int64_t k = 0; k < count; k += 4)
+            memcpy(integers + k, from->integers[(first + k) / 4][column % PANEL_COLUMNS], 4);
+        for (int k = 0; k < CHUNK; k++) values[k] = (float)integers[k] * scale;
+        const channel_chunk *chunk = &survey->chunks[first / CHUNK];
+        if (survey->is_used)
+            for (int k = 0; k < CHUNK; k++) values[k] = values[k] * chunk->spreads[k] + chunk->centres[k];
+        if (count == CHUNK)
+            memcpy(result + first, values, sizeof values);
+        else
+            memcpy(result + first, values, sizeof(float) * (size_t)count);
+    }
+}
+
+const wk_panel_kernel WK_PER_ISA(wk_panels) = {quantize, dequantize};

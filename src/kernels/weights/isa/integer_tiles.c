@@ -116,11 +116,12 @@ enum { MAY_HAVE_DOT = true };
 
 #define FORMAT(name, ...)                                                                                    \
     static int multiply_##name(int64_t rows, integer_tile *tile) {                                           \
+        if (wk_has_panels(WK_FORMAT_##name)) return 0; /* Those have their own kernels. */                   \
         return MAY_HAVE_DOT && tile->has_dot ? multiply_some(WK_FORMAT_##name, true, rows, tile)             \
                                              : multiply_some(WK_FORMAT_##name, false, rows, tile);           \
     }                                                                                                        \
     static void unpack_##name(const char *strip, int64_t runs, unpacked_run *to) {                           \
-        unpack(WK_FORMAT_##name, strip, runs, to);                                                           \
+        if (!wk_has_panels(WK_FORMAT_##name)) unpack(WK_FORMAT_##name, strip, runs, to);                     \
     }
 #include "ir/formats.def"
 #undef FORMAT

@@ -151,6 +151,26 @@ def convolution(
     return _finished(y, x, _is_channels_last(x, weight, geometry, transposed, extra))
 
 
+@lowers("wick::quantized_convolution", probe=None)
+def quantized_convolution(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    shape: list[int],
+    channels_last: bool,
+) -> Value:
+    need(x.is_float and x.dtype != torch.float64, "floats of up to 32 bits")
+    geometry, _ = geometry_of(x, (stride, padding, dilation, [0]), groups)
+    image, sizes = _as_image(x), (*shape[:2], *[1] * (4 - len(shape)), *shape[2:])
+    need(all(size > 0 for size in geometry.result_size(image.shape[2:], sizes[2:])), "a kernel that fits")
+    y = geometry.primitive("conv", image, weight, sizes)
+    return _finished(y if bias is None else y + ir.along(bias.widened(), 1, 4), x, channels_last)
+
+
 @lowers("convolution_backward", probe=None)
 def convolution_backward(
     grad: Value,

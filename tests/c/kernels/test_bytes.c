@@ -2,17 +2,56 @@
  * to them loses. */
 #include "conv_check.h"
 #include "gemm_check.h"
+#include "kernels/int8/panels.h"
 
 #define FOR_EACH_BYTE_DOT(isa, dot)                                                                          \
     FOR_EACH_ISA(isa)                                                                                        \
     for (wk_byte_dot dot = 0; wk_limit_byte_dot(dot), (dot) <= WK_BYTE_MATRIX; (dot)++)                      \
         if (wk_best_byte_dot(isa) == (dot))
 
+/* Quantizes the weight first. */
+static void run_quantized(void (*run_it)(const void *, const wk_kernel_operands *, const wk_workspace *),
+                          const void *problem, wk_product weight, wk_kernel_operands operands,
+                          const wk_workspace *workspace) {
+    const int64_t sizes[] = {weight.columns, weight.channels, weight.y.taps, weight.x.taps};
+    char *panels = malloc((size_t)wk_weight_bytes(wk_filter_type(sizes)));
+    weight.groups = weight.y.dilation = weight.x.dilation = 1;
+    wk_panels(workspace->target.isa)->quantize(&weight, operands.second, NULL, panels, workspace->team);
+    operands.second = (const float *)panels;
+    run_it(problem, &operands, workspace);
+    free(panels);
+}
+
+static void quantized_conv(const void *problem, const wk_kernel_operands *operands,
+                           const wk_workspace *workspace) {
+    const wk_conv *conv = problem;
+    const int64_t *strides = conv->weight_strides;
+    run_quantized(run, conv,
+                  (wk_product){.columns = conv->out_channels,
+                               .channels = conv->in_channels / conv->groups,
+                               .y.taps = conv->kernel[0],
+                               .x.taps = conv->kernel[1],
+                               .weight = {0, strides[0], strides[1], strides[2], strides[3]}},
+                  *operands, workspace);
+}
+
+static void quantized_gemm(const void *problem, const wk_kernel_operands *operands,
+                           const wk_workspace *workspace) {
+    const wk_gemm *gemm = problem;
+    run_quantized(gemm_run, gemm,
+                  (wk_product){.columns = gemm->n,
+                               .channels = gemm->k,
+                               .y.taps = 1,
+                               .x.taps = 1,
+                               .weight = {0, gemm->b_strides[2], gemm->b_strides[1]}},
+                  *operands, workspace);
+}
+
 static product_case conv_case(const wk_conv *conv, const void *source, const void *weight) {
     product_case test = {conv,
                          needs,
                          pack,
-                         run,
+                         conv->bytes.source ? run : quantized_conv,
                          {.first = source, .second = weight},
                          output_count(conv),
                          conv->out_channels,
@@ -22,9 +61,14 @@ static product_case conv_case(const wk_conv *conv, const void *source, const voi
 }
 
 static product_case gemm_case(const wk_gemm *gemm, const void *a, const void *b) {
-    product_case test = {
-        gemm,    gemm_needs, gemm_pack, gemm_run, {.first = a, .second = b}, gemm->m * gemm->n,
-        gemm->n, .name = ""};
+    product_case test = {gemm,
+                         gemm_needs,
+                         gemm_pack,
+                         gemm->bytes.source ? gemm_run : quantized_gemm,
+                         {.first = a, .second = b},
+                         gemm->m * gemm->n,
+                         gemm->n,
+                         .name = ""};
     snprintf(test.name, sizeof test.name, "bytes (%ld, %ld, %ld)", (long)gemm->m, (long)gemm->n,
              (long)gemm->k);
     return test;
@@ -112,6 +156,20 @@ static void check_given_conv(wk_conv conv, bool extreme) {
 /* Six standard deviations of the sum of so many rounding errors, for values in [-1, 1). */
 static double rounding_tolerance(int64_t terms) { return 0.04 * sqrt((double)terms); }
 
+/* With a geometry that a quantized weight can have. */
+static wk_conv random_quantized_conv(int64_t groups, int64_t most_channels) {
+    for (;;) {
+        wk_conv conv = random_conv(groups, most_channels);
+        if (groups > 1) conv.out_channels = groups * WK_STRIP_COLUMNS * random_between(1, 2);
+        const int64_t sizes[] = {conv.out_channels, conv.in_channels / groups, conv.kernel[0],
+                                 conv.kernel[1]},
+                      geometry[] = {conv.stride[0],   conv.stride[1],   conv.padding[0], conv.padding[1],
+                                    conv.dilation[0], conv.dilation[1], groups};
+        if (wk_filter_has_type(sizes, geometry) && (sizes[2] * sizes[3] > 1 || conv.in_channels > 4))
+            return with_weight(conv);
+    }
+}
+
 static void check_quantized_conv(wk_conv conv) {
     static const int channels_last[4] = {1, 3, 2, 0}, planar[4] = {2, 1, 3, 0};
     const int64_t sizes[4] = {conv.out_channels, conv.in_channels / conv.groups, conv.kernel[0],
@@ -188,7 +246,7 @@ int main(void) {
     for (int i = 0; i < 40; i++) {
         check_given_gemm(linear(random_between(1, 30), random_between(1, 130), random_between(1, 70)), i % 2);
         check_given_conv(with_weight(random_conv(1 + i % 3, i % 4 ? 20 : 3)), i % 2);
-        check_quantized_conv(with_weight(random_conv(1 + i % 2, i % 4 ? 20 : 4)));
+        check_quantized_conv(random_quantized_conv(1 + i % 2, i % 4 ? 20 : 4));
         check_quantized_gemm(linear(random_between(1, 40), random_between(32, 130), random_between(64, 150)),
                              300, i % 5, 3);
     }
