@@ -1,4 +1,5 @@
 #include "base/team.h"
+#include "base/float_mode.h"
 #include "base/memory.h"
 #include "base/numa.h"
 #include "base/numbers.h"
@@ -22,7 +23,7 @@ struct wk_team {
     void (*task)(void *context, int64_t index, int worker);
     void *context;
     int64_t first_index;
-    uint64_t float_mode; /* the leader's */
+    uint64_t float_mode; /* the leader's: else a result would depend on who had stolen which task */
     _Alignas(WK_ALIGNMENT) _Atomic int64_t unfinished;
     atomic_int arrivals;
     share shares[WK_MAX_THREADS];
@@ -51,27 +52,6 @@ static void relax(int64_t spins) {
 #endif
 }
 
-/* A thread's rounding direction and its treatment of subnormal numbers. Workers take the leader's, or a
- * result would depend on who had stolen which task. */
-static uint64_t float_mode(void) {
-    uint64_t mode = 0;
-#if defined(__x86_64__)
-    mode = __builtin_ia32_stmxcsr() & ~0x3Fu; /* the low bits record exceptions */
-#elif defined(__aarch64__)
-    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-#endif
-    return mode;
-}
-
-static void set_float_mode(uint64_t mode) {
-    if (mode == float_mode()) return;
-#if defined(__x86_64__)
-    __builtin_ia32_ldmxcsr((unsigned)mode);
-#elif defined(__aarch64__)
-    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
-#endif
-}
-
 /* The owner takes from the front and thieves from the back, so each keeps a contiguous run. */
 static bool claim(share *from, bool is_owner, int64_t *index) {
     uint64_t range = atomic_load_explicit(&from->range, memory_order_relaxed);
@@ -89,7 +69,7 @@ static void work(wk_team *team, int worker) {
     for (int i = 0; i < team->threads && (i == 0 || team->unfinished > finished); i++) {
         share *from = &team->shares[(worker + i) % team->threads];
         for (; claim(from, i == 0, &index); finished++) {
-            if (worker && !finished) set_float_mode(team->float_mode);
+            if (worker && !finished) wk_set_float_mode(team->float_mode);
             team->task(team->context, team->first_index + index, worker);
         }
     }
@@ -158,7 +138,7 @@ void wk_parallel(wk_team *team, int64_t count, void (*task)(void *context, int64
         team->task = task;
         team->context = context;
         team->first_index = first;
-        team->float_mode = float_mode();
+        team->float_mode = wk_float_mode();
         atomic_store_explicit(&team->unfinished, batch, memory_order_relaxed);
         for (int i = 0; i < team->threads; i++) {
             uint64_t begin = wk_ceil_div(batch * i, team->threads);
@@ -238,9 +218,9 @@ static const void *this_thread(void) {
 static void enter_region(void *argument) {
     region *self = argument;
     if (this_thread() != self->leader) {
-        uint64_t hosts_mode = float_mode();
+        uint64_t hosts_mode = wk_float_mode();
         serve(&self->team);
-        set_float_mode(hosts_mode);
+        wk_set_float_mode(hosts_mode);
         return;
     }
     self->body(&self->team, self->context);

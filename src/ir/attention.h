@@ -15,7 +15,8 @@ enum {
     WK_SEEDS,
     WK_GRAD,
     WK_ROWS,
-    WK_ATTENTION_OPERANDS
+    WK_ATTENTION_OPERANDS,
+    WK_SCORE_BIAS = WK_SEEDS /* of the stepwise form, which has no dropout */
 };
 
 enum { WK_ATTENTION_FLAGS, WK_ATTENTION_KEPT, WK_ATTENTION_ATTRIBUTES };
@@ -27,12 +28,13 @@ enum {
     WK_CAUSAL = 1, /* query i sees keys 0 to i */
     WK_MASKED = 2, /* a float32 mask is added; a bool one puts a fill where it is false */
     /* The others are for the output of attention that a model spells out. So is a bool mask, with which
-     * the scale is a pair: itself, and the fill. */
+     * the scale is a pair: itself, and the fill. Without one, each head may have its own scale. */
     WK_STEPWISE = 4,      /* the bits of separate matmuls and softmax */
     WK_DIVIDES = 8,       /* by the scale */
     WK_MASK_HIDES = 16,   /* a bool mask puts the fill where it is true */
     WK_NAN_IF_EMPTY = 32, /* where all of a row's scores are -inf; else it gives zeros */
-    WK_ATTENTION_FLAGS_END = 64
+    WK_BIASED = 64,       /* a float32 bias is added before the mask applies */
+    WK_ATTENTION_FLAGS_END = 128
 };
 
 static inline bool wk_is_attention(wk_op op) { return op == WK_OP_attention || op == WK_OP_attention_grad; }

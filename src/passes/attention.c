@@ -6,13 +6,19 @@
 #include "passes/rewrite.h"
 #include <math.h>
 
+/* What meets the scores on their way to the softmax, and their shape at that point. */
+typedef struct {
+    wk_id value;
+    const wk_shape *scores; /* NULL if there is no such term */
+} term;
+
 typedef struct {
     const wk_graph *graph;
     const int *uses;
     wk_id at;   /* walks from the weights back to the scores */
     bool holds; /* once false, `at` means nothing */
     int64_t flags;
-    wk_id mask, scale, fill; /* or WK_NO_VALUE */
+    term scale, bias, mask, fill;
 } matcher;
 
 static const wk_node *node_of(const matcher *self, wk_id id) { return &self->graph->nodes[id]; }
@@ -68,11 +74,17 @@ static void skip_softmax(matcher *self) {
     self->flags |= is_guarded ? 0 : WK_NAN_IF_EMPTY;
 }
 
-/* Whether the value could be the product of queries and keys, scaled or not. */
-static bool is_product(const matcher *self, wk_id id, bool may_be_scaled) {
+/* Whether the value could be the product of queries and keys, after up to that many element-wise steps. */
+static bool is_product(const matcher *self, wk_id id, int steps) {
     const wk_node *node = node_of(self, wk_root(self->graph, id));
-    if (!may_be_scaled || (node->op != WK_OP_mul && node->op != WK_OP_div)) return node->op == WK_OP_matmul;
-    return is_product(self, node->operands[0], false) || is_product(self, node->operands[1], false);
+    if (!steps || (node->op != WK_OP_mul && node->op != WK_OP_div && node->op != WK_OP_add))
+        return node->op == WK_OP_matmul;
+    return is_product(self, node->operands[0], steps - 1) || is_product(self, node->operands[1], steps - 1);
+}
+
+static bool holds_scores(const matcher *self, const wk_node *node, int i, int steps) {
+    return wk_shape_equal(&node_of(self, node->operands[i])->shape, &node->shape) &&
+           is_product(self, node->operands[i], steps);
 }
 
 /* Goes on to an operand that has the node's shape, and no other user. */
@@ -81,30 +93,36 @@ static void descend(matcher *self, int i) {
     self->at = node->operands[i];
     self->holds = self->holds && self->uses[self->at] == 1 &&
                   wk_shape_equal(&node->shape, &node_of(self, self->at)->shape);
+    skip_reshape(self);
+}
+
+static void skip_addition(matcher *self, term *added, int earlier_steps) {
+    const wk_node *node = node_of(self, self->at);
+    if (node->op != WK_OP_add) return;
+    int scores = !holds_scores(self, node, 0, earlier_steps);
+    *added = (term){node->operands[1 - scores], &node->shape};
+    descend(self, scores);
 }
 
 static void skip_mask(matcher *self) {
     const wk_node *node = node_of(self, self->at);
-    if (node->op == WK_OP_add) {
-        int scores = !is_product(self, node->operands[0], true);
-        self->mask = node->operands[1 - scores];
-        descend(self, scores);
-    } else if (node->op == WK_OP_select) {
-        int scores = is_product(self, node->operands[1], true) ? 1 : 2;
-        self->fill = node->operands[3 - scores];
-        self->holds = self->holds && wk_shape_count(&node_of(self, self->fill)->shape) == 1;
-        self->flags |= scores == 2 ? WK_MASK_HIDES : 0;
-        self->mask = node->operands[0];
-        descend(self, scores);
+    if (node->op != WK_OP_select) {
+        skip_addition(self, &self->mask, 2);
+        return;
     }
+    int scores = holds_scores(self, node, 1, 2) ? 1 : 2;
+    self->mask = (term){node->operands[0], &node->shape};
+    self->fill = (term){node->operands[3 - scores], &node->shape};
+    self->holds = self->holds && wk_shape_count(&node_of(self, self->fill.value)->shape) == 1;
+    self->flags |= scores == 2 ? WK_MASK_HIDES : 0;
+    descend(self, scores);
 }
 
 static void skip_scale(matcher *self) {
     const wk_node *node = node_of(self, self->at);
     if (node->op != WK_OP_mul && node->op != WK_OP_div) return;
-    int scores = node->op == WK_OP_mul && !is_product(self, node->operands[0], false);
-    self->scale = node->operands[1 - scores];
-    self->holds = self->holds && wk_shape_count(&node_of(self, self->scale)->shape) == 1;
+    int scores = node->op == WK_OP_mul && !holds_scores(self, node, 0, 0);
+    self->scale = (term){node->operands[1 - scores], &node->shape};
     self->flags |= node->op == WK_OP_div ? WK_DIVIDES : 0;
     descend(self, scores);
 }
@@ -116,42 +134,59 @@ static wk_shape four_dimensions(const wk_shape *scores) {
     return shape;
 }
 
-/* The mask with four dimensions; WK_NO_VALUE if it broadcasts along only some of those that become the batch.
- */
-static wk_id add_mask(wk_graph *graph, wk_id mask, const wk_shape *scores) {
-    wk_shape shape = four_dimensions(scores);
-    wk_map map = wk_map_row_major(&shape), broadcast = wk_map_broadcast(scores, &graph->nodes[mask].shape);
-    if (!wk_map_compose(&shape, &map, scores, &broadcast, &map)) return WK_NO_VALUE;
-    for (int d = 0; d < 4; d++)
-        if (!map.strides[d]) shape.sizes[d] = 1;
-    return wk_graph_add_view(graph, mask, &shape, &map);
+/* The term as an operand that broadcasts to `four`, or WK_NO_VALUE. */
+static wk_id add_term(wk_rewrite *rewrite, term found, const wk_shape *four) {
+    wk_graph *to = rewrite->to;
+    const wk_id value = rewrite->renamed[found.value];
+    wk_shape shape = *four, spread = *found.scores, folded = four_dimensions(&spread);
+    wk_map map = wk_map_row_major(&shape), broadcast = wk_map_broadcast(&spread, &to->nodes[value].shape);
+    if (wk_map_compose(&shape, &map, &spread, &broadcast, &map)) {
+        for (int d = 0; d < 4; d++)
+            if (!map.strides[d]) shape.sizes[d] = 1;
+        return wk_graph_add_view(to, value, &shape, &map);
+    }
+    if (!wk_shape_equal(&folded, four)) return WK_NO_VALUE;
+    /* It varies along only some of the dimensions that become the batch, as the mask of shifted windows does,
+     * and is repeated along the others. */
+    for (int d = spread.rank - 3; d < spread.rank; d++)
+        if (!broadcast.strides[d]) spread.sizes[d] = 1;
+    shape = four_dimensions(&spread);
+    return wk_add_reshape(to, wk_graph_add_view(to, value, &spread, &broadcast), &shape);
 }
 
-/* The scale, and with it the fill if there is one. */
-static wk_id add_numbers(wk_rewrite *rewrite, const matcher *found) {
+/* The scale, and with it the fill if there is one; or WK_NO_VALUE. */
+static wk_id add_numbers(wk_rewrite *rewrite, const matcher *found, const wk_shape *four) {
     wk_graph *to = rewrite->to;
     const wk_shape scalar = {0};
-    wk_id scale = found->scale == WK_NO_VALUE ? wk_graph_add_constant(to, WK_F32, &scalar, 1)
-                                              : wk_add_reshape(to, rewrite->renamed[found->scale], &scalar);
-    if (found->fill == WK_NO_VALUE) return scale;
+    wk_id scale = found->scale.scores ? add_term(rewrite, found->scale, four)
+                                      : wk_graph_add_constant(to, WK_F32, &scalar, 1);
+    if (scale == WK_NO_VALUE) return scale;
+    const wk_shape shape = to->nodes[scale].shape;
+    if (wk_shape_count(&shape) != 1)
+        return found->fill.scores || shape.sizes[2] * shape.sizes[3] != 1 ? WK_NO_VALUE : scale;
+    scale = wk_add_reshape(to, scale, &scalar);
+    if (!found->fill.scores) return scale;
     wk_id twice = wk_graph_add_view(to, scale, &(wk_shape){1, {2}}, &(wk_map){0});
-    return wk_graph_add_update(to, twice, wk_add_reshape(to, rewrite->renamed[found->fill], &scalar),
+    return wk_graph_add_update(to, twice, wk_add_reshape(to, rewrite->renamed[found->fill.value], &scalar),
                                &(wk_map){.offset = 1});
 }
 
 /* The attention that this matmul ends, or WK_NO_VALUE. */
 static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *last, int64_t deepest) {
-    matcher self = {rewrite->from, uses,        last->operands[0], uses[last->operands[0]] == 1,
-                    WK_STEPWISE,   WK_NO_VALUE, WK_NO_VALUE,       WK_NO_VALUE};
+    matcher self = {rewrite->from, uses, last->operands[0], uses[last->operands[0]] == 1,
+                    .flags = WK_STEPWISE};
     skip_reshape(&self);
     skip_softmax(&self);
     if (!self.holds) return WK_NO_VALUE;
     const wk_shape *scores = &node_of(&self, self.at)->shape;
-    skip_mask(&self);
-    skip_scale(&self);
     skip_reshape(&self);
+    skip_mask(&self);
+    skip_addition(&self, &self.bias, 1);
+    skip_scale(&self);
     const wk_node *first = node_of(&self, self.at);
-    if (!self.holds || first->op != WK_OP_matmul) return WK_NO_VALUE;
+    if (!self.holds || first->op != WK_OP_matmul || scores->rank < 2) return WK_NO_VALUE;
+    /* A model that joins batch and heads parts them again for its mask. */
+    if (self.mask.scores && self.mask.scores->rank > scores->rank) scores = self.mask.scores;
     int64_t depth = node_of(&self, first->operands[0])->shape.sizes[first->shape.rank - 1];
     if (depth > deepest || node_of(&self, first->operands[0])->dtype != WK_F32) return WK_NO_VALUE;
 
@@ -166,12 +201,13 @@ static wk_id add_spelled(wk_rewrite *rewrite, const int *uses, const wk_node *la
                           &(wk_map){0, {heads * depth * keys, depth * keys, 1, keys}}),
         wk_add_reshape(to, wk_add_cast(to, renamed[last->operands[1]], WK_F32),
                        &(wk_shape){4, {batch, heads, keys, last->shape.sizes[last->shape.rank - 1]}}),
-        self.mask == WK_NO_VALUE ? wk_graph_add_constant(to, WK_F32, &ones, 0)
-                                 : add_mask(to, renamed[self.mask], scores),
-        add_numbers(rewrite, &self),
-        wk_graph_add_constant(to, WK_I64, &ones, 0)};
-    if (operands[WK_SCORE_MASK] == WK_NO_VALUE) return WK_NO_VALUE;
-    int64_t attributes[] = {self.flags | (self.mask == WK_NO_VALUE ? 0 : WK_MASKED), WK_KEEPS_ALL};
+        self.mask.scores ? add_term(rewrite, self.mask, &four) : wk_graph_add_constant(to, WK_F32, &ones, 0),
+        add_numbers(rewrite, &self, &four),
+        self.bias.scores ? add_term(rewrite, self.bias, &four) : wk_graph_add_constant(to, WK_I64, &ones, 0)};
+    for (int i = 0; i < WK_COUNT_OF(operands); i++)
+        if (operands[i] == WK_NO_VALUE) return WK_NO_VALUE;
+    int64_t attributes[] = {
+        self.flags | (self.mask.scores ? WK_MASKED : 0) | (self.bias.scores ? WK_BIASED : 0), WK_KEEPS_ALL};
     return wk_graph_add(to, WK_OP_attention, WK_COUNT_OF(operands), operands, WK_COUNT_OF(attributes),
                         attributes);
 }
@@ -191,6 +227,7 @@ static bool repeats_heads(const wk_graph *graph, wk_id id, int64_t repeats, wk_m
 static wk_id without_repeats(wk_graph *graph, wk_id id) {
     wk_node node = graph->nodes[id];
     int64_t heads = graph->nodes[node.operands[WK_KEY]].shape.sizes[1];
+    if (graph->nodes[node.operands[WK_SCALE]].shape.rank == 4) return id; /* a sheet has one scale */
     for (int64_t repeats = heads; repeats > 1; repeats--) {
         wk_map maps[2];
         if (heads % repeats || !repeats_heads(graph, node.operands[WK_KEY], repeats, &maps[0]) ||

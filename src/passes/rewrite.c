@@ -56,6 +56,20 @@ bool wk_is_reshape(const wk_graph *graph, const wk_node *node) {
            wk_map_equal(&node->shape, &map, &row_major);
 }
 
+wk_map wk_order_dimensions(const wk_shape *shape, const wk_map *dense, wk_shape *ordered) {
+    const wk_map row_major = wk_map_row_major(shape);
+    wk_map permutation = {0};
+    *ordered = (wk_shape){0};
+    for (int64_t remaining = wk_shape_count(shape); remaining > 1; ordered->rank++) {
+        int d = 0;
+        while (shape->sizes[d] == 1 || dense->strides[d] * shape->sizes[d] != remaining) d++;
+        ordered->sizes[ordered->rank] = shape->sizes[d];
+        permutation.strides[ordered->rank] = row_major.strides[d];
+        remaining = dense->strides[d];
+    }
+    return permutation;
+}
+
 wk_id wk_add_reshape(wk_graph *graph, wk_id value, const wk_shape *shape) {
     if (wk_shape_equal(&graph->nodes[value].shape, shape)) return value;
     wk_map row_major = wk_map_row_major(shape);

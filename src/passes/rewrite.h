@@ -27,6 +27,8 @@ wk_id wk_root(const wk_graph *graph, wk_id id);
 /* Turns `map`, from `shape` to positions in `id`, into one to positions in its root, if there is one. */
 bool wk_map_to_root(const wk_graph *graph, wk_id id, const wk_shape *shape, wk_map *map);
 bool wk_is_reshape(const wk_graph *graph, const wk_node *node);
+/* The view that puts a value's dimensions in the order of a dense map's strides, and so undoes that map. */
+wk_map wk_order_dimensions(const wk_shape *shape, const wk_map *dense, wk_shape *ordered);
 wk_id wk_add_reshape(wk_graph *graph, wk_id value, const wk_shape *shape);
 wk_id wk_add_cast(wk_graph *graph, wk_id value, wk_dtype dtype);
 

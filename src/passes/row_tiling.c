@@ -4,7 +4,7 @@
 #include "base/numbers.h"
 #include "passes/schedule.h"
 
-enum { FEWEST_TILES_A_THREAD = 2, MOST_LOOPS = 12 };
+enum { FEWEST_TILES_A_THREAD = 2, MOST_LOOPS = 12, SHORTEST_RUN = 64 };
 
 /* How many leading dimensions of the loop make up `rows`, none of them reduced; 0 if none do. */
 static int row_rank(const wk_loop *loop, int64_t rows) {
@@ -83,6 +83,21 @@ static bool is_valid(const wk_schedule *schedule, wk_task_group group) {
     return true;
 }
 
+/* Whether some array's rows are interleaved, as the channels of a channels-last image are, so finely that a
+ * tile would get only short runs of it. Whole loops take such an array in the order of its memory. */
+static bool breaks_runs(const wk_schedule *schedule, const wk_task_group *group, int64_t tile) {
+    for (const wk_task *task = &schedule->tasks[group->first]; task <= &schedule->tasks[group->last];
+         task++) {
+        for (int i = 0; i < task->reference_count; i++) {
+            int64_t stride = 0;
+            row_stride(task, i, group->rows, &stride);
+            if (stride && wk_abs(stride) * tile < SHORTEST_RUN && !own_row_bytes(task, i, group->rows))
+                return true;
+        }
+    }
+    return false;
+}
+
 /* The rows in a tile, or 0 if no number is good. With a divisor, one plan serves all tiles. */
 static int64_t choose_tile(const wk_schedule *schedule, const wk_task_group *group) {
     const int64_t threads = schedule->target.threads, smallest = schedule->backend->smallest_row_tile;
@@ -94,7 +109,7 @@ static int64_t choose_tile(const wk_schedule *schedule, const wk_task_group *gro
     }
     int64_t tile = wk_min(wk_max(schedule->backend->largest_row_tile / wk_max(longest, 1), 1),
                           group->rows / FEWEST_TILES_A_THREAD / threads);
-    if (full_loops < 2 || tile * longest < smallest) return 0;
+    if (full_loops < 2 || tile * longest < smallest || breaks_runs(schedule, group, tile)) return 0;
     for (int64_t divisor = tile; 2 * divisor > tile && divisor * longest >= smallest; divisor--)
         if (group->rows % divisor == 0) return divisor;
     return wk_ceil_div(group->rows, wk_round_up(wk_ceil_div(group->rows, tile), threads));

@@ -120,18 +120,11 @@ static wk_id simplify_view(simplifier *self, const wk_node *view) {
 static wk_id simplify_update(simplifier *self, const wk_node *update) {
     if (joins_halves(self, update)) return view_both_halves(self, update);
     wk_shape source = operand(self, update, 1)->shape;
-    wk_map map = wk_node_map(update), row_major = wk_map_row_major(&source);
+    wk_map map = wk_node_map(update);
     if (wk_shape_count(&source) != wk_shape_count(&update->shape) || !wk_map_is_dense(&source, &map))
         return WK_NO_VALUE;
-    wk_shape ordered = {0};
-    wk_map permutation = {0};
-    for (int64_t remaining = wk_shape_count(&source); remaining > 1; ordered.rank++) {
-        int d = 0;
-        while (source.sizes[d] == 1 || map.strides[d] * source.sizes[d] != remaining) d++;
-        ordered.sizes[ordered.rank] = source.sizes[d];
-        permutation.strides[ordered.rank] = row_major.strides[d];
-        remaining = map.strides[d];
-    }
+    wk_shape ordered;
+    wk_map permutation = wk_order_dimensions(&source, &map, &ordered);
     wk_map reshape = wk_map_row_major(&update->shape);
     return add_view(self, add_view(self, update->operands[1], &ordered, &permutation), &update->shape,
                     &reshape);

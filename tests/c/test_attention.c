@@ -185,6 +185,8 @@ static wk_attention_arrays run_attention(const attention_case *test, wk_target t
         run.arrays.operands[i] = array.first;
         memory[i] = array.memory;
     }
+    if (test->problem.mask < WK_SHOWING_MASK) /* There is no fill, and all heads share the scale. */
+        memset(run.problem.strides[WK_SCALE], 0, sizeof run.problem.strides[WK_SCALE]);
     for (int result = 0; result < WK_ATTENTION_RESULTS; result++) {
         int64_t sizes[4];
         result_sizes(test, result, sizes);

@@ -80,6 +80,20 @@ def _repeated(x):
     return x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)
 
 
+def _in_shifted_windows(q, k, v, m):
+    """Two images of three windows with two heads. Hidden keys get subnormal weights."""
+    q, k, v = (each.reshape(6, 2, -1, 9) for each in (q, k, v))
+    masks = -100.0 * torch.stack([~m, m, m.flip(-1)])
+    scores = q @ k.mT + k[:1, :, None, :, 0]
+    scores = (scores.view(2, 3, *scores.shape[1:]) + masks[None, :, None]).view(scores.shape)
+    return scores.softmax(-1) @ v
+
+
+def _with_batch_and_heads_joined(q, k, v, m):
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).unflatten(0, (2, 6))
+    return torch.bmm((scores + k[:, :1, None, :, 0]).flatten(0, 1).softmax(-1), v.flatten(0, 1))
+
+
 SPELLINGS = [
     lambda q, k, v, m: (q @ k.mT).softmax(-1) @ v,
     lambda q, k, v, m: (q @ k.mT / 3 + m.float().log()).softmax(-1) @ v,
@@ -89,6 +103,12 @@ SPELLINGS = [
     lambda q, k, v, m: (q[0, 0] @ k[0, 0].T).softmax(-1) @ v[0, 0],
     lambda q, k, v, m: (q @ _repeated(k[:, :2]).mT * 0.5).softmax(-1) @ _repeated(v[:, :2]),
     lambda q, k, v, m: attend(q[0], k[0], v[0, ..., :3], m),
+    lambda q, k, v, m: (q @ k.mT + 1001 * ~m + -1000 * ~m).softmax(-1) @ v,
+    lambda q, k, v, m: (q @ k.mT / 3 + q[..., :1]).masked_fill(~m, -1e4).softmax(-1) @ v,
+    lambda q, k, v, m: (q @ k.mT * k[0, :, :1, :1]).softmax(-1) @ v,
+    lambda q, k, v, m: (q @ _repeated(k[:, :2]).mT * k[:, :, :1, :1]).softmax(-1) @ _repeated(v[:, :2]),
+    _in_shifted_windows,
+    _with_batch_and_heads_joined,
 ]
 
 
@@ -111,6 +131,26 @@ def test_spelled_out_attention_is_tiled_with_the_same_bits(run, steps, queries):
         assert_close(tiled, run(spell, *inputs), rtol=0, atol=0, equal_nan=True)
     finally:
         wick._native.override_settings(None, None)
+
+
+def test_only_batched_products_take_subnormal_numbers_for_zero(run):
+    tiny, huge = torch.full((3, 40, 70), 2.0**-140), torch.full((3, 70, 50), 2.0**100)
+
+    def multiply(a, b):
+        return a[0] @ b[0], a[:1] @ b[:1], a @ b, a @ b + a[..., :1], a * 2
+
+    single, batch_of_one, batched, shifted, doubled = run(multiply, tiny, huge)
+    assert single.eq(70 * 2.0**-40).all() and batch_of_one.eq(70 * 2.0**-40).all()
+    assert not batched.any() and shifted.eq(2.0**-140).all() and doubled.eq(2.0**-139).all()
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_subnormal_weights_meet_one_fate_tiled_or_not(run, heads):
+    q, k, v = torch.zeros(heads, 7, 4), torch.zeros(heads, 2, 4), torch.eye(2).repeat(heads, 1, 1)
+    mask = torch.tensor([0.0, -100.0])
+    tiled = run(lambda q, k, v, m: (q @ k.mT + m).softmax(-1) @ v, q, k, v, mask)
+    separate, _ = run(lambda q, k, v, m: ((w := (q @ k.mT + m).softmax(-1)) @ v, w), q, k, v, mask)
+    assert tiled.equal(separate) and tiled[..., 1].gt(0).all() == (heads == 1)
 
 
 def test_lookalikes_of_attention_keep_their_meaning(run):

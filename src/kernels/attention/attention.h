@@ -25,6 +25,7 @@ typedef struct {
     bool causal;
     bool divides;  /* by the scale; only if stepwise */
     bool stepwise; /* gives the output the bits of separate matmuls and softmax; has no dropout */
+    bool biased;   /* only if stepwise */
     bool empty_rows_are_nan;
     /* Over batch, head, row and column, in elements; zero where an operand broadcasts. */
     int64_t strides[WK_ATTENTION_OPERANDS][4];

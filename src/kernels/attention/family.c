@@ -1,5 +1,6 @@
 /* Attention and its gradients. */
 #include "kernels/family.h"
+#include "base/float_mode.h"
 #include "kernels/attention/attention.h"
 #include <string.h>
 
@@ -52,8 +53,14 @@ static wk_status infer(const wk_typing *typing) {
     WK_TRY(
         check_operand(typing, 2, query->dtype, (wk_shape){4, {batch, key_heads, keys, value_depth}}, false));
     WK_TRY(check_operand(typing, 3, mask, (wk_shape){4, {batch, heads, queries, keys}}, true));
-    WK_TRY(check_operand(typing, 4, WK_F32, (wk_shape){mask == WK_BOOL, {2}}, false));
-    WK_TRY(check_operand(typing, 5, WK_I64, (wk_shape){4, {batch, heads, 1, 1}}, true));
+    const wk_shape scores = {4, {batch, heads, queries, keys}}, by_head = {4, {batch, heads, 1, 1}};
+    const int64_t flags = node->attributes[WK_ATTENTION_FLAGS];
+    if (flags & WK_STEPWISE && mask != WK_BOOL && heads == key_heads && typing->operands[4]->shape.rank)
+        WK_TRY(check_operand(typing, 4, WK_F32, by_head, true));
+    else
+        WK_TRY(check_operand(typing, 4, WK_F32, (wk_shape){mask == WK_BOOL, {2}}, false));
+    WK_TRY(flags & WK_BIASED ? check_operand(typing, 5, WK_F32, scores, true)
+                             : check_operand(typing, 5, WK_I64, by_head, true));
     node->dtype = WK_F32;
     node->shape = output;
     if (typing->result) node->shape.sizes[3] = 2;
@@ -66,7 +73,9 @@ static wk_status infer(const wk_typing *typing) {
 static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
     const wk_node *node = kernel->node;
     if (!(node->attributes[WK_ATTENTION_FLAGS] & WK_MASKED)) choice->unread |= 1u << WK_SCORE_MASK;
-    if (node->attributes[WK_ATTENTION_KEPT] == WK_KEEPS_ALL) choice->unread |= 1u << WK_SEEDS;
+    if (node->attributes[WK_ATTENTION_KEPT] == WK_KEEPS_ALL &&
+        !(node->attributes[WK_ATTENTION_FLAGS] & WK_BIASED))
+        choice->unread |= 1u << WK_SEEDS;
     /* A result's rows are dense. */
     if (choice->wish &&
         (kernel->arrays[node->operand_count]->shape.sizes[3] == 1 || choice->wish->strides[3] == 1))
@@ -101,7 +110,11 @@ static bool run(const void *plan, wk_step_call *call) {
         if (self->places[i]) arrays.results[i].first = call->addresses[self->places[i]];
         memcpy(arrays.results[i].strides, self->strides[i], sizeof self->strides[i]);
     }
-    self->method->run(&self->problem, &arrays, &call->workspace);
+    /* The stepwise form flushes where separate products would. */
+    const wk_attention *problem = &self->problem;
+    const uint64_t mode = wk_flush_subnormals(!problem->stepwise || problem->batch * problem->heads > 1);
+    self->method->run(problem, &arrays, &call->workspace);
+    wk_set_float_mode(mode);
     return true;
 }
 
@@ -121,6 +134,7 @@ static wk_attention problem_of(const wk_kernel *kernel) {
                             .causal = flags & WK_CAUSAL,
                             .divides = flags & WK_DIVIDES,
                             .stepwise = flags & WK_STEPWISE,
+                            .biased = flags & WK_BIASED,
                             .empty_rows_are_nan = flags & WK_NAN_IF_EMPTY};
     if (flags & WK_MASKED)
         problem.mask = kernel->arrays[WK_SCORE_MASK]->dtype != WK_BOOL ? WK_ADDED_MASK

@@ -1,5 +1,7 @@
 /* Matrix products. */
 #include "kernels/family.h"
+#include "base/float_mode.h"
+#include "ir/subnormals.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/wide_gemm.h"
 
@@ -84,6 +86,13 @@ static bool run(const void *plan, wk_step_call *call) {
     return true;
 }
 
+static bool run_flushing(const void *plan, wk_step_call *call) {
+    const uint64_t mode = wk_flush_subnormals(true);
+    run(plan, call);
+    wk_set_float_mode(mode);
+    return true;
+}
+
 static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk_arena *arena) {
     gemm_plan *plan = WK_NEW(arena, gemm_plan, 1);
     *plan = (gemm_plan){count, WK_NEW(arena, wk_gemm, count), WK_NEW(arena, wk_operand_plan, count)};
@@ -94,7 +103,7 @@ static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk
         plan->operands[i] = wk_plan_operands(&kernels[i]);
         scratch = wk_scratch_max(scratch, wk_gemm_needs(&plan->gemms[i], target).scratch);
     }
-    return (wk_work){run, plan, scratch};
+    return (wk_work){wk_flushes_subnormals(kernels->node) ? run_flushing : run, plan, scratch};
 }
 
 static wk_packing packing(const wk_kernel *kernel, wk_target target) {

@@ -120,14 +120,18 @@ static bool wants_channels_innermost(const wk_kernel *kernel) {
 }
 
 /* Lines may lie in any dense order, which the result keeps; but groups of taps need the batch outermost.
- * Turning a scan's operand around serves its values and its positions at once. */
+ * Turning a scan's operand around serves its values and its positions at once, and turning that of a resize
+ * costs less than turning its larger result. */
 static bool order_lines(wk_kernel *kernel, const wk_layout_choice *choice) {
     const wk_node *node = kernel->node;
     const wk_shape *shape = &kernel->arrays[0]->shape;
     wk_map *layout = &kernel->layouts[0];
     if (!(wk_ops[node->op].flags & WK_ALONG) || shape->sizes[node->attributes[0]] == 1) return false;
+    const int64_t axis = node->attributes[0];
     if (node->op <= WK_OP_cumargmin && choice->wish)
         *layout = *choice->wish;
+    else if (choice->wish && node->shape.sizes[axis] > shape->sizes[axis] && choice->wish->strides[axis] > 1)
+        *layout = wk_map_dense_like(shape, choice->wish);
     else if (choice->optimises && wants_channels_innermost(kernel))
         *layout = (wk_map){0, {shape->sizes[1] * shape->sizes[2], 1, shape->sizes[1]}};
     bool has_groups = node->operand_count > 1 && kernel->arrays[1]->shape.sizes[0] > 1;

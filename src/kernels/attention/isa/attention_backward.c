@@ -64,7 +64,6 @@ static void differentiate(const backward_task *task, const attention_row *row, f
     const int32_t kept = problem->kept;
     const uint32_t *words = task->sheet.words;
     const vec factor = vec_splat(dropout_factor(problem));
-    wk_finish_scores(&task->sheet, row, weights, keys);
     if (kept != WK_KEEPS_ALL) wk_draw_words(&task->sheet, row, keys);
     for (int64_t i = 0; i < keys.end - keys.first; i += LANES) {
         vec weight = weight_of(vec_lesser(vec_splat(88), vec_load(weights + i) - peak)) * share;
@@ -94,12 +93,14 @@ static void add_block(const backward_task *task, const packed_span *span, const 
     if (width <= 0) return;
     wk_copy_rows(task->queries, task->query_stride, sheet, rows, count, WK_QUERY, sheet->scale);
     wk_copy_rows(task->grads, task->grad_stride, sheet, rows, count, WK_GRAD, 1);
-    wk_multiply_block((product_block){task->weights, count, width, stride, false},
-                      (left_factor){task->queries, task->query_stride, 1},
+    const product_block scores = {task->weights, count, width, stride, false};
+    wk_multiply_block(scores, (left_factor){task->queries, task->query_stride, 1},
                       right_part(span->keys_across, 0, skipped), problem->depth);
     wk_multiply_block((product_block){task->slopes, count, width, stride, false},
                       (left_factor){task->grads, task->grad_stride, 1},
                       right_part(span->values_across, 0, skipped), problem->value_depth);
+    float peaks[BLOCK_ROWS];
+    wk_finish_scores(sheet, rows, scores, keys.first, peaks);
     for (int64_t r = 0; r < count; r++)
         differentiate(task, &rows[r], task->weights + r * stride, task->slopes + r * stride, keys);
     if (task->wants_values)

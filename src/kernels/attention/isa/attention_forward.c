@@ -100,10 +100,14 @@ static void weigh_stepwise(const forward_task *task, int64_t r, float *scores, i
         low += dvec_low(weight);
         high += dvec_high(weight);
     }
-    float total = (float)dvec_total(low + high), factor = total == 0 ? 1 : 1 / total;
-    for (int64_t i = 0; i < count; i += LANES) vec_store(scores + i, vec_load(scores + i) * factor);
     task->peaks[r] = peak;
-    task->totals[r * LANES] = total;
+    task->totals[r * LANES] = (float)dvec_total(low + high);
+}
+
+/* Apart from that, so that no row waits for its own total. */
+static void normalise(float *weights, int64_t count, float total) {
+    const float factor = total == 0 ? 1 : 1 / total;
+    for (int64_t i = 0; i < count; i += LANES) vec_store(weights + i, vec_load(weights + i) * factor);
 }
 
 /* The span's keys, transposed, and its values. */
@@ -129,13 +133,11 @@ static void attend(const forward_task *task, const packed_span *span, int64_t fi
     const wk_attention *problem = task->sheet.problem;
     key_range keys = keys_seen(task->rows + first, count, span->range);
     if (keys.first >= keys.end) return;
-    wk_multiply_block((product_block){task->scores, count, keys.end - keys.first, task->score_stride, false},
-                      (left_factor){task->queries + first * task->query_stride, task->query_stride, 1},
+    const product_block block = {task->scores, count, keys.end - keys.first, task->score_stride, false};
+    wk_multiply_block(block, (left_factor){task->queries + first * task->query_stride, task->query_stride, 1},
                       right_part(span->keys, 0, keys.first - span->range.first), problem->depth);
     float peaks[BLOCK_ROWS];
-    for (int64_t r = 0; r < count; r++)
-        peaks[r] = wk_finish_scores(&task->sheet, &task->rows[first + r],
-                                    task->scores + r * task->score_stride, keys);
+    wk_finish_scores(&task->sheet, task->rows + first, block, keys.first, peaks);
     for (int64_t r = 0; r < count; r++) {
         float *scores = task->scores + r * task->score_stride;
         if (problem->stepwise)
@@ -143,6 +145,8 @@ static void attend(const forward_task *task, const packed_span *span, int64_t fi
         else
             weigh(task, first + r, scores, keys, peaks[r]);
     }
+    for (int64_t r = 0; problem->stepwise && r < count; r++)
+        normalise(task->scores + r * task->score_stride, block.columns, task->totals[(first + r) * LANES]);
     int64_t slice = problem->stepwise ? matrix_slice(problem->keys) : SPAN_KEYS;
     product_block sums = {task->sums + first * task->sum_stride, count, problem->value_depth,
                           task->sum_stride, true};
@@ -157,7 +161,7 @@ static void store_results(const forward_task *task, int64_t r) {
     const wk_attention *problem = task->sheet.problem;
     const wk_attention_result *results = task->sheet.arrays->results;
     vec lanes = vec_load(task->totals + r * LANES);
-    float total = (float)dvec_total(dvec_low(lanes) + dvec_high(lanes));
+    float total = problem->stepwise ? lanes[0] : (float)dvec_total(dvec_low(lanes) + dvec_high(lanes));
     if (total == 0) total = problem->empty_rows_are_nan ? NAN : 1;
     if (results[WK_OUTPUT].first)
         wk_store_row(results[WK_OUTPUT].first +

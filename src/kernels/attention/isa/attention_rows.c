@@ -12,9 +12,12 @@ void wk_open_sheet(attention_sheet *sheet, int64_t number) {
     sheet->batch = number / problem->key_heads;
     sheet->key_head = number % problem->key_heads;
     sheet->group = problem->heads / problem->key_heads;
-    sheet->scale = *(const float *)sheet->arrays->operands[WK_SCALE];
+    const float *scales = sheet->arrays->operands[WK_SCALE];
+    const int64_t *steps = problem->strides[WK_SCALE];
     if (problem->mask >= WK_SHOWING_MASK)
-        sheet->fill = ((const float *)sheet->arrays->operands[WK_SCALE])[problem->strides[WK_SCALE][0]];
+        sheet->scale = scales[0], sheet->fill = scales[steps[0]];
+    else
+        sheet->scale = scales[sheet->batch * steps[0] + sheet->key_head * steps[1]];
     for (int operand = WK_KEY; operand <= WK_VALUE; operand++) {
         const int64_t *strides = problem->strides[operand];
         const void *first = element_at(problem->dtype, sheet->arrays->operands[operand],
@@ -86,7 +89,7 @@ void wk_list_rows(const attention_sheet *sheet, attention_row *rows, int64_t fir
         int64_t end = problem->causal ? wk_min(query + 1, problem->keys) : problem->keys;
         *row = (attention_row){sheet->key_head * sheet->group + member, query, {0, end}, INFINITY};
         if (++member == sheet->group) member = 0, query++;
-        if (problem->mask == WK_NO_MASK) continue;
+        if (problem->mask == WK_NO_MASK || problem->biased) continue; /* a bias could outweigh the mask */
         if (row > rows && row_offset(sheet, row, mask_strides) == row_offset(sheet, row - 1, mask_strides) &&
             (!problem->causal || row->query == row[-1].query))
             row->seen = row[-1].seen, row->gap = row[-1].gap;
@@ -154,45 +157,84 @@ void wk_copy_rows(float *to, int64_t stride, const attention_sheet *sheet, const
                   int64_t count, int operand, float factor) {
     for (int64_t r = 0; r < count; r++, to += stride) {
         typed_matrix row = operand_row(sheet, &rows[r], operand);
+        if (row.dtype == WK_F32 && row.column_stride == 1) {
+            for (int64_t i = 0; i < row.columns; i += LANES)
+                vec_store(to + i,
+                          load_lanes((const float *)row.first + i, (int)wk_min(LANES, row.columns - i)) *
+                              factor);
+            continue;
+        }
         wk_widen_matrix(to, stride, &row);
         for (int64_t i = 0; i < row.columns && factor != 1; i += LANES)
             vec_store(to + i, vec_load(to + i) * factor);
     }
 }
 
-static void apply_mask(mask_row mask, float *scores, key_range keys) {
-    int64_t key = keys.first;
-    for (; mask.stride == 1 && key + LANES <= keys.end; key += LANES, scores += LANES)
-        vec_store(scores, masked_vector(mask, key, vec_load(scores)));
-    for (; key < keys.end; key++, scores++) *scores = masked(mask, key, *scores);
+/* The first `lanes` of a vector of scores, once they are masked. */
+WK_INLINE vec masked_lanes(mask_row mask, int64_t key, vec scores, int lanes) {
+    if (mask.stride == 1 && lanes == LANES) return masked_vector(mask, key, scores);
+    if (mask.stride == 1 && mask.kind == WK_ADDED_MASK)
+        return scores + vec_load_first((const float *)mask.first + key, lanes);
+    float each[LANES];
+    vec_store(each, scores);
+    for (int lane = 0; lane < lanes; lane++) each[lane] = masked(mask, key + lane, each[lane]);
+    return vec_load(each);
 }
 
-/* Sets the scores from `first` up to `padded`, which is a whole number of vectors, to -inf. */
-static void blank_from(float *scores, int64_t first, int64_t padded) {
-    const ivec positions = vec_lane_numbers();
-    int32_t kept = (int32_t)(first % LANES);
-    for (int64_t i = first - kept; i < padded; i += LANES, kept = 0)
-        vec_store(scores + i, vec_select(positions < kept, vec_load(scores + i), vec_splat(-INFINITY)));
+/* What a row's products go through to become its scores. */
+typedef struct {
+    bool scales, divides;
+    float scale;
+    mask_row bias, mask;
+} score_steps;
+
+WK_INLINE vec score_of(const score_steps *steps, int64_t key, vec product, int lanes) {
+    if (steps->scales) product = steps->divides ? product / steps->scale : product * steps->scale;
+    if (steps->bias.kind != WK_NO_MASK) product = masked_lanes(steps->bias, key, product, lanes);
+    return steps->mask.kind == WK_NO_MASK ? product : masked_lanes(steps->mask, key, product, lanes);
 }
 
-float wk_finish_scores(const attention_sheet *sheet, const attention_row *row, float *scores,
-                       key_range keys) {
+/* Those from `seen` up to `count` are in the future. */
+WK_INLINE float finish_row(const score_steps *steps, float *scores, int64_t key, int64_t seen,
+                           int64_t count) {
+    const bool changes = steps->scales || steps->mask.kind != WK_NO_MASK;
+    vec peak = vec_splat(-INFINITY), other = peak;
+    int64_t i = 0;
+    for (; i + LANES <= seen; i += LANES) {
+        vec score = score_of(steps, key + i, vec_load(scores + i), LANES), greater = vec_greater(score, peak);
+        if (changes) vec_store(scores + i, score);
+        peak = other, other = greater; /* two chains, for the latency */
+    }
+    if (i < seen) {
+        const int lanes = (int)(seen - i);
+        vec score = vec_select(vec_lane_numbers() < lanes,
+                               score_of(steps, key + i, vec_load(scores + i), lanes), vec_splat(-INFINITY));
+        vec_store(scores + i, score);
+        peak = vec_greater(score, peak);
+        i += LANES;
+    }
+    for (; i < count; i += LANES) vec_store(scores + i, vec_splat(-INFINITY));
+    return greatest_lane(vec_greater(peak, other));
+}
+
+void wk_finish_scores(const attention_sheet *sheet, const attention_row *rows, product_block scores,
+                      int64_t key, float *peaks) {
     const wk_attention *problem = sheet->problem;
-    int64_t count = keys.end - keys.first, padded = wk_round_up(count, LANES), i = 0;
-    for (int64_t at = 0; problem->stepwise && at < padded; at += LANES) {
-        vec score = vec_load(scores + at);
-        vec_store(scores + at, problem->divides ? score / sheet->scale : score * sheet->scale);
+    const int64_t count = scores.columns, *bias_strides = problem->strides[WK_SCORE_BIAS];
+    const float *biases = sheet->arrays->operands[WK_SCORE_BIAS];
+    score_steps steps = {.scales = problem->stepwise, problem->divides, sheet->scale};
+    for (int64_t r = 0; r < scores.rows; r++, scores.first += scores.stride) {
+        const int64_t seen = problem->causal ? wk_max(0, wk_min(count, rows[r].query + 1 - key)) : count;
+        if (!problem->stepwise && problem->mask == WK_NO_MASK) {
+            peaks[r] = finish_row(&(score_steps){0}, scores.first, key, seen, count);
+            continue;
+        }
+        if (problem->mask != WK_NO_MASK) steps.mask = mask_of(sheet, &rows[r]);
+        if (problem->biased)
+            steps.bias = (mask_row){biases + row_offset(sheet, &rows[r], bias_strides), bias_strides[3],
+                                    WK_ADDED_MASK, 0};
+        peaks[r] = finish_row(&steps, scores.first, key, seen, count);
     }
-    if (problem->mask != WK_NO_MASK) apply_mask(mask_of(sheet, row), scores, keys);
-    blank_from(scores, problem->causal ? wk_max(0, wk_min(count, row->query + 1 - keys.first)) : count,
-               padded);
-    vec peaks[4] = {vec_splat(-INFINITY), vec_splat(-INFINITY), vec_splat(-INFINITY), vec_splat(-INFINITY)};
-    for (; i + 4 * (int64_t)LANES <= padded; i += 4 * (int64_t)LANES) {
-        WK_UNROLL for (int64_t v = 0; v < 4; v++) peaks[v] =
-            vec_greater(vec_load(scores + i + v * LANES), peaks[v]);
-    }
-    for (; i < padded; i += LANES) peaks[0] = vec_greater(vec_load(scores + i), peaks[0]);
-    return greatest_lane(vec_greater(vec_greater(peaks[0], peaks[1]), vec_greater(peaks[2], peaks[3])));
 }
 
 void wk_draw_words(const attention_sheet *sheet, const attention_row *row, key_range keys) {

@@ -136,8 +136,10 @@ bool wk_may_skip(const attention_sheet *sheet, attention_row *rows, int64_t coun
 /* Copies the rows of the query or of the output's gradient, times `factor`. */
 void wk_copy_rows(float *to, int64_t stride, const attention_sheet *sheet, const attention_row *rows,
                   int64_t count, int operand, float factor);
-/* Masks a row's scores for `keys`, and pads them to a whole vector with -inf. Returns the largest but NaN. */
-float wk_finish_scores(const attention_sheet *sheet, const attention_row *row, float *scores, key_range keys);
+/* Masks the rows' scores, which start at `key`, and pads them to a whole vector with -inf. `peaks` gets each
+ * row's largest but NaN. */
+void wk_finish_scores(const attention_sheet *sheet, const attention_row *rows, product_block scores,
+                      int64_t key, float *peaks);
 /* Fills the sheet's `words` for those keys of the row. */
 void wk_draw_words(const attention_sheet *sheet, const attention_row *row, key_range keys);
 /* to[i] = from[i] * factor, added to what is there if `adds`. `from` ends on a whole vector. */
