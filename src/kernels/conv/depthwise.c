@@ -35,7 +35,11 @@ static wk_depthwise plan_tiles(const wk_conv *conv, wk_isa isa) {
         /* Every tile then starts where a window starts, and sees the same pattern of taps. */
         .lead = transposed && conv->stride[1] == 2 ? conv->padding[1] % 2 : 0,
     };
-    plan.row_tiles = wk_ceil_div(plan.lead + plan.width, WK_DEPTHWISE_TILE);
+    const bool slides = conv->stride[1] == 1 && conv->groups >= wk_depthwise_tiles(isa)->lanes;
+    plan.spacing = slides ? conv->dilation[1] : 1;
+    plan.phases = wk_min(plan.spacing, plan.width);
+    plan.row_tiles =
+        plan.phases * wk_ceil_div(wk_ceil_div(plan.lead + plan.width, plan.spacing), WK_DEPTHWISE_TILE);
     plan.tiles = conv->batch * plan.height * plan.row_tiles;
     return plan;
 }

@@ -18,6 +18,9 @@ typedef struct {
     bool transposed;       /* tiles cover the input, not the output */
     int64_t height, width; /* of the image that the tiles cover */
     int64_t lead;          /* pixels by which a row's first tile starts before the row */
+    /* From one of a tile's pixels to the next. Pixels that lie a dilation apart share their sources as
+     * neighbours do without one. A row has that many `phases`, unless it is narrower. */
+    int64_t spacing, phases;
     int64_t row_tiles, tiles;
 } wk_depthwise;
 

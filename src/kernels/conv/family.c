@@ -140,9 +140,10 @@ static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
     const wk_shape *input = &kernel->arrays[at.input]->shape;
     wk_map planar = wk_map_row_major(input);
     wk_conv channels = {.groups = node->attributes[WK_CONV_GROUPS], .in_channels = input->sizes[1]};
-    bool stays_planar = node->op != WK_OP_conv_input_grad && wk_conv_reads_planar(&channels) &&
-                        wk_lies_as(kernel, at.input, planar);
+    bool reads_planar = node->op != WK_OP_conv_input_grad && wk_conv_reads_planar(&channels);
+    bool stays_planar = reads_planar && wk_lies_as(kernel, at.input, planar);
     wk_prefer_channels_last(kernel, choice, at.input);
+    if (reads_planar) choice->preferred &= ~(1u << at.input); /* loops over so few channels are slow */
     wk_prefer_channels_last(kernel, choice, at.output);
     if (kernel->arrays[1]->dtype == WK_U8) kernel->layouts[1] = wk_map_row_major(&kernel->arrays[1]->shape);
     if (stays_planar) kernel->layouts[at.input] = planar;

@@ -4,15 +4,15 @@
 
 #include "base/team.h"
 
+/* For one run of row-major boxes. The scratch has five numbers for each, and for WK_SPARE_BOXES more. */
 typedef struct {
-    wk_dtype dtype;
-    int64_t count;
-} wk_nms;
+    void (*suppress)(const void *boxes, int64_t count, const void *threshold, uint8_t *stays, void *scratch);
+} wk_nms_kernel;
 
-wk_scratch wk_nms_scratch(const wk_nms *nms);
-/* `boxes` is row-major. */
-void wk_nms_run(const wk_nms *nms, const void *boxes, const int64_t *groups, const void *threshold,
-                uint8_t *stays, const wk_workspace *workspace);
+enum { WK_SPARE_BOXES = 16 };
+
+WK_DECLARE_PER_ISA(wk_nms_kernel, wk_nms_f32)
+WK_DECLARE_PER_ISA(wk_nms_kernel, wk_nms_f64)
 
 typedef struct {
     wk_dtype dtype;

@@ -70,9 +70,22 @@ static wk_cost cost(const wk_kernel *kernel) {
     return kernel->node->op == WK_OP_nms ? (wk_cost){0, false} : wk_cost_of(kernel, 0);
 }
 
+typedef struct {
+    wk_dtype dtype;
+    int64_t count;
+} nms_plan;
+
 static bool run_nms(const void *plan, wk_step_call *call) {
     void *const *at = call->addresses;
-    wk_nms_run(plan, at[2], at[1], at[0], at[3], &call->workspace);
+    const nms_plan *nms = plan;
+    const wk_isa isa = call->workspace.target.isa;
+    const wk_nms_kernel *kernel = nms->dtype == WK_F32 ? wk_nms_f32(isa) : wk_nms_f64(isa);
+    const int64_t *groups = at[1], box_bytes = 4 * (int64_t)wk_dtype_size(nms->dtype);
+    for (int64_t first = 0, end = 0; first < nms->count; first = end) {
+        while (end < nms->count && groups[end] == groups[first]) end++;
+        kernel->suppress((const char *)at[2] + first * box_bytes, end - first, at[0],
+                         (uint8_t *)at[3] + first, call->workspace.shared);
+    }
     return true;
 }
 
@@ -95,9 +108,9 @@ static wk_work prepare(const wk_kernel *kernel, int count, wk_target target, wk_
     (void)count, (void)target;
     const wk_node *node = kernel->node, *first = kernel->arrays[0];
     if (node->op == WK_OP_nms) {
-        wk_nms *nms = WK_NEW(arena, wk_nms, 1);
-        *nms = (wk_nms){first->dtype, node->shape.sizes[0]};
-        return (wk_work){run_nms, nms, wk_nms_scratch(nms)};
+        nms_plan *nms = WK_KEEP(arena, nms_plan, {first->dtype, node->shape.sizes[0]});
+        const int64_t bytes = 5 * (nms->count + WK_SPARE_BOXES) * wk_dtype_size(nms->dtype);
+        return (wk_work){run_nms, nms, {.shared = (size_t)bytes}};
     }
     const bool is_gradient = node->op == WK_OP_roi_align_grad;
     const int64_t *sizes = (is_gradient ? node : first)->shape.sizes;

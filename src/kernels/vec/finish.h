@@ -20,18 +20,20 @@ WK_INLINE void store_lanes(float *to, vec value, int lanes) {
 }
 
 /* Where sums[row][vector] belong: row r starts at element `first + offsets[r]` of the result, in channel
- * `channel`. `rows` and `vectors` must be constants. Only a single vector may have under LANES `lanes`. */
+ * `channel`. `rows` and `vectors` must be constants. A row's last vector has only `lanes` lanes. */
 typedef struct {
     int rows, vectors, lanes;
     int64_t channel, first;
     const int64_t *offsets;
 } sum_places;
 
+WK_INLINE int lanes_of(sum_places at, int64_t vector) { return vector == at.vectors - 1 ? at.lanes : LANES; }
+
 WK_INLINE void add_elements(vec *sums, const float *array, sum_places at) {
     WK_UNROLL for (int r = 0; r < at.rows; r++) {
         const float *row = array + at.first + at.offsets[r];
         WK_UNROLL for (int64_t v = 0; v < at.vectors; v++) sums[(int64_t)r * at.vectors + v] +=
-            load_lanes(row + v * LANES, at.lanes);
+            load_lanes(row + v * LANES, lanes_of(at, v));
     }
 }
 
@@ -39,7 +41,7 @@ WK_INLINE void store_elements(const vec *sums, float *array, sum_places at) {
     WK_UNROLL for (int r = 0; r < at.rows; r++) {
         float *row = array + at.first + at.offsets[r];
         WK_UNROLL for (int64_t v = 0; v < at.vectors; v++)
-            store_lanes(row + v * LANES, sums[(int64_t)r * at.vectors + v], at.lanes);
+            store_lanes(row + v * LANES, sums[(int64_t)r * at.vectors + v], lanes_of(at, v));
     }
 }
 
@@ -62,14 +64,14 @@ WK_INLINE void finish_sums(vec *sums, const wk_epilogue *epilogue, sum_places at
     int count = at.rows * at.vectors;
     if (epilogue->bias) {
         WK_UNROLL for (int64_t v = 0; v < at.vectors; v++) {
-            vec bias = load_lanes(epilogue->bias + at.channel + v * LANES, at.lanes);
+            vec bias = load_lanes(epilogue->bias + at.channel + v * LANES, lanes_of(at, v));
             WK_UNROLL for (int64_t i = v; i < count; i += at.vectors) sums[i] += bias;
         }
     }
     if (epilogue->scale) {
         WK_UNROLL for (int64_t v = 0; v < at.vectors; v++) {
-            vec scale = load_lanes(epilogue->scale + at.channel + v * LANES, at.lanes);
-            vec shift = load_lanes(epilogue->shift + at.channel + v * LANES, at.lanes);
+            vec scale = load_lanes(epilogue->scale + at.channel + v * LANES, lanes_of(at, v));
+            vec shift = load_lanes(epilogue->shift + at.channel + v * LANES, lanes_of(at, v));
             WK_UNROLL for (int64_t i = v; i < count; i += at.vectors) sums[i] =
                 vec_fma(sums[i], scale, shift);
         }

@@ -171,10 +171,11 @@ static inline wk_conv random_depthwise(bool sliding) {
     wk_conv conv = random_conv(1, 1);
     conv.groups = conv.in_channels = conv.out_channels = random_between(2, 40);
     if (sliding) {
-        conv.kernel[1] = 2 * random_between(1, 3) + 1;
+        conv.kernel[1] = random_between(0, 2) ? 2 * random_between(1, 4) + 1 : random_between(1, 15);
         conv.stride[1] = random_between(1, 2);
-        conv.padding[1] = random_between(0, conv.kernel[1] - 1);
-        conv.dilation[1] = 1;
+        conv.dilation[1] = conv.stride[1] == 1 && random_between(0, 1) ? random_between(2, 5) : 1;
+        conv.padding[1] = random_between(0, (conv.kernel[1] - 1) * conv.dilation[1] + 1);
+        conv.in_size[1] += random_between(0, 1) * random_between(0, 12) * conv.dilation[1];
     }
     return conv;
 }

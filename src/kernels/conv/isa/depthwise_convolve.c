@@ -5,7 +5,7 @@
 enum { PIXEL_BLOCKS = 4 };
 
 /* Adds one source row to a tile's sums. */
-WK_INLINE void slide(vec sums[TILE], const float *from, int64_t channels, span columns, const float *weights,
+WK_INLINE void slide(vec sums[TILE], const float *from, int64_t pitch, span columns, const float *weights,
                      form shape) {
     vec taps[WIDEST];
     WK_UNROLL for (int k = 0; k < shape.width; k++) taps[k] = vec_load(weights + k * LANES);
@@ -13,7 +13,7 @@ WK_INLINE void slide(vec sums[TILE], const float *from, int64_t channels, span c
         if (is_after(j, columns, shape)) break;
         if (is_before(j, columns, shape)) continue;
         vec value = vec_load(from);
-        from = advance(from, channels);
+        from = advance(from, pitch);
         WK_UNROLL for (int t = 0; t < TILE; t++) {
             int k = shape.transposed ? t - (j - reach(shape)) * shape.stride : j - t * shape.stride;
             if (k >= 0 && k < shape.width) sums[t] = vec_fma(value, taps[k], sums[t]);
@@ -21,49 +21,73 @@ WK_INLINE void slide(vec sums[TILE], const float *from, int64_t channels, span c
     }
 }
 
-WK_INLINE void store_pixels(float *to, const vec sums[TILE], int first, int end, int64_t channels) {
+WK_INLINE void store_pixels(float *to, const vec sums[TILE], int first, int end, int64_t pitch) {
     WK_UNROLL for (int t = 0; t < TILE; t++) {
         if (t >= end) break;
         if (t == 0 && first > 0) continue;
         vec_store(to, sums[t]);
-        to = (float *)advance(to, channels);
+        to = (float *)advance(to, pitch);
     }
 }
 
-WK_INLINE void convolve_blocks(const tile *at, form shape, span columns) {
-    const int64_t channels = at->plan->channels, blocks = at->plan->blocks,
-                  block_step = at->plan->taps * LANES;
-    const int64_t row_step = at->rows.step * at->source_width * channels, rows = at->rows.count;
-    const int64_t tap_step = at->rows.tap_step * shape.width * LANES;
-    const float *block_weights = at->operands->packed + at->rows.tap * shape.width * LANES;
+/* Adds all rows, for those taps of one block that `weights` starts at. */
+WK_INLINE void slide_rows(vec sums[TILE], const tile *at, span columns, int64_t channel, const float *weights,
+                          form shape) {
+    const int64_t width = shape.partial ? at->plan->horizontal.kernel : shape.width, pitch = at->pitch;
+    const int64_t row_step = at->rows.step * at->source_width * at->plan->channels,
+                  tap_step = at->rows.tap_step * width * LANES;
+    const float *from = columns.start + channel;
+    for (int64_t i = at->rows.count; i > 0; i--, from += row_step, weights += tap_step)
+        slide(sums, from, pitch, columns, weights, shape);
+}
+
+WK_INLINE void slide_in_parts(vec sums[TILE], const tile *at, column_set all, int64_t channel,
+                              const float *weights, form shape) {
+    int64_t tap = 0;
+#define SLIDE_PARTS(taps)                                                                                    \
+    for (shape.width = (taps); tap + (taps) <= at->plan->horizontal.kernel; tap += (taps))                   \
+        slide_rows(sums, at, span_of(at, all, shape, tap), channel, weights + tap * LANES, shape);
+    PART_WIDTHS(SLIDE_PARTS)
+}
+
+WK_INLINE void convolve_blocks(const tile *given, form shape, column_set all) {
+    /* Copies, which no store to the result can change. */
+    const wk_depthwise plan = *given->plan;
+    tile copy = *given;
+    const tile *at = &copy;
+    copy.plan = &plan;
+    const span columns = span_of(at, all, shape, 0);
+    const float *weights = at->operands->packed + at->rows.tap * plan.horizontal.kernel * LANES;
     const int first = shape.transposed && shape.stride > 1 ? at->first : 0;
     const int end = shape.wide ? TILE - (at->end < TILE) : at->end;
     /* Pixels outside the image read the residual of one inside. */
     int64_t offsets[TILE];
     for (int t = 0; at->operands->epilogue.residual && t < TILE; t++)
-        offsets[t] = wk_max(wk_min(t, end - 1), first) * channels;
-    for (int64_t block = 0; block < blocks; block++, block_weights += block_step) {
-        int64_t channel = wk_min(block * LANES, channels - LANES);
-        const float *from = columns.start + channel, *weights = block_weights;
+        offsets[t] = wk_max(wk_min(t, end - 1), first) * at->pitch;
+    for (int64_t block = 0; block < plan.blocks; block++, weights += plan.taps * LANES) {
+        int64_t channel = wk_min(block * LANES, plan.channels - LANES);
         vec sums[TILE];
         WK_UNROLL for (int t = 0; t < TILE; t++) sums[t] = vec_zero();
         fetch_ahead(at, block);
-        for (int64_t i = rows; i > 0; i--, from += row_step, weights += tap_step)
-            slide(sums, from, channels, columns, weights, shape);
+        if (shape.partial)
+            slide_in_parts(sums, at, all, channel, weights, shape);
+        else
+            slide_rows(sums, at, columns, channel, weights, shape);
         finish_sums(sums, &at->operands->epilogue,
                     (sum_places){TILE, 1, LANES, channel, at->element + channel, offsets});
-        store_pixels(at->operands->result + (at->element + first * channels + channel), sums, first, end,
-                     channels);
+        store_pixels(at->operands->result + (at->element + first * at->pitch + channel), sums, first, end,
+                     at->pitch);
     }
 }
 
+/* A width of 0 stands for any. */
 WK_INLINE void convolve_sliding(const tile *at, int width, int stride, bool transposed) {
-    const form shape = {width, stride, transposed, false};
-    const span columns = span_of(at, shape);
-    if (is_wide(at, shape, columns))
-        convolve_blocks(at, (form){width, stride, transposed, true}, columns);
+    const form shape = {width, stride, transposed, false, width == 0};
+    const column_set all = columns_of(at, stride, transposed);
+    if (width && is_wide(at, shape, span_of(at, all, shape, 0)))
+        convolve_blocks(at, (form){width, stride, transposed, true, false}, all);
     else
-        convolve_blocks(at, shape, columns);
+        convolve_blocks(at, shape, all);
 }
 
 /* One pixel's sums for a few blocks; past the last block, it is repeated. */
@@ -115,9 +139,9 @@ static void convolve_any(const tile *at) {
 #define DEFINE_SLIDING(width, stride)                                                                        \
     static void forward_##width##_##stride(const tile *at) { convolve_sliding(at, width, stride, false); }   \
     static void input_grad_##width##_##stride(const tile *at) { convolve_sliding(at, width, stride, true); }
-SLIDING_GEOMETRIES(DEFINE_SLIDING)
+SLIDING_FUNCTIONS(DEFINE_SLIDING)
 
 #define FORWARD(width, stride) forward_##width##_##stride,
 #define INPUT_GRAD(width, stride) input_grad_##width##_##stride,
-tile_function *const wk_depthwise_forward_tiles[] = {SLIDING_GEOMETRIES(FORWARD) convolve_any};
-tile_function *const wk_depthwise_input_grad_tiles[] = {SLIDING_GEOMETRIES(INPUT_GRAD) convolve_any};
+tile_function *const wk_depthwise_forward_tiles[] = {SLIDING_FUNCTIONS(FORWARD) convolve_any};
+tile_function *const wk_depthwise_input_grad_tiles[] = {SLIDING_FUNCTIONS(INPUT_GRAD) convolve_any};

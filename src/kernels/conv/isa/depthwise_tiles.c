@@ -9,10 +9,11 @@ static int geometry_of(const wk_depthwise *plan) {
 #define GEOMETRY(width, stride) {width, stride},
     static const int64_t sliding[][2] = {SLIDING_GEOMETRIES(GEOMETRY)};
     const wk_axis *axis = &plan->horizontal;
-    if (plan->channels >= LANES && axis->dilation == 1 && axis->padding < axis->kernel)
-        for (int i = 0; i < WK_COUNT_OF(sliding); i++)
-            if (sliding[i][0] == axis->kernel && sliding[i][1] == axis->stride) return i;
-    return WK_COUNT_OF(sliding);
+    const int count = WK_COUNT_OF(sliding);
+    if (plan->channels < LANES || axis->dilation != plan->spacing || axis->stride > 2) return count + 2;
+    for (int i = 0; i < count && axis->padding <= (axis->kernel - 1) * axis->dilation; i++)
+        if (sliding[i][0] == axis->kernel && sliding[i][1] == axis->stride) return i;
+    return count + (int)axis->stride - 1;
 }
 
 static int64_t source_lines(const wk_depthwise *plan) {
@@ -22,14 +23,16 @@ static int64_t source_lines(const wk_depthwise *plan) {
     return floats + floats * strides > CACHED_FLOATS ? BLOCK_LINES * strides : 0;
 }
 
-/* Aims at the next tile, and at this tile's share of the source rows that the next row of tiles adds. */
-static void aim_ahead(tile *at) {
+/* Aims at the next tile, and at this tile's share of the source rows that the next row of tiles adds. The
+ * share starts at column `start`, which is the tile's own unless its pixels lie apart. */
+static void aim_ahead(tile *at, int64_t start) {
     const wk_depthwise *plan = at->plan;
     const int64_t row = at->rows.position + (at->rows.count - 1) * at->rows.step + 1;
-    const int64_t column = plan->transposed ? wk_quick_div(wk_max(at->column, 0), plan->horizontal.stride)
-                                            : at->column * at->source_lines / BLOCK_LINES;
+    const int64_t column = plan->transposed ? wk_quick_div(wk_max(start, 0), plan->horizontal.stride)
+                                            : start * at->source_lines / BLOCK_LINES;
     const float *own = at->sums ? at->operands->first : at->operands->result;
-    at->own_ahead = (uintptr_t)own + sizeof(float) * (size_t)(at->element + TILE * plan->channels);
+    at->own_ahead =
+        (uintptr_t)own + sizeof(float) * (size_t)(at->element + (start - at->column + TILE) * plan->channels);
     at->source_ahead =
         (uintptr_t)at->source + sizeof(float) * (size_t)((row * at->source_width + column) * plan->channels);
 }
@@ -41,22 +44,24 @@ static void visit_tiles(tile at, const float *images, int64_t first, int64_t end
     const int64_t source_height = plan->transposed ? vertical->out_size : vertical->in_size;
     const bool activates = !at.sums && at.operands->epilogue.activation;
     at.source_width = plan->transposed ? plan->horizontal.out_size : plan->horizontal.in_size;
+    at.pitch = plan->spacing * plan->channels;
     at.source_lines = source_lines(plan);
     for (int64_t batch_row = first / plan->row_tiles; first < end; batch_row++) {
         int64_t row = batch_row % plan->height, row_start = batch_row * plan->row_tiles;
         at.source = images + batch_row / plan->height * source_height * at.source_width * plan->channels;
         at.rows = plan->transposed ? wk_walk_outputs(vertical, row) : wk_walk_inputs(vertical, row);
         for (; first < wk_min(end, row_start + plan->row_tiles); first++) {
-            at.column = (first - row_start) * TILE - plan->lead;
+            const int64_t index = first - row_start, turn = wk_quick_div(index, plan->phases);
+            at.column = index - turn * plan->phases + turn * TILE * plan->spacing - plan->lead;
             at.element = (batch_row * plan->width + at.column) * plan->channels;
             at.first = at.column < 0;
-            at.end = (int)wk_min(TILE, plan->width - at.column);
-            if (at.source_lines) aim_ahead(&at);
+            at.end = (int)wk_min(TILE, wk_steps_below(plan->width - at.column, plan->spacing));
+            if (at.end == 0) continue;
+            if (at.source_lines) aim_ahead(&at, index * TILE - plan->lead);
             visit(&at);
             if (activates)
-                wk_activate(&at.operands->epilogue,
-                            at.operands->result + (at.element + at.first * plan->channels), 1,
-                            (at.end - at.first) * plan->channels, 0);
+                wk_activate(&at.operands->epilogue, at.operands->result + (at.element + at.first * at.pitch),
+                            at.end - at.first, plan->channels, at.pitch);
         }
     }
 }

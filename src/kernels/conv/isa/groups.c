@@ -70,7 +70,7 @@ WK_INLINE void add_turns(vec totals[TILE_ROWS], const pixel_tile *tile, int64_t 
         WK_UNROLL for (int64_t t = 0; t < TURNS; t++) weights[t] =
             vec_load(panel + tap->tap * TILE_COLUMNS + t * LANES);
         WK_UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-            vec source = vec_load(tap->rows[r] + channel);
+            vec source = vec_load(tap->rows[r] + (channel + tile->shift));
             WK_UNROLL for (int t = 0; t < TURNS; t++) accumulate(&sums[r * TURNS + t], source, weights[t]);
         }
     }

@@ -34,21 +34,16 @@ WK_INLINE void end_tile(const tile_job *job, vec *sums, sum_places at, int64_t c
         deliver(job, sums, at);
         return;
     }
-    if (at.vectors == 1 && job->columns - column == LANES / 2) { /* narrow groups, whose sums are short */
-        at.lanes = LANES / 2;
-        deliver(job, sums, at);
-        return;
-    }
-    float spilled[TILE_ROWS * TILE_COLUMNS];
-    WK_UNROLL for (int64_t i = 0; i < width / LANES * at.rows; i++) vec_store(spilled + i * LANES, sums[i]);
-    WK_UNROLL for (int r = 0; r < at.rows; r++)
-        wk_deliver_row(job, spilled + r * width, at.first - job->first - column + at.offsets[r], column);
+    at.lanes = (int)(job->columns - column - width) + LANES;
+    if (at.lanes >= LANES) __builtin_unreachable();
+    deliver(job, sums, at);
 }
 
 /* The panels from `column` to `end`, each `vectors` wide. */
 WK_INLINE void multiply_windows(bool pairs, int rows, int vectors, tile_job *job, const pixel_tile *tile,
                                 int64_t column, int64_t end) {
-    const int64_t width = (int64_t)vectors * LANES, depth = job->depth;
+    const int64_t width = (int64_t)vectors * LANES, depth = job->depth,
+                  shift = job->source_offset + tile->shift;
     prefetcher ahead = job->ahead;
     for (; column < end; column += width) {
         const float *panel = job->panels + column * job->taps * job->tap_rows;
@@ -57,7 +52,7 @@ WK_INLINE void multiply_windows(bool pairs, int rows, int vectors, tile_job *job
         start_tile(job, sums, at, job->lead);
         for (const tile_tap *tap = tile->taps; tap < tile->taps + tile->tap_count; tap++) {
             const float *sources[TILE_ROWS];
-            WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = tap->rows[r] + job->source_offset;
+            WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = tap->rows[r] + shift;
             tile_accumulate(pairs, rows, vectors, sums, sources, panel + tap->tap * job->tap_rows * width,
                             depth, &ahead);
         }
@@ -131,28 +126,53 @@ static const tile_shape *shape_of(const tile_job *job, int rows, int64_t columns
 
 static bool activates(const tile_job *job) { return job->epilogue && job->epilogue->activation; }
 
-static void activate(const tile_job *job, int64_t first, const int64_t *offsets, int rows) {
-    float *result = job->result + job->first + first;
-    for (int row = 0, run; row < rows; row += run) {
-        int64_t pitch = row + 1 < rows ? offsets[row + 1] - offsets[row] : 0;
-        for (run = 1; row + run < rows && offsets[row + run] == offsets[row] + run * pitch;) run++;
-        wk_activate(job->epilogue, result + offsets[row], run, job->columns, pitch);
+void wk_activate_tile(const tile_job *job, const pixel_tile *tile) {
+    const int64_t *offsets = tile->offsets;
+    for (int row = 0, run; activates(job) && row < tile->rows; row += run) {
+        int64_t pitch = row + 1 < tile->rows ? offsets[row + 1] - offsets[row] : 0;
+        for (run = 1; row + run < tile->rows && offsets[row + run] == offsets[row] + run * pitch;) run++;
+        wk_activate(job->epilogue, job->result + job->first + offsets[row], run, job->columns, pitch);
     }
 }
 
-void wk_activate_tile(const tile_job *job, const pixel_tile *tile) {
-    if (activates(job)) activate(job, 0, tile->offsets, tile->rows);
+/* Narrow tiles wait for their activation until this many results repay its start. */
+enum { ACTIVATED_FLOATS = 1536 };
+
+/* Evenly spaced pixels of the result. */
+typedef struct {
+    int64_t first, pitch, rows;
+} pixel_run;
+
+/* Whether the tile's pixels follow those of `run` at the same pitch. If so they join it. */
+static bool continues(pixel_run *run, const pixel_tile *tile) {
+    if (run->rows == 0)
+        *run = (pixel_run){tile->offsets[0], tile->rows > 1 ? tile->offsets[1] - tile->offsets[0] : 0, 0};
+    for (int row = 0; row < tile->rows; row++)
+        if (tile->offsets[row] != run->first + (run->rows + row) * run->pitch) return false;
+    run->rows += tile->rows;
+    return true;
+}
+
+static void activate_run(const tile_job *job, pixel_run *run) {
+    if (run->rows)
+        wk_activate(job->epilogue, job->result + job->first + run->first, run->rows, job->columns,
+                    run->pitch);
+    run->rows = 0;
 }
 
 void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count) {
     int64_t padded = wk_round_up(job->columns, LANES), whole = padded / TILE_COLUMNS * TILE_COLUMNS;
+    pixel_run waiting = {0};
     for (const pixel_tile *tile = tiles; tile < tiles + count; tile++) {
         if (tile->tap_count == 0 && job->accumulates && !job->epilogue) continue;
         job->lead = tile + 1 < tiles + count ? tile[1].offsets[0] - tile->offsets[0] : 0;
         if (whole > 0) shape_of(job, tile->rows, TILE_COLUMNS)->windows(job, tile, 0, whole);
         if (whole < padded) shape_of(job, tile->rows, padded - whole)->windows(job, tile, whole, padded);
-        wk_activate_tile(job, tile);
+        if (!activates(job)) continue;
+        if (!continues(&waiting, tile)) wk_activate_tile(job, tile), activate_run(job, &waiting);
+        if (waiting.rows * job->columns >= ACTIVATED_FLOATS) activate_run(job, &waiting);
     }
+    activate_run(job, &waiting);
 }
 
 void wk_multiply_unpadded(tile_job *job, const pixel_tile *tiles, int64_t count, const float *zeros,
@@ -183,15 +203,18 @@ bool wk_weights_are_finite(const tile_job *job) {
 void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count) {
     int64_t padded = wk_round_up(job->columns, LANES), whole = padded / TILE_COLUMNS * TILE_COLUMNS;
     int64_t tiles = wk_ceil_div(count, TILE_ROWS);
-    /* Tile by tile where a second pass needs its data in L1. */
-    int64_t most = activates(job) || (whole > 0 && whole < padded) ? 1 : tiles;
+    /* Few tiles at a time where a second pass needs their results or their sources in L1. */
+    int64_t most = activates(job) ? wk_ceil_div(ACTIVATED_FLOATS, TILE_ROWS * padded) : tiles;
+    if (whole > 0 && whole < padded)
+        most = wk_min(most, wk_ceil_div(ACTIVATED_FLOATS, TILE_ROWS * job->depth));
     for (int64_t row = 0; row < count;) {
         int rows = next_tile_rows(count - row);
         int64_t run = wk_min(most, count - row - tiles * (rows - 1)), end = row + run * rows;
         job->lead = end < count ? rows * matrix->offsets[1] : 0;
         if (whole > 0) shape_of(job, rows, TILE_COLUMNS)->rows(job, matrix, row, end, 0, whole);
         if (whole < padded) shape_of(job, rows, padded - whole)->rows(job, matrix, row, end, whole, padded);
-        if (activates(job)) activate(job, row * matrix->offsets[1], matrix->offsets, rows);
+        if (activates(job))
+            activate_run(job, &(pixel_run){row * matrix->offsets[1], matrix->offsets[1], end - row});
         row = end;
         tiles -= run;
     }

@@ -15,6 +15,7 @@ typedef struct {
     int64_t tap_count;
     tile_tap *taps;
     int64_t offsets[TILE_ROWS]; /* of each row's pixel in the result */
+    int64_t shift;              /* added to the taps' pointers, which tiles without padding share */
 } pixel_tile;
 
 typedef struct {
@@ -61,7 +62,7 @@ static inline bool skips_padding(const wk_product *product) { return product->x.
 
 /* One row of a tile, without the taps that read `zeros`. The others are listed in `taps`. */
 static inline pixel_tile unpadded_row(const pixel_tile *tile, int row, const float *zeros, tile_tap *taps) {
-    pixel_tile alone = {1, 0, taps, {tile->offsets[row]}};
+    pixel_tile alone = {1, 0, taps, {tile->offsets[row]}, tile->shift};
     for (const tile_tap *tap = tile->taps; tap < tile->taps + tile->tap_count; tap++)
         if (tap->rows[row] != zeros) taps[alone.tap_count++] = (tile_tap){{tap->rows[row]}, tap->tap};
     return alone;

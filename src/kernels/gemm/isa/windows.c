@@ -180,6 +180,24 @@ WK_INLINE bool list_run(const source_view *view, const phase *at, cell first, in
     return inside;
 }
 
+/* Repeats a whole tile that lies inside the source, for as long as its line and `left` pixels allow. `next`
+ * is the cell after it. Returns how many pixels that adds. */
+static int64_t repeat_tile(const source_view *view, const phase *at, cell next, int64_t left,
+                           tile_list *list) {
+    const int64_t step = view->x.source_step, uneven = (int64_t)(TILE_ROWS - 1) * (TILE_ROWS - 1);
+    const int64_t results = TILE_ROWS * view->x.result_step * view->result_stride,
+                  sources = TILE_ROWS * step * view->source_stride;
+    pixel_tile tile = list->tiles[list->count - 1];
+    int64_t x = next.x;
+    for (; x + TILE_ROWS < at->width && left - (x - next.x) > uneven; x += TILE_ROWS) {
+        if (view->zeros && (x + TILE_ROWS - 1) * step + at->right >= view->x.source_size) break;
+        WK_UNROLL for (int r = 0; r < TILE_ROWS; r++) tile.offsets[r] += results;
+        tile.shift += sources;
+        list->tiles[list->count++] = tile;
+    }
+    return x - next.x;
+}
+
 static void list_phase(source_view view, phase at, int64_t first, int64_t cells, tile_list *list) {
     int64_t pixel = pixels_before(&view, &at, first), end = pixels_before(&view, &at, first + cells);
     cell next = {pixel / at.width / at.height, pixel / at.width % at.height, pixel % at.width};
@@ -188,15 +206,21 @@ static void list_phase(source_view view, phase at, int64_t first, int64_t cells,
         tile->rows = next_tile_rows(end - pixel);
         tile->tap_count = at.tap_count;
         tile->taps = list->spare;
+        tile->shift = 0;
+        bool is_plain = false;
         for (int row = 0, count; row < tile->rows; row += count) {
             count = (int)wk_min(tile->rows - row, at.width - next.x);
-            list->is_padded |= !list_run(&view, &at, next, row, count, tile->offsets, tile->taps);
+            const bool is_inside = list_run(&view, &at, next, row, count, tile->offsets, tile->taps);
+            list->is_padded |= !is_inside;
+            is_plain = is_inside && count == TILE_ROWS;
             next.x += count;
             if (next.x == at.width) next.x = 0, next.y++;
             if (next.y == at.height) next.y = 0, next.image++;
         }
         list->spare += at.tap_count;
         pixel += tile->rows;
+        const int64_t repeated = is_plain && next.x ? repeat_tile(&view, &at, next, end - pixel, list) : 0;
+        pixel += repeated, next.x += repeated;
     }
 }
 

@@ -1,7 +1,8 @@
 """A convolution and its two gradients, over images or volumes of any dtype that the IR computes in.
 
-Float32 images have primitives. Other dtypes multiply a matrix of windows, and a volume is a sum of image
-convolutions, one for each of the kernel's layers.
+Float32 images have primitives. Other dtypes multiply a matrix of windows. A volume is a sum of image
+convolutions, one for each of the kernel's layers; or, if the kernel has one pixel, an image with a row for
+each layer.
 """
 
 import functools
@@ -14,6 +15,7 @@ import torch
 
 from wick._ops import ir
 from wick._ops.rules.products.matmul import matmul
+from wick._ops.symbols import pinned
 from wick._ops.values import Shape, Value, constant, node, row_major
 
 
@@ -30,6 +32,12 @@ class Geometry(NamedTuple):
 
     def of_layers(self) -> "Geometry":
         return Geometry(self.stride[1:], self.padding[1:], self.dilation[1:], self.groups)
+
+    def of_rows(self) -> "Geometry":
+        return Geometry((self.stride[0], 1), (self.padding[0], 0), (self.dilation[0], 1), self.groups)
+
+    def is_along_depth(self, kernel: Shape) -> bool:
+        return len(kernel) == 3 and (*kernel[1:], *self.stride[1:], *self.padding[1:]) == (1, 1, 1, 1, 0, 0)
 
     def result_size(self, size: Shape, kernel: Shape) -> Shape:
         return tuple(
@@ -77,6 +85,27 @@ def _weight_matrix(weight: Value, groups: int) -> Value:
     return _by_group(weight, groups, weight.count // weight.shape[0])
 
 
+# Groups with one input and a few outputs, as depthwise convolutions of repeated channels
+
+
+def _multiplier(x: Value, outputs: int, channels: int, groups: int) -> int:
+    """How often to repeat each channel. More outputs than this fill a vector by themselves."""
+    is_narrow = x.rank == 4 and x.dtype == torch.float32 and groups > 1 and channels == groups
+    return pinned(outputs) // groups if is_narrow and outputs < 8 * groups else 1
+
+
+def _repeated(x: Value, times: int) -> Value:
+    pixels = ir.permute(x, (0, 2, 3, 1))
+    copies = ir.expand(ir.unsqueeze(pixels, 4), (*pixels.shape, times))
+    return ir.permute(ir.reshape(copies, (*pixels.shape[:3], x.shape[1] * times)), (0, 3, 1, 2))
+
+
+def _summed_in_runs(x: Value, length: int) -> Value:
+    """The gradient of `_repeated`."""
+    runs = ir.reshape(x, ir.replaced(x.shape, 1, x.shape[1] // length, length))
+    return functools.reduce(operator.add, (ir.drop(ir.narrow(runs, 2, i, 1), [2]) for i in range(length)))
+
+
 # Volumes, as batches of channels-last layers
 
 
@@ -99,6 +128,14 @@ def _as_volume(layers: Value) -> Value:
     return ir.permute(layers, (0, 4, 1, 2, 3))
 
 
+def _as_rows(volume: Value) -> Value:
+    return ir.reshape(volume, (*volume.shape[:3], volume.shape[3] * volume.shape[4]))
+
+
+def _from_rows(rows: Value, layer: Shape) -> Value:
+    return ir.reshape(rows, (*rows.shape[:3], *layer))
+
+
 def _met_by(padded: Shape, tap: int, depth: int, geometry: Geometry) -> tuple[Shape, Shape, int]:
     """The shape, strides and offset of the padded layers that one layer of the kernel meets."""
     strides = row_major(padded)
@@ -118,6 +155,8 @@ def _kernel_layer(weight: Value, tap: int) -> Value:
 
 def convolve(x: Value, weight: Value, geometry: Geometry) -> Value:
     kernel = weight.shape[2:]
+    if geometry.is_along_depth(kernel):
+        return _from_rows(convolve(_as_rows(x), _as_rows(weight), geometry.of_rows()), x.shape[3:])
     if x.rank == 5 and geometry.groups == 1:  # One convolution, with the kernel's layers as more channels.
         stacked = _as_images(ir.concatenate(_layers_by_tap(x, kernel, geometry), -1))
         flat = ir.reshape(
@@ -130,6 +169,8 @@ def convolve(x: Value, weight: Value, geometry: Geometry) -> Value:
             for tap, layers in enumerate(_layers_by_tap(x, kernel, geometry))
         )
         return _as_volume(_as_layers(functools.reduce(operator.add, terms), x.shape[0]))
+    if (times := _multiplier(x, weight.shape[0], x.shape[1], geometry.groups)) > 1:
+        return convolve(_repeated(x, times), weight, geometry._replace(groups=geometry.groups * times))
     if x.dtype == torch.float32:
         return geometry.primitive("conv", x, weight)
     product = matmul(_weight_matrix(weight, geometry.groups), _window_matrix(x, kernel, geometry))
@@ -140,6 +181,11 @@ def convolve(x: Value, weight: Value, geometry: Geometry) -> Value:
 def input_gradient(grad: Value, weight: Value, size: Shape, geometry: Geometry) -> Value:
     """Also the transposed convolution."""
     batch, channels, kernel = grad.shape[0], weight.shape[1] * geometry.groups, weight.shape[2:]
+    if geometry.is_along_depth(kernel):
+        rows = input_gradient(
+            _as_rows(grad), _as_rows(weight), (size[0], size[1] * size[2]), geometry.of_rows()
+        )
+        return _from_rows(rows, size[1:])
     if grad.rank == 5:
         shape = (batch, *size, channels)
         padded = _with_margins(shape, (0, geometry.padding[0], 0, 0, 0))[0]
@@ -151,6 +197,9 @@ def input_gradient(grad: Value, weight: Value, size: Shape, geometry: Geometry) 
                 total, ir.view(total, met, strides, offset) + _as_layers(term, batch), strides, offset
             )
         return _as_volume(ir.narrow(total, 1, geometry.padding[0], size[0]))
+    if (times := _multiplier(grad, grad.shape[1], channels, geometry.groups)) > 1:
+        depthwise = geometry._replace(groups=geometry.groups * times)
+        return _summed_in_runs(input_gradient(grad, weight, size, depthwise), times)
     if grad.dtype == torch.float32:
         return geometry.primitive("conv_input_grad", grad, weight, size)
     shape = (batch, channels, *size)
@@ -166,6 +215,10 @@ def input_gradient(grad: Value, weight: Value, size: Shape, geometry: Geometry) 
 
 
 def weight_gradient(grad: Value, x: Value, kernel: Shape, geometry: Geometry) -> Value:
+    if geometry.is_along_depth(kernel):
+        return _from_rows(
+            weight_gradient(_as_rows(grad), _as_rows(x), kernel[:2], geometry.of_rows()), (1, 1)
+        )
     if x.rank == 5:
         grads = _as_images(_layers(grad))
         layers = [
@@ -173,6 +226,10 @@ def weight_gradient(grad: Value, x: Value, kernel: Shape, geometry: Geometry) ->
             for met in _layers_by_tap(x, kernel, geometry)
         ]
         return ir.concatenate(layers, 2)
+    if (times := _multiplier(x, grad.shape[1], x.shape[1], geometry.groups)) > 1:
+        return weight_gradient(
+            grad, _repeated(x, times), kernel, geometry._replace(groups=geometry.groups * times)
+        )
     if x.dtype == torch.float32:
         return geometry.primitive("conv_weight_grad", grad, x, kernel)
     product = matmul(_pixel_matrix(grad, geometry.groups), ir.transpose(_window_matrix(x, kernel, geometry)))

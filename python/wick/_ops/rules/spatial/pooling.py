@@ -99,9 +99,12 @@ def _primitive(op: str, operands: Sequence[Value], axes: Axes, *options: int) ->
     """On images that may lack a batch dimension."""
     sizes, counts, *geometry = zip(*axes, strict=True)
     window = [each for pair in (*geometry, sizes if op.endswith("_grad") else counts) for each in pair]
-    images = [(each if each.rank == 4 else ir.unsqueeze(each, 0)).widened() for each in operands]
+    *planes, _, _ = operands[0].shape
+    # Vectors run along the channels, so images with only one are pooled as the channels of one image.
+    batch = (1, math.prod(planes)) if len(planes) == 1 or planes[1] == 1 else planes
+    images = [ir.reshape(each, (*batch, *each.shape[-2:])).widened() for each in operands]
     pooled = node(op, *images, attributes=(*window, *options))
-    return pooled if operands[0].rank == 4 else ir.drop(pooled, [0])
+    return ir.reshape(pooled, (*planes, *pooled.shape[2:]))
 
 
 def largest_in_windows(x: Value, taps: Sequence[Value]) -> tuple[Value, Value]:
