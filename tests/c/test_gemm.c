@@ -176,5 +176,9 @@ int main(void) {
     check_gemm(1, 1, 5000, 33, false);
     check_gemm(1, 70, 1, 700, false);
     check_gemm(70, 9, 17, 12, false);
+    /* Batches of tiny matrices, the last in several tasks. */
+    for (int i = 0; i < 40; i++)
+        check_gemm(i < 38 ? random_between(2, 40) : 700, random_between(1, 16), random_between(1, 16),
+                   random_between(1, 16), i % 8 == 0);
     return 0;
 }

@@ -115,6 +115,26 @@ static bool runs_are_rows(const nest *loops) {
     return strides->index == 0 && strides->table == 1 && strides->value == 1;
 }
 
+/* As in a lookup of embeddings or of a graph's nodes. Shares are then whole rows, and have loops of their
+ * own. */
+static bool is_list_of_rows(const nest *loops) { return loops->rank == 2 && runs_are_rows(loops); }
+
+typedef struct {
+    int64_t count, length;
+    offsets at, strides;
+} row_list;
+
+static row_list rows_of(const nest *loops, int64_t first_element, int64_t elements) {
+    const int64_t length = loops->dimensions[0].size;
+    return (row_list){wk_min(elements, loops->count - first_element) / length, length,
+                      cursor_at(loops, first_element).at, loops->dimensions[1].strides};
+}
+
+#define FOR_EACH_ROW(rows)                                                                                   \
+    for (; (rows).count > 0; (rows).count--, (rows).at.table += (rows).strides.table,                        \
+                             (rows).at.value += (rows).strides.value,                                        \
+                             (rows).at.index += (rows).strides.index)
+
 /* Calls `visit` for each run of one share of the elements. */
 INLINE void for_each_run(transfer *job, int64_t task, void (*visit)(transfer *, int64_t, offsets, int64_t)) {
     const nest *loops = &job->loops;
@@ -169,9 +189,26 @@ INLINE void gather_run(transfer *job, int64_t task, offsets at, int64_t count) {
     if (!is_valid) job->has_strayed = true;
 }
 
+static bool gather_rows(const transfer *job, row_list rows) {
+    const int64_t size = wk_dtype_size(job->indexing->dtype), *index = job->index;
+    const uint64_t limit = (uint64_t)job->indexing->table_count;
+    const char *table = job->table;
+    char *values = job->values;
+    FOR_EACH_ROW(rows) {
+        uint64_t start = position_of(rows.at.table, index[rows.at.index]);
+        if (start >= limit || start + (uint64_t)rows.length > limit) return false;
+        memcpy(values + rows.at.value * size, table + (int64_t)start * size, (size_t)(rows.length * size));
+    }
+    return true;
+}
+
 static void gather_share(void *context, int64_t task, int worker) {
     (void)worker;
-    for_each_run(context, task, gather_run);
+    transfer *job = context;
+    if (!is_list_of_rows(&job->loops))
+        for_each_run(job, task, gather_run);
+    else if (!gather_rows(job, rows_of(&job->loops, task * job->share, job->share)))
+        job->has_strayed = true;
 }
 
 bool wk_gather(const wk_indexing *indexing, const void *table, const int64_t *index, void *values,
@@ -179,6 +216,7 @@ bool wk_gather(const wk_indexing *indexing, const void *table, const int64_t *in
     transfer job = {indexing,      plan_loops(indexing, true),
                     (char *)table, values,
                     index,         .share = TASK_BYTES / wk_dtype_size(indexing->dtype)};
+    if (is_list_of_rows(&job.loops)) job.share = wk_round_up(job.share, job.loops.dimensions[0].size);
     wk_parallel(workspace->team, wk_ceil_div(job.loops.count, job.share), gather_share, &job);
     return !job.has_strayed;
 }
@@ -201,9 +239,17 @@ INLINE void survey_run(transfer *job, int64_t task, offsets at, int64_t count) {
 static void survey_share(void *context, int64_t task, int worker) {
     (void)worker;
     transfer *job = context;
-    job->reached[task].lowest = INT64_MAX;
-    job->reached[task].highest = INT64_MIN;
-    for_each_run(job, task, survey_run);
+    int64_t lowest = INT64_MAX, highest = INT64_MIN;
+    const bool is_list = is_list_of_rows(&job->loops);
+    row_list rows = is_list ? rows_of(&job->loops, task * job->share, job->share) : (row_list){0};
+    FOR_EACH_ROW(rows) {
+        int64_t first = (int64_t)position_of(rows.at.table, job->index[rows.at.index]);
+        lowest = wk_min(lowest, first);
+        highest = wk_max(highest, wk_max(first, (int64_t)position_of(first, rows.length - 1)));
+    }
+    job->reached[task].lowest = lowest;
+    job->reached[task].highest = highest;
+    if (!is_list) for_each_run(job, task, survey_run);
 }
 
 /* Sets each `entry` of a run to `expression` of itself and its `value`. */
@@ -250,10 +296,12 @@ static void scatter_elements(const transfer *job, offsets at, int64_t count) {
     }
 }
 
-/* Memory sets the pace, so the vectors that every machine has are wide enough. Returns how many it did. */
+/* Memory sets the pace, so the vectors that every machine has are wide enough. */
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+/* Returns how many it did. */
 static int64_t combine_floats(wk_combination combination, float *entries, const float *values,
                               int64_t count) {
-    typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
     typedef int32_t flags __attribute__((vector_size(16)));
     quad *entry = (quad *)entries, *const end = entry + count / 4;
     const quad *value = (const quad *)values;
@@ -282,9 +330,37 @@ INLINE void scatter_run(transfer *job, int64_t task, offsets at, int64_t count) 
         scatter_elements(job, (offsets){at.table + done, at.value + done, at.index}, count - done);
 }
 
+static bool adds_rows_of_floats(const transfer *job) {
+    return is_list_of_rows(&job->loops) && job->indexing->dtype == WK_F32 &&
+           job->indexing->combination == WK_ADD_TO;
+}
+
+/* Only to the table's entries from `low` up to `high`. */
+static void add_rows(const transfer *job, row_list rows, int64_t low, int64_t high) {
+    const int64_t *index = job->index;
+    float *table = (float *)job->table;
+    const float *values = (const float *)job->values;
+    FOR_EACH_ROW(rows) {
+        const int64_t start = rows.at.table + index[rows.at.index], end = wk_min(rows.length, high - start);
+        float *entries = table + start;
+        const float *terms = values + rows.at.value;
+        int64_t i = wk_max(low - start, 0);
+        for (; i + 16 <= end; i += 16) {
+            _Pragma("GCC unroll 4") for (int j = 0; j < 4; j++)((quad *)(entries + i))[j] +=
+                ((const quad *)(terms + i))[j];
+        }
+        for (; i + 4 <= end; i += 4) *(quad *)(entries + i) += *(const quad *)(terms + i);
+        for (; i < end; i++) entries[i] += terms[i];
+    }
+}
+
 static void scatter_share(void *context, int64_t task, int worker) {
     (void)worker;
-    for_each_run(context, task, scatter_run);
+    transfer *job = context;
+    if (adds_rows_of_floats(job))
+        add_rows(job, rows_of(&job->loops, task * job->share, job->share), 0, INT64_MAX);
+    else
+        for_each_run(job, task, scatter_run);
 }
 
 /* Each task owns a stretch of the table and goes through all the rows, so every entry receives its values in
@@ -294,6 +370,10 @@ static void scatter_stretch(void *context, int64_t task, int worker) {
     transfer *job = context;
     const nest *loops = &job->loops;
     int64_t stretch = wk_ceil_div(job->indexing->table_count, job->tasks), length = loops->dimensions[0].size;
+    if (adds_rows_of_floats(job)) {
+        add_rows(job, rows_of(loops, 0, loops->count), task * stretch, (task + 1) * stretch);
+        return;
+    }
     cursor place = cursor_at(loops, 0);
     for (int64_t done = 0; done < loops->count; done += length, next_run(&place, loops)) {
         int64_t start = place.at.table + job->index[place.at.index],

@@ -24,6 +24,7 @@ static const product_method *choose_method(wk_product *product, bool is_packed) 
     if (wk_byte_method.suits(product)) return &wk_byte_method;
     if (wk_groups_method.suits(product)) return &wk_groups_method;
     product->pairs = gains_from_pairs(product);
+    if (!product->pairs && !is_packed && wk_tiny_method.suits(product)) return &wk_tiny_method;
     if (!product->pairs && (!is_packed || row_count(product) <= TILE_ROWS) && wk_skinny_method.suits(product))
         return &wk_skinny_method;
     if (!wk_winograd_method.suits(product)) return &wk_direct_method;
@@ -74,10 +75,10 @@ static void run_products(int count, const wk_product *given, const wk_kernel_ope
     }
 }
 
-/* The skinny method has the bits of the direct one. */
+/* The skinny and tiny methods have the bits of the direct one. */
 static const product_method *arithmetic_of(wk_product *product) {
     const product_method *method = choose_method(product, true);
-    return method == &wk_skinny_method ? &wk_direct_method : method;
+    return method == &wk_skinny_method || method == &wk_tiny_method ? &wk_direct_method : method;
 }
 
 /* Winograd's patches depend on where the rows start, and windows of bytes on their whole image. */
