@@ -2,8 +2,16 @@
 #include "base/os.h"
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
-enum { MOST_CHAINS = 1 << 16 };
+enum { MOST_CHAINS = 1 << 16, SMALL_BYTES = 1024 };
+
+/* The sanitizer should know when each block ends. */
+#ifdef __SANITIZE_ADDRESS__
+enum { MOST_IN_STOCK = 0 };
+#else
+enum { MOST_IN_STOCK = 4096 };
+#endif
 
 static _Atomic int64_t countdown = -1;
 static atomic_bool fails_new_chains;
@@ -33,7 +41,35 @@ bool wk_allocation_should_fail(void) {
            atomic_fetch_sub(&countdown, 1) == 0;
 }
 
-void *wk_alloc(size_t bytes) { return wk_allocation_should_fail() ? NULL : calloc(1, bytes ? bytes : 1); }
+/* Before glibc 2.41, only malloc takes from the thread's cache of small blocks. */
+void *wk_alloc(size_t bytes) {
+    if (wk_allocation_should_fail()) return NULL;
+    if (bytes > SMALL_BYTES) return calloc(1, bytes);
+    void *block = malloc(bytes ? bytes : 1);
+    __asm__("" : "+r"(block)); /* or the compiler would make a calloc of the two calls */
+    return block ? memset(block, 0, bytes) : NULL;
+}
+
+void *wk_stock_take(wk_stock *stock) {
+    void *block = stock->first;
+    if (!block) return wk_alloc(stock->bytes);
+    if (wk_allocation_should_fail()) return NULL;
+    memcpy((void *)&stock->first, block, sizeof block);
+    stock->count--;
+    for (size_t at = 0; stock->first && at < stock->bytes; at += WK_ALIGNMENT)
+        __builtin_prefetch((char *)stock->first + at, 1);
+    return memset(block, 0, stock->bytes);
+}
+
+void wk_stock_give(wk_stock *stock, void *block) {
+    if (stock->count >= MOST_IN_STOCK) {
+        free(block);
+        return;
+    }
+    memcpy(block, (void *)&stock->first, sizeof block);
+    stock->first = block;
+    stock->count++;
+}
 
 void *wk_resize(void *block, size_t bytes) {
     return wk_allocation_should_fail() ? NULL : realloc(block, bytes ? bytes : 1);

@@ -17,6 +17,18 @@ void *wk_resize(void *block, size_t bytes);
 void *wk_alloc_aligned(size_t bytes);
 void wk_free(void *block);
 
+/* Freed blocks of one size, for objects that are made and freed by the hundred. The caller keeps other
+ * threads out. */
+typedef struct {
+    size_t bytes;
+    void *first;
+    int count;
+} wk_stock;
+
+/* As wk_alloc and wk_free. */
+void *wk_stock_take(wk_stock *stock);
+void wk_stock_give(wk_stock *stock, void *block);
+
 /* For tests: lets `count` allocations succeed and fails the next, once. A negative count disarms.
  * Returns whether an earlier request was still waiting. */
 bool wk_fail_allocation_after(int64_t count);

@@ -56,13 +56,6 @@ static bool reach(recorder *self, void *items, int *capacity, int index, size_t 
     return true;
 }
 
-static wk_address end_of(const wk_window *window) {
-    wk_map map = wk_window_map(window);
-    int64_t lowest, highest;
-    wk_map_range(&window->shape, &map, &lowest, &highest);
-    return window->address + (wk_address)((highest - lowest + 1) * wk_dtype_size(window->dtype));
-}
-
 /* Its number, or -1. */
 static int add_region(recorder *self, wk_region_kind kind, int64_t bytes, const wk_storage *storage) {
     wk_tape *tape = &self->tape;
@@ -127,7 +120,7 @@ static bool locate(recorder *self, const wk_window *window, wk_place_on_tape *pl
     const wk_region *region = &self->tape.regions[place->region];
     wk_address start = is_given ? self->tape.tensors[region->first].start : wk_slot_address(storage->slot);
     place->window.address = window->address - start;
-    return end_of(window) - start <= (wk_address)region->bytes;
+    return wk_window_end(window) - start <= (wk_address)region->bytes;
 }
 
 static bool note_window(recorder *self, const wk_window *window, wk_place_on_tape *place, wk_key *key) {
@@ -318,7 +311,7 @@ wk_tape *wk_tape_start(const wk_window *tensors, int count) {
     for (int i = 0; i < count; i++)
         if (wk_shape_count(&tensors[i].shape) > 0)
             tape->tensors[tape->tensor_count++] =
-                (wk_given_tensor){tensors[i].address, end_of(&tensors[i]), i, tensors[i], -1};
+                (wk_given_tensor){tensors[i].address, wk_window_end(&tensors[i]), i, tensors[i], -1};
     qsort(tape->tensors, (size_t)tape->tensor_count, sizeof *tape->tensors, by_address);
     for (int i = 1; i < tape->tensor_count; i++)
         if (tape->tensors[i].end < tape->tensors[i - 1].end) tape->tensors[i].end = tape->tensors[i - 1].end;

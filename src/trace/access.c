@@ -98,15 +98,20 @@ wk_status wk_window_read(const wk_window *window, wk_value **value, wk_trace_err
     return *value ? WK_OK : wk_trace_no_memory(error);
 }
 
+/* A call on lists has thousands of operands and as many writes, so it must not search for each. */
+static bool is_operand(const wk_value *value, const wk_record *record) {
+    for (int i = 0; value->last_reader > record->serial && i < record->operand_count; i++)
+        if (record->operands[i] == value) return true;
+    return value->last_reader == record->serial;
+}
+
 bool wk_storage_succeed(wk_storage *storage, wk_value *value, const wk_map *placement) {
     wk_value *old = storage->value;
     const wk_record *record = value->record;
     if (old && record && value->holders == 0 && !value->previous && old->dtype == value->dtype &&
         wk_shape_equal(&old->shape, &value->shape) &&
-        wk_map_equal(&old->shape, &storage->placement, placement)) {
-        for (int i = 0; i < record->operand_count; i++)
-            if (record->operands[i] == old) value->previous = old;
-    }
+        wk_map_equal(&old->shape, &storage->placement, placement) && is_operand(old, record))
+        value->previous = old;
     return wk_storage_write(storage, value, placement);
 }
 

@@ -9,6 +9,10 @@ static bool copy_graph(wk_fragment *fragment, const wk_graph *source) {
     wk_graph *graph = fragment->graph = wk_graph_in(&fragment->arena);
     wk_id *inputs = WK_NEW(&fragment->arena, wk_id, source->input_count + source->output_count);
     if (!graph || !inputs) return false;
+    /* Fragments are kept by the thousand, and arrays that grow would take up to four times the memory. */
+    graph->nodes = WK_NEW(&fragment->arena, wk_node, graph->node_capacity = source->node_count);
+    graph->outputs = WK_NEW(&fragment->arena, wk_graph_output, graph->output_capacity = source->output_count);
+    if (!graph->nodes || !graph->outputs) return false;
     wk_id *outputs = inputs + source->input_count;
     for (int i = 0; i < source->input_count; i++) {
         const wk_node *node = &source->nodes[source->inputs[i]];

@@ -56,6 +56,7 @@ typedef struct wk_value {
     /* For an in-place write: the storage's earlier value, which is one of the record's operands. That is the
      * memory to reuse. */
     struct wk_value *previous;
+    int64_t last_reader;         /* the serial of the latest record that has it as an operand */
     const wk_map *wanted_layout; /* set only during a barrier that asks for it */
 
     bool failed;

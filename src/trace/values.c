@@ -5,8 +5,14 @@
 #include "trace/inspect.h"
 #include "trace/state.h"
 
+/* Most records have no more operands and outputs than this. */
+enum { FEW_VALUES = 6 };
+
+static wk_stock values = {.bytes = sizeof(wk_value)};
+static wk_stock small_records = {.bytes = sizeof(wk_record) + FEW_VALUES * sizeof(wk_value *)};
+
 wk_value *wk_value_new(wk_dtype dtype, const wk_shape *shape) {
-    wk_value *value = wk_alloc(sizeof *value);
+    wk_value *value = wk_stock_take(&values);
     if (!value) return NULL;
     value->references = 1;
     value->dtype = dtype;
@@ -37,7 +43,7 @@ static void free_value(wk_value *value) {
     if (value->handle.importance) wk_free(value->handle.importance);
     if (value->memory.give_back || (value->memory.data && !wk_value_is_number(value)))
         wk_memory_release(value->memory);
-    wk_free(value);
+    wk_stock_give(&values, value);
 }
 
 /* Moves a record from the pending list to a stack of dead ones. */
@@ -73,7 +79,10 @@ static void free_records(wk_record *dead) {
             wk_free(undo);
         }
         wk_fragment_release(record->fragment);
-        wk_free(record);
+        if (record->operand_count + record->output_count <= FEW_VALUES)
+            wk_stock_give(&small_records, record);
+        else
+            wk_free(record);
     }
 }
 
@@ -105,8 +114,9 @@ void wk_trace_set_source(int source) { next_source = source; }
 static wk_record *append(wk_record_kind kind, wk_value *const *operands, int operand_count,
                          wk_value *const *outputs, int output_count) {
     wk_trace *trace = &wk_the_trace;
-    wk_record *record =
-        wk_alloc(sizeof *record + sizeof(wk_value *) * (size_t)(operand_count + output_count));
+    const size_t count = (size_t)operand_count + (size_t)output_count;
+    wk_record *record = count <= FEW_VALUES ? wk_stock_take(&small_records)
+                                            : wk_alloc(sizeof *record + sizeof(wk_value *) * count);
     if (!record) return NULL;
     record->serial = ++trace->serial;
     record->thread = wk_trace_thread();
@@ -115,7 +125,10 @@ static wk_record *append(wk_record_kind kind, wk_value *const *operands, int ope
     record->operand_count = operand_count;
     record->output_count = record->live_outputs = output_count;
     record->outputs = record->operands + operand_count;
-    for (int i = 0; i < operand_count; i++) record->operands[i] = wk_value_retain(operands[i]);
+    for (int i = 0; i < operand_count; i++) {
+        record->operands[i] = wk_value_retain(operands[i]);
+        operands[i]->last_reader = record->serial;
+    }
     for (int i = 0; i < output_count; i++) {
         record->outputs[i] = outputs[i];
         outputs[i]->record = record;

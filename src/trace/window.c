@@ -1,10 +1,9 @@
 #include "trace/window.h"
-#include <string.h>
 
-wk_map wk_window_map(const wk_window *window) {
-    wk_map map = {.offset = wk_address_offset(window->address) / wk_dtype_size(window->dtype)};
-    memcpy(map.strides, window->strides, sizeof(int64_t) * (size_t)window->shape.rank);
-    return map;
+wk_address wk_window_end(const wk_window *window) {
+    int64_t last = 0;
+    for (int d = 0; d < window->shape.rank; d++) last += (window->shape.sizes[d] - 1) * window->strides[d];
+    return window->address + (wk_address)((last + 1) * wk_dtype_size(window->dtype));
 }
 
 bool wk_windows_equal(const wk_window *a, const wk_window *b) {

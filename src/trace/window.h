@@ -29,7 +29,15 @@ typedef struct {
 } wk_window;
 
 /* From the window's elements to its storage's. */
-wk_map wk_window_map(const wk_window *window);
+static inline wk_map wk_window_map(const wk_window *window) {
+    wk_map map = {.offset = wk_address_offset(window->address) >>
+                            __builtin_ctz((unsigned)wk_dtype_size(window->dtype))};
+    for (int d = 0; d < window->shape.rank; d++) map.strides[d] = window->strides[d];
+    return map;
+}
+
+/* Past its last byte. It must have elements. */
+wk_address wk_window_end(const wk_window *window);
 
 bool wk_windows_equal(const wk_window *a, const wk_window *b);
 /* May say yes for exotic windows that interleave without touching. */

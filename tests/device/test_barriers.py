@@ -34,6 +34,18 @@ def test_dropped_work_never_runs(device):
     assert pending() == 0
 
 
+@pytest.mark.slow
+def test_an_optimizer_of_thousands_of_parameters_is_not_lowered_again(device, monkeypatch):
+    parameters = [torch.ones(2).to(device).requires_grad_() for _ in range(6000)]
+    for parameter in parameters:
+        parameter.grad = parameter.detach().clone()
+    optimizer = torch.optim.AdamW(parameters, 0.25, weight_decay=0)
+    optimizer.step()
+    monkeypatch.setattr(wick._ops, "lower", None)
+    optimizer.step()
+    assert parameters[-1].tolist() == pytest.approx([0.5, 0.5])
+
+
 def test_a_seen_signature_is_not_lowered_again(device, monkeypatch):
     x = torch.ones(7, 3, device=device)
     x.add(1.5, alpha=2)

@@ -7,6 +7,7 @@ import pickle
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from types import FrameType
 from typing import Any
 
@@ -30,22 +31,24 @@ class Update:
     def __init__(self, optimizer: torch.optim.Optimizer, frame: FrameType | None) -> None:
         self.frame = frame
         self.start = _native.device_now()
-        states = optimizer.state.values()
-        tables: list[Any] = [optimizer.state, *optimizer.param_groups, *states]
-        self._tables = [(table, table.copy()) for table in tables if isinstance(table, dict)]
+        tables: list[Any] = [optimizer.state, *optimizer.param_groups, *optimizer.state.values()]
+        # Flat lists, since an object for each parameter would set off Python's collector at every step.
+        self._tables = [table for table in tables if isinstance(table, dict)]
+        self._sizes = [*map(len, self._tables)]
+        self._keys = [*chain.from_iterable(map(dict.keys, self._tables))]
+        self._values = [*chain.from_iterable(map(dict.values, self._tables))]
         self._counts = [
-            (value, value.item())
-            for _, table in self._tables[1:]
-            for value in table.values()
-            if type(value) is torch.Tensor and value.is_cpu and not value.ndim
+            value for value in self._values if type(value) is torch.Tensor and value.is_cpu and not value.ndim
         ]
+        self._numbers = [*map(torch.Tensor.item, self._counts)]
 
     def undo(self) -> None:
         _native.device_drop_since(self.start)
-        for table, before in self._tables:
+        items = zip(self._keys, self._values, strict=True)
+        for table, size in zip(self._tables, self._sizes, strict=True):
             table.clear()
-            table.update(before)
-        for count, number in self._counts:
+            table.update(islice(items, size))
+        for count, number in zip(self._counts, self._numbers, strict=True):
             if count.item() != number:
                 count.detach().fill_(number)
 

@@ -17,6 +17,8 @@ typedef struct {
     int64_t recordings, lowerings;
 } kernel;
 
+enum { LARGEST_CALLS_KEPT = 24 };
+
 /* Called around each recording, unless NULL. The first gets the op's name and arguments. */
 static PyObject *before_recording, *after_recording;
 
@@ -58,6 +60,9 @@ static PyObject *remember(const kernel *self, wk_arguments *arguments, int signa
     if (known < 0 || (!known && PyList_Append(self->patterns, pattern) < 0)) return NULL;
     complete_key(arguments, signature_length, PyBytes_AsString(pattern));
     size_t bytes = lowered == Py_None ? 0 : wk_lowered_call_bytes(wk_py_lowered_call(lowered));
+    /* An optimizer's step is some calls on lists of all parameters, which must not push each other out. */
+    if (wk_py_lowered_calls.byte_limit < LARGEST_CALLS_KEPT * bytes)
+        wk_py_lowered_calls.byte_limit = LARGEST_CALLS_KEPT * bytes;
     wk_memo_store(&wk_py_lowered_calls, &arguments->signature, Py_NewRef(lowered), bytes);
     return Py_NewRef(lowered);
 }

@@ -3,6 +3,7 @@
 
 #include "base/numbers.h"
 #include "trace/inspect.h"
+#include <stdlib.h>
 #include <string.h>
 
 /* As in wick._ops.lowered. */
@@ -62,49 +63,58 @@ bool wk_lowered_call_serves(const wk_lowered_call *lowered, const wk_arguments *
     return true;
 }
 
-/* A filter that spares a call with long lists from comparing every pair. */
 typedef struct {
-    uint64_t once[64], twice[64];
-} slot_counts;
+    const wk_window *window;
+    bool is_written;
+} extent;
 
-static uint64_t slot_bit(const wk_leaf *leaf, int *word) {
-    uint32_t slot = wk_address_slot(leaf->window.address);
-    *word = (int)(slot / 64 % 64);
-    return leaf->kind == WK_LEAF_TENSOR ? (uint64_t)1 << slot % 64 : 0;
+static int by_address(const void *first, const void *second) {
+    const wk_address a = ((const extent *)first)->window->address,
+                     b = ((const extent *)second)->window->address;
+    return (a > b) - (a < b);
 }
 
-static bool meets_another(const wk_arguments *arguments, const wk_leaf *written, bool allow_equal) {
-    for (const wk_leaf *other = arguments->leaves; other < arguments->leaves + arguments->count; other++)
-        if (other != written && other->kind == WK_LEAF_TENSOR &&
-            wk_windows_overlap(&written->window, &other->window) &&
-            !(allow_equal && wk_windows_equal(&written->window, &other->window)))
-            return true;
+/* In the order of addresses, each can meet only those that start before it ends. */
+static bool any_meets_a_write(extent *extents, int count, bool allow_equal) {
+    qsort(extents, (size_t)count, sizeof *extents, by_address);
+    for (const extent *a = extents; a + 1 < extents + count; a++) {
+        const wk_address end = wk_window_end(a->window);
+        for (const extent *b = a + 1; b < extents + count && b->window->address < end; b++)
+            if ((a->is_written || b->is_written) && wk_windows_overlap(a->window, b->window) &&
+                !(allow_equal && wk_windows_equal(a->window, b->window)))
+                return true;
+    }
     return false;
+}
+
+/* `extents` has room for the leaves. */
+static bool overlaps(const wk_lowered_call *lowered, const wk_arguments *arguments, extent *extents) {
+    for (int i = 0; i < arguments->count; i++) extents[i] = (extent){&arguments->leaves[i].window, false};
+    for (const target *each = lowered->targets; each < lowered->targets + lowered->target_count; each++) {
+        if (each->leaf < 0) continue;
+        const wk_leaf *written = &arguments->leaves[each->leaf];
+        if (written->kind != WK_LEAF_TENSOR) return true;
+        wk_map map = wk_window_map(&written->window);
+        if (!wk_map_is_injective(&written->window.shape, &map)) return true;
+        extents[each->leaf].is_written = true;
+    }
+    int count = 0;
+    for (int i = 0; i < arguments->count; i++)
+        if (arguments->leaves[i].kind == WK_LEAF_TENSOR && wk_shape_count(&extents[i].window->shape) > 0)
+            extents[count++] = extents[i];
+    return any_meets_a_write(extents, count, lowered->allow_equal);
 }
 
 bool wk_lowered_call_overlaps(const wk_lowered_call *lowered, const wk_arguments *arguments) {
     /* Targets that are arguments come last. */
     if (lowered->target_count == 0 || lowered->targets[lowered->target_count - 1].leaf < 0) return false;
     if (lowered->leaf_count > arguments->count) return true;
-    slot_counts counts = {0};
-    int word;
-    for (int i = 0; i < arguments->count; i++) {
-        if (arguments->leaves[i].kind != WK_LEAF_TENSOR) continue;
-        uint64_t bit = slot_bit(&arguments->leaves[i], &word);
-        counts.twice[word] |= counts.once[word] & bit;
-        counts.once[word] |= bit;
-    }
-    for (int i = 0; i < lowered->target_count; i++) {
-        if (lowered->targets[i].leaf < 0) continue;
-        const wk_leaf *written = &arguments->leaves[lowered->targets[i].leaf];
-        if (written->kind != WK_LEAF_TENSOR) return true;
-        wk_map map = wk_window_map(&written->window);
-        uint64_t bit = slot_bit(written, &word);
-        if (!wk_map_is_injective(&written->window.shape, &map) ||
-            (counts.twice[word] & bit && meets_another(arguments, written, lowered->allow_equal)))
-            return true;
-    }
-    return false;
+    extent few[64];
+    extent *extents =
+        arguments->count <= WK_COUNT_OF(few) ? few : wk_alloc_array((size_t)arguments->count, sizeof *few);
+    bool may_overlap = !extents || overlaps(lowered, arguments, extents);
+    if (extents != few) wk_free(extents);
+    return may_overlap;
 }
 
 int64_t wk_leaf_element(const wk_leaf *leaf, wk_dtype dtype) {
