@@ -641,6 +641,11 @@ def test_versions_hooks_and_holders_of_a_tensor():
     assert count_tensor(x) + count_storage(getattr(storage_of(x), pointer)) > before
 
 
+def test_sparse_parts_need_no_coalescing():
+    x = torch.sparse_coo_tensor([[1, 1]], [2.0, 3], (3,), check_invariants=True)
+    assert [part.tolist() for part in private.sparse_parts(x)] == [[[1, 1]], [2, 3]]
+
+
 def test_enters_compiled_code_knows_the_wrapper(fresh_dynamo):
     assert private.enters_compiled_code(torch.compile(lambda x: x, backend="eager").__code__)
     assert private.is_op(torch.ops.aten.add) and not private.is_op(torch.add)

@@ -381,6 +381,13 @@ def version_if_any(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The dense tensors that a COO or CSR tensor consists of, whether or not it is coalesced."""
+    if tensor.is_sparse:
+        return tensor._indices(), tensor._values()
+    return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+
+
 def is_op(function: object) -> bool:
     return isinstance(function, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
 

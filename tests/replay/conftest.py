@@ -15,6 +15,8 @@ def ones():
 def _snapshot(leaf):
     if not isinstance(leaf, torch.Tensor):
         return type(leaf), repr(leaf)
+    if leaf.is_sparse:
+        return leaf.is_coalesced(), _snapshot(leaf.to_dense())
     return leaf.device, leaf.dtype, leaf.shape, leaf.stride(), repr(leaf.tolist())
 
 

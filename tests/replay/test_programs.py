@@ -164,6 +164,30 @@ def closure_case():
     return step, lambda: (torch.randn(4, 3), torch.randint(2, (4,)))
 
 
+def sparse_gradient_case():
+    table = nn.Embedding(20, 3, sparse=True).to(wick.device())
+    optimizer = torch.optim.SparseAdam(table.parameters())
+
+    def step(rows):
+        optimizer.zero_grad()
+        table(rows).sin().sum().backward()
+        optimizer.step()
+        return table.weight.detach().clone(), table.weight.grad
+
+    return step, lambda: (labels(20, 6),)
+
+
+def sparse_graph_case():
+    def loss_of(model, edges, x):
+        return torch.sparse.mm(edges, model(x)).square().mean() + (fixed @ model(x)).mean()
+
+    def edges():
+        return (torch.eye(5)[torch.randperm(5)] * (1 + torch.rand(5))).to_sparse().to(wick.device())
+
+    fixed = edges().to_sparse_csr()
+    return training(nn.Linear(3, 2), loss_of), lambda: (edges(), randn(5, 3))
+
+
 def caught_exception_case():
     def step(x, count):
         try:
@@ -175,6 +199,7 @@ def caught_exception_case():
     return step, lambda: (randn(3), next(counts))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 @pytest.mark.parametrize("case", [value for name, value in [*globals().items()] if name.endswith("_case")])
 def test_a_step_is_replayed_with_the_bits_of_the_undecorated_function(replays, case):
     def program(decorate):

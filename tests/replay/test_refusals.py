@@ -152,6 +152,18 @@ def test_a_failed_step_never_happened(replays, is_computed):
     assert replays(program) == 6
 
 
+def test_recordings_whose_guards_keep_failing_are_not_tried_for_long(ones):
+    step = wick.replay(lambda x: x.new_zeros(int(x.sum())))
+    for size in (1, 1, *range(1, 5)):
+        for _ in range(3):
+            step(ones(1) * size)
+    for size in range(10, 22):
+        x = (ones(1) * size).cpu().to("wick")
+        wick.metrics.reset()
+        assert len(step(x)) == size
+    assert wick.metrics.counters()["executions"] == 1
+
+
 def test_an_earlier_failure_comes_before_the_replay(ones):
     step, total = wick.replay(lambda total: total.add_(1)), ones(1)
     for _ in range(6):

@@ -251,7 +251,7 @@ _OWN = {
 }
 
 
-def _adam_on_rows(
+def adam_on_rows(
     weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: int, options: Mapping[str, Any]
 ) -> None:
     """PyTorch's arithmetic, once for each entry. Those of one row have the same sum, and write the same."""
@@ -284,7 +284,7 @@ def _without_coalescing(sparse_adam: Callable[..., None]) -> Callable[..., None]
                 and weight.is_floating_point()
                 and _are_alike(weight, grad, mean, square)
             ):
-                _adam_on_rows(weight, grad, mean, square, step, options)
+                adam_on_rows(weight, grad, mean, square, step, options)
             else:
                 sparse_adam(*([each] for each in call), **options)
 

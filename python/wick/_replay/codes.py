@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 
+from wick._device import sparse
 from wick._reports import sources
 from wick._reports.sources import Source
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+# Wick's code that takes the place of PyTorch's, and is traced as that would be.
+_AS_TORCHS = sparse.adam_on_rows.__code__
 _GLOBAL_OPCODES = {dis.opmap[name] for name in ("LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")}
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _NAMING_OPCODES = frozenset({*dis.hasname, *dis.hasfree})
@@ -39,7 +42,7 @@ def is_library_module(name: str | None) -> bool:
 
 
 def is_ours(code: CodeType) -> bool:
-    return code.co_filename.startswith(_OURS)
+    return code.co_filename.startswith(_OURS) and code is not _AS_TORCHS
 
 
 @functools.cache
@@ -119,7 +122,7 @@ class Codes:
             parts = constant if type(constant) in (tuple, frozenset) else (constant,)
             self.names.update(part for part in parts if type(part) is str and part.isidentifier())
         self.is_reflective |= not is_library(file) and not _REFLECTION.isdisjoint(code.co_names)
-        if not is_library(file) or (file.startswith(_TORCH) and "_dynamo" not in file):
+        if not is_library(file) or (file.startswith((_TORCH, _OURS)) and "_dynamo" not in file):
             _, names = self.globals.setdefault(id(namespace), (namespace, {}))
             names.update(dict.fromkeys(_global_names(code)))
         return True

@@ -23,6 +23,10 @@ def _view_of(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], dista
     return tensor.detach().as_strided(shape, strides, tensor.storage_offset() + distance)
 
 
+def _sparse_tensor(indices: Tensor, values: Tensor, shape: torch.Size, is_coalesced: bool) -> Tensor:
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False, is_coalesced=is_coalesced)
+
+
 def _instance(kind: Any, base: Any, items: Any, fields: Any, slots: Any) -> object:
     """Without any code of the class's own, which the traced call has accounted for."""
     made = base.__new__(kind, items) if base is tuple else base.__new__(kind)
@@ -134,8 +138,8 @@ class Outcome:
         if type(tensor) is not Tensor or vars(tensor) or (tensor.is_leaf and tensor.grad is not None):
             raise Refusal("it returns or keeps a new parameter, subclass or tensor with a gradient")
         if tensor.layout != torch.strided:
-            raise Refusal("it returns or keeps a sparse tensor, such as a sparse gradient")
-        if tensor.is_cpu:
+            made = self._sparse_tensor(tensor)
+        elif tensor.is_cpu:
             made = self._call(tensor, Tensor.clone, self._host.constant_tensor(tensor.detach()))
         else:
             made = self._device_tensor(tensor)
@@ -144,6 +148,13 @@ class Outcome:
             if tensor.is_leaf and tensor.requires_grad
             else made
         )
+
+    def _sparse_tensor(self, tensor: Tensor) -> Symbol:
+        if not tensor.is_sparse:
+            raise Refusal("it returns or keeps a sparse tensor that is not in COO format")
+        parts = [self._device_tensor(part) for part in private.sparse_parts(tensor)]
+        constants = map(self._script.constant, (tensor.shape, tensor.is_coalesced()))
+        return self._call(tensor, _sparse_tensor, *parts, *constants)
 
     def _device_tensor(self, tensor: Tensor) -> Symbol:
         place = self._tape.locate(tensor) if is_device(tensor.device) else None

@@ -139,6 +139,22 @@ def _frozen(state: Any) -> object:
     return state.tobytes() if hasattr(state, "tobytes") else state
 
 
+def _sparse_facts(tensor: Tensor) -> tuple[Any, ...] | None:
+    if tensor.layout not in (torch.sparse_coo, torch.sparse_csr) or tensor.is_cpu or tensor.requires_grad:
+        return None
+    return (
+        tensor.layout,
+        tensor.shape,
+        tensor.is_sparse and tensor.is_coalesced(),
+        *private.sparse_parts(tensor),
+    )
+
+
+def _sparse_places(tensor: Tensor) -> list[Any]:
+    facts = _sparse_facts(tensor) or ()
+    return [(each.data_ptr(), each.shape) if isinstance(each, Tensor) else each for each in facts]
+
+
 def _order(ordered: OrderedDict[Any, Any]) -> bool:
     """Whether `move_to_end` has left the keys as the dict underneath has them."""
     return [*OrderedDict.keys(ordered)] == [*dict.keys(ordered)]
@@ -374,6 +390,12 @@ class State:
         symbol = self.symbols[id(tensor)] = self._script.symbol(tensor)
         words = _native.replay_describe(tensor) if kind in (Tensor, torch.nn.Parameter) else None
         self.words += (Word.TYPE, constant(kind))
+        # A gradient's entries come and go, and a step seldom looks at the last one's.
+        if kind is Tensor and _sparse_facts(tensor) and not path.endswith(".grad"):
+            self.words += (self._script.keep(symbol), Word.APPLY, constant(_sparse_facts))
+            self._visit(_sparse_facts(tensor), path)
+            self._must_stay(path, tensor, _sparse_places)
+            return
         if words is None or tensor.is_neg() or tensor.is_conj():
             self.opaque_tensors.add(id(tensor))
             self.words += (self._script.keep(symbol), Word.ANY)

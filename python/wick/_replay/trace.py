@@ -164,7 +164,9 @@ class Trace:
         elif self.state.opaque_tensors and any(
             id(leaf) in self.state.opaque_tensors for leaf in flatten((args, kwargs))
         ):
-            self._host.refuse("it uses a sparse tensor, a subclass, or a tensor with a lazy sign")
+            self._host.refuse(
+                "it uses a subclass, a tensor with a lazy sign, or a sparse gradient from before"
+            )
         self._uses_attention |= "attention" in name
         if function in _BACKWARD:
             self._note_backward(args[0], kwargs)
@@ -247,8 +249,10 @@ class Trace:
         return state.settle(result)
 
     def close(self) -> None:
-        self._host.close()
+        host = self._host
+        host.close()
         vars(self).clear()
+        self._host = host  # for a mode that the body has left under one of its own
 
     # Concluding
 

@@ -10,10 +10,14 @@
 /* A recording is checked against its body after that many runs, and then ever more rarely. */
 enum { RUNS_BEFORE_FIRST_CHECK = 16, CHECK_GROWTH = 4, MOST_RUNS_BETWEEN_CHECKS = 4096 };
 
+/* A plan that fails its checks has run for nothing. It gains a credit when it succeeds, loses one when it
+ * fails, and is dropped once it has none. */
+enum { FIRST_CREDITS = 4, MOST_CREDITS = 64 };
+
 typedef struct {
     const wk_plan *plan; /* its capsule is a constant */
     PyObject **constants;
-    int register_count, number_count;
+    int register_count, number_count, credits;
     int64_t runs_left, runs_between_checks;
     int64_t new_runs; /* since they were last taken */
     int64_t words[];
@@ -132,6 +136,7 @@ static outcome run_plan(call *self) {
     }
     self->script->runs_left -= self->has_run;
     self->script->new_runs += self->has_run;
+    self->script->credits = (int)wk_min(self->script->credits + (self->has_run ? 1 : -1), MOST_CREDITS);
     return self->has_run ? GOES_ON : MISSED;
 }
 
@@ -229,10 +234,13 @@ static outcome attempt(PyObject *recording, PyObject *args, PyObject *kwargs, Py
     return ending == DUE && !*answer ? RAISED : ending;
 }
 
-/* The list stays in the order of last use, unless another thread has changed it meanwhile. */
+/* Another thread may have changed the list meanwhile. */
+static bool is_at(PyObject *recordings, Py_ssize_t index, PyObject *recording) {
+    return index < PyList_Size(recordings) && PyList_GetItem(recordings, index) == recording;
+}
+
 static void move_to_front(PyObject *recordings, Py_ssize_t index, PyObject *recording) {
-    if (index == 0 || index >= PyList_Size(recordings) || PyList_GetItem(recordings, index) != recording)
-        return;
+    if (index == 0 || !is_at(recordings, index, recording)) return;
     for (; index > 0; index--)
         PyList_SetItem(recordings, index, Py_NewRef(PyList_GetItem(recordings, index - 1)));
     PyList_SetItem(recordings, 0, Py_NewRef(recording));
@@ -247,6 +255,9 @@ static PyObject *replay_call(PyObject *Py_UNUSED(module), PyObject *const *given
         PyObject *recording = Py_NewRef(PyList_GetItem(recordings, i));
         outcome ending = attempt(recording, given[1], given[2], &answer);
         if (ending == RETURNED) move_to_front(recordings, i, recording);
+        if (ending == MISSED && script_of(recording)->credits <= 0 && is_at(recordings, i, recording) &&
+            PyList_SetSlice(recordings, i, i + 1, NULL) == 0)
+            i--;
         Py_DECREF(recording);
         if (ending == RETURNED || ending == RAISED) return answer;
     }
@@ -287,6 +298,7 @@ static PyObject *new_script(PyObject *Py_UNUSED(module), PyObject *args) {
                     (PyObject **)((char *)own->words + bytes),
                     register_count,
                     number_count,
+                    FIRST_CREDITS,
                     RUNS_BEFORE_FIRST_CHECK,
                     RUNS_BEFORE_FIRST_CHECK,
                     0};
