@@ -1,6 +1,5 @@
 """SmolLM2 on the device with each kind of weights: its memory, and its perplexity beside llama.cpp's."""
 
-import gc
 import importlib
 from typing import Any
 
@@ -51,7 +50,7 @@ def warmed_up(model: Any, weights: str | None) -> Any:
 
 
 def resident_bytes() -> int:
-    gc.collect()
+    memory.release_free_memory()
     return memory.status_bytes("RssAnon")
 
 

@@ -201,10 +201,16 @@ static size_t planned_scratch(wk_program *program, wk_step *step) {
 
 static void place_everything(assembler *self, bool reuses_memory) {
     wk_program *program = self->program;
-    int count = self->schedule->temporary_count;
-    wk_buffer **buffers = WK_NEW(self->arena, wk_buffer *, count + program->step_count),
+    const int temporaries = self->schedule->temporary_count;
+    int count = 0, room_count = 0;
+    wk_buffer **buffers = WK_NEW(self->arena, wk_buffer *, temporaries + program->step_count),
+              **rooms = WK_NEW(self->arena, wk_buffer *, temporaries),
               *scratch = WK_NEW(self->arena, wk_buffer, program->step_count);
-    memcpy((void *)buffers, (void *)self->schedule->temporaries, sizeof *buffers * (size_t)count);
+    for (int i = 0; i < temporaries; i++) {
+        wk_buffer *buffer = self->schedule->temporaries[i];
+        *(buffer->region == WK_IN_STORE ? &rooms[room_count++] : &buffers[count++]) = buffer;
+    }
+    program->room_bytes = wk_plan_memory(rooms, room_count, reuses_memory, self->arena);
     for (int i = 0; i < program->step_count; i++) {
         wk_step *step = &program->steps[i];
         scratch[i] = (wk_buffer){

@@ -2,6 +2,7 @@
 #include "base/counters.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/numbers.h"
 #include "base/os.h"
 #include "runtime/observe.h"
 #include "runtime/pool.h"
@@ -22,9 +23,12 @@ static size_t scratch_end(const wk_program *program) {
     return program->temporary_bytes + program->worker_bytes * (size_t)program->target.threads;
 }
 
-size_t wk_run_bytes(const wk_program *program) {
-    return scratch_end(program) + sizeof(void *) * (size_t)(program->stored_count + program->most_places);
+static size_t rooms_start(const wk_program *program) {
+    const int64_t addresses = (int64_t)sizeof(void *) * (program->stored_count + program->most_places);
+    return scratch_end(program) + (size_t)wk_round_up(addresses, WK_ALIGNMENT);
 }
+
+size_t wk_run_bytes(const wk_program *program) { return rooms_start(program) + program->room_bytes; }
 
 uint64_t wk_next_run(void) {
     static _Atomic uint64_t runs;
@@ -112,7 +116,9 @@ static void find_or_pack(const stepper *self, const wk_step *step) {
     wk_kept *kept = find_pack(self, step);
     wk_place result = step->places[1];
     const bool has_room = step->stored->has_room;
-    self->packs[result.port] = kept ? kept->data : has_room ? self->run->arena + result.offset : NULL;
+    self->packs[result.port] = kept       ? kept->data
+                               : has_room ? self->run->arena + rooms_start(self->program) + result.offset
+                                          : NULL;
     if (!kept) {
         if (has_room) do_work(self, step);
         return;

@@ -22,7 +22,7 @@ typedef struct {
     int64_t format;
     wk_shape shape; /* of the view that it packs */
     wk_map layout;
-    bool has_room; /* in the arena, at the offset of its place, for runs in which the store declines it */
+    bool has_room; /* among the rooms, at the offset of its place, for runs in which the store declines it */
 } wk_stored_pack;
 
 typedef struct wk_step {
@@ -63,8 +63,9 @@ struct wk_program {
     const wk_input_use *input_uses; /* by input, folded ones included; NULL if none has a promise */
     int input_use_count;
     const char *description; /* if its settings ask for one */
-    /* The arena of a run: the temporaries, and then each worker's scratch. */
-    size_t temporary_bytes, worker_bytes;
+    /* The arena of a run: the temporaries, and then each worker's scratch. The rooms for packs that the store
+     * declines come last, so that their pages stay untouched otherwise. */
+    size_t temporary_bytes, worker_bytes, room_bytes;
     /* A program that is made of others has these in place of steps. */
     wk_executor *run_subprograms;
     void (*free_subprograms)(wk_program *program);

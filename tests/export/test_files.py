@@ -206,7 +206,7 @@ BAD_FILES = {
     "does not start with GGUF": b"<!DOCTYPE html>",
     "op 'matmux', which this Wick lacks": mended(GOOD.replace(b"matmul", b"matmux")),
     "op 'quantize'": assembled(["quantize"], [1, 0, 0, 0, 0, 0]),
-    "8 is no format": with_weight(8, 16, 32, 336),
+    "99 is no format": with_weight(99, 16, 32, 336),
     "operand 1 is u8.1,335., not u8.1,432.": with_weight(3, 16, 32, 335),
     "0 is no valid size of a weight": with_weight(3, 0, 32, 128),
     "4611686018427387904 is no valid size": with_weight(3, 1 << 62, 1 << 62, 128),

@@ -89,10 +89,10 @@ def both_ways(self, x):
 def samples():
     """By name: the model, what makes its inputs for a number of rows, and the options."""
     cells = {"gru": nn.GRU(4, 2, bidirectional=True), "lstm": nn.LSTM(4, 3, proj_size=2, bidirectional=True)}
-    layers = nn.Sequential(nn.Conv2d(16, 32, 1), nn.ReLU(), nn.Flatten(), nn.Linear(128, 32))
+    layers = nn.Sequential(nn.Conv2d(16, 32, 2, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(288, 32))
     weights = {"matrix": random_bytes(8, 6), "kernel": random_bytes(3, 4, 3, 3)}
     return {
-        **{name: own_weight(name) for name in ("int8", "int6", "int5", "int4")},
+        **{name: own_weight(name) for name in ("int8", "int6", "int5", "int4", "w8a8")},
         "q8_0": gguf_weight("q8_0", 32, 34, [0], 1e-3),
         "q4_0": gguf_weight("q4_0", 32, 18, [0], 1e-2),
         "q4_k": gguf_weight("q4_k", 256, 144, [0, 1], 1e-4),
