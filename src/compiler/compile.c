@@ -29,7 +29,8 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
 
     graph = shown("lowering", wk_drop_dead(wk_ignore_annotations(wk_remove_degenerate(graph, arena)), arena));
     graph = wk_quantize_weights(graph, arena);
-    if (on[WK_PASS_SIMPLIFY]) graph = shown("simplify", wk_simplify(graph, arena));
+    if (on[WK_PASS_SIMPLIFY])
+        graph = shown("simplify", wk_fuse_dequantizing(wk_simplify(graph, arena), arena));
     graph = wk_fold_frozen(graph, &schedule->prelude, arena);
     if (schedule->prelude) shown("freeze", graph);
     if (on[WK_PASS_ATTENTION]) graph = shown("attention", wk_find_attention(graph, schedule->backend, arena));

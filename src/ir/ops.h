@@ -36,7 +36,8 @@ static inline int wk_result_count(wk_op op) { return 1 + (int)(wk_ops[op].flags 
 /* Whether a model file may hold the op. Such an op keeps its name, operands, attributes and meaning for good.
  */
 static inline int wk_op_is_stored(wk_op op) {
-    return op != WK_OP_pack && op != WK_OP_shard && op != WK_OP_copy && op != WK_OP_quantize;
+    return op != WK_OP_pack && op != WK_OP_shard && op != WK_OP_copy && op != WK_OP_quantize &&
+           op != WK_OP_affine_matmul;
 }
 
 /* WK_OP_COUNT if there is none of that name. */

@@ -2,7 +2,9 @@
 
 /* The list of families: each is `wk_NAME_family`, in its folder's family.c. */
 #define FAMILIES(X)                                                                                          \
-    X(gemm) X(weights) X(conv) X(attention) X(recurrent) X(ctc) X(linalg) X(pool) X(index) X(detection) X(fft)
+    X(gemm)                                                                                                  \
+    X(weights)                                                                                               \
+    X(affine) X(conv) X(attention) X(recurrent) X(ctc) X(linalg) X(pool) X(index) X(detection) X(fft)
 
 #define DECLARED(name) extern const wk_family wk_##name##_family;
 #define LISTED(name) &wk_##name##_family,

@@ -35,6 +35,8 @@ wk_graph *wk_remove_degenerate(const wk_graph *graph, wk_arena *arena);
 /* Has products and lookups read their weights in the formats that their precisions allow. Unlike the others,
  * it changes results. */
 const wk_graph *wk_quantize_weights(const wk_graph *graph, wk_arena *arena);
+/* Has products read the bytes that their weights are dequantized from. The graph must be simplified. */
+const wk_graph *wk_fuse_dequantizing(const wk_graph *graph, wk_arena *arena);
 /* Folds constants, composes views, drops identities and shares equal nodes. */
 wk_graph *wk_simplify(const wk_graph *graph, wk_arena *arena);
 /* Splits off what depends only on frozen inputs, if anything does, as `*prelude`. Both graphs take all the

@@ -107,3 +107,116 @@ const wk_graph *wk_quantize_weights(const wk_graph *graph, wk_arena *arena) {
     }
     return wk_drop_dead(wk_rewrite_finish(&rewrite), arena);
 }
+
+/* A product whose weight is dequantized from bytes, as torchao's weight-only layers have it, reads those
+ * bytes instead. The floats are then never stored, and the bits stay. */
+
+/* Where the weight's elements, as [columns, groups, channels of a group], come from. */
+typedef struct {
+    wk_id value; /* no view; WK_NO_VALUE if no map leads there */
+    wk_map map;
+} origin;
+
+typedef struct {
+    const wk_graph *graph;
+    wk_shape shape;
+} matcher;
+
+static origin rooted(const matcher *self, wk_id value, wk_map map) {
+    return (origin){wk_map_to_root(self->graph, value, &self->shape, &map) ? wk_root(self->graph, value)
+                                                                           : WK_NO_VALUE,
+                    map};
+}
+
+static bool is_op(const matcher *self, origin at, wk_op op) {
+    return at.value != WK_NO_VALUE && self->graph->nodes[at.value].op == op;
+}
+
+static origin operand_of(const matcher *self, origin at, int i) {
+    const wk_node *node = &self->graph->nodes[at.value];
+    wk_map map;
+    if (!wk_operand_map(self->graph, node, i, &self->shape, &at.map, &map)) return (origin){WK_NO_VALUE, {0}};
+    return rooted(self, node->operands[i], map);
+}
+
+static bool is_one_for_a_group(origin at) { return at.value != WK_NO_VALUE && !at.map.strides[2]; }
+
+/* Finds the bytes of `byte` or `byte - zero point`, in f32. */
+static bool match_difference(const matcher *self, origin at, origin *bytes, origin *points) {
+    points->value = WK_NO_VALUE;
+    if (is_op(self, at, WK_OP_sub)) {
+        if (!is_one_for_a_group(*points = operand_of(self, at, 1))) return false;
+        at = operand_of(self, at, 0);
+    }
+    if (!is_op(self, at, WK_OP_cast)) return false;
+    *bytes = operand_of(self, at, 0);
+    const int64_t *sizes = self->shape.sizes, *strides = bytes->map.strides;
+    return bytes->value != WK_NO_VALUE && self->graph->nodes[bytes->value].dtype == WK_I8 &&
+           (sizes[1] == 1 || strides[1] == sizes[2] * strides[2]);
+}
+
+static wk_id add_grid(wk_rewrite *rewrite, const matcher *self, origin at, double otherwise) {
+    const wk_shape shape = {2, {self->shape.sizes[0], self->shape.sizes[1]}};
+    if (at.value == WK_NO_VALUE) return wk_graph_add_constant(rewrite->to, WK_F32, &shape, otherwise);
+    return wk_graph_add_view(rewrite->to, rewrite->renamed[at.value], &shape, &at.map);
+}
+
+typedef struct {
+    matcher matcher;
+    origin bytes, scales, points;
+} affine_weight;
+
+static bool match(const wk_graph *graph, const wk_node *product, affine_weight *found) {
+    if (product->op != WK_OP_matmul || product->precision != WK_FULL_PRECISION || product->shape.rank != 2)
+        return false;
+    const wk_node *weight = &graph->nodes[product->operands[1]],
+                  *root = &graph->nodes[wk_root(graph, product->operands[1])];
+    if (weight->dtype != WK_F32 || (root->op != WK_OP_mul && root->op != WK_OP_cast) || !root->shape.rank)
+        return false;
+    const int64_t channels = weight->shape.sizes[0], columns = weight->shape.sizes[1];
+    const int64_t group = root->op == WK_OP_mul ? root->shape.sizes[root->shape.rank - 1] : channels;
+    if (!group || group % 4 || channels % group) return false;
+    const matcher *self = &found->matcher;
+    found->matcher = (matcher){graph, {3, {columns, channels / group, group}}};
+    const origin whole =
+        rooted(self, product->operands[1], (wk_map){.strides = {1, group * columns, columns}});
+    found->scales.value = WK_NO_VALUE;
+    if (!is_op(self, whole, WK_OP_mul)) return match_difference(self, whole, &found->bytes, &found->points);
+    for (int i = 0; i < 2; i++)
+        if (is_one_for_a_group(found->scales = operand_of(self, whole, 1 - i)) &&
+            match_difference(self, operand_of(self, whole, i), &found->bytes, &found->points))
+            return true;
+    return false;
+}
+
+static wk_id add_product(wk_rewrite *rewrite, const wk_node *old, const affine_weight *weight) {
+    const int64_t *sizes = weight->matcher.shape.sizes;
+    const wk_map *map = &weight->bytes.map;
+    const wk_id operands[] = {
+        rewrite->renamed[old->operands[0]],
+        wk_graph_add_view(rewrite->to, rewrite->renamed[weight->bytes.value],
+                          &(wk_shape){2, {sizes[0], sizes[1] * sizes[2]}},
+                          &(wk_map){.offset = map->offset, .strides = {map->strides[0], map->strides[2]}}),
+        add_grid(rewrite, &weight->matcher, weight->scales, 1),
+        add_grid(rewrite, &weight->matcher, weight->points, 0)};
+    const wk_id id = wk_graph_add(rewrite->to, WK_OP_affine_matmul, 4, operands, 1,
+                                  &(int64_t){weight->scales.value != WK_NO_VALUE});
+    rewrite->to->nodes[id].origin = old->origin;
+    rewrite->to->nodes[id].source = old->source;
+    return id;
+}
+
+const wk_graph *wk_fuse_dequantizing(const wk_graph *graph, wk_arena *arena) {
+    affine_weight weight;
+    wk_id first = 0;
+    while (first < graph->node_count && !match(graph, &graph->nodes[first], &weight)) first++;
+    if (first == graph->node_count) return graph;
+    wk_rewrite rewrite = wk_rewrite_start(graph, arena);
+    for (wk_id id = 0; id < graph->node_count; id++) {
+        if (match(graph, &graph->nodes[id], &weight))
+            rewrite.renamed[id] = add_product(&rewrite, &graph->nodes[id], &weight);
+        else
+            wk_rewrite_keep(&rewrite, id);
+    }
+    return wk_drop_dead(wk_rewrite_finish(&rewrite), arena);
+}

@@ -1,0 +1,144 @@
+/* A panel's bytes are transposed four channels at a time. A few rows multiply them in registers; for more, a
+ * slice of the panel is written out as floats first. */
+#include "kernels/affine/affine.h"
+#include "kernels/gemm/isa/blocks.h"
+#include "kernels/vec/transpose.h"
+
+enum {
+    FEW_ROWS = 3,
+    TASK_ROWS = 16 * TILE_ROWS,
+    TASK_COLUMNS = 128,
+    CHUNK = 4 * ACROSS, /* channels that are transposed at once */
+};
+
+typedef struct {
+    const wk_affine_product *product;
+    const wk_affine_operands *operands;
+    const wk_workspace *workspace;
+    int64_t task_columns;
+} affine_call;
+
+/* One slice of one panel. */
+typedef struct {
+    const affine_call *call;
+    const float *source; /* the first row */
+    int64_t column, columns, start, end;
+    float *to; /* the sums, [row][TASK_COLUMNS]; or without rows, the elements */
+} panel_slice;
+
+static void load_chunk(vec words[TILE_VECTORS][ACROSS], const panel_slice *at, int64_t channel) {
+    const int64_t pitch = at->call->product->channels, count = wk_min(CHUNK, at->end - channel);
+    const int8_t *first = at->call->operands->weight + at->column * pitch + channel;
+    float padded[TILE_COLUMNS][ACROSS];
+    const float *from = (const void *)first;
+    int64_t stride = pitch / 4;
+    if (count < CHUNK || at->columns < TILE_COLUMNS || (uintptr_t)first % 4) {
+        memset(padded, 0, sizeof padded);
+        for (int64_t i = 0; i < at->columns; i++) memcpy(padded[i], first + i * pitch, (size_t)count);
+        from = padded[0], stride = ACROSS;
+    }
+    /* The next panel is one range, which is fetched in its order. */
+    WK_UNROLL for (int64_t byte = 0; byte < TILE_COLUMNS * CHUNK; byte += WK_LINE_BYTES)
+        prefetch_address((intptr_t)first - channel + (pitch + channel) * TILE_COLUMNS + byte);
+    WK_UNROLL for (int64_t v = 0; v < TILE_VECTORS; v++)
+        load_across(words[v], from + v * LANES * stride, stride);
+}
+
+/* The scales or the zero points of a vector of columns. */
+WK_INLINE vec load_grid(const panel_slice *at, int which, int64_t group, int64_t v) {
+    const int64_t *strides = at->call->product->strides[which], count = at->columns - v * LANES;
+    if (count <= 0) return vec_zero();
+    const float *first =
+        at->call->operands->grids[which] + (at->column + v * LANES) * strides[0] + group * strides[1];
+    return count >= LANES ? load_strided(first, strides[0]) : vec_gather_as(WK_F32, first, strides[0], count);
+}
+
+WK_INLINE void read_slice(int rows, bool has_grid, const panel_slice *at) {
+    const int64_t pitch = at->call->product->channels, size = at->call->product->group;
+    vec sums[FEW_ROWS * TILE_VECTORS] = {0}, scales[TILE_VECTORS] = {0}, points[TILE_VECTORS] = {0};
+    vec words[TILE_VECTORS][ACROSS];
+    int64_t group = has_grid ? at->start / size : 0, group_end = at->start;
+    for (int64_t channel = at->start, word = 0; channel < at->end; channel += 4, word = (word + 1) % ACROSS) {
+        if (word == 0) load_chunk(words, at, channel);
+        if (has_grid && channel == group_end) {
+            WK_UNROLL for (int v = 0; v < TILE_VECTORS; v++) scales[v] = load_grid(at, 0, group, v),
+                                                             points[v] = load_grid(at, 1, group, v);
+            group_end = ++group * size;
+        }
+        WK_UNROLL for (int64_t i = 0; i < 4; i++) {
+            WK_UNROLL for (int64_t v = 0; v < TILE_VECTORS; v++) {
+                vec element =
+                    __builtin_convertvector((ivec)((uvec)words[v][word] << (24 - 8 * i)) >> 24, vec);
+                if (has_grid) element = (element - points[v]) * scales[v];
+                if (!rows) vec_store(at->to + (channel - at->start + i) * TILE_COLUMNS + v * LANES, element);
+                WK_UNROLL for (int64_t r = 0; r < rows; r++) accumulate(
+                    &sums[r * TILE_VECTORS + v], vec_splat(at->source[r * pitch + channel + i]), element);
+            }
+        }
+    }
+    WK_UNROLL for (int64_t i = 0; i < (int64_t)rows * TILE_VECTORS; i++) {
+        float *to = at->to + i / TILE_VECTORS * TASK_COLUMNS + i % TILE_VECTORS * LANES;
+        vec_store(to, at->start ? sums[i] + vec_load(to) : sums[i]);
+    }
+}
+
+static void read_any_slice(int64_t rows, const panel_slice *at) {
+    WK_UNROLL for (int constant = 0; constant <= FEW_ROWS; constant++) {
+        if (rows == constant && at->call->product->group) read_slice(constant, true, at);
+        if (rows == constant && !at->call->product->group) read_slice(constant, false, at);
+    }
+}
+
+static int64_t task_rows(const wk_affine_product *product) { return wk_min(product->rows, TASK_ROWS); }
+
+static wk_scratch affine_scratch(const wk_affine_product *product) {
+    const int64_t floats = task_rows(product) * TASK_COLUMNS + matrix_slice(product->channels) * TILE_COLUMNS;
+    return (wk_scratch){0, sizeof(float) * (size_t)floats};
+}
+
+static void run_task(void *context, int64_t index, int worker) {
+    const affine_call *call = context;
+    const wk_affine_product *product = call->product;
+    const int64_t across = wk_ceil_div(product->columns, call->task_columns),
+                  slice = matrix_slice(product->channels);
+    const int64_t top = index / across * TASK_ROWS, rows = wk_min(TASK_ROWS, product->rows - top);
+    const int64_t left = index % across * call->task_columns,
+                  columns = wk_min(call->task_columns, product->columns - left);
+    const int64_t panels = wk_ceil_div(columns, TILE_COLUMNS), slices = wk_ceil_div(product->channels, slice);
+    float *sums = wk_worker_scratch(call->workspace, worker),
+          *elements = sums + task_rows(product) * TASK_COLUMNS;
+    const float *source = call->operands->source + top * product->channels;
+    const bool is_few = rows <= FEW_ROWS;
+    for (int64_t i = 0; i < panels * slices; i++) {
+        /* Few rows read the weight in its order, and many keep a slice of the source in the cache. */
+        const int64_t column = (is_few ? i / slices : i % panels) * TILE_COLUMNS;
+        const int64_t start = (is_few ? i % slices : i / panels) * slice;
+        const panel_slice at = {call,
+                                source,
+                                left + column,
+                                wk_min(TILE_COLUMNS, columns - column),
+                                start,
+                                wk_min(product->channels, start + slice),
+                                is_few ? sums + column : elements};
+        read_any_slice(is_few ? rows : 0, &at);
+        if (is_few) continue;
+        wk_multiply_block((product_block){sums + column, rows, at.columns, TASK_COLUMNS, start > 0},
+                          (left_factor){source + start, product->channels, 1},
+                          (right_factor){elements, 0, TILE_COLUMNS}, at.end - start);
+    }
+    for (int64_t row = 0; row < rows; row++)
+        memcpy(call->operands->result + (top + row) * product->columns + left, sums + row * TASK_COLUMNS,
+               sizeof(float) * (size_t)columns);
+}
+
+static void multiply(const wk_affine_product *product, const wk_affine_operands *operands,
+                     const wk_workspace *workspace) {
+    const int64_t down = wk_ceil_div(product->rows, TASK_ROWS),
+                  wanted = wk_ceil_div(8 * (int64_t)workspace->target.threads, down);
+    affine_call call = {
+        product, operands, workspace,
+        wk_min(TASK_COLUMNS, wk_round_up(wk_ceil_div(product->columns, wanted), TILE_COLUMNS))};
+    wk_parallel(workspace->team, down * wk_ceil_div(product->columns, call.task_columns), run_task, &call);
+}
+
+const wk_affine_kernel WK_PER_ISA(wk_affine) = {affine_scratch, multiply};

@@ -1,0 +1,94 @@
+"""Products whose weights are dequantized from bytes, as in torchao, read those bytes and keep their bits."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import wick
+from wick import _native
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+@pytest.fixture(autouse=True)
+def no_grad(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # A profile writes its page there.
+    with torch.no_grad():
+        yield
+
+
+def products_of(call):
+    with wick.profile() as profile:
+        result = call()
+    assert not wick.metrics.fallbacks()
+    return result, {kernel.name.split()[0] for kernel in profile.kernels if "matmul" in kernel.name}
+
+
+def grouped(data, scales, points):
+    return ((data.view(*scales.shape[:2], -1).float() - points) * scales).flatten(1)
+
+
+WEIGHTS = {
+    "plain": lambda data, scales, points: data.float(),
+    "by group": grouped,
+    "by column": lambda data, scales, points: scales[:, 0] * data.float(),
+    "stored transposed": lambda data, scales, points: data.view(data.shape[::-1]).float().T,
+    "misaligned": lambda data, *_: data.flatten()[1:].unfold(0, *data.shape[1:] * 2).float(),
+}
+
+
+@pytest.mark.parametrize("isa", _native.supported_isas())
+@pytest.mark.parametrize("weight", WEIGHTS.values(), ids=WEIGHTS)
+def test_the_bits_are_those_of_a_product_with_the_floats(weight, isa):
+    _native.override_settings(isa, None)
+    try:
+        for rows, columns, groups, size in (1, 200, 11, 100), (2, 7, 3, 4), (3, 64, 4, 32), (98, 150, 20, 28):
+            x, data = torch.randn(rows, groups * size), torch.randint(-128, 128, (columns, groups * size))
+            grids = torch.rand(columns, groups, 1), torch.randn(columns, groups, 1)
+            x, *parts = (each.to(wick.device()) for each in (x, data.to(torch.int8), *grids))
+            floats = weight(*parts)
+            wick.sync()
+            result, names = products_of(lambda: (x @ weight(*parts).T).cpu())  # noqa: B023
+            assert names == {"affine_matmul"}
+            assert torch.equal(result, (x @ floats.T).cpu())
+            assert_close(result, x.cpu() @ floats.cpu().T, atol=0.02, rtol=1e-4)
+    finally:
+        _native.override_settings(None, None)
+
+
+@pytest.mark.parametrize("grid", [(6, 1), (1, 24), (6, 24)])
+def test_other_formulas_keep_their_values(grid):
+    def products(x, data, scales):
+        weights = data.float() * scales, (data.float() - scales) * 2, (scales - data.float()) * scales
+        return [(x @ each.T).cpu() for each in (*weights, data.to(torch.uint8).float())]
+
+    given = torch.randn(2, 24), torch.randint(-128, 128, (6, 24), dtype=torch.int8), torch.rand(grid)
+    moved = [each.to(wick.device()) for each in given]
+    assert_close(products(*moved), products(*given), atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_torchaos_models_on_both_front_ends_and_from_a_file(bits, tmp_path):
+    ao = pytest.importorskip("torchao.quantization")
+    model = nn.Sequential(nn.Linear(256, 192), nn.ReLU(), nn.Linear(192, 40)).eval()
+    floats, x = sum(each.nbytes for each in model.parameters()), torch.randn(2, 256)
+    ao.quantize_(
+        model,
+        ao.Int8WeightOnlyConfig(set_inductor_config=False)
+        if bits == 8
+        else ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), ao.MappingType.ASYMMETRIC),
+    )
+    wick.export(model, (x,), tmp_path / "model.wick")
+    assert (tmp_path / "model.wick").stat().st_size < floats / 3
+    moved = copy.deepcopy(model).to(wick.device())
+    for call in (
+        lambda: moved(x.to(wick.device())).cpu(),
+        lambda: torch.compile(model, backend="wick", fullgraph=True)(x),
+        lambda: wick.load(tmp_path / "model.wick")(x),
+    ):
+        result, names = products_of(call)
+        assert names == {"affine_matmul"}
+        assert_close(result, model(x))
