@@ -1,5 +1,8 @@
 """What runs when, and what is compiled."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -44,6 +47,23 @@ def test_an_optimizer_of_thousands_of_parameters_is_not_lowered_again(device, mo
     monkeypatch.setattr(wick._ops, "lower", None)
     optimizer.step()
     assert parameters[-1].tolist() == pytest.approx([0.5, 0.5])
+
+
+def test_an_optimizers_step_keeps_none_of_its_callers_tensors(device):
+    weight = torch.ones(2).to(device).requires_grad_()
+    optimizer = torch.optim.SGD([weight])
+
+    def step():
+        loss = weight.sum()
+        optimizer.step()
+        return weakref.ref(loss)
+
+    step()
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()
 
 
 def test_a_seen_signature_is_not_lowered_again(device, monkeypatch):

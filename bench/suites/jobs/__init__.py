@@ -16,10 +16,7 @@ PEERS_ALLOCATOR = {"allocator": "tcmalloc"}
 
 
 def available_runners() -> list[str]:
-    import wick
-
-    absent = {"jax": not importlib.util.find_spec("jax"), "replay": not hasattr(wick, "replay")}
-    return [runner for runner in RUNNERS if not absent.get(runner)]
+    return [runner for runner in RUNNERS if runner != "jax" or importlib.util.find_spec("jax")]
 
 
 def run(options: Options) -> Section:
@@ -33,18 +30,13 @@ def run(options: Options) -> Section:
         for name in JOBS:
             progress.say(f"  {name}")
             with ExitStack() as job:
-                if "replay" in runners:  # Its time to full speed has a target, so no earlier job may help.
-                    sessions["replay"] = job.enter_context(
-                        worker(Session, f"jobs_replay_{name}", options)
-                    ).ask
+                # Its time to full speed has a target, so no earlier job may help.
+                sessions["replay"] = job.enter_context(worker(Session, f"jobs_replay_{name}", options)).ask
                 jobs[name] = race(name, sessions, options.rounds)
-        if "replay" in runners:
-            try:
-                replayed_call = suite.enter_context(worker(Session, "jobs_call", options)).ask(
-                    "replayed_call"
-                )
-            except WorkerError as error:
-                failure = str(error)
+        try:
+            replayed_call = suite.enter_context(worker(Session, "jobs_call", options)).ask("replayed_call")
+        except WorkerError as error:
+            failure = str(error)
     section = report(jobs, replayed_call)
     section.failure = section.failure or failure
     return section

@@ -28,6 +28,8 @@ class Job:
     random_results: int = 0
     # or the others be this far from eager's, in the relative L2 norm.
     tolerance: float = 1e-4
+    # What follows `step` and has sizes that depend on data. Users leave such a part out of `wick.replay`.
+    finish: Callable[..., Any] | None = None
 
 
 def perceptron(*widths: int, activation: type[nn.Module] = nn.Tanh) -> nn.Sequential:
@@ -267,13 +269,15 @@ def detection(device: torch.device) -> Job:
         raw = model(image)[0].permute(1, 2, 0).reshape(-1, 3, 14)
         centres, sizes = 8 * (cells + raw[..., :2].sigmoid()), anchors * raw[..., 2:4].exp()
         boxes = box_convert(torch.cat([centres, sizes], -1).flatten(0, 1), "cxcywh", "xyxy")
-        scores, labels = raw[..., 4:].flatten(0, 1).sigmoid().max(1)
+        return boxes, *raw[..., 4:].flatten(0, 1).sigmoid().max(1)
+
+    def suppress(boxes: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         likely = scores > 0.57  # about 115 of the 768
         boxes, scores, labels = clip_boxes_to_image(boxes[likely], (128, 128)), scores[likely], labels[likely]
         kept = batched_nms(boxes, scores, labels, 0.5)[:20]
         return boxes[kept], scores[kept], labels[kept]
 
-    return Job(step, lambda: (torch.rand(1, 3, 128, 128),), model)
+    return Job(step, lambda: (torch.rand(1, 3, 128, 128),), model, finish=suppress)
 
 
 def recommender(device: torch.device) -> Job:

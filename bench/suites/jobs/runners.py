@@ -62,17 +62,20 @@ class Session:
 
     def start(self, name: str, runner: str) -> Start | None:
         """None if the job has no form for that runner."""
-        device, wrap = torch.device("cpu"), None
+        device = torch.device("cpu")
         if runner in ("device", "replay"):
             import wick
 
-            device, wrap = wick.device(), getattr(wick, runner) if runner == "replay" else None
+            device = wick.device()
         elif runner == "inductor":
             torch.compiler.reset()
-            wrap = torch.compile
         torch.manual_seed(0)
         self.job = JOBS[name](device)
-        self.runner: Any = TorchRunner(self.job, device, wrap(self.job.step) if wrap else self.job.step)
+        step = wick.replay(self.job.step) if runner == "replay" else self.job.step
+        whole = (lambda *batch: finish(*step(*batch))) if (finish := self.job.finish) else step
+        self.runner: Any = TorchRunner(
+            self.job, device, torch.compile(whole) if runner == "inductor" else whole
+        )
         if runner == "jax":
             from bench.suites.jobs import in_jax
 
@@ -105,7 +108,7 @@ class Session:
         """The seconds of a replayed call with next to no arithmetic, its program and result included."""
         import wick
 
-        add: Any = getattr(wick, "replay")(lambda x, y: x + y)  # noqa: B009
+        add = wick.replay(lambda x, y: x + y)
         x, y = torch.randn(16).to(wick.device()), torch.randn(16).to(wick.device())
         samples = []
         for _ in range(21):

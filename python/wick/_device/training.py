@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -104,8 +104,7 @@ def _is_on_device(optimizer: torch.optim.Optimizer) -> bool:
 
 def _begin_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if not torch.compiler.is_compiling() and _is_on_device(optimizer):
-        frame = inspect.currentframe()
-        failures.updates_under_way().append(failures.Update(optimizer, frame and frame.f_back))
+        failures.updates_under_way().append(failures.Update(optimizer, sys._getframe(1)))
 
 
 def _end_step(optimizer: torch.optim.Optimizer, *_: object) -> None:

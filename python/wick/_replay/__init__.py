@@ -7,6 +7,7 @@ which C runs.
 """
 
 import functools
+import gc
 import inspect
 import threading
 from collections.abc import Callable, Hashable
@@ -136,6 +137,9 @@ class _Replayer:
         self._debt += 1
         self._pause = self._pause_for_debt() * (int(self._debt) % 2)  # they come in pairs
         trace = Trace(self._codes, self._variable, self._facts)
+        # A collection would run code that is not the body's, and the trace's objects need none.
+        collects = gc.isenabled()
+        gc.disable()
         try:
             result = trace.run(self._function, args, kwargs)
             self._learn_from(trace)
@@ -143,6 +147,8 @@ class _Replayer:
         finally:
             numbers = trace.numbers
             trace.close()
+            if collects:
+                gc.enable()
             replace_strays(numbers)
 
     def _learn_from(self, trace: Trace) -> None:
@@ -169,6 +175,8 @@ class _Replayer:
         if earlier is None:
             _remember(self._summaries, summary.guards, summary)
             self._reason = self._change_since(self._last, summary) if self._last else _FIRST_CALLS
+            if self._last and (self._last.log.reads, self._last.pins) != (summary.log.reads, summary.pins):
+                self._debt += 1  # values come back more rarely than shapes do
         elif not (reason := trace.disagreement(earlier)):
             self._record(trace, earlier)
         elif summary.uses != earlier.uses:  # which may explain it

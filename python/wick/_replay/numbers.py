@@ -139,6 +139,8 @@ def replace_strays(numbers: list["weakref.ref[Number]"]) -> None:
 
     Finding them takes a search of the whole heap, and another for each tuple around them.
     """
+    if any(reference() is not None for reference in numbers):
+        gc.collect(1)  # most are in garbage
     strays: list[Any] = [number for reference in numbers if (number := reference()) is not None]
     new = {id(number): plain(number) for number in strays}
     for _ in range(_MOST_NESTED_TUPLES):

@@ -91,6 +91,7 @@ class Holder:
     parts: dict[Any, Any]  # as the body finds them
     is_whole: bool  # they are all that it has
     originals: dict[Any, Any] = field(default_factory=dict)  # of those that are or contain a Number
+    paths: dict[Any, str] = field(default_factory=dict)  # of those that are numbers
 
 
 class Change(NamedTuple):
@@ -303,6 +304,8 @@ class State:
     def _part(self, holder: Holder, key: object, path: str, name: str | None = None) -> None:
         """`name`, if given, is the only way for code to get the part from its holder."""
         value = holder.parts[key]
+        if type(value) in (int, float):
+            holder.paths[key] = path
         is_container = issubclass(type(value), list | dict)
         ways = self._ways_to_logs(value, self._codes.depth_of_logs(name)) if name and is_container else []
         self._to_logs.update(dict.fromkeys(ways, True))
@@ -649,6 +652,12 @@ class State:
             if holder.parts or (holder.is_whole and holder.owner)
             for change in self._changes_of(holder)
         ]
+
+    def learn_counters(self, changes: list[Change]) -> None:
+        """A number that the body changes will have changed by the next call."""
+        self._variable.update(
+            holder.paths[key] for holder, key, _ in changes if type(key) is not slice and key in holder.paths
+        )
 
     def appended(self) -> list[tuple[Symbol, list[Any]]]:
         return [(log, log.value[length:]) for log, length in self._logs if len(log.value) > length]

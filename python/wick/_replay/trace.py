@@ -30,6 +30,11 @@ from wick._reports.sources import Source
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage", "storage_offset", "__dlpack__"})
 _CHECKPOINTING = os.path.join("torch", "utils", "checkpoint.py")
+# A third of a training step's calls ask for one of these, and need no more attention.
+_PLAIN_ATTRIBUTES = frozenset(
+    getattr(Tensor, name)
+    for name in ("grad", "shape", "dtype", "device", "ndim", "is_sparse", "requires_grad")
+)
 _IMPURE_MODULES = frozenset({"time", "posix", "io", "_io", "select"})
 _IMPURE_BUILTINS = (print, input, open, datetime.datetime.now)
 _IMPURE_OWNERS = (random.Random, io.IOBase)
@@ -155,18 +160,22 @@ class Trace:
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: types.FrameType
     ) -> Any:
         if not self._host.is_listening() or is_ours(caller.f_code):
-            return function(*replace(args, plain), **replace(kwargs, plain))
+            return function(*replace(args, plain), **(kwargs and replace(kwargs, plain)))
         name = getattr(function, "__name__", "")
         if name in ("__get__", "__set__") and getattr(function.__self__, "__name__", "") in ("grad", "_grad"):
             self._with_gradient.add(id(args[0]))
         elif name in _ADDRESSES and not is_library(caller.f_code.co_filename):
             self._host.refuse(f"it calls {name}, whose answer a replay cannot check")
-        elif self.state.opaque_tensors and any(
-            id(leaf) in self.state.opaque_tensors for leaf in flatten((args, kwargs))
+        elif (opaque := self.state.opaque_tensors) and not opaque.isdisjoint(
+            map(id, flatten((args, kwargs)))
         ):
-            self._host.refuse(
-                "it uses a subclass, a tensor with a lazy sign, or a sparse gradient from before"
-            )
+            self._host.refuse("it uses a subclass, a tensor with a lazy sign, or an earlier sparse gradient")
+        if (
+            name == "__get__"
+            and not self._host.symbol_for(args[0])
+            and function.__self__ in _PLAIN_ATTRIBUTES
+        ):
+            return function(*args)
         self._uses_attention |= "attention" in name
         if function in _BACKWARD:
             self._note_backward(args[0], kwargs)
@@ -262,6 +271,7 @@ class Trace:
         if self._has_unseen_ops:
             host.pin_given()
         state.check()
+        state.learn_counters(changes)
         self.log = Log.of(host.tape)
         if host.problem:
             self.reason = Reason(*host.problem)
