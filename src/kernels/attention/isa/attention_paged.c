@@ -7,6 +7,8 @@
 enum {
     SPAN_KEYS = 4 * WK_PAGE_KEYS, /* decides the bits */
     BLOCK_ROWS = 4 * TILE_ROWS,
+    FEW_ROWS = 4, /* read a page as it lies */
+    MOST_VECTORS = 4,
     SCORE_STRIDE = SPAN_KEYS + WK_LINE_FLOATS,
 };
 
@@ -109,31 +111,94 @@ WK_INLINE vec widen_bytes(const char *from) {
 #endif
 }
 
-/* The processor's own prefetching starts anew on each page, so this asks for the plane that is read next. */
-WK_INLINE void widen_as(wk_dtype dtype, float *to, const char *from, const char *next, int64_t count) {
-    const int64_t size = dtype == WK_I8 ? 1 : 2;
-    for (int64_t line = 0; line < count * size; line += WK_LINE_BYTES) {
-        prefetch_address((intptr_t)next + line);
-        WK_UNROLL for (int64_t at = 0; at < WK_LINE_BYTES; at += LANES * size, to += LANES) vec_store(
-            to, dtype == WK_I8 ? widen_bytes(from + line + at) : vec_load_as(dtype, from + line + at));
+WK_INLINE int64_t size_of(wk_dtype dtype) { return dtype == WK_F32 ? 4 : dtype == WK_I8 ? 1 : 2; }
+
+WK_INLINE vec load_elements(wk_dtype dtype, const char *from) {
+    return dtype == WK_I8 ? widen_bytes(from) : vec_load_as(dtype, from);
+}
+
+/* The keys or the values of one page, as a product's right factor. The processor's own prefetching starts
+ * anew on each page, so the plane that is read next is asked for meanwhile. */
+typedef struct {
+    const char *first, *next;
+    int64_t depth, step; /* its rows, and their elements */
+} plane_factor;
+
+WK_INLINE void widen_as(wk_dtype dtype, float *to, plane_factor from) {
+    const int64_t size = size_of(dtype);
+    for (int64_t line = 0; line < from.depth * from.step * size; line += WK_LINE_BYTES) {
+        prefetch_address((intptr_t)from.next + line);
+        WK_UNROLL for (int64_t at = 0; at < WK_LINE_BYTES; at += LANES * size, to += LANES)
+            vec_store(to, load_elements(dtype, from.first + line + at));
     }
 }
 
-/* The keys or the values of the page that starts at `key`, as float32. */
-static const float *read_plane(const paged_task *task, key_range span, int64_t key, int plane) {
-    const wk_page_format *format = task->call->problem->format;
-    const char *from = plane_of(task, key, plane);
-    if (format->dtype == WK_F32) return (const float *)from;
-    const char *next = key + WK_PAGE_KEYS < span.end ? plane_of(task, key + WK_PAGE_KEYS, plane)
-                       : plane == WK_KEYS            ? plane_of(task, span.first, WK_VALUES)
-                                                     : from;
-    int64_t count = WK_PAGE_KEYS * format->widths[plane];
-    switch (format->dtype) {
-    case WK_I8: widen_as(WK_I8, task->widened, from, next, count); break;
-    case WK_F16: widen_as(WK_F16, task->widened, from, next, count); break;
-    default: widen_as(WK_BF16, task->widened, from, next, count);
+/* The sums of wk_multiply_block, with the elements widened in registers. */
+WK_INLINE void multiply_columns(wk_dtype dtype, int rows, int vectors, const product_block *to,
+                                const left_factor *left, const plane_factor *right, int64_t column) {
+    const int64_t size = size_of(dtype), bytes = size * vectors * LANES, step = size * right->step;
+    const char *from = right->first + size * column;
+    intptr_t ahead = (intptr_t)right->next + size * column * right->depth;
+    vec sums[FEW_ROWS * MOST_VECTORS], factors[FEW_ROWS];
+    WK_UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = vec_zero();
+    for (int64_t k = 0; k < right->depth; k++, from += step, ahead += bytes) {
+        WK_UNROLL for (int64_t line = 0; line < bytes; line += WK_LINE_BYTES) prefetch_address(ahead + line);
+        WK_UNROLL for (int r = 0; r < rows; r++) factors[r] =
+            vec_splat(left->first[r * left->row_stride + k]);
+        WK_UNROLL for (int v = 0; v < vectors; v++) {
+            vec elements = load_elements(dtype, from + size * v * LANES);
+            WK_UNROLL for (int r = 0; r < rows; r++) accumulate(&sums[r * vectors + v], factors[r], elements);
+        }
     }
-    return task->widened;
+    WK_UNROLL for (int64_t i = 0; i < (int64_t)rows * vectors; i++) {
+        float *at = to->first + i / vectors * to->stride + column + i % vectors * LANES;
+        vec_store(at, to->adds ? sums[i] + vec_load(at) : sums[i]);
+    }
+}
+
+WK_INLINE void multiply_few(wk_dtype dtype, const product_block *to, const left_factor *left,
+                            const plane_factor *right) {
+    WK_UNROLL for (int rows = 1; rows <= FEW_ROWS; rows++) {
+        if (to->rows != rows) continue;
+        const int vectors = rows * (MOST_VECTORS + 1) < VEC_REGISTERS ? MOST_VECTORS : MOST_VECTORS / 2;
+        int64_t column = 0;
+        for (; column + (int64_t)vectors * LANES <= to->columns; column += (int64_t)vectors * LANES)
+            multiply_columns(dtype, rows, vectors, to, left, right, column);
+        for (; column < to->columns; column += LANES)
+            multiply_columns(dtype, rows, 1, to, left, right, column);
+    }
+}
+
+WK_INLINE void multiply_as(wk_dtype dtype, product_block to, left_factor left, plane_factor right,
+                           float *widened) {
+    if (to.rows <= FEW_ROWS) {
+        multiply_few(dtype, &to, &left, &right);
+        return;
+    }
+    if (dtype != WK_F32) widen_as(dtype, widened, right);
+    const float *floats = dtype == WK_F32 ? (const float *)right.first : widened;
+    wk_multiply_block(to, left, (right_factor){floats, TILE_COLUMNS, right.step}, right.depth);
+}
+
+/* The plane that follows this one: the span's keys come first, then its values, then the next span's keys. */
+static const char *plane_after(const paged_task *task, key_range span, int64_t key, int plane) {
+    key += WK_PAGE_KEYS;
+    if (key < span.end) return plane_of(task, key, plane);
+    if (plane == WK_KEYS) return plane_of(task, span.first, WK_VALUES);
+    return plane_of(task, key < task->call->problem->keys ? key : span.first, WK_KEYS);
+}
+
+/* By the keys or the values of the page that starts at `key`. */
+static void multiply_plane(const paged_task *task, product_block to, left_factor left, key_range span,
+                           int64_t key, int plane) {
+    const wk_page_format *format = task->call->problem->format;
+    const plane_factor right = {
+        plane_of(task, key, plane), plane_after(task, span, key, plane),
+        plane == WK_KEYS ? format->widths[plane] : wk_min(WK_PAGE_KEYS, span.end - key), to.columns};
+    if (format->dtype == WK_I8)
+        multiply_as(WK_I8, to, left, right, task->widened);
+    else
+        WITH_CONSTANT_DTYPE(format->dtype, dtype, multiply_as(dtype, to, left, right, task->widened));
 }
 
 static void apply_scales(const paged_task *task, float *scores, int64_t key, int plane) {
@@ -188,10 +253,8 @@ static void attend(const paged_task *task, key_range span) {
     const int64_t *widths = call->problem->format->widths;
     for (int64_t key = span.first; key < span.end; key += WK_PAGE_KEYS) {
         float *scores = task->scores + key - span.first;
-        wk_multiply_block((product_block){scores, task->count, WK_PAGE_KEYS, SCORE_STRIDE, false},
-                          (left_factor){task->queries, call->query_stride, 1},
-                          (right_factor){read_plane(task, span, key, WK_KEYS), TILE_COLUMNS, WK_PAGE_KEYS},
-                          widths[WK_KEYS]);
+        multiply_plane(task, (product_block){scores, task->count, WK_PAGE_KEYS, SCORE_STRIDE, false},
+                       (left_factor){task->queries, call->query_stride, 1}, span, key, WK_KEYS);
         apply_scales(task, scores, key, WK_KEY_SCALES);
     }
     int64_t count = wk_round_up(span.end - span.first, WK_PAGE_KEYS);
@@ -203,11 +266,9 @@ static void attend(const paged_task *task, key_range span) {
     for (int64_t key = span.first; key < span.end; key += WK_PAGE_KEYS) {
         float *weights = task->scores + key - span.first;
         apply_scales(task, weights, key, WK_VALUE_SCALES);
-        wk_multiply_block(
-            (product_block){task->states, task->count, widths[WK_VALUES], call->state_stride, true},
-            (left_factor){weights, SCORE_STRIDE, 1},
-            (right_factor){read_plane(task, span, key, WK_VALUES), TILE_COLUMNS, widths[WK_VALUES]},
-            wk_min(WK_PAGE_KEYS, span.end - key));
+        multiply_plane(
+            task, (product_block){task->states, task->count, widths[WK_VALUES], call->state_stride, true},
+            (left_factor){weights, SCORE_STRIDE, 1}, span, key, WK_VALUES);
     }
 }
 
@@ -235,8 +296,9 @@ static key_range start_rows(paged_task *task, int64_t sheet, key_range keys) {
         seen = (key_range){wk_min(seen.first, task->rows[r].seen.first),
                            wk_max(seen.end, task->rows[r].seen.end)};
         const float *query = problem->query + place_of(call, sheet, row) * depth;
-        for (int64_t i = 0; i < depth; i++)
-            task->queries[r * call->query_stride + i] = query[i] * problem->scale;
+        for (int64_t i = 0; i < depth; i += LANES)
+            vec_store(task->queries + r * call->query_stride + i,
+                      vec_load_first(query + i, (int)wk_min(LANES, depth - i)) * problem->scale);
         task->states[(r + 1) * call->state_stride - 2] = -INFINITY;
     }
     return seen;

@@ -38,6 +38,7 @@ typedef struct {
     float *sums;
     int64_t sum_stride;
     wk_dtype dtype; /* of the weight */
+    int64_t slice;  /* a transposed float32 weight may have several, and its sums are overwritten */
 } skinny_job;
 
 WK_INLINE void move_sums(int rows, int vectors, vec *sums, float *memory, int64_t stride, bool stores) {
@@ -76,22 +77,29 @@ WK_INLINE void multiply_plain(wk_dtype dtype, int rows, skinny_job job) {
 /* `vectors` vectors of columns, a whole number of lines deep. Each line is used up before the next is
  * touched, because all the columns' lines may share one set of the cache. The source is interleaved. */
 WK_INLINE void multiply_transposed(int rows, int vectors, skinny_job job) {
-    vec sums[TILE_ROWS * STRIP_VECTORS], weights[ACROSS];
-    move_sums(rows, vectors, sums, job.sums, job.sum_stride, false);
-    for (int64_t line = 0; line < job.depth; line += WK_LINE_FLOATS) {
-        WK_UNROLL for (int64_t v = 0; v < vectors; v++) {
-            const float *first = (const float *)job.weight + v * LANES * job.weight_stride + line;
-            WK_UNROLL for (int64_t i = 0; i < LANES; i++)
-                prefetch_address((intptr_t)(first + i * job.weight_stride) + AHEAD_BYTES);
-            WK_UNROLL for (int k = 0; k < WK_LINE_FLOATS; k++) {
-                if (k % ACROSS == 0) load_across(weights, first + k, job.weight_stride);
-                WK_UNROLL for (int64_t r = 0; r < rows; r++) accumulate(
-                    &sums[r * vectors + v], vec_splat(job.source[line * rows + r * WK_LINE_FLOATS + k]),
-                    weights[k % ACROSS]);
+    vec sums[TILE_ROWS * STRIP_VECTORS], totals[TILE_ROWS * STRIP_VECTORS], weights[ACROSS];
+    for (int64_t start = 0; start < job.depth; start += job.slice) {
+        WK_UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = vec_zero();
+        for (int64_t line = start, end = wk_min(job.depth, start + job.slice); line < end;
+             line += WK_LINE_FLOATS) {
+            WK_UNROLL for (int64_t v = 0; v < vectors; v++) {
+                const float *first = (const float *)job.weight + v * LANES * job.weight_stride + line;
+                WK_UNROLL for (int64_t i = 0; i < LANES; i++)
+                    prefetch_address((intptr_t)(first + i * job.weight_stride) + AHEAD_BYTES);
+                WK_UNROLL for (int k = 0; k < WK_LINE_FLOATS; k++) {
+                    if (k % ACROSS == 0) load_across(weights, first + k, job.weight_stride);
+                    WK_UNROLL for (int64_t r = 0; r < rows; r++) accumulate(
+                        &sums[r * vectors + v], vec_splat(job.source[line * rows + r * WK_LINE_FLOATS + k]),
+                        weights[k % ACROSS]);
+                }
             }
         }
+        if (start) {
+            move_sums(rows, vectors, totals, job.sums, job.sum_stride, false);
+            WK_UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] += totals[i];
+        }
+        move_sums(rows, vectors, sums, job.sums, job.sum_stride, true);
     }
-    move_sums(rows, vectors, sums, job.sums, job.sum_stride, true);
 }
 
 /* A transposition of 16 by 16 is too much code to repeat for each dtype and number of rows. */
@@ -207,7 +215,8 @@ static void sum_block(const skinny_call *call, typed_matrix weight, int64_t chan
                       source->stride,
                       .sums = sums,
                       .sum_stride = wk_max(STRIP, call->width),
-                      .dtype = weight.dtype};
+                      .dtype = weight.dtype,
+                      .slice = call->slice};
     memset(sums, 0, sizeof(float) * (size_t)(call->rows * job.sum_stride));
     if (!is_transposed(product)) {
         job.weight_stride = weight.row_stride;
@@ -229,7 +238,7 @@ static void sum_block(const skinny_call *call, typed_matrix weight, int64_t chan
     if (weight.columns < STRIP) memset(strip, 0, sizeof(float) * STRIP * (size_t)weight.rows);
     wk_widen_matrix(strip, STRIP, &weight);
     add_plain(call->rows, (skinny_job){source->first + channel + k, strip, source->stride, STRIP, weight.rows,
-                                       STRIP, sums + column, job.sum_stride, WK_F32});
+                                       STRIP, sums + column, job.sum_stride, WK_F32, 0});
 }
 
 /* A group's source as floats. Its whole lines are also laid out as [line][row][channel], so that one pointer
@@ -264,28 +273,47 @@ static void deliver(const skinny_call *call, const weight_block *block, const fl
         wk_deliver_row(&job, sums + row * stride, row * product->result.pixel, 0);
 }
 
+static void sum_slices(const skinny_call *call, typed_matrix weight, const float_source *source, float *sums,
+                       float *totals) {
+    for (int64_t channel = 0; channel < weight.rows; channel += call->slice) {
+        sum_block(call, some_rows(weight, channel, wk_min(weight.rows, channel + call->slice)), channel,
+                  source, sums);
+        for (int64_t i = 0; i < call->rows * STRIP; i += LANES)
+            vec_store(totals + i, channel ? vec_load(sums + i) + vec_load(totals + i) : vec_load(sums + i));
+    }
+}
+
 /* Some whole strips of a transposed weight, or one that is not whole. Neighbouring lanes take columns that
- * lie apart, so that each reads one long stream: memory then delivers a quarter more. */
+ * lie apart, so that each reads one long stream: memory then delivers a quarter more. Nothing waits for a
+ * strip's sums until all strips are done, so that the streams do not pause. */
 static void multiply_spread(const skinny_call *call, weight_block block, const float_source *source,
                             float *sums) {
     const int64_t strips = wk_ceil_div(block.columns, call->width), lanes = block.columns / strips;
-    float *totals = sums + TILE_ROWS * STRIP, running[TILE_ROWS * STRIP];
+    const int64_t strip_floats = call->rows * STRIP;
+    float *by_strip = sums + TILE_ROWS * STRIP, totals[SPREAD_COLUMNS];
+    const typed_matrix whole = block_matrix(call->product, call->operands->second, &block);
+    const bool has_whole_lines =
+        whole.dtype == WK_F32 && lanes == call->width && whole.rows % WK_LINE_FLOATS == 0;
     for (int64_t strip = 0; strip < strips; strip++) {
-        typed_matrix weight = block_matrix(call->product, call->operands->second, &block);
-        weight = some_columns(weight, strip, strip + lanes);
+        typed_matrix weight = some_columns(whole, strip, strip + lanes);
         weight.column_stride *= strips;
-        for (int64_t channel = 0; channel < block.channels; channel += call->slice) {
-            sum_block(call, some_rows(weight, channel, wk_min(block.channels, channel + call->slice)),
-                      channel, source, sums);
-            for (int64_t i = 0; i < call->rows * STRIP; i += LANES)
-                vec_store(running + i,
-                          channel ? vec_load(sums + i) + vec_load(running + i) : vec_load(sums + i));
-        }
-        for (int64_t row = 0; row < call->rows; row++)
-            for (int64_t lane = 0; lane < lanes; lane++)
-                totals[row * SPREAD_COLUMNS + lane * strips + strip] = running[row * STRIP + lane];
+        float *own = by_strip + strip * strip_floats;
+        if (has_whole_lines)
+            add_transposed(call->rows,
+                           (skinny_job){source->interleaved, weight.first, 0, weight.column_stride,
+                                        weight.rows, lanes, own, STRIP, WK_F32, call->slice});
+        else
+            sum_slices(call, weight, source, sums, own);
     }
-    deliver(call, &block, totals, SPREAD_COLUMNS);
+    const wk_product *product = call->product;
+    tile_job job =
+        block_job(product, &block, (block_panels){0}, call->operands->result, &call->operands->epilogue);
+    for (int64_t row = 0; row < call->rows; row++) {
+        for (int64_t lane = 0; lane < lanes; lane++)
+            for (int64_t strip = 0; strip < strips; strip++)
+                totals[lane * strips + strip] = by_strip[strip * strip_floats + row * STRIP + lane];
+        wk_deliver_row(&job, totals, row * product->result.pixel, 0);
+    }
 }
 
 /* All the channels of a part's columns. */
@@ -324,8 +352,9 @@ static void run_task(void *context, int64_t index, int worker) {
         for (weight_block block = whole; block.column < whole.column + whole.columns;
              block.column += block.columns) {
             int64_t left = whole.column + whole.columns - block.column;
+            int64_t room = (SUM_FLOATS / STRIP - TILE_ROWS) / call->rows;
+            int64_t strips = wk_min(wk_min(SPREAD_COLUMNS, left) / call->width, room);
             /* With an odd number of strips, fewer streams share a set of the cache. */
-            int64_t strips = wk_min(SPREAD_COLUMNS, left) / call->width;
             block.columns = strips ? ((strips - 1) | 1) * call->width : left;
             multiply_spread(call, block, &source, sums);
         }
@@ -366,12 +395,14 @@ static skinny_call plan_call(const wk_product *product, int64_t threads, bool is
         }
         parts = wk_round_up(wk_ceil_div(strips, SUM_FLOATS / STRIP / call.rows), parts);
     }
-    call.task_columns = wk_ceil_div(strips, parts) * STRIP;
-    call.parts = wk_ceil_div(product->columns, call.task_columns);
-    if (is_transposed(product))
+    call.task_columns = call.width = wk_ceil_div(strips, parts) * STRIP;
+    if (is_transposed(product)) {
         call.width = call.rows == 1 && (floats <= CACHED_FLOATS || product->half) ? STRIP : NARROW_STRIP;
-    else
-        call.width = call.task_columns;
+        /* An odd number of strips is one block. */
+        int64_t count = wk_ceil_div(product->columns, parts * call.width);
+        call.task_columns = (count | 1) * call.width;
+    }
+    call.parts = wk_ceil_div(product->columns, call.task_columns);
     return call;
 }
 
