@@ -19,8 +19,8 @@ BUILDS = Path(__file__).resolve().parent.parent / "build/llama"
 
 
 class _Parameters(ctypes.Structure):
-    """Larger than llama.cpp's structures of parameters. The names are those of a context's, in the release that
-    scripts/llama-cpp builds."""
+    """Larger than llama.cpp's structures of parameters. The names are those of a context's, in the release
+    that scripts/llama-cpp builds."""
 
     _fields_ = (
         *((name, c_int32) for name in ("n_ctx", "n_batch", "n_ubatch", "n_seq_max")),

@@ -1,5 +1,5 @@
-"""`wick.generate` through its whole loop, beside llama.cpp, CTranslate2 and faster-whisper. Each peer runs once
-with each of its settings, and the fastest go on. The converted models are always kept, and take 8 GB."""
+"""`wick.generate` through its whole loop, beside llama.cpp, CTranslate2 and faster-whisper. Each peer runs
+once with each of its settings, and the fastest go on. The converted models are always kept, and take 8 GB."""
 
 import random
 import subprocess
@@ -230,8 +230,8 @@ def run(options: Options) -> Section:
     except (WorkerError, OSError) as error:
         section.failure = str(error)
     section.blocks += [
-        "Tokens a second with a greedy search, each handed to Python as it comes. In float32 every cache is float32. "
-        "Otherwise Wick's and llama.cpp's are float16, and llama.cpp has Q8_0 or Q4_0 weights. "
+        "Tokens a second with a greedy search, each handed to Python as it comes. In float32 every cache is "
+        "float32. Otherwise Wick's and llama.cpp's are float16, and llama.cpp has Q8_0 or Q4_0 weights. "
         f"{models.LARGE} has random weights.",
         table(["Model", "Weights", "Task", *WRITERS, "Over the faster peer"], suite.writing),
         "From the samples of 20 seconds of speech to their text.",

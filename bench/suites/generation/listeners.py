@@ -16,8 +16,8 @@ from bench.suites.generation.writers import choose_backend
 
 _RATE = 16_000
 _TEXT = (
-    "Good morning. How are you today? The weather is very nice, and we are going to walk to the park after lunch. "
-    "My brother will bring his dog, and we will all come home before it gets dark. "
+    "Good morning. How are you today? The weather is very nice, and we are going to walk to the park "
+    "after lunch. My brother will bring his dog, and we will all come home before it gets dark. "
     "Tomorrow I have to go to work early, so I would like to read a book and go to bed."
 )
 

@@ -1,4 +1,4 @@
-"""Each engine's greedy loop. It hands every step's tokens to Python, as for a chat, and the time is noted there."""
+"""Each engine's greedy loop. It hands every step's tokens to Python, which notes the time."""
 
 import json
 import os
@@ -23,8 +23,8 @@ def choose_backend(variant: str) -> None:
 
 
 class Writer(ABC):
-    """Answers a suite's requests. With `is_known`, all prompts are alike but for their last token, and an engine
-    may keep that part from call to call."""
+    """Answers a suite's requests. With `is_known`, all prompts are alike but for their last token, and an
+    engine may keep that part from call to call."""
 
     @abstractmethod
     def start(self, title: str, precision: str, variant: str) -> None: ...
