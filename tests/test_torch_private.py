@@ -669,3 +669,11 @@ def test_before_checkpointing_precedes_the_function(reentrant, monkeypatch):
         lambda x: order.append("inside") or x * 2, x, use_reentrant=reentrant, preserve_rng_state=False
     )
     assert order == ["before", "inside"]
+
+
+def test_global_forward_hooks_are_seen():
+    modules = torch.nn.modules.module
+    assert not private.has_global_forward_hooks()
+    for register in modules.register_module_forward_hook, modules.register_module_forward_pre_hook:
+        with register(lambda *_: None):
+            assert private.has_global_forward_hooks()

@@ -1181,6 +1181,11 @@ without_torch_function = torch._C.DisableTorchFunction
 as_instance: Callable[[type, torch.Tensor], Any] = torch.Tensor._make_subclass
 
 
+def has_global_forward_hooks() -> bool:
+    modules = torch.nn.modules.module
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
 def seen_as_compiling() -> AbstractContextManager[None]:
     """As in `torch.export`, `torch.compiler.is_compiling()` then tells code not to read its tensors."""
     return Patch.COMPILING.set_meanwhile(torch.compiler, "_is_compiling_flag", True)

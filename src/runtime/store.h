@@ -25,6 +25,7 @@ typedef struct wk_handle {
      * takes. */
     atomic_int asks;
     int patience;
+    bool defers_packs; /* to the second run that asks, so that the first result comes sooner */
     /* For quantizing: NULL, or the mean square of the inputs of each of that many channels. */
     float *importance;
     int64_t channels;

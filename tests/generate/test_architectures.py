@@ -7,8 +7,16 @@ import transformers as hf
 import wick
 from miniatures import DECODERS, ENCODER_DECODERS, assert_like_eager, generate, new, prompt, shared
 
+QUICK = ("llama", "mistral", "mixtral", "gptj", "bart")
 
-@pytest.mark.parametrize("family", DECODERS | ENCODER_DECODERS)
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(each, marks=[] if each in QUICK else pytest.mark.slow)
+        for each in DECODERS | ENCODER_DECODERS
+    ],
+)
 def test_a_padded_batch_and_one_stream(family):
     model = shared(family)
     assert_like_eager(model, **prompt(model))
@@ -21,10 +29,20 @@ def test_a_long_prompt_crosses_chunks_pages_and_parts(family):
     assert_like_eager(model, **prompt(model, rows=2, length=570), tolerance=2e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)])
 def test_halves(dtype):
     model = new("llama", initializer_range=0.1).to(dtype)
     assert_like_eager(model, **prompt(model), max_new_tokens=2, tolerance=0.05)
+
+
+@pytest.mark.parametrize(
+    ("heads", "width"),
+    [(1, 72), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(3, 34), (5, 64)])],
+)
+def test_groups_of_heads_and_widths_around_the_registers(heads, width):
+    sizes = {"hidden_size": 30, "num_attention_heads": heads, "num_key_value_heads": 1, "head_dim": width}
+    model = new("llama", **sizes, num_hidden_layers=1)
+    assert_like_eager(model, **prompt(model, length=300), max_new_tokens=3, tolerance=2e-3)
 
 
 def test_new_lengths_compile_little_however_deep_the_model():

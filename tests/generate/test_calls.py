@@ -164,3 +164,14 @@ def test_what_cannot_be_recorded_runs_as_before_and_says_why(change, arguments, 
     assert reason in str(explained) and wick.metrics.fallbacks() == {"generate": 1}
     with pytest.warns(UserWarning, match="the options have no effect"):
         models[0].generate(**arguments, custom_generate=wick.generate, options={"weights": "int8"})
+
+
+def test_a_hook_for_all_modules_is_heeded():
+    model = shared("llama")
+    arguments = {**prompt(model), "max_new_tokens": 4}
+    before = generate(model, **arguments)
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda m, _, y: -y if m is model.lm_head else y
+    ):
+        tokens = model.generate(**arguments, custom_generate=wick.generate)
+        assert tokens.tolist() == model.generate(**arguments).tolist() != before.tolist()

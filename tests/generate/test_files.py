@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
 import tokenizers
 import torch
@@ -15,6 +16,7 @@ import transformers as hf
 
 import wick
 from miniatures import generate, new
+from test_gguf import write_llama
 from wick import _native
 from wick._command import main
 from wick._command.prompts import Message, Prompter
@@ -145,7 +147,8 @@ def continuation(path, ids):
     return tokens
 
 
-@pytest.mark.parametrize("family", ["mixtral", pytest.param("gpt2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mixtral", "gpt2"])
 def test_quantized_weights_are_stored_once_and_give_the_tokens_of_the_model_in_memory(tmp_path, family):
     model = new(family, vocab_size=258, hidden_size=128, num_hidden_layers=1, tie_word_embeddings=True)
     model.generation_config.max_new_tokens = 6
@@ -164,6 +167,36 @@ def test_stored_files_give_eagers_tokens(path):
     assert continuation(path, torch.tensor(expected["prompt"])) == expected["tokens"]
     with pytest.raises(TypeError, match="no function to call"):
         wick.load(path)(1)
+
+
+@pytest.mark.slow
+def test_a_gguf_file_keeps_its_formats_and_its_tokenizer(tmp_path, monkeypatch, capsys):
+    def with_tokenizer(writer):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_token_list([*map(chr, range(33, 127)), "Ġ", "ab", "cd", "ef", "gh", "<|end|>"])
+        writer.add_token_types([1] * 99 + [3])
+        writer.add_token_merges(["a b", "c d", "e f", "g h"])
+        writer.add_bos_token_id(99), writer.add_eos_token_id(99)
+        write_header(writer)
+
+    write_header, source, path = (
+        gguf.GGUFWriter.write_header_to_file,
+        tmp_path / "a.gguf",
+        tmp_path / "a.wick",
+    )
+    monkeypatch.setattr(gguf.GGUFWriter, "write_header_to_file", with_tokenizer)
+    write_llama(source, is_tied=True)
+    model, tokenizer = (
+        wick.load_gguf(source),
+        hf.AutoTokenizer.from_pretrained(tmp_path, gguf_file=source.name),
+    )
+    ids = tokenizer("abc def", return_tensors="pt").input_ids
+    tokens = generate(model, input_ids=ids, max_new_tokens=5)
+    assert torch.equal(tokens, model.generate(ids, max_new_tokens=5))
+    assert main(["export", str(source), str(path)]) == 0
+    assert wick.load(path).weight_bytes < 1.03 * source.stat().st_size + 2 * 512 * 256  # for ffn_up's floats
+    capsys.readouterr()
+    assert printed(capsys, str(path), "abc def", "--max-new-tokens", "5") == tokenizer.decode(tokens[0, -5:])
 
 
 @pytest.mark.skipif(not EXAMPLE.exists(), reason="needs `make build`")

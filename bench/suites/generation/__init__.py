@@ -1,6 +1,7 @@
 """`wick.generate` through its whole loop, beside llama.cpp, CTranslate2 and faster-whisper. Each peer runs
 once with each of its settings, and the fastest go on. The converted models are always kept, and take 8 GB."""
 
+import compileall
 import random
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from typing import Any
 
 from bench import language, progress
 from bench.entry import Options
-from bench.process import Worker, WorkerError
+from bench.process import ROOT, Worker, WorkerError
 from bench.report import duration, table
 from bench.suites import Section
 from bench.suites._workers import worker
@@ -204,6 +205,7 @@ def _succeed(done: subprocess.CompletedProcess[Any]) -> None:
 
 
 def _measure(suite: Suite) -> None:
+    compileall.compile_dir(ROOT / "python/wick", quiet=2)  # as pip does
     with suite.running(WRITERS):
         for title in models.SMALL, models.LARGE:
             for precision in PRECISIONS:
@@ -234,7 +236,7 @@ def run(options: Options) -> Section:
         "float32. Otherwise Wick's and llama.cpp's are float16, and llama.cpp has Q8_0 or Q4_0 weights. "
         f"{models.LARGE} has random weights.",
         table(["Model", "Weights", "Task", *WRITERS, "Over the faster peer"], suite.writing),
-        "From the samples of 20 seconds of speech to their text.",
+        "From the samples of a 30-second recording to their text.",
         table(["Model", "Precision", *LISTENERS, "Over the peer"], suite.speech),
         f"Starting, with {models.SMALL}.",
         table(["What", "Time"], suite.starting),

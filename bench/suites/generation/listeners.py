@@ -16,9 +16,9 @@ from bench.suites.generation.writers import choose_backend
 
 _RATE = 16_000
 _TEXT = (
-    "Good morning. How are you today? The weather is very nice, and we are going to walk to the park "
-    "after lunch. My brother will bring his dog, and we will all come home before it gets dark. "
-    "Tomorrow I have to go to work early, so I would like to read a book and go to bed."
+    "Good morning. How are you today? We are going to walk to the store, and we will all come home before it "
+    "gets dark. Tomorrow I have to go to work early, so I would like to read the book and go to bed. "
+    "What do you want to do on Sunday? Thank you very much, and see you later."
 )
 
 
@@ -27,9 +27,11 @@ def _speak(path: Path) -> None:
 
 
 def speech() -> NDArray[numpy.float32]:
+    """Silence fills Whisper's window, which the two libraries would each pad in their own way."""
     with wave.open(str(models.kept("speech.wav", _speak))) as file:
         samples = numpy.frombuffer(file.readframes(file.getnframes()), numpy.int16) / 2**15
-        return numpy.asarray(resample_poly(samples, _RATE, file.getframerate()), numpy.float32)
+        samples = resample_poly(samples, _RATE, file.getframerate())
+    return numpy.pad(samples, (0, 30 * _RATE - len(samples))).astype(numpy.float32)
 
 
 class Listener(ABC):

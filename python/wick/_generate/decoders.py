@@ -1,5 +1,6 @@
 """The decoders of the models in memory. One lasts until its model changes in a way that a trace may see."""
 
+import gc
 import threading
 import weakref
 from array import array
@@ -11,6 +12,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from wick import _function, _native, _stats
+from wick import _torch_private as private
 from wick._compile import frozen, segment
 from wick._compile.options import Options
 from wick._compile.recording import DeclinedError, require
@@ -117,8 +119,9 @@ def _spelled(value: Any, seen: set[int]) -> Any:
 
 def _state_of(model: torch.nn.Module) -> list[Any]:
     """All of its modules' attributes: plain ones and configurations by value, and others by identity."""
+    require(not private.has_global_forward_hooks(), "no hooks, but one is registered for all modules")
     seen: set[int] = set()
-    state = []
+    state: list[Any] = []
     for module in model.modules():
         own = vars(module)
         hooks = [*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values()]
@@ -129,11 +132,23 @@ def _state_of(model: torch.nn.Module) -> list[Any]:
         )
         tensors = [*own["_parameters"].values(), *own["_buffers"].values()]
         state += [
-            type(module),
+            (type(module), type(module).forward),
             [each is not None and (id(each), each.dtype, each.shape) for each in tensors],
             [(name, _spelled(own[name], seen)) for name in own if name not in _MODULE_ATTRIBUTES],
         ]
     return state
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A trace makes many objects that all last, and a full collection would walk all of PyTorch's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def record(
@@ -144,7 +159,7 @@ def record(
     owners = [vars(module) for module in model.modules()]
     copies = [(each, dict(each)) for own in owners for each in (own, own["_buffers"])]
     try:
-        with _stats.compiling(), torch.inference_mode(False), torch.no_grad():
+        with _stats.compiling(), _without_collections(), torch.inference_mode(False), torch.no_grad():
             recorded = recording.record(model, form)
             require(_state_of(model) == state, "a model that does not change itself as it runs")
             return pieces.make(recorded, options, quantizer), [

@@ -37,7 +37,7 @@ class Decoder(NamedTuple):
 def make(recording: Recording, options: Options, quantizer: Quantizer | None) -> Decoder:
     """With a quantizer, the decoder is for a file. Any other lowers its calls when they are met."""
     if quantizer:
-        quantizer.rewrite(recording.graph, recording.weights)
+        quantizer.rewrite(recording.graph, recording.weights, options.precision)
     cutter = _Cutter(recording, options, quantizer)
     appends = [node for node in recording.graph.nodes if _is_append(node)]
     own = [node for node in appends if node.args[1] < recording.layer_count]

@@ -38,6 +38,7 @@ static wk_object read_value(const builder *self, PyObject *given, bool is_array)
     wk_host_value value;
     require(arena, wk_py_host()->read(tensor, false, is_array ? self->weights : NULL, &value));
     *keeper = value.keeper;
+    if (is_array && value.argument.handle) value.argument.handle->defers_packs = true;
     wk_object object = {value.is_number ? WK_A_NUMBER : WK_AN_ARRAY,
                         .dtype = value.dtype,
                         .number = value.number,
