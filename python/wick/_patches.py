@@ -64,6 +64,7 @@ class Patch(enum.Enum):
     OPTIMIZERS = "Optimizers"
     SPARSE_ADAM = "`SparseAdam`"
     CHECKPOINT = "`torch.utils.checkpoint`"
+    LOOPS = "`scan`, `map` and `while_loop`"
     GENERATOR = "`torch.Generator`"
     PINNING = "Pinned memory"
     COLLECTIVES = "Collectives"

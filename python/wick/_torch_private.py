@@ -248,6 +248,34 @@ def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> N
         Patch.BACKWARD.set(module, "_engine_run_backward", wrapped)
 
 
+def compile_loops_if(is_wanted: Callable[[Any], bool], backend: str) -> None:
+    """An uncompiled `scan`, `map` or `while_loop` goes through Dynamo, with a backend that compiles nothing.
+    It gets this one where its arguments are wanted, unless a mode or a transform is watching. A loop that
+    needs a gradient stays as it is, since a compiled one has no second derivative."""
+    loops = ("run_flattened_scan", "run_flattened_map", "_while_loop_op_wrapper")
+
+    def unless_differentiated(graph: Any, examples: Sequence[Any]) -> Any:
+        needs_gradient = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples)
+        return torch._dynamo.lookup_backend("eager" if needs_gradient else backend)(graph, examples)
+
+    def patch(module: Any) -> None:
+        def wrap(call: Callable[..., Any]) -> Callable[..., Any]:
+            def compile_and_call(function: Any, args: Any, kwargs: Any = None) -> Any:
+                is_watched = torch._C._len_torch_dispatch_stack() or is_transforming()
+                if getattr(function, "__name__", "") not in loops or is_watched or not is_wanted(args):
+                    return call(function, args, kwargs)
+                with module.setup_compilation_env():
+                    compiled = torch.compile(function, backend=unless_differentiated, fullgraph=True)
+                    return compiled(*args, **(kwargs or {}))
+
+            return compile_and_call
+
+        if hasattr(module, "_hop_compile_and_call"):
+            Patch.LOOPS.wrap(module, "_hop_compile_and_call", wrap)
+
+    Patch.LOOPS.on_import("torch._higher_order_ops.utils", patch)
+
+
 def wrap_sparse_adam(wrap: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
     """Replaces the function that `SparseAdam.step` gives a group's parameters, gradients and state."""
     Patch.SPARSE_ADAM.wrap(importlib.import_module("torch.optim._functional"), "sparse_adam", wrap)

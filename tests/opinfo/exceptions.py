@@ -66,6 +66,15 @@ KNOWN = (
         moves_nans=True,
     ),
     Known(
+        "strided targets",
+        "Eager finds the start of each concatenated target without their stride",
+        r"nn\.CTCLoss|nn\.functional\.ctc_loss",
+        "values|gradients",
+        kinds="noncontiguous",
+        within=math.inf,
+        moves_nans=True,
+    ),
+    Known(
         "cancellation",
         "The samples make large terms cancel, which magnifies another order of summation",
         r"cov|linalg\.householder_product|.*flash_attention_for_cpu|nn\.(Multihead|Transformer).*",

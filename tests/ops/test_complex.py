@@ -154,6 +154,13 @@ def test_a_new_complex_number_compiles_nothing():
     assert wick.metrics.fallbacks() == {}
 
 
+def test_a_real_tensor_is_not_filled_with_an_imaginary_part(on_device):
+    mask, value = torch.tensor([True, False]), torch.tensor(2j)
+    assert on_device(torch.masked_fill, torch.ones(2).cfloat(), mask, value).tolist() == [2j, 1]
+    with pytest.raises(RuntimeError, match="without overflow"):
+        on_device(torch.masked_fill, torch.ones(2), mask, value)
+
+
 def test_random_complex_numbers_split_their_variance():
     drawn = torch.randn(20000, dtype=torch.complex64, device=wick.device()).cpu()
     assert_close(torch.view_as_real(drawn).T.cov(), torch.eye(2) / 2, rtol=0, atol=0.02)

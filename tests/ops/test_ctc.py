@@ -28,6 +28,12 @@ def test_losses_and_gradients(run, dtype):
     agree(run, cases, *batch(dtype), **LOOSE)
 
 
+def test_strided_operands_give_the_losses_of_dense_ones(run):
+    logits, labels, frames, _ = batch()
+    call = logits.detach().mT.contiguous().mT, labels.flatten()[:20:2], frames, torch.tensor([4, 3, 1, 1, 1])
+    assert_close(run(ctc_loss, *call), ctc_loss(*(each.contiguous() for each in call)), **LOOSE)
+
+
 def test_new_lengths_compile_nothing_on_the_device():
     logits, labels, frames, letters = batch()
     for shorter in range(3):

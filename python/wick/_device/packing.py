@@ -28,7 +28,10 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     is_used = torch.arange(numbers[0], device="cpu").unsqueeze(1) < lengths
     step, sequence = is_used.nonzero(as_tuple=True)
     rows = step.add(sequence, alpha=steps) if batch_first else sequence.add(step, alpha=batch)
-    return x.flatten(0, 1).index_select(0, rows.to(x.device)), is_used.sum(1)
+    table, rows = x.flatten(0, 1), rows.to(x.device)
+    # An embedding's gradient is one op to lower for each new count of rows, where index_select's is two.
+    is_table = table.dim() == 2 and table.is_floating_point()
+    return torch.embedding(table, rows) if is_table else table.index_select(0, rows), is_used.sum(1)
 
 
 def _pad(data: Tensor, sizes: Tensor, batch_first: bool, filler: Any, total_length: int) -> Any:

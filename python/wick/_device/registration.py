@@ -24,6 +24,7 @@ from wick._device import (
     training,
     transfers,
 )
+from wick._ops.probes import leaves
 from wick._patches import Patch
 from wick._reports import startup
 
@@ -89,6 +90,7 @@ def _install(name: str) -> torch.device:
     generator.allow_generators()
     generator.replay_in_checkpoints(name)
     hub_kernels.install(name)
+    private.compile_loops_if(_has_device_tensors, "wick")
     private.prepare_printed_tensors(transfers.readable)
     Patch.DENORMALS.wrap(torch, "set_flush_denormal", _after_a_barrier)
     training.end_steps_with_a_barrier()
@@ -96,6 +98,10 @@ def _install(name: str) -> torch.device:
     failures.guard_checkpoints()
     atexit.register(private.keep_kernels_working_at_exit, _libraries)
     return device
+
+
+def _has_device_tensors(arguments: Any) -> bool:
+    return any(type(leaf) is torch.Tensor and identity.is_device(leaf.device) for leaf in leaves(arguments))
 
 
 def _after_a_barrier(change_setting: Callable[..., Any]) -> Callable[..., Any]:

@@ -31,10 +31,9 @@ _SHARED = """
 _COO = """
     _to_sparse _to_sparse_csr _coalesced_ _dimI _dimV _indices _values indices is_coalesced
     _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors copy_sparse_to_sparse_
-    sparse_resize_ sparse_resize_and_clear_
-    zeros.out add.Tensor mul.Tensor mul_.Tensor sub.Tensor sub_.Tensor sub.out div.Tensor div_.Tensor
-    div.out pow.Tensor_Scalar pow.Tensor_Scalar_out native_norm native_norm.ScalarOpt_dim_dtype
-    norm.ScalarOpt_dim permute unsqueeze
+    sparse_resize_ sparse_resize_and_clear_ zeros.out add.Tensor mul.Tensor mul_.Tensor sub.Tensor
+    sub_.Tensor sub.out div.Tensor div_.Tensor div.out pow.Tensor_Scalar pow.Tensor_Scalar_out native_norm
+    native_norm.ScalarOpt_dim_dtype norm.ScalarOpt_dim permute unsqueeze
 """
 _COMPRESSED = "ccol_indices col_indices crow_indices row_indices resize_ mul.Scalar mul_.Scalar"
 

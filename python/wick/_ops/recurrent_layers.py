@@ -24,7 +24,7 @@ _CALL = (
 )
 library = torch.library.Library("wick", "FRAGMENT")
 library.define(f"recurrent({_CALL}, bool saves) -> Tensor[]")
-library.define(f"recurrent_backward(Tensor[] grads, Tensor[] saved, {_CALL}) -> Tensor[]")
+library.define(f"recurrent_backward(Tensor?[] grads, Tensor[] saved, {_CALL}) -> Tensor[]")
 OPS = ("wick::recurrent", "wick::recurrent_backward")
 
 # A row saves its hidden state, and this many times a gate's units. A projection adds one.
@@ -99,13 +99,16 @@ class _Layers(torch.autograd.Function):
         results = aten("wick::recurrent")(*_grouped(settings[0], sizes, tensors), *settings, True)
         count = 2 + (settings[0] == "lstm")
         context.save_for_backward(sizes, *tensors, *results[count:])
+        context.set_materialize_grads(False)
         context.settings = settings
         return (*results[:count],)
 
     @staticmethod
-    def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted, (sizes, *tensors) = context.needs_input_grad[2:], context.saved_tensors
-        is_plain = not (torch.is_grad_enabled() or is_transforming()) and all(map(is_plain_or_traced, grads))
+        if not (given := [grad for grad in grads if grad is not None]):
+            return (None,) * (2 + len(wanted))
+        is_plain = not (torch.is_grad_enabled() or is_transforming()) and all(map(is_plain_or_traced, given))
         backward = aten("wick::recurrent_backward") if is_plain else _backward
         call = _grouped(context.settings[0], sizes, tensors[: len(wanted)])
         results = backward(grads, tensors[len(wanted) :], *call, *context.settings)
@@ -178,7 +181,7 @@ def _forward(
 
 
 def _backward(
-    grads: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
     saved: Sequence[Tensor],
     x: Tensor,
     sizes: Tensor | None,
@@ -194,7 +197,9 @@ def _backward(
             for each in (x, *states, *parameters)
         ]
         results = _forward(*_grouped(settings[0], sizes, tensors), *settings, False)  # type: ignore[call-arg]
-        first, *others = torch.autograd.grad(results, tensors, grads, create_graph=records)
+        pairs = zip(results, grads, strict=True)
+        given = [torch.zeros_like(result) if grad is None else grad for result, grad in pairs]
+        first, *others = torch.autograd.grad(results, tensors, given, create_graph=records)
     first = first.transpose(0, 1).contiguous().transpose(0, 1) if settings[-1] else first.contiguous()
     return [first, *(each.clone(memory_format=torch.contiguous_format) for each in others)]
 

@@ -204,9 +204,13 @@ static void run_part(const runner *self, int64_t turn, stage which, range sequen
                        .turn = turn,
                        .steps = tile_steps(rows.end - rows.first, packed_floats(product)) / STREAMS,
                        .sequences = sequences};
+    const bool fetches_inputs = ahead.fetches_weights && which == RECALL && !self->sweep.layer->is_gradient;
     const int64_t panel_sums = wk_max(sequences.end - sequences.first, 1) * product->groups * TILE_COLUMNS;
     int64_t column = columns.first + turn % 2 * (panels - 1) * TILE_COLUMNS;
     for (int64_t left = panels, first = column, sums = 0; left > 0; left--, column += stride) {
+        if (fetches_inputs)
+            wk_prefetch_inputs(&self->sweep, turn, rows,
+                               (range){column, wk_min(column + TILE_COLUMNS, columns.end)});
         if (operands.packed && rows.end > rows.first)
             multiply_panel(product, &operands, rows, column, left > 1 ? column + stride : -1, &ahead);
         if (left > 1 && (sums += panel_sums) < WAITING_FLOATS) continue;

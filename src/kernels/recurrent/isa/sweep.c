@@ -160,6 +160,16 @@ prefetcher wk_turn_prefetcher(const sweep *self, int64_t turn, range sequences, 
                          layer->is_gradient ? layer->width : gates, layer->input_strides[1]);
 }
 
+void wk_prefetch_inputs(const sweep *self, int64_t turn, range sequences, range units) {
+    const wk_recurrence *layer = self->layer;
+    for (int64_t sequence = sequences.first; sequence < sequences.end; sequence++) {
+        const float *gate = inputs_of(self, step_of(layer, turn), sequence);
+        for (int64_t left = wk_gate_count(layer->cell); left > 0; left--, gate += layer->units)
+            for (int64_t unit = units.first; unit < units.end; unit += WK_LINE_FLOATS)
+                prefetch_address((intptr_t)(gate + unit));
+    }
+}
+
 void wk_end_sweep(const sweep *self) {
     const wk_recurrence *layer = self->layer;
     const range all = {0, layer->batch};

@@ -49,6 +49,7 @@ static inline int64_t turn_size(const sweep *self, int64_t turn) {
 #define wk_start_sweep WK_PER_ISA(wk_start_sweep)
 #define wk_finish_stage WK_PER_ISA(wk_finish_stage)
 #define wk_turn_prefetcher WK_PER_ISA(wk_turn_prefetcher)
+#define wk_prefetch_inputs WK_PER_ISA(wk_prefetch_inputs)
 #define wk_end_sweep WK_PER_ISA(wk_end_sweep)
 
 void wk_start_sweep(const sweep *self);
@@ -56,6 +57,8 @@ void wk_finish_stage(const sweep *self, int64_t turn, stage which, range sequenc
 /* Walks those sequences' rows in one of the arrays that a turn reads or writes, the widest first. */
 enum { STREAMS = 3 };
 prefetcher wk_turn_prefetcher(const sweep *self, int64_t turn, range sequences, int64_t stream);
+/* At once, for a forward turn in which those sequences take part. */
+void wk_prefetch_inputs(const sweep *self, int64_t turn, range sequences, range units);
 void wk_end_sweep(const sweep *self);
 
 #endif

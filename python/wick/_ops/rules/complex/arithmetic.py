@@ -9,11 +9,12 @@ import torch
 from wick._ops import ir
 from wick._ops.complex_primitives import on_each_part
 from wick._ops.registry import lowers, lowers_complex, share_with_complex
-from wick._ops.rules.elementwise.arithmetic import SPECIAL_POWERS, Term
+from wick._ops.rules.elementwise.arithmetic import SPECIAL_POWERS, Term, masked_fill
 from wick._ops.rules.elementwise.transcendental import cosh, sinh
 from wick._ops.rules.products.matmul import mv
 from wick._ops.rules.random import sampling
 from wick._ops.rules.reducing import reductions
+from wick._ops.rules.structural.indexing import index_fill
 from wick._ops.rules.structural.view_maps import VIEWS
 from wick._ops.values import Number, Value, joined, need, node, row_major
 
@@ -24,8 +25,8 @@ _SHARED = """
     zero empty.memory_format empty_permuted empty_strided new_empty new_empty_strided empty_like eye eye.m
     clone _to_copy lift_fresh lift_fresh_copy prims::convert_element_type copy copy_ index.Tensor
     _unsafe_index.Tensor index_put _unsafe_index_put _index_put_impl index_select index_copy index_add
-    index_fill.int_Scalar index_fill.int_Tensor gather scatter.src scatter.value scatter_add take put
-    embedding masked_scatter masked_scatter_backward masked_fill.Scalar masked_fill.Tensor where.self
+    index_fill.int_Scalar gather scatter.src scatter.value scatter_add take put
+    embedding masked_scatter masked_scatter_backward masked_fill.Scalar where.self
     nonzero_static count_nonzero count_nonzero.dim_IntList add.Tensor add.Scalar sub.Tensor sub.Scalar
     rsub.Tensor rsub.Scalar mul.Tensor mul.Scalar addcmul addcdiv prims::fma neg reciprocal exp log sqrt
     rsqrt eq.Tensor eq.Scalar ne.Tensor ne.Scalar sum sum.dim_IntList mean mean.dim cumsum mm bmm addmm
@@ -102,6 +103,17 @@ def conjugate_view(z: Term) -> Value:
 @lowers_complex("_neg_view")
 def negative_view(x: Value) -> Value:
     return _with_strides((-x.widened()).to(x.dtype), *x.meta.strides)
+
+
+def _filling(name: str, rule: Callable[..., Value]) -> None:
+    @lowers_complex(name)
+    def fill(x: Value, *rest: Any) -> Value:
+        need(x.dtype.is_complex, "a complex tensor to fill")  # Eager checks the value's imaginary part.
+        return rule(x, *rest)
+
+
+_filling("masked_fill.Tensor", masked_fill)
+_filling("index_fill.int_Tensor", index_fill)
 
 
 @lowers_complex("div.Tensor", "div.Scalar")

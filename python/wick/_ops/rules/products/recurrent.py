@@ -184,7 +184,7 @@ def _weight_gradients(
 
 @lowers("wick::recurrent_backward", probe=None)
 def recurrent_backward(
-    grads: Sequence[Value],
+    given: Sequence[Value | None],
     saved: Sequence[Value],
     x: Value,
     sizes: Value | None,
@@ -196,7 +196,10 @@ def recurrent_backward(
     batch_first: bool,
 ) -> list[Value]:
     directions, width = 1 + is_bidirectional, states[0].shape[2]
-    sweeps = layers * directions
+    sweeps, shapes = layers * directions, [(*x.shape[:-1], directions * width), *(s.shape for s in states)]
+    grads = [
+        ir.zeros(x.dtype, shape) if each is None else each for each, shape in zip(given, shapes, strict=True)
+    ]
     grad, inputs = _steps_first(grads[0], batch_first), [_steps_first(x, batch_first), *saved[sweeps:]]
     kernels: list[Value] = []
     for_parameters: list[Value] = []
