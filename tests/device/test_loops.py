@@ -29,7 +29,8 @@ def test_a_body_is_compiled_once(device, loop):
 @pytest.mark.slow
 def test_a_loop_has_a_second_derivative(device):
     def curvature(x, weight):
-        (slope,) = torch.autograd.grad(recur(x, weight.requires_grad_()).sum(), weight, create_graph=True)
+        loss = recur(x, weight.requires_grad_()).sin().sum()
+        (slope,) = torch.autograd.grad(loss, weight, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), weight)[0]
 
     x, weight = torch.randn(3, 2, 3), torch.randn(3, 3) / 3

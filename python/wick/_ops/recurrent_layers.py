@@ -1,9 +1,9 @@
 """LSTM, GRU and RNN layers as one op, with one for its gradient.
 
 PyTorch's own are composites: a dispatcher or a tracer takes them apart step by step, which fixes the length.
-`wick::recurrent` gives the output and the last states, and if it `saves`, what each sweep keeps for the gradient
-and the outputs of the layers before the last. The definitions here run where Wick does not, and give the higher
-derivatives.
+`wick::recurrent` gives the output and the last states, and if it `saves`, what each sweep keeps for the
+gradient and the outputs of the layers before the last. The definitions here run where Wick does not, and give
+the higher derivatives.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,8 +19,8 @@ from wick._ops.rules.products.recurrent import GATE_COUNTS, fit, parts_of
 from wick._torch_private import is_plain_or_traced, is_transforming
 
 _CALL = (
-    "Tensor x, Tensor? sizes, Tensor[] states, Tensor[] parameters, str kind, int layers, bool is_bidirectional, "
-    "bool batch_first"
+    "Tensor x, Tensor? sizes, Tensor[] states, Tensor[] parameters, str kind, int layers, "
+    "bool is_bidirectional, bool batch_first"
 )
 library = torch.library.Library("wick", "FRAGMENT")
 library.define(f"recurrent({_CALL}, bool saves) -> Tensor[]")
@@ -52,7 +52,7 @@ def _layers(
     """`aten::KIND.data`, or without `sizes`, `aten::KIND.input`."""
     states, directions = [initial] if isinstance(initial, Tensor) else initial, 1 + is_bidirectional
     if trains and dropout and layers > 1 and all(each.shape[:1] == (layers * directions,) for each in states):
-        # Dropout is an op of its own, which each front end draws as elsewhere. PyTorch's tracer would skip it.
+        # Dropout is an op of its own, which each front end draws as elsewhere. PyTorch's tracer skips it.
         x, count, finals = x.transpose(0, 1) if batch_first else x, len(parameters) // layers, []
         for layer in range(layers):
             x = torch.dropout(x, dropout, True) if layer else x

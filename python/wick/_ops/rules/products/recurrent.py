@@ -28,8 +28,8 @@ def fit(
     is_bidirectional: bool,
     batch_first: bool,
 ) -> bool:
-    """Whether these tensors or values make a valid call, and one that the kernel can compute. Packed sequences
-    have `sizes`."""
+    """Whether these tensors or values make a valid call, and one that the kernel can compute. Packed
+    sequences have `sizes`."""
     if not (
         x.dtype in (torch.float32, torch.float16, torch.bfloat16)
         and all(each.dtype == x.dtype for each in (*states, *parameters))
