@@ -35,7 +35,7 @@ def differentiate(model: Model, inputs: Sequence[Tensor]) -> list[Tensor]:
     with norms_learning(model):
         result = model(*inputs)
     # A sum or a norm would have no gradient through a final normalisation.
-    signs = torch.arange(result.shape[-1], device=result.device) % 3 - 0.7
+    signs = torch.arange(result.numel(), device=result.device).view(result.shape) % 7 / 3 - 0.7
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     gradients = torch.autograd.grad((result * signs).sum(), weights, allow_unused=True)
     return [gradient for gradient in gradients if gradient is not None]
@@ -71,7 +71,9 @@ def _measure(mode: str, model: Model, moved: Model, batch: int = 1) -> dict[str,
         return _measure(mode, model, moved, 2)
     on_device = [x.to(wick.device()) for x in inputs]
     runs = []
-    for _ in range(RUNS - (mode == "training")):
+    results: list[Tensor] = []
+    for _ in range(RUNS):
+        results.clear()  # Their memory serves again, as fresh pages would cost a fault each.
         results, found = _profiled(step, moved, on_device)
         runs.append(found)
         if mode == "training":  # As after an optimizer's step, no weight is worth packing.

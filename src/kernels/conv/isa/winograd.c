@@ -33,6 +33,15 @@ static double axis_positions(const wk_product_axis *axis) {
     return (double)(6 * axis_patches(axis) - spare);
 }
 
+/* The direct method skips most of the padding that a dilation brings. */
+static double axis_taps(const wk_product_axis *axis) {
+    if (wk_abs(axis->dilation) == 1) return 3 * (double)axis->result_size;
+    int64_t count = 0;
+    for (int64_t tap = 0, shift = axis->origin; tap < 3; tap++, shift += axis->dilation)
+        count += wk_max(0, wk_min(axis->result_size, axis->source_size - shift) - wk_max(0, -shift));
+    return (double)count;
+}
+
 /* Compares the two methods' costs, in vector FMAs. */
 static bool winograd_suits(const wk_product *product) {
     if (product->avoids_winograd || !axis_suits(&product->y) || !axis_suits(&product->x) ||
@@ -40,7 +49,7 @@ static bool winograd_suits(const wk_product *product) {
         return false;
     double images = (double)product->images, channels = (double)product->channels;
     double vectors = (double)wk_ceil_div(product->columns, LANES);
-    double direct = images * (double)(9 * product->y.result_size * product->x.result_size);
+    double direct = images * axis_taps(&product->y) * axis_taps(&product->x);
     double products = 1.25 * images * axis_positions(&product->y) * axis_positions(&product->x) + 150;
     double transforms = (double)patch_count(product) * 300 * (channels / LANES + vectors);
     return products * channels * vectors + transforms <

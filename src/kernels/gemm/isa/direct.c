@@ -113,7 +113,10 @@ static void run_task(void *context, int64_t index, int worker) {
         tile_job job = block_job(product, &block, panels, call->operands->result, &call->operands->epilogue);
         if (prefetches) job.ahead = prefetcher_for(call, &task, index, next);
         pace(&job.ahead, tile_steps(cells, job.taps * job.depth * block.columns));
-        if (list.is_padded && skips_padding(product) && !wk_weights_are_finite(&job))
+        /* Looking at the weights costs about as much as one tile. */
+        const bool must_skip = list.is_padded && skips_padding(product);
+        job.skips_idle_taps = (must_skip || list.idle_taps > 2 * job.taps) && wk_weights_are_finite(&job);
+        if (must_skip && !job.skips_idle_taps)
             wk_multiply_unpadded(&job, list.tiles, list.count, (const float *)call->workspace->shared,
                                  list.spare);
         else if (list.tiles)

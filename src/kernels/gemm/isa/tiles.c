@@ -44,13 +44,14 @@ WK_INLINE void multiply_windows(bool pairs, int rows, int vectors, tile_job *job
                                 int64_t column, int64_t end) {
     const int64_t width = (int64_t)vectors * LANES, depth = job->depth,
                   shift = job->source_offset + tile->shift;
+    const tile_tap *last = tile->taps + tile->tap_count - (job->skips_idle_taps ? tile->idle_taps : 0);
     prefetcher ahead = job->ahead;
     for (; column < end; column += width) {
         const float *panel = job->panels + column * job->taps * job->tap_rows;
         sum_places at = {rows, vectors, LANES, job->channel + column, job->first + column, tile->offsets};
         vec sums[TILE_ROWS * TILE_VECTORS];
         start_tile(job, sums, at, job->lead);
-        for (const tile_tap *tap = tile->taps; tap < tile->taps + tile->tap_count; tap++) {
+        for (const tile_tap *tap = tile->taps; tap < last; tap++) {
             const float *sources[TILE_ROWS];
             WK_UNROLL for (int r = 0; r < rows; r++) sources[r] = tap->rows[r] + shift;
             tile_accumulate(pairs, rows, vectors, sums, sources, panel + tap->tap * job->tap_rows * width,

@@ -16,6 +16,7 @@ typedef struct {
     tile_tap *taps;
     int64_t offsets[TILE_ROWS]; /* of each row's pixel in the result */
     int64_t shift;              /* added to the taps' pointers, which tiles without padding share */
+    int64_t idle_taps; /* the last ones, which read only padding */
 } pixel_tile;
 
 typedef struct {
@@ -27,6 +28,7 @@ typedef struct {
     int64_t first, channel; /* of the first column: its element within a pixel, and its epilogue channel */
     bool pairs;             /* each word of the panels and sources holds two bfloat16s */
     bool accumulates;       /* adds to what the result holds */
+    bool skips_idle_taps; /* which add nothing if the weights are finite */
     const wk_epilogue *epilogue; /* NULL until the last slice */
     prefetcher ahead;
     int64_t lead; /* from the tile in hand to the next in the result, or 0 */
@@ -62,7 +64,7 @@ static inline bool skips_padding(const wk_product *product) { return product->x.
 
 /* One row of a tile, without the taps that read `zeros`. The others are listed in `taps`. */
 static inline pixel_tile unpadded_row(const pixel_tile *tile, int row, const float *zeros, tile_tap *taps) {
-    pixel_tile alone = {1, 0, taps, {tile->offsets[row]}, tile->shift};
+    pixel_tile alone = {1, 0, taps, {tile->offsets[row]}, tile->shift, 0};
     for (const tile_tap *tap = tile->taps; tap < tile->taps + tile->tap_count; tap++)
         if (tap->rows[row] != zeros) taps[alone.tap_count++] = (tile_tap){{tap->rows[row]}, tap->tap};
     return alone;

@@ -198,6 +198,23 @@ static int64_t repeat_tile(const source_view *view, const phase *at, cell next, 
     return x - next.x;
 }
 
+/* Moves the taps that read only padding to the end. The others keep their order, and so their sum. */
+static void set_idle_taps_aside(pixel_tile *tile, const float *zeros) {
+    int64_t busy = 0;
+    for (int64_t t = 0; t < tile->tap_count; t++) {
+        int row = 0;
+        while (row < tile->rows && tile->taps[t].rows[row] == zeros) row++;
+        if (row == tile->rows) continue;
+        if (busy < t) {
+            const tile_tap idle = tile->taps[busy];
+            tile->taps[busy] = tile->taps[t];
+            tile->taps[t] = idle;
+        }
+        busy++;
+    }
+    tile->idle_taps = tile->tap_count - busy;
+}
+
 static void list_phase(source_view view, phase at, int64_t first, int64_t cells, tile_list *list) {
     int64_t pixel = pixels_before(&view, &at, first), end = pixels_before(&view, &at, first + cells);
     cell next = {pixel / at.width / at.height, pixel / at.width % at.height, pixel % at.width};
@@ -206,7 +223,7 @@ static void list_phase(source_view view, phase at, int64_t first, int64_t cells,
         tile->rows = next_tile_rows(end - pixel);
         tile->tap_count = at.tap_count;
         tile->taps = list->spare;
-        tile->shift = 0;
+        tile->shift = tile->idle_taps = 0;
         bool is_plain = false;
         for (int row = 0, count; row < tile->rows; row += count) {
             count = (int)wk_min(tile->rows - row, at.width - next.x);
@@ -217,6 +234,8 @@ static void list_phase(source_view view, phase at, int64_t first, int64_t cells,
             if (next.x == at.width) next.x = 0, next.y++;
             if (next.y == at.height) next.y = 0, next.image++;
         }
+        if (!is_plain && view.zeros) set_idle_taps_aside(tile, view.zeros);
+        list->idle_taps += tile->idle_taps;
         list->spare += at.tap_count;
         pixel += tile->rows;
         const int64_t repeated = is_plain && next.x ? repeat_tile(&view, &at, next, end - pixel, list) : 0;

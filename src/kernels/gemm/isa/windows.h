@@ -34,6 +34,7 @@ typedef struct {
     pixel_tile *tiles;
     int64_t count;
     bool is_padded;  /* false only if no tap reads the zeros */
+    int64_t idle_taps; /* of all tiles */
     tile_tap *spare; /* room for one more tile's taps */
 } tile_list;
 
