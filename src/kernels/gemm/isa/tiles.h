@@ -16,7 +16,7 @@ typedef struct {
     tile_tap *taps;
     int64_t offsets[TILE_ROWS]; /* of each row's pixel in the result */
     int64_t shift;              /* added to the taps' pointers, which tiles without padding share */
-    int64_t idle_taps; /* the last ones, which read only padding */
+    int64_t idle_taps;          /* the last ones, which read only padding */
 } pixel_tile;
 
 typedef struct {
@@ -28,7 +28,7 @@ typedef struct {
     int64_t first, channel; /* of the first column: its element within a pixel, and its epilogue channel */
     bool pairs;             /* each word of the panels and sources holds two bfloat16s */
     bool accumulates;       /* adds to what the result holds */
-    bool skips_idle_taps; /* which add nothing if the weights are finite */
+    bool skips_idle_taps;   /* which add nothing if the weights are finite */
     const wk_epilogue *epilogue; /* NULL until the last slice */
     prefetcher ahead;
     int64_t lead; /* from the tile in hand to the next in the result, or 0 */

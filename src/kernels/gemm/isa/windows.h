@@ -33,9 +33,9 @@ static inline int64_t product_sheets(const wk_product *product) {
 typedef struct {
     pixel_tile *tiles;
     int64_t count;
-    bool is_padded;  /* false only if no tap reads the zeros */
+    bool is_padded;    /* false only if no tap reads the zeros */
     int64_t idle_taps; /* of all tiles */
-    tile_tap *spare; /* room for one more tile's taps */
+    tile_tap *spare;   /* room for one more tile's taps */
 } tile_list;
 
 #define wk_window_bytes WK_PER_ISA(wk_window_bytes)
