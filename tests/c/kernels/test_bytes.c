@@ -244,7 +244,8 @@ static void check_no_saturation(int64_t k) {
 
 int main(void) {
     for (int i = 0; i < 40; i++) {
-        check_given_gemm(linear(random_between(1, 30), random_between(1, 130), random_between(1, 70)), i % 2);
+        check_given_gemm(linear(random_between(1, 30), random_between(1, 130), random_between(1, 150)),
+                         i % 2);
         check_given_conv(with_weight(random_conv(1 + i % 3, i % 4 ? 20 : 3)), i % 2);
         check_quantized_conv(random_quantized_conv(1 + i % 2, i % 4 ? 20 : 4));
         check_quantized_gemm(linear(random_between(1, 40), random_between(32, 130), random_between(64, 150)),

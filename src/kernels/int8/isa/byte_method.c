@@ -41,7 +41,7 @@ static int64_t byte_packed_floats(const wk_product *product) {
 static void pack(const wk_product *product, const float *weight, float *packed, wk_team *team) {
     for (int64_t group = 0; group < packed_groups(product); group++)
         wk_fill_panels((char *)packed + group * panels_bytes(product, product->columns), product,
-                       (const char *)weight + group * product->weight.group, NULL, 0, product->columns, team);
+                       (const char *)weight + group * product->weight.group, 0, product->columns, team);
 }
 
 /* The offsets are in the scratch: a worker's if tasks quantize their own rows, and else the shared one. */
@@ -270,7 +270,7 @@ static void multiply_slabs(byte_call *call, const wk_kernel_operands *operands, 
     quantize_together(call);
     for (int64_t first = 0, end; first < product->columns; first = end) {
         end = wk_min(product->columns, first + slab_columns(product));
-        wk_fill_panels(panels, product, weight, NULL, first, end, call->workspace->team);
+        wk_fill_panels(panels, product, weight, first, end, call->workspace->team);
         add_range(call, (column_range){product, operands, group, first, end, panels, NULL});
         multiply(call);
     }

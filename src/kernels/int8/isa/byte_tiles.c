@@ -4,7 +4,7 @@
 #include "kernels/int8/isa/dot_products.h"
 #include "kernels/vec/finish.h"
 
-enum { FEW_ROWS = 2, MOST_TILE_ROWS = 6, DEEPEST_WIDE_TILE = 1024, ACTIVATED_COLUMNS = 256 };
+enum { FEW_ROWS = 2, MOST_TILE_ROWS = 6, ACTIVATED_COLUMNS = 256 };
 
 /* Up to MOST_VECTORS whole vectors of columns, or a part of one. */
 typedef struct {
@@ -113,32 +113,21 @@ WK_INLINE void multiply_tile(multiplier how, int rows, int vectors, int lanes, c
 }
 
 /* The other ways need more registers beside the sums. */
-WK_INLINE int tile_rows(multiplier how, int vectors) {
-    return how >= BY_DOT ? MOST_TILE_ROWS : vectors > USUAL_VECTORS ? FEW_ROWS : 4;
-}
+WK_INLINE int tile_rows(multiplier how) { return how >= BY_DOT ? MOST_TILE_ROWS : 4; }
 
 WK_INLINE void multiply_rows(multiplier how, int vectors, int lanes, column_block *block) {
-    const int rows = tile_rows(how, vectors);
+    const int rows = tile_rows(how);
     const int64_t count = block->rows->count;
     int64_t row = 0;
     for (; row + rows <= count + 1; row += rows) multiply_tile(how, rows, vectors, lanes, block, row);
-    for (; rows > FEW_ROWS && row < count; row += FEW_ROWS)
-        multiply_tile(how, FEW_ROWS, vectors, lanes, block, row);
-}
-
-/* On AMD's cores a broadcast takes as long as a product, so a wide tile is faster while L1 holds its block.
- */
-static inline bool takes_wide_tiles(multiplier how, const column_block *block) {
-    return how == BY_QUADS && USUAL_VECTORS < MOST_VECTORS &&
-           block->runs * block->run_bytes <= DEEPEST_WIDE_TILE;
+    for (; row < count; row += FEW_ROWS) multiply_tile(how, FEW_ROWS, vectors, lanes, block, row);
 }
 
 /* Takes as many of the columns that are left as a tile holds, and returns their number. */
 WK_INLINE int multiply_columns(multiplier how, int64_t left, column_block *block) {
 #define WITH_VECTORS(count)                                                                                  \
     if (left >= (int64_t)(count) * LANES) return multiply_rows(how, (count), LANES, block), (count) * LANES
-    if (takes_wide_tiles(how, block)) WITH_VECTORS(MOST_VECTORS);
-    WITH_VECTORS(USUAL_VECTORS);
+    WITH_VECTORS(MOST_VECTORS);
 #if VEC_REGISTERS == 32
     if (how == BY_DOT && LANES == PANEL_COLUMNS) WITH_VECTORS(3);
     WITH_VECTORS(2);
@@ -205,9 +194,8 @@ void wk_multiply_bytes(const row_list *rows, const column_range *range, wk_isa i
     const multiplier how = choose_multiplier(product, wk_best_byte_dot(isa));
     column_block block = start_block(rows, range);
     const int64_t depth = block.runs * block.run_bytes;
-    const int vectors = takes_wide_tiles(how, &block) ? MOST_VECTORS : USUAL_VECTORS;
-    const int64_t block_bytes = wk_ceil_div((int64_t)vectors * LANES, PANEL_COLUMNS) * block.panel_bytes;
-    const int64_t steps = wk_ceil_div(rows->count, tile_rows(how, vectors)) * (depth / STEP);
+    const int64_t block_bytes = wk_ceil_div((int64_t)MOST_VECTORS * LANES, PANEL_COLUMNS) * block.panel_bytes;
+    const int64_t steps = wk_ceil_div(rows->count, tile_rows(how)) * (depth / STEP);
     block.ahead_step = wk_min(WK_LINE_BYTES, wk_ceil_div(5 * block_bytes, 4 * steps));
     const int64_t start = range->group * product->result.group;
     for (int64_t first = range->first, end; first < range->end; first = end) {

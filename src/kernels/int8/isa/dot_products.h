@@ -12,7 +12,7 @@ typedef enum {
     BY_MATRIX,
 } multiplier;
 
-enum { USUAL_VECTORS = VEC_REGISTERS / 8, MOST_VECTORS = 4, WORD_ROW = 4 * PANEL_COLUMNS };
+enum { MOST_VECTORS = VEC_REGISTERS / 8, WORD_ROW = 4 * PANEL_COLUMNS };
 
 WK_INLINE uvec load_words(const void *from) { return (uvec)vec_load(from); }
 
@@ -80,16 +80,31 @@ WK_INLINE const unaligned_vec *weight_words(byte_step step, int64_t v, int64_t w
 #define WEIGHT_PLACE "m"
 #endif
 
+/* The work on three sums is interleaved, so that few instructions wait in the schedulers. In this order AMD's
+ * cores keep their multipliers busiest. */
 WK_INLINE void step_by_quads(byte_step step) {
     const uvec ones = (uvec){0} + 0x00010001;
-    WK_UNROLL for (int r = 0; r < step.rows; r++) {
-        uvec low = splat_word(step.sources[r] + step.at), high = splat_word(step.sources[r] + step.at + 4),
-             pairs, more;
-        WK_UNROLL for (int v = 0; v < step.vectors; v++) __asm__ volatile(
-            "vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t"
-            "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0" : "+v"(step.sums[r * step.vectors + v]),
-            "=&v"(pairs), "=v"(more) : "v"(low), WEIGHT_PLACE(*weight_words(step, v, 0)), "v"(high),
-            WEIGHT_PLACE(*weight_words(step, v, 1)), "v"(ones));
+    const int count = step.rows * step.vectors;
+    uvec low = {0}, high = {0}, quads = {0}, widened = {0};
+    WK_UNROLL for (int i = 0; i < count + 2; i++) {
+        const int v = i % step.vectors;
+        uvec first = {0}, second;
+        if (i >= 2) __asm__ volatile("vpaddd %1, %0, %0" : "+v"(step.sums[i - 2]) : "v"(widened));
+        if (i < count) {
+            if (v == 0) low = splat_word(step.sources[i / step.vectors] + step.at);
+            __asm__ volatile("vpmaddubsw %2, %1, %0"
+                             : "=v"(first)
+                             : "v"(low), WEIGHT_PLACE(*weight_words(step, v, 0)));
+        }
+        if (i >= 1 && i <= count)
+            __asm__ volatile("vpmaddwd %2, %1, %0" : "=v"(widened) : "v"(quads), "v"(ones));
+        if (i < count) {
+            if (v == 0) high = splat_word(step.sources[i / step.vectors] + step.at + 4);
+            __asm__ volatile("vpmaddubsw %2, %1, %0"
+                             : "=v"(second)
+                             : "v"(high), WEIGHT_PLACE(*weight_words(step, v, 1)));
+            __asm__ volatile("vpaddw %2, %1, %0" : "=v"(quads) : "v"(first), "v"(second));
+        }
     }
 }
 #endif

@@ -46,6 +46,11 @@ static inline int64_t depth_of(const wk_product *product) {
     return wk_product_taps(product) / run_taps(product) * run_bytes(product);
 }
 
+/* Where a tap's channels lie in the depth. */
+static inline int64_t tap_start(const wk_product *product, int64_t tap) {
+    return tap / run_taps(product) * run_bytes(product) + tap % run_taps(product) * product->channels;
+}
+
 /* A weight is about scale * integer.
  *
  * Of a step's eight integers, take numbers 0, 1, 4 and 5, or the other four. If they were quantized here, the
@@ -125,10 +130,9 @@ typedef struct {
 #define wk_range_of_lines WK_PER_ISA(wk_range_of_lines)
 #define wk_lines_to_bytes WK_PER_ISA(wk_lines_to_bytes)
 
-/* For the columns from `first`, which starts a panel, to `end`. `weight` is one group's; `survey` may be
- * NULL. */
-void wk_fill_panels(char *to, const wk_product *product, const void *weight, const channel_survey *survey,
-                    int64_t first, int64_t end, wk_team *team);
+/* Of one group of a weight that came as bytes: the columns from `first`, which starts a panel, to `end`. */
+void wk_fill_panels(char *to, const wk_product *product, const void *weight, int64_t first, int64_t end,
+                    wk_team *team);
 
 /* The functions below may use this many floats of `buffer`. */
 static inline int64_t source_buffer_floats(const wk_product *product) {

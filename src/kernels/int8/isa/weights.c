@@ -1,4 +1,5 @@
-/* Makes a weight's panels. A column that holds a NaN or an infinity gets NaN for its scale. */
+/* Quantizes a weight into panels, and reads them back. A column that holds a NaN or an infinity gets NaN for
+ * its scale. */
 #include "kernels/int8/isa/operands.h"
 #include <float.h>
 #include <math.h>
@@ -11,7 +12,7 @@ typedef struct {
     const void *weight;
     const channel_survey *survey;
     void *to;
-    int64_t first, end;
+    const float *importance; /* or NULL */
 } weight_job;
 
 static wk_dtype weight_dtype(const wk_product *product) { return product->half ? product->half : WK_F32; }
@@ -79,13 +80,6 @@ static void read_channels(float to[][PANEL_COLUMNS], const weight_job *job, int6
     const wk_product *product = job->product;
     int64_t offset = raw_offset(product, &block) + tap / product->x.taps * product->weight.y +
                      tap % product->x.taps * product->weight.x;
-    if (product->bytes.source) {
-        const int8_t *from = (const int8_t *)job->weight + offset;
-        for (int64_t column = 0; column < block.columns; column++)
-            for (int64_t k = 0; k < block.channels; k++)
-                to[k][column] = from[k * product->weight.channel + column * product->weight.column];
-        return;
-    }
     typed_matrix from = block_matrix(product, job->weight, &block);
     from.first = element_at(weight_dtype(product), job->weight, offset);
     wk_widen_matrix(to[0], PANEL_COLUMNS, &from);
@@ -107,9 +101,9 @@ static int64_t read_piece(float to[PIECE][PANEL_COLUMNS], const weight_job *job,
     memset(to, 0, sizeof(float[PIECE][PANEL_COLUMNS]));
     for (int64_t at = start, end = wk_min(start + length, taps * channels), count; at < end; at += count) {
         count = wk_min(end - at, channels - at % channels);
-        read_channels(
-            to + at - start, job, first / bytes * taps + at / channels,
-            (weight_block){0, at % channels, count, column, wk_min(PANEL_COLUMNS, job->end - column)});
+        read_channels(to + at - start, job, first / bytes * taps + at / channels,
+                      (weight_block){0, at % channels, count, column,
+                                     wk_min(PANEL_COLUMNS, job->product->columns - column)});
     }
     return length;
 }
@@ -135,33 +129,74 @@ static void choose_scales(panel *to, const weight_job *job, int64_t column) {
         vec_store(to->scales + v * LANES, vec_greater(largest[v], vec_splat(FLT_MIN)) + spoilt[v]);
 }
 
-/* Neighbouring pixels are alike, and so are the means of most channels. So errors that add up to nothing do
- * least harm: in a window, each is passed on to the channel's next tap; without one, the rounding leans
- * against the sum of those so far. Neither moves a zero. */
+/* A layer's inputs have large means, and neighbouring pixels are alike. So errors that add up to nothing do
+ * least harm. In a window, each is passed on to the channel's next tap. Without one, a few values that lie
+ * near the middle of two integers are rounded the other way, until the errors cancel. Neither moves a zero.
+ */
 typedef struct {
-    vec passed[PIECE][PANEL_VECTORS], sums[PANEL_VECTORS];
+    vec passed[PIECE][PANEL_VECTORS];
+    vec errors[PANEL_VECTORS]; /* each times its input's size */
     uvec totals[PANEL_VECTORS];
 } rounding;
 
+WK_INLINE vec nearest(vec value) { return value + ROUNDER - ROUNDER; }
+WK_INLINE vec magnitude(vec value) { return (vec)((uvec)value & INT32_MAX); }
+
+static float input_size(const weight_job *job, int64_t channel) {
+    if (!job->importance) return 1;
+    return sqrtf(job->importance[channel]) *
+           (job->survey ? job->survey->chunks[channel / CHUNK].spreads[channel % CHUNK] : 1);
+}
+
+static weight_block piece_at(const weight_job *job, int64_t column, int64_t channel) {
+    return (weight_block){0, channel, wk_min(PIECE, job->product->channels - channel), column,
+                          wk_min(PANEL_COLUMNS, job->product->columns - column)};
+}
+
+static void sum_errors(const panel *to, rounding *state, const weight_job *job, int64_t column) {
+    _Alignas(vec) float piece[PIECE][PANEL_COLUMNS] = {0};
+    for (int64_t channel = 0; channel < job->product->channels; channel += PIECE) {
+        const weight_block block = piece_at(job, column, channel);
+        read_channels(piece, job, 0, block);
+        for (int64_t v = 0; v < PANEL_VECTORS; v++) {
+            const vec inverse = 1 / vec_load(to->scales + v * LANES);
+            for (int64_t k = 0; k < block.channels; k++) {
+                const vec value = vec_load(&piece[k][v * LANES]) * inverse;
+                state->errors[v] += (value - nearest(value)) * input_size(job, channel + k);
+            }
+        }
+    }
+}
+
 /* Rounds a piece of one tap, whose place in the depth is `first`. */
-static void round_piece(panel *to, rounding *state, float piece[][PANEL_COLUMNS], int64_t first,
-                        int64_t count, bool has_taps) {
-    const vec rounder = vec_splat(ROUNDER), most = vec_splat(0.25f);
+static void round_piece(panel *to, rounding *state, const weight_job *job, float piece[][PANEL_COLUMNS],
+                        int64_t first, int64_t count) {
+    const bool has_taps = wk_product_taps(job->product) > 1;
+    /* This leaves about three times as many values as the errors usually need. */
+    const float near_middle = fmaxf(0.3f, 0.5f - 1.2f / sqrtf((float)job->product->channels));
     for (int64_t v = 0; v < PANEL_VECTORS; v++) {
         const vec inverse = 1 / vec_load(to->scales + v * LANES);
-        vec sum = state->sums[v], lean = vec_zero();
+        vec errors = state->errors[v];
         for (int64_t k = 0, at = first; k < count; k++, at++) {
-            if (k % 8 == 0) lean = vec_clamp(sum * (1.0f / 16), -most, most);
-            const vec value = vec_load(&piece[k][v * LANES]) * inverse;
-            const vec wanted = value + (has_taps ? state->passed[k][v] : lean), rounded = wanted + rounder;
-            state->passed[k][v] = (wanted - (rounded - rounder)) * 0.875f;
-            sum += value - (rounded - rounder);
-            const uvec integer = ((uvec)rounded - (uvec)rounder) & (uvec)(wanted == wanted);
+            const vec value = vec_load(&piece[k][v * LANES]) * inverse + state->passed[k][v];
+            vec rounded = nearest(value);
+            const vec error = value - rounded;
+            if (has_taps) {
+                state->passed[k][v] = error * 0.875f;
+            } else {
+                const float size = input_size(job, at);
+                const vec way = vec_select(error > 0, vec_splat(1), vec_splat(-1));
+                const vec step =
+                    vec_select((magnitude(error) > near_middle) & (errors * way > size / 2), way, vec_zero());
+                rounded += step, errors -= step * size;
+            }
+            const uvec integer =
+                ((uvec)(rounded + ROUNDER) - (uvec)vec_splat(ROUNDER)) & (uvec)(value == value);
             float *words = (float *)to->integers[at / 4][v * LANES];
             vec_store(words, (vec)((uvec)vec_load(words) | (integer & 255) << at % 4 * 8));
             state->totals[v] += integer;
         }
-        state->sums[v] = sum;
+        state->errors[v] = errors;
     }
 }
 
@@ -169,31 +204,22 @@ static void panel_task(void *context, int64_t index, int worker) {
     (void)worker;
     const weight_job *job = context;
     const wk_product *product = job->product;
-    const int64_t column = job->first + index * PANEL_COLUMNS, taps = wk_product_taps(product);
+    const int64_t column = index * PANEL_COLUMNS, taps = wk_product_taps(product);
     panel *to = memset((char *)job->to + index * panel_bytes(product), 0, (size_t)panel_bytes(product));
-    for (int i = 0; i < PANEL_COLUMNS; i++) to->scales[i] = 1;
-    if (!product->bytes.source) choose_scales(to, job, column);
+    choose_scales(to, job, column);
 
     _Alignas(vec) float piece[PIECE][PANEL_COLUMNS] = {0};
     rounding state = {0};
+    if (taps == 1) sum_errors(to, &state, job, column);
     for (int64_t channel = 0; channel < product->channels; channel += PIECE) {
-        const weight_block block = {0, channel, wk_min(PIECE, product->channels - channel), column,
-                                    wk_min(PANEL_COLUMNS, job->end - column)};
+        const weight_block block = piece_at(job, column, channel);
         if (taps > 1) memset(state.passed, 0, sizeof state.passed);
         for (int64_t tap = 0; tap < taps; tap++) {
             read_channels(piece, job, tap, block);
-            int64_t first =
-                tap / run_taps(product) * run_bytes(product) + tap % run_taps(product) * product->channels;
-            round_piece(to, &state, piece, first + channel, block.channels, taps > 1);
+            round_piece(to, &state, job, piece, tap_start(product, tap) + channel, block.channels);
         }
     }
     memcpy(to->totals, state.totals, sizeof state.totals);
-}
-
-void wk_fill_panels(char *to, const wk_product *product, const void *weight, const channel_survey *survey,
-                    int64_t first, int64_t end, wk_team *team) {
-    wk_parallel(team, wk_ceil_div(end - first, PANEL_COLUMNS), panel_task,
-                &(weight_job){product, weight, survey, to, first, end});
 }
 
 static void quantize(const wk_product *product, const void *weight, const float *importance, char *result,
@@ -204,8 +230,9 @@ static void quantize(const wk_product *product, const void *weight, const float 
         const void *own = element_at(weight_dtype(product), weight, group * product->weight.group);
         channel_survey *survey = memset(result, 0, (size_t)survey_bytes(product));
         if (wk_product_taps(product) == 1) survey_channels(survey, product, own, importance, team);
-        wk_fill_panels(result + survey_bytes(product), product, own, survey->is_used ? survey : NULL, 0,
-                       product->columns, team);
+        wk_parallel(team, wk_ceil_div(product->columns, PANEL_COLUMNS), panel_task,
+                    &(weight_job){product, own, survey->is_used ? survey : NULL,
+                                  result + survey_bytes(product), importance});
     }
 }
 
