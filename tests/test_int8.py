@@ -88,6 +88,21 @@ def test_huge_inputs_to_channels_that_barely_vary_cost_the_others_nothing(quanti
     assert error(*(result - result.mean(1, keepdim=True) for result in results)) < 3e-2
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3, 45, 33) + torch.randn(3, 45, 1))
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_each_matrix_of_a_batch_has_its_own_weight(quantize, rows):
+    model, x = Experts(), torch.randn(3, rows, 45)
+    assert 1e-3 < error(quantize(model)(x), model(x)) < 3e-2
+
+
 class Projections(nn.Module):
     def __init__(self):
         super().__init__()

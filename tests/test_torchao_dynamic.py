@@ -55,8 +55,10 @@ def test_torchaos_dynamic_int8_has_eagers_bits(run):
 
     model, x = nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 40)), torch.randn(2, 9, 64)
     quantize_(model, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
-    assert torch.equal(run(model)(x), model(x))
+    call = run(model)
+    assert torch.equal(call(x), model(x))
     assert not wick.metrics.fallbacks()
+    assert sum(event.kind == "barrier" for event in wick.explain(call, x).events) <= 1
 
 
 @pytest.mark.parametrize("dtype", BOUNDS)

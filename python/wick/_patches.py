@@ -73,6 +73,7 @@ class Patch(enum.Enum):
     SAVING = "`torch.save`"
     PRINTING = "Printing"
     HUB_KERNELS = "Hugging Face's `kernels`"
+    TORCHAO = "torchao"
     # wick.integrations
     ACCELERATE = "Accelerate"
     TRAINER = "Transformers' `Trainer`"

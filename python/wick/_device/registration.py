@@ -12,6 +12,7 @@ from wick import _native
 from wick import _torch_private as private
 from wick._device import (
     autocast,
+    byte_products,
     collectives,
     failures,
     generator,
@@ -90,6 +91,7 @@ def _install(name: str) -> torch.device:
     generator.allow_generators()
     generator.replay_in_checkpoints(name)
     hub_kernels.install(name)
+    byte_products.install()
     private.compile_loops_if(_has_device_tensors, "wick")
     private.prepare_printed_tensors(transfers.readable)
     Patch.DENORMALS.wrap(torch, "set_flush_denormal", _after_a_barrier)
