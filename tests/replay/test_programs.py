@@ -188,6 +188,16 @@ def sparse_graph_case():
     return training(nn.Linear(3, 2), loss_of), lambda: (edges(), randn(5, 3))
 
 
+def spectrum_case():
+    total = torch.zeros(5, dtype=torch.cfloat).to(wick.device())
+
+    def step(x, response):
+        spectrum = torch.fft.rfft(x) * response.conj()
+        return spectrum, spectrum.T[1:], total.add_(spectrum[0]).abs(), torch.fft.irfft(spectrum)
+
+    return step, lambda: (randn(2, 8), torch.randn(5, dtype=torch.cfloat).to(wick.device()))
+
+
 def caught_exception_case():
     def step(x, count):
         try:

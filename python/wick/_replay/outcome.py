@@ -158,8 +158,12 @@ class Outcome:
 
     def _device_tensor(self, tensor: Tensor) -> Symbol:
         place = self._tape.locate(tensor) if is_device(tensor.device) else None
-        if place is None or tensor.is_neg():
+        if place is None or tensor.is_neg() or tensor.is_conj():
             raise Refusal("it returns or keeps a tensor that a replay cannot make")
+        if tensor.is_complex():
+            return self._call(
+                tensor, torch.view_as_complex, self._device_tensor(torch.view_as_real(tensor.detach()))
+            )
         (region, distance), size = place, tensor.element_size()
         geometry = tensor.dtype, tensor.shape, tensor.stride(), tensor.device.index
         if region < 0:

@@ -14,7 +14,8 @@ static bool read_window(PyObject *object, wk_window *window) {
     wk_tensor tensor;
     if (!wk_is_tensor(object)) return false;
     if (wk_tensor_read(object, &tensor))
-        return tensor.device_type == WK_DEVICE_EXTENSION && wk_tensor_window(&tensor, window);
+        return tensor.device_type == WK_DEVICE_EXTENSION &&
+               (wk_tensor_window(&tensor, window) || wk_parts_window(&tensor, window));
     PyErr_Clear();
     return false;
 }
