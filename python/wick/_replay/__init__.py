@@ -154,11 +154,13 @@ class _Replayer:
     def _learn_from(self, trace: Trace) -> None:
         self._facts = trace.state.facts
         self._find_variable_integers(trace)
-        if trace.reason:
+        if trace.reason and trace.is_hopeless:
+            self._give_up(trace.reason)
+        elif trace.has_new_code:  # which reaches what the trace did not look for
+            self._reason = _FIRST_CALLS
+        elif trace.reason:
             self._reason, self._debt = trace.reason, self._debt + 2
-            if trace.is_hopeless:
-                self._give_up(trace.reason)
-        elif not trace.has_new_code:
+        else:
             self._compare(trace)
             self._last = trace.summary
 

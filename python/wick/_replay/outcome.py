@@ -161,9 +161,8 @@ class Outcome:
         if place is None or tensor.is_neg() or tensor.is_conj():
             raise Refusal("it returns or keeps a tensor that a replay cannot make")
         if tensor.is_complex():
-            return self._call(
-                tensor, torch.view_as_complex, self._device_tensor(torch.view_as_real(tensor.detach()))
-            )
+            parts = self._device_tensor(torch.view_as_real(tensor.detach()))
+            return self._call(tensor, torch.view_as_complex, parts)
         (region, distance), size = place, tensor.element_size()
         geometry = tensor.dtype, tensor.shape, tensor.stride(), tensor.device.index
         if region < 0:
