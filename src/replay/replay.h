@@ -95,7 +95,7 @@ typedef struct {
 
 typedef struct wk_plan wk_plan;
 
-wk_status wk_plan_new(const wk_tape *tape, const wk_wiring *wiring, wk_plan **plan, wk_trace_error *error);
+wk_status wk_plan_new(const wk_tape *tape, const wk_wiring *wiring, wk_plan **result, wk_trace_error *error);
 void wk_plan_free(wk_plan *plan);
 
 /* Runs what this thread has pending, which may fail. Then runs the plan, unless the storages are not as it

@@ -83,7 +83,7 @@ def policy_update(device: torch.device) -> Job:
         loss.backward()
         nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
         optimizer.step()
-        return loss
+        return loss  # type: ignore[no-any-return]
 
     def batch() -> tuple[Tensor, ...]:
         old = math.log(1 / 4) + 0.2 * torch.randn(64)
@@ -161,7 +161,7 @@ def physics(device: torch.device) -> Job:
         slope = derivative(u, x)
         residual = derivative(u, t) + u * slope - 0.01 / math.pi * derivative(slope, x)
         start = model(torch.cat([edge, torch.zeros_like(edge)], 1))
-        return residual.square().mean() + functional.mse_loss(start, -torch.sin(math.pi * edge))
+        return residual.square().mean() + functional.mse_loss(start, -torch.sin(math.pi * edge))  # type: ignore[no-any-return]
 
     return training(
         model, loss_of, lambda: (2 * torch.rand(512, 1) - 1, torch.rand(512, 1), 2 * torch.rand(64, 1) - 1)
@@ -238,7 +238,7 @@ def variational(device: torch.device) -> Job:
         posterior = Normal(guide["mean"], functional.softplus(guide["spread"]))
         predictions = posterior.rsample((16,)) @ features.T
         likelihood = Normal(predictions, 5.0).log_prob(targets).sum(1).mean()
-        return kl_divergence(posterior, prior).sum() - likelihood
+        return kl_divergence(posterior, prior).sum() - likelihood  # type: ignore[no-any-return]
 
     def batch() -> tuple[Tensor, ...]:
         features = torch.randn(256, 32)

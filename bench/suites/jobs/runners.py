@@ -93,7 +93,8 @@ class Session:
     def sample(self, seconds: float) -> list[float]:
         """Times iterations for that long, after one that refills the caches and wakes the threads."""
         self._iterate()
-        samples, end = [], self.clock() + seconds
+        samples: list[float] = []
+        end = self.clock() + seconds
         while not samples or self.clock() < end:
             samples.append(self._iterate()[0])
         return samples
