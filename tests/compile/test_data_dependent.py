@@ -186,7 +186,7 @@ def shrink(x, weight):
     return while_loop(lambda y: y.norm() > 1, lambda y: ((y @ weight).tanh() / 2,), (x,))
 
 
-@pytest.mark.parametrize("function", [recur, shrink])
+@pytest.mark.parametrize("function", [recur, pytest.param(shrink, marks=pytest.mark.slow)])
 def test_loops_have_eagers_results_and_gradients(function):
     def derivatives(run, x, weight):
         x, weight = x.clone().requires_grad_(), weight.clone().requires_grad_()

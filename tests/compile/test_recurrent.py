@@ -105,7 +105,7 @@ def test_one_trace_trains_at_every_length_as_eager_does(name):
     assert wick.metrics.fallbacks() == {}
 
 
-@pytest.mark.parametrize("allow_rnn", [False, True])
+@pytest.mark.parametrize("allow_rnn", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_layer_without_a_kernel_is_left_to_eager_or_unrolled_with_its_dropout(allow_rnn):
     model, x = nn.GRU(5, 4, 2, dropout=0.5).double(), torch.randn(2, 3, 5).double()
     with torch._dynamo.config.patch(allow_rnn=allow_rnn):
@@ -114,7 +114,7 @@ def test_a_layer_without_a_kernel_is_left_to_eager_or_unrolled_with_its_dropout(
     assert (wick.metrics.counters()["executions"] > 0) == allow_rnn
 
 
-@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("is_sorted", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_packed_sequences_train(is_sorted):
     model = nn.LSTM(5, 12, 2, bidirectional=True, dropout=0.5)
 

@@ -16,7 +16,7 @@ def halve(x, weight):
     return while_loop(lambda y: y.norm() > 0.01, lambda y: ((y @ weight).tanh() / 2,), (x,))[0]
 
 
-@pytest.mark.parametrize("loop", [recur, halve])
+@pytest.mark.parametrize("loop", [recur, pytest.param(halve, marks=pytest.mark.slow)])
 def test_a_body_is_compiled_once(device, loop):
     x, weight = torch.randn(20, 2, 3), torch.randn(3, 3) / 3
     for scale in (1, 2):

@@ -45,6 +45,7 @@ class Distinct(torch.nn.Module):
         return *x.unique(return_inverse=True, return_counts=True), torch.fft.irfft(torch.fft.fft(x.float()))
 
 
+@pytest.mark.slow
 def test_unique_and_transforms_of_any_length(tmp_path):
     wick.export(
         Distinct(), (torch.randint(5, (12,)),), tmp_path / "m.wick", dynamic_shapes=({0: Dim.DYNAMIC},)

@@ -18,7 +18,10 @@ def complex_randn(*shape, dtype=torch.complex64):
 
 
 # Each radix, the general one, and convolutions; whole, halved and folded.
-@pytest.mark.parametrize("length", [1, 2, 7, 30, 61, 67, 128, 134, 400, 401, 1331, 4099, 8200])
+@pytest.mark.parametrize(
+    "length",
+    [1, 2, 7, 30, 61, 67, 128, 134, 400, 401, 1331, 4099, pytest.param(8200, marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
 def test_transforms_are_accurate_to_rounding(on_device, length, dtype):
     def transforms(z, dim):
@@ -80,6 +83,7 @@ def test_spectrograms(run):
     )
 
 
+@pytest.mark.slow
 def test_rotary_embeddings_and_fourier_layers(run):
     def rotate(x, weights):
         turns = torch.polar(torch.ones_like(x[0, ..., :4]), x[0, ..., 4:])
@@ -95,7 +99,7 @@ def test_rotary_embeddings_and_fourier_layers(run):
     agree(run, [rotate, mix_modes], x, weights, **LOOSE)
 
 
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+@pytest.mark.parametrize("dtype", [torch.complex64, pytest.param(torch.complex128, marks=pytest.mark.slow)])
 def test_arithmetic(run, dtype):
     cases = [
         lambda a, b, x: (a * b - 2j * a + (1 - x)) / b + torch.add(a, b, alpha=0.5 - 1j),

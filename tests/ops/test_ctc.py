@@ -17,7 +17,7 @@ def batch(dtype=torch.float32):
     return logits, torch.randint(1, 5, (5, 9)), torch.tensor([20, 19, 7, 1, 4]), torch.tensor([9, 3, 0, 1, 5])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
 def test_losses_and_gradients(run, dtype):
     cases = [
         lambda x, *rest: ctc_loss(x.log_softmax(2), *rest, zero_infinity=True),
@@ -55,6 +55,7 @@ def test_bad_labels_and_lengths_are_errors(on_device, place, value, message):
         on_device(ctc_loss, *call)
 
 
+@pytest.mark.slow
 def test_a_saved_model_scores_any_length(tmp_path):
     model, (logits, *rest) = torch.nn.CTCLoss(reduction="none"), batch()
     sizes = ({0: torch.export.Dim.DYNAMIC}, None, None, None)

@@ -10,7 +10,9 @@ import wick
 from agreement import agree_exactly
 
 
-@pytest.mark.parametrize("threshold", [-9, 0.3, 9])
+@pytest.mark.parametrize(
+    "threshold", [pytest.param(-9, marks=pytest.mark.slow), 0.3, pytest.param(9, marks=pytest.mark.slow)]
+)
 def test_masks(run, threshold):
     def write(x, mask):
         y = x.clone()
@@ -26,7 +28,14 @@ def test_masks(run, threshold):
     agree_exactly(run, cases, x.requires_grad_(), x > threshold)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(torch.bool, marks=pytest.mark.slow),
+        pytest.param(torch.int64, marks=pytest.mark.slow),
+        torch.float32,
+    ],
+)
 def test_unique(run, dtype):
     x = torch.randint(-3, 9, (7, 9)).to(dtype)
     if dtype.is_floating_point:

@@ -61,7 +61,7 @@ def test_roi_align(run, dtype, channels, count):
     agree_exactly(run, cases, images, regions)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
 def test_the_gradient_of_roi_align(run, dtype):
     regions = torch.cat([torch.randint(2, (30, 1)), random_boxes(30, dtype) + torch.rand(30, 4)], 1)
     regions[:, 3:] = torch.maximum(regions[:, 3:], regions[:, 1:3])
@@ -80,6 +80,7 @@ def test_a_huge_region_costs_no_more_than_the_image(on_device):
     assert 1 < pooled.item() * 2**56 < 1000
 
 
+@pytest.mark.slow
 def test_too_many_samples_are_left_to_torchvision_and_not_saved(on_device, tmp_path):
     layer, arguments = ops.RoIAlign(1, 1, 257), (torch.randn(1, 1, 4, 4), torch.tensor([[0.0, 0, 0, 3, 3]]))
     assert_close(on_device(layer, *arguments), layer(*arguments))

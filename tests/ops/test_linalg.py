@@ -90,6 +90,7 @@ def test_a_handler_around_the_call_gets_the_error_on_the_device():
     assert_close(with_jitter(torch.ones(2, 2, device=wick.device())).cpu(), with_jitter(torch.ones(2, 2)))
 
 
+@pytest.mark.slow
 def test_a_saved_model_solves_any_batch(tmp_path):
     class Solver(torch.nn.Module):
         def forward(self, a):

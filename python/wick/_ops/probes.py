@@ -45,8 +45,10 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 def numbered_leaves(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """A call's leaves, as an `Input` counts them."""
-    found = leaves([*args, *kwargs.values()])
-    return [*leaves([(leaf.real, leaf.imag) if isinstance(leaf, complex) else leaf for leaf in found])]
+    found: list[Any] = []
+    for leaf in leaves([*args, *kwargs.values()]):
+        found += (leaf.real, leaf.imag) if isinstance(leaf, complex) else (leaf,)
+    return found
 
 
 def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:

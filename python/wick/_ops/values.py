@@ -106,9 +106,10 @@ class Fragment:
 
 def node(op: str, *operands: Value, attributes: Sequence[int] = ()) -> Value:
     """Adds one primitive of src/ir/ops.def to the current fragment."""
-    if any(operand.dtype.is_complex for operand in operands):
-        need(op in COMPLEX_PRIMITIVES, f"real operands for {op}")
-        return COMPLEX_PRIMITIVES[op](*operands, attributes=attributes)
+    for operand in operands:
+        if operand.dtype.is_complex:
+            need(op in COMPLEX_PRIMITIVES, f"real operands for {op}")
+            return COMPLEX_PRIMITIVES[op](*operands, attributes=attributes)
     fragment = Fragment.current()
     return fragment.value(fragment.add(op, [operand.id for operand in operands], attributes))
 
