@@ -43,7 +43,7 @@ def _blocks_of_runs(header: Bytes, scales: Bytes, lines: Bytes) -> list[Bytes]:
 
 
 def _q8_0(blocks: Bytes) -> list[Bytes]:
-    return [_across(blocks[..., :2], 2), _across(blocks[..., 2:] ^ 128, 4)]
+    return [_across(blocks[..., :2], 2), _across(blocks[..., 2:] ^ np.uint8(128), 4)]
 
 
 def _q4_0(blocks: Bytes) -> list[Bytes]:
@@ -55,7 +55,7 @@ def _q4_k(blocks: Bytes) -> list[Bytes]:
     # The first four runs' scales and minimums have a byte each, whose spare bits top the other runs' nibbles.
     early = blocks[..., 4:12].reshape(*shape, 2, 4)
     late = _fields(blocks[..., 12:16], 4) | early >> 6 << 4
-    scales = np.concatenate([early & 63, late], -1).swapaxes(-1, -2)
+    scales = np.concatenate([early & 63, late], -1).swapaxes(-1, -2).astype(np.uint8)
     runs = _fields(blocks[..., 16:].reshape(*shape, 4, 32), 4).reshape(*shape, 8, 32)
     return _blocks_of_runs(blocks[..., :4], scales, _low_lines(runs))
 

@@ -25,7 +25,7 @@ static void fill_weight(wk_weight_type type, char *bytes, int filling) {
         bytes[i] = (char)(filling < 0 ? (int)random_word() : filling);
     for (char *run = bytes; run < bytes + wk_strip_offset(type, 0); run += 4 * WK_RUN) {
         put_halves(run, WK_RUN, 0x3c);
-        for (int64_t k = 0; k < WK_RUN; k++) memcpy(run + 2 * (WK_RUN + k), "\x80\x3f", 2);
+        for (int64_t k = 0; k < WK_RUN; k++) memcpy(run + 2 * (WK_RUN + k), &(uint16_t){0x3f80}, 2);
     }
     char *at = bytes + wk_strip_offset(type, 0);
     for (int64_t i = 0; i < wk_strip_count(type) * wk_run_count(type);

@@ -94,7 +94,7 @@ static void survey_task(void *context, int64_t index, int worker) {
     if (job->importance) find_importance(job, first, run.columns, importance);
     for (int k = 0; k < WK_RUN; k++) {
         double spread = sqrt(squares[k]);
-        if (job->importance && k < run.columns) spread = sqrt(spread / sqrt(importance[k]));
+        if (job->importance && k < run.columns) spread = sqrt(spread / sqrt((double)importance[k]));
         store_bfloat16(to->spreads, k, (float)spread);
     }
 }
