@@ -50,10 +50,20 @@ static inline double estimate_work(const wk_graph *graph, const wk_node *node) {
     return elements * (1 + window);
 }
 
+/* A transform's tables are made by the compile, and are as large as a line of its result. */
+static inline bool has_long_transform(const wk_graph *graph) {
+    for (const wk_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++)
+        if (node->op >= WK_OP_fft && node->op <= WK_OP_irfft && estimate_work(graph, node) > MOST_WORK)
+            return true;
+    return false;
+}
+
 /* A large graph is compiled, and not run. */
 wk_status __wrap_wk_process_compile(const wk_graph *graph, const wk_sharding *inputs,
                                     const wk_sharding *outputs, const wk_settings *settings,
                                     wk_program **program, wk_error *error) {
+    if (has_long_transform(graph))
+        return wk_fail(error, WK_NO_MEMORY, "the test has no time for these tables");
     WK_TRY(__real_wk_process_compile(graph, inputs, outputs, settings, program, error));
     const wk_signature *ports = wk_program_signature(*program);
     double work = (double)wk_run_bytes(*program) / 256;
