@@ -45,6 +45,7 @@ def test_groups_of_heads_and_widths_around_the_registers(heads, width):
     assert_like_eager(model, **prompt(model, length=300), max_new_tokens=3, tolerance=2e-3)
 
 
+@pytest.mark.slow
 def test_new_lengths_compile_little_however_deep_the_model():
     model = new("llama", num_hidden_layers=12)
     generate(model, **prompt(model, rows=1), max_new_tokens=2)

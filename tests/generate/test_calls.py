@@ -56,8 +56,8 @@ def test_a_cache_of_transformers_goes_in_and_comes_out(family):
 @pytest.mark.parametrize(
     ("options", "least", "most"),
     [
-        ({"cache": "f16"}, 1e-5, 2e-3),
-        ({"cache": "bf16"}, 1e-4, 2e-2),
+        pytest.param({"cache": "f16"}, 1e-5, 2e-3, marks=pytest.mark.slow),
+        pytest.param({"cache": "bf16"}, 1e-4, 2e-2, marks=pytest.mark.slow),
         ({"cache": "int8"}, 1e-4, 2e-2),
         ({"weights": "int8"}, 1e-4, 5e-2),
     ],

@@ -103,6 +103,7 @@ def test_sampled_tokens_have_eagers_distribution(model, settings):
     assert ((counts - expected) ** 2 / expected)[is_common].sum() < cells + 5 * (2 * cells) ** 0.5
 
 
+@pytest.mark.slow
 def test_a_wide_nucleus_keeps_eagers_tokens():
     model = new("gpt2", vocab_size=2000, initializer_range=0.05)
     arguments = {**prompt(model), "do_sample": True, "top_k": 0, "top_p": 0.6, "max_new_tokens": 1}
@@ -128,7 +129,7 @@ def test_scores_that_allow_no_token_are_an_error(model):
         )
 
 
-@pytest.mark.parametrize("family", ["llama", "bart"])
+@pytest.mark.parametrize("family", ["bart", pytest.param("llama", marks=pytest.mark.slow)])
 def test_beams(family):
     model = shared(family)
     inputs = prompt(model)
@@ -168,6 +169,7 @@ def test_an_assistant_changes_no_token():
         assert len(lengths) == 32
 
 
+@pytest.mark.slow
 def test_an_assistant_that_agrees_saves_the_models_passes():
     for each in (model := new("llama", num_hidden_layers=9), assistant := new("gpt2", num_hidden_layers=1)):
         each.lm_head.weight.data.zero_()

@@ -52,6 +52,16 @@ def _step_seconds(times: Sequence[float]) -> float:
     return (times[-1] - times[0]) / (len(times) - 1)
 
 
+def _contenders(times: Mapping[Runner, Sequence[float]]) -> list[Runner]:
+    """Leaves out a setting that both reads and writes at under half the speed of its engine's other."""
+
+    def beats(one: Runner, other: Runner) -> bool:
+        pairs = (times[one][0], times[other][0]), (_step_seconds(times[one]), _step_seconds(times[other]))
+        return one[0] == other[0] and all(2 * first < second for first, second in pairs)
+
+    return [runner for runner in times if not any(beats(each, runner) for each in times)]
+
+
 class Suite:
     def __init__(self, options: Options) -> None:
         self._options, self.judge, self._seed = options, Judge("generation", []), 0
@@ -114,6 +124,7 @@ class Suite:
         prompts, rounds = _prompts(0, length, rows), self._options.rounds
         trials = {each: self._workers[each].ask("write", prompts, TOKENS, rows > 1) for each in self._runners}
         self._check({runner: tokens[:_CHECKED_TOKENS] for runner, (_, tokens) in trials.items()})
+        self._runners = _contenders({runner: times for runner, (times, _) in trials.items()})
         seconds = self._race(
             {runner: _step_seconds(times) for runner, (times, _) in trials.items()},
             lambda each: _step_seconds(each.ask("write", prompts, TOKENS, True)[0]),

@@ -1,10 +1,13 @@
 """`wick generate`. It imports neither PyTorch nor NumPy, so that the first token comes soon."""
 
+import importlib
 import os
 import sys
+import threading
 from argparse import Namespace
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from wick import _native
@@ -77,7 +80,13 @@ def _answer(session: _native.Session, settings: _Settings, prompter: Prompter, p
     return "".join(filter(None, pieces))
 
 
+def _import_jinja() -> None:
+    with suppress(ImportError):  # It is reported where a template needs it.
+        importlib.import_module("jinja2.sandbox")
+
+
 def generate(arguments: Namespace) -> None:
+    threading.Thread(target=_import_jinja).start()  # while C checks the file
     try:
         model = _native.Model(os.fsencode(arguments.model), arguments.threads or 0)
     except ValueError as error:
