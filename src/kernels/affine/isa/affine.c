@@ -26,15 +26,21 @@ typedef struct {
     float *to; /* the sums, [row][TASK_COLUMNS]; or without rows, the elements */
 } panel_slice;
 
-static void load_chunk(vec words[TILE_VECTORS][ACROSS], const panel_slice *at, int64_t channel) {
+/* Out of line, so that the usual chunk keeps its registers. */
+static __attribute__((noinline, cold)) void pad_chunk(float padded[TILE_COLUMNS][ACROSS], const int8_t *first,
+                                                      int64_t pitch, int64_t columns, int64_t count) {
+    memset(padded, 0, sizeof(float) * TILE_COLUMNS * ACROSS);
+    for (int64_t i = 0; i < columns; i++) memcpy(padded[i], first + i * pitch, (size_t)count);
+}
+
+WK_INLINE void load_chunk(vec words[TILE_VECTORS][ACROSS], const panel_slice *at, int64_t channel) {
     const int64_t pitch = at->call->product->channels, count = wk_min(CHUNK, at->end - channel);
     const int8_t *first = at->call->operands->weight + at->column * pitch + channel;
     float padded[TILE_COLUMNS][ACROSS];
     const float *from = (const void *)first;
     int64_t stride = pitch / 4;
     if (count < CHUNK || at->columns < TILE_COLUMNS || (uintptr_t)first % 4) {
-        memset(padded, 0, sizeof padded);
-        for (int64_t i = 0; i < at->columns; i++) memcpy(padded[i], first + i * pitch, (size_t)count);
+        pad_chunk(padded, first, pitch, at->columns, count);
         from = padded[0], stride = ACROSS;
     }
     /* The next panel is one range, which is fetched in its order. */
