@@ -134,6 +134,8 @@ class Suite:
         least = LEAST_STREAM if rows == 1 else LEAST_BATCH
         self.writing.append(self._row([*self._case, task], seconds, WRITERS, least, rows))
         if rows == 1:
+            if length == SHORT:
+                self._read(self._workers[WICK], length)  # The second prompt packs the weights.
             firsts = {runner: times[0] for runner, (times, _) in trials.items()}
             seconds = self._race(
                 firsts, lambda each: self._read(each, length), rounds // (3 if length < LONG else 8)
