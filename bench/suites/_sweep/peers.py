@@ -49,6 +49,7 @@ def measure(name: str, folder: Path, rounds: int) -> dict[str, float]:
             call = load(folder / f"{name}.{suffix}")
             if not distance([call(*inputs)], [expected]) <= TOLERANCE:
                 raise ValueError(f"{runner} differs from eager on {name}")
+            call(*inputs)  # A loaded model packs its weights in its second run.
             calls[runner] = call
         except Exception:
             if runner == "wick":
@@ -62,9 +63,10 @@ def measure(name: str, folder: Path, rounds: int) -> dict[str, float]:
 
 
 def _turn(call: exported.Call, inputs: tuple[torch.Tensor, ...]) -> float:
-    """The median of some calls: the first wakes the threads and fills the caches."""
+    """The median of some calls, after one that wakes the threads and fills the caches."""
+    call(*inputs)
     stamps = [time.perf_counter()]
-    while len(stamps) < 2 or stamps[-1] - stamps[0] < 0.06:
+    while len(stamps) < 2 or stamps[-1] - stamps[0] < 0.04:
         call(*inputs)
         stamps.append(time.perf_counter())
     return median(end - start for start, end in pairwise(stamps))
