@@ -107,6 +107,7 @@ SPELLINGS = [
     lambda q, k, v, m: (q @ k.mT / 3 + q[..., :1]).masked_fill(~m, -1e4).softmax(-1) @ v,
     lambda q, k, v, m: (q @ k.mT * k[0, :, :1, :1]).softmax(-1) @ v,
     lambda q, k, v, m: (q @ _repeated(k[:, :2]).mT * k[:, :, :1, :1]).softmax(-1) @ _repeated(v[:, :2]),
+    lambda q, k, v, m: (q @ k.mT + (q[0, :, :, :1] * k[0, :, None, :, 0]).mT.contiguous().mT).softmax(-1) @ v,
     _in_shifted_windows,
     _with_batch_and_heads_joined,
 ]

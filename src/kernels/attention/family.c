@@ -76,6 +76,15 @@ static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
     if (node->attributes[WK_ATTENTION_KEPT] == WK_KEEPS_ALL &&
         !(node->attributes[WK_ATTENTION_FLAGS] & WK_BIASED))
         choice->unread |= 1u << WK_SEEDS;
+    /* A table of biases often comes with its heads innermost, and would be read an element at a time. */
+    for (int i = 0; i < 2; i++) {
+        const int operand = i ? WK_SCORE_BIAS : WK_SCORE_MASK;
+        const wk_shape *shape = &kernel->arrays[operand]->shape;
+        const wk_map *layout = &kernel->layouts[operand];
+        if (choice->optimises && shape->sizes[3] > 1 && layout->strides[3] > 1 &&
+            wk_map_is_dense(shape, layout))
+            kernel->layouts[operand] = wk_map_row_major(shape);
+    }
     /* A result's rows are dense. */
     if (choice->wish &&
         (kernel->arrays[node->operand_count]->shape.sizes[3] == 1 || choice->wish->strides[3] == 1))

@@ -52,6 +52,9 @@ void wk_copy_matrix(float *to, int64_t to_stride, const float *from, int64_t row
         if (column_stride == 1) {
             for (; column + LANES <= columns; column += LANES)
                 vec_store(to + column, vec_load(source + column));
+            if (column < columns)
+                vec_store(to + column, vec_load_first(source + column, (int)(columns - column)));
+            continue;
         }
         if (columns % LANES) vec_store(to + columns / LANES * LANES, vec_zero());
         for (; column < columns; column++) to[column] = source[column * column_stride];
