@@ -254,7 +254,7 @@ def compile_loops_if(is_wanted: Callable[[Any], bool], backend: str) -> None:
     needs a gradient stays as it is, since a compiled one has no second derivative."""
     loops = ("run_flattened_scan", "run_flattened_map", "_while_loop_op_wrapper")
 
-    def unless_differentiated(graph: Any, examples: Sequence[Any]) -> Any:
+    def unless_differentiated(graph: Any, examples: list[Any]) -> Any:
         needs_gradient = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples)
         return torch._dynamo.lookup_backend("eager" if needs_gradient else backend)(graph, examples)
 
@@ -1012,7 +1012,7 @@ def decompositions_replaced(
     """As `tracing_kernels_replaced`, for a composite whose kernel may be in C++. The decomposition that gives
     fake tensors a recurrent layer's shapes is replaced too."""
     table, key = torch._decomp.decomposition_table, torch._C.DispatchKey.CompositeImplicitAutograd
-    originals = {op: table[op]} if op in table else {}
+    originals: dict[Any, Any] = {op: table[op]} if op in table else {}
     try:
         table.update({each: replace(original) for each, original in originals.items()})
         with (

@@ -5,9 +5,9 @@
 #define FOR_LANES(columns, part_pitch, call)                                                                 \
     do {                                                                                                     \
         unit_lanes at = {(columns).first, part_pitch, LANES};                                                \
-        for (; at.first + LANES <= (columns).end; at.first += LANES) call;                                   \
+        for (; at.first + LANES <= (columns).end; at.first += LANES) (call);                                 \
         at.lanes = (int)((columns).end - at.first);                                                          \
-        if (at.lanes) call;                                                                                  \
+        if (at.lanes) (call);                                                                                \
     } while (0)
 
 static void copy_columns(float *to, const float *from, range columns) {
