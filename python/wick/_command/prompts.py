@@ -70,10 +70,10 @@ class Prompter:
     def encode(self, messages: Sequence[Message]) -> list[int]:
         """Without a template, only the last message counts."""
         if self._template is None:
-            return self._tokenizer.encode(self._as_text(messages[-1].content)).ids  # type: ignore[no-any-return]
+            return self._tokenizer.encode(self._as_text(messages[-1].content)).ids
         chat = [{"role": role, "content": self._as_text(content)} for role, content in messages]
         text = self._template.render(self._variables, messages=chat, add_generation_prompt=True)
-        return self._tokenizer.encode(text, add_special_tokens=False).ids  # type: ignore[no-any-return]
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def decoder(self, prompt: list[int]) -> Callable[[int], str]:
         """Gives each token's text, which is empty while a character is incomplete."""
