@@ -30,6 +30,6 @@ typedef struct {
 #define wk_multiply_bytes WK_PER_ISA(wk_multiply_bytes)
 
 /* With all of the epilogue. */
-void wk_multiply_bytes(const row_list *rows, const column_range *columns, wk_isa isa);
+void wk_multiply_bytes(const row_list *rows, const column_range *range, wk_isa isa);
 
 #endif
