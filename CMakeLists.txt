@@ -42,7 +42,7 @@ if(WICK_COVERAGE)
 endif()
 include_directories(include src)
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/kernels/*/*.c src/spmd/*/*.c)
+file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/kernels/*/*.c src/passes/*/*.c src/spmd/*/*.c)
 # With every symbol, for the extension and the tests. cmake/libraries.cmake makes what is installed.
 add_library(wick STATIC ${core_sources})
 set_target_properties(wick PROPERTIES OUTPUT_NAME wick_core)
