@@ -121,7 +121,7 @@ LAYERS = {
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 def test_a_dequantized_layer_multiplies_bytes(layer, tmp_path):
     model, x = Layer(*layer), torch.randn(2, 6, 9, 9)
-    with wick.profile() as profile:
+    with wick.profile(None) as profile:
         torch.testing.assert_close(compiled(model)(x), model(x), atol=1e-4, rtol=1e-5)
     products = [kernel for kernel in profile.kernels if "conv" in kernel.name or "matmul" in kernel.name]
     # Floats would take four bytes for each element of the source and the weight.
