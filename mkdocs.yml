@@ -4,6 +4,38 @@ strict: true
 use_directory_urls: false
 theme: readthedocs
 hooks: [scripts/manual.py]
+nav:
+  - Start: index.md
+  - Speed up inference:
+      - torch.compile: compile.md
+      - Reduced precision: precision.md
+  - Train:
+      - The device: device.md
+      - Replaying steps: replay.md
+      - Libraries: libraries.md
+  - Deploy: export.md
+  - Generate: generation.md
+  - Shard: sharding.md
+  - Migrate: migration.md
+  - Find problems: debugging.md
+  - Reference:
+      - Python: reference.md
+      - C: c-reference.md
+      - Settings: settings.md
+      - Operators: operators.md
+      - Operator coverage: coverage.md
+      - Numerics: numerics.md
+      - Limits: limits.md
+      - Patches: patches.md
+      - Results: results.md
+      - Changelog: changelog.md
+  - Internals:
+      - Architecture: architecture.md
+      - Kernels: internals/kernels.md
+      - Fused loops: internals/loops.md
+      - Partitioning: internals/partitioning.md
+      - File format: internals/format.md
+      - Contributing: contributing.md
 validation:
   omitted_files: warn
   absolute_links: warn

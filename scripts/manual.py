@@ -20,5 +20,6 @@ def on_files(files: Files, config: Any) -> Files:
 
 def on_page_markdown(markdown: str, **_: object) -> str:
     for source, page in PAGES.items():
-        markdown = markdown.replace(f"](../{source}", f"]({page}").replace(f"]({source}", f"]({page}")
+        for before, after in ("../../", "../"), ("../", ""), ("", ""):
+            markdown = markdown.replace(f"]({before}{source}", f"]({after}{page}")
     return markdown.replace("](../include/wick.h", "](c-reference.md")
