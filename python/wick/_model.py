@@ -17,7 +17,7 @@ from wick import _native
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _CARRIERS = {name: np.dtype("int16" if name == "bfloat16" else name) for name in _DTYPES}
 
-# docs/format.md describes the trees that give arguments and results their structure.
+# docs/internals/format.md describes the trees that give arguments and results their structure.
 Tree = Any
 
 

@@ -1,3 +1,7 @@
+/* A team is one parallel region of the host's OpenMP pool (GOMP_parallel, which libgomp and libomp both
+ * export). Without such a pool, after a fork, where libgomp hangs, and under ThreadSanitizer, it has threads
+ * of its own, which spin for half a millisecond and then sleep. Each worker starts on a contiguous share, and
+ * then steals. */
 #include "base/team.h"
 #include "base/float_mode.h"
 #include "base/memory.h"

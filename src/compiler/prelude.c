@@ -1,5 +1,7 @@
 /* The part of a graph that depends on frozen inputs alone. It runs only for the values that the store lacks.
- */
+ *
+ * A weight in a mapped file is packed at its second run, so that the first result comes sooner. That run
+ * packs the largest first, since each is in memory twice meanwhile. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/numbers.h"

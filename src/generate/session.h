@@ -7,7 +7,8 @@
 #include "generate/pages.h"
 #include "generate/sequences.h"
 
-/* What a decoder asks of its cache; docs/format.md has the arguments. These numbers stand in files. */
+/* What a decoder asks of its cache; docs/internals/format.md has the arguments. These numbers stand in files.
+ */
 typedef enum { WK_APPEND, WK_READ, WK_ATTEND } wk_cache_request;
 
 /* The encoder's result and its mask, for a decoder that has a `start`. */

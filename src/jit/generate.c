@@ -1,5 +1,8 @@
 /* Puts a routine's sections into loops: over the rows, and in each over runs of several vectors, single
- * vectors and the tail. */
+ * vectors and the tail.
+ *
+ * No routine touches a byte beyond a row: the tail is masked where the instruction set can, and otherwise
+ * copied through the stack. */
 #include "base/numbers.h"
 #include "jit/section.h"
 

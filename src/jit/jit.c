@@ -1,5 +1,8 @@
 /* The store of routines, which all programs share, and the way into their code. Each routine has pages of its
- * own, so none that may be running is ever made writable again. */
+ * own, so none that may be running is ever made writable again.
+ *
+ * The store keeps the latest 16 MiB of code. Older code lives while a program uses it, and at 64 MiB in all,
+ * new loops are interpreted. */
 #include "jit/jit.h"
 #include "base/counters.h"
 #include "base/error.h"

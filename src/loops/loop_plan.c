@@ -1,4 +1,7 @@
-/* Plans a loop: the shape of its tiles, the order they are visited in, and how threads share them. */
+/* Plans a loop: the shape of its tiles, the order they are visited in, and how threads share them.
+ *
+ * Tiles that fold into the same totals form a group. Few groups are cut into chunks, whose totals are added
+ * in order. Loops of up to 2,048 elements, and larger cheap ones, stay on the calling thread. */
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "loops/tiled.h"

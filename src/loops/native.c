@@ -1,5 +1,8 @@
 /* Decides which nodes become machine code, and writes each run of them as a routine. Routines read and write
- * arrays where they lie, and exchange all other values with the interpreter's steps through places. */
+ * arrays where they lie, and exchange all other values with the interpreter's steps through places.
+ *
+ * A routine has up to four float32 reductions along rows, and any number down columns. Transposed and strided
+ * arrays, and gathers of other than 32-bit elements, stay with the interpreter. */
 #include "loops/tiled.h"
 
 /* Shorter rows are joined into one, with the interpreter's help. */

@@ -1,3 +1,6 @@
+/* Sorts the dimensions into memory order, merges those it can, and picks a tile of rows and columns. If an
+ * array is contiguous along another dimension, that one becomes the rows, and the tile is transposed in
+ * registers. */
 #include "loops/space.h"
 
 #include "base/numbers.h"

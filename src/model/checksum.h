@@ -1,4 +1,4 @@
-/* The checksum of a model file. docs/format.md defines it, so it never changes. */
+/* The checksum of a model file. docs/internals/format.md defines it, so it never changes. */
 #ifndef WK_MODEL_CHECKSUM_H
 #define WK_MODEL_CHECKSUM_H
 

@@ -1,4 +1,4 @@
-/* Decoding a model file's code, as docs/format.md describes it. Nothing in the file is trusted. */
+/* Decoding a model file's code, as docs/internals/format.md describes it. Nothing in the file is trusted. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/numbers.h"

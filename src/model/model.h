@@ -79,7 +79,7 @@ typedef struct {
     int state_count;
 } wk_entry;
 
-/* What a decoder's step takes after its cache; docs/format.md describes them. */
+/* What a decoder's step takes after its cache; docs/internals/format.md describes them. */
 enum { WK_STEP_IDS, WK_STEP_MASK, WK_STEP_POSITIONS, WK_STEP_PAST, WK_STEP_KEPT, WK_STEP_ARRAYS };
 
 /* The functions that src/generate runs, with a cache as their first argument. */

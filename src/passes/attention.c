@@ -1,5 +1,9 @@
 /* Finds attention that a model spells out, and keys and values that it repeats for grouped queries. The op
- * that takes the place of matmul, softmax and matmul is stepwise, so no bit changes. */
+ * that takes the place of matmul, softmax and matmul is stepwise, so no bit changes.
+ *
+ * The pattern is softmax(q @ k.T * scale + bias + mask) @ v, with any of the three terms and with reshapes
+ * between the steps. The scale may divide or differ by head, and a select may apply the mask. Heads may be up
+ * to 512 deep. */
 #include "ir/attention.h"
 #include "base/numbers.h"
 #include "passes/passes.h"

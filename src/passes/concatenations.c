@@ -1,6 +1,8 @@
 /* A concatenation is a chain of updates, whose result must lie in memory. Where an element-wise op is its
  * only user, the op moves into each part instead, along with whatever feeds that op alone. So a rotary
- * embedding, x * cos + cat(-x2, x1) * sin, computes its two halves straight from x. */
+ * embedding, x * cos + cat(-x2, x1) * sin, computes its two halves straight from x.
+ *
+ * This applies to concatenations of up to four parts. */
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 

@@ -1,3 +1,6 @@
+/* Float32 ops after an epilogue become its formula, which runs on results that are still cached. A formula
+ * has up to 24 terms. It can read scalars and, from 16,384 elements on, an earlier kernel's result, so
+ * silu(gate(x)) * up(x) is two GEMMs and no loop. */
 #include "passes/formulas.h"
 #include "base/numbers.h"
 #include "passes/rewrite.h"

@@ -1,7 +1,9 @@
 /* One backward sweep. An element-wise node sinks into the first loop that uses it, which runs before all its
  * other users, so no cycle can form and nothing is computed twice. A node that cannot, joins a later loop
  * over the same data if that runs in time; this is how sums share a pass. Equal parts of a concatenation
- * share a loop too. Any other node starts one. */
+ * share a loop too. Any other node starts one.
+ *
+ * A gather of single elements joins the loop that uses it; one of whole rows stays a kernel. */
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
 

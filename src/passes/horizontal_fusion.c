@@ -1,5 +1,8 @@
 /* Kernels that do not depend on each other, such as the projections of one input, become neighbours, and then
- * one step. */
+ * one step.
+ *
+ * Up to four GEMMs with one first operand join if only loops lie between them, so the threads wait once. Each
+ * keeps its weight, epilogue and result. */
 #include "passes/schedule.h"
 
 static bool feeds(const wk_task *writer, const wk_task *reader) {

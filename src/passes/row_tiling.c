@@ -1,6 +1,8 @@
 /* Softmax and layer norm are several loops, since each needs a whole row of the one before. Where
  * neighbouring loops share data only within rows, they can all run on a few rows at a time, which stay in the
- * cache. */
+ * cache.
+ *
+ * Rows that interleave finely, as channels-last groups do, are left to whole loops. */
 #include "base/numbers.h"
 #include "passes/schedule.h"
 

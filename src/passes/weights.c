@@ -1,5 +1,8 @@
 /* Products and lookups whose weights may be quantized become the ops that read them so. A tied table has the
- * same view in both, and so one pack. */
+ * same view in both, and so one pack.
+ *
+ * After simplification, a product also reads the bytes that its weight is dequantized from (kernels/affine),
+ * which changes no bits. */
 #include "ir/formats.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"

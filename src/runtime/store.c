@@ -1,4 +1,8 @@
-/* A value is linked into the handle of each input that it depends on, and is looked up in the first one's. */
+/* A value is linked into the handle of each input that it depends on, and is looked up in the first one's.
+ *
+ * It is found by those handles and a hash of how it is computed, so programs of all shapes share it, and
+ * clearing a handle frees all that depends on it. Values folded after a weight's first run depend on the
+ * shape; the least recently used are dropped when all take 128 MiB. */
 #include "runtime/store.h"
 #include "base/memory.h"
 #include "base/numbers.h"

@@ -2,7 +2,10 @@
  *
  * A device that meets a bad value stops computing but goes on with its collectives, so that no other waits
  * for it in vain. After the last check the devices tell each other their verdicts, and none overwrites an
- * input before it has heard them all. */
+ * input before it has heard them all.
+ *
+ * Inputs are also kept until the last wait, so a lost peer changes none. That costs a copy of any value that
+ * is written over an input and also read by a kernel, such as a key-value cache. */
 #include "base/error.h"
 #include "base/numbers.h"
 #include "spmd/run.h"

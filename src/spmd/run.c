@@ -1,5 +1,8 @@
 /* Running a partitioned program. All memory is taken first, in one block. Devices in one process take each
- * step together, each on its own group of threads, and a collective happens where it is waited for. */
+ * step together, each on its own group of threads, and a collective happens where it is waited for.
+ *
+ * With more devices than threads, they take turns. A replicated argument is one array, updated once. With
+ * several NUMA nodes, neighbouring devices share one, which holds their threads, shards and temporaries. */
 #include "spmd/run.h"
 #include "base/counters.h"
 #include "base/error.h"

@@ -3,7 +3,11 @@
  * What comes from the inputs without a kernel waits for its first user. An exchange of such a value, a weight
  * say, starts when the one before it arrives. An exchange that no kernel waits for, such as a gradient's,
  * starts when its bucket is full, and its users move to the end. Any other starts before the next kernel.
- * Each is waited for at its first use. */
+ * Each is waited for at its first use.
+ *
+ * A bucket holds 1/16 of all such bytes, from 32 KiB to 4 MiB, or 4 MiB for all-reduces. A value of 1 MiB or
+ * more shares only an all-reduce, which needs no copy. A gathered weight is dropped once four kernels have
+ * run without it. At most two reduce-scatters stay under way, because each holds whole gradients. */
 #include "spmd/steps.h"
 #include "base/numbers.h"
 #include <limits.h>

@@ -1,5 +1,8 @@
 /* A weight is in memory once. While programs read a value only through a pack that holds all of it, the value
- * gives up its own memory, and gets it back from the pack when anything else needs it. */
+ * gives up its own memory, and gets it back from the pack when anything else needs it.
+ *
+ * Unpacking is slow, so a weight that runs also read as it lies, as decoding does, is not packed, and one
+ * that has been unpacked waits longer each time. */
 #include "base/memory.h"
 #include "ir/formats.h"
 #include "runtime/pool.h"

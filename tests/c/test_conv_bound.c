@@ -1,4 +1,4 @@
-/* What docs/kernels.md promises for a convolution and both its gradients, on shapes that take Winograd's
+/* What docs/numerics.md promises for a convolution and both its gradients, on shapes that take Winograd's
  * method and on data that is hard for it. Given a number of passes, it runs that many and prints the worst
  * errors. */
 #include "weight_grad_check.h"

@@ -1,4 +1,4 @@
-"""Writes a model file, as docs/format.md describes it."""
+"""Writes a model file, as docs/internals/format.md describes it."""
 
 import mmap
 import os
@@ -28,7 +28,7 @@ class Generation(NamedTuple):
     """What lets a file generate."""
 
     step: Function
-    words: list[int]  # all that docs/format.md lists between the step and the texts
+    words: list[int]  # all that docs/internals/format.md lists between the step and the texts
     texts: dict[str, str]
 
 

@@ -25,7 +25,7 @@ class Signature(NamedTuple):
     inputs: dict[Node, Port]
     outputs: list[Node]
     output_ports: list[Port]
-    structure: str  # as docs/format.md has it
+    structure: str  # as docs/internals/format.md has it
     names: dict[Any, str]  # of the trace's symbols
 
     def text_of(self, formula: Any) -> str:

@@ -64,7 +64,7 @@ class Form(NamedTuple):
 
 class Recording(NamedTuple):
     graph: Graph
-    inputs: list[Node]  # as docs/format.md lists a step's, less the cache
+    inputs: list[Node]  # as docs/internals/format.md lists a step's, less the cache
     context: list[Node]
     weights: dict[Node, Stored]
     logits: Node

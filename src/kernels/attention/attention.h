@@ -1,4 +1,4 @@
-/* Scaled dot-product attention and its gradients, a few rows of scores at a time; docs/attention.md has the
+/* Scaled dot-product attention and its gradients, a few rows of scores at a time; docs/numerics.md has the
  * semantics. As kernel.h says, nothing is allocated, no dimension is empty, and the bits depend neither on
  * the threads nor on strides. Nor do they depend on which results are asked for. */
 #ifndef WK_KERNELS_ATTENTION_H

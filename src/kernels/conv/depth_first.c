@@ -1,5 +1,8 @@
 /* A task is one tile of the last result. A worker that goes on to the next tile keeps the rows that the two
- * share, so only a stolen task computes some twice. */
+ * share, so only a stolen task computes some twice.
+ *
+ * A chain has up to four convolutions. One is left out if a tile of it would take other arithmetic than the
+ * whole, or if it takes Winograd's method, whose patches depend on where a tile starts. */
 #include "kernels/conv/depth_first.h"
 #include "base/numbers.h"
 #include "kernels/lines.h"

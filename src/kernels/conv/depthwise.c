@@ -1,5 +1,8 @@
 /* Depthwise convolution and its gradients: cutting images into tiles, and sharing those among threads. A
- * thread's share is a band of rows, most of which the same thread wrote in the layer before. */
+ * thread's share is a band of rows, most of which the same thread wrote in the layer before.
+ *
+ * Padding is skipped, not multiplied. Groups with one input and up to seven outputs are depthwise too, on
+ * repeated channels. The weight's gradient is summed in up to 32 slices, which are then added in order. */
 #include "kernels/conv/depthwise_tiles.h"
 #include <string.h>
 

@@ -1,7 +1,9 @@
 /* The weight gradient of any convolution, as one outer product for each output pixel.
  *
  * A task sums one block of the weight over one slice of the pixels. It takes them a chunk at a time, and
- * while it multiplies one chunk's gradient and patch, the next one's are on their way from memory. */
+ * while it multiplies one chunk's gradient and patch, the next one's are on their way from memory.
+ *
+ * Narrow 1x1 layers are read in place, and groups of up to 8 channels are merged to fill a vector. */
 #include "kernels/conv/patch.h"
 #include "kernels/conv/weight_grid.h"
 

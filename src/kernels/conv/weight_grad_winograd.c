@@ -8,7 +8,9 @@
  * fetching them from another core.
  *
  * The guards judge each round, and rounds come from the shapes alone, so no verdict depends on the threads.
- */
+ *
+ * Scratch is up to 7 MB a thread, and more beyond 1,800 input and output channels together. Dilated and
+ * grouped convolutions are not served. */
 #include "kernels/conv/weight_grid.h"
 #include <stdatomic.h>
 #include <string.h>

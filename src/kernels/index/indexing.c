@@ -1,5 +1,10 @@
 /* Gather and scatter. Both walk the elements in runs along the innermost dimension; where the index is
- * constant along it and both sides are dense, a run is one copy or one vector sum. */
+ * constant along it and both sides are dense, a run is one copy or one vector sum.
+ *
+ * A scatter has the result of going in row-major order. It first finds the range that each share of its
+ * elements reaches, so a bad position fails it before any write. Shares whose ranges are apart run in
+ * parallel. Otherwise each thread owns a stretch of the table if rows have at least 32 elements, or else one
+ * thread does all. */
 #include "kernels/index/indexing.h"
 #include "base/dtype.h"
 #include "base/numbers.h"

@@ -1,5 +1,8 @@
 /* Each line becomes a list of items in a worker's scratch, with keys whose unsigned order is the wanted one.
- */
+ *
+ * NaN is largest, and the zeros are equal. A stable sort is a radix sort on the bytes that vary, or counts
+ * for short lines. Other sorts of up to 2,048 elements try that first, and keep its result if there is no
+ * tie. Scratch is 16 bytes an element, or 32 for a sort. */
 #include "base/dtype.h"
 #include "base/numbers.h"
 #include "kernels/index/along.h"

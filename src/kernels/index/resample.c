@@ -1,4 +1,8 @@
-/* Shares windows among the threads; or, where windows write to common places, lines and columns. */
+/* Shares windows among the threads; or, where windows write to common places, lines and columns.
+ *
+ * Vectors run along the inner dimension, or across windows where the axis is innermost, with the same bits.
+ * Several dimensions take one table each; maxima are found from the innermost out, which gives PyTorch's
+ * ties. */
 #include "kernels/index/resample.h"
 #include "base/dtype.h"
 #include "base/numbers.h"

@@ -1,5 +1,9 @@
 /* Pooling: shares the rows of a result among the threads. A gradient gathers from the windows that cover
- * each pixel, so no two rows write to one place. */
+ * each pixel, so no two rows write to one place.
+ *
+ * Windows are visited in row-major order, as in PyTorch. A window of only -inf gives the index of its first
+ * pixel that is not padding. The part of a window beyond the padding (ceil_mode) never counts in an average.
+ */
 #include "kernels/pool/pool.h"
 #include "base/numbers.h"
 

@@ -1,6 +1,9 @@
 /* Folds tiles into totals, in an order that depends on the tile's shape alone. The JIT keeps the same order
  * for float32: a row goes lane by lane, and then the upper half of the lanes folds into the lower until one
- * is left. */
+ * is left.
+ *
+ * Along a row, float32 term i goes to lane i mod the vector's width, and the upper half of the lanes is then
+ * added to the lower until one is left. Down a column, terms are added in order. */
 #include "kernels/math/vec_math.h"
 #include "loops/primitives.h"
 

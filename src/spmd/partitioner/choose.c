@@ -1,5 +1,7 @@
 /* An axis has few ways worth a look: those that keep the cut of an operand, the one that gives the result the
- * cut that its users wish for, and doing all the work on every device. */
+ * cut that its users wish for, and doing all the work on every device.
+ *
+ * The one that moves the fewest bytes wins, but a kernel is always divided if it can be. */
 #include "spmd/partitioner/passes.h"
 #include <math.h>
 

@@ -1,5 +1,8 @@
 /* Choosing the grid, and going between shardings and splits. An axis is as large as the shardings allow, so
- * the partitioner's work does not grow with the number of devices. */
+ * the partitioner's work does not grow with the number of devices.
+ *
+ * A sharding whose mesh does not fit the grid costs one permute. A cut that no sharding can express is
+ * gathered where its value leaves the program, as at a barrier between the forward and backward passes. */
 #include "base/numbers.h"
 #include "spmd/partitioner/split.h"
 

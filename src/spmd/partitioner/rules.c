@@ -1,3 +1,8 @@
+/* The ways to divide each op. Cutting a summed dimension gives partial sums; other reductions are gathered
+ * and reduced again. Products are cut along any dimension, convolutions and pooling along batch and channels
+ * (evenly between groups), attention along batch and heads, recurrent layers along the batch, and kernels
+ * along an axis in any other dimension. Random draws have the unsharded values. A table is cut only where the
+ * graph proves the index's range, or where one index shifts a whole slice. */
 #include "spmd/partitioner/rules.h"
 #include "base/numbers.h"
 #include "ir/attention.h"

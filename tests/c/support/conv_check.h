@@ -95,7 +95,7 @@ static inline void check_direction(wk_conv conv, bool forward, bool non_finite) 
                          .channels = forward ? conv.out_channels : conv.in_channels,
                          .sums = reference(&conv, forward, source, weight),
                          .tolerance = sum_tolerance(taps * (forward ? sizes[1] : sizes[0] / conv.groups))};
-    /* The bound that docs/kernels.md gives for Winograd's method. */
+    /* The bound that docs/numerics.md gives for Winograd's method. */
     if (sizes[2] == 3 && sizes[3] == 3 && conv.stride[0] * conv.stride[1] == 1) test.tolerance *= 4;
     test.operands.epilogue = random_epilogue(test.count, test.channels);
     name_conv(&test, forward ? "forward" : "gradient", &conv);

@@ -1,6 +1,9 @@
 /* The weights are computed again from each row's peak and total, for a block of rows by a span of keys at a
  * time. A span's key and value gradients gather in scratch while the blocks pass over it, and the query
- * gradient in its own memory. */
+ * gradient in its own memory.
+ *
+ * A task takes a sheet, in five products. With too few sheets for the threads, separate tasks make the
+ * query's gradient and the other two, in seven products and with the same bits. */
 #include "kernels/attention/isa/attention_rows.h"
 
 /* Both decide the bits. */

@@ -1,6 +1,9 @@
 /* A task owns some rows of a sheet. It packs a span of keys and values at a time, and passes its rows over it
  * in blocks whose scores stay in L1. Each row keeps its largest score so far, and its sums relative to that
- * (Milakov and Gimelshein, 2018; Dao et al., 2022). */
+ * (Milakov and Gimelshein, 2018; Dao et al., 2022).
+ *
+ * A sheet is one key head of one batch element, with the queries of all heads that share it. The stepwise
+ * form takes all keys at once, since it normalises before the second product. */
 #include "kernels/attention/isa/attention_rows.h"
 
 enum {

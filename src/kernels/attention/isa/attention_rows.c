@@ -1,3 +1,6 @@
+/* Finds the keys that each row sees, and masks its scores. Keys hidden at either end of a row, by a bool mask
+ * or by an added one of -1000 or less without a bias, are not multiplied. They are still read once, to prove
+ * that they are finite and that no score could outweigh the mask; otherwise they are multiplied after all. */
 #include "kernels/attention/isa/attention_rows.h"
 #include "kernels/math/vec_philox.h"
 #include "kernels/vec/finish.h"

@@ -1,3 +1,8 @@
+/* A weight's gradient is judged in rounds of up to 128 tiles. A tap of an input channel is computed directly
+ * if the channel's tiles have over 16 times the norm of its window. So is a sum that is not finite, or within
+ * 4 epsilon of the terms that it is transformed from; in a sparse gradient, bit masks first find the sums
+ * whose terms are all zero. The whole gradient is direct if that is more than one sum in 16, or if the
+ * output's gradient has a pixel of zeros or a channel of only multiples of 1/256. */
 #include "kernels/conv/isa/weight_grad_guards.h"
 #include "kernels/vec/finish.h"
 

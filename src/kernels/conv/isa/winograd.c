@@ -7,7 +7,10 @@
  * one batch by one panel, transforming the weights just before it uses them. Transformed weights are four
  * times as large, and this way they never leave the cache.
  *
- * The guards' verdicts are on one patch, one panel or one patch in one panel, so no schedule changes them. */
+ * The guards' verdicts are on one patch, one panel or one patch in one panel, so no schedule changes them.
+ *
+ * No transformed weight is kept between calls. A patch that overhangs the image skips the products that only
+ * its missing results need. */
 #include "kernels/conv/isa/winograd_steps.h"
 #include "kernels/gemm/isa/methods.h"
 

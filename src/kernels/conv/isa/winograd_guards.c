@@ -1,5 +1,11 @@
 /* Which weights and patches Winograd's method must leave to the direct one, going forward or to the input's
- * gradient. */
+ * gradient.
+ *
+ * A panel of filters is left if, in a slice of up to 64 channels, a filter has a zero, one sign, only
+ * multiples of 1/256, or taps whose sums of magnitudes differ more than 32 times. A patch is left if it has
+ * over 16 times the norm of one of its windows, or its squares overflow or underflow; patches of zeros pass.
+ * A patch is left in one panel if a result is not finite, or most filters have a result below 2^-12 of their
+ * sum of magnitudes in the patch. */
 #include "kernels/conv/isa/winograd_guards.h"
 #include "kernels/conv/isa/winograd_steps.h"
 #include "kernels/vec/finish.h"

@@ -2,7 +2,7 @@
  *
  * The transforms mix all the pixels of a patch and all the taps of a filter, so a result takes rounding
  * errors from values that its definition never meets. The guards find the results for which that could
- * matter, and these are computed directly. docs/kernels.md states the bound that this holds. */
+ * matter, and these are computed directly. docs/numerics.md states the bound that this holds. */
 #ifndef WK_KERNELS_CONV_ISA_WINOGRAD_GUARDS_H
 #define WK_KERNELS_CONV_ISA_WINOGRAD_GUARDS_H
 

@@ -1,5 +1,9 @@
 /* Computes a product as it is defined. A task owns some cells by some columns of some groups, and passes its
- * tiles over one block of weights after another; the block stays in L2 and a tile's sources in L1. */
+ * tiles over one block of weights after another; the block stays in L2 and a tile's sources in L1.
+ *
+ * Channels are summed in slices of at most 512 terms, or 576 for a 3x3 window: each in order from zero, and
+ * then the slices in order. Taps that read only padding are skipped if the weights are finite. With up to
+ * four input channels, a band of rows is copied with its padding, so that a window's row is one run. */
 #include "kernels/gemm/isa/direct_plan.h"
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/gemm/isa/pairs.h"

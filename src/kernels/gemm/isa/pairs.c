@@ -1,3 +1,5 @@
+/* The bfloat16 dot products have bits of their own: they add two products in one step, take subnormal numbers
+ * for zero, and on ARM round to odd. Float16 has no dot product that would be faster than FMAs. */
 #include "kernels/gemm/isa/pairs.h"
 #include "kernels/vec/finish.h"
 

@@ -1,3 +1,5 @@
+/* A float16 or bfloat16 weight is widened as each block is packed, and gives the bits of the widened weight.
+ * It is never packed ahead, since that would double its size. */
 #include "kernels/gemm/isa/panels.h"
 #include "kernels/gemm/isa/pairs.h"
 #include "kernels/vec/finish.h"

@@ -1,5 +1,9 @@
 /* Products with so few rows that reading the weight is all the work. The weight is multiplied where it lies,
- * in the order that it lies in, and the sums are those of the direct method. */
+ * in the order that it lies in, and the sums are those of the direct method.
+ *
+ * It serves up to 6 rows, or 12 with a row-major weight that is not packed ahead. A Linear weight is
+ * transposed in registers, each lane reading a stream of its own. Threads share a large row-major one by
+ * slices of rows. */
 #include "kernels/gemm/isa/blocks.h"
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/gemm/isa/tiles.h"

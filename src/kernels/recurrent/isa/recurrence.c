@@ -1,6 +1,10 @@
 /* The products of a sweep, which have the sums of the direct method. A task multiplies all gates of a few
  * units and then finishes them, so threads meet once a stage, and each reads the same part of the weight in
- * every turn. */
+ * every turn.
+ *
+ * Odd steps take the panels in reverse, to start with those still in L2. With enough sequences, each thread
+ * instead runs all steps of its own, and none waits. A weight that was not packed ahead is packed once,
+ * unless there are at most three steps. */
 #include "kernels/gemm/isa/tiles.h"
 #include "kernels/recurrent/isa/sweep.h"
 #include <math.h>

@@ -1,3 +1,6 @@
+/* Each run of 32 channels is summed exactly, as bytes, and the scaled sums are added in order. Sources are
+ * rounded so that no pair of products overflows 16 bits. One row reads several strips side by side; many rows
+ * unpack each strip once for all. */
 #include "kernels/weights/isa/integer_tiles.h"
 #include "kernels/vec/prefetch.h"
 #include "kernels/weights/isa/byte_products.h"
