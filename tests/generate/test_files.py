@@ -152,7 +152,7 @@ def continuation(path, ids):
 def test_quantized_weights_are_stored_once_and_give_the_tokens_of_the_model_in_memory(tmp_path, family):
     model = new(family, vocab_size=258, hidden_size=128, num_hidden_layers=1, tie_word_embeddings=True)
     model.generation_config.max_new_tokens = 6
-    path, ids = exported(tmp_path, model, "--weights", "int8", "--cache", "f16"), torch.arange(9)[None]
+    path, ids = exported(tmp_path, model, "--weights", "int8", "--cache", "f16"), torch.arange(1, 10)[None]
     exact = sum(each.nbytes * (4 if "wpe" in name else 1) for name, each in model.named_parameters())
     assert wick.load(path).weight_bytes < 0.3 * exact
     expected = generate(model, input_ids=ids, options={"weights": "int8", "cache": "f16"})

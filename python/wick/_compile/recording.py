@@ -9,7 +9,7 @@ import torch
 from wick import _ops
 from wick import _torch_private as private
 from wick._compile import nodes, random_inputs
-from wick._ops import composites
+from wick._ops import composites, quantized_weights
 from wick._ops.probes import map_tree
 from wick._ops.registry import functional_form, is_in_place
 
@@ -103,7 +103,8 @@ class _Recorder:
 
 def _is_simple(op: Any, args: tuple[Any, ...]) -> bool:
     """Whether its schema tells all that it does, and AOTAutograd would leave it as it is."""
-    if (op.namespace != "aten" and op.name() not in composites.OPS) or op in random_inputs.DECOMPOSITIONS:
+    is_own = op.name() in composites.OPS or op.name() in quantized_weights.OPS
+    if (op.namespace != "aten" and not is_own) or op in random_inputs.DECOMPOSITIONS:
         return False
     if torch.Tag.data_dependent_output in op.tags or torch.Tag.inplace_view in op.tags:
         return False

@@ -186,16 +186,16 @@ class _Cutter:
     def _add_groups(self, node: Node) -> None:
         """Each expert's weight is one of its own, which is packed or quantized as any other."""
         rows, stacked, ends = node.all_input_nodes
-        is_transposed = stacked.target is aten.transpose.int and {each % 3 for each in stacked.args[1:]} == {
-            1,
-            2,
-        }  # type: ignore[operator]
+        axes: Any = stacked.args[1:]
+        is_transposed = stacked.target is aten.transpose.int and {each % 3 for each in axes} == {1, 2}
         stacked = nodes.first_input(stacked) if is_transposed else stacked
         require(stacked in self._weights, "experts whose weights are parameters")
         name, tensor, _ = self._weights[stacked]
         experts = [Stored(f"{name}.{index}", each, False) for index, each in enumerate(tensor.detach())]
         quantized = [
-            self._quantizer and self._quantizer.made(title, (each if is_transposed else each.T)[None])
+            self._quantizer.made(title, (each if is_transposed else each.T)[None])
+            if self._quantizer
+            else None
             for title, each, _ in experts
         ]
         experts = [made[1] if made else plain for made, plain in zip(quantized, experts, strict=True)]

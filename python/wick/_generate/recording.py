@@ -74,8 +74,10 @@ class Recording(NamedTuple):
     group_rows: torch.SymInt  # a size that nothing else has
 
 
-class _Layer(DynamicLayer):
+class _Layer(DynamicLayer):  # type: ignore[misc]
     """Shows the model all `length` keys, of which its masks hide those beyond a window."""
+
+    is_initialized: bool
 
     def __init__(self, recorder: "_Recorder", number: int, window: int, past: Any, length: Tensor) -> None:
         super().__init__()
@@ -149,7 +151,7 @@ class _Recorder:
         arrays: list[Tensor],
         shape: Any,
         dtype: torch.dtype = torch.float32,
-    ) -> Tensor:
+    ) -> Any:
         return self.tracer.call(cache_request, [request, layer, setting, *arrays], shape, dtype)
 
     def _attend(
@@ -174,7 +176,7 @@ class _Recorder:
         rows = query.transpose(1, 2).float()
         arrays = [rows, *(mask if mask.dtype is torch.bool else mask.float() for mask in masks)]
         scale = query.shape[3] ** -0.5 if scale is None else float(scale)
-        output = self.request(
+        output: Tensor = self.request(
             Request.ATTEND, self.layers[held], scale, arrays, (*rows.shape[:3], value.shape[3])
         )
         return output.to(query.dtype).transpose(1, 2)
@@ -183,7 +185,8 @@ class _Recorder:
         if rows.dim() != 2 or weights.dim() != 3 or any(each is not None for each in others.values()):
             return None
         shape = rows.shape[0], weights.shape[2]
-        return self.tracer.call(grouped_product, [rows, weights, offs], shape, rows.dtype)
+        product: Tensor = self.tracer.call(grouped_product, [rows, weights, offs], shape, rows.dtype)
+        return product
 
     def cache(self, windows: list[int], first: int, past: Any, length: Tensor) -> DynamicCache:
         cache = DynamicCache()

@@ -56,13 +56,13 @@ class Tracer(TorchFunctionMode):
                 self._examples[key] = torch.empty(shape, dtype=dtype, device="cpu")
         return self._examples[key]
 
-    def input(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.int64) -> Stand:
+    def input(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.int64) -> Any:
         """The first input to have a variable size is the one that tells it."""
         traced = self._tracer.input(name, self._example(shape, dtype))
         self._tracer.measure(traced)
         return self._stand(traced)
 
-    def call(self, target: Any, arguments: Sequence[Any], shape: Sequence[Any], dtype: torch.dtype) -> Stand:
+    def call(self, target: Any, arguments: Sequence[Any], shape: Sequence[Any], dtype: torch.dtype) -> Any:
         """Adds a call that is no op of PyTorch's, with such a result."""
         operands = tuple(self.node(each) if isinstance(each, torch.Tensor) else each for each in arguments)
         return self._stand(self._tracer.opaque(target, operands, self._example(shape, dtype)))
