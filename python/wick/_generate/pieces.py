@@ -20,6 +20,7 @@ from wick._export.functions import Builtin, Function
 from wick._export.programs import Stored
 from wick._export.weights import Quantizer
 from wick._generate.recording import Recording, Request, cache_request, grouped_product
+from wick._precision import Precision
 
 aten = torch.ops.aten
 
@@ -192,11 +193,9 @@ class _Cutter:
         require(stacked in self._weights, "experts whose weights are parameters")
         name, tensor, _ = self._weights[stacked]
         experts = [Stored(f"{name}.{index}", each, False) for index, each in enumerate(tensor.detach())]
+        quantizer = self._quantizer or Quantizer(Precision.FULL)
         quantized = [
-            self._quantizer.made(title, (each if is_transposed else each.T)[None])
-            if self._quantizer
-            else None
-            for title, each, _ in experts
+            quantizer.made(title, (each if is_transposed else each.T)[None]) for title, each, _ in experts
         ]
         experts = [made[1] if made else plain for made, plain in zip(quantized, experts, strict=True)]
         key = grouped_product, is_transposed, tensor.dtype, tensor.shape[1:]
