@@ -20,7 +20,7 @@ from bench.suites._workers import worker
 from bench.targets import Judge
 
 FRONT_ENDS = ("wick", "wick-device")
-# The sum of the bounds in docs/shapes.md.
+# The sum of the bounds in docs/limits.md.
 CACHE_BOUND_MIB = 340
 MOST_COLD_STARTS = 5
 

@@ -29,12 +29,24 @@ changes: list[Change] = []  # the lasting ones so far
 @enum.unique
 class Patch(enum.Enum):
     # Either front end
+    # Counts the signal on its way to Python's default handler, so that Ctrl-C can stop a program. Holds it
+    # back, with `SIGTERM`, `SIGALRM`, `SIGHUP` and the user signals, while Wick lowers a call, registers the
+    # device or resizes a storage.
     SIGINT = "`SIGINT`"
     PROFILER = "The profiler"
     # Once the backend is loaded
+    # In a trace for Wick, an op's results get the strides that eager's kernel gives them. Other traces stay
+    # as they are.
     FAKE_STRIDES = "Fake tensors"
+    # In a trace for Wick, `wick.export`'s included, it may keep fewer than two boxes. Its shape function
+    # promises two.
     NMS_COUNT = "torchvision's `nms`"
+    # In a trace for Wick, Dynamo enters `nn.LSTM`, `nn.GRU` and `nn.RNN` although `allow_rnn` is not set.
+    # Other traces stay as they are.
     RECURRENT = "Recurrent layers"
+    # In a trace for Wick, a recurrent layer or a `ctc_loss` becomes one op of Wick's, and `cholesky`, `inv`,
+    # `solve` and `lu_factor` of small matrices check inside the program. Other traces stay as they are. An
+    # export for Wick makes the same change until it ends.
     COMPOSITES = "Composite ops"
     # While a graph is traced
     FLOATS = "Python floats"
@@ -42,37 +54,66 @@ class Patch(enum.Enum):
     WRITES = "In-place ops"
     INTERPOLATE = "`interpolate`"
     # While `wick.export` runs
+    # `batched_nms`, `BoxCoder.decode`, `MultiScaleRoIAlign` and the padding of images get forms with the same
+    # results that can be traced for any number of boxes and any size.
     DETECTORS = "torchvision's detectors"
     ROOTS = "`math.sqrt`"
     # While `wick.load_gguf` runs
+    # Gives Transformers the numbers of a matrix's rows in place of its floats, for the formats that Wick
+    # keeps.
     GGUF = "`gguf.dequantize`"
     # wick.generate
+    # From the first use of the name `wick.generate`: hands it the streamer, the assistant and the tokenizers,
+    # which Transformers keeps from a custom function. Other calls stay as they are.
     GENERATION_ARGUMENTS = "Transformers' `generate`"
     COMPILING = "`torch.compiler.is_compiling`"
     # With `freeze`
     FROZEN_STEPS = "Fused optimizers"
+    # That of tensors and storages, and `resize_as_`, first end a frozen weight's copy-on-write state, which
+    # PyTorch's resizing mishandles.
     FROZEN_RESIZING = "`resize_`"
     # The device
     CUSTOM_DEVICE = "The custom device"
+    # Six of its C++ methods are replaced with C functions. PyTorch's call Python where they may not throw, so
+    # Ctrl-C would abort the process.
     GUARD = "The device guard"
+    # The device's entries in the dispatcher for `as_strided`, `view` and four more get the addresses of the
+    # CPU's C++ functions, so that a view does not pass through Python.
     VIEWS = "Views"
+    # Each thread's default dtype for the device is bfloat16. It is set when the thread starts, or else at its
+    # first `torch.autocast`.
     AUTOCAST = "`torch.autocast`"
     DENORMALS = "`torch.set_flush_denormal`"
+    # Wick's kernels, and the `prims` ops that it lowers through, stay registered for exit handlers and
+    # destructors. While Python shuts down, a tensor or storage that C++ still uses is not freed.
     EXIT = "Exit"
+    # Goes on reporting what it did before, so `DataLoader(pin_memory=True)` is as harmless as on the CPU.
     ACCELERATOR = "`torch.accelerator`"
     BACKWARD = "`backward`"
+    # Global hooks end a step with a barrier, and put the optimizer's state back if it fails. They ignore
+    # optimizers without parameters on the device.
     OPTIMIZERS = "Optimizers"
+    # On the device it updates rows without counting the distinct ones, so that a step is one program for all
+    # batches of a size. The results are the same.
     SPARSE_ADAM = "`SparseAdam`"
+    # Restores the device's generator and autocast even if no argument is on the device, and makes the next
+    # `backward()` start with a barrier.
     CHECKPOINT = "`torch.utils.checkpoint`"
+    # Called outside `torch.compile`, they trace their bodies with Dynamo and run them uncompiled. For tensors
+    # on the device that need no gradient, Wick's backend compiles them.
     LOOPS = "`scan`, `map` and `while_loop`"
     GENERATOR = "`torch.Generator`"
     PINNING = "Pinned memory"
     COLLECTIVES = "Collectives"
     DATA_PARALLEL = "`DistributedDataParallel`"
+    # Creating, resizing, cloning, pickling and saving work for the device's, and `share_memory_` refuses
+    # them. A `torch.device` that is sent to another process registers the device there. Other devices behave
+    # as before.
     STORAGES = "Storages"
     SAVING = "`torch.save`"
     PRINTING = "Printing"
     HUB_KERNELS = "Hugging Face's `kernels`"
+    # Its `safe_int_mm` multiplies bytes on the device, without first printing them.
     TORCHAO = "torchao"
     # wick.integrations
     ACCELERATE = "Accelerate"

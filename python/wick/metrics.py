@@ -15,7 +15,18 @@ def fallbacks() -> dict[str, int]:
 
 
 def counters() -> dict[str, int]:
-    """Counts of events, among them `compiles` and `executions`."""
+    """Counts of events, in all threads.
+
+    - `compiles`, `executions`: programs compiled (not found in the cache), and programs run.
+    - `weight_packs`: weights packed for a kernel and kept.
+    - `random_draws`: random tensors that PyTorch drew as a program's inputs, under `torch.compile`.
+    - `recorded_ops`, `automatic_barriers`: ops that the device recorded, and traces that it cut by itself.
+    - `replays`: calls that `wick.replay` ran without their Python.
+    - `jit_routines`: pieces of machine code generated.
+    - `collectives`, `collective_bytes`: those that sharded programs ran, and the bytes that they sent from
+      this process's first device.
+    - `unpartitioned_ops`: ops compiled without a sharding rule, whose operands are gathered.
+    """
     return {name: count for name, count in _stats.totals().items() if not name.endswith(_TIMER_SUFFIX)}
 
 

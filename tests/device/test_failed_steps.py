@@ -1,4 +1,4 @@
-"""A failed step never happened. tests/fuzz/training.py tries the same on random loops."""
+"""A failed step is undone. tests/fuzz/training.py tries the same on random loops."""
 
 import contextlib
 import io

@@ -1,4 +1,9 @@
-"""Runs random programs against eager for a while, and prints each that fails, shrunk."""
+"""Runs random programs against eager for a while, and prints each that fails, shrunk.
+
+The program fuzzer tells a fault from rounding by disturbing eager's own roundings: a result may stray as far
+as eager's then does. It keeps NaN and infinity out of the few ops where eager's own kernels disagree. What it
+reports is still to be read: it may be such a case, or one where Wick rounds less than eager.
+"""
 
 import argparse
 import faulthandler

@@ -1,4 +1,31 @@
-"""Checks PyTorch's operator and module samples against eager. Run again, it goes on where it stopped."""
+"""Checks PyTorch's operator and module samples against eager. Run again, it goes on where it stopped.
+
+`make opinfo` takes every entry of PyTorch's `op_db` and `module_db`, and the `_foreach_` entries, in each of
+its dtypes, through both front ends. It makes each sample's call as it is, with non-contiguous tensors, with
+infinities and NaNs among the values, in place and with `out=`, and it makes the entry's invalid calls. It
+compares with eager the results, gradients, dtypes, shapes, strides, aliasing, writes to inputs and types of
+exceptions.
+
+    make opinfo                                                        # everything; writes docs/coverage.md
+    make opinfo ARGS="'sort|nn.Conv.*' --dtype float32 --front-end device"
+    make opinfo ARGS="--samples 8 --variants 2 --dtype bfloat16 int64"
+    make opinfo ARGS="--redo failed --table"
+
+Each entry runs in a worker process, so a crash fails that entry alone. Results go to `build/opinfo.jsonl` as
+they come, and a second run skips those that the same code has produced. The device takes about a tenth of the
+time of `torch.compile`, where tracing dominates. `make test` runs a seeded slice.
+
+The tolerance is that of `torch.testing.assert_close` for the dtype, or the widest that the entry declares for
+the CPU. `tests/opinfo/exceptions.py` has each exception with its reason and bound, and docs/coverage.md the
+entries that need it.
+
+`tests/ops/test_real_calls.py` records the aten calls that these samples make under `vmap`, derivatives of
+first and second order and forward mode. It checks each call's rule against eager: as it is, with operands of
+other shapes and dtypes, with Python numbers for tensors, and at the ends of `float32`'s range.
+
+`tests/faults` has what samples miss: overflow, ties, signed zeros, edges of vectors, huge tensors, and
+indices that repeat or are out of range.
+"""
 
 import argparse
 import logging

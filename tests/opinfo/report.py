@@ -140,7 +140,7 @@ def page(records):
     return f"""# Operator coverage
 
 `make opinfo` writes this page from PyTorch {torch.__version__.partition("+")[0]}'s own samples.
-[Operators](operators.md#checking-against-pytorchs-samples) says what it compares and how to run it.
+`tests/opinfo/__main__.py` says what it compares and how to run it.
 
 ## Totals
 

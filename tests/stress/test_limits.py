@@ -1,4 +1,7 @@
-"""What lies within the stated limits works, on a small stack too. What lies beyond is refused at once."""
+"""What lies within the stated limits works, on a small stack too. What lies beyond is refused at once.
+
+No recursion may grow with the graph, so long chains of ops run on a small stack.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

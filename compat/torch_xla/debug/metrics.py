@@ -1,4 +1,31 @@
-"""Wick's events under PyTorch/XLA's names. A counter or metric at zero is not listed, and reads as None."""
+"""Wick's events under PyTorch/XLA's names. A counter or metric at zero is not listed, and reads as None.
+
+Each name ticks at one of Wick's real events.
+
+`xla::<op>`: when the op is recorded, or compiled as part of a graph. On the plain device, a view is no op,
+and an op that PyTorch defines by others counts as those.
+
+`aten::<op>`: when the op falls back to PyTorch; `aten::_local_scalar_dense` for each `.item()`.
+
+`CompileTime`, `UncachedCompile`; `CachedCompile`: for each program compiled; for each that was found in a
+cache.
+
+`ExecuteTime`, `TensorsGraphSize`: for each program run. In eager mode the timers are `EagerOpCompileTime` and
+`EagerOpExecuteTime`.
+
+`TransferToDeviceTime`, `OutboundData`: for each tensor copied to the device. A seed ticks the timer.
+
+`TransferFromDeviceTime`, `InboundData`: for each read.
+
+`MarkStep`: for each `sync`.
+
+`DynamoExtractCompiledGraph`: for each graph that the bridge compiles.
+
+`RunCachedGraphInputData`, `RunCachedGraphOutputData`: for each call of such a graph: the time until its
+inputs are ready, and from then until its outputs are.
+
+`DynamoSyncInputExecuteTime`: for each of those calls that had pending inputs.
+"""
 
 from collections.abc import Sequence
 

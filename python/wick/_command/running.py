@@ -1,4 +1,9 @@
-"""`wick info`, `wick run` and `wick bench`."""
+"""`wick info`, `wick run` and `wick bench`.
+
+Without inputs, `bench` uses random floats, and ones for integers. A variable size is 1 in a first dimension
+and 128 elsewhere, or the nearest in its range. Each call starts from the state that the model had at export.
+Control characters in a file's names are printed as escapes.
+"""
 
 import re
 import time

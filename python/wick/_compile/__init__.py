@@ -4,6 +4,16 @@ Dynamo's graph is made into functional graphs of aten ops: by `direct` where tha
 `autograd`, which gives one for inference, or two that `partition` has split for training. Each becomes a
 `plan`: `placement` says which nodes Wick compiles, `schedule` groups them, and every group is a `segment` of
 a `wk_function`, whose calls `builder` lowers. `fallback` leaves to PyTorch what Wick cannot run.
+
+From Dynamo's call to the first kernel, a CPU graph without gradients runs in C and allocates only its
+outputs. Python only checks for forward-mode differentiation, and runs fallbacks, random ops, branches and the
+checks before a write to an input. A program whose steps are all small stays on the calling thread. Each part
+of a live graph keeps its latest program beyond the cache's bound, so a static graph never compiles twice.
+
+Fallbacks get tensors with eager's strides. Independent ones share one cut, unless their tensors are 1 MiB or
+more: those are made and freed in eager's order. PyTorch draws random values in eager's order just before the
+program that takes them, so dropout cuts no program; with `fused_random`, each run takes one Philox key from
+its generator.
 """
 
 from collections.abc import Callable, Mapping, Sequence

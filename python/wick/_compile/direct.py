@@ -3,6 +3,9 @@
 AOTAutograd runs a whole graph on fake tensors twice. A graph that records no gradient and writes to no input
 needs one run, and only of its distinct calls: the other layers of a model replay what the first recorded.
 Anything else, from a write through a view to a custom op, is declined and goes to AOTAutograd.
+
+Gradients, autocast, tensor subclasses, device tensors, changing floats and dependence on data are declined
+too.
 """
 
 import functools

@@ -4,6 +4,11 @@ Copies of the nodes to recompute go into the backward half of the joint graph. P
 which saves whatever that half takes from the other, then does the split.
 
 The user may write to an input or a result before the backward pass, so no recomputation reads one.
+
+Results of convolutions, products, reductions and costly functions are saved. Cheap functions of up to three
+saved tensors are recomputed, as is the inside of a checkpoint, except its random values. The backward pass
+reads inputs, parameters, buffers and results only where eager's does; a recomputation that needs a small one
+reads a saved copy.
 """
 
 from collections import defaultdict

@@ -3,6 +3,9 @@
 A mark arrives as `wick::constrain`, which has no result. Here it becomes the view `wick::shard`, through
 which all later uses of the tensor go. As a view it aliases as the tensor does, and the backward pass
 repeats it.
+
+With several devices, a compiled backward pass on the device stays pending until the next barrier, so that
+gradients come out already split.
 """
 
 import torch

@@ -7,6 +7,11 @@ and no copy. Some readers ask for such a pointer too, so `_native.Weight` compar
 
 PyTorch cannot arm memory that it did not allocate, such as a mapped file's. There the cache relies on the
 version counter, on samples of the bytes, and on the alarms that optimizers raise.
+
+What a call with `freeze` checks depends on the memory. PyTorch's own must still be copy-on-write, which any
+write ends; a digest then tells a write from a read. For other memory it checks the version counter, fused
+optimizers' steps and 256 bytes spread over the tensor, or a digest of all bytes if the tensor is no larger or
+was made under `inference_mode`.
 """
 
 import functools

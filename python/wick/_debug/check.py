@@ -1,6 +1,10 @@
 """WICK_CHECK: each op runs alone, in eager and in Wick, on the same inputs.
 
 So rounding never adds up from op to op, and the first difference lies in the op that is named.
+
+An element is wrong if it is off by more than a share of the result's largest (1e-4 in float32), and is also
+16 times farther from a float64 run than eager ever is. Integers must be equal. Random ops are not compared.
+Under `torch.compile` the fused program's results are compared too, loosely (10%), since rounding adds up.
 """
 
 import tempfile

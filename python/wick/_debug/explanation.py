@@ -1,4 +1,8 @@
-"""`wick.explain`, and its form for a script that is left unchanged."""
+"""`wick.explain`, and its form for a script that is left unchanged.
+
+A recompile numbers the tensors that the program reads, weights included, from 0 in the order of first use. An
+event's line is the innermost outside installed libraries; its cause then names the library's line too.
+"""
 
 import json
 import re

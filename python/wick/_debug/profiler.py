@@ -1,4 +1,11 @@
-"""`wick.profile`: each kernel's time, against what the machine can do."""
+"""`wick.profile`: each kernel's time, against what the machine can do.
+
+Programs compile once more inside the block, to carry their source lines. A fused loop counts for the line of
+its last op, and a product with its epilogue for its own. On the device, a backward pass counts for the line
+that calls `backward()`. Operations are those of the plain algorithm, so Winograd can exceed the peak. Bytes
+count each operand once, and data in a cache can exceed the memory's bandwidth. The page is one file without
+scripts.
+"""
 
 import functools
 import json

@@ -2,6 +2,10 @@
 
 `registration` makes the device known to PyTorch, `kernels` decides what each op does on it, `lowered_calls`
 hands C those that have a rule, and `fallback` runs the others. The rest each serve one part of PyTorch.
+
+From a model's third size on, a barrier cuts at repeated layers, so a new size compiles three small programs
+and `executions` counts each layer. A training step is never cut so, since its saved activations would cross
+every cut.
 """
 
 from collections.abc import Iterable

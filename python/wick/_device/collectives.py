@@ -1,4 +1,7 @@
-"""`torch.distributed` on device tensors: the group's CPU backend works on the device's own memory."""
+"""`torch.distributed` on device tensors: the group's CPU backend works on the device's own memory.
+
+A collective copies nothing, except for strided and overlapping views.
+"""
 
 import functools
 import sys

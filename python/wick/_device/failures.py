@@ -1,4 +1,13 @@
-"""What a failure on the device means for PyTorch's objects. src/trace/failures.c drops the pending work."""
+"""What a failure on the device means for PyTorch's objects. src/trace/failures.c drops the pending work.
+
+A bad value is blamed on the op that met it, and a lost process on the first op that uses sharded data. A lack
+of memory is blamed on the first op whose result is at least half as large as the largest, on an earlier one
+if those do not fit either, and on none if all results together are under 4 MiB. A failure inside
+`optimizer.step()` is blamed on the update's first op, unless an earlier one is to blame.
+
+`backward()` runs a program to check pending indices only if their operands' ranges leave a doubt. They leave
+none for shifted, masked or gathered labels, `arange`, `argmax` or `topk`.
+"""
 
 import gc
 import inspect

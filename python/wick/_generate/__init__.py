@@ -3,6 +3,10 @@
 `recording` traces one step of the model's own code with `tracing`, `pieces` makes functions of that, and
 `decoders` keeps them for each model. `calls` reads a call's arguments, and `searches` runs src/generate on
 them, with `processors` translated. `planes` and `caches` convert keys and values. `saving` is for files.
+
+The filters in C are temperature, top-k, top-p, min-p, the repetition penalty, `no_repeat_ngram_size`, and
+suppressed and forced tokens. The cache grows by pages of 64 tokens, which beams share, and a sliding window
+frees the pages behind it.
 """
 
 import functools

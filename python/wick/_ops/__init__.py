@@ -2,6 +2,10 @@
 
 `lowering` runs one call's rule, `rules` holds the rules by family, `values` and `ir` are the language they
 are written in, and `probes` asks eager PyTorch what it would return or refuse.
+
+A new size runs no Python where a symbolic graph's guards hold, or on the device for a signature that has been
+seen. Guards fail where an op changes its form, as for a size of 1, and for each new size of an op that needs
+the size's value, such as a random one. The passes are linear in the graph.
 """
 
 from wick._ops import rules  # noqa: F401  (fills the registry)
