@@ -101,7 +101,7 @@ fuzz-model: fuzzers ## Run libFuzzer on the loader of model files for MINUTES
 	cd build/fuzz && ./fuzz_model models -max_len=65536 -entropic=0 $(LIBFUZZER)
 
 sweeps: build ## Run the tests marked slow: long sweeps, huge tensors and the soak
-	$(PYTEST) -m slow --ignore tests/models --ignore tests/examples --ignore tests/integrations $(ARGS)
+	$(PYTEST) -m slow --ignore tests/models --ignore tests/examples --ignore tests/integrations --ignore tests/scripts $(ARGS)
 
 tsan: $(VENV)/.installed ## Run the tests of threads under ThreadSanitizer, in C and from Python
 	$(CONFIGURE) -B build/tsan -DPython_EXECUTABLE=$(BIN)/python -DWICK_SANITIZE=thread
@@ -136,7 +136,7 @@ endif
 
 models: build ## Run pretrained Hugging Face models and the examples on them; downloads 2.3 GB
 	-@scripts/system-packages espeak-ng
-	$(BIN)/pytest -m slow tests/models tests/examples $(ARGS)
+	$(BIN)/pytest -m slow tests/models tests/examples tests/scripts $(ARGS)
 
 libraries: build $(call with,libraries) ## Run a job in each of Lightning, diffusers and other libraries
 	$(BIN)/pytest -m slow tests/integrations $(ARGS)
