@@ -28,7 +28,7 @@ class FineTuning:
     def _trainer(self, steps: int = 1, **options: Any) -> Any:
         import transformers
 
-        class Clock(transformers.TrainerCallback):
+        class Clock(transformers.TrainerCallback):  # type: ignore[misc]
             def on_step_end(_, *args: Any, **kwargs: Any) -> None:
                 self.step_ends.append(time.perf_counter())
 
@@ -69,5 +69,5 @@ class FineTuning:
             trainer = self._trainer(2, save_strategy="steps", save_steps=1)
             trainer.train(resume_from_checkpoint=checkpoint)
             weights = torch.cat([weight.detach().cpu().flatten() for weight in trainer.model.parameters()])
-            digests.add(hashlib.sha256(weights.numpy()).digest())
+            digests.add(hashlib.sha256(weights.numpy().data).digest())
         return len(digests) == 1

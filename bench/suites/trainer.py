@@ -49,8 +49,8 @@ def measure(options: Options, section: Section) -> None:
 def run(options: Options) -> Section:
     section = Section("Fine-tuning DistilBERT with `Trainer` (`trainer`)")
     section.blocks.append(
-        f"{BATCH} padded texts of {LENGTH} tokens, with Trainer's defaults: dropout, clipping and fused AdamW. "
-        "A run that resumes from a checkpoint must end with the bits of an uninterrupted one."
+        f"{BATCH} padded texts of {LENGTH} tokens, with Trainer's defaults: dropout, clipping and fused "
+        "AdamW. A run that resumes from a checkpoint must end with the bits of an uninterrupted one."
     )
     try:
         measure(options, section)

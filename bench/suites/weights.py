@@ -26,7 +26,9 @@ def format_bytes(model: Any, weights: str | None) -> int:
 
     def size(weight: torch.Tensor) -> int:
         precision = _precision.parse("weights", weights)
-        format = _native.choose_format(precision, *weight.shape, False) if weight.dim() == 2 else None
+        if weight.dim() != 2:
+            return weight.nbytes
+        format = _native.choose_format(precision, weight.shape[0], weight.shape[1], False)
         return weight.nbytes if format is None else _quantized.quantize(weight[None], format).nbytes
 
     sizes = {weight.shape: weight for weight in model.parameters()}
@@ -38,8 +40,8 @@ def warmed_up(model: Any, weights: str | None) -> Any:
     """After two turns of a chat and three passes over a whole text."""
     import wick
 
-    device, options = wick.device(), {"weights": weights, "keep_originals": False} if weights else {}
-    wick.set_precision(model.to(device), **options)
+    device = wick.device()
+    wick.set_precision(model.to(device), weights=weights, keep_originals=weights is None)
     for _ in range(2):
         cache = model(language.tokens(32).to(device), logits_to_keep=1).past_key_values
         for _ in range(3):

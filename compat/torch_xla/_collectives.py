@@ -6,7 +6,7 @@ Each is an op of PyTorch's, so that it can stand in a compiled graph and be diff
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -177,14 +177,15 @@ def _is_manual(value: object) -> bool:
 
 
 def _reduce_stacked(reduce_type: str, stacked: Tensor) -> Tensor:
-    combine = {
+    combines: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
         "sum": torch.add,
         "mul": torch.mul,
         "and": torch.bitwise_and,
         "or": torch.bitwise_or,
         "min": torch.minimum,
         "max": torch.maximum,
-    }[reduce_type]
+    }
+    combine = combines[reduce_type]
     return stacked.sum(0, dtype=stacked.dtype) if reduce_type == "sum" else functools.reduce(combine, stacked)
 
 

@@ -1,7 +1,7 @@
 """`wick.load_gguf`: a Transformers model from a GGUF file, whose quantized weights keep their numbers.
 
-Their bytes are only put in another order, that of src/ir/formats.h. Transformers reads the rest of the file, and
-knows each architecture's names and its order of rows.
+Their bytes are only put in another order, that of src/ir/formats.h. Transformers reads the rest of the file,
+and knows each architecture's names and its order of rows.
 """
 
 import os
@@ -23,18 +23,19 @@ _ROW_NUMBERS = 2**32  # for each tensor
 
 
 def _across(lists: Bytes, size: int) -> Bytes:
-    """From [columns, ..., numbers of that size] to [strips, ..., those numbers, each for all of a strip's columns]."""
+    """From [columns, ..., numbers of that size] to [strips, ..., those numbers, a strip's columns]."""
     parts = lists.reshape(-1, _STRIP_COLUMNS, *lists.shape[1:-1], lists.shape[-1] // size, size)
     return np.moveaxis(parts, 1, -2).reshape(len(parts), *lists.shape[1:-1], -1)
 
 
 def _fields(data: Bytes, width: int) -> Bytes:
     """Splits each byte into fields of that many bits, along a new axis before the last."""
-    return data[..., None, :] >> np.arange(0, 8, width, dtype=np.uint8)[:, None] & (1 << width) - 1
+    shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
+    return (data[..., None, :] >> shifts & (1 << width) - 1).astype(np.uint8, copy=False)
 
 
 def _low_lines(runs: Bytes) -> Bytes:
-    return runs[..., :16] & 15 | runs[..., 16:] << 4
+    return (runs[..., :16] & 15 | runs[..., 16:] << 4).astype(np.uint8, copy=False)
 
 
 def _blocks_of_runs(header: Bytes, scales: Bytes, lines: Bytes) -> list[Bytes]:
@@ -130,8 +131,8 @@ class QuantizedEmbedding(_Quantized):
 
 
 def _read(path: str, model: nn.Module) -> tuple[dict[str, Tensor], list[tuple[Any, Bytes]]]:
-    """By the model's names. In place of a quantized matrix stands a column of the numbers of its rows, in float64,
-    which also tell its place in the list."""
+    """By the model's names. In place of a quantized matrix stands a column of the numbers of its rows, in
+    float64, which also tell its place in the list."""
     import gguf
     from transformers.modeling_gguf_pytorch_utils import load_gguf_checkpoint
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from wick import _function, _native
-from wick._ops import dtype_code, quantized_weights
+from wick._ops import TORCH_DTYPES, quantized_weights
 
 linear, embedding = quantized_weights.linear, quantized_weights.embedding
 convolution = quantized_weights.convolution
@@ -19,7 +19,7 @@ _Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
 def _kernel(op: str, layouts: Sequence[_Layout], attributes: Sequence[int]) -> _native.Function:
     graph = _native.Graph()
     inputs = [
-        graph.add(_native.OPS.index("input"), [], [dtype_code(dtype), *shape, *strides])
+        graph.add(_native.OPS.index("input"), [], [TORCH_DTYPES.index(dtype), *shape, *strides])
         for dtype, shape, strides in layouts
     ]
     graph.output(graph.add(_native.OPS.index(op), inputs, attributes))

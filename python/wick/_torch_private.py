@@ -234,7 +234,11 @@ def before_checkpointing(call: Callable[[], None]) -> None:
     """Both forms of `torch.utils.checkpoint` will call this before they run their function."""
 
     def wrap(infer_device_type: Callable[..., str]) -> Callable[..., str]:
-        return lambda *args: call() or infer_device_type(*args)
+        def call_first(*args: Any) -> str:
+            call()
+            return infer_device_type(*args)
+
+        return call_first
 
     Patch.CHECKPOINT.on_import(
         "torch.utils.checkpoint", lambda module: Patch.CHECKPOINT.wrap(module, "_infer_device_type", wrap)
@@ -366,7 +370,7 @@ def storage_use_count(storage: torch.UntypedStorage) -> int:
 
 # What counts a tensor's holders in C++; and its storage, that one's pointer, and what counts its holders.
 HOLDER_QUERIES = (
-    torch.Tensor._use_count,
+    torch.Tensor._use_count,  # type: ignore[attr-defined]
     torch.Tensor.untyped_storage,
     "_cdata",
     torch._C._storage_Use_Count,
@@ -390,7 +394,7 @@ increment_versions = torch._C._increment_version
 
 
 def function_modes() -> list[Any]:
-    modes: list[Any] = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes: list[Any] = torch.overrides._get_current_function_mode_stack()
     return modes
 
 

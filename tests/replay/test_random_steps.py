@@ -1,4 +1,4 @@
-"""Random training steps, with random changes of state between their calls, against the undecorated function."""
+"""Random training steps, with random changes of state between calls, against the undecorated function."""
 
 import contextlib
 import copy

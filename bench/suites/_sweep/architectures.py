@@ -83,13 +83,14 @@ def _from_torchvision() -> dict[str, Architecture]:
     found |= of("fcn_resnet50", image(192), weights_backbone=None)
     small = {"min_size": 320, "max_size": 320}
     few = {**small, "rpn_post_nms_top_n_test": 100, "box_score_thresh": 0.0, "box_detections_per_img": 10}
-    for name, options in {
+    detectors: dict[str, dict[str, Any]] = {
         "ssdlite320_mobilenet_v3_large": {},
         "fasterrcnn_mobilenet_v3_large_320_fpn": {"box_score_thresh": 0.0},
         "maskrcnn_resnet50_fpn": few,
         "retinanet_resnet50_fpn": small,
         "fcos_resnet50_fpn": small,
-    }.items():
+    }
+    for name, options in detectors.items():
         found |= of(name, image(320), _scores, False, weights_backbone=None, **options)
     frames = {"image1": (3, 256, 256), "image2": (3, 256, 256)}
     return found | of("raft_small", frames, lambda model, **pair: model(**pair, num_flow_updates=3)[-1])

@@ -66,7 +66,7 @@ def _initialise(model: nn.Module) -> None:
                 _fill(weight, (len(weight) / weight.numel()) ** 0.5)
         elif weight.abs().max() < 1e-3:
             _fill(weight, 0.05)
-            weight += 0 if "bias" in name else 0.5
+            weight.add_(0 if "bias" in name else 0.5)
 
 
 def _drop_repeats(model: nn.Module) -> None:

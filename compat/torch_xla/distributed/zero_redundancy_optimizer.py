@@ -62,7 +62,7 @@ class ZeroRedundancyOptimizer(Optimizer):
         for ours, base in zip(self.param_groups, self.base_optimizer.param_groups, strict=True):
             yield from zip(ours["params"], base["params"], strict=True)
 
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         used = [(whole, own) for whole, own in self._pairs() if whole.grad is not None]

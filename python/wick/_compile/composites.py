@@ -1,4 +1,4 @@
-"""Has traces take some composite ops apart in Wick's way, in which lengths stay variables and checks are data."""
+"""Wick's own decompositions for traces, in which lengths stay variables and checks are data."""
 
 import warnings
 from collections.abc import Callable, Iterator

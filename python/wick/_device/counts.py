@@ -54,7 +54,7 @@ def without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | 
 def masked_select(x: Tensor, mask: Tensor) -> Tensor | None:
     if not _is_lowered(x) or mask.dtype != torch.bool or mask.device != x.device:
         return None
-    x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
+    x, mask = torch.broadcast_tensors(x, mask)
     return x.reshape(-1)[mask.reshape(-1)]
 
 

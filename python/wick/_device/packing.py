@@ -3,6 +3,7 @@
 PyTorch's definitions copy a slice for each distinct length, so that every batch would be another program.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,8 +43,8 @@ def _pad(data: Tensor, sizes: Tensor, batch_first: bool, filler: Any, total_leng
     is_used = torch.arange(numbers[0], device="cpu") < sizes.unsqueeze(1)
     rows = is_used.flatten().nonzero().flatten().to(data.device)
     padded = data.new_full((steps * numbers[0], *data.shape[1:]), filler).index_copy(0, rows, data)
-    padded = padded.unflatten(0, (steps, numbers[0]))  # type: ignore[no-untyped-call]
+    padded = padded.unflatten(0, (steps, numbers[0]))
     return padded.transpose(0, 1) if batch_first else padded, is_used.sum(0)
 
 
-KERNELS = {"_pack_padded_sequence": _pack, "_pad_packed_sequence": _pad}
+KERNELS: dict[str, Callable[..., Any]] = {"_pack_padded_sequence": _pack, "_pad_packed_sequence": _pad}

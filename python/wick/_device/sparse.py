@@ -239,7 +239,7 @@ _KERNELS: dict[str, Callable[..., Tensor | None]] = {
     **dict.fromkeys(("addmm", "addmm.out"), _blending(_product)),
     **dict.fromkeys(("addmv", "addmv.out"), _blending(_vector_product)),
 }
-_OWN = {
+_OWN: dict[str, dict[str, Callable[..., Tensor | None]]] = {
     "Sparse": {**_KERNELS, "_coalesce": _coalesce, "mul.out": _mul},
     "SparseCsr": {
         **_KERNELS,

@@ -1,6 +1,6 @@
 """`ctc_loss` with its lengths as data. PyTorch's op reads them, and so ends a program or a trace.
 
-`wick::ctc` gives each sequence's loss and that loss's gradient, as both come from one walk over the alignments.
+`wick::ctc` gives each sequence's loss and that loss's gradient, from one walk over the alignments.
 """
 
 from collections.abc import Callable, Sequence

@@ -22,8 +22,8 @@ convolution = torch.ops.wick.quantized_convolution.default
 
 
 def _convolved(x: torch.Tensor, _: torch.Tensor, *rest: Any) -> torch.Tensor:
-    *arguments, groups, shape, channels_last = rest
-    y = torch.convolution(x, x.new_empty(shape), *arguments, False, [0], groups)
+    bias, stride, padding, dilation, groups, shape, channels_last = rest
+    y = torch.convolution(x, x.new_empty(shape), bias, stride, padding, dilation, False, [0], groups)
     return y.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else y.contiguous()
 
 

@@ -72,9 +72,9 @@ def _layers(
         or not all(is_plain_or_traced(each) and each.device == device for each in tensors)
         or not fit(kind, x, sizes, states, parameters, has_biases, *settings)
     ):
-        options = initial, parameters, has_biases, layers, dropout, trains, is_bidirectional
+        rest = initial, parameters, has_biases, layers, dropout, trains, is_bidirectional
         # PyTorch's kernel reads the memory of the batch sizes without asking where they are.
-        return otherwise(x, *options, batch_first) if sizes is None else otherwise(x, sizes.cpu(), *options)
+        return otherwise(x, *rest, batch_first) if sizes is None else otherwise(x, sizes.cpu(), *rest)
     sizes = None if sizes is None else sizes.to(device)
     if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
         return _Layers.apply((kind, *settings), sizes, *tensors)
@@ -142,7 +142,7 @@ def _sweep(
 ) -> tuple[Tensor, Sequence[Tensor], Tensor]:
     input_weight, weight, biases, projection = parts
     inputs, outputs, saved = linear(x, input_weight, *biases[:1]), [], []
-    for step in (inputs.unbind() if sizes is None else inputs.split(sizes.tolist()))[::way]:  # type: ignore[no-untyped-call]
+    for step in (inputs.unbind() if sizes is None else inputs.split(sizes.tolist()))[::way]:
         old = [each[: len(step)] for each in state]
         new, kept = _cell(kind, step, linear(old[0], weight, *biases[1:]), old)
         if projection is not None:

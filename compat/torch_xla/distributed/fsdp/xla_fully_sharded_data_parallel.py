@@ -69,8 +69,8 @@ class XlaFullyShardedDataParallel(Wrapper):
             param_init_fn(module)
         for _, inner in _wrappers_in(module):
             inner._keeps_whole = not inner.reshard_after_forward
-        self.reshard_after_forward = reshard_after_forward
-        self._keeps_whole = disable_reshard_on_root or not reshard_after_forward
+        self.reshard_after_forward: bool = reshard_after_forward
+        self._keeps_whole: bool = disable_reshard_on_root or not reshard_after_forward
         self._fsdp_wrapped_module = nn.ModuleDict({"_fpw_module": module})
         self.compute_dtype = compute_dtype or torch.float32
         by_rows = shard_param_on_dim_0 and not flatten_parameters
@@ -149,7 +149,8 @@ class XlaFullyShardedDataParallel(Wrapper):
     def get_shard_metadata(self) -> dict[str, Any]:
         """Save it beside `state_dict()`, for `consolidate_sharded_model_checkpoints`."""
         shards: dict[str, Any] = {}
-        flattened, buffers = {}, {}
+        flattened = {}
+        buffers: dict[str, Any] = {}
         for path, wrapper in _wrappers_in(self):
             prefix = f"{path}." if path else ""
             buffers |= {

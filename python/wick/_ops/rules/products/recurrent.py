@@ -153,7 +153,8 @@ def recurrent(
         "weights and states that fit the input, in float32 or a half dtype",
     )
     sizes = None if sizes is None else _checked(sizes, x.shape[0], states[0].shape[1])
-    kernels, outputs = [], []
+    kernels: list[Value] = []
+    outputs = []
     for layer in range(layers):
         for reverse in range(directions):
             sweep = len(kernels)
