@@ -10,7 +10,7 @@ PAGE = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
 def test_the_architecture_page_shows_what_its_example_prints():
     (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.S)
     printed = subprocess.run(
-        [sys.executable, "-c", f"import torch\n{example}"],
+        [sys.executable, "-c", example],
         env=os.environ | {"WICK_DEBUG": "ir,times"},
         capture_output=True,
         text=True,
