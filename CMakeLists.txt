@@ -23,15 +23,15 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # the same whichever loop or epilogue computes it.
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
 if(WICK_SANITIZE)
-  # At -O2, or with full debug information, the unrolled kernels take four times as long to instrument.
+  # At -O2, or with full debug information, the kernels take four times as long to instrument.
   set(CMAKE_C_FLAGS_RELEASE "-O1 -g1")
-  add_compile_options(-fsanitize=${WICK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_options(-fsanitize=${WICK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -DWK_ROLLED)
   add_link_options(-fsanitize=${WICK_SANITIZE})
 endif()
 if(WICK_FUZZER)
   # Clang does not define the macro that takes blocks out of the pool, where the sanitizer knows their bounds.
   add_compile_options(-fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp -D__SANITIZE_ADDRESS__)
-  add_compile_options(-DWK_FUZZER -Wno-pass-failed -Wno-bitwise-conditional-parentheses)
+  add_compile_options(-Wno-pass-failed -Wno-bitwise-conditional-parentheses)
   # Clang's check also reports NULL + 0, the end of an empty array. `make sanitize` has GCC's.
   add_compile_options(-fno-sanitize=pointer-overflow)
 endif()
@@ -64,7 +64,7 @@ set(avx512_flags -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mprfch
     -mprefer-vector-width=512)
 if(WICK_EMULATE_AVX512)
   target_compile_definitions(wick PRIVATE WK_EMULATE_AVX512)
-  set(avx512_flags ${avx2_flags} -O1 -isystem ${PROJECT_SOURCE_DIR}/tests/c/emulated_avx512)
+  set(avx512_flags ${avx2_flags} -O1 -DWK_ROLLED -isystem ${PROJECT_SOURCE_DIR}/tests/c/emulated_avx512)
 endif()
 
 # Compiles the files that match the patterns after `target` into it, once for each instruction set.

@@ -27,6 +27,9 @@ C_FILES = $(shell find include src python tests bench examples -name '*.[ch]')
 # Test processes share the cores, so their idle threads must sleep.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 CTEST := $(BIN)/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
+# This sweep would take as long as all the other tests together where code is emulated or instrumented.
+WITHOUT_SWEEP := --exclude-regex test_conv_bound
+INSTALL := $(BIN)/pip install --quiet --no-compile
 CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DWICK_TESTS=ON
 LIBFUZZER = -timeout=20 -max_total_time=$$((60 * $(MINUTES))) -print_final_stats=1
 COMPILE := $(BIN)/cmake --build
@@ -71,13 +74,13 @@ format: $(call with,lint) ## Format the sources
 sanitize: $(VENV)/.installed ## Run the C tests under ASan and UBSan
 	$(CONFIGURE) -B build/sanitize -DWICK_PYTHON=OFF -DWICK_SANITIZE=address,undefined
 	$(COMPILE) build/sanitize --parallel $(JOBS)
-	$(CTEST) build/sanitize
+	$(CTEST) build/sanitize $(WITHOUT_SWEEP)
 
 cross: $(VENV)/.installed cross-compiler ## Run the other architecture's C tests under qemu-user
 	-@scripts/system-packages qemu-user
 	$(CONFIGURE) -B build/cross -DWICK_PYTHON=OFF --toolchain $(TOOLCHAIN)
 	$(COMPILE) build/cross --parallel $(JOBS)
-	$(CTEST) build/cross
+	$(CTEST) build/cross $(WITHOUT_SWEEP)
 
 avx512: $(VENV)/.installed ## Run the C tests with AVX-512 emulated on AVX2
 	-@scripts/system-packages libsimde-dev
@@ -85,8 +88,8 @@ avx512: $(VENV)/.installed ## Run the C tests with AVX-512 emulated on AVX2
 	$(COMPILE) build/avx512 --parallel $(JOBS)
 	$(CTEST) build/avx512
 
-bochs: build ## Run the JIT's AVX-512 code on an emulated processor
-	scripts/bochs build/release test_guard_pages "test_jit 1 avx512"
+bochs: build ## Run the JIT's AVX-512 code and the VNNI kernels on an emulated processor
+	scripts/bochs build/release test_guard_pages "test_jit 1 avx512" test_weights test_bytes
 
 fuzz: fuzz-programs fuzz-api fuzz-model sweeps ## Run the next four
 
@@ -182,7 +185,7 @@ cross-compiler:
 	-@scripts/system-packages $(CROSS_PACKAGES)
 
 $(VENV)/.with-%: requirements/%.txt $(VENV)/.installed
-	$(BIN)/pip install --quiet --requirement $<
+	$(INSTALL) --requirement $<
 	touch $@
 
 # Wick goes in as its metadata and a path to python/, where `build` puts the extension.
@@ -190,7 +193,7 @@ $(VENV)/.installed: requirements/demo.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("Wick needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	@echo "Installing PyTorch into $(VENV); the first time, this takes a few minutes and 6 GB."
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --requirement requirements/demo.txt
+	$(INSTALL) --requirement requirements/demo.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation . \
 		-C wheel.cmake=false -C wheel.platlib=true -C wheel.exclude=/wick/
 	echo $(CURDIR)/python >"$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/wick.pth"

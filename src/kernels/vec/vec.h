@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifdef WK_FUZZER /* Clang takes many minutes to instrument one kernel with all its copies. */
+#ifdef WK_ROLLED /* Instrumenting or emulating a kernel with all its copies takes minutes. */
 #define WK_INLINE static inline
 #define WK_UNROLL
 #else
