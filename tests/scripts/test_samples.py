@@ -27,7 +27,9 @@ def test_the_samples_of_a_page_run(page, tmp_path, monkeypatch, fresh_dynamo):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if samples.marks_of(page) - {""}], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if samples.marks_of(page) - {""}], ids=lambda page: page.stem
+)
 def test_so_do_those_that_download_or_need_a_process_group(page, tmp_path):
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "RANK": "0", "WORLD_SIZE": "1"}
     command = [sys.executable, samples.__file__, page, *samples.marks_of(page)]
