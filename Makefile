@@ -88,8 +88,8 @@ avx512: $(VENV)/.installed ## Run the C tests with AVX-512 emulated on AVX2
 	$(COMPILE) build/avx512 --parallel $(JOBS)
 	$(CTEST) build/avx512
 
-bochs: build ## Run the JIT's AVX-512 code and the VNNI kernels on an emulated processor
-	scripts/bochs build/release test_guard_pages "test_jit 1 avx512" test_weights test_bytes
+bochs: build ## Run the JIT's AVX-512 code on an emulated processor
+	scripts/bochs build/release test_guard_pages "test_jit 1 avx512"
 
 fuzz: fuzz-programs fuzz-api fuzz-model sweeps ## Run the next four
 

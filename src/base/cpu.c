@@ -42,7 +42,9 @@ bool wk_has_bfloat16_dot(void) {
 }
 
 bool wk_has_byte_dot(void) {
-#if defined(__x86_64__)
+#if defined(WK_EMULATE_AVX512)
+    return true;
+#elif defined(__x86_64__)
     return __builtin_cpu_supports("avx512vnni");
 #else
     return wk_os_reports_byte_dot();

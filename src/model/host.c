@@ -147,8 +147,8 @@ const wk_function_host wk_model_host = {wk_object_retain, wk_object_release, rea
                                         new_tensor,       wk_call_builtin,   lower,         delegate,
                                         threads,          pause_nothing,     resume_nothing};
 
-wk_status wk_call_stored(const wk_model *model, int thread_count, wk_function *function, wk_object *const *inputs,
-                         wk_object **outputs, const char **kind, wk_error *error) {
+wk_status wk_call_stored(const wk_model *model, int thread_count, wk_function *function,
+                         wk_object *const *inputs, wk_object **outputs, const char **kind, wk_error *error) {
     run.model = model;
     run.threads = thread_count;
     run.kind = NULL;

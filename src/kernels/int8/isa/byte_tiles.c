@@ -139,7 +139,7 @@ WK_INLINE int multiply_columns(multiplier how, int64_t left, column_block *block
 }
 
 static int by_shorts(int64_t left, column_block *block) { return multiply_columns(BY_SHORTS, left, block); }
-#if defined(X86_VECTOR) || defined(WK_BUILD_NEON)
+#if !defined(WK_BUILD_PORTABLE)
 static int by_dot(int64_t left, column_block *block) { return multiply_columns(BY_DOT, left, block); }
 #endif
 #if defined(X86_VECTOR)

@@ -4,7 +4,7 @@
 
 #include "kernels/vec/vec.h"
 
-#if defined(__AVX512F__) || defined(WK_BUILD_AVX2)
+#if defined(WK_BUILD_AVX512) || defined(WK_BUILD_AVX2)
 #define MULTIPLIES_UNSIGNED 1
 #else
 #define MULTIPLIES_UNSIGNED 0
@@ -52,6 +52,10 @@ WK_INLINE void add_byte_products(bool has_dot, int bits, byte_sum *sum, uvec wei
     int8x16_t a = (int8x16_t)weights, b = (int8x16_t)source;
     int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
     sum->integers = (ivec)vpadalq_s16((int32x4_t)sum->integers, pairs);
+#elif defined(WK_BUILD_AVX512) /* emulated */
+    (void)has_dot;
+    for (int shift = 0; shift < 32; shift += 8)
+        sum->integers += (ivec)(weights >> shift & 255) * ((ivec)((uvec)source << (24 - shift)) >> 24);
 #else
     (void)has_dot;
     for (int shift = 0; shift < 32; shift += 8)
