@@ -126,8 +126,8 @@ size_t wk_array_bytes(const wk_object *array);
 bool wk_is_dense_array(const wk_object *object);
 
 /* wk_function_call. After a check has failed, `kind` names the exception that Python would raise. */
-wk_status wk_call_stored(const wk_model *model, int threads, wk_function *function, wk_object *const *inputs,
-                         wk_object **outputs, const char **kind, wk_error *error);
+wk_status wk_call_stored(const wk_model *model, int thread_count, wk_function *function,
+                         wk_object *const *inputs, wk_object **outputs, const char **kind, wk_error *error);
 
 /* run.c: wk_model_run, which also gives that kind. */
 wk_status wk_model_call(const wk_model *model, wk_state *state, int function, const wk_array *inputs,

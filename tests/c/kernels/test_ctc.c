@@ -25,8 +25,10 @@ static double probability_of(const problem *test, int64_t sequence, int64_t path
     for (int64_t step = 0; step < test->arrays.input_lengths[sequence]; step++, path /= CLASSES) {
         const int64_t class = path % CLASSES;
         score += ((const float *)test->arrays.scores)[(step * BATCH + sequence) * CLASSES + class];
-        if (class != before && class != test->ctc.blank && (spelled == length || target[spelled++] != class))
-            return 0;
+        if (class != before && class != test->ctc.blank) {
+            if (spelled == length || target[spelled] != class) return 0;
+            spelled++;
+        }
         before = class;
     }
     return spelled == length ? exp(score) : 0;

@@ -112,8 +112,7 @@ static void move_numbers(bool writes, lines array, int64_t count, numbers *buffe
     if (array.strides.part == 1 && array.strides.point == 2) {
         array.strides.point = 1;
         move_reals(writes, array, 2 * count, buffer, 0, 1);
-    } else if (!(writes ? moved_by_shuffles(true, &array, count, buffer)
-                        : moved_by_shuffles(false, &array, count, buffer))) {
+    } else if (!moved_by_shuffles(writes, &array, count, buffer)) {
         move_reals(writes, array, count, buffer, 0, 2);
         array.start += array.strides.part;
         move_reals(writes, array, count, buffer, 1, 2);

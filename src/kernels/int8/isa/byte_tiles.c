@@ -158,6 +158,8 @@ static block_multiplier *const multipliers[] = {
 #elif defined(WK_BUILD_NEON)
     [BY_DOT] = by_dot,
     [BY_MATRIX] = by_matrix,
+#elif defined(WK_BUILD_AVX512) /* emulated */
+    [BY_DOT] = by_dot,
 #endif
 };
 
@@ -166,6 +168,8 @@ static multiplier choose_multiplier(const wk_product *product, wk_byte_dot dot) 
     if (dot || !product->bytes.source) return dot ? BY_DOT : BY_QUADS;
 #elif defined(WK_BUILD_NEON)
     if (dot) return dot == WK_BYTE_MATRIX ? BY_MATRIX : BY_DOT;
+#elif defined(WK_BUILD_AVX512)
+    if (dot) return BY_DOT;
 #endif
     (void)product, (void)dot;
     return BY_SHORTS;
