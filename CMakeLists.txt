@@ -57,7 +57,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 if(CMAKE_C_COMPILER_ID STREQUAL GNU)
   # Few machines run the portable kernels, and the library is to stay under 4 MB.
-  set(portable_flags -fno-align-functions -fno-align-jumps -fno-align-loops -freorder-blocks-algorithm=simple)
+  set(portable_flags -fno-align-functions -fno-align-jumps -fno-align-loops -freorder-blocks-algorithm=simple
+      -fno-asynchronous-unwind-tables)
 endif()
 set(avx2_flags -mavx2 -mfma -mf16c -mprfchw -mtune=haswell)
 set(avx512_flags -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mprfchw -mtune=skylake-avx512
