@@ -219,6 +219,7 @@ def test_a_loop_that_does_not_run_gives_a_copy():
     assert torch.equal(result, x) and result.data_ptr() != x.data_ptr()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="after any freeze, Python reads each tensor's address")
 def test_no_python_runs_between_the_turns_of_a_loop():
     def function(x, limit):
         total, _ = scan(lambda total, row: (total + row, total * 2), x[0] * 0, x)
