@@ -11,6 +11,7 @@ pytest.importorskip("skimage")
 DEMO = Path(__file__).parents[2] / "examples/classify.py"
 
 
+@pytest.mark.slow
 def test_without_the_hub_the_demo_uses_random_weights_and_says_so(tmp_path):
     offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     run = subprocess.run([sys.executable, DEMO], env=offline, capture_output=True, text=True)

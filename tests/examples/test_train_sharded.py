@@ -51,6 +51,7 @@ def test_the_compiled_model_trains_alike(runs):
             assert losses == pytest.approx(runs["none"][0], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_same_script_under_torchrun(runs, tmp_path):
     launcher = [
         "-m",

@@ -123,6 +123,7 @@ def test_a_graph_that_cannot_be_pickled_runs_and_is_refused_when_saved(tmp_path)
         compiled.save_compiled_function(str(tmp_path / "saved"))
 
 
+@pytest.mark.slow
 def test_a_new_process_loads_it_without_tracing(tmp_path):
     script = """if True:
         import sys, torch

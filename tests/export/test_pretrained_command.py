@@ -80,6 +80,7 @@ def test_a_head_without_weights_is_refused(tmp_path, capsys):
     assert "lacks 2 weights" in capsys.readouterr().err and not (tmp_path / "model.wick").exists()
 
 
+@pytest.mark.slow
 def test_a_program_that_gives_a_class_of_transformers_is_exported_by_a_new_process(tmp_path):
     class Doubles(torch.nn.Module):
         def forward(self, x):

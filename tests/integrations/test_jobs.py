@@ -77,7 +77,7 @@ def test_lightning_autocasts_on_the_device_and_fabric_takes_it(tmp_path, device)
     model = fit_digits(lightning.pytorch, tmp_path, "device", 0, precision="bf16-mixed", max_steps=2)
     assert model.dtypes == {torch.bfloat16}
     fabric = lightning.Fabric(accelerator="wick")
-    assert fabric.setup(nn.Linear(2, 2))(torch.ones(2)).device == fabric.device == device
+    assert fabric.setup(nn.Linear(2, 2))(fabric.to_device(torch.ones(2))).device == fabric.device == device
     with pytest.raises(ValueError, match="one device"):
         lightning.Trainer(accelerator="wick", devices=2)
 
