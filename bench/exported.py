@@ -20,10 +20,15 @@ def _file(model: nn.Module, inputs: tuple[Tensor, ...], suffix: str, export: Cal
             *("x".join(map(str, x.shape)) for x in inputs),
         ]
     )
-    path = Path(tempfile.gettempdir(), f"model{name}{suffix}")
+    return kept(f"model{name}{suffix}", export)
+
+
+def kept(name: str, write: Callable[[Path], object], is_stale: bool = False) -> Path:
+    """A file or folder in the runner's cache, which is written unless an earlier run has finished it."""
+    path = Path(tempfile.gettempdir(), name)
     done = path.with_name(f"{path.name}.done")
-    if not done.exists():
-        export(path)
+    if is_stale or not done.exists():
+        write(path)
         done.touch()
     return path
 

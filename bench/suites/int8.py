@@ -2,7 +2,6 @@
 float32 on real inputs. The peers' quantized files are always kept, and Wick's with --warm."""
 
 import math
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from bench import progress
 from bench.entry import SECONDS_PER_TURN, Options
+from bench.exported import kept
 from bench.process import Worker, WorkerError
 from bench.report import duration, table
 from bench.suites import Section
@@ -27,15 +27,6 @@ LEAST_MEAN, LEAST_SPEED_UP, LEAST_COSINE = 1.2, 0.95, 0.99
 # A model whose results are further from float32 than this is broken, and not merely rough.
 FAILING_COSINE, FAILING_PERPLEXITY = 0.9, 0.1
 COSINE, SAME_CLASS, PERPLEXITY = "cosine", "same class", "change in perplexity"
-
-
-def _kept(name: str, write: Callable[[Path], None], is_stale: bool = False) -> Path:
-    path = Path(tempfile.gettempdir(), f"int8-{name}")
-    done = path.with_name(f"{path.name}.done")
-    if is_stale or not done.exists():
-        write(path)
-        done.touch()
-    return path
 
 
 def _outcome(model: Model, call: Callable[[Tensor], Tensor], inputs: list[Tensor]) -> Tensor:
@@ -52,7 +43,7 @@ def reference(title: str) -> list[Any]:
         inputs = MODELS[title].inputs()
         torch.save([inputs, _outcome(MODELS[title], MODELS[title].build(), inputs)], path)
 
-    return [*torch.load(_kept(f"{title}.pt", write))]
+    return [*torch.load(kept(f"int8-{title}.pt", write))]
 
 
 class Session:
@@ -62,7 +53,9 @@ class Session:
         model, quantizer = MODELS[title], QUANTIZERS[runner]
         inputs, exact = reference(title)
         samples = inputs[::CALIBRATION_STEP]
-        path = _kept(title + quantizer.suffix, lambda path: quantizer.write(model, samples, path), is_stale)
+        path = kept(
+            f"int8-{title}{quantizer.suffix}", lambda path: quantizer.write(model, samples, path), is_stale
+        )
         self.call, self.input = quantizer.load(path), inputs[0]
         found = _outcome(model, self.call, inputs)
         if model.kind == "decoder":

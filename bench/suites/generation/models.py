@@ -1,13 +1,12 @@
 """The models, and their files for each engine. Those are made once, in the folder of temporary files."""
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bench import language, llama
+from bench import exported, language, llama
 
 SMALL, LARGE, WHISPER = "SmolLM2-135M", "Llama-550M", "whisper-tiny"
 WHISPER_NAME = f"openai/{WHISPER}"
@@ -16,12 +15,7 @@ _GGUF_TYPES = {"float32": "F32", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def kept(name: str, write: Callable[[Path], object]) -> Path:
-    path = Path(tempfile.gettempdir(), f"generation-{name}")
-    done = path.with_name(f"{path.name}.done")
-    if not done.exists():
-        write(path)
-        done.touch()
-    return path
+    return exported.kept(f"generation-{name}", write)
 
 
 def _write_large(path: Path) -> None:
