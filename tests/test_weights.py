@@ -1,6 +1,5 @@
 """Quantized weights: their error, and that they are alike on both front ends and in a file."""
 
-import copy
 import math
 
 import pytest
@@ -9,6 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 import wick
+from reduced import compiled, each_front_end, error, on_device, perceptron
 from wick import _native, _quantized
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -22,27 +22,6 @@ ERRORS = {"int8": (1e-3, 2e-2), "int4": (1e-2, 2e-1)}
 def no_grad():
     with torch.no_grad():
         yield
-
-
-def compiled(model, **options):
-    return torch.compile(model, backend="wick", options=options, fullgraph=True)
-
-
-def on_device(model, **options):
-    moved = copy.deepcopy(model).to(wick.device())
-    wick.set_precision(moved, **options)
-    return lambda *inputs: moved(*(x.to(wick.device()) for x in inputs)).cpu()
-
-
-each_front_end = pytest.mark.parametrize("reduce", [compiled, on_device])
-
-
-def error(result, expected):
-    return float((result - expected).float().norm() / expected.float().norm())
-
-
-def perceptron():
-    return nn.Sequential(nn.Linear(70, 96), nn.GELU(), nn.Linear(96, 45))
 
 
 class Language(nn.Module):
