@@ -1,6 +1,3 @@
-/* Fresh pages cost a fault each, so blocks from 32 KiB up come from a pool on huge pages, where freed
- * neighbours merge. The pool returns its free pages once the process has needed less than half of its peak
- * for five seconds, which it checks whenever any block is freed. */
 #include "base/memory.h"
 #include "base/os.h"
 #include <stdatomic.h>

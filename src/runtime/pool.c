@@ -1,3 +1,6 @@
+/* Fresh pages cost a fault each, so blocks from 32 KiB up come from a pool on huge pages, where freed
+ * neighbours merge. The pool returns its free pages once the process has needed less than half of its peak
+ * for five seconds, which it checks whenever any block is freed. */
 #include "runtime/pool.h"
 #include "base/memory.h"
 #include "base/os.h"
