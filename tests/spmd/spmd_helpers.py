@@ -1,8 +1,13 @@
 """What the tests of sharding share."""
 
 import contextlib
+import faulthandler
+import gc
 import multiprocessing
 import os
+import signal
+import sys
+import time
 import traceback
 
 import pytest
@@ -52,9 +57,11 @@ def join_job(rank, count, store):
 def _serve(function, arguments, answer):
     torch.set_num_threads(1)
     _devices._setup = None
+    faulthandler.register(signal.SIGUSR1, sys.__stderr__)
     try:
         answer.send((function(*arguments), None))
     except BaseException:
+        traceback.print_exc()  # The test may be waiting for another process, which waits for this one.
         answer.send((None, traceback.format_exc()))
     answer.recv()  # A process that ends resets its connections, so all stay until all have answered.
 
@@ -65,11 +72,18 @@ def forked(function, *argument_lists):
     context, children = multiprocessing.get_context("fork"), []
 
     def result_of(answer):
-        assert answer.poll(240), "a process hangs"
+        if not answer.poll(240):
+            for child, _ in children:
+                if child.is_alive():
+                    os.kill(child.pid, signal.SIGUSR1)
+                    time.sleep(0.5)
+            pytest.fail("a process hangs; the captured output has their stacks")
         result, failure = answer.recv()
         assert failure is None, failure
         return result
 
+    # A child must not free this process's garbage: a Gloo group, for one, would wait there for its threads.
+    gc.freeze()
     try:
         for arguments in argument_lists:
             ours, theirs = context.Pipe()
@@ -79,6 +93,7 @@ def forked(function, *argument_lists):
             children.append((child, lambda answer=ours: result_of(answer)))
         yield children
     finally:
+        gc.unfreeze()
         for child, _ in children:
             child.kill()
             child.join()
