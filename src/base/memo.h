@@ -31,13 +31,17 @@ static inline void wk_key_add(wk_key *key, int64_t word) {
 
 #define WK_MEMO_BUCKETS 4096
 
-/* Zero but for the limit and `drop` is an empty table. The caller keeps other threads out. */
+/* The caller keeps other threads out. */
 typedef struct {
     size_t byte_limit; /* on the keys and items beside the newest */
     void (*drop)(void *item);
     size_t bytes;
-    struct wk_memo_entry *newest, *oldest, *buckets[WK_MEMO_BUCKETS];
+    struct wk_memo_entry *newest, *oldest, **buckets;
 } wk_memo;
+
+/* An empty table, outside any function. Its buckets lie apart, so that they take no room in the library. */
+#define WK_EMPTY_MEMO(limit, dropper)                                                                        \
+    {.byte_limit = (limit), .drop = (dropper), .buckets = (struct wk_memo_entry *[WK_MEMO_BUCKETS]){0}}
 
 /* NULL if there is none. The item stays the table's. */
 void *wk_memo_find(wk_memo *memo, const wk_key *key);

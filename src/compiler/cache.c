@@ -15,7 +15,7 @@ void wk_cached_release(wk_cached *item) {
 
 static void drop(void *item) { wk_cached_release(item); }
 
-static wk_memo items = {.byte_limit = WK_PROGRAM_CACHE_BYTES, .drop = drop};
+static wk_memo items = WK_EMPTY_MEMO(WK_PROGRAM_CACHE_BYTES, drop);
 
 wk_cached *wk_cache_find(const wk_key *key) {
     wk_os_lock(WK_LOCK_PROGRAMS);

@@ -32,7 +32,7 @@ static void release(void *item) {
     wk_free(routine);
 }
 
-static wk_memo store = {.byte_limit = WK_CODE_LIMIT / 4, .drop = release};
+static wk_memo store = WK_EMPTY_MEMO(WK_CODE_LIMIT / 4, release);
 
 static const wk_encoder *encoder_of(wk_isa isa) {
 #if defined(__x86_64__) && defined(WK_EMULATE_AVX512)

@@ -175,8 +175,9 @@ static void *count_up(void *fragment) {
 
 static void count_drop(void *drops) { ++*(int *)drops; }
 
+static wk_memo memo = WK_EMPTY_MEMO(2500, count_drop);
+
 static void test_a_memo_forgets_its_oldest_items_when_they_are_large(void) {
-    static wk_memo memo = {.byte_limit = 2500, .drop = count_drop};
     int drops = 0;
     wk_key key;
     wk_key_start(&key);

@@ -3,7 +3,7 @@
 
 static void drop(void *object) { Py_DECREF((PyObject *)object); }
 
-wk_memo wk_py_lowered_calls = {.byte_limit = (size_t)64 << 20, .drop = drop};
+wk_memo wk_py_lowered_calls = WK_EMPTY_MEMO((size_t)64 << 20, drop);
 
 /* One word, which is shorter than any key of the device's. */
 static void start_key(wk_key *key, int64_t hash) {

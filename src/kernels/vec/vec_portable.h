@@ -27,14 +27,17 @@ WK_INLINE vec vec_sqrt(vec value) {
     return value;
 }
 
+/* Unrolled tiles would hold hundreds of copies of these loops. */
+#define SHARED_LOOP static __attribute__((noinline, unused))
+
 /* The first `count` lanes, 0 to LANES; the others are zero and their memory is not touched. */
-WK_INLINE vec vec_load_first(const float *from, int count) {
+SHARED_LOOP vec vec_load_first(const float *from, int count) {
     vec value = {0};
     for (int i = 0; i < count; i++) value[i] = from[i];
     return value;
 }
 
-WK_INLINE void vec_store_first(float *to, vec value, int count) {
+SHARED_LOOP void vec_store_first(float *to, vec value, int count) {
     for (int i = 0; i < count; i++) to[i] = value[i];
 }
 
