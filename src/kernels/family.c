@@ -3,6 +3,7 @@
 /* The list of families: each is `wk_NAME_family`, in its folder's family.c. */
 #define FAMILIES(X)                                                                                          \
     X(gemm)                                                                                                  \
+    X(grouped_gemm)                                                                                          \
     X(weights)                                                                                               \
     X(affine) X(conv) X(attention) X(recurrent) X(ctc) X(linalg) X(pool) X(index) X(detection) X(fft)
 

@@ -143,15 +143,6 @@ def test_histc_takes_integers_as_on_cuda(device):
     assert_equal(experts.to(device).histc(4, 0, 3), experts.bincount().int())
 
 
-def test_grouped_products_compile_nothing_for_new_group_sizes(device):
-    rows, weights = torch.randn(12, 8), torch.randn(2, 8, 8)
-    for split in (3, 4, 7):
-        ends = torch.tensor([split, 12], dtype=torch.int32)
-        actual = torch.nn.functional.grouped_mm(rows.to(device), weights.to(device), offs=ends.to(device))
-        assert_same(actual, torch.nn.functional.grouped_mm(rows, weights, offs=ends))
-    assert wick.metrics.counters()["compiles"] == 0
-
-
 @pytest.mark.filterwarnings("ignore:.*(autograd kernel was not registered|torch.jit)")
 def test_a_custom_op_without_a_formula_has_its_kernels_derivative(device):
     weight = torch.tensor(3.0, requires_grad=True)

@@ -145,7 +145,7 @@ conv_input_grad conv_weight_grad max_pool max_pool_index max_pool_grad avg_pool 
 search bag_sum cumsum cumprod cumlogsumexp cummax cummin cumargmax cumargmin argsort argtopk argkth
 argmedian argmode resample spread window_max window_argmax
 nms roi_align roi_align_grad fft rfft irfft nonzero quantized_matmul dequantize recurrence recurrence_grad ctc
-cholesky lu triangular_solve lu_solve"""
+cholesky lu triangular_solve lu_solve grouped_matmul"""
 INSTRUCTIONS = """tensor number variable extra constant size stride random_count add sub mul div lt le eq
 mod min max pow sqrt real single floor guard set increase result result_stride result_number no_result fix
 bound randomize"""

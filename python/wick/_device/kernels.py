@@ -130,7 +130,6 @@ def _recorded_ops() -> Iterator[str]:
     yield from (name for name in on_cpu & differentiable if _ops.has_rule(aten(name)))
     yield from _DEVICE_ONLY
     yield "_convolution"
-    yield "_grouped_mm"  # its definition slices by data, which would compile at every call
     yield from (name for name in composite | differentiable if name.startswith(_CPU_ONLY_COMPOSITES))
 
     families = {name.removeprefix("aten::").partition(".")[0].rstrip("_") for name in rule_names()}

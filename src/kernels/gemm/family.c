@@ -2,19 +2,22 @@
 #include "kernels/family.h"
 #include "base/float_mode.h"
 #include "ir/subnormals.h"
-#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/grouped.h"
 #include "kernels/gemm/wide_gemm.h"
 
 _Static_assert((int)WK_MOST_KERNELS_A_STEP <= (int)WK_MOST_PRODUCTS, "a step is one call");
 
 static bool accepts(wk_op op) { return op == WK_OP_matmul || op == WK_OP_wide_matmul; }
 
-static wk_status infer(const wk_typing *typing) {
+static bool takes_halves(const wk_typing *typing) {
     wk_dtype first = typing->operands[0]->dtype, second = typing->operands[1]->dtype;
+    return (second == WK_F16 || second == WK_BF16) && (first == second || first == WK_F32);
+}
+
+static wk_status infer(const wk_typing *typing) {
     if (wk_takes_bytes(typing->operands[1]))
         WK_TRY(wk_infer_bytes(typing, 0));
-    else if (typing->node->op == WK_OP_matmul && (second == WK_F16 || second == WK_BF16) &&
-             (first == second || first == WK_F32))
+    else if (typing->node->op == WK_OP_matmul && takes_halves(typing))
         typing->node->dtype = WK_F32;
     else
         WK_TRY(wk_unify_dtypes(typing, 0, 0));
@@ -34,20 +37,19 @@ static wk_status infer(const wk_typing *typing) {
 /* Also of a quantized_matmul with panels. */
 static wk_gemm gemm_of(const wk_kernel *kernel) {
     const wk_node *a = kernel->arrays[0], *b = kernel->arrays[1];
-    int rank = a->shape.rank;
+    const wk_shape *result = &kernel->node->shape;
+    const int rank = a->shape.rank, b_rank = kernel->node->op == WK_OP_grouped_matmul ? b->shape.rank : rank;
     wk_gemm gemm = {.batch = rank == 3 ? a->shape.sizes[0] : 1,
                     .m = a->shape.sizes[rank - 2],
-                    .n = kernel->node->shape.sizes[rank - 1],
+                    .n = result->sizes[result->rank - 1],
                     .k = a->shape.sizes[rank - 1],
                     .half = b->dtype == WK_F16 || b->dtype == WK_BF16 ? b->dtype : 0,
                     .half_a = a->dtype == WK_F16 || a->dtype == WK_BF16,
                     .bytes = wk_bytes_of(kernel),
                     .precision = kernel->node->precision,
                     .dtype = kernel->node->dtype};
-    for (int d = 0; d < rank; d++) {
-        gemm.a_strides[3 - rank + d] = kernel->layouts[0].strides[d];
-        gemm.b_strides[3 - rank + d] = kernel->layouts[1].strides[d];
-    }
+    for (int d = 0; d < rank; d++) gemm.a_strides[3 - rank + d] = kernel->layouts[0].strides[d];
+    for (int d = 0; d < b_rank; d++) gemm.b_strides[3 - b_rank + d] = kernel->layouts[1].strides[d];
     if (kernel->node->op != WK_OP_quantized_matmul) return gemm;
     gemm.half = 0, gemm.precision = WK_INT8_OPERANDS;
     gemm.b_strides[0] = 1; /* Each matrix has its own panels. */
@@ -142,3 +144,55 @@ const wk_family wk_gemm_family = {.accepts = accepts,
                                   .prepare_pack = prepare_pack,
                                   .packs_losslessly = packs_losslessly,
                                   .fuses_horizontally = fuses_horizontally};
+
+static bool accepts_grouped(wk_op op) { return op == WK_OP_grouped_matmul; }
+
+static wk_status infer_grouped(const wk_typing *typing) {
+    const wk_shape *a = &typing->operands[0]->shape, *b = &typing->operands[1]->shape,
+                   *ends = &typing->operands[2]->shape;
+    if (takes_halves(typing) && typing->operands[2]->dtype == WK_I32)
+        typing->node->dtype = WK_F32;
+    else
+        WK_TRY(wk_unify_dtypes(typing, 1 << 2, WK_I32));
+    WK_TRY(wk_expect_attributes(typing, 0));
+    if (a->rank != 2 || b->rank < 2 || b->rank > 3 || a->sizes[1] != b->sizes[b->rank - 2] ||
+        !wk_shape_count(a) || !wk_shape_count(b))
+        return wk_mismatch(typing, a, b, "are not the factors of a grouped product");
+    if (ends->rank != 1 || !ends->sizes[0] || (b->rank == 3 && b->sizes[0] != ends->sizes[0]))
+        return wk_mismatch(typing, b, ends, "differ in the number of groups");
+    const int64_t rows = a->sizes[0], columns = b->sizes[b->rank - 1];
+    typing->node->shape =
+        b->rank == 3 ? (wk_shape){2, {rows, columns}} : (wk_shape){3, {ends->sizes[0], rows, columns}};
+    return WK_OK;
+}
+
+static void choose_grouped_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
+    (void)choice;
+    kernel->layouts[2] = wk_map_row_major(&kernel->arrays[2]->shape);
+}
+
+static wk_cost grouped_cost(const wk_kernel *kernel) {
+    const wk_shape *b = &kernel->arrays[1]->shape;
+    return wk_cost_of(kernel,
+                      2 * (double)wk_shape_count(&kernel->arrays[0]->shape) * (double)b->sizes[b->rank - 1]);
+}
+
+static bool run_grouped(const void *plan, wk_step_call *call) {
+    void *const *arrays = call->addresses;
+    wk_grouped_gemm_run(plan, arrays[0], arrays[1], arrays[2], arrays[3], &call->workspace);
+    return true;
+}
+
+static wk_work prepare_grouped(const wk_kernel *kernel, int count, wk_target target, wk_arena *arena) {
+    (void)count;
+    const wk_grouped_gemm *plan =
+        WK_KEEP(arena, wk_grouped_gemm,
+                {gemm_of(kernel), kernel->arrays[2]->shape.sizes[0], kernel->arrays[1]->shape.rank == 2});
+    return (wk_work){run_grouped, plan, wk_grouped_gemm_scratch(plan, target)};
+}
+
+const wk_family wk_grouped_gemm_family = {.accepts = accepts_grouped,
+                                          .infer = infer_grouped,
+                                          .choose_layouts = choose_grouped_layouts,
+                                          .cost = grouped_cost,
+                                          .prepare = prepare_grouped};

@@ -81,6 +81,7 @@ static const char *const forms[WK_OP_COUNT][WK_MAX_OPERANDS] = {
     [WK_OP_lstm_projected] = {"abQ", "Qd", "bd", "bc", "dc"},
     [WK_OP_conv] = {"abcd", "eb33"},
     [WK_OP_wide_matmul] = {"ab+", "bc-"},
+    [WK_OP_grouped_matmul] = {"ab", "cbd", "c'"},
     [WK_OP_nms] = {"", "a\"", "a4"},
     [WK_OP_roi_align] = {"abcd", "e\"", "e4"},
     [WK_OP_roi_align_grad] = {"abcd", "a\"", "a4"},
