@@ -147,8 +147,9 @@ def test_only_batched_products_take_subnormal_numbers_for_zero(run):
 
 @pytest.mark.parametrize("heads", [1, 2])
 def test_subnormal_weights_meet_one_fate_tiled_or_not(run, heads):
-    q, k, v = torch.zeros(heads, 7, 4), torch.zeros(heads, 2, 4), torch.eye(2).repeat(heads, 1, 1)
-    mask = torch.tensor([0.0, -100.0])
+    q, k, v = torch.zeros(heads, 4001, 4), torch.zeros(heads, 3, 4), torch.eye(3).repeat(heads, 1, 1)
+    mask = torch.tensor([0.0, -100.0, 0.0]).repeat(4001, 1)
+    mask[:, 2] = torch.cat([torch.linspace(-110, 0, 3001), -torch.logspace(-40, 0, 1000)])
     tiled = run(lambda q, k, v, m: (q @ k.mT + m).softmax(-1) @ v, q, k, v, mask)
     separate, _ = run(lambda q, k, v, m: ((w := (q @ k.mT + m).softmax(-1)) @ v, w), q, k, v, mask)
     assert tiled.equal(separate) and tiled[..., 1].gt(0).all() == (heads == 1)

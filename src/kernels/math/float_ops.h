@@ -69,10 +69,12 @@ WK_INLINE vec reduce_by_ln2(vec x, vec *shifted) {
     return vec_fma(n, vec_splat(-LN2_LOW), vec_fma(n, vec_splat(-LN2_HIGH), x));
 }
 
+/* Of (exp(r) - 1 - r) / r^2. */
+static const float expm1_terms[] = {0.49999997f, 0.166665465f, 0.0416674353f, 0.00836625881f, 0.00138706458f};
+
 /* exp(r) - 1 for |r| <= ln 2 / 2. */
 WK_INLINE vec expm1_near_zero(vec r) {
-    static const float terms[] = {0.49999997f, 0.166665465f, 0.0416674353f, 0.00836625881f, 0.00138706458f};
-    vec sum = polynomial(r, terms, WK_COUNT_OF(terms));
+    vec sum = polynomial(r, expm1_terms, WK_COUNT_OF(expm1_terms));
     return vec_fma(sum, vec_mul(r, r), r);
 }
 

@@ -9,6 +9,9 @@
 enum {
     SPAN_KEYS = 256, /* decides the bits */
     BLOCK_ROWS = 4 * TILE_ROWS,
+    MOST_BLOCK_ROWS = BLOCK_ROWS + TILE_ROWS - 1, /* The last block takes what would not fill a tile. */
+    SIDE_BY_SIDE = 3, /* rows, so that the steps of their exponentials do not wait for each other */
+    SMALL_SHEET_KEYS = 128,
     TASK_ROWS = 12 * BLOCK_ROWS,
 };
 
@@ -27,6 +30,7 @@ typedef struct {
     float *queries, *keys, *values, *scores;
     /* For each row: its weighted values, its largest score, and the weights' total, lane by lane. */
     float *sums, *peaks, *totals;
+    intptr_t next_sheet[WK_VALUE + 1]; /* by operand: its first row; or 0, if nothing is fetched ahead */
 } forward_task;
 
 /* A stepwise softmax needs all of a row before its first weight. */
@@ -45,7 +49,7 @@ static forward_task lay_out(const wk_attention *problem, scratch_carver *carver)
     task.queries = carve(carver, rows * task.query_stride, sizeof(float));
     task.keys = carve(carver, panel_floats(problem->depth, span), sizeof(float));
     task.values = carve(carver, panel_floats(span, problem->value_depth), sizeof(float));
-    task.scores = carve(carver, wk_min(BLOCK_ROWS, rows) * task.score_stride, sizeof(float));
+    task.scores = carve(carver, wk_min(MOST_BLOCK_ROWS, rows) * task.score_stride, sizeof(float));
     task.sums = carve(carver, rows * task.sum_stride, sizeof(float));
     task.peaks = carve(carver, rows, sizeof(float));
     task.totals = carve(carver, rows * LANES, sizeof(float));
@@ -92,19 +96,61 @@ static void weigh(const forward_task *task, int64_t r, float *scores, key_range 
         vec_store(scores + i, vec_keep(survives(task->sheet.words + i, problem->kept), vec_load(scores + i)));
 }
 
-/* The same for a whole row, op by op as the IR spells a softmax. */
-static void weigh_stepwise(const forward_task *task, int64_t r, float *scores, int64_t count, float peak) {
-    const wk_attention *problem = task->sheet.problem;
-    vec origin = vec_splat(origin_of(problem, peak));
-    dvec low = {0}, high = {0};
-    for (int64_t i = 0; i < count; i += LANES) {
-        vec weight = vec_exp(vec_load(scores + i) - origin);
-        vec_store(scores + i, weight);
-        low += dvec_low(weight);
-        high += dvec_high(weight);
+#define FOR_SIDES(i, count) WK_UNROLL for (int i = 0; i < (count); i++)
+
+/* vec_exp's bits, in place and side by side, for arguments that are not positive. Those need no second power
+ * of two to reach infinity, and a fixed one to reach the subnormal numbers. */
+WK_INLINE void to_powers(vec *x, int count) {
+    enum { BIAS = 65 }; /* odd, so that the rounder is even, as vec_exp's is */
+    const vec rounder = vec_splat(BIASED_ROUNDER + BIAS);
+    vec shifted[SIDE_BY_SIDE], rest[SIDE_BY_SIDE], sums[SIDE_BY_SIDE];
+    FOR_SIDES(i, count) x[i] = vec_greater(vec_splat(-104), x[i]);
+    FOR_SIDES(i, count) shifted[i] = vec_fma(x[i], vec_splat(LOG2_E), rounder);
+    FOR_SIDES(i, count) sums[i] = shifted[i] - rounder;
+    FOR_SIDES(i, count) rest[i] = vec_fma(sums[i], vec_splat(-LN2_HIGH), x[i]);
+    FOR_SIDES(i, count) rest[i] = vec_fma(sums[i], vec_splat(-LN2_LOW), rest[i]);
+    FOR_SIDES(i, count) shifted[i] = vec_keep(x[i] > -104, vec_shift_left(shifted[i], 23));
+    FOR_SIDES(i, count) sums[i] = vec_splat(expm1_terms[WK_COUNT_OF(expm1_terms) - 1]);
+    WK_UNROLL for (int term = WK_COUNT_OF(expm1_terms) - 2; term >= 0; term--) {
+        FOR_SIDES(i, count) sums[i] = vec_fma(sums[i], rest[i], vec_splat(expm1_terms[term]));
     }
-    task->peaks[r] = peak;
-    task->totals[r * LANES] = (float)dvec_total(low + high);
+    FOR_SIDES(i, count) sums[i] = vec_fma(sums[i], rest[i] * rest[i], rest[i]);
+    FOR_SIDES(i, count) x[i] = vec_fma(sums[i], shifted[i], shifted[i]) * ldexpf(1, -BIAS);
+}
+
+/* As weigh, op by op as the IR spells a softmax, for a constant number of whole rows. */
+WK_INLINE void weigh_stepwise(const forward_task *task, int64_t first, int rows, float *scores,
+                              int64_t count) {
+    const int64_t stride = task->score_stride;
+    float origins[SIDE_BY_SIDE];
+    vec weights[SIDE_BY_SIDE];
+    dvec low[SIDE_BY_SIDE], high[SIDE_BY_SIDE];
+    FOR_SIDES(r, rows) origins[r] = origin_of(task->sheet.problem, task->peaks[first + r]);
+    FOR_SIDES(r, rows) low[r] = high[r] = (dvec){0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        FOR_SIDES(r, rows) weights[r] = vec_load(scores + r * stride + i) - origins[r];
+        to_powers(weights, rows);
+        FOR_SIDES(r, rows) vec_store(scores + r * stride + i, weights[r]);
+    }
+    for (int64_t i = 0; i < count; i += LANES) {
+        FOR_SIDES(r, rows) {
+            low[r] += dvec_load_floats(scores + r * stride + i);
+            high[r] += dvec_load_floats(scores + r * stride + i + WIDE_LANES);
+        }
+    }
+    FOR_SIDES(r, rows) task->totals[(first + r) * LANES] = (float)dvec_total(low[r] + high[r]);
+}
+
+/* The rows of a small sheet lie too far apart, and are too soon done with, for the hardware to fetch them
+ * ahead. So each row asks for its place in the output, and for its like in the next sheet. */
+WK_INLINE void fetch_ahead(const forward_task *task, const attention_row *row) {
+    const wk_attention *problem = task->sheet.problem;
+    const wk_attention_result *output = &task->sheet.arrays->results[WK_OUTPUT];
+    for (int64_t i = 0; i < 4 * problem->value_depth; i += WK_LINE_BYTES) {
+        prefetch_address((intptr_t)output->first + 4 * row_offset(&task->sheet, row, output->strides) + i);
+        for (int operand = WK_QUERY; operand <= WK_VALUE; operand++)
+            prefetch_address(task->next_sheet[operand] + 4 * row->query * problem->strides[operand][2] + i);
+    }
 }
 
 /* Apart from that, so that no row waits for its own total. */
@@ -139,14 +185,20 @@ static void attend(const forward_task *task, const packed_span *span, int64_t fi
     const product_block block = {task->scores, count, keys.end - keys.first, task->score_stride, false};
     wk_multiply_block(block, (left_factor){task->queries + first * task->query_stride, task->query_stride, 1},
                       right_part(span->keys, 0, keys.first - span->range.first), problem->depth);
-    float peaks[BLOCK_ROWS];
+    float peaks[MOST_BLOCK_ROWS];
     wk_finish_scores(&task->sheet, task->rows + first, block, keys.first, peaks);
-    for (int64_t r = 0; r < count; r++) {
+    if (problem->stepwise) memcpy(task->peaks + first, peaks, sizeof(float) * (size_t)count);
+    for (int64_t r = 0, rows; r < count; r += rows) {
         float *scores = task->scores + r * task->score_stride;
-        if (problem->stepwise)
-            weigh_stepwise(task, first + r, scores, keys.end - keys.first, peaks[r]);
-        else
+        rows = problem->stepwise && count - r >= SIDE_BY_SIDE ? SIDE_BY_SIDE : 1;
+        for (int64_t i = 0; task->next_sheet[0] && i < rows; i++)
+            fetch_ahead(task, &task->rows[first + r + i]);
+        if (!problem->stepwise)
             weigh(task, first + r, scores, keys, peaks[r]);
+        else if (rows > 1)
+            weigh_stepwise(task, first + r, SIDE_BY_SIDE, scores, block.columns);
+        else
+            weigh_stepwise(task, first + r, 1, scores, block.columns);
     }
     for (int64_t r = 0; problem->stepwise && r < count; r++)
         normalise(task->scores + r * task->score_stride, block.columns, task->totals[(first + r) * LANES]);
@@ -178,6 +230,17 @@ static void store_results(const forward_task *task, int64_t r) {
     pair[1] = total;
 }
 
+static void aim_ahead(forward_task *task) {
+    const wk_attention *problem = task->sheet.problem;
+    const bool is_last_head = task->sheet.key_head + 1 == problem->heads;
+    for (int operand = WK_QUERY; operand <= WK_VALUE; operand++) {
+        const int64_t *strides = problem->strides[operand];
+        task->next_sheet[operand] = (intptr_t)task->sheet.arrays->operands[operand] +
+                                    4 * (task->sheet.batch + is_last_head) * strides[0] +
+                                    4 * (is_last_head ? 0 : task->sheet.key_head + 1) * strides[1];
+    }
+}
+
 static void run_task(void *context, int64_t index, int worker) {
     forward_call *call = context;
     const wk_attention *problem = call->problem;
@@ -188,7 +251,9 @@ static void run_task(void *context, int64_t index, int worker) {
     int64_t first = (call->parts - 1 - index % call->parts) * call->part_rows;
     int64_t count = wk_min(call->part_rows, sheet_rows(problem) - first);
     wk_list_rows(&task.sheet, task.rows, first, count);
-    int64_t block = wk_may_skip(&task.sheet, task.rows, count, &call->bounds[worker]) ? BLOCK_ROWS : 1;
+    const bool is_tame = wk_may_skip(&task.sheet, task.rows, count, &call->bounds[worker]);
+    if (problem->keys <= SMALL_SHEET_KEYS && problem->dtype == WK_F32 && task.sheet.group == 1)
+        aim_ahead(&task);
     wk_copy_rows(task.queries, task.query_stride, &task.sheet, task.rows, count, WK_QUERY,
                  problem->stepwise ? 1 : task.sheet.scale);
     memset(task.sums, 0, sizeof(float) * (size_t)(count * task.sum_stride));
@@ -198,7 +263,10 @@ static void run_task(void *context, int64_t index, int worker) {
     key_range seen = keys_seen(task.rows, count, (key_range){0, problem->keys});
     for (int64_t key = seen.first / task.span * task.span; key < seen.end; key += task.span) {
         packed_span span = pack_span(&task, common_keys(seen, (key_range){key, key + task.span}), count);
-        for (int64_t r = 0; r < count; r += block) attend(&task, &span, r, wk_min(block, count - r));
+        for (int64_t r = 0, rows; r < count; r += rows) {
+            rows = !is_tame ? 1 : count - r > MOST_BLOCK_ROWS ? BLOCK_ROWS : count - r;
+            attend(&task, &span, r, rows);
+        }
     }
     for (int64_t r = 0; r < count; r++) store_results(&task, r);
 }

@@ -41,10 +41,10 @@ typedef struct {
     float fill;
 } mask_row;
 
-static mask_row mask_of(const attention_sheet *sheet, const attention_row *row) {
+WK_INLINE mask_row mask_of(const attention_sheet *sheet, const attention_row *row) {
     const wk_attention *problem = sheet->problem;
     const int64_t *strides = problem->strides[WK_SCORE_MASK];
-    int64_t offset = row_offset(sheet, row, strides) * (problem->mask == WK_ADDED_MASK ? 4 : 1);
+    int64_t offset = row->mask * (problem->mask == WK_ADDED_MASK ? 4 : 1);
     return (mask_row){(const char *)sheet->arrays->operands[WK_SCORE_MASK] + offset, strides[3],
                       problem->mask, sheet->fill};
 }
@@ -68,6 +68,7 @@ WK_INLINE vec masked_vector(mask_row mask, int64_t key, vec scores) {
 /* Narrows the row's keys from both ends, past those that the mask hides. */
 static void trim(attention_row *row, mask_row mask) {
     key_range seen = row->seen;
+    if (masked(mask, 0, 0) > HIDING && masked(mask, seen.end - 1, 0) > HIDING) return;
     vec highest = vec_splat(-INFINITY);
     for (int from_end = 0; from_end < 2; from_end++) {
         int64_t *bound = from_end ? &seen.end : &seen.first, step = from_end ? -1 : 1;
@@ -90,11 +91,11 @@ void wk_list_rows(const attention_sheet *sheet, attention_row *rows, int64_t fir
     int64_t query = first / sheet->group, member = first % sheet->group;
     for (attention_row *row = rows; row < rows + count; row++) {
         int64_t end = problem->causal ? wk_min(query + 1, problem->keys) : problem->keys;
-        *row = (attention_row){sheet->key_head * sheet->group + member, query, {0, end}, INFINITY};
+        *row = (attention_row){sheet->key_head * sheet->group + member, query, 0, {0, end}, INFINITY};
+        row->mask = row_offset(sheet, row, mask_strides);
         if (++member == sheet->group) member = 0, query++;
         if (problem->mask == WK_NO_MASK || problem->biased) continue; /* a bias could outweigh the mask */
-        if (row > rows && row_offset(sheet, row, mask_strides) == row_offset(sheet, row - 1, mask_strides) &&
-            (!problem->causal || row->query == row[-1].query))
+        if (row > rows && row->mask == row[-1].mask && (!problem->causal || row->query == row[-1].query))
             row->seen = row[-1].seen, row->gap = row[-1].gap;
         else
             trim(row, mask_of(sheet, row));
@@ -158,15 +159,18 @@ bool wk_may_skip(const attention_sheet *sheet, attention_row *rows, int64_t coun
 
 void wk_copy_rows(float *to, int64_t stride, const attention_sheet *sheet, const attention_row *rows,
                   int64_t count, int operand, float factor) {
+    const int64_t *strides = sheet->problem->strides[operand];
+    const typed_matrix like = operand_row(sheet, rows, operand);
+    const int64_t start = row_offset(sheet, rows, strides), whole = like.columns / LANES * LANES;
     for (int64_t r = 0; r < count; r++, to += stride) {
-        typed_matrix row = operand_row(sheet, &rows[r], operand);
-        if (row.dtype == WK_F32 && row.column_stride == 1) {
-            for (int64_t i = 0; i < row.columns; i += LANES)
-                vec_store(to + i,
-                          load_lanes((const float *)row.first + i, (int)wk_min(LANES, row.columns - i)) *
-                              factor);
+        if (like.dtype == WK_F32 && like.column_stride == 1) {
+            const float *from = (const float *)like.first + (row_offset(sheet, &rows[r], strides) - start);
+            for (int64_t i = 0; i < whole; i += LANES) vec_store(to + i, vec_load(from + i) * factor);
+            if (whole < like.columns)
+                vec_store(to + whole, vec_load_first(from + whole, (int)(like.columns - whole)) * factor);
             continue;
         }
+        typed_matrix row = operand_row(sheet, &rows[r], operand);
         wk_widen_matrix(to, stride, &row);
         for (int64_t i = 0; i < row.columns && factor != 1; i += LANES)
             vec_store(to + i, vec_load(to + i) * factor);
@@ -220,24 +224,41 @@ WK_INLINE float finish_row(const score_steps *steps, float *scores, int64_t key,
     return greatest_lane(vec_greater(peak, other));
 }
 
+/* The kinds and strides in `steps` may be constants. */
+WK_INLINE void finish_rows(const attention_sheet *sheet, const attention_row *rows, product_block scores,
+                           int64_t key, float *peaks, score_steps steps) {
+    const int64_t count = scores.columns, *bias_strides = sheet->problem->strides[WK_SCORE_BIAS];
+    const float *biases = sheet->arrays->operands[WK_SCORE_BIAS];
+    const char *masks = sheet->arrays->operands[WK_SCORE_MASK];
+    const bool causal = sheet->problem->causal;
+    for (int64_t r = 0; r < scores.rows; r++, scores.first += scores.stride) {
+        const int64_t seen = causal ? wk_max(0, wk_min(count, rows[r].query + 1 - key)) : count;
+        if (steps.mask.kind != WK_NO_MASK)
+            steps.mask.first = masks + rows[r].mask * (steps.mask.kind == WK_ADDED_MASK ? 4 : 1);
+        if (steps.bias.kind != WK_NO_MASK)
+            steps.bias.first = biases + row_offset(sheet, &rows[r], bias_strides);
+        peaks[r] = finish_row(&steps, scores.first, key, seen, count);
+    }
+}
+
 void wk_finish_scores(const attention_sheet *sheet, const attention_row *rows, product_block scores,
                       int64_t key, float *peaks) {
     const wk_attention *problem = sheet->problem;
-    const int64_t count = scores.columns, *bias_strides = problem->strides[WK_SCORE_BIAS];
-    const float *biases = sheet->arrays->operands[WK_SCORE_BIAS];
-    score_steps steps = {.scales = problem->stepwise, problem->divides, sheet->scale};
-    for (int64_t r = 0; r < scores.rows; r++, scores.first += scores.stride) {
-        const int64_t seen = problem->causal ? wk_max(0, wk_min(count, rows[r].query + 1 - key)) : count;
-        if (!problem->stepwise && problem->mask == WK_NO_MASK) {
-            peaks[r] = finish_row(&(score_steps){0}, scores.first, key, seen, count);
-            continue;
-        }
-        if (problem->mask != WK_NO_MASK) steps.mask = mask_of(sheet, &rows[r]);
-        if (problem->biased)
-            steps.bias = (mask_row){biases + row_offset(sheet, &rows[r], bias_strides), bias_strides[3],
-                                    WK_ADDED_MASK, 0};
-        peaks[r] = finish_row(&steps, scores.first, key, seen, count);
-    }
+    const mask_row dense = {NULL, 1, WK_ADDED_MASK, 0},
+                   mask = {NULL, problem->strides[WK_SCORE_MASK][3], problem->mask, sheet->fill},
+                   bias = {NULL, problem->strides[WK_SCORE_BIAS][3],
+                           problem->biased ? WK_ADDED_MASK : WK_NO_MASK, 0};
+    const bool adds_densely = mask.kind == WK_ADDED_MASK && mask.stride == 1 && !problem->divides;
+    const float scale = problem->stepwise ? sheet->scale : 1;
+    if (!problem->stepwise && mask.kind == WK_NO_MASK)
+        finish_rows(sheet, rows, scores, key, peaks, (score_steps){0});
+    else if (adds_densely && !problem->biased)
+        finish_rows(sheet, rows, scores, key, peaks, (score_steps){true, false, scale, .mask = dense});
+    else if (adds_densely && bias.stride == 1)
+        finish_rows(sheet, rows, scores, key, peaks, (score_steps){true, false, scale, dense, dense});
+    else
+        finish_rows(sheet, rows, scores, key, peaks,
+                    (score_steps){problem->stepwise, problem->divides, scale, bias, mask});
 }
 
 void wk_draw_words(const attention_sheet *sheet, const attention_row *row, key_range keys) {
@@ -249,7 +270,9 @@ void wk_draw_words(const attention_sheet *sheet, const attention_row *row, key_r
 }
 
 void wk_store_row(float *to, const float *from, int64_t count, float factor, bool adds) {
-    for (int64_t i = 0; i < count; i += LANES) {
+    int64_t i = 0;
+    for (; !adds && i + LANES <= count; i += LANES) vec_store(to + i, vec_load(from + i) * factor);
+    for (; i < count; i += LANES) {
         int lanes = (int)wk_min(LANES, count - i);
         vec value = vec_load(from + i) * factor;
         store_lanes(to + i, adds ? value + load_lanes(to + i, lanes) : value, lanes);

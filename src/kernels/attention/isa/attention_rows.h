@@ -24,6 +24,7 @@ typedef struct {
 
 typedef struct {
     int64_t head, query;
+    int64_t mask;   /* the offset of its row in that operand */
     key_range seen; /* the keys outside get no weight, provided that the operands are tame */
     float gap;      /* by how much the mask lowers those that it alone puts outside */
 } attention_row;
