@@ -25,21 +25,35 @@ typedef struct {
     int rows, vectors, lanes;
     int64_t channel, first;
     const int64_t *offsets;
+    bool is_spaced; /* a constant: there are no offsets, and the rows lie `pitch` apart */
+    int64_t pitch;
 } sum_places;
+
+/* The address of row `r`, given that of the row before it. The compiler must not see the steps: it would keep
+ * every multiple of the pitch, more than there are registers for. */
+WK_INLINE intptr_t next_row(intptr_t before, const float *array, sum_places at, int r) {
+    if (!at.is_spaced) return (intptr_t)array + 4 * at.first + 4 * at.offsets[r];
+    if (r == 0) return (intptr_t)array + 4 * at.first;
+    before += 4 * at.pitch;
+    __asm__("" : "+r"(before));
+    return before;
+}
 
 WK_INLINE int lanes_of(sum_places at, int64_t vector) { return vector == at.vectors - 1 ? at.lanes : LANES; }
 
 WK_INLINE void add_elements(vec *sums, const float *array, sum_places at) {
+    const float *row = NULL;
     WK_UNROLL for (int r = 0; r < at.rows; r++) {
-        const float *row = array + at.first + at.offsets[r];
+        row = (const float *)next_row((intptr_t)row, array, at, r);
         WK_UNROLL for (int64_t v = 0; v < at.vectors; v++) sums[(int64_t)r * at.vectors + v] +=
             load_lanes(row + v * LANES, lanes_of(at, v));
     }
 }
 
 WK_INLINE void store_elements(const vec *sums, float *array, sum_places at) {
+    float *row = NULL;
     WK_UNROLL for (int r = 0; r < at.rows; r++) {
-        float *row = array + at.first + at.offsets[r];
+        row = (float *)next_row((intptr_t)row, array, at, r);
         WK_UNROLL for (int64_t v = 0; v < at.vectors; v++)
             store_lanes(row + v * LANES, sums[(int64_t)r * at.vectors + v], lanes_of(at, v));
     }
@@ -47,10 +61,11 @@ WK_INLINE void store_elements(const vec *sums, float *array, sum_places at) {
 
 /* The elements need not exist. */
 WK_INLINE void prefetch_elements(const float *array, sum_places at, bool writes) {
-    intptr_t first = (intptr_t)array + 4 * at.first;
+    intptr_t row = 0;
     WK_UNROLL for (int r = 0; r < at.rows; r++) {
+        row = next_row(row, array, at, r);
         WK_UNROLL for (int line = 0; line < at.vectors * LANES; line += WK_LINE_FLOATS) {
-            intptr_t address = first + 4 * at.offsets[r] + 4 * line;
+            intptr_t address = row + 4 * line;
             if (writes)
                 prefetch_to_write(address);
             else

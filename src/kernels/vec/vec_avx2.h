@@ -11,8 +11,13 @@ WK_INLINE vec vec_greater(vec a, vec b) { return _mm256_max_ps(a, b); }
 WK_INLINE vec vec_lesser(vec a, vec b) { return _mm256_min_ps(a, b); }
 WK_INLINE vec vec_sqrt(vec value) { return _mm256_sqrt_ps(value); }
 
+/* The lanes' numbers stay in memory. GCC would hold them in a register through a whole kernel, and spill one
+ * of its sums instead. */
 WK_INLINE __m256i first_lanes(int count) {
-    return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    static const __v8si numbers = {0, 1, 2, 3, 4, 5, 6, 7};
+    __m256i mask;
+    __asm__("vpcmpgtd %2, %1, %0" : "=x"(mask) : "x"(_mm256_set1_epi32(count)), "m"(numbers));
+    return mask;
 }
 
 WK_INLINE vec vec_load_first(const float *from, int count) {

@@ -7,6 +7,7 @@ enum { PIXEL_BLOCKS = 4 };
 /* Adds one source row to a tile's sums. */
 WK_INLINE void slide(vec sums[TILE], const float *from, int64_t pitch, span columns, const float *weights,
                      form shape) {
+    enum { HELD_TAPS = VEC_REGISTERS - TILE - 2 }; /* The others are read from memory at each use. */
     vec taps[WIDEST];
     WK_UNROLL for (int k = 0; k < shape.width; k++) taps[k] = vec_load(weights + k * LANES);
     WK_UNROLL for (int j = 0; j < span_length(shape, TILE); j++) {
@@ -16,7 +17,13 @@ WK_INLINE void slide(vec sums[TILE], const float *from, int64_t pitch, span colu
         from = advance(from, pitch);
         WK_UNROLL for (int t = 0; t < TILE; t++) {
             int k = shape.transposed ? t - (j - reach(shape)) * shape.stride : j - t * shape.stride;
-            if (k >= 0 && k < shape.width) sums[t] = vec_fma(value, taps[k], sums[t]);
+            if (k < 0 || k >= shape.width) continue;
+            if (shape.width <= HELD_TAPS)
+                sums[t] = vec_fma(value, taps[k], sums[t]);
+            else if (k < HELD_TAPS)
+                accumulate(&sums[t], value, taps[k]);
+            else
+                accumulate_from(&sums[t], value, weights + k * LANES);
         }
     }
 }
@@ -74,7 +81,7 @@ WK_INLINE void convolve_blocks(const tile *given, form shape, column_set all) {
         else
             slide_rows(sums, at, columns, channel, weights, shape);
         finish_sums(sums, &at->operands->epilogue,
-                    (sum_places){TILE, 1, LANES, channel, at->element + channel, offsets});
+                    (sum_places){TILE, 1, LANES, channel, at->element + channel, .offsets = offsets});
         store_pixels(at->operands->result + (at->element + first * at->pitch + channel), sums, first, end,
                      at->pitch);
     }
@@ -115,7 +122,8 @@ WK_INLINE void convolve_pixel(const tile *at, const wk_walk *columns, int64_t el
     }
     WK_UNROLL for (int v = 0; v < PIXEL_BLOCKS; v++) {
         if (block + v >= plan->blocks) break;
-        const sum_places place = {1, 1, lanes, channel[v], element + channel[v], (const int64_t[]){0}};
+        const sum_places place = {
+            1, 1, lanes, channel[v], element + channel[v], .offsets = (const int64_t[]){0}};
         finish_sums(&sums[v], &at->operands->epilogue, place);
         store_elements(&sums[v], at->operands->result, place);
     }

@@ -126,7 +126,7 @@ static void multiply_tile(const groups_call *call, const tile_job *job, range ve
     fill_up(tile);
     for (int64_t vector = vectors.first; vector < vectors.end; vector++) {
         const int64_t channel = first_channel(product, vector);
-        const sum_places at = {TILE_ROWS, 1, LANES, channel, channel, tile->offsets};
+        const sum_places at = {TILE_ROWS, 1, LANES, channel, channel, .offsets = tile->offsets};
         vec totals[TILE_ROWS];
         add_turns(totals, tile, channel, panel, 0);
         panel += taps * TILE_COLUMNS;

@@ -213,12 +213,12 @@ void wk_transform_sums(const winograd_problem *problem, const patch_batch *batch
             if (inside && lanes == LANES) {
                 WK_UNROLL for (int i = 0; i < 16; i += 8)
                     deliver(problem->operands, results + i,
-                            (sum_places){8, 1, LANES, column, column, places + i}, &range);
+                            (sum_places){8, 1, LANES, column, column, .offsets = places + i}, &range);
             } else {
                 for (int i = 0; i < 16; i++) {
                     if (places[i] >= 0)
                         deliver(problem->operands, results + i,
-                                (sum_places){1, 1, lanes, column, column, places + i}, &range);
+                                (sum_places){1, 1, lanes, column, column, .offsets = places + i}, &range);
                 }
             }
             votes += vec_keep(vec_lane_numbers() < lanes, votes_of(range));

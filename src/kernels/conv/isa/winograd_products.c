@@ -43,7 +43,7 @@ void wk_multiply_positions(const winograd_problem *problem, const patch_batch *b
                            float *sums, prefetcher *ahead) {
     int64_t width = wk_round_up(block->columns, LANES), position = 6 * (int64_t)row;
     sources += (block->channel / problem->slice * POSITIONS + position) * problem->source_position_floats;
-    row_matrix slots = spaced_rows(sources, problem->slot_floats, TILE_COLUMNS);
+    row_matrix slots = {sources, problem->slot_floats, TILE_COLUMNS};
     tile_job job = {.panels = weights,
                     .columns = width,
                     .depth = block->channels,

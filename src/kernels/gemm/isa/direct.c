@@ -82,7 +82,7 @@ static void multiply_rows(const direct_call *call, const direct_task *task, cons
         source = copy;
         stride = call->plan.copy_stride;
     }
-    row_matrix matrix = spaced_rows(source, stride, product->result.pixel);
+    row_matrix matrix = {source, stride, product->result.pixel};
     job->first += first * product->result.pixel;
     wk_multiply_rows(job, &matrix, cells);
 }

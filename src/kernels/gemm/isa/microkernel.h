@@ -27,6 +27,17 @@ WK_INLINE void accumulate(vec *sum, vec a, vec b) {
     *sum = value;
 }
 
+/* The same with a factor that takes no register. */
+WK_INLINE void accumulate_from(vec *sum, vec a, const float *b) {
+    vec value = *sum;
+#if defined(WK_BUILD_AVX2)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(value) : "v"(a), "m"(*(const unaligned_vec *)b));
+#else
+    value = vec_fma(a, vec_load(b), value);
+#endif
+    *sum = value;
+}
+
 #if defined(WK_BUILD_AVX512) || defined(WK_BUILD_NEON)
 #define HAS_PAIR_PRODUCTS /* if wk_has_bfloat16_dot */
 #endif

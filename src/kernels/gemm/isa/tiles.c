@@ -14,7 +14,8 @@ __attribute__((noinline)) void wk_deliver_row(const tile_job *job, const float *
     for (; column < job->columns; column += LANES, sums += LANES) {
         vec sum = vec_load(sums);
         int lanes = (int)wk_min(LANES, job->columns - column);
-        deliver(job, &sum, (sum_places){1, 1, lanes, job->channel + column, job->first + column, &offset});
+        deliver(job, &sum,
+                (sum_places){1, 1, lanes, job->channel + column, job->first + column, .offsets = &offset});
     }
 }
 
@@ -28,8 +29,6 @@ WK_INLINE void start_tile(const tile_job *job, vec *sums, sum_places at, int64_t
 
 WK_INLINE void end_tile(const tile_job *job, vec *sums, sum_places at, int64_t column) {
     int64_t width = (int64_t)at.vectors * LANES;
-    /* Left to itself, the compiler computes each address before the sums and keeps it on the stack. */
-    __asm__("" : "+r"(at.first), "+r"(at.offsets));
     if (__builtin_expect(column + width <= job->columns, 1)) {
         deliver(job, sums, at);
         return;
@@ -48,7 +47,8 @@ WK_INLINE void multiply_windows(bool pairs, int rows, int vectors, tile_job *job
     prefetcher ahead = job->ahead;
     for (; column < end; column += width) {
         const float *panel = job->panels + column * job->taps * job->tap_rows;
-        sum_places at = {rows, vectors, LANES, job->channel + column, job->first + column, tile->offsets};
+        sum_places at = {
+            rows, vectors, LANES, job->channel + column, job->first + column, .offsets = tile->offsets};
         vec sums[TILE_ROWS * TILE_VECTORS];
         start_tile(job, sums, at, job->lead);
         for (const tile_tap *tap = tile->taps; tap < last; tap++) {
@@ -57,12 +57,14 @@ WK_INLINE void multiply_windows(bool pairs, int rows, int vectors, tile_job *job
             tile_accumulate(pairs, rows, vectors, sums, sources, panel + tap->tap * job->tap_rows * width,
                             depth, &ahead);
         }
+        /* Left to itself, the compiler computes each address before the sums and keeps it on the stack. */
+        __asm__("" : "+r"(at.first), "+r"(at.offsets));
         end_tile(job, sums, at, column);
     }
     job->ahead = ahead;
 }
 
-/* The same for rows `row` to `row_end`, a whole number of tiles. */
+/* As multiply_windows, for rows `row` to `row_end`, a whole number of tiles. */
 WK_INLINE void multiply_rows(bool pairs, int rows, int vectors, tile_job *job, const row_matrix *matrix,
                              int64_t row, int64_t row_end, int64_t first, int64_t end) {
     const int64_t width = (int64_t)vectors * LANES, depth = job->depth;
@@ -71,17 +73,19 @@ WK_INLINE void multiply_rows(bool pairs, int rows, int vectors, tile_job *job, c
         const float *sources[TILE_ROWS], *panel = job->panels + first * depth;
         WK_UNROLL for (int r = 0; r < rows; r++) sources[r] =
             matrix->source + (row + r) * matrix->source_stride;
-        int64_t lead = row + rows < row_end ? rows * matrix->offsets[1] : job->lead;
+        int64_t lead = row + rows < row_end ? rows * matrix->result_stride : job->lead;
         for (int64_t column = first; column < end; column += width, panel += width * depth) {
             sum_places at = {rows,
                              vectors,
                              LANES,
                              job->channel + column,
-                             job->first + row * matrix->offsets[1] + column,
-                             matrix->offsets};
+                             job->first + row * matrix->result_stride + column,
+                             .is_spaced = true,
+                             .pitch = matrix->result_stride};
             vec sums[TILE_ROWS * TILE_VECTORS];
             start_tile(job, sums, at, lead);
             tile_accumulate(pairs, rows, vectors, sums, sources, panel, depth, &ahead);
+            __asm__("" : "+r"(at.first), "+r"(at.pitch));
             end_tile(job, sums, at, column);
         }
     }
@@ -211,11 +215,11 @@ void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count) {
     for (int64_t row = 0; row < count;) {
         int rows = next_tile_rows(count - row);
         int64_t run = wk_min(most, count - row - tiles * (rows - 1)), end = row + run * rows;
-        job->lead = end < count ? rows * matrix->offsets[1] : 0;
+        job->lead = end < count ? rows * matrix->result_stride : 0;
         if (whole > 0) shape_of(job, rows, TILE_COLUMNS)->rows(job, matrix, row, end, 0, whole);
         if (whole < padded) shape_of(job, rows, padded - whole)->rows(job, matrix, row, end, whole, padded);
         if (activates(job))
-            activate_run(job, &(pixel_run){row * matrix->offsets[1], matrix->offsets[1], end - row});
+            activate_run(job, &(pixel_run){row * matrix->result_stride, matrix->result_stride, end - row});
         row = end;
         tiles -= run;
     }

@@ -73,15 +73,8 @@ static inline pixel_tile unpadded_row(const pixel_tile *tile, int row, const flo
 /* Pixels of one tap whose sources and results are evenly spaced. */
 typedef struct {
     const float *source;
-    int64_t source_stride;
-    int64_t offsets[TILE_ROWS]; /* multiples of the result's stride */
+    int64_t source_stride, result_stride;
 } row_matrix;
-
-static inline row_matrix spaced_rows(const float *source, int64_t source_stride, int64_t result_stride) {
-    row_matrix matrix = {source, source_stride, {0}};
-    for (int r = 0; r < TILE_ROWS; r++) matrix.offsets[r] = r * result_stride;
-    return matrix;
-}
 
 #define wk_multiply_tiles WK_PER_ISA(wk_multiply_tiles)
 #define wk_multiply_unpadded WK_PER_ISA(wk_multiply_unpadded)

@@ -71,9 +71,9 @@ static void run_task(void *context, int64_t index, int worker) {
             const int64_t offset = (group * rows + row) * columns;
             for (int64_t s = 0, column = 0; s < strips; s++, column += LANES) {
                 vec sum = sums[s][row];
-                finish_sums(
-                    &sum, &epilogue,
-                    (sum_places){1, 1, (int)wk_min(LANES, columns - column), column, column, &offset});
+                finish_sums(&sum, &epilogue,
+                            (sum_places){1, 1, (int)wk_min(LANES, columns - column), column, column,
+                                         .offsets = &offset});
                 vec_store(next + column, sum);
             }
         }

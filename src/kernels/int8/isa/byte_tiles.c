@@ -74,7 +74,8 @@ WK_INLINE void finish_tile(const uvec *sums, const column_block *block, int64_t 
 
 WK_INLINE void multiply_tile(multiplier how, int rows, int vectors, int lanes, column_block *block,
                              int64_t row) {
-    const sum_places at = {rows, vectors, lanes, block->channel, block->first, block->rows->offsets + row};
+    const sum_places at = {rows,           vectors,      lanes,
+                           block->channel, block->first, .offsets = block->rows->offsets + row};
     prefetch_elements(block->result, at, true);
     if (block->epilogue.residual) prefetch_elements(block->epilogue.residual, at, false);
     uvec sums[MOST_TILE_ROWS * MOST_VECTORS];

@@ -183,8 +183,8 @@ static void multiply_panel(const wk_product *product, const wk_kernel_operands *
             pace(&job.ahead, tile_steps(rows.end - rows.first, block.channels * block.columns));
         }
         job.first += rows.first * product->result.pixel;
-        row_matrix source = spaced_rows(operands->first + rows.first * product->source.pixel + block.channel,
-                                        product->source.pixel, product->result.pixel);
+        row_matrix source = {operands->first + rows.first * product->source.pixel + block.channel,
+                             product->source.pixel, product->result.pixel};
         wk_multiply_rows(&job, &source, rows.end - rows.first);
         if (ahead->sweep) ahead->rows = job.ahead;
     }

@@ -76,7 +76,7 @@ static void deliver(const product_task *task, const source_run *source, vec *sum
     const int64_t column = strip * WK_STRIP_COLUMNS, zero = 0;
     float *result = task->operands->result;
     for (int64_t row = task->first + top; row < task->first + top + rows; row++, sums += STRIP_VECTORS) {
-        sum_places at = {1, STRIP_VECTORS, LANES, column, row * type.columns + column, &zero};
+        sum_places at = {1, STRIP_VECTORS, LANES, column, row * type.columns + column, .offsets = &zero};
         if (column + WK_STRIP_COLUMNS <= type.columns) {
             finish_sums(sums, &epilogue, at);
             store_elements(sums, result, at);
