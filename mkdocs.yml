@@ -33,6 +33,7 @@ nav:
       - Architecture: architecture.md
       - Kernels: internals/kernels.md
       - Fused loops: internals/loops.md
+      - Threads: internals/threads.md
       - Partitioning: internals/partitioning.md
       - File format: internals/format.md
       - Contributing: contributing.md

@@ -56,6 +56,19 @@ int wk_numa_node_count(void) {
     return node_count ? node_count : 1;
 }
 
+/* Half of a node's cores may be the second threads of the others. */
+int wk_numa_nodes_for(int threads) {
+    const int count = wk_numa_node_count();
+    return count > 1 && threads >= count && 2 * threads > CPU_COUNT(&nodes[0].cores) ? count : 1;
+}
+
+int wk_numa_current_node(void) {
+    const int core = sched_getcpu();
+    for (int node = 0; core >= 0 && core < CPU_SETSIZE && node < wk_numa_node_count(); node++)
+        if (CPU_ISSET(core, &nodes[node].cores)) return node;
+    return 0;
+}
+
 void wk_numa_read_nodes(const char *folder) {
     wk_numa_node_count();
     read_nodes(folder);

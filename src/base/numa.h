@@ -8,6 +8,10 @@
 enum { WK_ANY_NODE = -1 };
 
 int wk_numa_node_count(void);
+/* How many nodes a team of so many threads is spread over: all of them, unless it is small beside one. */
+int wk_numa_nodes_for(int threads);
+/* The one that this thread runs on just now. */
+int wk_numa_current_node(void);
 /* Calls `body` with this thread kept on the node's cores. */
 void wk_numa_run_on(int node, void (*body)(void *context), void *context);
 /* Moves the whole pages of a block to the node, unless the first is there already. */

@@ -9,6 +9,7 @@
 #define WK_MAX_THREADS 256
 
 typedef struct wk_team wk_team;
+typedef void wk_task_function(void *context, int64_t index, int worker);
 
 /* Calls `body` on this thread while up to `threads - 1` others stand by for wk_parallel. They come from
  * the host's OpenMP pool where one is loaded, else from Wick's own. Never fails: with no threads to be
@@ -22,14 +23,16 @@ void wk_hold_team(int threads, void (*body)(void *context), void *context);
  * hand-over takes well under a microsecond. `worker` is below the team's thread count. Worker w starts on
  * the w-th contiguous share of the indices and then steals, so which worker runs a task must not affect
  * the result. A NULL team runs all tasks here as worker 0. Calls don't nest. */
-void wk_parallel(wk_team *team, int64_t count, void (*task)(void *context, int64_t index, int worker),
-                 void *context);
+void wk_parallel(wk_team *team, int64_t count, wk_task_function *task, void *context);
 
-/* For measuring how well work would spread over more cores than there are. While this is on, a team is the
- * calling thread alone, which takes each worker's share in turn. */
-void wk_rehearse(bool on);
-/* This thread's clock, on which a rehearsed wk_parallel takes as long as its longest share. */
-int64_t wk_team_nanoseconds(void);
+/* On several NUMA nodes, a weight should lie where its readers run. Asking the system takes microseconds, so
+ * the runtime allows it in a program's first runs only. */
+void wk_allow_placing(wk_team *team, bool allowed);
+bool wk_places_weights(const wk_team *team);
+/* If that is allowed: moves a stretch of a weight, which tasks `first` to `end` of a job of `count` read in
+ * equal parts, in their order. */
+void wk_place_weight(const wk_team *team, const void *start, size_t bytes, int64_t first, int64_t end,
+                     int64_t count);
 
 /* A team, divided: the workers from g * threads_each on make group g. With one thread each, groups may
  * outnumber the workers. */

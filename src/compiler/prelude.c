@@ -59,6 +59,7 @@ static wk_status compute(const struct wk_prelude *prelude, const folding *run, w
 static wk_status find_folded(const struct wk_prelude *prelude, const folding *run, wk_fault *fault,
                              wk_error *error) {
     bool has_all = true;
+    wk_store_expect(run->inputs, prelude->graph->input_count);
     for (int i = 0; i < prelude->graph->output_count; i++) {
         wk_kept *kept = run->kept[i] = wk_store_take(&prelude->outputs[i], run->inputs, run->number);
         if (!kept)

@@ -29,10 +29,20 @@ void wk_find_largest(const float *scores, int64_t count, int64_t wanted, wk_rank
     }
 }
 
+enum { BLOCK = 64 };
+
+/* In a form that compilers vectorize. */
+static bool block_exceeds(const float *scores, float peak) {
+    int exceeds = 0;
+    for (int i = 0; i < BLOCK; i++) exceeds |= !(scores[i] <= peak);
+    return exceeds;
+}
+
 int64_t wk_argmax(const float *scores, int64_t count) {
     int64_t best = 0;
     float peak = -INFINITY;
     for (int64_t i = 0; i < count; i++) {
+        while (i % BLOCK == 0 && i + BLOCK < count && !block_exceeds(scores + i, peak)) i += BLOCK;
         if (scores[i] <= peak) continue;
         if (isnan(scores[i])) return i;
         peak = scores[best = i];

@@ -4,6 +4,7 @@
  * in order. Loops of up to 2,048 elements, and larger cheap ones, stay on the calling thread. */
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "base/team/shares.h"
 #include "loops/tiled.h"
 
 /* In elements. The largest hides the cost of starting a tile; the smallest still repays a step's call. */
@@ -158,7 +159,7 @@ static void plan_tasks(wk_tiled_loop *plan, int64_t elements, int threads) {
         wk_min(wk_min(plan->span, CHUNKS / plan->groups), elements / plan->groups / smallest_chunk);
     plan->chunks = chunks > 1 ? chunks & ~(int64_t)1 : 1;
 
-    int64_t worthwhile = elements / wk_max(1, TASK_COST / wk_max(1, plan->code.cost));
+    int64_t worthwhile = wk_tasks_worth(elements, wk_max(1, TASK_COST / wk_max(1, plan->code.cost)), threads);
     int64_t tasks =
         wk_min(wk_min(worthwhile, plan->groups * plan->chunks), (int64_t)threads * TASKS_PER_THREAD);
     if (tasks > threads) tasks -= tasks % threads;

@@ -4,6 +4,7 @@
  *
  * Rows that interleave finely, as channels-last groups do, are left to whole loops. */
 #include "base/numbers.h"
+#include "base/team/shares.h"
 #include "passes/schedule.h"
 
 enum { FEWEST_TILES_A_THREAD = 2, MOST_LOOPS = 12, SHORTEST_RUN = 64 };
@@ -111,6 +112,10 @@ static int64_t choose_tile(const wk_schedule *schedule, const wk_task_group *gro
     }
     int64_t tile = wk_min(wk_max(schedule->backend->largest_row_tile / wk_max(longest, 1), 1),
                           group->rows / FEWEST_TILES_A_THREAD / threads);
+    /* Rather fewer tiles than threads, than a hand-over for each loop. */
+    if (threads > WK_FEW_THREADS && longest && tile * longest < smallest &&
+        group->rows * longest >= FEWEST_TILES_A_THREAD * WK_FEW_THREADS * smallest)
+        tile = wk_ceil_div(smallest, longest);
     if (full_loops < 2 || tile * longest < smallest || breaks_runs(schedule, group, tile)) return 0;
     for (int64_t divisor = tile; 2 * divisor > tile && divisor * longest >= smallest; divisor--)
         if (group->rows % divisor == 0) return divisor;

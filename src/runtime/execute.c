@@ -165,12 +165,14 @@ bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team) {
 typedef struct {
     const wk_program *program;
     wk_run_state run;
-    bool succeeded;
+    bool places_weights, succeeded;
 } job;
 
 static void run_job(wk_team *team, void *context) {
     job *self = context;
+    wk_allow_placing(team, self->places_weights);
     self->succeeded = wk_run_steps(self->program, &self->run, team);
+    wk_allow_placing(team, false);
 }
 
 /* A small program allocates nothing. The sanitizer, though, should know the bounds of every arena. */
@@ -179,6 +181,9 @@ enum { MOST_ON_STACK = 0 };
 #else
 enum { MOST_ON_STACK = 32 << 10 };
 #endif
+
+/* Packs are made within so many runs. */
+enum { PLACING_RUNS = 4 };
 
 static _Thread_local const atomic_uint *heeded_interrupts;
 static _Thread_local unsigned interrupts_seen;
@@ -195,8 +200,10 @@ static wk_status run_alone(wk_program *program, const wk_argument *inputs, void 
     char *arena = bytes < sizeof small ? small : wk_pool_take(bytes);
     if (!arena)
         return wk_fail(error, WK_NO_MEMORY, "out of memory: a program needs %zu bytes of temporaries", bytes);
-    job self = {
-        program, {.inputs = inputs, .outputs = outputs, .arena = arena, .number = wk_next_run()}, false};
+    job self = {program,
+                {.inputs = inputs, .outputs = outputs, .arena = arena, .number = wk_next_run()},
+                .places_weights = program->first_runs < PLACING_RUNS};
+    if (self.places_weights) program->first_runs++;
     self.run.interrupts = heeded_interrupts;
     if (self.run.interrupts) self.run.interrupts_seen = interrupts_seen;
     wk_with_team(program->is_parallel ? program->target.threads : 1, run_job, &self);

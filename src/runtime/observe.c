@@ -1,5 +1,6 @@
 #include "runtime/observe.h"
 #include "base/memory.h"
+#include "base/team/rehearsal.h"
 #include "runtime/step.h"
 #include <stdio.h>
 

@@ -54,6 +54,7 @@ typedef wk_status wk_executor(wk_program *program, const wk_argument *inputs, vo
 struct wk_program {
     wk_arena arena; /* holds all that the program points to */
     atomic_int references;
+    atomic_int first_runs; /* in which weights may have moved between NUMA nodes */
     wk_signature signature;
     wk_target target;
     bool is_parallel;

@@ -109,6 +109,17 @@ static void add(wk_kept *kept, uint64_t key, const wk_derivation *value, const w
     }
 }
 
+void wk_store_expect(const wk_argument *inputs, int count) {
+    for (int i = 0; i < count; i++) __builtin_prefetch(inputs[i].handle);
+    wk_os_lock(WK_LOCK_STORE);
+    for (int i = 0; i < count; i++) {
+        const uintptr_t link = inputs[i].handle ? (uintptr_t)inputs[i].handle->links : 0;
+        for (size_t before = 0; link && before < sizeof(wk_kept) + WK_ALIGNMENT; before += WK_ALIGNMENT)
+            __builtin_prefetch((const void *)(link - before)); /* NOLINT(performance-no-int-to-ptr) */
+    }
+    wk_os_unlock(WK_LOCK_STORE);
+}
+
 wk_kept *wk_store_take(const wk_derivation *value, const wk_argument *inputs, uint64_t run) {
     uint64_t key;
     wk_os_lock(WK_LOCK_STORE);

@@ -67,6 +67,9 @@ typedef struct wk_kept {
     wk_link links[];
 } wk_kept;
 
+/* Starts to fetch what lookups will read. The last run has pushed it out of the caches, and one by one the
+ * lookups would each wait for memory several times. */
+void wk_store_expect(const wk_argument *inputs, int count);
 /* A folded value with a reference for the caller, or NULL if there is no memory. If it is not filled, it is
  * the caller's alone, who may fill and then publish it. */
 wk_kept *wk_store_take(const wk_derivation *value, const wk_argument *inputs, uint64_t run);

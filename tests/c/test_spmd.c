@@ -2,13 +2,11 @@
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
 #include "base/counters.h"
 #include "base/error.h"
-#include "base/numa.h"
 #include "compiler/cache.h"
+#include "made_up_nodes.h"
 #include "runtime/pool.h"
 #include "sharded_runs.h"
 #include <sched.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { WHOLE = -1, X = 0, Y = 1, MANY_DEVICES = 1024 };
 
@@ -447,23 +445,8 @@ static void count_cores(void *count) {
     *(int *)count = CPU_COUNT(&cores);
 }
 
-/* Two made-up nodes: the present core, and all cores. */
 static void test_devices_run_on_their_nodes(void) {
-    char folder[] = "/tmp/wick-nodes-XXXXXX", paths[2][2][64];
-    CHECK(mkdtemp(folder), "no folder");
-    for (int node = 0; node < 2; node++) {
-        (void)snprintf(paths[node][0], sizeof paths[0][0], "%s/node%d", folder, node);
-        (void)snprintf(paths[node][1], sizeof paths[0][0], "%s/node%d/cpulist", folder, node);
-        mkdir(paths[node][0], S_IRWXU);
-        FILE *file = fopen(paths[node][1], "w");
-        CHECK(file && fprintf(file, node ? "0,%d-1023\n" : "%d\n", node ? 1 : sched_getcpu()) > 0 &&
-                  fclose(file) == 0,
-              "no file");
-    }
-    wk_numa_read_nodes(folder);
-    for (int i = 4; i-- > 0;) (void)remove(paths[i / 2][i % 2]);
-    rmdir(folder);
-
+    make_up_nodes();
     int before, first, second, after;
     count_cores(&before);
     wk_numa_run_on(0, count_cores, &first);

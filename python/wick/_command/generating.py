@@ -17,7 +17,7 @@ from wick._command.terminal import note, stream
 _SAMPLING = ("top_k", "top_p", "min_p", "seed")
 
 
-class _Settings(NamedTuple):
+class Settings(NamedTuple):
     """As wk_generation, under the names of the command's options."""
 
     max_new_tokens: int
@@ -34,7 +34,7 @@ class _Settings(NamedTuple):
     suppressed_tokens: bytes | None
 
 
-def _settings(own: _Settings, arguments: Namespace) -> _Settings:
+def _settings(own: Settings, arguments: Namespace) -> Settings:
     given = {name: value for name in own._fields if (value := getattr(arguments, name, None)) is not None}
     settings = own._replace(
         seed=int.from_bytes(os.urandom(8)),
@@ -60,7 +60,7 @@ def _prompts(arguments: Namespace) -> Iterator[str]:
         note("")
 
 
-def _answer(session: _native.Session, settings: _Settings, prompter: Prompter, prompt: list[int]) -> str:
+def _answer(session: _native.Session, settings: Settings, prompter: Prompter, prompt: list[int]) -> str:
     """Prints it as it comes."""
     decode, stops = prompter.decoder(prompt), array("q", settings.stop_tokens or b"")
     pieces: list[str | None] = []
@@ -98,7 +98,7 @@ def generate(arguments: Namespace) -> None:
     own, (tokenizer, template, special_tokens) = generation
     if tokenizer is None:
         raise ValueError(f"{arguments.model} has no tokenizer, so it generates only through the C API")
-    settings, template = _settings(_Settings(*own), arguments), None if arguments.raw else template
+    settings, template = _settings(Settings(*own), arguments), None if arguments.raw else template
     if arguments.system is not None and template is None:
         raise ValueError("--system needs a model with a chat template, and cannot go with --raw")
     session, prompter = _native.Session(model), Prompter(tokenizer, template, special_tokens)

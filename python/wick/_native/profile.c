@@ -2,7 +2,7 @@
 #include "native.h"
 
 #include "base/memory.h"
-#include "base/team.h"
+#include "base/team/rehearsal.h"
 #include "kernels/vec/peak.h"
 #include "runtime/debug.h"
 #include "runtime/observe.h"
@@ -106,9 +106,26 @@ static PyObject *show_steps(PyObject *Py_UNUSED(module), PyObject *type) {
     Py_RETURN_NONE;
 }
 
-static PyObject *rehearse(PyObject *Py_UNUSED(module), PyObject *on) {
-    wk_rehearse(on == Py_True);
-    Py_RETURN_NONE;
+static PyObject *rehearse(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *function;
+    Py_buffer times;
+    if (!PyArg_ParseTuple(args, "Ow*", &function, &times)) return NULL;
+    wk_rehearsal rehearsal = {times.buf, 0, times.len / (Py_ssize_t)sizeof(int64_t)};
+    wk_rehearse(&rehearsal);
+    PyObject *result = PyObject_CallNoArgs(function);
+    wk_rehearse(NULL);
+    PyBuffer_Release(&times);
+    return result ? Py_BuildValue("NL", result, (long long)rehearsal.count) : NULL;
+}
+
+static PyObject *team_nanoseconds(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromLongLong(wk_team_nanoseconds());
+}
+
+static PyObject *measure_hand_over(PyObject *Py_UNUSED(module), PyObject *args) {
+    int threads;
+    if (!PyArg_ParseTuple(args, "i", &threads)) return NULL;
+    return PyLong_FromLongLong(wk_measure_hand_over(threads > 1 ? threads : 1));
 }
 
 static PyObject *debugs(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -131,7 +148,9 @@ PyMethodDef wk_py_profile_functions[] = {
     {"call_described", call_described, METH_O, NULL},
     {"measure_limits", measure_limits, METH_VARARGS, NULL},
     {"show_steps", show_steps, METH_O, NULL},
-    {"rehearse", rehearse, METH_O, NULL},
+    {"rehearse", rehearse, METH_VARARGS, NULL},
+    {"team_nanoseconds", team_nanoseconds, METH_NOARGS, NULL},
+    {"measure_hand_over", measure_hand_over, METH_VARARGS, NULL},
     {"debugs", debugs, METH_VARARGS, NULL},
     {"current_isa", current_isa, METH_NOARGS, NULL},
     {0},

@@ -3,7 +3,9 @@
  *
  * Padding is skipped, not multiplied. Groups with one input and up to seven outputs are depthwise too, on
  * repeated channels. The weight's gradient is summed in up to 32 slices, which are then added in order. */
+#include "base/team/shares.h"
 #include "kernels/conv/depthwise_tiles.h"
+#include "kernels/lines.h"
 #include <string.h>
 
 /* A stolen task works on another core's lines, so there are only enough tasks to even out the threads'
@@ -19,7 +21,7 @@ typedef struct {
     const wk_workspace *workspace;
     const wk_depthwise_kernels *kernels;
     wk_depthwise plan;
-    int64_t tasks;
+    int64_t tasks, channel_parts;
     bool has_packed[WK_MAX_THREADS];
 } job;
 
@@ -49,7 +51,7 @@ static wk_depthwise plan_tiles(const wk_conv *conv, wk_isa isa) {
 
 static job new_job(const wk_conv *conv, const wk_kernel_operands *operands, const wk_workspace *workspace) {
     wk_isa isa = workspace->target.isa;
-    return (job){conv, operands, workspace, wk_depthwise_tiles(isa), plan_tiles(conv, isa), 0, {0}};
+    return (job){conv, operands, workspace, wk_depthwise_tiles(isa), plan_tiles(conv, isa), 0, 1, {0}};
 }
 
 static int64_t packed_floats(const wk_conv *conv, wk_isa isa) {
@@ -79,8 +81,15 @@ static void convolve_share(void *context, int64_t task, int worker) {
         }
         operands.packed = packed;
     }
-    int64_t tiles = run->plan.tiles;
-    run->kernels->convolve(&run->plan, &operands, tiles * task / run->tasks, tiles * (task + 1) / run->tasks);
+    wk_depthwise part = run->plan;
+    if (run->channel_parts > 1) {
+        const int64_t lines = part.channels / WK_LINE_FLOATS, line_blocks = part.blocks / lines;
+        part.first_block = lines * (task % run->channel_parts) / run->channel_parts * line_blocks;
+        part.blocks = lines * (task % run->channel_parts + 1) / run->channel_parts * line_blocks;
+        task /= run->channel_parts;
+    }
+    run->kernels->convolve(&part, &operands, part.tiles * task / run->tasks,
+                           part.tiles * (task + 1) / run->tasks);
 }
 
 static void convolve(const wk_conv *conv, const wk_kernel_operands *operands, const wk_workspace *workspace) {
@@ -90,9 +99,12 @@ static void convolve(const wk_conv *conv, const wk_kernel_operands *operands, co
     if (tasks > threads)
         tasks = wk_min(tasks / threads, MOST_TASKS_A_THREAD) * threads;
     else /* a smaller task is still better than an idle thread */
-        tasks = wk_max(tasks, wk_min(threads, 4 * multiplies / TASK_MULTIPLIES));
+        tasks = wk_max(tasks, wk_min(threads, wk_tasks_worth(multiplies, TASK_MULTIPLIES / 4, threads)));
     run.tasks = wk_min(run.plan.tiles, tasks);
-    wk_parallel(run.workspace->team, run.tasks, convolve_share, &run);
+    /* An image with few tiles is cut by whole cache lines of channels too. */
+    if (conv->groups % WK_LINE_FLOATS == 0)
+        run.channel_parts = wk_min(tasks / run.tasks, conv->groups / WK_LINE_FLOATS);
+    wk_parallel(run.workspace->team, run.tasks * run.channel_parts, convolve_share, &run);
 }
 
 /* From the shapes alone, as the slices decide the rounding. A power of two suits most thread counts. */

@@ -22,6 +22,7 @@ typedef struct {
      * neighbours do without one. A row has that many `phases`, unless it is narrower. */
     int64_t spacing, phases;
     int64_t row_tiles, tiles;
+    int64_t first_block; /* `convolve` takes the blocks from this one up to `blocks` */
 } wk_depthwise;
 
 typedef struct {

@@ -71,7 +71,8 @@ WK_INLINE void convolve_blocks(const tile *given, form shape, column_set all) {
     int64_t offsets[TILE];
     for (int t = 0; at->operands->epilogue.residual && t < TILE; t++)
         offsets[t] = wk_max(wk_min(t, end - 1), first) * at->pitch;
-    for (int64_t block = 0; block < plan.blocks; block++, weights += plan.taps * LANES) {
+    weights += plan.first_block * plan.taps * LANES;
+    for (int64_t block = plan.first_block; block < plan.blocks; block++, weights += plan.taps * LANES) {
         int64_t channel = wk_min(block * LANES, plan.channels - LANES);
         vec sums[TILE];
         WK_UNROLL for (int t = 0; t < TILE; t++) sums[t] = vec_zero();
@@ -139,7 +140,7 @@ static void convolve_any(const tile *at) {
             convolve_pixel(at, &columns, element, 0, (int)plan->channels);
             continue;
         }
-        for (int64_t block = 0; block < plan->blocks; block += PIXEL_BLOCKS)
+        for (int64_t block = plan->first_block; block < plan->blocks; block += PIXEL_BLOCKS)
             convolve_pixel(at, &columns, element, block, LANES);
     }
 }

@@ -43,6 +43,8 @@ static void visit_tiles(tile at, const float *images, int64_t first, int64_t end
     const wk_axis *vertical = &plan->vertical;
     const int64_t source_height = plan->transposed ? vertical->out_size : vertical->in_size;
     const bool activates = !at.sums && at.operands->epilogue.activation;
+    const int64_t channel = plan->first_block * LANES,
+                  channels = wk_min(plan->blocks * LANES, plan->channels) - channel;
     at.source_width = plan->transposed ? plan->horizontal.out_size : plan->horizontal.in_size;
     at.pitch = plan->spacing * plan->channels;
     at.source_lines = source_lines(plan);
@@ -60,8 +62,9 @@ static void visit_tiles(tile at, const float *images, int64_t first, int64_t end
             if (at.source_lines) aim_ahead(&at, index * TILE - plan->lead);
             visit(&at);
             if (activates)
-                wk_activate(&at.operands->epilogue, at.operands->result + (at.element + at.first * at.pitch),
-                            at.end - at.first, plan->channels, at.pitch);
+                wk_activate(&at.operands->epilogue,
+                            at.operands->result + (at.element + at.first * at.pitch + channel),
+                            at.end - at.first, channels, at.pitch);
         }
     }
 }

@@ -5,22 +5,26 @@
  *
  * Otherwise: the sources of some batches are transformed into shared memory, and each task then multiplies
  * one batch by one panel, transforming the weights just before it uses them. Transformed weights are four
- * times as large, and this way they never leave the cache.
+ * times as large, and this way they never leave the cache. Where the threads would leave too few patches in a
+ * batch, they share its rows of positions, and the last to finish a panel transforms its sums.
+ *
+ * A few threads work on data of their own, even if that takes more transforms: lines that one core writes and
+ * another reads are slow where the two share no cache.
  *
  * The guards' verdicts are on one patch, one panel or one patch in one panel, so no schedule changes them.
  *
  * No transformed weight is kept between calls. A patch that overhangs the image skips the products that only
  * its missing results need. */
+#include "base/team/shares.h"
 #include "kernels/conv/isa/winograd_steps.h"
 #include "kernels/gemm/isa/methods.h"
+#include <stdatomic.h>
 
 enum {
     SMALL_WEIGHT_FLOATS = 640 << 10,        /* transformed */
     OWN_SOURCE_FLOATS = L2_FLOATS * 7 / 16, /* a task's transformed sources, to stay in L2 */
     SHARED_SOURCE_FLOATS = 1024 << 10,      /* to stay in L3 */
-    /* Up to this many threads work on data of their own, even if that takes more transforms: lines that one
-     * core writes and another reads are slow where the two share no cache. */
-    FEW_THREADS = 4,
+    FEWEST_PATCHES = 12,                    /* that repay transforming a panel */
 };
 
 static int64_t patch_count(const wk_product *product) {
@@ -70,6 +74,12 @@ typedef struct {
     float values[];
 } transformed_sources;
 
+/* Of one batch and panel, if tasks share its rows. */
+typedef struct {
+    _Alignas(WK_LINE_BYTES) atomic_int finished_parts;
+    _Alignas(WK_LINE_BYTES) float values[];
+} shared_sums;
+
 typedef struct {
     winograd_problem problem;
     const wk_workspace *workspace;
@@ -78,6 +88,7 @@ typedef struct {
     int64_t zero_floats, weight_floats, source_floats; /* sources: of one batch */
     int64_t weight_copies;
     int64_t round, round_first, source_parts; /* batches whose sources are shared at one time */
+    int row_parts;
 } winograd_call;
 
 static void plan_batches(winograd_call *call, int threads) {
@@ -85,8 +96,13 @@ static void plan_batches(winograd_call *call, int threads) {
     int64_t most = SHARED_SOURCE_FLOATS / patch_floats, together = wk_ceil_div(threads, call->panels);
     if (call->transforms_first)
         most = OWN_SOURCE_FLOATS / patch_floats, together = threads;
-    else if (threads <= FEW_THREADS && 6 * call->patches >= threads * call->problem.product->columns)
+    else if (threads <= WK_FEW_THREADS && 6 * call->patches >= threads * call->problem.product->columns)
         most /= threads, together = threads;
+    else if (threads > WK_FEW_THREADS)
+        while (together > 1 && call->patches < together * FEWEST_PATCHES && call->row_parts < 6) {
+            call->row_parts = call->row_parts < 3 ? call->row_parts + 1 : 6;
+            together = wk_max(1, threads / (call->panels * call->row_parts));
+        }
     most = wk_max(2, wk_min(most, MOST_PATCHES) / TILE_ROWS) * TILE_ROWS;
     call->batch = wk_ceil_div(call->patches, wk_round_up(wk_ceil_div(call->patches, most), together));
     if (call->patches > together * most) call->batch = wk_round_up(call->batch, TILE_ROWS);
@@ -103,7 +119,8 @@ static winograd_call make_plan(const wk_product *product, int threads) {
         .panels = wk_ceil_div(product->columns, TILE_COLUMNS),
         .slices = wk_ceil_div(product->channels, slice),
         .zero_floats = wk_round_up(product->channels, WK_LINE_FLOATS),
-        .weight_copies = threads <= FEW_THREADS ? threads : 1,
+        .weight_copies = threads <= WK_FEW_THREADS ? threads : 1,
+        .row_parts = 1,
     };
     call.weight_floats = call.panels * call.slices * (int64_t)(sizeof(transformed_block) / sizeof(float));
     call.transforms_first = call.weight_floats <= SMALL_WEIGHT_FLOATS &&
@@ -123,10 +140,16 @@ static int64_t panel_floats(const winograd_call *call) {
 }
 static int64_t sum_floats(const winograd_call *call) { return POSITIONS * call->problem.sum_position_floats; }
 
+static int64_t shared_sum_floats(const winograd_call *call) {
+    return call->row_parts > 1 ? (int64_t)(sizeof(shared_sums) / sizeof(float)) + sum_floats(call) : 0;
+}
+
 static wk_scratch winograd_scratch(const wk_product *product, int threads) {
     winograd_call call = make_plan(product, threads);
-    int64_t shared = call.zero_floats + (call.transforms_first ? call.weight_copies * call.weight_floats
-                                                               : call.round * call.source_floats);
+    int64_t shared =
+        call.zero_floats + (call.transforms_first
+                                ? call.weight_copies * call.weight_floats
+                                : call.round * (call.source_floats + call.panels * shared_sum_floats(&call)));
     int64_t own = panel_floats(&call) + sum_floats(&call) +
                   (call.transforms_first ? call.source_floats : 6 * WEIGHT_POSITION_FLOATS);
     return (wk_scratch){sizeof(float) * (size_t)shared, sizeof(float) * (size_t)own};
@@ -151,17 +174,27 @@ static transformed_sources *shared_sources(const winograd_call *call, int64_t wi
     return (transformed_sources *)(shared_floats(call) + within * call->source_floats);
 }
 
+static shared_sums *sums_of(const winograd_call *call, int64_t within, int64_t panel) {
+    return (shared_sums *)(shared_floats(call) + call->round * call->source_floats +
+                           (within * call->panels + panel) * shared_sum_floats(call));
+}
+
 static bool has_unmarked(const patch_batch *batch, const patch_marks *marks) {
     return memchr(marks->is_direct, false, (size_t)batch->count);
 }
 
-/* Stores a panel's results: from `sums` where there are any, and directly where not or where marked. */
+/* Stores a panel's results: from `sums`, and directly where marked. */
 static void finish_panel(const winograd_problem *problem, const patch_batch *batch, int64_t column,
                          const float *sums, patch_marks marks, float *buffer) {
-    if (sums)
-        wk_transform_sums(problem, batch, column, sums, &marks);
-    else
-        memset(marks.is_direct, true, sizeof marks.is_direct);
+    wk_transform_sums(problem, batch, column, sums, &marks);
+    wk_convolve_marked(problem, batch, column, &marks, buffer);
+}
+
+/* For a panel that has no sums: stores the results of one part of the patches. */
+static void convolve_directly(const winograd_problem *problem, const patch_batch *batch, int64_t column,
+                              int part, int parts, float *buffer) {
+    patch_marks marks;
+    for (int i = 0; i < MOST_PATCHES; i++) marks.is_direct[i] = i % parts == part;
     wk_convolve_marked(problem, batch, column, &marks, buffer);
 }
 
@@ -198,7 +231,10 @@ static void batch_task(void *context, int64_t index, int worker) {
                 wk_multiply_positions(problem, &batch, &block, row, sources->values, weights->rows[row], sums,
                                       &(prefetcher){0});
         }
-        finish_panel(problem, &batch, column, suits ? sums : NULL, sources->marks, buffer);
+        if (suits)
+            finish_panel(problem, &batch, column, sums, sources->marks, buffer);
+        else
+            convolve_directly(problem, &batch, column, 0, 1, buffer);
     }
     wk_activate_patches(problem, &batch, 0, product->columns);
 }
@@ -209,6 +245,8 @@ static void source_task(void *context, int64_t index, int worker) {
     int64_t part = index % call->source_parts, within = index / call->source_parts;
     patch_batch batch;
     list_batch(call, call->round_first + within, &batch);
+    for (int64_t panel = part; call->row_parts > 1 && panel < call->panels; panel += call->source_parts)
+        atomic_init(&sums_of(call, within, panel)->finished_parts, 0);
     transformed_sources *sources = shared_sources(call, within);
     wk_transform_sources(&call->problem, &batch, (int)(batch.count * part / call->source_parts),
                          (int)(batch.count * (part + 1) / call->source_parts), sources->values,
@@ -230,7 +268,11 @@ static void panel_task(void *context, int64_t index, int worker) {
     const wk_product *product = problem->product;
     float *buffer = wk_worker_scratch(call->workspace, worker), *sums = buffer + panel_floats(call),
           *weights = sums + sum_floats(call);
+    const int part = (int)(index % call->row_parts), rows = 6 / call->row_parts;
+    index /= call->row_parts;
     int64_t column = index % call->panels * TILE_COLUMNS, within = index / call->panels;
+    shared_sums *shared = call->row_parts > 1 ? sums_of(call, within, index % call->panels) : NULL;
+    if (shared) sums = shared->values;
     const transformed_sources *sources = shared_sources(call, within);
     patch_batch batch;
     list_batch(call, call->round_first + within, &batch);
@@ -241,13 +283,16 @@ static void panel_task(void *context, int64_t index, int worker) {
         suits = wk_weights_suit(&block, panel);
         prefetcher ahead = prefetcher_after(problem, &block);
         /* Most positions take every patch, and transforming a row takes one step for each channel. */
-        pace(&ahead, tile_steps(batch.count, 32 * block.channels * block.columns) + 6 * block.channels);
-        for (int row = 0; row < 6 && suits; row++) {
+        pace(&ahead, (tile_steps(batch.count, 32 * block.channels * block.columns) + 6 * block.channels) /
+                         call->row_parts);
+        for (int row = part * rows; row < (part + 1) * rows && suits; row++) {
             wk_transform_weights(&block, panel, row, weights, &ahead);
             wk_multiply_positions(problem, &batch, &block, row, sources->values, weights, sums, &ahead);
         }
     }
-    finish_panel(problem, &batch, column, suits ? sums : NULL, sources->marks, buffer);
+    if (!suits) convolve_directly(problem, &batch, column, part, call->row_parts, buffer);
+    if (shared && ++shared->finished_parts < call->row_parts) return;
+    if (suits) finish_panel(problem, &batch, column, sums, sources->marks, buffer);
     wk_activate_patches(problem, &batch, column, wk_min(TILE_COLUMNS, product->columns - column));
 }
 
@@ -266,7 +311,7 @@ static void run_winograd(int count, const wk_product *product, const wk_kernel_o
     for (; call.round_first < call.batches; call.round_first += call.round) {
         int64_t batches = wk_min(call.round, call.batches - call.round_first);
         wk_parallel(workspace->team, batches * call.source_parts, source_task, &call);
-        wk_parallel(workspace->team, batches * call.panels, panel_task, &call);
+        wk_parallel(workspace->team, batches * call.panels * call.row_parts, panel_task, &call);
     }
 }
 

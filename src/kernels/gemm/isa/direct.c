@@ -34,6 +34,7 @@ typedef struct {
 
 static direct_task task_at(const direct_call *call, int64_t index) {
     const direct_plan *plan = &call->plan;
+    if (plan->by_columns) index = index % plan->cells.parts * plan->columns.parts + index / plan->cells.parts;
     int64_t rest = index / plan->columns.parts, sheet = rest / plan->cells.parts % plan->sheets;
     range cells = part_of(plan->cells, rest % plan->cells.parts);
     return (direct_task){part_of(plan->groups, rest / plan->cells.parts / plan->sheets),
@@ -161,6 +162,18 @@ static void pair_source(direct_call *call, wk_product *product, wk_kernel_operan
     call->product = product, call->operands = operands;
 }
 
+/* Each slice of a packed weight is shared out by columns. */
+static void place_weight(const direct_call *call, int64_t end, int64_t tasks) {
+    const wk_product *product = call->product;
+    const int64_t row_floats = wk_product_taps(product) * wk_round_up(product->columns, LANES);
+    for (int64_t channel = 0; channel < product->channels; channel += call->plan.slice) {
+        const int64_t rows = channel_rows(product, wk_min(call->plan.slice, product->channels - channel));
+        wk_place_weight(
+            call->workspace->team, call->operands->packed + channel_rows(product, channel) * row_floats,
+            sizeof(float) * (size_t)(rows * row_floats), end - task_count(&call->plan), end, tasks);
+    }
+}
+
 static void run_direct(int count, const wk_product *products, const wk_kernel_operands *operands,
                        const wk_workspace *workspace) {
     direct_calls all;
@@ -172,6 +185,9 @@ static void run_direct(int count, const wk_product *products, const wk_kernel_op
         all.ends[i] = tasks += task_count(&plan);
         if (plan.zero_floats) memset(workspace->shared, 0, sizeof(float) * (size_t)plan.zero_floats);
     }
+    for (int i = 0; i < count && wk_places_weights(workspace->team); i++)
+        if (all.calls[i].plan.by_columns && operands[i].packed)
+            place_weight(&all.calls[i], all.ends[i], tasks);
     wk_product paired;
     wk_kernel_operands paired_operands;
     if (count == 1 && all.calls[0].plan.paired_floats) pair_source(&all.calls[0], &paired, &paired_operands);

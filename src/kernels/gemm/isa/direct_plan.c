@@ -1,4 +1,5 @@
 #include "kernels/gemm/isa/direct_plan.h"
+#include "base/team/shares.h"
 #include <math.h>
 
 enum {
@@ -68,10 +69,45 @@ static direct_plan divide(const wk_product *product, direct_plan plan, int64_t t
     return plan;
 }
 
+/* With one task or a few for each thread, the largest task sets the pace, so cells are shared out one by one.
+ */
+static direct_plan grid_of(direct_plan plan, int64_t threads, int64_t across) {
+    const int64_t panels = division_units(plan.columns);
+    plan.columns.parts = wk_ceil_div(panels, wk_ceil_div(panels, across));
+    const int64_t down = wk_round_up(plan.cells.parts, threads / plan.columns.parts);
+    plan.cells = (division){plan.cells.total, 1, wk_min(down, wk_ceil_div(plan.cells.total, TILE_ROWS / 2))};
+    return plan;
+}
+
+static int64_t longest_share(const wk_product *product, const direct_plan *plan, int64_t threads) {
+    const int64_t cells = largest_part(plan->cells), columns = largest_part(plan->columns);
+    const int64_t terms = wk_product_taps(product) * channel_rows(product, product->channels);
+    /* A tile of few rows waits for its sums. */
+    const int64_t task =
+        terms * ((wk_max(cells, TILE_ROWS - 1) + WEIGHT_COST) * columns + SOURCE_COST * cells);
+    return wk_ceil_div(task_count(plan), threads) * (task + TASK_COST);
+}
+
+static direct_plan choose_grid(const wk_product *product, direct_plan coarsest, int threads) {
+    direct_plan best = coarsest;
+    int64_t least = INT64_MAX;
+    for (int factor = 1; factor * factor <= threads; factor++) {
+        for (int i = 0; i < 2 && threads % factor == 0; i++) {
+            const direct_plan trial = grid_of(coarsest, threads, i ? factor : threads / factor);
+            const int64_t cost = longest_share(product, &trial, threads);
+            if (cost < least) least = cost, best = trial;
+        }
+    }
+    best.by_columns = !has_small_weight(product);
+    return best;
+}
+
 static direct_plan choose_tasks(const wk_product *product, direct_plan coarsest, int threads) {
     direct_plan best = coarsest;
     double least = elapsed_cost(product, &best, threads);
     if (threads == 1 || least < 2 * HANDOVER_COST || task_count(&best) >= 8 * (int64_t)threads) return best;
+    if (threads > WK_FEW_THREADS && coarsest.sheets * product->groups == 1)
+        return choose_grid(product, coarsest, threads);
     direct_plan by_pixels = coarsest;
     by_pixels.cells.parts =
         wk_min(wk_round_up(coarsest.cells.parts, threads), division_units(coarsest.cells));

@@ -30,6 +30,7 @@ typedef struct {
     int64_t sheets; /* ranges of cells that no task crosses */
     division groups, cells, columns;
     int64_t slice, block_columns;
+    bool by_columns;                    /* neighbouring tasks share weights, and not sources */
     bool packs_first;                   /* each worker packs the whole weight before its first task */
     int64_t zero_floats, paired_floats; /* shared: for padding, and the source in pairs if it has windows */
     /* A worker's scratch holds a list of tiles, a block or the whole weight, and a copy of the source. */

@@ -4,6 +4,7 @@
  * It serves up to 6 rows, or 12 with a row-major weight that is not packed ahead. A Linear weight is
  * transposed in registers, each lane reading a stream of its own. Threads share a large row-major one by
  * slices of rows. */
+#include "base/team/shares.h"
 #include "kernels/gemm/isa/blocks.h"
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/gemm/isa/tiles.h"
@@ -390,7 +391,8 @@ static skinny_call plan_call(const wk_product *product, int64_t threads, bool is
     const int64_t strips = wk_ceil_div(product->columns, STRIP),
                   floats = product->groups * product->columns * product->channels;
     int64_t parts = wk_ceil_div(is_transposed(product) ? 4 * threads : threads, product->groups);
-    parts = wk_max(1, wk_min(parts, product->columns * product->channels / TASK_FLOATS));
+    parts =
+        wk_max(1, wk_min(parts, wk_tasks_worth(product->columns * product->channels, TASK_FLOATS, threads)));
     if (!is_transposed(product)) {
         if (is_alone && parts > 1 && product->groups == 1 && floats > CACHED_FLOATS) {
             int64_t wanted = parts;
@@ -429,6 +431,16 @@ static void run_skinny(int count, const wk_product *products, const wk_kernel_op
         call->operands = &operands[i], call->workspace = workspace;
         all.ends[i] = tasks += products[i].groups * call->parts * call->apart;
         floats += products[i].groups * products[i].columns * products[i].channels;
+    }
+    for (int i = 0; i < count && wk_places_weights(workspace->team); i++) {
+        const wk_product *product = &products[i];
+        /* Tasks take a transposed weight by columns, and slices that are apart by rows. */
+        const int64_t elements = is_transposed(product)   ? product->columns * product->weight.column
+                                 : all.calls[i].apart > 1 ? product->channels * product->weight.channel
+                                                          : 0;
+        if (product->groups == 1 && elements == product->columns * product->channels)
+            wk_place_weight(workspace->team, operands[i].second, (size_t)elements * (product->half ? 2 : 4),
+                            i ? all.ends[i - 1] : 0, all.ends[i], tasks);
     }
     wk_parallel(floats < TASK_FLOATS ? NULL : workspace->team, tasks, run_task, &all);
     if (count == 1 && all.calls[0].apart > 1)

@@ -1,5 +1,6 @@
 /* Products with a quantized weight, and its columns as floats. A task rounds some rows of the other operand,
  * and passes them over some strips. */
+#include "base/team/shares.h"
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/vec/finish.h"
 #include "kernels/weights/isa/byte_products.h"
@@ -183,14 +184,18 @@ static void multiply(int count, const wk_quantized_product *products, const wk_k
         const wk_quantized_product *product = &products[i];
         int64_t rows = product->rows, most = most_task_rows(product);
         int64_t down = all.row_parts[i] = wk_ceil_div(rows, most);
-        int64_t worthwhile =
-            wk_min(rows, most) * product->type.channels * product->type.columns / TASK_PRODUCTS;
+        int64_t worthwhile = wk_tasks_worth(
+            wk_min(rows, most) * product->type.channels * product->type.columns, TASK_PRODUCTS, threads);
         if (rows == 1) worthwhile = wk_min(worthwhile, wk_max(threads, worthwhile / LONG_TASK));
         int64_t across = wk_min(wk_ceil_div(8 * threads, product->batch * down), worthwhile);
         all.column_parts[i] = wk_max(1, wk_min(across > threads ? across / threads * threads : across,
                                                wk_strip_count(product->type) / stream_count(product)));
         all.ends[i] = tasks += product->batch * down * all.column_parts[i];
     }
+    for (int i = 0; i < count && wk_places_weights(workspace->team); i++)
+        if (products[i].batch * all.row_parts[i] == 1)
+            wk_place_weight(workspace->team, operands[i].second, (size_t)wk_weight_bytes(products[i].type),
+                            all.ends[i] - all.column_parts[i], all.ends[i], tasks);
     wk_parallel(workspace->team, tasks, run_task, &all);
 }
 
