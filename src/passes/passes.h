@@ -20,6 +20,7 @@ typedef enum {
     WK_PASS_CONCATENATIONS,
     WK_PASS_DEPTH_FIRST_TILING,
     WK_PASS_WINOGRAD,
+    WK_PASS_LOSS_TILING,
     WK_PASS_COUNT
 } wk_pass;
 
@@ -39,11 +40,15 @@ const wk_graph *wk_quantize_weights(const wk_graph *graph, wk_arena *arena);
 const wk_graph *wk_fuse_dequantizing(const wk_graph *graph, wk_arena *arena);
 /* Folds constants, composes views, drops identities and shares equal nodes. */
 wk_graph *wk_simplify(const wk_graph *graph, wk_arena *arena);
+/* Adds the gradient of a slice, or of indexed rows, to those elements alone. The graph must be simplified. */
+const wk_graph *wk_add_slices_in_place(const wk_graph *graph, wk_arena *arena);
 /* Splits off what depends only on frozen inputs, if anything does, as `*prelude`. Both graphs take all the
  * inputs, and the one returned then takes the prelude's outputs, which are row-major and frozen. */
 const wk_graph *wk_fold_frozen(const wk_graph *graph, const wk_graph **prelude, wk_arena *arena);
 /* Makes one op of matmul, softmax and matmul, and lets grouped queries share their keys. */
 const wk_graph *wk_find_attention(const wk_graph *graph, const wk_backend *backend, wk_arena *arena);
+/* Computes a wide product, the loss over its rows and their gradients one tile of rows at a time. */
+const wk_graph *wk_tile_losses(const wk_graph *graph, wk_arena *arena);
 /* Computes a cheap value again where keeping it for a distant use would cost memory. */
 wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena);
 /* Moves element-wise ops into the parts of the concatenation before them. */

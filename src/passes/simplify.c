@@ -13,7 +13,6 @@ typedef struct {
     wk_graph *graph;
     wk_id *table; /* open addressing; holds id + 1 */
     uint64_t mask, filled;
-    bool *lacks_minus_zero; /* by node, up to `mask`: adding zero to it changes no bit */
     int depth;
 } simplifier;
 
@@ -203,74 +202,6 @@ static wk_id add_before_view(simplifier *self, const wk_node *add) {
     return add_view(self, add_sum(self, a->operands[0], b->operands[0]), &add->shape, &map);
 }
 
-/* Whether the node is a slice among zeros, as the gradient of a slice is. */
-static bool is_padded_slice(const simplifier *self, const wk_node *node) {
-    return node->op == WK_OP_update && wk_is_number(operand(self, node, 0), 0) &&
-           !signbit(wk_node_number(operand(self, node, 0)));
-}
-
-/* A sum with a padded slice, like the slice itself, has no -0 outside it. */
-static const wk_node *slice_term(const simplifier *self, const wk_node *node) {
-    for (int i = 0; i < 2 && node->op == WK_OP_add; i++) {
-        const wk_node *term = operand(self, node, i);
-        if (is_padded_slice(self, term) && wk_shape_equal(&term->shape, &node->shape)) return term;
-    }
-    return node;
-}
-
-static bool are_separate_slices(const simplifier *self, const wk_node *a, const wk_node *b) {
-    a = slice_term(self, a);
-    b = slice_term(self, b);
-    if (!is_padded_slice(self, a) || !is_padded_slice(self, b) || !wk_shape_equal(&a->shape, &b->shape))
-        return false;
-    wk_shape both = operand(self, a, 1)->shape;
-    wk_map map = wk_node_map(a), other = wk_node_map(b);
-    int64_t distance = other.offset - map.offset;
-    other.offset = map.offset;
-    if (both.rank == WK_MAX_RANK || !wk_shape_equal(&both, &operand(self, b, 1)->shape) ||
-        !wk_map_equal(&both, &map, &other))
-        return false;
-    map.strides[both.rank] = distance;
-    both.sizes[both.rank++] = 2;
-    return wk_map_is_injective(&both, &map);
-}
-
-static bool lacks_minus_zero(const simplifier *self, wk_id id) {
-    return (uint64_t)id <= self->mask && self->lacks_minus_zero[id];
-}
-
-/* A sum is -0 only where both of its terms are. */
-static bool infer_lack_of_minus_zero(const simplifier *self, const wk_node *node) {
-    const wk_id *operands = node->operands;
-    switch (node->op) {
-    case WK_OP_view: return lacks_minus_zero(self, operands[0]);
-    case WK_OP_update: return lacks_minus_zero(self, operands[0]) && lacks_minus_zero(self, operands[1]);
-    case WK_OP_add:
-        return lacks_minus_zero(self, operands[0]) || lacks_minus_zero(self, operands[1]) ||
-               are_separate_slices(self, operand(self, node, 0), operand(self, node, 1));
-    default: return false;
-    }
-}
-
-/* A loop over `x[:, t]` gives x a gradient that is a sum of padded slices. Each need touch only its slice. */
-static wk_id add_to_slice(simplifier *self, wk_id total, wk_id padded) {
-    const wk_node *update = &self->graph->nodes[padded];
-    if (!lacks_minus_zero(self, total) || !is_padded_slice(self, update) ||
-        !wk_shape_equal(&update->shape, &self->graph->nodes[total].shape))
-        return WK_NO_VALUE;
-    wk_shape shape = operand(self, update, 1)->shape;
-    wk_map map = wk_node_map(update);
-    wk_id slice = update->operands[1], sum = add_sum(self, add_view(self, total, &shape, &map), slice);
-    return settle(self, wk_graph_add_update(self->graph, total, sum, &map));
-}
-
-static wk_id simplify_add(simplifier *self, const wk_node *add) {
-    wk_id simpler = add_before_view(self, add);
-    for (int i = 0; i < 2 && simpler == WK_NO_VALUE; i++)
-        simpler = add_to_slice(self, add->operands[i], add->operands[1 - i]);
-    return simpler;
-}
-
 static wk_id simplify_pointwise(simplifier *self, const wk_node *node) {
     int kept = identity_operand(self, node);
     if (kept >= 0) {
@@ -279,7 +210,7 @@ static wk_id simplify_pointwise(simplifier *self, const wk_node *node) {
     }
     wk_id simpler = WK_NO_VALUE;
     if (node->op == WK_OP_cast) simpler = simplify_cast(self, node);
-    if (node->op == WK_OP_add) simpler = simplify_add(self, node);
+    if (node->op == WK_OP_add) simpler = add_before_view(self, node);
     return simpler != WK_NO_VALUE ? simpler : fold(self, node);
 }
 
@@ -318,16 +249,14 @@ static wk_id settle(simplifier *self, wk_id id) {
     wk_node node = *stored;
     wk_id simpler = ++self->depth > DEEPEST ? WK_NO_VALUE : apply_rules(self, &node);
     self->depth--;
-    if (simpler != WK_NO_VALUE) return simpler;
-    if ((uint64_t)id <= self->mask) self->lacks_minus_zero[id] = infer_lack_of_minus_zero(self, &node);
-    return share(self, id);
+    return simpler != WK_NO_VALUE ? simpler : share(self, id);
 }
 
 wk_graph *wk_simplify(const wk_graph *graph, wk_arena *arena) {
     wk_rewrite rewrite = wk_rewrite_start(graph, arena);
     uint64_t slots = 16;
     while (slots < 4 * (uint64_t)graph->node_count) slots *= 2;
-    simplifier self = {rewrite.to, WK_NEW(arena, wk_id, slots), slots - 1, 0, WK_NEW(arena, bool, slots), 0};
+    simplifier self = {rewrite.to, WK_NEW(arena, wk_id, slots), slots - 1, 0, 0};
     for (wk_id id = 0; id < graph->node_count; id++)
         rewrite.renamed[id] = settle(&self, wk_rewrite_keep(&rewrite, id));
     return wk_drop_dead(wk_rewrite_finish(&rewrite), arena);

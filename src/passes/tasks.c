@@ -1,4 +1,5 @@
 /* Writes each task in the loop IR. */
+#include "base/numbers.h"
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
 
@@ -11,7 +12,11 @@ typedef struct {
     wk_arena *arena;
     int *results; /* by node: the instruction that computes it in its loop, or a kernel's task */
     wk_task *task;
+    /* Room for the longest loop so far. Each is written here, and then copied at its true size. */
+    int room;
     wk_instruction *instructions;
+    wk_access *accesses;
+    wk_reference *references;
 } builder;
 
 static int add_instruction(builder *self, wk_instruction instruction) {
@@ -144,6 +149,10 @@ static void add_member(builder *self, wk_id id) {
     add_instruction(self, instruction);
 }
 
+static void *copy_of(const builder *self, const void *items, size_t size, int count) {
+    return wk_arena_copy(self->arena, items, size * (size_t)count, size * (size_t)count);
+}
+
 static void build_loop(builder *self, wk_id first, const wk_id *next_member) {
     const wk_graph *graph = self->schedule->graph;
     wk_task *task = self->task;
@@ -151,14 +160,22 @@ static void build_loop(builder *self, wk_id first, const wk_id *next_member) {
     for (wk_id id = first; id != WK_NO_VALUE; id = next_member[id])
         members++, operands +=
                    graph->nodes[id].op == WK_OP_gather ? GATHER_INSTRUCTIONS : graph->nodes[id].operand_count;
-    self->instructions = WK_NEW(self->arena, wk_instruction, operands + 2 * members);
-    task->accesses = WK_NEW(self->arena, wk_access, operands + members);
-    task->references = WK_NEW(self->arena, wk_reference, operands + members);
+    if (operands + 2 * members > self->room) {
+        self->room = (int)wk_max(operands + 2 * members, 2 * (int64_t)self->room);
+        self->instructions = WK_NEW(self->arena, wk_instruction, self->room);
+        self->accesses = WK_NEW(self->arena, wk_access, self->room);
+        self->references = WK_NEW(self->arena, wk_reference, self->room);
+    }
+    task->accesses = self->accesses;
+    task->references = self->references;
     task->is_loop = true;
-    task->loop = (wk_loop){.shape = wk_node_space(graph, &graph->nodes[task->node]),
-                           .accesses = task->accesses,
-                           .instructions = self->instructions};
+    task->loop = (wk_loop){.shape = wk_node_space(graph, &graph->nodes[task->node])};
     for (wk_id id = first; id != WK_NO_VALUE; id = next_member[id]) add_member(self, id);
+    task->loop.instructions =
+        copy_of(self, self->instructions, sizeof(wk_instruction), task->loop.instruction_count);
+    task->loop.accesses = task->accesses =
+        copy_of(self, self->accesses, sizeof(wk_access), task->reference_count);
+    task->references = copy_of(self, self->references, sizeof(wk_reference), task->reference_count);
 }
 
 static wk_reference whole_of(const wk_schedule *schedule, wk_id value, bool writes) {
@@ -217,7 +234,7 @@ void wk_build_tasks(wk_schedule *schedule, const wk_membership *members, wk_aren
         first_member[task] = id;
     }
     schedule->tasks = WK_NEW(arena, wk_task, tasks);
-    builder self = {schedule, members, arena, WK_NEW(arena, int, count), NULL, NULL};
+    builder self = {schedule, members, arena, .results = WK_NEW(arena, int, count)};
     for (wk_id id = 0; id < count; id++) {
         const wk_node *node = &schedule->graph->nodes[id];
         if (node->op == WK_OP_result) {

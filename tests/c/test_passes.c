@@ -225,13 +225,11 @@ static void test_slices_among_zeros_are_added_where_they_lie(void) {
           "%next = update %zeros %column @3+[4]\n"
           "%total = add %total %next\n"
           "output %total\n");
-    expect(print_tasks, "loop [3,4]: constant store(%2)\n"
-                        "loop [3]: load(%0) store(%3)\n"
-                        "loop [3,4]: constant store(%4)\n"
-                        "loop [3]: load(%0) store(%5)\n"
-                        "loop [3,4]: load(%3) load(%5) add store(%6)\n"
-                        "loop [3]: load(%0) load(%6) add store(%9 in place)\n"
-                        "loop [3]: load(%0) load(%9) add store(%12 in place)\n");
+    expect(print_tasks, "loop [3,4]: constant store(%4)\n"
+                        "loop [3]: load(%0) constant add store(%5)\n"
+                        "loop [3]: load(%0) constant add store(%8)\n"
+                        "loop [3]: load(%8) load(%0) add store(%11 in place)\n"
+                        "loop [3]: load(%11) load(%0) add store(%14 in place)\n");
 }
 
 static void test_a_write_over_its_own_source_is_not_in_place(void) {

@@ -44,6 +44,9 @@ _TO_SPARSE = (
 )  # Their CPU kernels only call other ops.
 # These alias their argument although their schemas don't say so.
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split.Tensor", "unsafe_split_with_sizes", "lift"})
+# Their composites write to a view, whose position is no part of a signature. So a loop over rows does not
+# lower a call for each, and its iterations look alike.
+_WRITE_TO_VIEWS = frozenset({"select_backward", "slice_backward"})
 # How the names start of composite ops that read memory themselves, or refuse a device that they don't know.
 _CPU_ONLY_COMPOSITES = (
     *("_nnpack_spatial", "mkldnn_convolution", "_grid_sampler_2d_cpu", "linalg_lstsq"),
@@ -133,7 +136,7 @@ def _recorded_ops() -> Iterator[str]:
     yield from (name for name in composite | differentiable if name.startswith(_CPU_ONLY_COMPOSITES))
 
     families = {name.removeprefix("aten::").partition(".")[0].rstrip("_") for name in rule_names()}
-    for name in composite - on_cpu - _UNDECLARED_VIEWS:
+    for name in composite - on_cpu - _UNDECLARED_VIEWS - _WRITE_TO_VIEWS:
         # A composite `out=` variant calls the functional op, and is recorded through that.
         if name.partition(".")[0].rstrip("_") in families and not name.endswith("out"):
             op = aten(name)

@@ -1,5 +1,6 @@
 /* Values that follow each other in place share a buffer. A buffer that ends as an output is that output's
  * memory from the start, and an input's memory once the input is dead and no check can fail. */
+#include "ir/slices.h"
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
 
@@ -53,6 +54,24 @@ static bool is_table(const wk_task *task, int access) {
     return false;
 }
 
+/* The residual of a float32 product with one slice, whose kernel reads each element of that just before it
+ * first writes the result's; else NULL. */
+static const wk_reference *residual_in_step(const assigner *self, const wk_task *task) {
+    const wk_node *node = &self->graph->nodes[task->node];
+    if (node->op != WK_OP_matmul || !(node->epilogue & WK_WITH_RESIDUAL) || task->group ||
+        node->precision != WK_FULL_PRECISION)
+        return NULL;
+    const wk_node *weight = &self->graph->nodes[task->references[1].value];
+    const wk_shape *first = &self->graph->nodes[node->operands[0]].shape;
+    const wk_reference *residual = &task->references[wk_epilogue_operand(node, WK_WITH_RESIDUAL)];
+    const bool is_whole =
+        wk_shape_count(&self->graph->nodes[residual->value].shape) == wk_shape_count(&node->shape);
+    return weight->dtype == WK_F32 && first->sizes[first->rank - 1] <= WK_LONGEST_SLICE && is_whole &&
+                   wk_map_equal(&node->shape, &residual->map, &task->references[node->operand_count].map)
+               ? residual
+               : NULL;
+}
+
 /* Whether task `t` may write `value` to the memory of `old`: nobody needs `old` later, and the task reads no
  * element of it but the one it is writing. */
 static bool can_overwrite(const assigner *self, int t, wk_id value, wk_id old) {
@@ -61,7 +80,7 @@ static bool can_overwrite(const assigner *self, int t, wk_id value, wk_id old) {
     if (!self->in_place || self->last_use[old] > t) return false;
     bool reduces = wk_node_class(&self->graph->nodes[value]) == WK_REDUCTION;
     for (const wk_reference *read = references; read < end; read++) {
-        if (read->value != old) continue;
+        if (read->value != old || read == residual_in_step(self, task)) continue;
         if (!task->is_loop || reduces || is_table(task, (int)(read - references))) return false;
         for (const wk_reference *write = references; write < end; write++)
             if (write->value == value && !wk_map_equal(&task->loop.shape, &read->map, &write->map) &&
@@ -71,12 +90,18 @@ static bool can_overwrite(const assigner *self, int t, wk_id value, wk_id old) {
     return true;
 }
 
-/* Whether the update or scatter of task `t` can go on in the memory of its base, which is no input. */
-static bool continues_base(const assigner *self, int t) {
+/* The value in whose memory task `t` can go on, or WK_NO_VALUE: the base of an update or scatter, or a
+ * product's residual. It is no input. */
+static wk_id continued_value(const assigner *self, int t) {
     const wk_task *task = &self->schedule->tasks[t];
-    wk_id base = task->base;
-    return base != WK_NO_VALUE && wk_node_class(&self->graph->nodes[base]) != WK_SOURCE &&
-           can_overwrite(self, t, task->node, base);
+    const wk_reference *residual = residual_in_step(self, task);
+    const int port = self->destination[task->node];
+    const bool ends_in_input = port != NOT_AN_OUTPUT && self->graph->outputs[port].placement == WK_INTO_INPUT;
+    const wk_id old = residual && !ends_in_input ? residual->value : task->base;
+    return old != WK_NO_VALUE && wk_node_class(&self->graph->nodes[old]) != WK_SOURCE &&
+                   can_overwrite(self, t, task->node, old)
+               ? old
+               : WK_NO_VALUE;
 }
 
 /* The buffer of the input that the value is bound for, if it can have it already. */
@@ -130,7 +155,8 @@ static wk_buffer *output_buffer(const assigner *self, int t, int write, int port
 static wk_buffer *choose_buffer(const assigner *self, int t, int write) {
     const wk_task *task = &self->schedule->tasks[t];
     wk_id value = task->references[write].value;
-    if (value == task->node && continues_base(self, t)) return self->schedule->buffers[task->base];
+    const wk_id continued = value == task->node ? continued_value(self, t) : WK_NO_VALUE;
+    if (continued != WK_NO_VALUE) return self->schedule->buffers[continued];
     size_t bytes = wk_layout_bytes(&self->graph->nodes[value], &self->schedule->layouts[value]);
     int port = self->destination[value];
     if (port != NOT_AN_OUTPUT && self->graph->outputs[port].placement != WK_INTO_INPUT)
@@ -187,9 +213,10 @@ void wk_assign_buffers(wk_schedule *schedule, bool in_place, wk_arena *arena) {
     schedule->buffers = WK_NEW(arena, wk_buffer *, count);
     schedule->temporaries = WK_NEW(arena, wk_buffer *, count);
     find_last_uses(&self);
-    for (int t = schedule->task_count; t-- > 0;)
-        if (continues_base(&self, t))
-            self.destination[schedule->tasks[t].base] = self.destination[schedule->tasks[t].node];
+    for (int t = schedule->task_count; t-- > 0;) {
+        const wk_id continued = continued_value(&self, t);
+        if (continued != WK_NO_VALUE) self.destination[continued] = self.destination[schedule->tasks[t].node];
+    }
     for (int i = 0; i < graph->input_count; i++)
         schedule->buffers[graph->inputs[i]] =
             new_buffer(&self, (wk_buffer){.region = WK_IN_INPUT, .port = i});

@@ -6,6 +6,7 @@
 #ifndef WK_KERNELS_ISA_PANELS_H
 #define WK_KERNELS_ISA_PANELS_H
 
+#include "ir/slices.h"
 #include "kernels/gemm/isa/microkernel.h"
 #include "kernels/gemm/product.h"
 
@@ -30,10 +31,11 @@ static inline int64_t channel_rows(const wk_product *product, int64_t channels) 
 /* A slice's products are summed from zero, and the slices' sums are then added in order. So this fixes a
  * result's bits, and must depend on the weight's shape alone. */
 static inline int64_t slice_channels(const wk_product *product) {
-    int64_t most = wk_min(512, wk_max(1, 576 / WK_LINE_FLOATS / wk_product_taps(product)) * WK_LINE_FLOATS);
+    int64_t most =
+        wk_min(WK_LONGEST_SLICE, wk_max(1, 576 / WK_LINE_FLOATS / wk_product_taps(product)) * WK_LINE_FLOATS);
     int64_t rows = channel_rows(product, product->channels);
     if (rows <= most) return product->channels;
-    return wk_round_up(wk_ceil_div(rows, wk_ceil_div(rows, most)), WK_LINE_FLOATS) << product->pairs;
+    return wk_slice_length(rows, most) << product->pairs;
 }
 
 /* The same for a GEMM. */
