@@ -1,6 +1,7 @@
 """Backward passes. Gradients are compared with eager's in float64."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wick
 from compile_checks import assert_same_layout, compiled, counter, double, relative_error, strides_seen
+from wick._debug import profiler
 
 
 def check_gradients(model, *inputs, bound=1e-5, through=None, fallbacks=None):
@@ -304,3 +306,25 @@ def test_compiled_autograd():
     with torch._dynamo.config.patch(compiled_autograd=True):
         compiled(lambda x: model(x).square().sum().backward(), fullgraph=False)(x)
     assert_close(x.grad, expected[0], rtol=1e-4, atol=1e-4)
+
+
+def test_gradients_take_the_memory_of_saved_tensors_that_have_been_used():
+    layers = [layer for _ in range(12) for layer in (nn.Linear(512, 512, bias=False), nn.Tanh())]
+    model, x = nn.Sequential(*layers), torch.randn(512, 512)
+    expected = torch.autograd.grad(model(x).sum(), model.parameters())
+    loss, freed_after = compiled(model)(x).sum(), []
+    for saved in loss.grad_fn.next_functions[0][0].saved_tensors:
+        weakref.finalize(saved, lambda: freed_after.append(wick.metrics.counters()["executions"]))
+    del saved
+    gradients = torch.autograd.grad(loss, model.parameters())
+    assert len(set(freed_after)) >= 3
+    assert_close(gradients, expected, atol=1e-3, rtol=1e-4)
+
+
+def test_frozen_weights_get_no_gradient_work(monkeypatch):
+    monkeypatch.setattr(profiler, "_limits", lambda threads: profiler.Limits(1, 1))
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)) for _ in range(4)))
+    model.requires_grad_(False)[1][0].weight.requires_grad_(True)
+    with wick.profile(None) as profile:
+        compiled(model)(torch.randn(8, 16)).sin().sum().backward()
+    assert sum(kernel.name.count("matmul") for kernel in profile.kernels) == 4 + 2 + 1

@@ -45,7 +45,9 @@ class Compiler:
             index for index, node in enumerate(inputs) if private.is_tangent(node) and nodes.is_tensor(node)
         ]
         saved = [node for node in inputs if not private.is_tangent(node)]
-        run = self._compile(module, any_layout=saved)
+        # On the device a cut would be a barrier, which the marks of sharded gradients must not meet.
+        computed = [node for node in saved if not private.is_primal(node)] if _is_on_cpu(module.graph) else []
+        run = self._compile(module, any_layout=saved, saved=computed)
 
         def run_on_plain_gradients(arguments: list[Any]) -> list[Any]:
             # No guard covers a gradient's negative bit, and a program cannot see it.
@@ -64,8 +66,11 @@ class Compiler:
         self.mutated_inputs, self.versioned_inputs = trace.mutated_inputs, trace.versioned_inputs
         return trace
 
-    def _compile(self, module: GraphModule, any_layout: Collection[Node]) -> Boxed:
-        return _boxed(module.graph, _plan(module.graph, _constants(module), self._options, any_layout))
+    def _compile(
+        self, module: GraphModule, any_layout: Collection[Node], saved: Collection[Node] = ()
+    ) -> Boxed:
+        planned = _plan(module.graph, _constants(module), self._options, any_layout, saved=saved)
+        return _boxed(module.graph, planned)
 
 
 def inference_plan(
@@ -83,6 +88,7 @@ def _plan(
     options: Options,
     any_layout: Collection[Node] = (),
     frozen: Collection[Node] = (),
+    saved: Collection[Node] = (),
 ) -> _native.Function:
     with _stats.compiling():
         shardings.apply(graph)
@@ -101,6 +107,7 @@ def _plan(
             any_layout=nodes.free_layouts(any_layout),
             frozen=frozenset(filter(nodes.is_tensor, frozen)),
             options=options,
+            saved=frozenset(saved),
         )
         return plan.make(region, constants)
 

@@ -203,12 +203,12 @@ def size_symbols(every: Iterable[Node]) -> set[object]:
 def byte_count(node: Node) -> int:
     """About how large the node's result is."""
     return sum(
-        tensor.element_size() * math.prod(map(_size_or_guess, tensor.shape))
+        tensor.element_size() * math.prod(map(size_or_guess, tensor.shape))
         for tensor in tensors_in(example(node))
     )
 
 
-def _size_or_guess(size: int | torch.SymInt) -> int:
+def size_or_guess(size: int | torch.SymInt) -> int:
     return int(hint(size)) if has_hint(size) else _GUESSED_SIZE
 
 

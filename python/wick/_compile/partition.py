@@ -6,9 +6,9 @@ which saves whatever that half takes from the other, then does the split.
 The user may write to an input or a result before the backward pass, so no recomputation reads one.
 
 Results of convolutions, products, reductions and costly functions are saved. Cheap functions of up to three
-saved tensors are recomputed, as is the inside of a checkpoint, except its random values. The backward pass
-reads inputs, parameters, buffers and results only where eager's does; a recomputation that needs a small one
-reads a saved copy.
+saved tensors are recomputed, as is the inside of a checkpoint, except its random values. So are the logits of
+a large vocabulary, which both passes then compute in tiles. The backward pass reads inputs, parameters,
+buffers and results only where eager's does; a recomputation that needs a small one reads a saved copy.
 """
 
 from collections import defaultdict
@@ -42,6 +42,8 @@ _CHEAP = (
     aten.relu,
     aten.sub,
 )
+# What models do to their logits: they cast, shift, scale and cap them.
+_ON_LOGITS = (aten._to_copy, aten.clone, aten.div, aten.mul, aten.tanh)
 _BATCH_NORMS = (aten._native_batch_norm_legit_functional.default, aten.native_batch_norm.default)
 
 _MOST_OPS = 16
@@ -49,6 +51,8 @@ _MOST_OPS = 16
 _MOST_READ = 3.5
 # and may save a tensor that was not yet saved if that is this many times smaller.
 _SMALLER = 16
+# Smaller logits are not worth a third more products, and the compiler has tiles of up to this many rows.
+_FEWEST_LOGIT_BYTES, _FEWEST_CLASSES, _TILE_ROWS = 64 << 20, 4096, 512
 
 
 def partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
@@ -149,8 +153,9 @@ class _Choice:
         self._mutated = {node for node in forward if node.op == "placeholder" and nodes.is_mutated(node)}
         self._available: set[Node] = set()
         wanted = {node for node in forward if any(map(self._reads_in_backward, node.users))}
+        logits = {step for node in wanted for step in self._steps_from_logits(node)}
         for node in reversed(forward):
-            if node in wanted and self._must_recompute(node):
+            if node in wanted and (node in logits or self._must_recompute(node)):
                 self.recomputed.add(node)
                 wanted.update(node.all_input_nodes)
         for node in forward:
@@ -159,6 +164,33 @@ class _Choice:
 
     def _reads_in_backward(self, user: Node) -> bool:
         return user not in self._forward and _is_backward_computation(user)
+
+    def _steps_from_logits(self, node: Node) -> list[Node]:
+        """For a large `log_softmax`: the nodes from it back to the product, if they can be repeated."""
+        size = nodes.byte_count(node) if node.target is aten._log_softmax.default else 0
+        if size < _FEWEST_LOGIT_BYTES:
+            return []
+        steps, source = [node], nodes.first_input(node)
+        while nodes.is_view(source) or _changes_logits(source):
+            steps.append(source)
+            source = nodes.first_input(source)
+        if source.target not in (aten.mm.default, aten.addmm.default):
+            return []
+        steps.append(source)
+        rows, classes = map(nodes.size_or_guess, nodes.example(source).shape)
+        if rows <= _TILE_ROWS or classes < _FEWEST_CLASSES or not all(map(self._is_repeatable, steps)):
+            return []
+        unread = [
+            operand
+            for operand in source.all_input_nodes
+            if self._is_reachable(operand)
+            and not any(map(self._reads_in_backward, nodes.readers(nodes.owner(operand))))
+        ]
+        if any(nodes.byte_count(operand) * _SMALLER > size for operand in unread):
+            return []
+        for operand in unread:
+            self.copied[operand].add(source)
+        return steps
 
     def _must_recompute(self, node: Node) -> bool:
         """A view is free. A checkpoint's inside is the user's wish, but its random values are kept."""
@@ -217,6 +249,11 @@ class _Choice:
 
 def _is_cheap(node: Node) -> bool:
     return nodes.is_builtin(node) and nodes.op_of(node).overloadpacket in _CHEAP
+
+
+def _changes_logits(node: Node) -> bool:
+    is_unary = nodes.is_builtin(node) and node.all_input_nodes == [*node.args[:1]]
+    return is_unary and nodes.op_of(node).overloadpacket in _ON_LOGITS
 
 
 def _is_backward_computation(node: Node) -> bool:

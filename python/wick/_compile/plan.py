@@ -57,7 +57,7 @@ class Planner:
         self._slots |= {node: self.description.constant(value) for node, value in constants.items()}
         self._any_layout = self._find_any_layout()
         self._restored: set[Node] = set()
-        self._emit_stages(schedule.stages(region.nodes, self._placed, region.is_standalone))
+        self._emit_stages(schedule.stages(region, self._placed))
 
     def real_slot(self, value: Any) -> int:
         """The slot of a value that leaves the programs, after the steps that make it as eager would."""
@@ -145,6 +145,7 @@ class Planner:
             nodes=sorted(inside, key=self._place.__getitem__),
             outputs=[*sorted((node for node in members if node in exported), key=nodes.is_number)],
             any_layout=self._any_layout,
+            saved=frozenset(),
         )
 
     def _emit_call(self, node: Node) -> None:

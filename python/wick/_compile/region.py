@@ -23,6 +23,8 @@ class Region:
     options: Options
     # No PyTorch will be there to run it. Programs then do all arithmetic and checks, and no strides matter.
     is_standalone: bool = False
+    # The inputs that are freed after their last use: what a forward pass has computed for this backward pass.
+    saved: frozenset[Node] = frozenset()
 
     def size_inputs(self) -> set[Node]:
         """The inputs that are numbers which the shapes decide."""

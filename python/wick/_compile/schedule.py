@@ -1,32 +1,61 @@
 """Orders the nodes into stages. Python runs the even stages, and each odd one is a program.
 
 There are as few stages as the dependencies allow, except that large tensors are made in eager's order: a
-cut costs microseconds, while running ahead could hold many of them at once.
+cut costs microseconds, while running ahead could hold many of them at once. A program holds its inputs and
+its results from start to end, so a large backward pass is cut too: later gradients then take the memory of
+saved tensors that have been used.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
 
+import torch
 from torch.fx import Node
 
 from wick._compile import nodes
 from wick._compile.placement import Placement
+from wick._compile.region import Region
 
 _LARGE_BYTES = 1 << 20
+_FEWEST_PIECE_BYTES, _MOST_PIECES = 4 << 20, 16
+# These read their operands from memory, so a cut before one undoes no fusion.
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.convolution_backward.default)
 
 
-def stages(order: list[Node], placed: dict[Node, Placement], writes_last: bool) -> dict[Node, int]:
-    """The stage of each node that is not floating. With `writes_last`, nothing can fail after a write."""
-    ordered = [node for node in order if placed[node] is not Placement.FLOATING]
+def stages(region: Region, placed: dict[Node, Placement]) -> dict[Node, int]:
+    """The stage of each node that is not floating. In a standalone region, nothing can fail after a write."""
+    ordered = [node for node in region.nodes if placed[node] is not Placement.FLOATING]
     units = [node for node in ordered if _unit(node, placed) is node]
     before = _predecessors(units, placed)
     others = [node for node in units if not nodes.is_write(node)]
-    for write in filter(nodes.is_write, units if writes_last else ()):
+    for write in filter(nodes.is_write, units if region.is_standalone else ()):
         before[write].update(others)
         others = [write]
     stage, reached = _as_early_as_possible(units, before, placed)
     _sink(units, before, placed, stage, reached)
+    cuts, stride, earlier = _cuts(region), 2 * max(stage.values(), default=0) + 2, 0
+    for node in units:
+        earlier += stride * (node in cuts)
+        stage[node] += earlier
     return {node: stage[_unit(node, placed)] for node in ordered}
+
+
+def _cuts(region: Region) -> set[Node]:
+    """The nodes before which enough results have been made, and enough of the saved inputs can be freed."""
+    results = {nodes.owner(node) for node in region.outputs if isinstance(node, Node)}
+    last_reader = {nodes.owner(source): node for node in region.nodes for source in node.all_input_nodes}
+    freed_by: defaultdict[Node, int] = defaultdict(int)
+    for saved in region.saved & last_reader.keys():
+        freed_by[last_reader[saved]] += nodes.byte_count(saved)
+    gain = min(sum(freed_by.values()), sum(map(nodes.byte_count, results))) if region.saved else 0
+    enough, made, freed, cuts = max(gain // _MOST_PIECES, _FEWEST_PIECE_BYTES), 0, 0, set()
+    for node in region.nodes if gain >= 2 * enough else ():
+        if min(made, freed) >= enough and node.target in _PRODUCTS:
+            cuts.add(node)
+            made = freed = 0
+        made += nodes.byte_count(node) if node in results else 0
+        freed += freed_by[node]
+    return cuts
 
 
 def _unit(node: Node, placed: dict[Node, Placement]) -> Node:
