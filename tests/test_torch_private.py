@@ -270,6 +270,7 @@ def test_the_joint_graph_is_tagged_with_its_halves_and_checkpoints():
             node.name: private.checkpoint_of(node) is not None for node in forward if node.args
         }
         seen["tangents"] = sum(map(private.is_tangent, joint.graph.nodes))
+        assert sum(map(private.is_primal, joint.graph.nodes)) == 2
         seen["writes"] = [node.name for node in joint.graph.nodes if private.must_be_in_forward(node)]
         assert not any(map(private.is_kept_by_checkpoint, forward))
         for node in forward:
@@ -658,17 +659,16 @@ def test_programs_in_reads_what_torch_export_saved(tmp_path):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_before_checkpointing_precedes_the_function(reentrant, monkeypatch):
-    order = []
-    monkeypatch.setattr(
-        torch.utils.checkpoint, "_infer_device_type", torch.utils.checkpoint._infer_device_type
-    )
-    private.before_checkpointing(lambda: order.append("before"))
+def test_after_checkpointing_follows_the_function(reentrant, monkeypatch):
+    order, module = [], torch.utils.checkpoint
+    monkeypatch.setattr(module._checkpoint_hook, "__exit__", module._checkpoint_hook.__exit__)
+    monkeypatch.setattr(module.CheckpointFunction, "forward", module.CheckpointFunction.forward)
+    private.after_checkpointing(lambda: order.append("after"))
     x = torch.ones(2, requires_grad=True)
     checkpoint(
         lambda x: order.append("inside") or x * 2, x, use_reentrant=reentrant, preserve_rng_state=False
     )
-    assert order == ["before", "inside"]
+    assert order == ["inside", "after"]
 
 
 def test_global_forward_hooks_are_seen():

@@ -230,19 +230,23 @@ def keep_kernels_working_at_exit(libraries: Sequence[torch.library.Library]) -> 
     Patch.EXIT.set(torch.UntypedStorage, "__del__", keeping_if(lambda storage: count_storage(storage._cdata)))
 
 
-def before_checkpointing(call: Callable[[], None]) -> None:
-    """Both forms of `torch.utils.checkpoint` will call this before they run their function."""
+def after_checkpointing(call: Callable[[], None]) -> None:
+    """Both forms of `torch.utils.checkpoint` will call this once they have run their function."""
 
-    def wrap(infer_device_type: Callable[..., str]) -> Callable[..., str]:
-        def call_first(*args: Any) -> str:
+    def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(run)
+        def call_after(*args: Any) -> Any:
+            result = run(*args)
             call()
-            return infer_device_type(*args)
+            return result
 
-        return call_first
+        return call_after
 
-    Patch.CHECKPOINT.on_import(
-        "torch.utils.checkpoint", lambda module: Patch.CHECKPOINT.wrap(module, "_infer_device_type", wrap)
-    )
+    def apply(module: Any) -> None:
+        Patch.CHECKPOINT.wrap(module._checkpoint_hook, "__exit__", wrap)
+        Patch.CHECKPOINT.wrap(module.CheckpointFunction, "forward", lambda run: staticmethod(wrap(run)))
+
+    Patch.CHECKPOINT.on_import("torch.utils.checkpoint", apply)
 
 
 def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -893,6 +897,10 @@ def finish_trace() -> TraceFacts:
 
 def is_tangent(node: Node) -> bool:
     return node.op == "placeholder" and "tangents" in str(node.target)
+
+
+def is_primal(node: Node) -> bool:
+    return node.op == "placeholder" and "primals" in str(node.target)
 
 
 def forward_nodes(joint: Graph) -> list[Node]:

@@ -77,6 +77,23 @@ size_t wk_arena_bytes(const wk_arena *arena) {
     return bytes;
 }
 
+/* Such a block fills its chunk. */
+void wk_arena_free_large(wk_arena *arena, const struct wk_chunk *mark, const void *const *kept,
+                         int kept_count) {
+    for (struct wk_chunk **link = &arena->chunks; *link != mark;) {
+        struct wk_chunk *chunk = *link;
+        bool stays = chunk->bytes <= LARGEST_CHUNK;
+        for (int i = 0; i < kept_count; i++) stays |= kept[i] == chunk->data;
+        if (stays) {
+            link = &chunk->previous;
+            continue;
+        }
+        if (arena->end == chunk->data + chunk->bytes) arena->next = arena->end = NULL;
+        *link = chunk->previous;
+        wk_free(chunk);
+    }
+}
+
 void wk_arena_free(wk_arena *arena) {
     struct wk_chunk *chunk = arena->chunks;
     for (const struct wk_cleanup *cleanup = arena->cleanups; cleanup; cleanup = cleanup->previous)

@@ -29,6 +29,10 @@ _Noreturn void wk_arena_escape(wk_arena *arena, const wk_error *error);
  * holds, unless that is NULL. The escape must be set. */
 void **wk_arena_own(wk_arena *arena, void (*release)(void *));
 size_t wk_arena_bytes(const wk_arena *arena);
+/* Frees the blocks of more than 64 KiB, except those in `kept`, that were allocated since `chunks` was
+ * `mark`. */
+void wk_arena_free_large(wk_arena *arena, const struct wk_chunk *mark, const void *const *kept,
+                         int kept_count);
 void wk_arena_free(wk_arena *arena);
 
 #define WK_NEW(arena, type, count) ((type *)wk_arena_alloc(arena, sizeof(type) * (size_t)(count)))

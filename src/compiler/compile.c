@@ -1,10 +1,14 @@
 #include "compiler/compile.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/numbers.h"
+#include "base/os.h"
 #include "compiler/assemble.h"
 #include "ir/typing.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
+
+enum { LARGE_COMPILE_BYTES = 32 << 20 };
 
 wk_graph *wk_graph_in(wk_arena *arena) {
     return wk_graph_like(&(wk_graph){.backend = &wk_cpu_backend}, arena);
@@ -20,26 +24,47 @@ static const wk_graph *shown(const char *stage, const wk_graph *graph) {
     wk_arena_escape(graph->arena, &error);
 }
 
+typedef struct {
+    const wk_schedule *schedule;
+    wk_arena *arena;
+    const struct wk_chunk *start;
+} pipeline;
+
+/* Frees the earlier graphs and the passes' tables, if they are large. Attributes and formulas are not. */
+static const wk_graph *after(const pipeline *self, const char *stage, const wk_graph *graph) {
+    const wk_graph *prelude = self->schedule->prelude ? self->schedule->prelude : graph;
+    const void *kept[] = {graph->nodes,   graph->inputs,   graph->outputs,   graph->is_written,
+                          prelude->nodes, prelude->inputs, prelude->outputs, self->schedule->layouts};
+    wk_arena_free_large(self->arena, self->start, kept, WK_COUNT_OF(kept));
+    return shown(stage, graph);
+}
+
 void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_settings *settings,
                        wk_arena *arena) {
     bool on[WK_PASS_COUNT];
     for (int pass = 0; pass < WK_PASS_COUNT; pass++) on[pass] = !(settings->disabled_passes >> pass & 1);
     *schedule = (wk_schedule){
         .backend = &wk_cpu_backend, .target = settings->target, .avoids_winograd = !on[WK_PASS_WINOGRAD]};
+    const pipeline self = {schedule, arena, arena->chunks};
 
-    graph = shown("lowering", wk_drop_dead(wk_ignore_annotations(wk_remove_degenerate(graph, arena)), arena));
+    graph = after(&self, "lowering",
+                  wk_drop_dead(wk_ignore_annotations(wk_remove_degenerate(graph, arena)), arena));
     graph = wk_quantize_weights(graph, arena);
     if (on[WK_PASS_SIMPLIFY])
-        graph = shown("simplify", wk_fuse_dequantizing(wk_simplify(graph, arena), arena));
+        graph = after(&self, "simplify", wk_fuse_dequantizing(wk_simplify(graph, arena), arena));
     graph = wk_fold_frozen(graph, &schedule->prelude, arena);
     if (schedule->prelude) shown("freeze", graph);
-    if (on[WK_PASS_ATTENTION]) graph = shown("attention", wk_find_attention(graph, schedule->backend, arena));
-    if (on[WK_PASS_RECOMPUTE]) graph = shown("recompute", wk_recompute(graph, arena));
-    if (on[WK_PASS_CONCATENATIONS]) graph = shown("concatenations", wk_sink_concatenations(graph, arena));
-    if (on[WK_PASS_EPILOGUE]) graph = shown("epilogue", wk_attach_epilogues(graph, arena));
+    if (on[WK_PASS_ATTENTION])
+        graph = after(&self, "attention", wk_find_attention(graph, schedule->backend, arena));
+    if (on[WK_PASS_LOSS_TILING]) graph = after(&self, "loss_tiling", wk_tile_losses(graph, arena));
+    if (on[WK_PASS_SIMPLIFY]) graph = after(&self, "slice_sums", wk_add_slices_in_place(graph, arena));
+    if (on[WK_PASS_RECOMPUTE]) graph = after(&self, "recompute", wk_recompute(graph, arena));
+    if (on[WK_PASS_CONCATENATIONS])
+        graph = after(&self, "concatenations", wk_sink_concatenations(graph, arena));
+    if (on[WK_PASS_EPILOGUE]) graph = after(&self, "epilogue", wk_attach_epilogues(graph, arena));
     wk_choose_layouts(schedule, wk_hoist_checks(graph, arena), on[WK_PASS_LAYOUT], arena);
     wk_pack_weights(schedule, arena);
-    shown("layout", schedule->graph);
+    after(&self, "layout", schedule->graph);
     wk_build_tasks(schedule, wk_fuse(schedule, on[WK_PASS_FUSE], arena), arena);
     if (on[WK_PASS_HORIZONTAL_FUSION]) wk_fuse_horizontally(schedule, arena);
     if (on[WK_PASS_DEPTH_FIRST_TILING]) wk_tile_depth_first(schedule, arena);
@@ -78,7 +103,9 @@ wk_status wk_program_compile(const wk_graph *graph, const wk_settings *settings,
     wanted.program->target = settings->target;
     wk_arena arena = {0};
     wk_status status = wk_arena_try(&arena, compile, &wanted, error);
+    const bool was_large = wk_arena_bytes(&arena) > LARGE_COMPILE_BYTES;
     wk_arena_free(&arena);
+    if (was_large) wk_os_trim_heap();
     if (status != WK_OK) wk_program_free(wanted.program);
     *program = status == WK_OK ? wanted.program : NULL;
     return status;

@@ -370,6 +370,16 @@ wk_status wk_trace_sync(int64_t update, wk_trace_error *error) {
     return status;
 }
 
+wk_status wk_trace_sync_until(int64_t time, wk_trace_error *error) {
+    wk_trace_enter();
+    wk_status status = wk_hear_of_failure(error);
+    if (status == WK_OK)
+        status = reach((goal){.until = time, .is_for_one_thread = true, .steps_aside = true}, error);
+    if (status == WK_OK) status = wk_hear_of_failure(error);
+    wk_trace_leave();
+    return status;
+}
+
 wk_status wk_trace_compute(const wk_address *addresses, int count, bool flat, wk_trace_error *error) {
     if (count == 0) return WK_OK;
     wk_storage **storages = wk_alloc(sizeof(wk_storage *) * (size_t)count);

@@ -57,11 +57,18 @@ static bool add_records(const builder *build, wk_cached_program *cached) {
 }
 
 const wk_id *wk_batch_add_nodes(wk_batch *batch, wk_graph *graph, wk_cached_program *cached) {
-    int64_t most_operands = 0;
-    for (int r = 0; r < batch->record_count; r++)
-        most_operands = wk_max(most_operands, batch->records[r]->operand_count);
+    int64_t most_operands = 0, nodes = batch->input_count;
+    for (int r = 0; r < batch->record_count; r++) {
+        const wk_record *record = batch->records[r];
+        most_operands = wk_max(most_operands, record->operand_count);
+        nodes += record->fragment ? record->fragment->graph->node_count - record->operand_count : 2;
+    }
+    /* An array that grows would take up to four times the memory. */
+    graph->node_capacity = (int)wk_min(nodes, WK_MAX_NODES);
+    graph->nodes = WK_NEW(graph->arena, wk_node, graph->node_capacity);
+    if (!graph->nodes) graph->node_capacity = 0;
     wk_id *ids = WK_NEW(&batch->arena, wk_id, batch->input_count + batch->value_count + most_operands);
-    if (!ids) {
+    if (!ids || !graph->nodes) {
         wk_fail(&graph->error, WK_NO_MEMORY, "out of memory while building a graph");
         return NULL;
     }

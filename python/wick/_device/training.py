@@ -15,10 +15,10 @@ from wick import _native
 from wick._device import failures
 from wick._device.identity import is_device
 from wick._patches import Patch
-from wick._torch_private import before_checkpointing, hide_from_dynamo, wrap_backward
+from wick._torch_private import after_checkpointing, hide_from_dynamo, wrap_backward
 
 _ends_steps = ContextVar("ends_steps", default=True)
-_has_checkpointed = ContextVar("has_checkpointed", default=False)  # since the last backward pass
+_checkpoint_end = ContextVar("checkpoint_end", default=0)  # of the latest since the last backward pass
 
 
 def keep_backward_on_the_calling_thread() -> None:
@@ -52,9 +52,9 @@ def _begin_backward() -> None:
         return
     if _ends_steps.get():
         _native.device_make_checks(False)
-        if _has_checkpointed.get():
-            _has_checkpointed.set(False)
-            _native.device_sync()
+        if end := _checkpoint_end.get():
+            _checkpoint_end.set(0)
+            _native.device_sync_until(end)
     failures.this_thread.backward_end = math.inf
 
 
@@ -67,15 +67,16 @@ def _end_backward() -> None:
 
 
 def keep_checkpoints_apart() -> None:
-    """A forward pass with checkpoints becomes a program of its own. In one with the backward pass, what is
-    computed again would be merged with its first copy, which would then be kept after all."""
+    """A forward pass becomes a program of its own, up to the end of its last checkpoint. In one with the
+    backward pass, what is computed again would be merged with its first copy, which would then be kept after
+    all. The loss stays with its gradient, so that the two can be tiled together."""
 
     def note() -> None:
         if not torch.compiler.is_compiling():
-            _has_checkpointed.set(True)
+            _checkpoint_end.set(_native.device_now())
 
     hide_from_dynamo(note, callees_too=True)
-    before_checkpointing(note)
+    after_checkpointing(note)
 
 
 def end_steps_with_a_barrier() -> None:

@@ -71,9 +71,15 @@ static PyObject *shape(PyObject *self, PyObject *value) {
     return node ? wk_py_int_tuple(node->shape.sizes, node->shape.rank) : NULL;
 }
 
+/* A graph is kept in a cache once it has its outputs. */
+static void free_outgrown_arrays(const wk_graph *graph) {
+    wk_arena_free_large(graph->arena, NULL, (const void *[]){graph->nodes, graph->inputs}, 2);
+}
+
 static PyObject *output(PyObject *self, PyObject *args) {
     wk_graph_output added = {.input = -1};
     if (!PyArg_ParseTuple(args, "i", &added.value)) return NULL;
+    if (graph_of(self)->output_count == 0) free_outgrown_arrays(graph_of(self));
     if (wk_graph_add_output(graph_of(self), &added) != WK_OK) return wk_py_raise(&graph_of(self)->error);
     Py_RETURN_NONE;
 }
