@@ -57,14 +57,18 @@ static void run(const wk_conv *conv, const wk_kernel_operands *operands, const w
     wk_products(workspace->target.isa)->run(1, &product, operands, workspace);
 }
 
+static bool is_depthwise_in_float(const wk_conv *conv) {
+    return wk_conv_is_depthwise(conv) && !conv->bytes.source && conv->precision != WK_INT8_OPERANDS;
+}
+
 bool wk_conv_can_be_cut(const wk_conv *conv, wk_isa isa) {
     wk_product product = conv_product(conv);
-    return !conv->bytes.source && (wk_conv_is_depthwise(conv) || wk_products(isa)->can_be_cut(&product));
+    return !conv->bytes.source && (is_depthwise_in_float(conv) || wk_products(isa)->can_be_cut(&product));
 }
 
 const wk_conv_kernel *wk_conv_kernel_for(const wk_conv *conv) {
     static const wk_conv_kernel as_product = {needs, pack, run};
     if (conv->computes == WK_CONV_WEIGHT_GRAD)
         return wk_conv_is_depthwise(conv) ? &wk_depthwise_weight_grad : &wk_conv_weight_grad;
-    return wk_conv_is_depthwise(conv) && !conv->bytes.source ? &wk_depthwise_conv : &as_product;
+    return is_depthwise_in_float(conv) ? &wk_depthwise_conv : &as_product;
 }

@@ -201,6 +201,33 @@ static void check_quantized_conv(wk_conv conv) {
     free(test.sums), free(filters.memory), free(image.memory), free(together), free(source), free(weight);
 }
 
+static wk_conv random_quantized_depthwise(void) {
+    const int64_t channels = WK_STRIP_COLUMNS * random_between(1, 3);
+    wk_conv conv = {random_between(1, 2), channels, channels, channels, .stride = {1, 1}, .dilation = {1, 1}};
+    for (int axis = 0; axis < 2; axis++) {
+        conv.kernel[axis] = axis ? random_between(2, 18) : random_between(1, 5);
+        conv.padding[axis] = random_between(0, conv.kernel[axis] + 1);
+        conv.in_size[axis] = wk_max(conv.kernel[axis] - 2 * conv.padding[axis], 1) + random_between(0, 16);
+    }
+    return with_weight(conv);
+}
+
+/* Every byte is the largest, and every weight as large as its channel allows. Channels differ in size. */
+static void check_depthwise_extremes(void) {
+    wk_conv conv = with_weight(square_depthwise(1, 32, 16, 15, 1));
+    float *source = random_floats(input_count(&conv)), *weight = random_floats(32 * conv.weight_strides[0]);
+    for (int64_t i = 0; i < input_count(&conv); i++) source[i] = ldexpf(1, (int)(i % 32));
+    for (int64_t i = 0; i < 32 * conv.weight_strides[0]; i++)
+        weight[i] = i / conv.weight_strides[0] % 2 ? 1 : -1;
+    product_case test = conv_case(&conv, source, weight);
+    double *sums = reference(&conv, true, source, weight);
+    float *result = run_everywhere(&test);
+    for (int64_t i = 0; i < test.count; i++)
+        CHECK(fabs(result[i] / sums[i] - 1) < 0.02, "%s: element %ld is %g, not %g", test.name, (long)i,
+              result[i], sums[i]);
+    free(result), free(sums), free(source), free(weight);
+}
+
 /* Some channels of the source are huge. They meet zeros in the even columns. */
 static void check_quantized_gemm(wk_gemm gemm, float size, int64_t outliers, int64_t spacing) {
     float *a = random_floats(gemm.m * gemm.k), *b = random_floats(gemm.n * gemm.k);
@@ -251,6 +278,8 @@ int main(void) {
         check_quantized_gemm(linear(random_between(1, 40), random_between(32, 130), random_between(64, 150)),
                              300, i % 5, 3);
     }
+    for (int i = 0; i < 20; i++) check_quantized_conv(random_quantized_depthwise());
+    check_depthwise_extremes();
     check_given_gemm(linear(300, 70, 40), true);
     check_given_gemm(linear(3, 200, 9000), true); /* in several slabs */
     check_given_conv(with_weight(square_depthwise(2, 6, 5, 3, 1)), true);

@@ -3,6 +3,7 @@
  * cache. Otherwise the threads first quantize the source together. */
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/int8/isa/byte_tiles.h"
+#include "kernels/int8/isa/depthwise_bytes.h"
 
 enum {
     STRIPE_COLUMNS = 64,
@@ -85,6 +86,7 @@ static byte_plan make_plan(const wk_product *product, int threads) {
 }
 
 static wk_scratch scratch(const wk_product *product, int threads) {
+    if (is_quantized_depthwise(product)) return wk_depthwise_bytes_scratch(product, threads);
     return make_plan(product, threads).scratch;
 }
 
@@ -305,6 +307,10 @@ static void run_group(int count, const wk_product *products, const wk_kernel_ope
 
 static void run(int count, const wk_product *products, const wk_kernel_operands *operands,
                 const wk_workspace *workspace) {
+    if (is_quantized_depthwise(products)) {
+        wk_depthwise_bytes(products, operands, workspace);
+        return;
+    }
     for (int first = 0, end; first < count; first = end) {
         for (end = first;
              end < count && can_share(&products[end], &operands[end], &products[first], &operands[first]);)

@@ -1,7 +1,5 @@
-/* Makes a source's bytes. A grid has 254 steps from the least value to the greatest, and holds zero exactly.
- * With a NaN or an infinity among the values, its scale is NaN. */
-#include "kernels/int8/isa/lanes.h"
-#include <float.h>
+/* Makes a source's bytes. */
+#include "kernels/int8/isa/grids.h"
 
 /* A row's channels fall into CHUNK classes, by their remainders. Up to so many classes may hold outliers,
  * which exceed the largest magnitude in the others by this factor. Shorter rows would not repay the search.
@@ -11,26 +9,9 @@ enum { OUTLYING_CLASSES = 4, SHORTEST_WITH_OUTLIERS = 64 };
 /* Keeps an excess below 2^20, so that a row's outliers cannot overflow a sum. */
 #define LARGEST_OUTLIER 2048.0f
 
-/* Of each class. As signed integers, floats are largest if positive, and as unsigned ones if negative. */
-typedef struct {
-    ivec high[CHUNK_VECTORS];
-    uvec low[CHUNK_VECTORS];
-} extremes;
-
-WK_INLINE vec load_some(const float *from, int64_t first, int64_t count) {
-    return vec_load_first(from + wk_min(first, count), (int)wk_min(wk_max(count - first, 0), LANES));
-}
-
-WK_INLINE void include(extremes *found, int64_t v, vec values) {
-    found->high[v] = greater_signed(found->high[v], (ivec)values);
-    found->low[v] = greater_unsigned(found->low[v], (uvec)values);
-}
-
 /* Both come as magnitudes. */
 WK_INLINE extremes find_extremes(const float *from, int64_t count) {
-    extremes found;
-    WK_UNROLL for (int v = 0; v < CHUNK_VECTORS; v++) found.high[v] = (ivec){0},
-                                                      found.low[v] = (uvec){0} + (1u << 31);
+    extremes found = no_extremes();
     int64_t at = 0;
     for (; at + 2 * CHUNK <= count; at += 2 * CHUNK) {
         WK_UNROLL for (int64_t v = 0; v < CHUNK_VECTORS; v++) {
@@ -50,18 +31,6 @@ WK_INLINE extremes find_extremes(const float *from, int64_t count) {
     }
     WK_UNROLL for (int v = 0; v < CHUNK_VECTORS; v++) found.low[v] &= INT32_MAX;
     return found;
-}
-
-/* A grid in each lane. The low bits of value * inverse + shift are the value's integer. */
-typedef struct {
-    vec scale, inverse, shift;
-} grid_lanes;
-
-WK_INLINE grid_lanes fit_grids(vec high, vec low) {
-    ivec is_finite = (high <= FLT_MAX) & (low <= FLT_MAX);
-    vec scale = vec_greater(high / 254 + low / 254, vec_splat(FLT_MIN)), inverse = 1 / scale;
-    return (grid_lanes){vec_select(is_finite, scale, vec_splat(__builtin_nanf(""))), inverse,
-                        vec_select(is_finite, low * inverse, vec_zero()) + ROUNDER};
 }
 
 WK_INLINE void start_grid(source_grid *grid, const grid_lanes *grids, int lane) {
@@ -167,16 +136,33 @@ WK_INLINE void quantize_rows(uint8_t *to, source_grid *grids, const float *const
 
 /* Writes the row times the spreads, and returns its product with the centres. */
 static float apply_survey(float *to, const float *row, int64_t channels, const channel_survey *survey) {
-    vec sums = vec_zero();
-    for (int64_t k = 0; k < channels; k += LANES) {
-        const channel_chunk *chunk = &survey->chunks[k / CHUNK];
-        vec values = k + LANES <= channels ? vec_load(row + k) : vec_load_first(row + k, (int)(channels - k));
-        sums += values * vec_load(chunk->centres + k % CHUNK);
-        vec_store(to + k, values * vec_load(chunk->spreads + k % CHUNK));
+    enum { SUMS = 2 * CHUNK_VECTORS };
+    vec sums[SUMS] = {0};
+    const channel_chunk *chunk = survey->chunks;
+    int64_t k = 0;
+    for (; k + 2 * CHUNK <= channels; k += 2 * CHUNK, chunk += 2) {
+        WK_UNROLL for (int64_t v = 0; v < SUMS; v++) {
+            const vec values = vec_load(row + k + v * LANES);
+            sums[v] += values * vec_load(chunk[v / CHUNK_VECTORS].centres + v * LANES % CHUNK);
+            vec_store(to + k + v * LANES,
+                      values * vec_load(chunk[v / CHUNK_VECTORS].spreads + v * LANES % CHUNK));
+        }
     }
-    float sum = 0;
-    for (int i = 0; i < LANES; i++) sum += sums[i];
-    return sum;
+    WK_UNROLL for (int v = 0; v < CHUNK_VECTORS; v++) sums[v] += sums[v + CHUNK_VECTORS];
+    for (; k < channels; k += CHUNK, chunk++) {
+        WK_UNROLL for (int64_t v = 0; v < CHUNK_VECTORS; v++) {
+            const vec values = k + CHUNK <= channels ? vec_load(row + k + v * LANES)
+                                                     : load_some(row, k + v * LANES, channels);
+            sums[v] += values * vec_load(chunk->centres + v * LANES);
+            vec_store(to + k + v * LANES, values * vec_load(chunk->spreads + v * LANES));
+        }
+    }
+    /* In the same order on every instruction set. */
+    typedef float four __attribute__((vector_size(16)));
+    four parts[CHUNK / 4];
+    memcpy(parts, sums, sizeof parts);
+    const four total = (parts[0] + parts[2]) + (parts[1] + parts[3]);
+    return (total[0] + total[2]) + (total[1] + total[3]);
 }
 
 static int byte_flip(const wk_product *product) {
