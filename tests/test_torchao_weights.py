@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import wick
-from wick import _native
+from wick import _native, _quantized
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -92,3 +92,61 @@ def test_torchaos_models_on_both_front_ends_and_from_a_file(bits, tmp_path):
         result, names = products_of(call)
         assert names == {"affine_matmul"}
         assert_close(result, model(x))
+
+
+def packed_nibbles(columns, channels, group, dtype=torch.float32):
+    nibbles = torch.randint(16, (columns, channels), dtype=torch.int32)
+    grid = torch.randn(channels // group, columns, 2).to(dtype)
+    return torch.ops.aten._convert_weight_to_int4pack_for_cpu(nibbles, 1), grid
+
+
+@pytest.mark.parametrize("isa", _native.supported_isas())
+def test_pytorchs_packed_int4_weights_are_read_as_they_lie(isa):
+    product = torch.ops.aten._weight_int4pack_mm_for_cpu
+    _native.override_settings(isa, None)
+    try:
+        for rows, columns, channels, group in (1, 208, 1280, 256), (3, 16, 32, 32), (98, 176, 1152, 128):
+            given = torch.randn(rows, channels), *packed_nibbles(columns, channels, group)
+            x, weight, grid = (each.to(wick.device()) for each in given)
+            result, names = products_of(lambda: product(x, weight, group, grid).cpu())  # noqa: B023
+            assert names == {"nibble_matmul"}
+            assert_close(result, product(*given[:2], group, given[2]), atol=2e-3, rtol=1e-5)
+    finally:
+        _native.override_settings(None, None)
+
+
+@pytest.mark.parametrize(("block", "is_split"), [(32, True), (64, True), (16, False), (32, False)])
+@pytest.mark.parametrize("rows", [2, 7])
+def test_int4_weights_that_another_processor_has_packed(block, is_split, rows):
+    nibbles, grid, x = torch.randint(16, (176, 64)), torch.randn(2, 176, 2), torch.randn(rows, 64)
+    parts = []
+    for part in nibbles.split(block):
+        low, high = part.chunk(2) if is_split and len(part) == block else (part[::2], part[1::2])
+        parts.append((low + 16 * high).T.flatten())
+    packed = torch.cat(parts).to(torch.uint8).view(176, 32)
+    scales, offsets = grid.permute(2, 1, 0).repeat_interleave(32, -1)
+    layouts = tuple((each.dtype, tuple(each.shape), each.stride()) for each in (x, packed, grid))
+    (result,) = _quantized._kernel("nibble_matmul", layouts, (block, is_split))(x, packed, grid)
+    assert_close(result, x @ ((nibbles - 8) * scales + offsets).T, atol=1e-3, rtol=1e-5)
+
+
+def test_int4_operands_that_eager_refuses_give_its_error():
+    x, weight, grid = (each.to(wick.device()) for each in (torch.randn(64, 2), *packed_nibbles(32, 64, 32)))
+    for source, group, cause in (x.T, 32, "contiguous"), (x.T.contiguous(), 16, "qGroupSize"):
+        with pytest.raises(RuntimeError, match=cause):
+            torch.ops.aten._weight_int4pack_mm_for_cpu(source, weight, group, grid).cpu()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_torchaos_opaque_int4_compiled_and_from_a_file(dtype, tmp_path):
+    int4 = pytest.importorskip("torchao.prototype.quantization.int4")
+    model, x = nn.Linear(256, 80, dtype=dtype).eval(), torch.randn(2, 3, 256, dtype=dtype)
+    model.weight = nn.Parameter(int4.Int4OpaqueTensor.from_hp(model.weight, [1, 64]), requires_grad=False)
+    wick.export(model, (x,), tmp_path / "model.wick")
+    for call in (
+        lambda: torch.compile(model, backend="wick", fullgraph=True)(x),
+        lambda: wick.load(tmp_path / "model.wick")(x),
+    ):
+        result, names = products_of(call)
+        assert names == {"nibble_matmul"}
+        assert_close(result, model(x), **({"atol": 1e-2, "rtol": 1e-2} if dtype == torch.bfloat16 else {}))

@@ -19,7 +19,7 @@ FOLDER = Path(__file__).parent
 SAMPLES = sorted(FOLDER.glob("version_*/*.wick"))
 LINEAR = FOLDER / "version_1" / "linear.wick"
 # These round their operands.
-ROUNDED = {"narrow", "quantized", "int8_operands", *_native.FORMATS}
+ROUNDED = {"narrow", "quantized", "int8_operands", "int8_depthwise", *_native.FORMATS}
 
 
 def check_calls(model, sample):
@@ -145,7 +145,7 @@ conv_input_grad conv_weight_grad max_pool max_pool_index max_pool_grad avg_pool 
 search bag_sum cumsum cumprod cumlogsumexp cummax cummin cumargmax cumargmin argsort argtopk argkth
 argmedian argmode resample spread window_max window_argmax
 nms roi_align roi_align_grad fft rfft irfft nonzero quantized_matmul dequantize recurrence recurrence_grad ctc
-cholesky lu triangular_solve lu_solve grouped_matmul"""
+cholesky lu triangular_solve lu_solve grouped_matmul nibble_matmul"""
 INSTRUCTIONS = """tensor number variable extra constant size stride random_count add sub mul div lt le eq
 mod min max pow sqrt real single floor guard set increase result result_stride result_number no_result fix
 bound randomize"""

@@ -67,6 +67,10 @@ def of_bytes(self, x):
     return F.linear(x, matrix), F.conv2d(x, kernel, padding=1), integers
 
 
+def of_nibbles(self, x):
+    return torch.ops.aten._weight_int4pack_mm_for_cpu(x, self.packed, 32, self.grid)
+
+
 def spectra(_, x):
     spectrum = torch.fft.rfft(x)
     return (
@@ -102,6 +106,12 @@ def samples():
         "spectra": (Of(spectra), rows(6), None),
         "solves": (Of(solves), rows(3, 3), None),
         "both_ways": (Of(both_ways, **cells), rows(2, 4), None),
+        "nibbles": (
+            Of(of_nibbles, packed=random_bytes(80, 16).view(torch.uint8), grid=torch.randn(1, 80, 2) / 8),
+            rows(32),
+            None,
+        ),
+        "int8_depthwise": (nn.Conv2d(16, 16, 8, padding=3, groups=16), rows(16, 3, 3), {"precision": "int8"}),
     }
 
 

@@ -88,7 +88,83 @@ WK_INLINE void read_slice(int rows, bool has_grid, const panel_slice *at) {
     }
 }
 
+/* One vector of columns. */
+typedef struct {
+    const uint8_t *bytes;
+    int64_t pitch;
+    uvec shifts; /* that bring each lane's nibble to its top */
+} nibble_cursor;
+
+WK_INLINE vec next_nibbles(nibble_cursor *at, bool is_split) {
+    uvec words;
+    if (is_split) {
+#if defined(__AVX512F__)
+        words = (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)at->bytes));
+#elif defined(WK_BUILD_AVX2)
+        words = (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)at->bytes));
+#else
+        WK_UNROLL for (int i = 0; i < LANES; i++) words[i] = at->bytes[i];
+#endif
+    } else {
+        uint32_t halves[2] = {0};
+        memcpy(halves, at->bytes, LANES / 2);
+        words = (uvec)vec_select(vec_lane_numbers() < 8, (vec)(halves[0] + (uvec){0}),
+                                 (vec)(halves[1] + (uvec){0}));
+    }
+    at->bytes += at->pitch;
+    return __builtin_convertvector((ivec)((words << at->shifts) ^ (1u << 31)) >> 28, vec);
+}
+
+/* As read_slice does, with one row or none. */
+WK_INLINE void read_nibbles(const panel_slice *at, int64_t v, nibble_cursor cursor, bool is_split,
+                            bool has_row, const float *row, float *to) {
+    const int64_t size = at->call->product->group;
+    vec sums[4] = {0};
+    for (int64_t channel = at->start, group = channel / size; channel < at->end; group++) {
+        const vec scale = load_grid(at, 0, group, v), offset = load_grid(at, 1, group, v);
+        for (const int64_t end = wk_min(at->end, (group + 1) * size); channel < end; channel += 4) {
+            prefetch_address((intptr_t)cursor.bytes +
+                             cursor.pitch * at->call->product->channels); /* the next block */
+            WK_UNROLL for (int64_t i = 0; i < 4; i++) {
+                const vec element = vec_fma(next_nibbles(&cursor, is_split), scale, offset);
+                if (has_row)
+                    accumulate(&sums[i], vec_splat(row[channel + i]), element);
+                else
+                    vec_store(to + (channel - at->start + i) * TILE_COLUMNS, element);
+            }
+        }
+    }
+    const vec sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    if (has_row) vec_store(to, at->start ? sum + vec_load(to) : sum);
+}
+
+static void read_nibble_slice(int64_t rows, const panel_slice *at) {
+    const wk_affine_product *product = at->call->product;
+    for (int64_t v = 0; v * LANES < at->columns; v++) {
+        const int64_t column = at->column + v * LANES, own = column % product->block, first = column - own;
+        const int64_t pitch = wk_min(product->block, product->columns - first) / 2;
+        const bool is_split = product->is_split && 2 * pitch == product->block;
+        const nibble_cursor cursor = {
+            (const uint8_t *)at->call->operands->weight + first / 2 * product->channels + at->start * pitch +
+                (is_split ? own % pitch : own / 2),
+            pitch, is_split ? (own < pitch ? 28 : 24) + (uvec){0} : 28 - 4 * (uvec)(vec_lane_numbers() % 8)};
+        float *to = at->to + v * LANES;
+        if (!rows) read_nibbles(at, v, cursor, is_split, false, NULL, to);
+        for (int64_t r = 0; r < rows; r++, to += TASK_COLUMNS) {
+            const float *row = at->source + r * product->channels;
+            if (is_split)
+                read_nibbles(at, v, cursor, true, true, row, to);
+            else
+                read_nibbles(at, v, cursor, false, true, row, to);
+        }
+    }
+}
+
 static void read_any_slice(int64_t rows, const panel_slice *at) {
+    if (at->call->product->block) {
+        read_nibble_slice(rows, at);
+        return;
+    }
     WK_UNROLL for (int constant = 0; constant <= FEW_ROWS; constant++) {
         if (rows == constant && at->call->product->group) read_slice(constant, true, at);
         if (rows == constant && !at->call->product->group) read_slice(constant, false, at);

@@ -1,12 +1,14 @@
 """Products of bytes, and the ops of PT2E's `quantized_decomposed` graphs, with their own arithmetic."""
 
+import functools
+
 import torch
 
 from wick._ops import ir
 from wick._ops.probes import full_size
 from wick._ops.registry import lowers
 from wick._ops.rules.spatial import convolution
-from wick._ops.values import Number, Value, constant, need, node
+from wick._ops.values import Number, Value, constant, need, node, row_major
 
 _BYTES = (torch.int8, torch.uint8)
 
@@ -19,6 +21,39 @@ def _byte_product(a: Value, b: Value, zero_point: int = 0) -> Value:
 def int_mm(a: Value, b: Value) -> Value:
     need(a.dtype in _BYTES and b.dtype == torch.int8, "bytes")
     return _byte_product(a, b)
+
+
+@functools.cache
+def _nibble_blocks() -> tuple[int, bool] | None:
+    """The attributes of `nibble_matmul` for what this PyTorch packs, which depends on the processor."""
+    nibbles = torch.arange(256, dtype=torch.int32, device="cpu").view(128, 2) * 5 % 17 % 16
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(nibbles, 1).flatten()
+    for block, is_split in (32, True), (64, True), (16, False), (32, False), (64, False):
+        blocks = nibbles.view(-1, block, 2).mT
+        low, high = blocks.chunk(2, -1) if is_split else (blocks[..., ::2], blocks[..., 1::2])
+        if torch.equal(packed.int(), (low + 16 * high).flatten()):
+            return block, is_split
+    return None
+
+
+@lowers("_weight_int4pack_mm_for_cpu", probe=None)
+def weight_int4pack_mm(x: Value, weight: Value, group: int, grid: Value) -> Value:
+    need(x.is_float and x.dtype != torch.float64 and grid.dtype == x.dtype, "floats of up to 32 bits")
+    need(x.rank == weight.rank == 2 and weight.dtype == torch.uint8, "matrices, and a weight of bytes")
+    columns, channels = weight.shape[0], x.shape[1]
+    need(group in (32, 64, 128, 256) and channels and channels % group == 0, "whole groups")
+    need(
+        channels == 2 * weight.shape[1] and grid.shape == (channels // group, columns, 2), "sizes that agree"
+    )
+    need(columns % 16 == 0 and all(map(_is_contiguous, (x, weight, grid))), "operands as PyTorch packs them")
+    blocks = _nibble_blocks()
+    need(blocks, "a known packing")
+    return node("nibble_matmul", x.widened(), weight, grid.widened(), attributes=blocks or ()).to(x.dtype)
+
+
+def _is_contiguous(x: Value) -> bool:
+    facts = zip(x.shape, x.meta.strides, row_major(x.shape), strict=True)
+    return all(stride == expected or size < 2 for size, stride, expected in facts)
 
 
 def _names(op: str) -> tuple[str, str]:
