@@ -1,10 +1,12 @@
 """Random programs with random shardings give the unsharded values and gradients."""
 
 import pytest
+import torch
 
 import wick
 from random_programs import check_program
-from spmd_helpers import on_devices
+from spmd_helpers import last_costs, line, on_devices, sharded
+from wick import spmd
 from wick.spmd import _programs
 
 
@@ -34,3 +36,18 @@ def test_compiled(devices, front_end):
 @pytest.mark.parametrize(("front_end", "count"), [("device", 400), ("compile", 20), ("cpu", 20)])
 def test_many(devices, front_end, count):
     check_all(devices, range(100, 100 + count), front_end)
+
+
+@on_devices(96)
+def test_small_values_on_many_devices(devices):
+    check_all(devices, range(12), "device")
+
+
+@on_devices(512)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+def test_a_small_value_is_gathered_exactly_and_without_padding(devices, dtype):
+    x = torch.tensor([[-0.0, 0.0, 3.0], [-7.0, -0.0, 1.0]]).to(dtype)
+    marked = sharded(x, line(), "x", None)
+    whole = spmd.mark_sharding(marked.flip(1), line(), (None, None)).cpu()
+    assert whole.view(torch.uint8).equal(x.flip(1).view(torch.uint8))
+    assert max(cost.temporary_bytes for cost in last_costs()) < 2 * devices

@@ -1,6 +1,9 @@
 /* Each axis goes its cheapest way: whole to cut is a slice, cut to whole an all-gather, cut to cut an
  * all-to-all, partial to whole an all-reduce and partial to cut a reduce-scatter. Axes that trade their cuts
- * need only a permute. Whatever shrinks the shard comes first. */
+ * need only a permute. Whatever shrinks the shard comes first.
+ *
+ * Those collectives have a block for each member. Where a small value leaves most members nothing, the blocks
+ * would be mostly padding, and the value is made whole by an all-reduce instead. */
 #include "spmd/partitioner/exchange.h"
 #include "passes/rewrite.h"
 #include <string.h>
@@ -56,15 +59,29 @@ static wk_id evened(const wk_local *local, const wk_part *part, const wk_split *
     return wk_shape_equal(&whole, &part->shape) ? part->id : padded(local->graph, part->id, shape);
 }
 
+/* Whether a buffer with 1/`share` of the padded value would be many times as large as the value. */
+static bool is_mostly_padding(const wk_grid *grid, const wk_part *part, const wk_split *to, int share) {
+    enum { MOST_PADDING = 16 };
+    wk_shape whole = wk_split_padded(grid, &part->split, &part->shape);
+    whole = wk_split_padded(grid, to, &whole);
+    return wk_shape_count(&whole) / share / MOST_PADDING > wk_shape_count(&part->shape);
+}
+
+/* Whether one more cut leaves each device a single box of its shard in `split`. */
+static bool cuts_boxes(const wk_grid *grid, const wk_shape *shape, const wk_split *split, int axis,
+                       wk_cut cut) {
+    const wk_device first = {grid, 0, {0}}; /* has the largest shard */
+    return wk_local_index(&first, split, cut.dimension, shape->sizes[cut.dimension]) <=
+           local_block(grid, split, cut) * grid->sizes[axis];
+}
+
 static void slice(const wk_local *local, wk_part *part, int axis, wk_cut cut) {
     const wk_device *device = local->device;
     wk_split to = part->split;
     to.cuts[axis] = cut;
     int64_t parts = device->grid->sizes[axis], own = device->coordinates[axis];
     wk_shape shape = wk_local_shape(device, &to, &part->shape), even = local->graph->nodes[part->id].shape;
-    wk_device first = {device->grid, 0, {0}}; /* has the largest shard */
-    int64_t longest = wk_local_index(&first, &part->split, cut.dimension, part->shape.sizes[cut.dimension]);
-    if (longest <= local_block(device->grid, &part->split, cut) * parts) {
+    if (cuts_boxes(device->grid, &part->shape, &part->split, axis, cut)) {
         wk_map box = wk_map_row_major(&even);
         box.offset = wk_shape_count(&shape) ? own * run_length(device->grid, &part->split, cut, &even) : 0;
         part->id = wk_graph_add_view(local->graph, part->id, &shape, &box);
@@ -158,6 +175,7 @@ static void sum_up(const wk_local *local, wk_part *part, const wk_split *to, uns
     for (int axis = 0; axis < grid->axis_count; axis++)
         if (axes >> axis & 1 && wk_split_admits(grid, &scattered, axis, to->cuts[axis]))
             scattered.cuts[axis] = to->cuts[axis];
+    if (is_mostly_padding(grid, part, &scattered, 1)) scattered = part->split;
     exchange(local, part, WK_reduce_scatter, axes & wk_split_axes(grid, &scattered), &scattered);
     exchange(local, part, WK_all_reduce, axes & part->partial, &scattered);
 }
@@ -219,8 +237,39 @@ static bool move_cuts(const wk_local *local, wk_part *part, const wk_split *to) 
         left = leaves;
         entered = enters;
     }
+    if (is_mostly_padding(grid, part, &moved, wk_grid_parts(grid, axes))) return false;
     exchange(local, part, WK_all_to_all, axes, &moved);
     return axes != 0;
+}
+
+/* Undoes the cuts that `kept` lacks and that are boxes. Each device puts its box among terms that change no
+ * sum, which for floats is -0. */
+static void gather_by_summing(const wk_local *local, wk_part *part, const wk_split *kept) {
+    const wk_device *device = local->device;
+    const wk_dtype dtype = local->graph->nodes[part->id].dtype;
+    const wk_dtype summed = dtype == WK_F64 || dtype == WK_I64 ? dtype
+                            : wk_dtype_is_float(dtype)         ? WK_F32
+                                                               : WK_I32;
+    unsigned axes = 0;
+    for (int axis = 0; axis < device->grid->axis_count; axis++) {
+        const wk_cut cut = part->split.cuts[axis];
+        wk_split to = part->split;
+        to.cuts[axis] = (wk_cut){0};
+        if (!cut.block || kept->cuts[axis].block || !cuts_boxes(device->grid, &part->shape, &to, axis, cut))
+            continue;
+        if (!axes && summed != dtype) part->id = wk_add_cast(local->graph, part->id, summed);
+        const wk_shape shape = wk_local_shape(device, &to, &part->shape);
+        wk_map box = wk_map_row_major(&shape);
+        if (wk_shape_count(&local->graph->nodes[part->id].shape))
+            box.offset = device->coordinates[axis] * run_length(device->grid, &to, cut, &shape);
+        const wk_id nothing = wk_graph_add_constant(local->graph, summed, &shape, -0.0);
+        part->id = wk_graph_add_update(local->graph, nothing, part->id, &box);
+        part->split = to;
+        axes |= 1u << axis;
+    }
+    const wk_split joined = part->split;
+    exchange(local, part, WK_all_reduce, axes, &joined);
+    if (axes && summed != dtype) part->id = wk_add_cast(local->graph, part->id, dtype);
 }
 
 static void gather_the_rest(const wk_local *local, wk_part *part, const wk_split *to) {
@@ -228,6 +277,7 @@ static void gather_the_rest(const wk_local *local, wk_part *part, const wk_split
     wk_split kept = part->split;
     for (int axis = 0; axis < grid->axis_count; axis++)
         if (!wk_cut_equal(kept.cuts[axis], to->cuts[axis])) kept.cuts[axis] = (wk_cut){0};
+    if (is_mostly_padding(grid, part, &kept, 1)) gather_by_summing(local, part, &kept);
     exchange(local, part, WK_all_gather, wk_split_axes(grid, &part->split) & ~wk_split_axes(grid, &kept),
              &kept);
 }
