@@ -139,13 +139,44 @@ static void frame_row(wk_draft *d, const wk_statement *s, int fixed) {
     move_memory(d, WK_V_STORE_FIRST, total, first_element(s));
 }
 
+static bool is_cast(const wk_statement *s, int from, int to) {
+    return s->op == WK_OP_cast && s->type == from && s->result == to;
+}
+
+/* Whether the statement's float16 values only pass between memory and float32, so that they can stay wide. */
+static bool stays_wide(const wk_draft *d, int value) {
+    const wk_statement *all = d->source->statements, *own = &all[value];
+    const bool is_load = own->op == WK_OP_input && own->motion == WK_BY_COLUMN && size_of(own) == 2;
+    if (!d->encoder->moves_halves || at_tail(d) || !(is_load || is_cast(own, WK_F32, WK_F16))) return false;
+    for (const wk_statement *s = own + 1; s < all + d->source->statement_count; s++) {
+        const int count = s->op == WK_OP_input      ? 0
+                          : s->op == WK_OP_update   ? 1
+                          : s->op == WK_OP_at_least ? 2
+                                                    : wk_ops[s->op].operand_count;
+        for (int i = 0; i < count; i++)
+            if (s->operands[i] == value && !(is_load ? is_cast(s, WK_F16, WK_F32) : s->op == WK_OP_update))
+                return false;
+    }
+    return true;
+}
+
 static void lower_body(wk_draft *d, wk_section_kind kind, wk_elements *values) {
     d->current = &d->sections[kind];
     for (int i = 0, fixed = 0; i < d->source->statement_count; i++) {
         const wk_statement *s = &d->source->statements[i];
         wk_elements operands[3] = {values[s->operands[0]], values[s->operands[1]], values[s->operands[2]]};
         int x = operands[0].parts[0], y = operands[1].parts[0];
-        if (s->op == WK_OP_input) {
+        const bool takes_wide =
+            (s->op == WK_OP_cast || s->op == WK_OP_update) && stays_wide(d, s->operands[0]);
+        if (s->op == WK_OP_cast && (takes_wide || stays_wide(d, i))) {
+            values[i] = operands[0];
+        } else if (takes_wide) {
+            wk_vector value = transfer(d, s, WK_V_STORE_HALVES, 0);
+            value.sources[0] = x;
+            wk_vector_add(d, value);
+        } else if (stays_wide(d, i)) {
+            values[i].parts[0] = wk_vector_add(d, transfer(d, s, WK_V_LOAD_HALVES, 0));
+        } else if (s->op == WK_OP_input) {
             values[i] = load(d, s);
         } else if (s->op == WK_OP_update) {
             store(d, s, operands[0]);

@@ -78,7 +78,9 @@
     X(BROADCAST, 0, false) /* fills all bytes with copies of one element */                                  \
     X(GATHER, 1, false)    /* 32-bit elements, at indices that are not negative */                           \
     X(STORE, 1, false)                                                                                       \
-    X(STORE_FIRST, 1, false)
+    X(STORE_FIRST, 1, false)                                                                                 \
+    X(LOAD_HALVES, 0, false) /* LOAD and FROM_HALF in one, of all lanes */                                   \
+    X(STORE_HALVES, 1, false)
 
 typedef enum {
     WK_V_NONE,
@@ -131,6 +133,7 @@ typedef struct {
     wk_freedom (*freedom)(wk_machine_op op);
     /* Returns the end of what it wrote. A jump's length does not depend on its distance. */
     uint8_t *(*encode)(uint8_t *to, const wk_machine_instruction *instruction);
+    bool moves_halves; /* it has LOAD_HALVES and STORE_HALVES */
 } wk_encoder;
 
 extern const wk_encoder wk_avx2_encoder, wk_avx512_encoder, wk_neon_encoder;

@@ -232,4 +232,4 @@ static wk_freedom freedom(wk_machine_op op) {
     return (wk_freedom){0, encodings[op].form == FUSED ? 4 : op == WK_V_D_NARROW ? 1 : 7};
 }
 
-const wk_encoder wk_neon_encoder = {16, REGISTERS, POINTERS, 0, freedom, encode};
+const wk_encoder wk_neon_encoder = {16, REGISTERS, POINTERS, 0, freedom, encode, false};

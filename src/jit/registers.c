@@ -36,7 +36,9 @@ static bool commutes(wk_machine_op op) {
     return table[op];
 }
 
-static bool has_result(wk_machine_op op) { return op != WK_V_STORE && op != WK_V_STORE_FIRST; }
+static bool has_result(wk_machine_op op) {
+    return op != WK_V_STORE && op != WK_V_STORE_FIRST && op != WK_V_STORE_HALVES;
+}
 
 int wk_section_pressure(const wk_draft *draft, const wk_section *section) {
     bool *live = WK_NEW(draft->arena, bool, section->count);

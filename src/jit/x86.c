@@ -309,6 +309,8 @@ static void encode_special(writer *w, const wk_machine_instruction *in) {
         vector(w, e.opcode, a, 0, w->temporary, 0);
         vector(w, WIDEN_WORDS, result, 0, w->temporary, 0);
         break;
+    case WK_V_LOAD_HALVES: vector(w, encodings[WK_V_FROM_HALF].opcode, result, 0, WK_UNUSED, 0); break;
+    case WK_V_STORE_HALVES: vector(w, encodings[WK_V_TO_HALF].opcode, a, 0, WK_UNUSED, 0); break;
     case WK_V_SWAP_32: vector(w, e.opcode, result, a, a, e.immediate); break;
     case WK_V_D_NARROW:
     case WK_V_L_NARROW: narrow(w, in->op, result, a, b); break;
@@ -410,5 +412,5 @@ static uint8_t *encode_avx512(uint8_t *to, const wk_machine_instruction *in) {
     return encode((writer){.next = to, .evex = true, .temporary = 31}, in);
 }
 
-const wk_encoder wk_avx2_encoder = {32, 15, POINTERS, 4, freedom, encode_avx2};
-const wk_encoder wk_avx512_encoder = {64, 31, POINTERS, 1 + 2 + 4 + 8, freedom, encode_avx512};
+const wk_encoder wk_avx2_encoder = {32, 15, POINTERS, 4, freedom, encode_avx2, true};
+const wk_encoder wk_avx512_encoder = {64, 31, POINTERS, 1 + 2 + 4 + 8, freedom, encode_avx512, false};

@@ -226,10 +226,29 @@ bool wk_gather(const wk_indexing *indexing, const void *table, const int64_t *in
     return !job.has_strayed;
 }
 
+/* Whether all lie from 0 up to `limit`, in a form that compilers vectorize. */
+static bool are_below(const int64_t *index, int64_t count, int64_t limit) {
+    enum { BLOCK = 16 };
+    uint64_t signs = 0;
+    int64_t i = 0;
+    for (; i + BLOCK <= count; i += BLOCK)
+        for (int j = 0; j < BLOCK; j++)
+            signs |= (uint64_t)index[i + j] | ((uint64_t)limit - 1 - (uint64_t)index[i + j]);
+    for (; i < count; i++) signs |= (uint64_t)index[i] | ((uint64_t)limit - 1 - (uint64_t)index[i]);
+    return signs >> 63 == 0;
+}
+
 INLINE void survey_run(transfer *job, int64_t task, offsets at, int64_t count) {
     const offsets strides = job->loops.dimensions[0].strides;
     const int64_t *index = job->index + at.index;
     int64_t lowest = job->reached[task].lowest, highest = job->reached[task].highest;
+    /* Along the last axis, a run mostly keeps to its own row of the table, which is quicker to tell. */
+    const int64_t row = job->loops.rank > 1 ? job->loops.dimensions[1].strides.table : 0;
+    if (strides.table == 0 && strides.index == 1 && row > 0 && at.table >= 0 &&
+        at.table + row <= job->indexing->table_count && are_below(index, count, row)) {
+        lowest = wk_min(lowest, at.table), highest = wk_max(highest, at.table + row - 1);
+        count = 0;
+    }
     /* Under one index, the run's ends are enough. Two positions a step halve the chains of comparisons. */
     for (int64_t i = 0, j = count - 1; i <= j && (i == 0 || strides.index); i++, j--) {
         int64_t first = (int64_t)position_of(at.table + i * strides.table, index[i * strides.index]);
@@ -280,9 +299,31 @@ static void survey_share(void *context, int64_t task, int worker) {
     default: COMBINE(Type, (is_nan) ? value + entry : value < entry ? value : entry);                        \
     }
 
+/* Into one row of the table. Four places are read first, as a core may wait to tell loads from earlier
+ * stores.
+ */
+INLINE void scatter_floats(float *row, const int64_t *index, const float *values, int64_t count, bool adds) {
+    int64_t i = 0;
+    for (; i + 4 <= count; i += 4) {
+        int64_t places[4];
+        float terms[4];
+        memcpy(places, index + i, sizeof places), memcpy(terms, values + i, sizeof terms);
+        _Pragma("GCC unroll 4") for (int j = 0; j < 4; j++) row[places[j]] =
+            adds ? row[places[j]] + terms[j] : terms[j];
+    }
+    for (; i < count; i++) row[index[i]] = adds ? row[index[i]] + values[i] : values[i];
+}
+
 static void scatter_elements(const transfer *job, offsets at, int64_t count) {
     const offsets strides = job->loops.dimensions[0].strides;
     const int64_t *index = job->index + at.index;
+    if (job->indexing->dtype == WK_F32 && strides.table == 0 && strides.value == 1 && strides.index == 1) {
+        float *row = (float *)job->table + at.table;
+        const float *values = (const float *)job->values + at.value;
+        if (job->indexing->combination == WK_ADD_TO) scatter_floats(row, index, values, count, true);
+        if (job->indexing->combination == WK_REPLACE) scatter_floats(row, index, values, count, false);
+        if (job->indexing->combination == WK_ADD_TO || job->indexing->combination == WK_REPLACE) return;
+    }
     if (job->indexing->combination == WK_REPLACE) {
         switch (wk_dtype_size(job->indexing->dtype)) {
         case 1: COMBINE(uint8_t, value); break;

@@ -42,10 +42,23 @@ WK_INLINE double total_of(dvec lanes) {
     return parts[0];
 }
 
+/* Two rows at a time where there is one total, as its additions would otherwise wait for each other. */
 WK_INLINE void sum_rows(summation s, wk_extent extent) {
+    const int64_t whole = extent.columns / LANES * LANES;
+    lane_totals next_low = {{0}, {0}}, next_high = next_low;
+    bool has_next = false;
     for (int64_t row = 0; row < extent.rows; row++) {
         int64_t at = row * extent.columns, end = at + extent.columns;
         lane_totals low = {{0}, {0}}, high = low;
+        if (has_next) low = next_low, high = next_high, at += whole;
+        has_next = !has_next && s.has_sum != s.has_dot && row + 1 < extent.rows;
+        next_low = next_high = (lane_totals){{0}, {0}};
+        for (; has_next && at + LANES <= end; at += LANES) {
+            low = add_terms(low, s, at);
+            high = add_terms(high, s, at + WIDE_LANES);
+            next_low = add_terms(next_low, s, at + extent.columns);
+            next_high = add_terms(next_high, s, at + extent.columns + WIDE_LANES);
+        }
         for (; at + LANES <= end; at += LANES) {
             low = add_terms(low, s, at);
             high = add_terms(high, s, at + WIDE_LANES);
@@ -185,7 +198,7 @@ EXTREME(amin, columns, false)
 
 /* The other folds are plain loops. `combine` joins the totals a and b; `term` is element i of x and y. A row
  * keeps PARTS totals, which is faster and also rounds less than one would. */
-#define PARTS 8
+#define PARTS 16
 #define PLAIN_FOLDS(name, Total, Operand, combine, term)                                                     \
     static inline Total name##_join(Total a, Total b) { return combine; }                                    \
     static inline Total name##_term(const Operand *x, const Operand *y, int64_t i) {                         \
@@ -198,8 +211,8 @@ EXTREME(amin, columns, false)
             if (at + PARTS <= end) {                                                                         \
                 for (int i = 0; i < PARTS; i++) parts[i] = name##_term(x, y, at + i);                        \
                 for (at += PARTS; at + PARTS <= end; at += PARTS)                                            \
-                    for (int i = 0; i < PARTS; i++)                                                          \
-                        parts[i] = name##_join(parts[i], name##_term(x, y, at + i));                         \
+                    _Pragma("GCC unroll 4") for (int i = 0; i < PARTS; i++) parts[i] =                       \
+                        name##_join(parts[i], name##_term(x, y, at + i));                                    \
                 for (int i = 0; i < PARTS; i++) total = name##_join(total, parts[i]);                        \
             }                                                                                                \
             for (; at < end; at++) total = name##_join(total, name##_term(x, y, at));                        \
