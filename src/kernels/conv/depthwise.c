@@ -12,6 +12,9 @@
  * speeds. */
 enum { TASK_MULTIPLIES = 1 << 18, MOST_TASKS_A_THREAD = 8 };
 
+/* A padded copy must stay in the caches. */
+enum { PADDED_FLOATS_A_THREAD = 1 << 16, MOST_PADDED_FLOATS = 1 << 21 };
+
 /* The weight gradient is summed in slices of the tiles. Each slice costs a pass over the weights. */
 enum { MOST_SLICES = 32, FEWEST_SLICE_TILES = 8, MOST_SLICE_BYTES = 2 << 20 };
 
@@ -32,6 +35,7 @@ static wk_depthwise plan_tiles(const wk_conv *conv, wk_isa isa) {
         .vertical = WK_AXIS_OF(conv, 0),
         .horizontal = WK_AXIS_OF(conv, 1),
         .channels = conv->groups,
+        .source_pixel = conv->groups,
         .blocks = wk_ceil_div(conv->groups, wk_depthwise_tiles(isa)->lanes),
         .taps = conv->kernel[0] * conv->kernel[1],
         .transposed = transposed,
@@ -58,14 +62,44 @@ static int64_t packed_floats(const wk_conv *conv, wk_isa isa) {
     return wk_round_up(conv->groups, wk_depthwise_tiles(isa)->lanes) * conv->kernel[0] * conv->kernel[1];
 }
 
+/* Of one image. */
+static int64_t source_pixels(const wk_conv *conv) {
+    const int64_t *size = conv->computes == WK_CONV_INPUT_GRAD ? conv->out_size : conv->in_size;
+    return size[0] * size[1];
+}
+
+/* The room for a copy of some source images with a line of padding after each pixel; 0 if none pays. A tile
+ * reads a line from each pixel of its windows. With a round number of channels those lines crowd into a few
+ * sets of L1, and are gone before the next block reads their other halves. */
+static int64_t padded_floats(const wk_conv *conv, wk_target target) {
+    enum { WAYS = 8, WAY_FLOATS = 1024 };
+    const int64_t sets =
+        WAY_FLOATS / wk_max(WK_LINE_FLOATS, wk_min(conv->groups & -conv->groups, WAY_FLOATS));
+    const int64_t lines = conv->kernel[0] * (WK_DEPTHWISE_TILE + conv->kernel[1] - 1);
+    const bool is_crowded = sets <= 8 && lines > WAYS * sets && conv->kernel[0] * conv->kernel[1] >= 9;
+    if (!is_crowded || wk_depthwise_tiles(target.isa)->lanes >= WK_LINE_FLOATS) return 0;
+    const int64_t image = source_pixels(conv) * (conv->groups + WK_LINE_FLOATS);
+    return wk_min(conv->batch * image, wk_max(wk_min(image, MOST_PADDED_FLOATS),
+                                              target.threads * (int64_t)PADDED_FLOATS_A_THREAD));
+}
+
 static wk_kernel_needs convolution_needs(const wk_conv *conv, wk_target target) {
     size_t bytes = sizeof(float) * (size_t)packed_floats(conv, target.isa);
     uint64_t format = wk_hash(0xde97415e, (uint64_t)wk_depthwise_tiles(target.isa)->lanes);
-    return (wk_kernel_needs){.scratch.per_worker = bytes, .packed_bytes = bytes, .packed_format = format};
+    return (wk_kernel_needs){{sizeof(float) * (size_t)padded_floats(conv, target), bytes}, bytes, format};
 }
 
 static void pack(const wk_conv *conv, const float *weight, float *packed, const wk_workspace *workspace) {
     wk_depthwise_tiles(workspace->target.isa)->pack(conv, weight, packed);
+}
+
+static void pad_share(void *context, int64_t task, int worker) {
+    (void)worker;
+    const job *run = context;
+    const int64_t pixels = run->conv->batch * source_pixels(run->conv), channels = run->plan.channels;
+    for (int64_t pixel = pixels * task / run->tasks; pixel < pixels * (task + 1) / run->tasks; pixel++)
+        memcpy((float *)run->workspace->shared + pixel * run->plan.source_pixel,
+               run->operands->first + pixel * channels, sizeof(float) * (size_t)channels);
 }
 
 static void convolve_share(void *context, int64_t task, int worker) {
@@ -81,6 +115,7 @@ static void convolve_share(void *context, int64_t task, int worker) {
         }
         operands.packed = packed;
     }
+    if (run->plan.source_pixel != run->plan.channels) operands.first = (const float *)run->workspace->shared;
     wk_depthwise part = run->plan;
     if (run->channel_parts > 1) {
         const int64_t lines = part.channels / WK_LINE_FLOATS, line_blocks = part.blocks / lines;
@@ -92,7 +127,8 @@ static void convolve_share(void *context, int64_t task, int worker) {
                            part.tiles * (task + 1) / run->tasks);
 }
 
-static void convolve(const wk_conv *conv, const wk_kernel_operands *operands, const wk_workspace *workspace) {
+static void convolve_images(const wk_conv *conv, const wk_kernel_operands *operands,
+                            const wk_workspace *workspace, bool pads) {
     job run = new_job(conv, operands, workspace);
     int64_t multiplies = run.plan.tiles * WK_DEPTHWISE_TILE * run.plan.channels * run.plan.taps;
     int64_t tasks = wk_ceil_div(multiplies, TASK_MULTIPLIES), threads = run.workspace->target.threads;
@@ -101,10 +137,30 @@ static void convolve(const wk_conv *conv, const wk_kernel_operands *operands, co
     else /* a smaller task is still better than an idle thread */
         tasks = wk_max(tasks, wk_min(threads, wk_tasks_worth(multiplies, TASK_MULTIPLIES / 4, threads)));
     run.tasks = wk_min(run.plan.tiles, tasks);
+    if (pads) {
+        run.plan.source_pixel += WK_LINE_FLOATS;
+        wk_parallel(run.workspace->team, run.tasks, pad_share, &run);
+    }
     /* An image with few tiles is cut by whole cache lines of channels too. */
     if (conv->groups % WK_LINE_FLOATS == 0)
         run.channel_parts = wk_min(tasks / run.tasks, conv->groups / WK_LINE_FLOATS);
     wk_parallel(run.workspace->team, run.tasks * run.channel_parts, convolve_share, &run);
+}
+
+static void convolve(const wk_conv *conv, const wk_kernel_operands *given, const wk_workspace *workspace) {
+    const int64_t padded =
+        padded_floats(conv, workspace->target) / (source_pixels(conv) * (conv->groups + WK_LINE_FLOATS));
+    const int64_t *size = conv->computes == WK_CONV_INPUT_GRAD ? conv->in_size : conv->out_size;
+    wk_conv part = *conv;
+    for (int64_t image = 0; image < conv->batch; image += part.batch) {
+        const int64_t done = image * size[0] * size[1] * conv->groups;
+        wk_kernel_operands operands = *given;
+        operands.first += image * source_pixels(conv) * conv->groups;
+        operands.result += done;
+        if (operands.epilogue.residual) operands.epilogue.residual += done;
+        if (padded) part.batch = wk_min(padded, conv->batch - image);
+        convolve_images(&part, &operands, workspace, padded);
+    }
 }
 
 /* From the shapes alone, as the slices decide the rounding. A power of two suits most thread counts. */

@@ -15,6 +15,7 @@ enum { WK_DEPTHWISE_TILE = 8 };
 typedef struct {
     wk_axis vertical, horizontal;
     int64_t channels, blocks, taps;
+    int64_t source_pixel;  /* floats from one to the next; the channels, but in a padded copy */
     bool transposed;       /* tiles cover the input, not the output */
     int64_t height, width; /* of the image that the tiles cover */
     int64_t lead;          /* pixels by which a row's first tile starts before the row */

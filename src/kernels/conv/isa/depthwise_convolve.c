@@ -40,8 +40,8 @@ WK_INLINE void store_pixels(float *to, const vec sums[TILE], int first, int end,
 /* Adds all rows, for those taps of one block that `weights` starts at. */
 WK_INLINE void slide_rows(vec sums[TILE], const tile *at, span columns, int64_t channel, const float *weights,
                           form shape) {
-    const int64_t width = shape.partial ? at->plan->horizontal.kernel : shape.width, pitch = at->pitch;
-    const int64_t row_step = at->rows.step * at->source_width * at->plan->channels,
+    const int64_t width = shape.partial ? at->plan->horizontal.kernel : shape.width, pitch = at->source_pitch;
+    const int64_t row_step = at->rows.step * at->source_width * at->plan->source_pixel,
                   tap_step = at->rows.tap_step * width * LANES;
     const float *from = columns.start + channel;
     for (int64_t i = at->rows.count; i > 0; i--, from += row_step, weights += tap_step)
@@ -114,7 +114,7 @@ WK_INLINE void convolve_pixel(const tile *at, const wk_walk *columns, int64_t el
         int64_t pixel = (at->rows.position + i * at->rows.step) * at->source_width + columns->position;
         int64_t tap = (at->rows.tap + i * at->rows.tap_step) * plan->horizontal.kernel + columns->tap;
         for (int64_t j = 0; j < columns->count; j++, pixel += columns->step, tap += columns->tap_step) {
-            const float *from = at->source + pixel * plan->channels;
+            const float *from = at->source + pixel * plan->source_pixel;
             WK_UNROLL for (int v = 0; v < PIXEL_BLOCKS; v++) {
                 sums[v] = vec_fma(load_lanes(from + channel[v], lanes), vec_load(weights[v] + tap * LANES),
                                   sums[v]);

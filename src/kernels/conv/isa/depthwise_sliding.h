@@ -25,10 +25,10 @@ typedef struct {
     float *sums;         /* of the weight's gradient */
     wk_walk rows;
     int64_t source_width;
-    int64_t pitch;   /* from one of the tile's pixels to the next, and from one of the source's */
-    int64_t column;  /* of the tile's first pixel */
-    int64_t element; /* where that pixel starts in its array */
-    int first, end;  /* the pixels that lie in the image */
+    int64_t pitch, source_pitch; /* from one of the tile's pixels to the next, and from one of the source's */
+    int64_t column;              /* of the tile's first pixel */
+    int64_t element;             /* where that pixel starts in its array */
+    int first, end;              /* the pixels that lie in the image */
     uintptr_t source_ahead, own_ahead; /* what to prefetch of the source, and of the tile's own array */
     int64_t source_lines;              /* to prefetch with each block; 0 if the images are cached */
 } tile;
@@ -88,11 +88,11 @@ typedef struct {
 WK_INLINE column_set columns_of(const tile *at, int stride, bool transposed) {
     const int64_t padding = at->plan->horizontal.padding, spacing = at->plan->spacing;
     const int64_t origin = transposed ? (at->column + padding) / stride : at->column * stride - padding;
-    const float *row = at->source + at->rows.position * at->source_width * at->plan->channels;
+    const float *row = at->source + at->rows.position * at->source_width * at->plan->source_pixel;
     if (spacing == 1) return (column_set){row, at->source_width, origin};
     const int64_t phase = (origin % spacing + spacing) % spacing;
-    return (column_set){row + phase * at->plan->channels, wk_steps_below(at->source_width - phase, spacing),
-                        (origin - phase) / spacing};
+    return (column_set){row + phase * at->plan->source_pixel,
+                        wk_steps_below(at->source_width - phase, spacing), (origin - phase) / spacing};
 }
 
 /* For the taps from `tap` on, which is a multiple of the stride. */
@@ -100,7 +100,7 @@ WK_INLINE span span_of(const tile *at, column_set all, form shape, int64_t tap) 
     const int64_t origin =
         shape.transposed ? all.origin - tap / shape.stride - reach(shape) : all.origin + tap;
     const int64_t first = wk_max(-origin, 0);
-    return (span){all.start + (origin + first) * at->pitch, first,
+    return (span){all.start + (origin + first) * at->source_pitch, first,
                   wk_min(span_length(shape, at->end), all.count - origin)};
 }
 

@@ -33,8 +33,8 @@ static void aim_ahead(tile *at, int64_t start) {
     const float *own = at->sums ? at->operands->first : at->operands->result;
     at->own_ahead =
         (uintptr_t)own + sizeof(float) * (size_t)(at->element + (start - at->column + TILE) * plan->channels);
-    at->source_ahead =
-        (uintptr_t)at->source + sizeof(float) * (size_t)((row * at->source_width + column) * plan->channels);
+    at->source_ahead = (uintptr_t)at->source +
+                       sizeof(float) * (size_t)((row * at->source_width + column) * plan->source_pixel);
 }
 
 /* Calls `visit` for tiles `first` to `end`, sliding over the batch `images`. */
@@ -47,10 +47,11 @@ static void visit_tiles(tile at, const float *images, int64_t first, int64_t end
                   channels = wk_min(plan->blocks * LANES, plan->channels) - channel;
     at.source_width = plan->transposed ? plan->horizontal.out_size : plan->horizontal.in_size;
     at.pitch = plan->spacing * plan->channels;
+    at.source_pitch = plan->spacing * plan->source_pixel;
     at.source_lines = source_lines(plan);
     for (int64_t batch_row = first / plan->row_tiles; first < end; batch_row++) {
         int64_t row = batch_row % plan->height, row_start = batch_row * plan->row_tiles;
-        at.source = images + batch_row / plan->height * source_height * at.source_width * plan->channels;
+        at.source = images + batch_row / plan->height * source_height * at.source_width * plan->source_pixel;
         at.rows = plan->transposed ? wk_walk_outputs(vertical, row) : wk_walk_inputs(vertical, row);
         for (; first < wk_min(end, row_start + plan->row_tiles); first++) {
             const int64_t index = first - row_start, turn = wk_quick_div(index, plan->phases);
