@@ -33,9 +33,14 @@ WK_INLINE vec vec_from_integer(vec a) { return __builtin_convertvector((ivec)a, 
 #include "kernels/math/float_ops.h"
 
 WK_INLINE bool vec_any(ivec mask) {
-    uint64_t any = 0;
-    WK_UNROLL for (int i = 0; i < WIDE_LANES; i++) any |= ((qvec)mask)[i];
-    return any != 0;
+#if defined(WK_BUILD_AVX2)
+    return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+#else
+    /* Scalar lanes are slow to reach, so this folds the vector first. */
+    WK_UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) mask |=
+        (ivec)vec_shuffle((vec)mask, vec_lane_numbers() ^ distance);
+    return mask[0];
+#endif
 }
 
 /* From 2^23 on every float is an integer. */

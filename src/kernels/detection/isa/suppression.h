@@ -10,13 +10,6 @@ typedef struct {
     reals x1, y1, x2, y2, area;
 } box_block;
 
-/* Scalar lanes are slow to reach, so this folds the vector first. */
-WK_INLINE bool holds_anywhere(ivec mask) {
-    WK_UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) mask |=
-        (ivec)vec_shuffle((vec)mask, vec_lane_numbers() ^ distance);
-    return mask[0];
-}
-
 #define CHOOSE(condition, a, b) ((reals)vec_select((ivec)(condition), (vec)(a), (vec)(b)))
 
 WK_INLINE reals overlap(real start, real end, reals starts, reals ends) {
@@ -30,11 +23,11 @@ static bool is_covered(const real *box, real area, const box_block *block, const
     const real x1 = box[0], y1 = box[1], x2 = box[2], y2 = box[3];
     for (; block < end; block++) {
         /* Most boxes lie apart, and share nothing. */
-        if (threshold >= 0 && !holds_anywhere((ivec)((block->x1 < x2) & (block->x2 > x1) & (block->y1 < y2) &
-                                                     (block->y2 > y1))))
+        if (threshold >= 0 &&
+            !vec_any((ivec)((block->x1 < x2) & (block->x2 > x1) & (block->y1 < y2) & (block->y2 > y1))))
             continue;
         const reals shared = overlap(x1, x2, block->x1, block->x2) * overlap(y1, y2, block->y1, block->y2);
-        if (holds_anywhere((ivec)(shared / (block->area + area - shared) > threshold))) return true;
+        if (vec_any((ivec)(shared / (block->area + area - shared) > threshold))) return true;
     }
     return false;
 }
