@@ -38,6 +38,8 @@ def run(options: Options) -> Section:
         *ranking.report(trials),
         "Models drawn by a seed, as exported files. Both peers read the same ONNX file.",
         ranking.standings(times),
+        "Models outside the sweep, which were never profiled.",
+        ranking.standings(ranking.load_times(files / ranking.HELD_OUT_FOLDER)),
     ]
     section.verdicts, section.failure = judge.verdicts, "; ".join(ranking.failures(trials))
     return section

@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ import torch
 
 import wick
 from bench.suites._sweep import peers, ranking
-from bench.suites._sweep.architectures import ARCHITECTURES
+from bench.suites._sweep.architectures import ARCHITECTURES, HELD_OUT
 from bench.suites._sweep.trial import TOLERANCES, trial
 from wick import _native
 
@@ -59,7 +59,7 @@ def profile(folder: Path, names: list[str], modes: list[str]) -> None:
 
 def export(folder: Path, names: list[str], count: int) -> None:
     """The first `count` that all exporters take."""
-    prepare_to_fork("torch.onnx", "torch._dynamo", "wick._export")
+    folder.mkdir(exist_ok=True)
     for name in names:
         if count and (
             peers.is_exported(name, folder) or not in_a_fork(name, partial(peers.export, name, folder))
@@ -67,9 +67,12 @@ def export(folder: Path, names: list[str], count: int) -> None:
             count -= 1
 
 
-def compare(folder: Path, names: list[str], rounds: int) -> None:
-    for name in names:
+def compare(folder: Path, names: list[str], count: int, rounds: int) -> None:
+    exported = [name for name in names if peers.is_exported(name, folder)][:count]
+    for name in exported:
         (folder / f"{name}.json").write_text(json.dumps(peers.measure(name, folder, rounds)))
+    if exported:
+        print(ranking.standings(ranking.load_times(folder)), end="\n\n")
 
 
 def main() -> None:
@@ -78,22 +81,33 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="*", default=["*"], help="names or glob patterns")
     parser.add_argument("--mode", choices=list(TOLERANCES), help="for profile; default: both")
-    parser.add_argument("--seed", type=int, default=0, help="draws the models for export and compare")
+    parser.add_argument(
+        "--seed", type=int, default=peers.SEED, help="draws the models for export and compare"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="for compare")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for compare")
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
-    names = [name for name in peers.shuffled(given.seed) if any(fnmatch(name, each) for each in given.models)]
+
+    def chosen(names: Iterable[str]) -> list[str]:
+        return [name for name in names if any(fnmatch(name, each) for each in given.models)]
+
+    names = chosen(peers.shuffled(given.seed))
+    draws = [
+        (given.folder, names, peers.DRAWN),
+        (given.folder / ranking.HELD_OUT_FOLDER, chosen(HELD_OUT), len(HELD_OUT)),
+    ]
     if given.action == "profile":
         profile(given.folder, names, [given.mode] if given.mode else list(TOLERANCES))
         print(*ranking.report(ranking.load(given.folder)), sep="\n\n")
     elif given.action == "export":
-        export(given.folder, names, peers.DRAWN)
+        prepare_to_fork("torch.onnx", "torch._dynamo", "wick._export")
+        for draw in draws:
+            export(*draw)
     else:
-        drawn = [name for name in names if peers.is_exported(name, given.folder)][: peers.DRAWN]
         torch.set_num_threads(given.threads)
-        compare(given.folder, drawn, given.rounds)
-        print(ranking.standings(ranking.load_times(given.folder)))
+        for draw in draws:
+            compare(*draw, given.rounds)
 
 
 main()

@@ -112,8 +112,8 @@ TIMM = """
 """
 
 
-def _from_timm() -> dict[str, Architecture]:
-    entries = (entry.partition(":") for entry in TIMM.split())
+def _from_timm(names: str) -> dict[str, Architecture]:
+    entries = (entry.partition(":") for entry in names.split())
     return {name: Architecture(partial(_timm, name), image(int(size or 224))) for name, _, size in entries}
 
 
@@ -124,6 +124,15 @@ def _by_keyword(model: nn.Module, **inputs: Tensor) -> Any:
 def _decoder(width: int, heads: int, inner: int, **more: Any) -> dict[str, Any]:
     sizes = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": inner}
     return {**sizes, "num_hidden_layers": 2, "vocab_size": 4096, "pad_token_id": 0, **more}
+
+
+def _of_transformers(table: dict[str, tuple[Shapes, dict[str, Any]]]) -> dict[str, Architecture]:
+    return {
+        name.removesuffix("Model"): Architecture(
+            partial(_transformers, name, **settings), shapes, _by_keyword
+        )
+        for name, (shapes, settings) in table.items()
+    }
 
 
 def _from_transformers() -> dict[str, Architecture]:
@@ -192,12 +201,7 @@ def _from_transformers() -> dict[str, Architecture]:
         "VideoMAEModel": ({"pixel_values": (8, 3, 224, 224)}, _decoder(384, 6, 1536, num_frames=8)),
         "YolosModel": (image(384), _decoder(192, 3, 768)),
     }
-    found = {
-        name.removesuffix("Model"): Architecture(
-            partial(_transformers, name, **settings), shapes, _by_keyword
-        )
-        for name, (shapes, settings) in table.items()
-    }
+    found = _of_transformers(table)
     # Its quantizer picks codes by distance, which rounding can change.
     codec = found["Encodec"]
     found["Encodec"] = Architecture(
@@ -261,4 +265,14 @@ def _from_diffusers() -> dict[str, Architecture]:
     }
 
 
-ARCHITECTURES = _from_torchvision() | _from_timm() | _from_transformers() | _from_diffusers()
+ARCHITECTURES = _from_torchvision() | _from_timm(TIMM) | _from_transformers() | _from_diffusers()
+
+# These are only compared with the peers, and never profiled: they show how Wick does where it was not tuned.
+HELD_OUT = _from_timm("darknet53:256 mvitv2_tiny nextvit_small seresnext26d_32x4d tinynet_c:184")
+HELD_OUT |= _of_transformers(
+    {
+        "PhiModel": ({"input_ids": (128,)}, _decoder(1024, 16, 4096)),
+        "RoFormerModel": ({"input_ids": (128,)}, _decoder(384, 6, 1536)),
+        "SiglipVisionModel": (image(224), {"num_hidden_layers": 2}),
+    }
+)

@@ -11,11 +11,12 @@ import torch
 
 import wick
 from bench import exported
-from bench.suites._sweep.architectures import ARCHITECTURES
+from bench.suites._sweep.architectures import ARCHITECTURES, HELD_OUT
 from bench.suites._sweep.models import build, draw_inputs
 from bench.suites._sweep.trial import distance
 
 DRAWN = 30
+SEED = 0  # Once kernels are tuned on the models that it draws, it must change.
 TOLERANCE = 1e-2  # Random networks magnify rounding errors; the trials hold Wick to a closer bound.
 RUNNERS: dict[str, tuple[str, Callable[[Path], exported.Call]]] = {
     "wick": ("wick", exported.load_wick),
@@ -34,7 +35,8 @@ def is_exported(name: str, folder: Path) -> bool:
 
 @torch.no_grad()
 def export(name: str, folder: Path) -> None:
-    model, inputs = build(ARCHITECTURES[name]), draw_inputs(ARCHITECTURES[name], 1)
+    architecture = (ARCHITECTURES | HELD_OUT)[name]
+    model, inputs = build(architecture), draw_inputs(architecture, 1)
     torch.onnx.export(model, inputs, folder / f"{name}.onnx", dynamo=False, opset_version=20)
     wick.export(model.eval(), inputs, folder / f"{name}.wick")
     torch.save((inputs, model(*inputs)), folder / f"{name}.pt")

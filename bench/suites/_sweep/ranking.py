@@ -14,6 +14,7 @@ from bench.report import table
 # A kernel is slow if it takes more than this share of a step, and runs under this share of its limit.
 LEAST_SHARE, LEAST_EFFICIENCY = 0.03, 0.35
 LISTED = 30
+HELD_OUT_FOLDER = "held-out"  # beside the drawn models' files
 
 Trials = dict[str, dict[str, Any]]  # by model and mode
 
