@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from wick import metrics
 
 if TYPE_CHECKING:
+    from wick._calibration import calibrate
     from wick._debug.explanation import explain
     from wick._debug.profiler import profile
     from wick._device import device, set_precision, sync
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Model",
+    "calibrate",
     "device",
     "explain",
     "export",
@@ -37,6 +39,7 @@ __all__ = [
 # Each module is imported when one of its names is first asked for, so that `load` works without PyTorch.
 _HOMES = {
     "Model": "_model",
+    "calibrate": "_calibration",
     "device": "_device",
     "explain": "_debug.explanation",
     "export": "_export",

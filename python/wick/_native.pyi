@@ -222,9 +222,12 @@ class Weight:
     """Serves that tensor until its memory, its layout or its contents change.
 
     `watch` is its storage's alarms, a function that tells whether a tensor is armed, and one that arms it.
+    `importance` is empty, or has a float32 for each channel, which guides quantizing.
     """
 
-    def __init__(self, tensor: torch.Tensor, watch: tuple[list[object], Any, Any], /) -> None: ...
+    def __init__(
+        self, tensor: torch.Tensor, watch: tuple[list[object], Any, Any], importance: bytes, /
+    ) -> None: ...
     def serves(self, tensor: torch.Tensor, /) -> bool: ...
 
 # Saved models (model.c). A port is a name, a dtype, and each size's name and range.

@@ -3,8 +3,7 @@
 With `precision="int8"`, a weight's scale keeps AVX2's 16-bit sums from saturating on any input, and a row of
 a matrix keeps up to eight outliers apart, so that they cost its other values no digits. Activations are
 floats between layers. Small layers stay in float because they gain little, and those that choose among a few
-things bear errors worst. Samples even out the channels of products and 1x1 convolutions; with `weights`, they
-round more finely the weights that meet large inputs.
+things bear errors worst. `_calibration` has what samples add.
 """
 
 from enum import IntEnum

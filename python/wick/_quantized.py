@@ -32,17 +32,21 @@ def _run(op: str, first: Tensor, weight: Tensor, *attributes: int) -> Tensor:
     return result
 
 
-def quantize(weight: Tensor, format: int, importance: Tensor | None = None) -> Tensor:
-    """Of [batch, columns, channels] on the CPU. `importance` has the mean square of each channel's inputs."""
-    _, columns, channels = weight.shape
+def quantize_as(weight: Tensor, type: Sequence[int], importance: Tensor | None) -> Tensor:
+    """Of [batch, columns, channels] on the CPU, or of a convolution's weight with the type that
+    `_native.filter_type` gives. `importance` has the mean square of each channel's inputs."""
+    channels = weight.shape[1 if weight.dim() == 4 else 2]
     importance = torch.full((channels,), -1) if importance is None else importance
-    return _run("quantize", importance.float(), weight, format, columns, channels)
-
-
-def quantize_filter(weight: Tensor, type: Sequence[int], importance: Tensor | None) -> Tensor:
-    """Of a convolution's weight, with the type that `_native.filter_type` gives."""
-    importance = torch.full((weight.shape[1],), -1) if importance is None else importance
     return _run("quantize", importance.float(), weight, *type)
+
+
+def quantize(weight: Tensor, format: int, importance: Tensor | None = None) -> Tensor:
+    return quantize_as(weight, (format, *weight.shape[1:]), importance)
+
+
+def convolve(images: Tensor, weight: Tensor, geometry: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """`shape` is that of the weight's floats."""
+    return _run("conv", images, weight, *geometry, *shape)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: int, columns: int) -> Tensor:

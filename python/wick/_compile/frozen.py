@@ -10,12 +10,13 @@ from collections.abc import Hashable, MutableMapping
 import torch
 
 from wick import _native
+from wick._calibration import Calibration
 from wick._compile import watch
 
 
 class _Weight:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.cache = watch.of(tensor).cache(tensor)
+    def __init__(self, tensor: torch.Tensor, importance: bytes) -> None:
+        self.cache = watch.of(tensor).cache(tensor, importance)
 
 
 _shared: MutableMapping[Hashable, _Weight] = weakref.WeakValueDictionary()
@@ -24,17 +25,19 @@ _shared: MutableMapping[Hashable, _Weight] = weakref.WeakValueDictionary()
 class Weights(dict[int, _native.Weight]):
     """Those that one segment has met, by their ids."""
 
-    def __init__(self) -> None:
+    def __init__(self, calibration: Calibration | None = None) -> None:
         super().__init__()
+        self._calibration = calibration
         self._held: dict[int, tuple[_Weight, object]] = {}
 
     def renew(self, tensor: torch.Tensor) -> _native.Weight:
         """For a tensor that is new, or has changed."""
         identity, owner = id(tensor), weakref.ref(self)
-        key = identity, watch.of(tensor), tensor.dtype, tensor.shape, tensor.stride()
+        importance = self._calibration.importance_bytes(tensor) if self._calibration else b""
+        key = identity, watch.of(tensor), tensor.dtype, tensor.shape, tensor.stride(), importance
         weight = _shared.get(key)
         if weight is None or not weight.cache.serves(tensor):
-            weight = _shared[key] = _Weight(tensor)
+            weight = _shared[key] = _Weight(tensor, importance)
 
         def forget(_: object) -> None:
             if (alive := owner()) is not None:

@@ -15,6 +15,7 @@ from wick._compile.region import Region
 from wick._ops import dequantized
 
 Boxed = Callable[[list[Any]], list[Any]]
+Planned = _native.Function | plan.Calibrated
 
 
 class Compiler:
@@ -22,7 +23,7 @@ class Compiler:
         self._options = options
         self.mutated_inputs: Sequence[bool] = ()
         self.versioned_inputs: Sequence[int] = ()
-        self.whole: _native.Function | None = None  # an inference graph whose outputs need no more work
+        self.whole: Planned | None = None  # an inference graph whose outputs need no more work
 
     def inference(self, module: GraphModule, _: object) -> Boxed:
         trace = self._finish_trace()
@@ -75,7 +76,7 @@ class Compiler:
 
 def inference_plan(
     graph: Graph, constants: dict[Node, Any], state_inputs: Sequence[int], options: Options
-) -> _native.Function:
+) -> Planned:
     """`constants` has each get_attr node's value, and `state_inputs` numbers the parameters and buffers."""
     inputs = _placeholders(graph)
     state = [inputs[index] for index in state_inputs] if options.freeze else []
@@ -89,7 +90,7 @@ def _plan(
     any_layout: Collection[Node] = (),
     frozen: Collection[Node] = (),
     saved: Collection[Node] = (),
-) -> _native.Function:
+) -> Planned:
     with _stats.compiling():
         shardings.apply(graph)
         counts.make_explicit(graph)
@@ -109,6 +110,8 @@ def _plan(
             options=options,
             saved=frozenset(saved),
         )
+        if region.frozen and options.samples and options.samples.float_weights:
+            return plan.Calibrated(region, constants, options.samples)
         return plan.make(region, constants)
 
 
@@ -146,7 +149,7 @@ def _is_on_cpu(graph: Graph) -> bool:
     return all(nodes.device_of(node).type == "cpu" for node in graph.nodes)
 
 
-def _boxed(graph: Graph, planned: _native.Function) -> Boxed:
+def _boxed(graph: Graph, planned: Planned) -> Boxed:
     if _is_on_cpu(graph):
         return private.boxed(planned.consume)
     mutated = [index for index, node in enumerate(_placeholders(graph)) if nodes.is_mutated(node)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from wick import _precision
+from wick._calibration import Calibration
 from wick._precision import Precision
 
 # Inductor's names. They choose among CUDA graphs and autotuning, which Wick has no use for.
@@ -17,6 +18,7 @@ class Options:
     fused_random: bool = False
     precision: Precision = Precision.FULL
     weights: Precision = Precision.FULL
+    samples: Calibration | None = None
 
     @property
     def quantizes(self) -> bool:
@@ -33,7 +35,11 @@ def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
             raise ValueError(f"wick: unknown option {name!r}; the options are {', '.join(types)}")
         if types[name] is bool and not isinstance(value, bool):
             raise TypeError(f"wick: the option {name!r} must be True or False, not {value!r}")
-        chosen[name] = value if types[name] is bool else _precision.parse(name, value)
+        if name == "samples" and not isinstance(value, Calibration | None):
+            raise TypeError("wick: the option 'samples' takes the result of wick.calibrate(model, samples)")
+        chosen[name] = _precision.parse(name, value) if types[name] is Precision else value
+    if chosen.get("samples") and not Options(**chosen).quantizes:
+        raise ValueError("wick: samples need the option 'weights' or precision='int8'")
     if Options(**chosen).quantizes and not chosen.setdefault("freeze", True):
         raise ValueError("wick: weights are quantized once, so int8 and int4 cannot go with freeze=False")
     return Options(**chosen)

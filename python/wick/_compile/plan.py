@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from wick import _function, _native
+from wick import _function, _native, _stats
+from wick import _torch_private as private
+from wick._calibration import Calibration
 from wick._compile import fallback, nodes, placement, schedule, segment
 from wick._compile.placement import Placement
 from wick._compile.region import Region
@@ -24,6 +26,34 @@ def make(
     """The function takes the region's inputs, less the `constants`."""
     planner = Planner(region, constants, refused)
     return planner.description.finish([*map(planner.real_slot, region.outputs)])
+
+
+class Calibrated:
+    """A function for each choice of the weights that stay in float. Dynamo gives one graph to all the
+    instances of a module class, and int8 may hurt only some of those."""
+
+    def __init__(self, region: Region, constants: Mapping[Node, Any], calibration: Calibration) -> None:
+        self._region, self._constants, self._calibration = region, constants, calibration
+        self._weights = [
+            (index, node)
+            for index, node in enumerate(region.inputs)
+            if node in region.frozen and nodes.example(node).dim() > 1
+        ]
+        self._functions: dict[frozenset[Node], _native.Function] = {}
+
+    def _function_for(self, arguments: Sequence[Any]) -> _native.Function:
+        keeps_float, weights = self._calibration.keeps_float, self._region.options.weights
+        in_float = frozenset(node for index, node in self._weights if keeps_float(arguments[index], weights))
+        if in_float not in self._functions:
+            with _stats.compiling(), private.plain_dispatch():
+                self._functions[in_float] = make(replace(self._region, in_float=in_float), self._constants)
+        return self._functions[in_float]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function_for(arguments)(*arguments)
+
+    def consume(self, arguments: list[Any]) -> Any:
+        return self._function_for(arguments).consume(arguments)
 
 
 def _has_complex_edges(region: Region) -> bool:

@@ -25,6 +25,8 @@ class Region:
     is_standalone: bool = False
     # The inputs that are freed after their last use: what a forward pass has computed for this backward pass.
     saved: frozenset[Node] = frozenset()
+    # The frozen inputs that int8 would hurt.
+    in_float: frozenset[Node] = frozenset()
 
     def size_inputs(self) -> set[Node]:
         """The inputs that are numbers which the shapes decide."""

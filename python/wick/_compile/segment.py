@@ -60,14 +60,17 @@ def describe(
     if not on_cpu:  # The device tells of its own compiles.
         return segment._replace(delegate=partial(_on_device, region, device.index or 0))
     return segment._replace(
-        observer=lambda *arguments: note_compile(region.nodes, arguments), weights=frozen.Weights()
+        observer=lambda *arguments: note_compile(region.nodes, arguments),
+        weights=frozen.Weights(options.samples),
     )
 
 
 def _parameter(node: Node, region: Region, is_size: bool, on_cpu: bool) -> _function.Parameter:
     is_frozen = node in region.frozen and not nodes.is_complex(node)  # Its parts are a new view in each call.
     flags = _function.IS_SIZE * is_size | _function.IS_FROZEN * (is_frozen and on_cpu)
-    precision = (region.options.weights or region.options.precision) * is_frozen
+    precision = (region.options.weights or region.options.precision) * (
+        is_frozen and node not in region.in_float
+    )
     if node not in region.any_layout:
         return _function.Parameter(flags, precision)
     example = nodes.example(node)

@@ -46,8 +46,8 @@ class Watch:
                 self._can_arm = private.make_copy_on_write(tensor)
             return self._can_arm
 
-    def cache(self, tensor: torch.Tensor) -> _native.Weight:
-        return _native.Weight(tensor, (self.alarms, private.is_copy_on_write, self.arm))
+    def cache(self, tensor: torch.Tensor, importance: bytes) -> _native.Weight:
+        return _native.Weight(tensor, (self.alarms, private.is_copy_on_write, self.arm), importance)
 
 
 _arming = threading.RLock()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from wick import _importance, _native, _precision
+from wick import _calibration, _native, _precision
 from wick._device.identity import is_device
 
 
@@ -14,14 +14,15 @@ def set_precision(
     precision: str = "f32",
     *,
     weights: str | None = None,
-    samples: Iterable[Any] | None = None,
+    samples: Iterable[Any] | _calibration.Calibration | None = None,
     keep_originals: bool = True,
 ) -> None:
     """Lets the products with this module's parameters lose accuracy, as the options of the same names do
     under `torch.compile`. The module must be on the device. Each call replaces the last.
 
-    `samples` are arguments for some calls of the module, which guide the rounding of its weights. Without
-    `keep_originals`, a weight keeps only its quantized values once it has been used.
+    `samples` are arguments for some calls of the module, which guide the rounding of its weights and tell
+    which layers int8 would hurt. Without `keep_originals`, a weight keeps only its quantized values once it
+    has been used.
     """
     rounded, quantized = _precision.parse("precision", precision), _precision.parse("weights", weights)
     if not isinstance(module, torch.nn.Module):
@@ -38,16 +39,20 @@ def set_precision(
         raise ValueError(
             "wick: samples and keep_originals=False need weights='int8' or 'int4', or precision='int8'"
         )
-    importance = {} if samples is None else _importance.measure(module, samples)
-    by_storage = {address: each.numpy().tobytes() for (address, _), each in importance.items()}
-    if by_storage or not keep_originals:  # They go with the weights' present contents.
+    calibration = _calibration.Calibration()
+    if samples is not None:
+        set_precision(module)  # The samples' exact results are what the others are judged by.
+        calibration = _calibration.of(module, samples, judges=rounded == _precision.Precision.W8A8)
+    if samples is not None or not keep_originals:  # They go with the weights' present contents.
         _native.device_sync()
     convolutions = (torch.nn.Conv1d, torch.nn.ConvTranspose1d)
     filters = {id(each.weight) for each in module.modules() if isinstance(each, convolutions)}
     for parameter in parameters.values():
         is_matrix = parameter.dim() in (2, 3) and id(parameter) not in filters
         if parameter.dim() > 1 and parameter.numel():
-            own = by_storage.get(parameter.untyped_storage().data_ptr(), b"")
+            own = (is_matrix and quantized) or rounded
+            if own == _precision.Precision.W8A8 and calibration.keeps_float(parameter, quantized):
+                own = _precision.Precision.FULL
             _native.device_set_precision(
-                parameter.data_ptr(), (is_matrix and quantized) or rounded, not keep_originals, own
+                parameter.data_ptr(), own, not keep_originals, calibration.importance_bytes(parameter)
             )

@@ -8,17 +8,19 @@ torchvision's models be traced.
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from wick import _importance, _stats
+from wick import _calibration, _stats
 from wick import _torch_private as private
 from wick._compile.options import Options, parse
 from wick._export import detectors, file, functions, programs
 from wick._export.functions import UnsupportedError
 from wick._export.weights import Quantizer
+from wick._precision import Precision
 
 __all__ = ["UnsupportedError", "export"]
 
@@ -33,14 +35,15 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     options: Mapping[str, object] | None = None,
-    samples: Iterable[Any] | None = None,
+    samples: Iterable[Any] | _calibration.Calibration | None = None,
 ) -> None:
     """Writes a model to `path`, for `wick.load` and the C API.
 
     A module goes through `torch.export.export` with `args`, `kwargs` and `dynamic_shapes`. An
     `ExportedProgram` needs only the path. So does a dict of them, by the names of the file's functions, which
     share their weights and state. `options` are those of the `torch.compile` backend; weights are always
-    frozen. `samples` are arguments for some calls of a module, which guide the rounding of its weights.
+    frozen. `samples` are arguments for some calls of a module, which guide the rounding of its weights and
+    tell which layers int8 would hurt.
     """
     if path is None and isinstance(args, str | os.PathLike):
         args, path = None, args
@@ -52,13 +55,16 @@ def export(
             raise TypeError("wick: the example arguments must be a tuple, such as (x,)")
     elif args or kwargs or dynamic_shapes is not None:
         raise TypeError("wick: an ExportedProgram has its examples and dynamic shapes already")
-    if samples is not None and not (parsed.quantizes and isinstance(model, torch.nn.Module)):
-        raise ValueError("wick: samples need a module, and the option 'weights' or precision='int8'")
-    importance = _importance.measure(model, samples) if samples is not None else {}  # type: ignore[arg-type]
+    samples = parsed.samples if samples is None else samples
+    if samples is not None:
+        if not (parsed.quantizes and isinstance(model, torch.nn.Module)):
+            raise ValueError("wick: samples need a module, and the option 'weights' or precision='int8'")
+        parsed = replace(parsed, samples=_calibration.of(model, samples, parsed.precision == Precision.W8A8))
     with file.replacing(path) as output:
         example = tuple(args or ()), dict(kwargs or {})
         file.write(
-            output, entries_of(model, example, dynamic_shapes, parsed, Quantizer(parsed.weights, importance))
+            output,
+            entries_of(model, example, dynamic_shapes, parsed, Quantizer(parsed.weights, parsed.samples)),
         )
 
 

@@ -74,6 +74,17 @@ def _name_of(node: Node) -> str:
     return str(wrapped[0].name()) if wrapped else str(getattr(node.target, "__name__", node.target))
 
 
+def _in_float(constants: Mapping[Node, Any], options: Options) -> frozenset[Node]:
+    """The weights that int8 would hurt. Any other that is saved as floats may be quantized when it loads."""
+    return frozenset(
+        node
+        for node, each in constants.items()
+        if options.samples
+        and isinstance(each, Stored)
+        and options.samples.keeps_float(each.tensor, options.weights)
+    )
+
+
 def make(prepared: Sequence[Program], options: Options, quantizer: Quantizer) -> list[Entry]:
     problems, entries = _Problems(), []
     for program in prepared:
@@ -87,7 +98,9 @@ def make(prepared: Sequence[Program], options: Options, quantizer: Quantizer) ->
                 with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
                     node = programs.as_array_input(node)
             inputs.append(node)
-        function = _plan(program.module, inputs, weights, weights, options, problems)
+        function = _plan(
+            program.module, inputs, weights, weights.keys() - _in_float(weights, options), options, problems
+        )
         entries.append(Entry(program, function, [*states.values()]))
     problems.check()
     return entries
@@ -142,6 +155,7 @@ def _describe(
         frozen=frozenset([*frozen, *(node for node, each in constants.items() if isinstance(each, Stored))]),
         options=options,
         is_standalone=True,
+        in_float=_in_float(constants, options),
     )
     with private.plain_dispatch():
         planner = make_planner(region, constants)

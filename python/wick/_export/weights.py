@@ -9,9 +9,9 @@ from torch.fx import Graph, Node, map_arg
 
 from wick import _native, _quantized
 from wick import _torch_private as private
+from wick._calibration import Calibration
 from wick._compile import nodes
 from wick._export.programs import Stored
-from wick._importance import Importance, key_of
 from wick._precision import Precision
 
 aten = torch.ops.aten
@@ -32,8 +32,9 @@ def _identity(weight: Tensor) -> Hashable:
 class Quantizer:
     """Graphs that share one share their weights."""
 
-    def __init__(self, precision: Precision, importance: Importance | None = None) -> None:
-        self._precision, self._importance = precision, importance or {}
+    def __init__(self, precision: Precision, calibration: Calibration | None = None) -> None:
+        self._precision = self._weights = precision
+        self._calibration = calibration or Calibration()
         # The floats stay, so that no other tensor takes their address.
         self._made: dict[Hashable, tuple[int, Stored, Tensor]] = {}
 
@@ -63,14 +64,14 @@ class Quantizer:
     def made(self, name: str, weight: Tensor, is_table: bool = False) -> tuple[int, Stored] | None:
         """The format and the bytes of [batch, columns, channels], unless it stays as it is."""
         key = _identity(weight)
-        if not self._precision:
+        if not self._precision or self._calibration.keeps_float(weight, self._weights):
             return None
         if key not in self._made:
             format = _native.choose_format(self._precision, weight.shape[1], weight.shape[2], is_table)
             if format is None or not len(weight):
                 return None
             data = _quantized.quantize(
-                weight.cpu(), format, self._importance.get(key_of(weight, weight.shape[2]))
+                weight.cpu(), format, self._calibration.importance(weight, weight.shape[2])
             )
             self._made[key] = format, Stored(f"{name}.{_native.FORMATS[format]}", data, False), weight
         return self._made[key][:2]
@@ -114,11 +115,12 @@ class Quantizer:
         with private.plain_dispatch(), torch.no_grad():
             floats, name = _evaluate(operand, stored)
             weight = floats if floats.dim() == 4 else floats[:, :, None]
-            if (type := _native.filter_type(weight.shape, [*geometry, groups])) is None:
+            type = _native.filter_type(weight.shape, [*geometry, groups])
+            if type is None or self._calibration.keeps_float(weight, self._weights):
                 return
             if (key := _identity(weight)) not in self._made:
-                importance = self._importance.get(key_of(weight, weight.shape[1]))
-                data = _quantized.quantize_filter(weight.cpu(), type, importance)
+                importance = self._calibration.importance(weight, weight.shape[1])
+                data = _quantized.quantize_as(weight.cpu(), type, importance)
                 self._made[key] = type[0], Stored(f"{name}.{_native.FORMATS[type[0]]}", data, False), weight
         given = _add_placeholder(node, self._made[key][1], stored)
         node.target = _quantized.convolution

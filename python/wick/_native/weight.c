@@ -2,6 +2,7 @@
  * _compile/watch.py says how writes come to show. */
 #include "host.h"
 
+#include "base/memory.h"
 #include "base/numbers.h"
 #include "ir/formats.h"
 #include <string.h>
@@ -144,22 +145,35 @@ static bool describe(frozen_weight *self) {
     return true;
 }
 
+static bool keep_importance(wk_handle *handle, const char *floats, size_t bytes) {
+    if (!bytes) return true;
+    if (!(handle->importance = wk_alloc(bytes))) return PyErr_NoMemory(), false;
+    memcpy(handle->importance, floats, bytes);
+    handle->channels = (int64_t)(bytes / sizeof(float));
+    return true;
+}
+
 static PyObject *frozen_weight_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     PyObject *object, *alarms, *is_armed, *arm;
-    if (!PyArg_ParseTuple(arguments, "O(O!OO)", &object, &PyList_Type, &alarms, &is_armed, &arm)) return NULL;
+    const char *importance;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(arguments, "O(O!OO)y#", &object, &PyList_Type, &alarms, &is_armed, &arm,
+                          &importance, &bytes))
+        return NULL;
     frozen_weight *self = (frozen_weight *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->tensor = object;
     self->alarms = Py_XNewRef(alarms);
     self->is_armed = Py_XNewRef(is_armed);
     self->arm = Py_XNewRef(arm);
-    if (!describe(self)) Py_CLEAR(self);
+    if (!describe(self) || !keep_importance(&self->handle, importance, (size_t)bytes)) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void frozen_weight_dealloc(PyObject *object) {
     frozen_weight *self = (frozen_weight *)object;
     wk_handle_clear(&self->handle);
+    wk_free(self->handle.importance);
     Py_XDECREF(self->alarms);
     Py_XDECREF(self->alarm_seen);
     Py_XDECREF(self->is_armed);
