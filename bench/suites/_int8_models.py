@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal
@@ -99,11 +100,12 @@ def for_openvino(model: Model, samples: list[Tensor], path: Path) -> None:
     openvino.save_model(quantized, path, compress_to_fp16=False)
 
 
-def for_wick(model: Model, samples: list[Tensor], path: Path) -> None:
-    """The one sample gives the shape; nothing is calibrated."""
+def for_wick(model: Model, samples: list[Tensor], path: Path, calibrates: bool = False) -> None:
+    """Unless it `calibrates`, one sample gives the shape."""
     import wick
 
-    wick.export(model.build(), (samples[0],), path, options={"precision": "int8"})
+    given = samples if calibrates else None
+    wick.export(model.build(), (samples[0],), path, options={"precision": "int8"}, samples=given)
 
 
 @dataclass(frozen=True)
@@ -117,4 +119,6 @@ QUANTIZERS = {
     "onnxruntime": Quantizer("-7.onnx" if SATURATES else ".onnx", for_onnx_runtime, exported.load_onnx),
     "openvino": Quantizer(".xml", for_openvino, exported.load_openvino),
     "wick": Quantizer(".wick", for_wick, exported.load_wick),
+    "wick-samples": Quantizer("-samples.wick", partial(for_wick, calibrates=True), exported.load_wick),
 }
+PEERS = ("onnxruntime", "openvino")

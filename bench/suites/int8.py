@@ -19,7 +19,7 @@ from bench.exported import kept
 from bench.process import Worker, WorkerError
 from bench.report import duration, table
 from bench.suites import Section
-from bench.suites._int8_models import CALIBRATION_STEP, MODELS, QUANTIZERS, Model
+from bench.suites._int8_models import CALIBRATION_STEP, MODELS, PEERS, QUANTIZERS, Model
 from bench.suites._workers import worker
 from bench.targets import Judge
 
@@ -27,6 +27,7 @@ LEAST_MEAN, LEAST_SPEED_UP, LEAST_COSINE = 1.2, 0.95, 0.99
 # A model whose results are further from float32 than this is broken, and not merely rough.
 FAILING_COSINE, FAILING_PERPLEXITY = 0.9, 0.1
 COSINE, SAME_CLASS, PERPLEXITY = "cosine", "same class", "change in perplexity"
+LOGITS = "logits' error"
 
 
 def _outcome(model: Model, call: Callable[[Tensor], Tensor], inputs: list[Tensor]) -> Tensor:
@@ -63,7 +64,12 @@ class Session:
         cosine = {COSINE: float(torch.cosine_similarity(found, exact, -1).mean())}
         if model.kind == "encoder":
             return cosine
-        return cosine | {SAME_CLASS: float((found.argmax(1) == exact.argmax(1)).float().mean())}
+        # What all of a photo's logits share says nothing, and would hide the errors.
+        errors, sizes = (each.std(1) for each in (found - exact, exact))
+        return cosine | {
+            LOGITS: float(errors.norm() / sizes.norm()),
+            SAME_CLASS: float((found.argmax(1) == exact.argmax(1)).float().mean()),
+        }
 
     def sample(self) -> list[float]:
         """The first call refills the caches and wakes the threads."""
@@ -84,14 +90,14 @@ def _seconds(workers: dict[str, Worker], rounds: int) -> dict[str, float]:
 
 
 def _words(distances: dict[str, float]) -> str:
-    styles = {COSINE: ".4f", SAME_CLASS: ".0%", PERPLEXITY: "+.1%"}
+    styles = {COSINE: ".4f", LOGITS: ".1%", SAME_CLASS: ".0%", PERPLEXITY: "+.1%"}
     return ", ".join(format(value, styles[measure]) for measure, value in distances.items())
 
 
 def _judge_distances(judge: Judge, title: str, ours: dict[str, float], theirs: dict[str, float]) -> None:
     for measure, value in ours.items():
         quantity = f"{title}: {measure}, against the faster peer's"
-        if measure == PERPLEXITY:
+        if measure in (PERPLEXITY, LOGITS):
             judge.at_most(abs(theirs[measure]), quantity, abs(value))
         else:
             judge.at_least(max(theirs[measure], LEAST_COSINE * (measure == COSINE)), quantity, value)
@@ -111,11 +117,11 @@ def run(options: Options) -> Section:
             for title in MODELS:
                 progress.say(f"  {title}")
                 distances = {
-                    runner: process.ask("start", title, runner, runner == "wick" and not options.warm)
+                    runner: process.ask("start", title, runner, runner not in PEERS and not options.warm)
                     for runner, process in workers.items()
                 }
                 seconds = _seconds(workers, options.rounds)
-                peer = min(seconds.keys() - {"wick"}, key=seconds.__getitem__)
+                peer = min(PEERS, key=seconds.__getitem__)
                 speed_ups.append(seconds[peer] / seconds["wick"])
                 time_rows.append([title, *map(duration, seconds.values()), f"{speed_ups[-1]:.2f}×"])
                 distance_rows.append([title, ", ".join(distances[peer]), *map(_words, distances.values())])
@@ -128,8 +134,9 @@ def run(options: Options) -> Section:
         "Saved models, on one photo, on 128 tokens, or for MiniLM on 8×32 tokens.",
         table(["Model", *QUANTIZERS, "Over the faster peer"], time_rows),
         "Against eager in float32, on the `accuracy` suite's text and photos. The cosine is the mean over "
-        f"hidden states or over logits. The peers are calibrated on one in {CALIBRATION_STEP} of these "
-        "inputs, and Wick on none.",
+        "hidden states or over logits, and the logits' error is relative to their standard deviation. "
+        f"The peers and wick-samples are calibrated on one in {CALIBRATION_STEP} of these inputs. The "
+        "targets are for wick, which has seen none.",
         table(["Model", "Measure", *QUANTIZERS], distance_rows),
     ]
     return section
