@@ -152,7 +152,8 @@ static void convolve_row(const plane *at, int64_t y, bool has_dot) {
             values[t] = __builtin_convertvector((ivec)sums[t], vec) * scale * scales;
             offsets[t] = wk_min(t, width - 1 - x) * channels;
         }
-        finish_sums(values, &epilogue, (sum_places){TILE, 1, LANES, at->channel, element, offsets});
+        finish_sums(values, &epilogue,
+                    (sum_places){TILE, 1, LANES, at->channel, element, .offsets = offsets});
         /* Pixels past the row's end share its last place, and are stored first. */
         WK_UNROLL for (int t = TILE; t-- > 0;) {
             prefetch_to_write((intptr_t)(result + element + offsets[t]) + WK_LINE_BYTES);
