@@ -1,6 +1,7 @@
 /* Products with int4 weights in each of the packings that PyTorch has. */
-#include "gemm_check.h"
+#include "base/numbers.h"
 #include "kernels/affine/affine.h"
+#include "product_check.h"
 
 typedef struct {
     wk_affine_product product;
