@@ -165,9 +165,10 @@ static void add_tasks(assembler *self, int first, int last) {
                 step->places[place] = place_of_constant(self, wk_task_node(schedule, t), i);
         }
     }
-    step->work = !task->is_loop ? prepare_kernels(self, first, last - first + 1)
-                 : task->group  ? wk_prepare_row_tiles(&self->loops, schedule, task->group)
-                                : wk_prepare_loop(&self->loops, &task->loop);
+    step->work = !task->is_loop          ? prepare_kernels(self, first, last - first + 1)
+                 : !task->group          ? wk_prepare_loop(&self->loops, &task->loop)
+                 : task->group->is_tiled ? wk_prepare_row_tiles(&self->loops, schedule, task->group)
+                                         : wk_prepare_joined_loops(&self->loops, schedule, task->group);
     step->name = task->is_loop ? "loop" : wk_ops[node->op].name;
     step->origin = node->origin;
     step->tag = node->op == WK_OP_require ? node->attributes[0] : -1;

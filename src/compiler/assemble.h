@@ -36,7 +36,9 @@ typedef struct {
 } wk_loop_planner;
 
 wk_work wk_prepare_loop(wk_loop_planner *planner, const wk_loop *loop);
-/* The addresses are those of the group's loops, one after the other. */
+/* For these two, the addresses are those of the group's loops, one after the other. */
+wk_work wk_prepare_joined_loops(wk_loop_planner *planner, const wk_schedule *schedule,
+                                const wk_task_group *group);
 wk_work wk_prepare_row_tiles(wk_loop_planner *planner, const wk_schedule *schedule,
                              const wk_task_group *group);
 

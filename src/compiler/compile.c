@@ -70,6 +70,7 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
     if (on[WK_PASS_DEPTH_FIRST_TILING]) wk_tile_depth_first(schedule, arena);
     wk_assign_buffers(schedule, on[WK_PASS_IN_PLACE], arena);
     if (on[WK_PASS_ROW_TILING]) wk_tile_rows(schedule, arena);
+    if (on[WK_PASS_HORIZONTAL_FUSION]) wk_join_loops(schedule, arena);
     wk_seal_groups(schedule);
     if (on[WK_PASS_PLAN]) wk_lend_outputs(schedule, arena);
 }

@@ -1,4 +1,5 @@
-/* The work of a loop, and of a group whose loops all run on one tile of rows before the next. */
+/* The work of a loop, of independent loops in one job, and of loops that all run on one tile of rows before
+ * the next. */
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "compiler/assemble.h"
@@ -45,6 +46,53 @@ wk_work wk_prepare_loop(wk_loop_planner *planner, const wk_loop *loop) {
     const wk_tiled_loop *plan = plan_loop(planner, loop, planner->program->target.threads);
     planner->program->is_parallel |= wk_loop_is_parallel(plan);
     return (wk_work){run_loop, plan, wk_loop_scratch(plan)};
+}
+
+typedef struct {
+    int count;
+    int64_t parts;
+    struct {
+        const wk_tiled_loop *plan;
+        int place_count;
+    } loops[];
+} joined_loops;
+
+typedef struct {
+    const joined_loops *plan;
+    const wk_step_call *call;
+} joined_job;
+
+/* Each loop starts at another part, so that those with few tasks go to different threads. */
+static void run_part(void *context, int64_t part, int worker) {
+    const joined_loops *plan = ((const joined_job *)context)->plan;
+    const wk_step_call *call = ((const joined_job *)context)->call;
+    void *const *addresses = call->addresses;
+    for (int i = 0; i < plan->count; addresses += plan->loops[i++].place_count)
+        wk_loop_run_part(plan->loops[i].plan, addresses, &call->workspace, (part + i) % plan->parts,
+                         plan->parts, worker);
+}
+
+static bool run_joined(const void *plan, wk_step_call *call) {
+    wk_parallel(call->workspace.team, ((const joined_loops *)plan)->parts, run_part,
+                &(joined_job){plan, call});
+    return true;
+}
+
+wk_work wk_prepare_joined_loops(wk_loop_planner *planner, const wk_schedule *schedule,
+                                const wk_task_group *group) {
+    const int count = group->last - group->first + 1, threads = planner->program->target.threads;
+    joined_loops *plan =
+        wk_arena_alloc(&planner->program->arena, sizeof *plan + sizeof *plan->loops * (size_t)count);
+    wk_scratch needs = {0};
+    plan->count = count, plan->parts = threads;
+    for (int i = 0; i < count; i++) {
+        const wk_task *task = &schedule->tasks[group->first + i];
+        plan->loops[i].plan = plan_loop(planner, &task->loop, threads);
+        plan->loops[i].place_count = task->reference_count;
+        needs = wk_scratch_max(needs, wk_loop_scratch(plan->loops[i].plan));
+    }
+    planner->program->is_parallel = true;
+    return (wk_work){run_joined, plan, needs};
 }
 
 enum { NOT_PRIVATE = -1 };

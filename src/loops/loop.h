@@ -66,5 +66,8 @@ bool wk_loop_is_parallel(const wk_tiled_loop *loop);
  * The bits depend neither on the threads nor on where in a tile an element falls. */
 bool wk_loop_run(const wk_tiled_loop *loop, void *const *addresses, const wk_workspace *workspace,
                  wk_loop_fault *fault);
+/* For a loop that neither checks nor reduces: runs one of `parts` parts of its tasks, which may be empty. */
+void wk_loop_run_part(const wk_tiled_loop *loop, void *const *addresses, const wk_workspace *workspace,
+                      int64_t part, int64_t parts, int worker);
 
 #endif

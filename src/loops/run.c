@@ -1,4 +1,5 @@
 /* The tile interpreter: shares out the tiles, and walks each task's. */
+#include "base/numbers.h"
 #include "loops/cursor.h"
 #include <limits.h>
 #include <string.h>
@@ -110,4 +111,13 @@ bool wk_loop_run(const wk_tiled_loop *loop, void *const *addresses, const wk_wor
         wk_parallel(workspace->team, loop->tasks, run_task, &r);
     for (int64_t group = 0; loop->chunks > 1 && group < loop->groups; group++) merge_chunks(&r, group);
     return !(loop->code.checks && find_fault(&r, fault));
+}
+
+void wk_loop_run_part(const wk_tiled_loop *loop, void *const *addresses, const wk_workspace *workspace,
+                      int64_t part, int64_t parts, int worker) {
+    const int64_t first = wk_ceil_div(loop->tasks * part, parts),
+                  end = wk_ceil_div(loop->tasks * (part + 1), parts);
+    if (first < end)
+        run_chunks(&(run){loop, addresses, workspace}, 0, worker, loop->groups * first / loop->tasks,
+                   loop->groups * end / loop->tasks);
 }

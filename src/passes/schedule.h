@@ -109,10 +109,11 @@ void wk_lend_outputs(wk_schedule *schedule, wk_arena *arena);
 /* Takes the buffers that have moved into an output off the list of temporaries. */
 void wk_unlist_outputs(wk_schedule *schedule);
 
-/* These form groups: the first two before buffers are assigned, and the third after. */
+/* These form groups: the first two before buffers are assigned, and the others after. */
 void wk_fuse_horizontally(wk_schedule *schedule, wk_arena *arena);
 void wk_tile_depth_first(wk_schedule *schedule, wk_arena *arena);
 void wk_tile_rows(wk_schedule *schedule, wk_arena *arena);
+void wk_join_loops(wk_schedule *schedule, wk_arena *arena);
 /* Keeps the groups that the buffers allow. Whatever one of a group's tasks needs then lasts through all. */
 void wk_seal_groups(wk_schedule *schedule);
 /* A group of one task is none. */

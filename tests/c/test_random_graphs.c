@@ -72,7 +72,7 @@ int main(int argument_count, char **arguments) {
     for (long left = argument_count > 1 ? strtol(arguments[1], NULL, 10) : 600; left > 0; left--) {
         build_random_graph(random_node);
         FOR_EACH_ISA(isa) {
-            wk_target target = {isa, (int)random_between(1, 3)};
+            wk_target target = {isa, (int[]){1, 2, 3, 6}[random_between(0, 3)]};
             check_graph((wk_settings){.target = target});
             check_graph((wk_settings){target, (unsigned)random_between(1, (1 << WK_PASS_COUNT) - 1), true});
         }
