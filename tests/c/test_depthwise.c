@@ -7,8 +7,8 @@ int main(void) {
         for (int stride = 1; stride <= 2; stride++)
             check_conv(square_depthwise(1, 19, 36, kernel, stride), false);
     /* Round numbers of channels, which are read from a padded copy; the first, a few images at a time. */
-    check_conv(square_depthwise(19, 5, 512, 3, 1), false);
-    check_conv(square_depthwise(2, 9, 256, 5, 2), false);
-    check_conv(square_depthwise(1, 11, 128, 11, 1), false);
+    check_conv(square_depthwise(8, 6, 512, 5, 1), false);
+    check_conv(square_depthwise(2, 11, 256, 5, 2), false);
+    check_conv(square_depthwise(1, 12, 128, 11, 1), false);
     return 0;
 }

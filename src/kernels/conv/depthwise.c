@@ -76,8 +76,10 @@ static int64_t padded_floats(const wk_conv *conv, wk_target target) {
     const int64_t sets =
         WAY_FLOATS / wk_max(WK_LINE_FLOATS, wk_min(conv->groups & -conv->groups, WAY_FLOATS));
     const int64_t lines = conv->kernel[0] * (WK_DEPTHWISE_TILE + conv->kernel[1] - 1);
-    const bool is_crowded = sets <= 8 && lines > WAYS * sets && conv->kernel[0] * conv->kernel[1] >= 9;
-    if (!is_crowded || wk_depthwise_tiles(target.isa)->lanes >= WK_LINE_FLOATS) return 0;
+    const bool is_crowded = sets <= 8 && lines > WAYS * sets;
+    /* Each copied float must meet many taps. */
+    const bool repays = conv->kernel[0] * conv->kernel[1] >= 25 && conv->out_size[0] > conv->kernel[0];
+    if (!is_crowded || !repays || wk_depthwise_tiles(target.isa)->lanes >= WK_LINE_FLOATS) return 0;
     const int64_t image = source_pixels(conv) * (conv->groups + WK_LINE_FLOATS);
     return wk_min(conv->batch * image, wk_max(wk_min(image, MOST_PADDED_FLOATS),
                                               target.threads * (int64_t)PADDED_FLOATS_A_THREAD));
