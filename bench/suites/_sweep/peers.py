@@ -16,7 +16,7 @@ from bench.suites._sweep.models import build, draw_inputs
 from bench.suites._sweep.trial import distance
 
 DRAWN = 30
-SEED = 0  # Once kernels are tuned on the models that it draws, it must change.
+SEED = 1317  # Once kernels are tuned on the models that it draws, it must change.
 TOLERANCE = 1e-2  # Random networks magnify rounding errors; the trials hold Wick to a closer bound.
 RUNNERS: dict[str, tuple[str, Callable[[Path], exported.Call]]] = {
     "wick": ("wick", exported.load_wick),
