@@ -51,6 +51,21 @@ bool wk_has_byte_dot(void) {
 #endif
 }
 
+bool wk_has_amx(void) {
+#if defined(__x86_64__)
+    enum { BF16 = 1 << 22, TILE = 1 << 24, INT8 = 1 << 25, TILE_STATE = 3 << 17 };
+    unsigned a, b, c, d;
+    if (!wk_isa_supported(WK_AVX512) || !wk_has_bfloat16_dot() || !__get_cpuid_count(7, 0, &a, &b, &c, &d) ||
+        ~d & (BF16 | TILE | INT8))
+        return false;
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    if (~a & TILE_STATE || !__get_cpuid_count(0x1d, 1, &a, &b, &c, &d)) return false;
+    return b >> 16 >= 8 && (b & 0xffff) >= 64 && (c & 0xffff) >= 16; /* of palette 1 */
+#else
+    return false;
+#endif
+}
+
 static wk_byte_dot find_byte_dot(wk_isa isa) {
 #if defined(__x86_64__)
     unsigned a, b, c, d; /* Compilers have known the name of AVX-VNNI only lately. */

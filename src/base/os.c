@@ -194,6 +194,15 @@ bool wk_os_reports_byte_matrix(void) {
 #endif
 }
 
+bool wk_os_permits_amx(void) {
+#if defined(__x86_64__)
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; /* Headers before Linux 5.16 lack them. */
+    return syscall(SYS_arch_prctl, (long)REQUEST_PERMISSION, (long)TILE_DATA) == 0;
+#else
+    return false;
+#endif
+}
+
 int64_t wk_os_level2_bytes(void) {
 #ifdef _SC_LEVEL2_CACHE_SIZE
     return sysconf(_SC_LEVEL2_CACHE_SIZE);

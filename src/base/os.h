@@ -62,6 +62,10 @@ uint64_t wk_os_hash_callers(void);
 bool wk_os_reports_bfloat16(void);
 bool wk_os_reports_byte_dot(void);
 bool wk_os_reports_byte_matrix(void);
+/* Asks that all of the process's threads may use AMX's tiles. Those make a signal's frame 8 KiB larger: Linux
+ * refuses if a thread has an alternate signal stack too small for that, and afterwards refuses such stacks.
+ */
+bool wk_os_permits_amx(void);
 /* Not positive if it is unknown. */
 int64_t wk_os_level2_bytes(void);
 

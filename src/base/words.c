@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/text.h"
+#include <stdlib.h>
 #include <string.h>
 
 static wk_status refuse(const char *setting, const char *word, size_t length, const char *const *words,
@@ -30,4 +31,15 @@ wk_status wk_read_words(const char *setting, const char *list, const char *const
         list += length;
     }
     return WK_OK;
+}
+
+wk_status wk_check_switch(const char *setting, wk_error *error) {
+    const char *value = getenv(setting);
+    if (!value || !*value || strcmp(value, "0") == 0 || strcmp(value, "1") == 0) return WK_OK;
+    return wk_fail(error, WK_BAD_ARGUMENT, "%s: '%s' is neither 0 nor 1", setting, value);
+}
+
+bool wk_is_switched_off(const char *setting) {
+    const char *value = getenv(setting);
+    return value && strcmp(value, "0") == 0;
 }

@@ -3,7 +3,6 @@
 #include "base/numbers.h"
 #include "base/team.h"
 #include "base/words.h"
-#include "jit/jit.h"
 #include "passes/passes.h"
 #include "runtime/debug.h"
 #include "runtime/observe.h"
@@ -42,7 +41,8 @@ wk_status wk_settings_current(int threads, wk_settings *settings, wk_error *erro
                               (unsigned)passes,
                               wk_profile_is_open()};
     if (isa == NOT_OVERRIDDEN) WK_TRY(wk_isa_choose(NULL, &settings->target.isa, error));
-    WK_TRY(wk_jit_check_setting(error));
+    WK_TRY(wk_check_switch("WICK_JIT", error));
+    WK_TRY(wk_check_switch("WICK_AMX", error));
     WK_TRY(wk_debug_check_setting(error));
     if (passes != NOT_OVERRIDDEN) return WK_OK;
     const char *list = getenv("WICK_DISABLE_PASSES");

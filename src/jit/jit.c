@@ -10,6 +10,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/os.h"
+#include "base/words.h"
 #include "jit/section.h"
 #include <stdlib.h>
 #include <string.h>
@@ -44,17 +45,6 @@ static const wk_encoder *encoder_of(wk_isa isa) {
 #else
     return (void)isa, NULL;
 #endif
-}
-
-wk_status wk_jit_check_setting(wk_error *error) {
-    const char *value = getenv("WICK_JIT");
-    if (!value || !*value || strcmp(value, "0") == 0 || strcmp(value, "1") == 0) return WK_OK;
-    return wk_fail(error, WK_BAD_ARGUMENT, "WICK_JIT: '%s' is neither 0 nor 1", value);
-}
-
-static bool is_switched_off(void) {
-    const char *value = getenv("WICK_JIT");
-    return value && strcmp(value, "0") == 0;
 }
 
 static wk_routine *install(const wk_draft *draft) {
@@ -97,7 +87,8 @@ static wk_routine *make(const wk_routine_source *source) {
 }
 
 static const wk_routine *get_routine(const wk_routine_source *source, wk_arena *owner) {
-    if (source->port_count > WK_MOST_PORTS || source->statement_count > INT16_MAX || is_switched_off())
+    if (source->port_count > WK_MOST_PORTS || source->statement_count > INT16_MAX ||
+        wk_is_switched_off("WICK_JIT"))
         return NULL;
     void **owned = wk_arena_own(owner, release);
     wk_key key;

@@ -7,8 +7,6 @@
 /* NULL if the instruction set has no encoder. It gives no code under WICK_JIT=0, for a routine that is too
  * large for a frame, or without executable memory. */
 const wk_code_generator *wk_jit(wk_isa isa);
-/* Fails if WICK_JIT has a value that means nothing. */
-wk_status wk_jit_check_setting(wk_error *error);
 
 /* The memory of all routines. The store forgets the oldest ones beyond a quarter of the limit; those that an
  * arena owns stay, and at the limit no more are made. */

@@ -11,7 +11,8 @@ from wick._command.terminal import show
 
 # docs/settings.md says what each does.
 VARIABLES = tuple(
-    f"WICK_{name}" for name in ("CHECK", "DEBUG", "DISABLE_PASSES", "ISA", "JIT", "NUM_DEVICES", "TIMEOUT")
+    f"WICK_{name}"
+    for name in ("AMX", "CHECK", "DEBUG", "DISABLE_PASSES", "ISA", "JIT", "NUM_DEVICES", "TIMEOUT")
 )
 
 

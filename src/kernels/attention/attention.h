@@ -27,6 +27,8 @@ typedef struct {
     bool stepwise; /* gives the output the bits of separate matmuls and softmax; has no dropout */
     bool biased;   /* only if stepwise */
     bool empty_rows_are_nan;
+    bool may_round; /* the forward kernel may round the operands of its products to bfloat16; not if stepwise
+                     */
     /* Over batch, head, row and column, in elements; zero where an operand broadcasts. */
     int64_t strides[WK_ATTENTION_OPERANDS][4];
 } wk_attention;

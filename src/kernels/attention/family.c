@@ -170,6 +170,11 @@ static wk_work prepare(const wk_kernel *kernel, int count, wk_target target, wk_
         if (kernel->arrays[array]) plan->places[result] = array;
         memcpy(plan->strides[result], kernel->layouts[array].strides, sizeof plan->strides[result]);
     }
+    /* The backward kernel computes the scores again in float32, and the totals must be those of its scores.
+     */
+    plan->problem.may_round =
+        !plan->problem.stepwise &&
+        (plan->problem.dtype == WK_BF16 || (node->precision == WK_BF16_OPERANDS && !plan->places[WK_TOTALS]));
     return (wk_work){run, plan, plan->method->scratch(&plan->problem)};
 }
 

@@ -281,6 +281,7 @@ int main(void) {
     for (int i = 0; i < 20; i++) check_quantized_conv(random_quantized_depthwise());
     check_depthwise_extremes();
     check_given_gemm(linear(300, 70, 40), true);
+    check_given_gemm(linear(45, 290, 900), true);
     check_given_gemm(linear(3, 200, 9000), true); /* in several slabs */
     check_given_conv(with_weight(square_depthwise(2, 6, 5, 3, 1)), true);
     for (int64_t stride = 1; stride <= 2; stride++)

@@ -4,7 +4,9 @@
  *
  * A sheet is one key head of one batch element, with the queries of all heads that share it. The stepwise
  * form takes all keys at once, since it normalises before the second product. */
+#include "kernels/amx/isa/amx.h"
 #include "kernels/attention/isa/attention_rows.h"
+#include "kernels/gemm/isa/pairs.h"
 
 enum {
     SPAN_KEYS = 256, /* decides the bits */
@@ -26,6 +28,7 @@ typedef struct {
 typedef struct {
     attention_sheet sheet;
     int64_t span, query_stride, score_stride, sum_stride;
+    const amx_kernels *amx; /* or NULL; with it, keys and values are in pairs, and queries are not scaled */
     attention_row *rows;
     float *queries, *keys, *values, *scores;
     /* For each row: its weighted values, its largest score, and the weights' total, lane by lane. */
@@ -165,16 +168,34 @@ typedef struct {
     right_factor keys, values;
 } packed_span;
 
+/* In place. */
+static void pair_panels(float *panels, int64_t rows, int64_t columns) {
+    for (int64_t column = 0; column < columns; column += TILE_COLUMNS)
+        wk_pair_rows(panels + column * rows, panels + column * rows, rows, TILE_COLUMNS);
+}
+
 static packed_span pack_span(const forward_task *task, key_range range, int64_t rows) {
     packed_span span = {.range = range};
     span.keys = wk_pack_panels(task->keys, transposed(some_rows(task->sheet.keys, range.first, range.end)));
     typed_matrix values = some_rows(task->sheet.values, range.first, range.end);
-    if (rows <= TILE_ROWS && values.dtype == WK_F32 && values.column_stride == 1 &&
+    if (!task->amx && rows <= TILE_ROWS && values.dtype == WK_F32 && values.column_stride == 1 &&
         values.columns % LANES == 0)
         span.values = (right_factor){values.first, TILE_COLUMNS, values.row_stride};
     else
         span.values = wk_pack_panels(task->values, values);
+    if (!task->amx) return span;
+    pair_panels(task->keys, task->sheet.problem->depth, values.rows);
+    pair_panels(task->values, values.rows, values.columns);
     return span;
+}
+
+/* Only AMX needs `scale`. The right factor starts at its row `k`. */
+static void multiply(const forward_task *task, product_block to, left_factor left, right_factor right,
+                     int64_t k, int64_t depth, float scale) {
+    if (task->amx)
+        task->amx->multiply_block(to, left, right_part(right, k / 2, 0), depth, scale);
+    else
+        wk_multiply_block(to, left, right_part(right, k, 0), depth);
 }
 
 /* Adds the span's part to the sums of `count` rows from `first` on. */
@@ -183,8 +204,8 @@ static void attend(const forward_task *task, const packed_span *span, int64_t fi
     key_range keys = keys_seen(task->rows + first, count, span->range);
     if (keys.first >= keys.end) return;
     const product_block block = {task->scores, count, keys.end - keys.first, task->score_stride, false};
-    wk_multiply_block(block, (left_factor){task->queries + first * task->query_stride, task->query_stride, 1},
-                      right_part(span->keys, 0, keys.first - span->range.first), problem->depth);
+    multiply(task, block, (left_factor){task->queries + first * task->query_stride, task->query_stride, 1},
+             right_part(span->keys, 0, keys.first - span->range.first), 0, problem->depth, task->sheet.scale);
     float peaks[MOST_BLOCK_ROWS];
     wk_finish_scores(&task->sheet, task->rows + first, block, keys.first, peaks);
     if (problem->stepwise) memcpy(task->peaks + first, peaks, sizeof(float) * (size_t)count);
@@ -207,8 +228,8 @@ static void attend(const forward_task *task, const packed_span *span, int64_t fi
                           task->sum_stride, true};
     for (int64_t key = keys.first, end; key < keys.end; key = end) {
         end = wk_min(keys.end, (key / slice + 1) * slice);
-        wk_multiply_block(sums, (left_factor){task->scores + key - keys.first, task->score_stride, 1},
-                          right_part(span->values, key - span->range.first, 0), end - key);
+        multiply(task, sums, (left_factor){task->scores + key - keys.first, task->score_stride, 1},
+                 span->values, key - span->range.first, end - key, 1);
     }
 }
 
@@ -246,6 +267,8 @@ static void run_task(void *context, int64_t index, int worker) {
     const wk_attention *problem = call->problem;
     forward_task task = lay_out(problem, &(scratch_carver){wk_worker_scratch(call->workspace, worker), 0});
     task.sheet.arrays = call->arrays;
+    if (problem->may_round && sheet_rows(problem) >= AMX_STRIP && problem->depth >= AMX_STRIP)
+        task.amx = wk_amx();
     wk_open_sheet(&task.sheet, index / call->parts);
     /* A causal sheet's last rows are the most work, and so go first. */
     int64_t first = (call->parts - 1 - index % call->parts) * call->part_rows;
@@ -255,7 +278,7 @@ static void run_task(void *context, int64_t index, int worker) {
     if (problem->keys <= SMALL_SHEET_KEYS && problem->dtype == WK_F32 && task.sheet.group == 1)
         aim_ahead(&task);
     wk_copy_rows(task.queries, task.query_stride, &task.sheet, task.rows, count, WK_QUERY,
-                 problem->stepwise ? 1 : task.sheet.scale);
+                 problem->stepwise || task.amx ? 1 : task.sheet.scale);
     memset(task.sums, 0, sizeof(float) * (size_t)(count * task.sum_stride));
     memset(task.totals, 0, sizeof(float) * (size_t)(count * LANES));
     for (int64_t r = 0; r < count; r++) task.peaks[r] = -INFINITY;

@@ -1,3 +1,4 @@
+#include "kernels/amx/isa/amx.h"
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/gemm/isa/pairs.h"
 
@@ -5,17 +6,19 @@ static int64_t row_count(const wk_product *product) {
     return product->images * product->y.result_size * product->x.result_size;
 }
 
+static bool multiplies_pairs(void) {
+#ifdef HAS_PAIR_PRODUCTS
+    if (wk_has_bfloat16_dot()) return true;
+#endif
+    return wk_amx();
+}
+
 /* With few rows, memory sets the pace. All groups count, since strides decide whether they are stacked. */
 static bool gains_from_pairs(const wk_product *product) {
-#ifdef HAS_PAIR_PRODUCTS
     bool is_allowed = product->precision == WK_BF16_OPERANDS && product->channels >= 16 &&
                       wk_product_taps(product) <= MOST_PAIRED_TAPS;
     return (is_allowed || (product->half == WK_BF16 && product->half_source)) &&
-           product->groups * row_count(product) > 2 * TILE_ROWS && wk_has_bfloat16_dot();
-#else
-    (void)product;
-    return false;
-#endif
+           product->groups * row_count(product) > 2 * (int64_t)TILE_ROWS && multiplies_pairs();
 }
 
 /* Beyond one tile of rows, a packed weight is faster than one read in place. The bits are the same. */
@@ -27,7 +30,7 @@ static const product_method *choose_method(wk_product *product, bool is_packed) 
     if (!product->pairs && !is_packed && wk_tiny_method.suits(product)) return &wk_tiny_method;
     if (!product->pairs && (!is_packed || row_count(product) <= TILE_ROWS) && wk_skinny_method.suits(product))
         return &wk_skinny_method;
-    if (!wk_winograd_method.suits(product)) return &wk_direct_method;
+    if ((product->pairs && wk_amx()) || !wk_winograd_method.suits(product)) return &wk_direct_method;
     product->pairs = false;
     return &wk_winograd_method;
 }

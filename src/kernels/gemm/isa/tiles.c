@@ -1,4 +1,5 @@
 #include "kernels/gemm/isa/tiles.h"
+#include "kernels/amx/isa/amx.h"
 #include "kernels/math/vec_math.h"
 #include "kernels/vec/finish.h"
 
@@ -166,6 +167,10 @@ static void activate_run(const tile_job *job, pixel_run *run) {
 }
 
 void wk_multiply_tiles(tile_job *job, const pixel_tile *tiles, int64_t count) {
+    if (job->pairs && wk_amx()) {
+        wk_amx()->multiply_tiles(job, tiles, count);
+        return;
+    }
     int64_t padded = wk_round_up(job->columns, LANES), whole = padded / TILE_COLUMNS * TILE_COLUMNS;
     pixel_run waiting = {0};
     for (const pixel_tile *tile = tiles; tile < tiles + count; tile++) {
@@ -206,6 +211,10 @@ bool wk_weights_are_finite(const tile_job *job) {
 }
 
 void wk_multiply_rows(tile_job *job, const row_matrix *matrix, int64_t count) {
+    if (job->pairs && wk_amx()) {
+        wk_amx()->multiply_rows(job, matrix, count);
+        return;
+    }
     int64_t padded = wk_round_up(job->columns, LANES), whole = padded / TILE_COLUMNS * TILE_COLUMNS;
     int64_t tiles = wk_ceil_div(count, TILE_ROWS);
     /* Few tiles at a time where a second pass needs their results or their sources in L1. */

@@ -1,6 +1,7 @@
 /* A tile sums its whole depth in registers. It passes down all the rows with one block of columns, which so
  * stays cached, while the next block is prefetched. */
 #include "kernels/int8/isa/byte_tiles.h"
+#include "kernels/amx/isa/amx.h"
 #include "kernels/int8/isa/dot_products.h"
 #include "kernels/vec/finish.h"
 
@@ -194,6 +195,51 @@ static column_block start_block(const row_list *rows, const column_range *range)
                           .epilogue = range->operands->epilogue};
 }
 
+/* Up to AMX_COLUMNS columns. */
+typedef struct {
+    column_block start;
+    int64_t columns;
+} amx_block;
+
+WK_INLINE void finish_stored(int vectors, int lanes, const column_block *block, int64_t first, int64_t count,
+                             const float *stored) {
+    for (int64_t row = first; row < first + count; row += FEW_ROWS, stored += (int64_t)FEW_ROWS * AMX_PITCH) {
+        uvec sums[FEW_ROWS * MOST_VECTORS];
+        start_tile(sums, FEW_ROWS, vectors, block, row);
+        WK_UNROLL for (int64_t i = 0; i < (int64_t)FEW_ROWS * vectors; i++) sums[i] +=
+            load_words(stored + i / vectors * AMX_PITCH + i % vectors * LANES);
+        finish_tile(sums, block, row,
+                    (sum_places){FEW_ROWS, vectors, lanes, block->channel, block->first,
+                                 .offsets = block->rows->offsets + row});
+    }
+}
+
+static void finish_amx_sums(void *context, int64_t row, int64_t count, const float *sums) {
+    const amx_block *whole = context;
+    column_block block = whole->start;
+    for (int64_t column = 0, width; column < whole->columns; column += width) {
+        const int64_t left = whole->columns - column;
+        block.panel = vector_panel(&whole->start, column / LANES);
+        if (left >= (width = (int64_t)MOST_VECTORS * LANES))
+            finish_stored(MOST_VECTORS, LANES, &block, row, count, sums + column);
+        else
+            finish_stored(1, (int)(width = wk_min(left, LANES)), &block, row, count, sums + column);
+        block.channel += width, block.first += width;
+    }
+}
+
+/* As a block_multiplier, or 0 without AMX and for rows or runs that would leave its tiles half empty. */
+static int by_amx(int64_t left, const column_block *block) {
+    if (block->rows->count <= AMX_STRIP / 2 || block->run_bytes < 2 * (int64_t)AMX_STRIP || !wk_amx())
+        return 0;
+    amx_block whole = {*block, wk_min(left, AMX_COLUMNS)};
+    wk_amx()->multiply_bytes(&(amx_byte_product){
+        block->rows->sources, block->panel + offsetof(panel, integers),
+        wk_round_up(block->rows->count, FEW_ROWS), whole.columns, block->panel_bytes, block->runs,
+        block->runs_across, block->run_bytes, block->run_jump, block->line_jump, finish_amx_sums, &whole});
+    return (int)whole.columns;
+}
+
 void wk_multiply_bytes(const row_list *rows, const column_range *range, wk_isa isa) {
     const wk_product *product = range->product;
     const multiplier how = choose_multiplier(product, wk_best_byte_dot(isa));
@@ -211,7 +257,8 @@ void wk_multiply_bytes(const row_list *rows, const column_range *range, wk_isa i
                 range->panels + own / PANEL_COLUMNS * (uint64_t)block.panel_bytes + own % PANEL_COLUMNS * 4;
             block.ahead = (intptr_t)block.panel + block_bytes;
             block.channel = range->group * product->epilogue_group + column, block.first = start + column;
-            column += multipliers[how](end - column, &block);
+            const int taken = by_amx(end - column, &block);
+            column += taken ? taken : multipliers[how](end - column, &block);
         }
         wk_activate(&block.epilogue, block.result + start + rows->offsets[0] + first, rows->count,
                     end - first, product->result.pixel);
