@@ -58,3 +58,7 @@ wk_kernel_operands wk_bind_operands(const wk_operand_plan *plan, void *const **a
     *addresses = result + 1 + plan->is_packed;
     return (wk_kernel_operands){first[0], first[1], plan->is_packed ? result[1] : NULL, *result, epilogue};
 }
+
+bool wk_packs_exact_floats(const wk_kernel *kernel) {
+    return kernel->arrays[1]->dtype == WK_F32 && kernel->node->precision == WK_FULL_PRECISION;
+}

@@ -43,4 +43,7 @@ wk_operand_plan wk_plan_operands(const wk_kernel *kernel);
 wk_kernel_operands wk_bind_operands(const wk_operand_plan *plan, void *const **addresses,
                                     wk_activation *formula);
 
+/* A family's packs_losslessly, if its packs only move elements unless they are to lose precision. */
+bool wk_packs_exact_floats(const wk_kernel *kernel);
+
 #endif

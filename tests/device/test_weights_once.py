@@ -66,6 +66,33 @@ def test_a_pack_replaces_its_weight_and_gives_the_same_bits_back():
     assert torch.equal(setting.run(times=3), first)
 
 
+CONVOLUTIONS = {
+    "pointwise": lambda: nn.Conv2d(64, 250, 1),
+    "Winograd's": lambda: nn.Conv2d(64, 62, 3, padding=1),
+    "strided": lambda: nn.Conv2d(64, 47, (2, 5), 2).to(memory_format=torch.channels_last),
+    "few channels": lambda: nn.Conv2d(3, 128, 7, 2),
+    "grouped": lambda: nn.Conv2d(512, 512, 3, groups=128),
+    "depthwise": lambda: nn.Conv2d(301, 301, 7, groups=301),
+    "transposed": lambda: nn.ConvTranspose2d(40, 48, 4, 2),
+    "transposed Winograd's": lambda: nn.ConvTranspose2d(64, 64, 3),
+}
+
+
+@pytest.mark.parametrize("make", CONVOLUTIONS.values(), ids=CONVOLUTIONS)
+def test_a_convolutions_pack_replaces_its_weight_too(make):
+    plain = make()
+    layer, x = copy.deepcopy(plain).to(wick.device()), torch.randn(1, plain.in_channels, 24, 24)
+    layer.weight.data = layer.weight.neg()  # so that the pool counts its memory
+    first = layer(x.to(wick.device())).cpu()
+    gc.collect()
+    wick.sync()
+    before, made = _native.pool_bytes_in_use(), packs()
+    assert all(torch.equal(layer(x.to(wick.device())).cpu(), first) for _ in range(3))
+    assert packs() - made == 1
+    assert _native.pool_bytes_in_use() - before < 0.1 * plain.weight.nbytes
+    assert torch.equal(layer.weight.cpu(), -plain.weight)
+
+
 def through_a_file(model, _):
     torch.save(model.state_dict(), file := io.BytesIO())
     file.seek(0)

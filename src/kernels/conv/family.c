@@ -228,4 +228,5 @@ const wk_family wk_conv_family = {.accepts = accepts,
                                   .prepare = prepare,
                                   .packing = packing,
                                   .prepare_pack = prepare_pack,
+                                  .packs_losslessly = wk_packs_exact_floats,
                                   .tiles_depth_first = tiles_depth_first};

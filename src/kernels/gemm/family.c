@@ -126,10 +126,6 @@ static wk_work prepare_pack(const wk_kernel *kernel, wk_arena *arena) {
     return (wk_work){run_pack, WK_KEEP(arena, wk_gemm, gemm_of(kernel)), {0}};
 }
 
-static bool packs_losslessly(const wk_kernel *kernel) {
-    return kernel->arrays[1]->dtype == WK_F32 && kernel->node->precision == WK_FULL_PRECISION;
-}
-
 /* Projections of one input share a hand-over to the threads. */
 static bool fuses_horizontally(const wk_kernel *first, const wk_kernel *second) {
     return first->node->op == WK_OP_matmul && first->arrays[0] == second->arrays[0] &&
@@ -142,7 +138,7 @@ const wk_family wk_gemm_family = {.accepts = accepts,
                                   .prepare = prepare,
                                   .packing = packing,
                                   .prepare_pack = prepare_pack,
-                                  .packs_losslessly = packs_losslessly,
+                                  .packs_losslessly = wk_packs_exact_floats,
                                   .fuses_horizontally = fuses_horizontally};
 
 static bool accepts_grouped(wk_op op) { return op == WK_OP_grouped_matmul; }
