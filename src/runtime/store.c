@@ -181,9 +181,11 @@ void wk_store_release(wk_kept *const *kept, int count) {
 
 static bool is_due(wk_kept *kept, wk_handle *weight, uint64_t run, wk_pack_timing timing, bool replaces) {
     if (timing == WK_PACK_AT_ONCE) return true;
-    if (timing == WK_PACK_SOON && !weight->mapped_bytes) return !weight->defers_packs || kept->run != run;
-    if (kept->last_asked != run) weight->asks++;
+    const bool is_new_run = kept->last_asked != run;
     kept->last_asked = run;
+    if (timing == WK_PACK_SOON && !weight->mapped_bytes)
+        return (kept->asks += is_new_run) > weight->deferred_runs;
+    weight->asks += is_new_run;
     return kept->run != run && (!replaces || weight->asks >= 2 + weight->patience);
 }
 

@@ -25,7 +25,7 @@ typedef struct wk_handle {
      * takes. */
     atomic_int asks;
     int patience;
-    bool defers_packs; /* to the second run that asks, so that the first result comes sooner */
+    int deferred_runs; /* that ask in vain for a pack which would be made soon, so that none waits for many */
     /* For quantizing: NULL, or the mean square of the inputs of each of that many channels. */
     float *importance;
     int64_t channels;
@@ -63,7 +63,7 @@ typedef struct wk_kept {
     bool is_pack;
     uint64_t key, run, last_asked;
     size_t bytes;
-    int references, link_count;
+    int references, link_count, asks;
     wk_link links[];
 } wk_kept;
 

@@ -36,6 +36,7 @@ LISTENERS: Engines = {
 }
 PRECISIONS = "float32", "int8", "int4"
 SHORT, LONG, BATCH, TOKENS = 128, 2048, 8, 17
+PACKING_PROMPTS = 32  # After the first, each packs a part of the weights.
 LEAST_STREAM, LEAST_BATCH, LEAST_READING, LEAST_SPEECH = 1.15, 1.5, 1.5, 1.3
 MOST_FIRST, MOST_COMMAND, MOST_COMPILE = 1.5, 0.3, 0.01  # seconds
 _CHECKED_TOKENS = 8
@@ -134,8 +135,8 @@ class Suite:
         least = LEAST_STREAM if rows == 1 else LEAST_BATCH
         self.writing.append(self._row([*self._case, task], seconds, WRITERS, least, rows))
         if rows == 1:
-            if length == SHORT:
-                self._read(self._workers[WICK], length)  # The second prompt packs the weights.
+            for _ in range(PACKING_PROMPTS if length == SHORT else 0):
+                self._read(self._workers[WICK], length)
             firsts = {runner: times[0] for runner, (times, _) in trials.items()}
             seconds = self._race(
                 firsts, lambda each: self._read(each, length), rounds // (3 if length < LONG else 8)

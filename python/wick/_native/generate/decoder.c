@@ -22,7 +22,12 @@ typedef struct {
     wk_model *model;
     PyObject *functions, *weights;
     wk_object *made; /* by function */
+    int weight_count;
 } builder;
+
+/* Packing all weights takes as long as about this many runs lose without packs. So the first run packs none,
+ * and each of so many later ones its share. */
+enum { PACKING_RUNS = 32 };
 
 static void release_object(void *object) { Py_DECREF((PyObject *)object); }
 static void free_function(void *function) { wk_function_free(function); }
@@ -31,14 +36,15 @@ static void require(wk_arena *arena, bool holds) {
     if (!holds) wk_arena_escape(arena, &(wk_error){WK_BAD_ARGUMENT, "a decoder's description is invalid"});
 }
 
-static wk_object read_value(const builder *self, PyObject *given, bool is_array) {
+static wk_object read_value(builder *self, PyObject *given, bool is_array) {
     wk_arena *arena = &self->model->arena;
     void **tensor = wk_arena_own(arena, release_object), **keeper = wk_arena_own(arena, release_object);
     *tensor = Py_NewRef(given);
     wk_host_value value;
     require(arena, wk_py_host()->read(tensor, false, is_array ? self->weights : NULL, &value));
     *keeper = value.keeper;
-    if (is_array && value.argument.handle) value.argument.handle->defers_packs = true;
+    if (is_array && value.argument.handle)
+        value.argument.handle->deferred_runs = 1 + self->weight_count++ % PACKING_RUNS;
     wk_object object = {value.is_number ? WK_A_NUMBER : WK_AN_ARRAY,
                         .dtype = value.dtype,
                         .number = value.number,
@@ -53,7 +59,7 @@ static wk_object read_value(const builder *self, PyObject *given, bool is_array)
 }
 
 /* (kind, a tensor, a number, a builtin's number, an earlier function's, or a lowerer) */
-static wk_object *read_object(const builder *self, PyObject *pair, Py_ssize_t function) {
+static wk_object *read_object(builder *self, PyObject *pair, Py_ssize_t function) {
     wk_arena *arena = &self->model->arena;
     int kind;
     PyObject *given;
