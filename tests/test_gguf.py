@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import wick
@@ -85,3 +86,36 @@ def test_a_model_stays_as_small_as_its_file_and_agrees_with_transformers_everywh
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.gguf"):
         wick.load_gguf(tmp_path / "absent.gguf")
+
+
+@pytest.mark.parametrize("front_end", ["eager", "compile", "device"])
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
+def test_a_layer_has_the_gradients_of_its_floats(name, front_end):
+    rows, bias = random_rows(name, 37, 512, np.random.default_rng(0)), nn.Parameter(torch.randn(37))
+    floats = torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[name]))
+    device = wick.device() if front_end == "device" else "cpu"
+    layer = _gguf.QuantizedLinear(_gguf.reordered(name.lower(), rows), bias).to(device)
+    x, gradient = torch.randn(2, 5, 512, device=device, requires_grad=True), torch.randn(2, 5, 37)
+    call = torch.compile(layer, backend="wick", fullgraph=True) if front_end == "compile" else layer
+    call(x).backward(gradient.to(device))
+    assert_close((x.grad.cpu(), layer.bias.grad.cpu()), (gradient @ floats, gradient.sum((0, 1))))
+    assert not wick.metrics.fallbacks()
+
+
+@pytest.mark.slow
+def test_peft_gives_it_adapters(tmp_path):
+    peft = pytest.importorskip("peft")
+    write_llama(path := tmp_path / "model.gguf", is_tied=True)
+    wide = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, gguf_file=path.name, dtype=torch.float32
+    )
+    words, gradients, state = torch.randint(100, (2, 7)), [], {}
+    for base in wide, wick.load_gguf(path):
+        model = peft.get_peft_model(
+            base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        )
+        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        model.load_state_dict(state := state or trained, strict=False)
+        found = torch.autograd.grad(model(words, labels=words).loss, [*trained.values()])
+        gradients.append(torch.cat([each.flatten() for each in found]))
+    assert (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()

@@ -103,20 +103,22 @@ def reordered(name: str, rows: Bytes) -> Weight:
 
 class _Quantized(nn.Module):
     def __init__(self, weight: Weight) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # not nn.Linear's, which makes floats
         self.weight, self.format, self.columns, self.channels = weight
 
     def extra_repr(self) -> str:
         return f"{_native.FORMATS[self.format]}[{self.columns}, {self.channels}]"
 
 
-class QuantizedLinear(_Quantized):
+class QuantizedLinear(_Quantized, nn.Linear):
+    """It is an nn.Linear so that peft gives it adapters."""
+
     def __init__(self, weight: Weight, bias: Tensor | None) -> None:
         super().__init__(weight)
-        self.bias = bias
+        self.in_features, self.out_features, self.bias = self.channels, self.columns, bias
 
     def forward(self, x: Tensor) -> Any:
-        return _quantized.linear(x, self.weight, self.bias, self.format, self.columns)
+        return _quantized.differentiable_linear(x, self.weight, self.bias, self.format, self.columns)
 
 
 class QuantizedEmbedding(_Quantized):
@@ -160,7 +162,7 @@ def _replacement(module: nn.Module, weight: Weight) -> nn.Module | None:
 
 
 def load_gguf(path: str | os.PathLike[str]) -> Any:
-    """The causal language model in a GGUF file, on the CPU and in float32, for inference.
+    """The causal language model in a GGUF file, on the CPU and in float32, with frozen weights.
 
     Its Q8_0, Q4_0, Q4_K and Q6_K matrices are not widened, and run on Wick's kernels wherever the model runs.
     """

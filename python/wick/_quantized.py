@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,11 +50,46 @@ def convolve(images: Tensor, weight: Tensor, geometry: Sequence[int], shape: Seq
     return _run("conv", images, weight, *geometry, *shape)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: int, columns: int) -> Tensor:
+def _product(op: str, x: Tensor, weight: Tensor, *attributes: int) -> Tensor:
     rows = x.float().reshape(len(weight), x.shape[:-1].numel() // len(weight), x.shape[-1])
-    product = _run("quantized_matmul", rows, weight, format, columns, x.shape[-1]).view(
-        *x.shape[:-1], columns
-    )
+    product = _run(op, rows, weight, *attributes)
+    return product.view(*x.shape[:-1], product.shape[-1])
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: int, columns: int) -> Tensor:
+    product = _product("quantized_matmul", x, weight, format, columns, x.shape[-1])
+    return (product if bias is None else product + bias).to(x.dtype)
+
+
+def _input_grad(gradient: Tensor, weight: Tensor, format: int, channels: int) -> Tensor:
+    type = format, gradient.shape[-1], channels
+    return _product("quantized_input_grad", gradient, weight, *type).to(gradient.dtype)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, format: int, columns: int) -> Any:
+        context.save_for_backward(weight)
+        context.format, context.channels = format, x.shape[-1]
+        return linear(x, weight, None, format, columns)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> Any:
+        (weight,) = context.saved_tensors
+        return (
+            quantized_weights.input_grad(gradient, weight, context.format, context.channels),
+            None,
+            None,
+            None,
+        )
+
+
+def differentiable_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: int, columns: int) -> Any:
+    """As `linear`, which has no gradients of its own so that inference does not pay for them."""
+    if not torch.is_grad_enabled() or not (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return linear(x, weight, bias, format, columns)
+    product = _Linear.apply(x.float(), weight, format, columns)
     return (product if bias is None else product + bias).to(x.dtype)
 
 
@@ -67,4 +103,5 @@ def _embedding(
 
 
 quantized_weights.library.impl("quantized_linear", _linear, "CPU")
+quantized_weights.library.impl("quantized_input_grad", _input_grad, "CPU")
 quantized_weights.library.impl("quantized_embedding", _embedding, "CPU")

@@ -869,6 +869,7 @@ class TraceFacts(NamedTuple):
     visible_output_count: int  # the forward graph's further outputs are saved for the backward pass
     versioned_inputs: list[int]  # those that the graph itself writes, and whose version must show that
     has_epilogue: bool  # whether AOTAutograd has more to do after the graph than to return its outputs
+    trained_inputs: list[bool]  # whether each requires a gradient
 
 
 def finish_trace() -> TraceFacts:
@@ -890,8 +891,9 @@ def finish_trace() -> TraceFacts:
         or any(hasattr(info.raw_type, "__tensor_flatten__") for info in metadata.output_info)
     )
     versioned = list(metadata.mutated_graph_handled_indices_seen_by_autograd)
+    trained = [bool(info.requires_grad) for info in metadata.input_info]
     return TraceFacts(
-        list(metadata.static_input_indices), mutated, metadata.num_forward, versioned, has_epilogue
+        list(metadata.static_input_indices), mutated, metadata.num_forward, versioned, has_epilogue, trained
     )
 
 

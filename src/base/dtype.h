@@ -28,7 +28,16 @@ typedef enum {
     WK_INT8_WEIGHT,   /* a matmul's second operand is quantized to that many bits, and its first to 8 */
     WK_INT4_WEIGHT,
     WK_INT8_OPERANDS, /* both are quantized to 8 bits, with one scale for all that a result sums */
+    /* A matmul's second operand is quantized as its transpose would be, and its first stays. */
+    WK_INT8_TRANSPOSED,
+    WK_INT4_TRANSPOSED,
     WK_PRECISION_COUNT
 } wk_precision;
+
+/* A weight's mark is the precision of its products. With one of the two flags, a quantized weight has one
+ * form: its channels lie along its last axis, or not, and a product that sums over the other axis reads the
+ * same bytes. The gradient of a product is one. */
+enum { WK_MARKED_PRECISION = 15, WK_CHANNELS_LAST = 16, WK_CHANNELS_NOT_LAST = 32 };
+enum { WK_ORIENTATION = WK_CHANNELS_LAST | WK_CHANNELS_NOT_LAST };
 
 #endif

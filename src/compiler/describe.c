@@ -50,7 +50,8 @@ static void add_references(wk_text *text, const wk_graph *graph, const wk_task *
 
 /* Of a product's weight; NULL for floats, and for other nodes. */
 static const char *format_of(const wk_graph *graph, const wk_node *node) {
-    if (node->op == WK_OP_quantized_matmul) return wk_formats[node->attributes[0]].name;
+    if (node->op == WK_OP_quantized_matmul || node->op == WK_OP_quantized_input_grad)
+        return wk_formats[node->attributes[0]].name;
     if (node->op != WK_OP_conv && node->op != WK_OP_matmul && node->op != WK_OP_wide_matmul) return NULL;
     const wk_dtype weight = graph->nodes[node->operands[1]].dtype;
     if (weight == WK_U8 || node->precision == WK_INT8_OPERANDS) return wk_formats[WK_FORMAT_w8a8].name;

@@ -52,7 +52,8 @@ static void *read_object(reader *self, bool is_optional) {
 
 static void read_parameter(reader *self, wk_parameter *parameter) {
     parameter->flags = (unsigned)read_int(self, 0, 2 * WK_LISTS_STRIDES);
-    parameter->precision = (uint8_t)read_int(self, 0, WK_PRECISION_COUNT);
+    parameter->precision = (uint8_t)read_int(self, 0, WK_ORIENTATION);
+    (void)checked(self, parameter->precision & WK_MARKED_PRECISION, 0, WK_INT8_OPERANDS + 1);
     parameter->layout = read_list(self, 0, parameter->flags & WK_LISTS_AXES ? WK_MAX_RANK : INT64_MAX);
 }
 
@@ -83,7 +84,7 @@ static void read_segment(reader *self, wk_function_step *step) {
     segment->observer = read_object(self, true);
     segment->weights = read_object(self, true);
     segment->delegate = read_object(self, true);
-    segment->precision = (wk_precision)read_int(self, 0, WK_PRECISION_COUNT);
+    segment->precision = (wk_precision)read_int(self, 0, WK_INT8_OPERANDS + 1);
     int kind_count = read_count(self);
     segment->parameters = WK_NEW(arena, wk_parameter, segment->parameter_count);
     for (int i = 0; i < segment->parameter_count; i++) read_parameter(self, &segment->parameters[i]);

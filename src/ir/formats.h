@@ -64,7 +64,8 @@ typedef struct {
 enum { WK_WEIGHT_ATTRIBUTES = 3 };
 
 static inline bool wk_has_weight_type(wk_op op) {
-    return op == WK_OP_quantize || op == WK_OP_dequantize || op == WK_OP_quantized_matmul;
+    return op == WK_OP_quantize || op == WK_OP_dequantize || op == WK_OP_quantized_matmul ||
+           op == WK_OP_quantized_input_grad;
 }
 
 static inline wk_weight_type wk_weight_type_from(const int64_t *attributes) {

@@ -8,7 +8,8 @@
 #include <string.h>
 
 const char *const wk_epilogue_names[] = {"bias", "scale_shift", "residual", "clamp"};
-const char *const wk_precision_names[] = {"", "bf16", "int8", "int4", "w8a8"};
+const char *const wk_precision_names[] = {
+    "", "bf16", "int8", "int4", "w8a8", "int8_transposed", "int4_transposed"};
 const char *const wk_promise_names[] = {"", "unchanged", "frozen"};
 const char *const wk_combination_names[] = {"", "accumulate", "multiply", "maximum", "minimum"};
 

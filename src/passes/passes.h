@@ -59,8 +59,10 @@ wk_graph *wk_attach_epilogues(const wk_graph *graph, wk_arena *arena);
 const wk_graph *wk_hoist_checks(const wk_graph *graph, wk_arena *arena);
 
 /* Not a pass, since it changes results: lets the graph's products lose accuracy, in place. `weights` has a
- * wk_precision for each input: what a product may do with that as its weight, or WK_FULL_PRECISION if it is
- * no weight. Other products get `for_all`. `scratch` has a byte for each node. */
+ * mark (base/dtype.h) for each input: what a product may do with that as its weight, or WK_FULL_PRECISION if
+ * it is no weight. Other products get `for_all`. `scratch` has a byte for each node. */
 void wk_reduce_precision(wk_graph *graph, const uint8_t *weights, wk_precision for_all, uint8_t *scratch);
+/* The flag for how the first product that has the input as its weight reads it; 0 if none has. */
+int wk_orientation_of(const wk_graph *graph, wk_id input);
 
 #endif

@@ -1,5 +1,5 @@
 /* Products and lookups whose weights may be quantized become the ops that read them so. A tied table has the
- * same view in both, and so one pack.
+ * same view in both, and so one pack; so has a product with a weight's transpose.
  *
  * After simplification, a product also reads the bytes that its weight is dequantized from (kernels/affine),
  * which changes no bits. */
@@ -35,20 +35,25 @@ static wk_id add_reader(wk_graph *graph, const wk_node *old, wk_op op, wk_id fir
 static wk_id rewrite_product(wk_rewrite *rewrite, const wk_node *node) {
     const wk_node *weight = &rewrite->from->nodes[node->operands[1]];
     const int rank = node->shape.rank;
-    const int64_t channels = weight->shape.sizes[rank - 2], columns = weight->shape.sizes[rank - 1];
-    const wk_format format = wk_choose_format(node->precision, columns, channels, false);
+    const int64_t depth = weight->shape.sizes[rank - 2], width = weight->shape.sizes[rank - 1];
+    const bool is_transposed = node->precision >= WK_INT8_TRANSPOSED;
+    const int64_t columns = is_transposed ? depth : width, channels = is_transposed ? width : depth;
+    const wk_precision precision =
+        is_transposed ? node->precision - WK_INT8_TRANSPOSED + WK_INT8_WEIGHT : node->precision;
+    const wk_format format = wk_choose_format(precision, columns, channels, false);
     if (format == WK_FORMAT_COUNT || !wk_dtype_is_float(weight->dtype)) return WK_NO_VALUE;
     wk_shape shape = {3, {rank == 3 ? weight->shape.sizes[0] : 1, columns, channels}};
-    wk_map map = {.strides = {columns * channels, 1, columns}}, located = map;
+    wk_map map = {.strides = {depth * width, is_transposed ? width : 1, is_transposed ? 1 : width}},
+           located = map;
     /* Matrices that share a weight are one tall matrix. */
     if (wk_map_to_root(rewrite->from, node->operands[1], &shape, &located) && !located.strides[0])
         shape.sizes[0] = 1;
-    wk_shape rows = {3, {shape.sizes[0], wk_shape_count(&node->shape) / shape.sizes[0] / columns, channels}};
+    wk_shape rows = {3, {shape.sizes[0], wk_shape_count(&node->shape) / shape.sizes[0] / width, depth}};
     wk_graph *graph = rewrite->to;
     wk_id source =
         wk_add_reshape(graph, wk_add_cast(graph, rewrite->renamed[node->operands[0]], WK_F32), &rows);
-    return add_reader(graph, node, WK_OP_quantized_matmul, source,
-                      add_weight(graph, rewrite->renamed[node->operands[1]], &shape, map), format);
+    return add_reader(graph, node, is_transposed ? WK_OP_quantized_input_grad : WK_OP_quantized_matmul,
+                      source, add_weight(graph, rewrite->renamed[node->operands[1]], &shape, map), format);
 }
 
 /* The numbers of the rows, if the gather takes whole rows of a matrix. */

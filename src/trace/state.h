@@ -29,7 +29,7 @@ struct wk_fragment {
     const char *name;      /* may be NULL */
     wk_arena arena;
     wk_graph *graph;
-    const uint8_t *weights;    /* of a variant: the wk_precision of each operand */
+    const uint8_t *weights;    /* of a variant: each operand's mark */
     wk_fragment *next_variant; /* it holds a reference */
 };
 
@@ -130,7 +130,7 @@ struct wk_storage {
     wk_mark *marks;
     int64_t sweep;          /* as a value's */
     struct wk_claim *claim; /* of a replay that is writing to it outside the lock, or NULL */
-    wk_precision precision; /* of the products that have it as their weight */
+    wk_precision precision; /* of the products that have it as their weight, as a mark */
 };
 
 typedef struct {

@@ -5,13 +5,20 @@ belongs to the weights: a function finds it by their identity, and it dies with 
 """
 
 import weakref
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Hashable, Iterable, MutableMapping
+from typing import Any
 
 import torch
+from torch.fx import Graph, Node
 
 from wick import _native
 from wick._calibration import Calibration
-from wick._compile import watch
+from wick._compile import nodes, watch
+
+aten = torch.ops.aten
+
+_CHANNELS_LAST, _CHANNELS_NOT_LAST = 16, 32  # as in src/base/dtype.h
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 class _Weight:
@@ -48,3 +55,18 @@ class Weights(dict[int, _native.Weight]):
         self._held[identity] = weight, weakref.ref(tensor.untyped_storage(), forget)
         self[identity] = weight.cache
         return weight.cache
+
+
+def orientations(forward: Graph, constant: Iterable[Node]) -> dict[str, int]:
+    """Along which axis to quantize each of those inputs that is a product's weight or a table. A backward
+    graph knows them by the same names, and so reads the same bytes."""
+    candidates = {node for node in constant if nodes.is_tensor(node) and not nodes.is_mutated(node)}
+    tables = map(nodes.first_input, forward.find_nodes(op="call_function", target=aten.embedding.default))
+    found = {table.name: 0 for table in tables if table in candidates}
+    views: list[Any] = [node.args[-1] for node in forward.nodes if node.target in _PRODUCTS]
+    for view in views:
+        weight = nodes.owner(view)
+        if weight in candidates and nodes.example(weight).dim() > 1 and not found.get(weight.name):
+            seen, whole = (nodes.meta_of(nodes.example(each)).strides for each in (view, weight))
+            found[weight.name] = _CHANNELS_LAST if seen[-2] == whole[-1] else _CHANNELS_NOT_LAST
+    return found

@@ -1,7 +1,7 @@
 """Compiles the graphs that AOTAutograd makes of one Dynamo graph."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from wick import _device, _native, _stats
 from wick import _torch_private as private
 from wick._compile import counts, fallback, nodes, plan, positions, shardings, writes
+from wick._compile.frozen import orientations
 from wick._compile.options import Options
 from wick._compile.region import Region
 from wick._ops import dequantized
@@ -24,6 +25,7 @@ class Compiler:
         self.mutated_inputs: Sequence[bool] = ()
         self.versioned_inputs: Sequence[int] = ()
         self.whole: Planned | None = None  # an inference graph whose outputs need no more work
+        self._base_weights: dict[str, int] = {}
 
     def inference(self, module: GraphModule, _: object) -> Boxed:
         trace = self._finish_trace()
@@ -35,8 +37,12 @@ class Compiler:
         return _boxed(module.graph, planned)
 
     def forward(self, module: GraphModule, _: object) -> Boxed:
-        visible = self._finish_trace().visible_output_count
-        outputs = _outputs(module.graph)
+        trace, inputs, outputs = self._finish_trace(), _placeholders(module.graph), _outputs(module.graph)
+        visible = trace.visible_output_count
+        # Tokens and the parts of tensor subclasses would shift the inputs' numbers.
+        if self._options.weights and len(inputs) == len(trace.trained_inputs):
+            constant = [inputs[index] for index in trace.state_inputs if not trace.trained_inputs[index]]
+            self._base_weights = orientations(module.graph, constant)
         saved = {node for node in outputs[visible:] if isinstance(node, Node) and node.op != "placeholder"}
         return self._compile(module, any_layout=saved - set(outputs[:visible]))
 
@@ -70,8 +76,9 @@ class Compiler:
     def _compile(
         self, module: GraphModule, any_layout: Collection[Node], saved: Collection[Node] = ()
     ) -> Boxed:
-        planned = _plan(module.graph, _constants(module), self._options, any_layout, saved=saved)
-        return _boxed(module.graph, planned)
+        marks, graph = self._base_weights, module.graph
+        frozen = {node: marks[node.name] for node in _placeholders(graph) if node.name in marks}
+        return _boxed(graph, _plan(graph, _constants(module), self._options, any_layout, frozen, saved))
 
 
 def inference_plan(
@@ -80,7 +87,7 @@ def inference_plan(
     """`constants` has each get_attr node's value, and `state_inputs` numbers the parameters and buffers."""
     inputs = _placeholders(graph)
     state = [inputs[index] for index in state_inputs] if options.freeze else []
-    return _plan(graph, constants, options, frozen=[node for node in state if not nodes.is_mutated(node)])
+    return _plan(graph, constants, options, frozen={node: 0 for node in state if not nodes.is_mutated(node)})
 
 
 def _plan(
@@ -88,7 +95,7 @@ def _plan(
     constants: dict[Node, Any],
     options: Options,
     any_layout: Collection[Node] = (),
-    frozen: Collection[Node] = (),
+    frozen: Mapping[Node, int] | None = None,
     saved: Collection[Node] = (),
 ) -> Planned:
     with _stats.compiling():
@@ -106,7 +113,7 @@ def _plan(
             nodes=[node for node in graph.nodes if node.op == "call_function"],
             outputs=_outputs(graph),
             any_layout=nodes.free_layouts(any_layout),
-            frozen=frozenset(filter(nodes.is_tensor, frozen)),
+            frozen={node: mark for node, mark in (frozen or {}).items() if nodes.is_tensor(node)},
             options=options,
             saved=frozenset(saved),
         )

@@ -1,5 +1,6 @@
 """A piece of an FX graph, with what is known about its edges."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,8 @@ class Region:
     outputs: list[Any]  # nodes, or constants such as None
     # The inputs and outputs that may lie in memory as the compiler likes, since no user code sees them.
     any_layout: frozenset[Node]
-    # The inputs that are promised to keep their values.
-    frozen: frozenset[Node]
+    # The inputs that are promised to keep their values, each with the orientation of its mark or 0.
+    frozen: Mapping[Node, int]
     options: Options
     # No PyTorch will be there to run it. Programs then do all arithmetic and checks, and no strides matter.
     is_standalone: bool = False

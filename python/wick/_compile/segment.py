@@ -68,8 +68,9 @@ def describe(
 def _parameter(node: Node, region: Region, is_size: bool, on_cpu: bool) -> _function.Parameter:
     is_frozen = node in region.frozen and not nodes.is_complex(node)  # Its parts are a new view in each call.
     flags = _function.IS_SIZE * is_size | _function.IS_FROZEN * (is_frozen and on_cpu)
-    precision = (region.options.weights or region.options.precision) * (
-        is_frozen and node not in region.in_float
+    is_reduced = is_frozen and node not in region.in_float
+    precision = (
+        (region.options.weights or region.options.precision) | region.frozen[node] if is_reduced else 0
     )
     if node not in region.any_layout:
         return _function.Parameter(flags, precision)

@@ -22,7 +22,7 @@ def set_precision(
 
     `samples` are arguments for some calls of the module, which guide the rounding of its weights and tell
     which layers int8 would hurt. Without `keep_originals`, a weight keeps only its quantized values once it
-    has been used.
+    has been used. Where most weights are frozen, `weights` leaves those that train as they are.
     """
     rounded, quantized = _precision.parse("precision", precision), _precision.parse("weights", weights)
     if not isinstance(module, torch.nn.Module):
@@ -47,8 +47,11 @@ def set_precision(
         _native.device_sync()
     convolutions = (torch.nn.Conv1d, torch.nn.ConvTranspose1d)
     filters = {id(each.weight) for each in module.modules() if isinstance(each, convolutions)}
+    trained = [each for each in parameters.values() if each.requires_grad]
+    has_adapters = 2 * sum(map(torch.numel, trained)) < sum(map(torch.numel, parameters.values()))
+    unquantized = filters | {id(each) for each in trained if has_adapters}
     for parameter in parameters.values():
-        is_matrix = parameter.dim() in (2, 3) and id(parameter) not in filters
+        is_matrix = parameter.dim() in (2, 3) and id(parameter) not in unquantized
         if parameter.dim() > 1 and parameter.numel():
             own = (is_matrix and quantized) or rounded
             if own == _precision.Precision.W8A8 and calibration.keeps_float(parameter, quantized):

@@ -152,7 +152,9 @@ def _describe(
         nodes=[node for node in graph.nodes if node.op == "call_function"],
         outputs=[*graph.output_node().args[0]],  # type: ignore[misc]
         any_layout=frozenset(),
-        frozen=frozenset([*frozen, *(node for node, each in constants.items() if isinstance(each, Stored))]),
+        frozen=dict.fromkeys(
+            [*frozen, *(node for node, each in constants.items() if isinstance(each, Stored))], 0
+        ),
         options=options,
         is_standalone=True,
         in_float=_in_float(constants, options),

@@ -228,7 +228,7 @@ static PyObject *set_precision(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t bytes;
     if (!PyArg_ParseTuple(args, "Kbpy#", &address, &precision, &may_be_rounded, &importance, &bytes))
         return NULL;
-    if (precision >= WK_PRECISION_COUNT) return PyErr_Format(PyExc_ValueError, "there is no such precision");
+    if (precision > WK_INT8_OPERANDS) return PyErr_Format(PyExc_ValueError, "there is no such precision");
     wk_trace_error error;
     const wk_weight_marks marks = {precision, may_be_rounded, (const float *)importance,
                                    bytes / (int)sizeof(float)};

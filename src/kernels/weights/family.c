@@ -66,8 +66,13 @@ static wk_status infer(const wk_typing *typing) {
         return expect(typing, 0, WK_I64, &(wk_shape){1, {wk_shape_count(first)}});
     }
     const int64_t rows = first->rank == 3 ? first->sizes[1] : 1;
-    node->shape = (wk_shape){3, {batch, rows, type.columns}};
-    return expect(typing, 0, WK_F32, &(wk_shape){3, {batch, rows, type.channels}});
+    const bool is_forward = node->op == WK_OP_quantized_matmul;
+    if (!is_forward && wk_has_panels(type.format))
+        return wk_fail(typing->error, WK_BAD_ARGUMENT, "%s: %s is only for inference", typing->name,
+                       wk_formats[type.format].name);
+    node->shape = (wk_shape){3, {batch, rows, is_forward ? type.columns : type.channels}};
+    return expect(typing, 0, WK_F32,
+                  &(wk_shape){3, {batch, rows, is_forward ? type.channels : type.columns}});
 }
 
 static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
@@ -79,8 +84,8 @@ static void choose_layouts(wk_kernel *kernel, wk_layout_choice *choice) {
 static wk_cost cost(const wk_kernel *kernel) {
     const wk_node *node = kernel->node;
     const int64_t results = wk_shape_count(&node->shape);
-    const double flops =
-        node->op == WK_OP_quantized_matmul ? 2 * (double)results * (double)type_of(node).channels : 0;
+    const bool multiplies = node->op == WK_OP_quantized_matmul || node->op == WK_OP_quantized_input_grad;
+    const double flops = multiplies ? 2 * (double)results * (double)kernel->arrays[0]->shape.sizes[2] : 0;
     return (wk_cost){flops, results >= 32768 || flops >= 65536};
 }
 
@@ -177,6 +182,28 @@ static bool run_products(const void *plan, wk_step_call *call) {
     return true;
 }
 
+typedef struct {
+    wk_quantized_product product;
+    bool is_packed;
+} gradient_plan;
+
+static bool run_input_grad(const void *plan, wk_step_call *call) {
+    const gradient_plan *self = plan;
+    void *const *at = call->addresses;
+    const wk_kernel_operands operands = {at[0], at[self->is_packed ? 3 : 1], .result = at[2]};
+    wk_quantized_input_grad(call->workspace.target.isa)
+        ->multiply(&self->product, &operands, &call->workspace);
+    return true;
+}
+
+static wk_work prepare_input_grad(const wk_kernel *kernel, wk_target target, wk_arena *arena) {
+    const int64_t *sizes = kernel->node->shape.sizes;
+    const gradient_plan plan = {{type_of(kernel->node), sizes[0], sizes[1], false},
+                                kernel->arrays[1]->op == WK_OP_pack};
+    return (wk_work){run_input_grad, WK_KEEP(arena, gradient_plan, plan),
+                     wk_quantized_input_grad(target.isa)->scratch(&plan.product)};
+}
+
 static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk_arena *arena) {
     const wk_weight_type type = type_of(kernels->node);
     if (wk_has_panels(type.format) && kernels->node->op != WK_OP_dequantize)
@@ -184,6 +211,7 @@ static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk
                                                    : wk_gemm_family.prepare(kernels, count, target, arena);
     if (kernels->node->op == WK_OP_quantize)
         return (wk_work){run_quantize, plan_quantizing(kernels, arena), wk_quantizing_scratch(type)};
+    if (kernels->node->op == WK_OP_quantized_input_grad) return prepare_input_grad(kernels, target, arena);
     if (kernels->node->op == WK_OP_dequantize) {
         const wk_node *weight = kernels->arrays[1];
         lookup_plan plan = {type, kernels->node->shape.sizes[0], weight->shape.sizes[0] * type.columns,

@@ -36,6 +36,14 @@ typedef struct {
     void (*dequantize)(wk_weight_type type, const char *weight, int64_t column, float *result);
 } wk_weight_reader_kernel;
 
+/* result[batch][rows][channels] = source[batch][rows][columns] x the transposes, without an epilogue. */
+typedef struct {
+    wk_scratch (*scratch)(const wk_quantized_product *product);
+    void (*multiply)(const wk_quantized_product *product, const wk_kernel_operands *operands,
+                     const wk_workspace *workspace);
+} wk_input_grad_kernel;
+
+WK_DECLARE_PER_ISA(wk_input_grad_kernel, wk_quantized_input_grad)
 WK_DECLARE_PER_ISA(wk_quantizer_kernel, wk_quantizer)
 WK_DECLARE_PER_ISA(wk_weight_reader_kernel, wk_weight_reader)
 

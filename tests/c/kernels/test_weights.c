@@ -81,6 +81,51 @@ static void check_product(wk_weight_type type, int64_t rows, int filling) {
     free(source), free(column), free(weight), free(sums);
 }
 
+static wk_kernel_needs gradient_needs(const void *product, wk_target target) {
+    return (wk_kernel_needs){.scratch = wk_quantized_input_grad(target.isa)->scratch(product)};
+}
+
+static void run_gradient(const void *product, const wk_kernel_operands *operands,
+                         const wk_workspace *workspace) {
+    wk_quantized_input_grad(workspace->target.isa)->multiply(product, operands, workspace);
+}
+
+static void check_input_grad(wk_weight_type type, int64_t rows) {
+    const int64_t batch = random_between(1, 2), n = type.columns, k = type.channels,
+                  bytes = wk_weight_bytes(type);
+    float *gradient = random_floats(batch * rows * n), *column = random_floats(k);
+    char *weight = malloc((size_t)(batch * bytes));
+    double *sums = calloc((size_t)(batch * rows * k), sizeof(double));
+    CHECK(weight && sums, "out of memory");
+    for (char *own = weight; own < weight + batch * bytes; own += bytes) {
+        fill_weight(type, own, -1);
+        if (wk_formats[type.format].scaling != WK_BY_COLUMN) continue;
+        put_halves(own + 2 * (int64_t)WK_RUN, WK_RUN, 0x3e); /* other spreads than 1 */
+        memset(own + wk_strip_offset(type, 0), 0, 2);        /* a column without centres */
+    }
+    for (int64_t i = 0; i < batch * n; i++) {
+        wk_weight_reader(WK_PORTABLE)->dequantize(type, weight + i / n * bytes, i % n, column);
+        for (int64_t row = i / n * rows; row < (i / n + 1) * rows; row++)
+            for (int64_t j = 0; j < k; j++)
+                sums[row * k + j] += (double)gradient[row * n + i % n] * column[j];
+    }
+    const wk_quantized_product product = {type, batch, rows, false};
+    product_case test = {&product,
+                         gradient_needs,
+                         NULL,
+                         run_gradient,
+                         {.first = gradient, .second = (const float *)weight},
+                         batch * rows * k,
+                         k,
+                         sums,
+                         sum_tolerance(n),
+                         ""};
+    snprintf(test.name, sizeof test.name, "the gradient through %s, %ld x (%ld, %ld, %ld)",
+             wk_formats[type.format].name, (long)batch, (long)rows, (long)n, (long)k);
+    check_case(&test, &test);
+    free(gradient), free(column), free(weight), free(sums);
+}
+
 /* Equal sources leave no room in a pair, and the largest weights none in its 16 bits. */
 static void check_saturation(wk_format format, float value) {
     const wk_quantized_product product = {{format, 16, 256}, 1, 1, false};
@@ -154,11 +199,14 @@ int main(void) {
         for (int i = 0; i < 10; i++) {
             wk_weight_type type = {format, random_between(1, 70), random_between(1, 330)};
             check_product(type, random_between(1, 20), i < 8 ? -1 : i == 8 ? 0 : 255);
+            if (i % 2) check_input_grad(type, random_between(1, 20));
             type.columns += 32, type.channels += 32;
             if (wk_formats[format].scaling == WK_BY_COLUMN) check_quantizing(type, i % 2);
         }
         check_saturation(format, 1), check_saturation(format, -0.7f);
         check_product((wk_weight_type){format, 50, 300}, random_between(24, 40), -1);
+        check_input_grad((wk_weight_type){format, 530, 290}, 7);
+        check_input_grad((wk_weight_type){format, 20, 40}, 300);
         check_product((wk_weight_type){format, 600, 520}, 1, -1);
         check_product((wk_weight_type){format, 17, 2500}, 80, -1);
     }
