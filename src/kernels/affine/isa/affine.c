@@ -92,11 +92,12 @@ WK_INLINE void read_slice(int rows, bool has_grid, const panel_slice *at) {
 typedef struct {
     const uint8_t *bytes;
     int64_t pitch;
-    uvec shifts; /* that bring each lane's nibble to its top */
+    bool is_high; /* in a split block */
 } nibble_cursor;
 
+/* Less 8. Each goes into the fraction of a float, at the place whose value is 1. */
 WK_INLINE vec next_nibbles(nibble_cursor *at, bool is_split) {
-    uvec words;
+    uvec words = {0};
     if (is_split) {
 #if defined(__AVX512F__)
         words = (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)at->bytes));
@@ -109,33 +110,45 @@ WK_INLINE vec next_nibbles(nibble_cursor *at, bool is_split) {
         uint32_t halves[2] = {0};
         memcpy(halves, at->bytes, LANES / 2);
         words = (uvec)vec_select(vec_lane_numbers() < 8, (vec)(halves[0] + (uvec){0}),
-                                 (vec)(halves[1] + (uvec){0}));
+                                 (vec)(halves[1] + (uvec){0})) >>
+                4 * (uvec)(vec_lane_numbers() % 8);
     }
     at->bytes += at->pitch;
-    return __builtin_convertvector((ivec)((words << at->shifts) ^ (1u << 31)) >> 28, vec);
+    const vec base = vec_splat(at->is_high ? 0x1p19f : 0x1p23f);
+    return (vec)((words & (at->is_high ? 0xf0 : 0x0f)) | (uvec)base) - (base + 8);
 }
 
-/* As read_slice does, with one row or none. */
-WK_INLINE void read_nibbles(const panel_slice *at, int64_t v, nibble_cursor cursor, bool is_split,
-                            bool has_row, const float *row, float *to) {
-    const int64_t size = at->call->product->group;
-    vec sums[4] = {0};
+/* Out of line, as every form of the loop below would have a copy. */
+static __attribute__((noinline)) void load_grids(vec to[2], const panel_slice *at, int64_t group, int64_t v) {
+    for (int which = 0; which < 2; which++) to[which] = load_grid(at, which, group, v);
+}
+
+/* As read_slice does. Even and odd channels have sums of their own, which would else wait for each other. */
+WK_INLINE void read_nibbles(int rows, bool is_split, const panel_slice *at, int64_t v, nibble_cursor cursor) {
+    const int64_t size = at->call->product->group, pitch = at->call->product->channels;
+    const int64_t next_block = cursor.pitch * pitch;
+    const float *source = at->source + at->start;
+    float *to = at->to + v * LANES;
+    vec sums[FEW_ROWS][2] = {0};
     for (int64_t channel = at->start, group = channel / size; channel < at->end; group++) {
-        const vec scale = load_grid(at, 0, group, v), offset = load_grid(at, 1, group, v);
-        for (const int64_t end = wk_min(at->end, (group + 1) * size); channel < end; channel += 4) {
-            prefetch_address((intptr_t)cursor.bytes +
-                             cursor.pitch * at->call->product->channels); /* the next block */
-            WK_UNROLL for (int64_t i = 0; i < 4; i++) {
+        vec grids[2];
+        load_grids(grids, at, group, v);
+        const vec scale = grids[0], offset = grids[1];
+        for (const int64_t end = wk_min(at->end, (group + 1) * size); channel < end;
+             channel += 2, source += 2) {
+            prefetch_address((intptr_t)cursor.bytes + next_block);
+            WK_UNROLL for (int64_t i = 0; i < 2; i++) {
                 const vec element = vec_fma(next_nibbles(&cursor, is_split), scale, offset);
-                if (has_row)
-                    accumulate(&sums[i], vec_splat(row[channel + i]), element);
-                else
-                    vec_store(to + (channel - at->start + i) * TILE_COLUMNS, element);
+                if (!rows) vec_store(to, element), to += TILE_COLUMNS;
+                WK_UNROLL for (int64_t r = 0; r < rows; r++)
+                    accumulate(&sums[r][i], vec_splat(source[r * pitch + i]), element);
             }
         }
     }
-    const vec sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    if (has_row) vec_store(to, at->start ? sum + vec_load(to) : sum);
+    WK_UNROLL for (int r = 0; r < rows; r++, to += TASK_COLUMNS) {
+        const vec sum = sums[r][0] + sums[r][1];
+        vec_store(to, at->start ? sum + vec_load(to) : sum);
+    }
 }
 
 static void read_nibble_slice(int64_t rows, const panel_slice *at) {
@@ -144,19 +157,19 @@ static void read_nibble_slice(int64_t rows, const panel_slice *at) {
         const int64_t column = at->column + v * LANES, own = column % product->block, first = column - own;
         const int64_t pitch = wk_min(product->block, product->columns - first) / 2;
         const bool is_split = product->is_split && 2 * pitch == product->block;
-        const nibble_cursor cursor = {
-            (const uint8_t *)at->call->operands->weight + first / 2 * product->channels + at->start * pitch +
-                (is_split ? own % pitch : own / 2),
-            pitch, is_split ? (own < pitch ? 28 : 24) + (uvec){0} : 28 - 4 * (uvec)(vec_lane_numbers() % 8)};
-        float *to = at->to + v * LANES;
-        if (!rows) read_nibbles(at, v, cursor, is_split, false, NULL, to);
-        for (int64_t r = 0; r < rows; r++, to += TASK_COLUMNS) {
-            const float *row = at->source + r * product->channels;
-            if (is_split)
-                read_nibbles(at, v, cursor, true, true, row, to);
-            else
-                read_nibbles(at, v, cursor, false, true, row, to);
+        const uint8_t *line =
+            (const uint8_t *)at->call->operands->weight + first / 2 * product->channels + at->start * pitch;
+        const nibble_cursor cursor = {line + (is_split ? own % pitch : own / 2), pitch,
+                                      is_split && own >= pitch};
+        WK_UNROLL for (int constant = 0; constant <= FEW_ROWS; constant++) {
+            if (rows == constant && is_split) read_nibbles(constant, true, at, v, cursor);
         }
+        if (is_split) continue;
+        if (!rows) read_nibbles(0, false, at, v, cursor);
+        /* A row at a time, which keeps the code small. */
+        panel_slice row = *at;
+        for (int64_t r = 0; r < rows; r++, row.source += product->channels, row.to += TASK_COLUMNS)
+            read_nibbles(1, false, &row, v, cursor);
     }
 }
 

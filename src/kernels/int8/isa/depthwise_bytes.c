@@ -9,7 +9,13 @@
 #include "kernels/int8/isa/grids.h"
 #include "kernels/vec/finish.h"
 
-enum { TILE = 7, STEP_BYTES = STEP * PANEL_COLUMNS };
+/* Portable C is slow with any tile, so it has a small one. */
+#if defined(WK_BUILD_PORTABLE)
+enum { TILE = 2 };
+#else
+enum { TILE = 7 };
+#endif
+enum { STEP_BYTES = STEP * PANEL_COLUMNS };
 
 typedef struct {
     const wk_product *product;
