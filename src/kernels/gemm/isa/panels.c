@@ -171,11 +171,14 @@ static int64_t dense_tap_rows(const wk_product *product, row_order order, const 
 /* For a GEMM's row-major weight, whose rows may each lie in a page of their own and compete for a few of the
  * cache's sets: each is visited once for all whole panels. Returns how many columns those hold. */
 static int64_t pack_dense_rows(float *to, const typed_matrix *from) {
+    enum { ROWS_AHEAD = 16 };
     const int64_t whole = from->columns / TILE_COLUMNS * TILE_COLUMNS, rows = from->rows,
                   stride = from->row_stride;
     const float *first = from->first;
     for (int64_t row = 0; row < rows; row++) {
         for (int64_t column = 0; column < whole; column += TILE_COLUMNS) {
+            for (int64_t i = 0; i < TILE_COLUMNS; i += WK_LINE_FLOATS)
+                prefetch_address((intptr_t)(first + row * stride + column + i) + 4 * stride * ROWS_AHEAD);
             WK_UNROLL for (int64_t i = 0; i < TILE_COLUMNS; i += LANES) vec_store(
                 to + column * rows + row * TILE_COLUMNS + i, vec_load(first + row * stride + column + i));
         }
