@@ -173,6 +173,9 @@ int main(void) {
     for (int i = 0; i < 6; i++)
         check_gemm(1 + i % 2, random_between(250, 1200), random_between(1, 40), random_between(1, 30), false);
     check_gemm(1, 263, 135, 523, false);
+    /* A transposed first operand is copied by all threads at once. */
+    for (int i = 0; i < 8; i++)
+        check_gemm(1, random_between(125, 140), random_between(128, 135), random_between(132, 150), i == 0);
     check_gemm(1, 1, 5000, 33, false);
     check_gemm(1, 70, 1, 700, false);
     check_gemm(70, 9, 17, 12, false);
