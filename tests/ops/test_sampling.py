@@ -95,3 +95,13 @@ def test_dropout_uses_one_mask_both_ways():
     y = F.dropout(x, 0.5)
     y.sum().backward()
     assert torch.equal(x.grad.cpu(), y.detach().cpu())
+
+
+@pytest.mark.parametrize("width", [7, 16, 100, 256])
+def test_a_mask_does_not_depend_on_the_order_of_the_loop_that_uses_it(width):
+    def added(x):
+        torch.manual_seed(0)
+        return (x + torch.rand(8, 24, width, device=x.device)).cpu()
+
+    x = torch.zeros(24, 8, width).to(wick.device()).transpose(0, 1)
+    assert torch.equal(added(x), added(torch.zeros(8, 24, width).to(wick.device())))

@@ -20,12 +20,27 @@ static bool are_consecutive(const uint64_t *counters, int64_t count) {
     return !difference;
 }
 
+/* How many counters count up from the first. */
+static int64_t run_length(const uint64_t *counters, int64_t count) {
+    int64_t length = 1;
+    while (length < count && counters[length] && counters[length] == counters[0] + (uint64_t)length) length++;
+    return length;
+}
+
+/* A tile of a transposed tensor has a run of counters for each of its rows. Returns whether that was so. */
+static bool draw_by_runs(uint32_t *result, uint64_t seed, const uint64_t *counters, int64_t count) {
+    enum { SHORTEST_RUN = 16 };
+    const int64_t length = are_consecutive(counters, count) ? count : run_length(counters, count);
+    if (length < count && (length < SHORTEST_RUN || count % length)) return false;
+    for (int64_t i = length; i < count; i += length)
+        if (!are_consecutive(counters + i, length)) return false;
+    for (int64_t i = 0; i < count; i += length) philox_run(result + i, seed, counters[i], length);
+    return true;
+}
+
 static void philox(void *result, const void *const operands[3], unsigned scalars, int64_t count) {
     const uint64_t *seeds = operands[0], *counters = operands[1];
-    if (scalars == 1 && are_consecutive(counters, count)) {
-        philox_run(result, seeds[0], counters[0], count);
-        return;
-    }
+    if (scalars == 1 && draw_by_runs(result, seeds[0], counters, count)) return;
     for (int64_t i = 0; i < count; i += WIDE_LANES) {
         qvec counter = qvec_load(counters + (i & wk_index_mask(scalars, 1)));
         uint32_t words[4 * WIDE_LANES];
