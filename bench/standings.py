@@ -5,15 +5,23 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from bench.entry import Result
-from bench.targets import DEFAULT_PEERS, FROZEN_PEERS, LEAST_MEANS, LOADED_PEERS, Judge, Verdict
+from bench.targets import (
+    DEFAULT_PEERS,
+    FROZEN_PEERS,
+    LEAST_MEANS,
+    LEAST_SPEED_UPS,
+    LOADED_PEERS,
+    Judge,
+    Verdict,
+)
 from bench.workloads import WORKLOADS, Kind
 
-# Each mode's runner, and its peers.
+# Each mode's runners, of which the fastest counts, and its peers.
 MODES = {
-    "default": ("wick", DEFAULT_PEERS),
-    "frozen": ("wick-frozen", FROZEN_PEERS),
-    "loaded": ("wick-loaded", LOADED_PEERS),
-    "training": ("wick", DEFAULT_PEERS),
+    "default": (("wick",), DEFAULT_PEERS),
+    "frozen": (("wick-frozen",), FROZEN_PEERS),
+    "loaded": (("wick-loaded",), LOADED_PEERS),
+    "training": (("wick", "wick-fused-random", "wick-device"), DEFAULT_PEERS),
 }
 MEMORY_PEERS = {"wick": "inductor", "wick-frozen": "inductor-frozen", "wick-device": "inductor-frozen"}
 # How much faster than Wick's own float32 each of these is to be.
@@ -37,9 +45,10 @@ def standings(results: Sequence[Result]) -> Iterator[Standing]:
     """A workload has none in a mode unless all the peers that it names gave a right result."""
     for judge in _judges(results):
         trains = WORKLOADS[judge.workload].kind is Kind.TRAINING
-        for mode, (runner, peers) in MODES.items():
-            if trains == (mode == "training") and judge.ran(runner) and (best := judge.fastest(peers)):
-                yield Standing(judge.workload, mode, best.runner, best.median / judge.results[runner].median)
+        for mode, (runners, peers) in MODES.items():
+            ours = [judge.results[runner].median for runner in runners if judge.ran(runner)]
+            if trains == (mode == "training") and ours and (best := judge.fastest(peers)):
+                yield Standing(judge.workload, mode, best.runner, best.median / min(ours))
 
 
 def means(all_standings: Sequence[Standing]) -> dict[str, float]:
@@ -53,7 +62,7 @@ def verdicts(results: Sequence[Result]) -> Iterator[Verdict]:
         own = [each for each in found if each.mode == mode]
         worst = min(own, key=lambda each: each.ratio)
         overall.at_least(LEAST_MEANS[mode], f"{mode}: geometric mean of {len(own)} speed-ups", mean)
-        overall.at_least(1, f"{mode}: the least, on {worst.workload}", worst.ratio)
+        overall.at_least(LEAST_SPEED_UPS[mode], f"{mode}: the least, on {worst.workload}", worst.ratio)
     yield from overall.verdicts
     for judge in _judges(results):
         for runner, peer in MEMORY_PEERS.items():

@@ -11,7 +11,8 @@ DEFAULT_PEERS = ("eager", "inductor")
 FROZEN_PEERS = (*DEFAULT_PEERS, "inductor-frozen", "onnxruntime", "openvino", "llama.cpp")
 LOADED_PEERS = ("onnxruntime", "openvino")
 # In each mode, for the geometric mean of the speed-ups over each model's fastest peer.
-LEAST_MEANS = {"default": 1.25, "frozen": 1.25, "loaded": 1.35, "training": 1.25}
+LEAST_MEANS = {"default": 1.25, "frozen": 1.25, "loaded": 1.35, "training": 1.9}
+LEAST_SPEED_UPS = {"default": 1, "frozen": 1, "loaded": 1, "training": 1.35}
 MEMORY_MEASURES = {"process_peak": "process peak", "working_memory": "working memory"}
 
 
