@@ -88,7 +88,8 @@ void wk_arena_free_large(wk_arena *arena, const struct wk_chunk *mark, const voi
             link = &chunk->previous;
             continue;
         }
-        if (arena->end == chunk->data + chunk->bytes) arena->next = arena->end = NULL;
+        /* A block of no bytes must still get an address. */
+        if (arena->end == chunk->data + chunk->bytes) arena->next = arena->end = (char *)arena;
         *link = chunk->previous;
         wk_free(chunk);
     }
