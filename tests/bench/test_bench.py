@@ -61,6 +61,13 @@ def test_standings_take_each_modes_fastest_peer_and_need_them_all():
     assert "0.80 openvino" in "".join(ElementTree.fromstring(as_svg(found)).itertext())
 
 
+def test_training_is_judged_on_its_fastest_front_end():
+    seconds = {"eager": 8, "inductor": 6, "wick": 5, "wick-device": 4}
+    results = [replace(timed(runner, time), workload="train-lora") for runner, time in seconds.items()]
+    assert [(each.peer, each.ratio) for each in standings.standings(results)] == [("inductor", 1.5)]
+    assert [v.met for v in standings.verdicts(results)][:2] == [False, True]
+
+
 def test_loaded_models_race_the_runtimes_where_a_workload_has_them():
     seconds = {"inductor-frozen": 1, "onnxruntime": 2.6, "openvino": 3, "wick-loaded": 2}
     results = [timed(runner, time) for runner, time in seconds.items()]

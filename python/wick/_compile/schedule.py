@@ -42,12 +42,14 @@ def stages(region: Region, placed: dict[Node, Placement]) -> dict[Node, int]:
 
 def _cuts(region: Region) -> set[Node]:
     """The nodes before which enough results have been made, and enough of the saved inputs can be freed."""
+    if not region.saved:
+        return set()
     results = {nodes.owner(node) for node in region.outputs if isinstance(node, Node)}
     last_reader = {nodes.owner(source): node for node in region.nodes for source in node.all_input_nodes}
     freed_by: defaultdict[Node, int] = defaultdict(int)
     for saved in region.saved & last_reader.keys():
         freed_by[last_reader[saved]] += nodes.byte_count(saved)
-    gain = min(sum(freed_by.values()), sum(map(nodes.byte_count, results))) if region.saved else 0
+    gain = min(sum(freed_by.values()), sum(map(nodes.byte_count, results)))
     enough, made, freed, cuts = max(gain // _MOST_PIECES, _FEWEST_PIECE_BYTES), 0, 0, set()
     for node in region.nodes if gain >= 2 * enough else ():
         if min(made, freed) >= enough and node.target in _PRODUCTS:

@@ -18,8 +18,8 @@ typedef struct {
 
 wk_kernel_needs wk_gemm_needs(const wk_gemm *gemm, wk_target target);
 void wk_gemm_pack(const wk_gemm *gemm, const float *b, float *packed, const wk_workspace *workspace);
-/* Products whose results are apart from all operands, handed to the threads at once. The scratch is the
- * largest that one of them needs. */
+/* Products whose results are apart from all operands, handed to the threads at once. A float32 result of one
+ * slice may be its own residual, though. The scratch is the largest that one of them needs. */
 void wk_gemm_run(int count, const wk_gemm *gemms, const wk_kernel_operands *operands,
                  const wk_workspace *workspace);
 
