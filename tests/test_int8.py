@@ -176,11 +176,12 @@ def test_a_file_holds_only_the_quantized_weights_and_gives_the_backends_bits(kin
 
 def test_without_their_originals_weights_read_back_as_they_were_rounded():
     model, x = network(), torch.randn(1, 3, 12, 12)
+    model[4] = nn.Conv2d(64, 64, 9, padding=4, groups=64)
     moved = copy.deepcopy(model).to(wick.device())
     wick.set_precision(moved, "int8", keep_originals=False)
     first = moved(x.to(wick.device())).cpu()
     assert torch.equal(first, moved(x.to(wick.device())).cpu())
-    for index in (0, 3, 5, 6, 8):
+    for index in (0, 3, 4, 5, 6, 8):
         assert 1e-3 < error(moved[index].weight.cpu(), model[index].weight) < 3e-2
 
 

@@ -37,7 +37,9 @@ class Calibrated:
         self._weights = [
             (index, node)
             for index, node in enumerate(region.inputs)
-            if node in region.frozen and nodes.example(node).dim() > 1
+            if node in region.frozen
+            and nodes.example(node).dim() > 1
+            and nodes.example(node).layout == torch.strided
         ]
         self._functions: dict[frozenset[Node], _native.Function] = {}
 
