@@ -99,7 +99,7 @@ static void weigh(const forward_task *task, int64_t r, float *scores, key_range 
         vec_store(scores + i, vec_keep(survives(task->sheet.words + i, problem->kept), vec_load(scores + i)));
 }
 
-#define FOR_SIDES(i, count) WK_UNROLL for (int i = 0; i < (count); i++)
+#define FOR_SIDES(count) WK_UNROLL for (int side = 0; side < (count); side++)
 
 /* vec_exp's bits, in place and side by side, for arguments that are not positive. Those need no second power
  * of two to reach infinity, and a fixed one to reach the subnormal numbers. */
@@ -107,18 +107,18 @@ WK_INLINE void to_powers(vec *x, int count) {
     enum { BIAS = 65 }; /* odd, so that the rounder is even, as vec_exp's is */
     const vec rounder = vec_splat(BIASED_ROUNDER + BIAS);
     vec shifted[SIDE_BY_SIDE], rest[SIDE_BY_SIDE], sums[SIDE_BY_SIDE];
-    FOR_SIDES(i, count) x[i] = vec_greater(vec_splat(-104), x[i]);
-    FOR_SIDES(i, count) shifted[i] = vec_fma(x[i], vec_splat(LOG2_E), rounder);
-    FOR_SIDES(i, count) sums[i] = shifted[i] - rounder;
-    FOR_SIDES(i, count) rest[i] = vec_fma(sums[i], vec_splat(-LN2_HIGH), x[i]);
-    FOR_SIDES(i, count) rest[i] = vec_fma(sums[i], vec_splat(-LN2_LOW), rest[i]);
-    FOR_SIDES(i, count) shifted[i] = vec_keep(x[i] > -104, vec_shift_left(shifted[i], 23));
-    FOR_SIDES(i, count) sums[i] = vec_splat(expm1_terms[WK_COUNT_OF(expm1_terms) - 1]);
+    FOR_SIDES(count) x[side] = vec_greater(vec_splat(-104), x[side]);
+    FOR_SIDES(count) shifted[side] = vec_fma(x[side], vec_splat(LOG2_E), rounder);
+    FOR_SIDES(count) sums[side] = shifted[side] - rounder;
+    FOR_SIDES(count) rest[side] = vec_fma(sums[side], vec_splat(-LN2_HIGH), x[side]);
+    FOR_SIDES(count) rest[side] = vec_fma(sums[side], vec_splat(-LN2_LOW), rest[side]);
+    FOR_SIDES(count) shifted[side] = vec_keep(x[side] > -104, vec_shift_left(shifted[side], 23));
+    FOR_SIDES(count) sums[side] = vec_splat(expm1_terms[WK_COUNT_OF(expm1_terms) - 1]);
     WK_UNROLL for (int term = WK_COUNT_OF(expm1_terms) - 2; term >= 0; term--) {
-        FOR_SIDES(i, count) sums[i] = vec_fma(sums[i], rest[i], vec_splat(expm1_terms[term]));
+        FOR_SIDES(count) sums[side] = vec_fma(sums[side], rest[side], vec_splat(expm1_terms[term]));
     }
-    FOR_SIDES(i, count) sums[i] = vec_fma(sums[i], rest[i] * rest[i], rest[i]);
-    FOR_SIDES(i, count) x[i] = vec_fma(sums[i], shifted[i], shifted[i]) * ldexpf(1, -BIAS);
+    FOR_SIDES(count) sums[side] = vec_fma(sums[side], rest[side] * rest[side], rest[side]);
+    FOR_SIDES(count) x[side] = vec_fma(sums[side], shifted[side], shifted[side]) * ldexpf(1, -BIAS);
 }
 
 /* As weigh, op by op as the IR spells a softmax, for a constant number of whole rows. */
@@ -128,20 +128,20 @@ WK_INLINE void weigh_stepwise(const forward_task *task, int64_t first, int rows,
     float origins[SIDE_BY_SIDE];
     vec weights[SIDE_BY_SIDE];
     dvec low[SIDE_BY_SIDE], high[SIDE_BY_SIDE];
-    FOR_SIDES(r, rows) origins[r] = origin_of(task->sheet.problem, task->peaks[first + r]);
-    FOR_SIDES(r, rows) low[r] = high[r] = (dvec){0};
+    FOR_SIDES(rows) origins[side] = origin_of(task->sheet.problem, task->peaks[first + side]);
+    FOR_SIDES(rows) low[side] = high[side] = (dvec){0};
     for (int64_t i = 0; i < count; i += LANES) {
-        FOR_SIDES(r, rows) weights[r] = vec_load(scores + r * stride + i) - origins[r];
+        FOR_SIDES(rows) weights[side] = vec_load(scores + side * stride + i) - origins[side];
         to_powers(weights, rows);
-        FOR_SIDES(r, rows) vec_store(scores + r * stride + i, weights[r]);
+        FOR_SIDES(rows) vec_store(scores + side * stride + i, weights[side]);
     }
     for (int64_t i = 0; i < count; i += LANES) {
-        FOR_SIDES(r, rows) {
-            low[r] += dvec_load_floats(scores + r * stride + i);
-            high[r] += dvec_load_floats(scores + r * stride + i + WIDE_LANES);
+        FOR_SIDES(rows) {
+            low[side] += dvec_load_floats(scores + side * stride + i);
+            high[side] += dvec_load_floats(scores + side * stride + i + WIDE_LANES);
         }
     }
-    FOR_SIDES(r, rows) task->totals[(first + r) * LANES] = (float)dvec_total(low[r] + high[r]);
+    FOR_SIDES(rows) task->totals[(first + side) * LANES] = (float)dvec_total(low[side] + high[side]);
 }
 
 /* The rows of a small sheet lie too far apart, and are too soon done with, for the hardware to fetch them
