@@ -271,7 +271,6 @@ ARCHITECTURES = _from_torchvision() | _from_timm(TIMM) | _from_transformers() | 
 HELD_OUT = _from_timm("darknet53:256 mvitv2_tiny nextvit_small seresnext26d_32x4d tinynet_c:184")
 HELD_OUT |= _of_transformers(
     {
-        "PhiModel": ({"input_ids": (128,)}, _decoder(1024, 16, 4096)),
         "RoFormerModel": ({"input_ids": (128,)}, _decoder(384, 6, 1536)),
         "SiglipVisionModel": (image(224), {"num_hidden_layers": 2}),
     }
