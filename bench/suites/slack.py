@@ -13,7 +13,7 @@ import subprocess
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -100,7 +100,7 @@ def _export_decoder(path: Path) -> None:
     subprocess.run([sys.executable, "-m", "wick", "export", language.SMOLLM, path], check=True)
 
 
-def _steps(description: str, clocks: list[int]) -> Iterator[tuple[str, int, int, int]]:
+def _steps(description: str, clocks: Sequence[int]) -> Iterator[tuple[str, int, int, int]]:
     """Names, weights' bytes, starts and ends. A weight is a value that no step writes."""
     program = json.loads(description)
     written = {value for task in program["tasks"] for value, _ in task["writes"]}
@@ -203,11 +203,11 @@ def run(options: Options) -> Section:
     for name, least in LEAST_SPEED_UPS.items():
         try:
             with worker(Rehearsal, f"slack_{name}", options, warm=options.warm) as process:
-                found = process.ask("project", name)
+                found: Projection = process.ask("project", name)
         except WorkerError as error:
             section.failure = str(error)
             continue
-        alone, real, check, many = *found[:3], sum(found.many.values())
+        alone, real, check, many = found.alone, found.real, found.check, sum(found.many.values())
         in_programs = (alone - found.outside) / (many - found.many["outside"])
         streamed = found.weight_bytes / many / BYTES_PER_SECOND
         shares = [
