@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import wick
 from reduced import error
 from wick import _native
+from wick._debug import profiler
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -129,3 +130,37 @@ def test_training_on_the_device_keeps_no_floats_of_frozen_weights():
 def test_weights_that_train_stay_exact_under_compile():
     layer, x = Adapted(64, 64).requires_grad_(), torch.randn(5, 64)
     assert_close(gradients(layer, x, compiled(layer, "int4")[1]), gradients(layer, x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_compiled_training_saves_no_floats_of_torchaos_weights(bits):
+    ao = pytest.importorskip("torchao.quantization")
+    model = nn.Sequential(nn.Linear(256, 192), nn.Tanh(), nn.Linear(192, 128)).requires_grad_(False)
+    eight = ao.Int8WeightOnlyConfig(set_inductor_config=False)
+    ao.quantize_(model, eight if bits == 8 else ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)))
+    x, saved = torch.randn(8, 256), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        result = gradients(model, x, torch.compile(model, backend="wick", fullgraph=True))
+    assert max(each.numel() for each in saved if each.is_floating_point()) <= 8 * 192
+    assert_close(result, gradients(model, x))
+
+
+def test_a_loss_over_a_quantized_vocabulary_is_tiled_with_the_same_bits(monkeypatch):
+    monkeypatch.setattr(profiler, "_limits", lambda threads: profiler.Limits(1, 1))
+    head, _ = on_device(nn.Linear(32, 4100).requires_grad_(False), "int4")
+    hidden, labels = torch.randn(1100, 32), torch.randint(4100, (1100,)).to(wick.device())
+
+    def step(disabled):
+        x = hidden.to(wick.device()).requires_grad_()
+        _native.override_settings(None, disabled)
+        try:
+            with wick.profile(None) as profile:
+                nn.functional.cross_entropy(head(x), labels).backward()
+                wick.sync()
+        finally:
+            _native.override_settings(None, None)
+        return x.grad.cpu(), max(each.bytes for each in profile.kernels if "quantized" in each.name)
+
+    (tiled, largest), (whole, whole_bytes) = step(None), step("loss_tiling")
+    assert torch.equal(tiled, whole)
+    assert largest < whole_bytes / 2

@@ -3,6 +3,7 @@
  * one tile of rows after another, and the logits never exist as a whole unless something else needs them.
  *
  * A tile is one slice of the sum that makes the weight's gradient, which therefore keeps its bits. */
+#include "ir/formats.h"
 #include "ir/slices.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -141,12 +142,19 @@ static bool is_plain_product(const wk_graph *graph, const wk_node *node) {
            (node->precision == WK_FULL_PRECISION || node->precision == WK_BF16_OPERANDS);
 }
 
+/* A batch of one matrix. Its rows are rounded each by itself, or not at all. */
+static bool is_quantized_product(const wk_node *node) {
+    return (node->op == WK_OP_quantized_matmul || node->op == WK_OP_quantized_input_grad) &&
+           node->shape.sizes[0] == 1 && !wk_has_panels((wk_format)node->attributes[0]);
+}
+
 static role role_of_product(const tiler *self, wk_id id) {
     const wk_node *node = old_node(self, id);
     const int tiled = self->roles[node->operands[0]] == EARLIER;
     const wk_id operand = node->operands[tiled];
-    if (!is_plain_product(self->from, node) || self->roles[node->operands[1 - tiled]] != EARLIER)
-        return LATER;
+    const bool can_tile = is_quantized_product(node) ? !tiled && self->roles[operand] == BY_ROW
+                                                     : is_plain_product(self->from, node);
+    if (!can_tile || self->roles[node->operands[1 - tiled]] != EARLIER) return LATER;
     if (self->roles[operand] == TRANSPOSED) return tiled ? LATER : TOTAL;
     if (!is_wide(self, operand) || self->rows[id] != self->all_rows) return LATER;
     return tiled ? TOTAL : PROJECTED;
@@ -172,7 +180,7 @@ static role find_role(tiler *self, wk_id id) {
     if (!self->rows[id]) return EARLIER;
     if (node->op == WK_OP_view) return role_of_view(self, id);
     if (node->op == WK_OP_update) return role_of_update(self, id);
-    if (node->op == WK_OP_matmul) return role_of_product(self, id);
+    if (node->op == WK_OP_matmul || is_quantized_product(node)) return role_of_product(self, id);
     if (wk_node_class(node) == WK_REDUCTION) return role_of_reduction(self, id);
     /* Where a gather steps from row to row, its index counts along the row. */
     const bool picks =
@@ -259,6 +267,20 @@ static wk_id add_product(tiler *self, wk_id id) {
     return product;
 }
 
+static wk_id add_quantized_product(tiler *self, wk_id id) {
+    wk_graph *to = self->rewrite.to;
+    const wk_node *node = old_node(self, id);
+    const wk_id source = node->operands[0];
+    const int64_t rows = self->end - self->first;
+    const wk_id operands[] = {
+        self->roles[source] == BY_ROW
+            ? wk_add_reshape(to, self->parts[source], &(wk_shape){3, {1, rows, self->columns}})
+            : slice_matrix(self, source, 1),
+        self->rewrite.renamed[node->operands[1]]};
+    const wk_id product = wk_graph_add(to, node->op, 2, operands, node->attribute_count, node->attributes);
+    return wk_add_reshape(to, product, &(wk_shape){2, {rows, last_size(&node->shape)}});
+}
+
 static wk_id with_integer(wk_graph *graph, wk_op op, wk_id value, int64_t number) {
     const wk_id constant = wk_graph_add_filling(graph, WK_OP_constant, WK_I64, &(wk_shape){0}, number);
     return wk_graph_add(graph, op, 2, (wk_id[]){value, constant}, 0, NULL);
@@ -299,6 +321,7 @@ static wk_id add_part(tiler *self, wk_id id) {
     const wk_node *node = old_node(self, id);
     const int64_t rows = self->rows[id];
     if (node->op == WK_OP_matmul) return add_product(self, id);
+    if (is_quantized_product(node)) return add_quantized_product(self, id);
     if (node->op == WK_OP_update) return add_shift(self, id, self->rows[node->operands[1]]);
     if (self->roles[id] == TRANSPOSED)
         return wk_graph_add_view(to, self->parts[node->operands[0]],
@@ -383,8 +406,9 @@ static const wk_graph *add_tiles(tiler *self, wk_arena *arena) {
 }
 
 static bool may_be_logits(const wk_graph *graph, const wk_node *node) {
-    return is_plain_product(graph, node) && node->shape.sizes[0] > WK_LONGEST_SLICE &&
-           node->shape.sizes[1] >= FEWEST_COLUMNS && wk_shape_count(&node->shape) >= FEWEST_LOGITS;
+    return (is_plain_product(graph, node) || is_quantized_product(node)) &&
+           node->shape.sizes[node->shape.rank - 2] > WK_LONGEST_SLICE &&
+           last_size(&node->shape) >= FEWEST_COLUMNS && wk_shape_count(&node->shape) >= FEWEST_LOGITS;
 }
 
 /* NULL unless the product is followed by a reduction of its rows, and every tile has rows left after a shift.
@@ -394,8 +418,8 @@ static const wk_graph *tile_from(const wk_graph *graph, wk_id logits, wk_arena *
     tiler self = {graph,
                   logits,
                   logits,
-                  shape->sizes[0],
-                  shape->sizes[1],
+                  shape->sizes[shape->rank - 2],
+                  last_size(shape),
                   .roles = WK_NEW(arena, role, graph->node_count),
                   .rows = WK_NEW(arena, int64_t, graph->node_count)};
     if (!find_roles(&self)) return NULL;
