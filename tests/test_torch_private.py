@@ -271,6 +271,7 @@ def test_the_joint_graph_is_tagged_with_its_halves_and_checkpoints():
         }
         seen["tangents"] = sum(map(private.is_tangent, joint.graph.nodes))
         assert sum(map(private.is_primal, joint.graph.nodes)) == 2
+        assert [*map(private.input_number, filter(private.is_primal, joint.graph.nodes))] == [0, 1]
         seen["writes"] = [node.name for node in joint.graph.nodes if private.must_be_in_forward(node)]
         assert not any(map(private.is_kept_by_checkpoint, forward))
         for node in forward:

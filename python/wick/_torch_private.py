@@ -905,6 +905,12 @@ def is_primal(node: Node) -> bool:
     return node.op == "placeholder" and "primals" in str(node.target)
 
 
+def input_number(node: Node) -> int | None:
+    """Of the argument that a joint graph's placeholder is, or is a part of if that is a tensor subclass."""
+    described = node.meta.get("desc")
+    return getattr(getattr(described, "base", described), "idx", None)
+
+
 def forward_nodes(joint: Graph) -> list[Node]:
     """What `default_partition` takes for the forward half."""
     every = list(joint.nodes)

@@ -8,10 +8,12 @@ The user may write to an input or a result before the backward pass, so no recom
 Results of convolutions, products, reductions and costly functions are saved. Cheap functions of up to three
 saved tensors are recomputed, as is the inside of a checkpoint, except its random values. So are the logits of
 a large vocabulary, which both passes then compute in tiles. The backward pass reads inputs, parameters,
-buffers and results only where eager's does; a recomputation that needs a small one reads a saved copy.
+buffers and results only where eager's does; a recomputation that needs a small one reads a saved copy. The
+one exception is a module's quantized weight, whose floats would be several times as large.
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -58,8 +60,36 @@ _FEWEST_LOGIT_BYTES, _FEWEST_CLASSES, _TILE_ROWS = 64 << 20, 4096, 512
 def partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
     with _stats.compiling():
         shardings.apply(joint.graph)
+        _widen_weights_again(joint.graph, {*(keywords.get("static_lifetime_input_indices") or ())})
         _rewrite(joint.graph)
     return private.default_partition(joint, inputs, **keywords)
+
+
+def _widen_weights_again(graph: Graph, state_inputs: Collection[int]) -> None:
+    """A product's weight that is dequantized from a module's bytes, as in torchao, is not saved as floats."""
+    inputs = graph.find_nodes(op="placeholder")
+    state = {
+        node for node in inputs if private.input_number(node) in state_inputs and not nodes.is_mutated(node)
+    }
+    for product in private.forward_nodes(graph):
+        if product.target not in (aten.mm.default, aten.addmm.default):
+            continue
+        steps: set[Node] = set()
+        leaves: set[Node] = set()
+        pending: list[Any] = [product.args[-1]]
+        while pending and len(steps) <= _MOST_OPS:
+            if nodes.is_view(node := pending.pop()) or _is_cheap(node):
+                steps.add(node)
+                pending += node.all_input_nodes
+            else:
+                leaves.add(node)
+        if (
+            not pending
+            and leaves <= state
+            and any(nodes.example(each).dtype == torch.int8 for each in leaves)
+        ):
+            for step in steps:
+                step.meta["wick_recompute"] = True
 
 
 def _rewrite(graph: Graph) -> None:
