@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import wick
 from compile_checks import assert_same_layout, compiled, counter, double, relative_error, strides_seen
+from wick._compile import schedule
 from wick._debug import profiler
 
 
@@ -308,7 +309,8 @@ def test_compiled_autograd():
     assert_close(x.grad, expected[0], rtol=1e-4, atol=1e-4)
 
 
-def test_gradients_take_the_memory_of_saved_tensors_that_have_been_used():
+def test_gradients_take_the_memory_of_saved_tensors_that_have_been_used(monkeypatch):
+    monkeypatch.setattr(schedule, "_FEWEST_GAINED_BYTES", 1 << 20)
     layers = [layer for _ in range(12) for layer in (nn.Linear(512, 512, bias=False), nn.Tanh())]
     model, x = nn.Sequential(*layers), torch.randn(512, 512)
     expected = torch.autograd.grad(model(x).sum(), model.parameters())

@@ -89,7 +89,8 @@ class Planner:
         self._slots |= {node: self.description.constant(value) for node, value in constants.items()}
         self._any_layout = self._find_any_layout()
         self._restored: set[Node] = set()
-        self._emit_stages(schedule.stages(region, self._placed))
+        self._cuts = schedule.find_cuts(region)
+        self._emit_stages(schedule.stages(region, self._placed, self._cuts))
 
     def real_slot(self, value: Any) -> int:
         """The slot of a value that leaves the programs, after the steps that make it as eager would."""
@@ -133,6 +134,9 @@ class Planner:
             floating = self._placed[output] is Placement.FLOATING
             exported.update(schedule.sources(output, self._placed) if floating else [output])
         for (stage, device), members in sorted(groups.items()):
+            if not self._cuts.isdisjoint(members):
+                # Saved tensors come from Wick's pool, but gradients from PyTorch's allocator.
+                self.description.call(_native.pool_trim, [])
             if stage % 2:
                 self._emit_segment(members, exported, torch.device(device))
             else:

@@ -17,12 +17,14 @@ from wick._compile.placement import Placement
 from wick._compile.region import Region
 
 _LARGE_BYTES = 1 << 20
-_FEWEST_PIECE_BYTES, _MOST_PIECES = 4 << 20, 16
+# Memory that is given back costs page faults in the next step, so cuts must save this much, and this part of
+# the saved tensors.
+_FEWEST_GAINED_BYTES, _LEAST_GAINED_SHARE, _MOST_PIECES = 64 << 20, 0.25, 8
 # These read their operands from memory, so a cut before one undoes no fusion.
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.convolution_backward.default)
 
 
-def stages(region: Region, placed: dict[Node, Placement]) -> dict[Node, int]:
+def stages(region: Region, placed: dict[Node, Placement], cuts: set[Node]) -> dict[Node, int]:
     """The stage of each node that is not floating. In a standalone region, nothing can fail after a write."""
     ordered = [node for node in region.nodes if placed[node] is not Placement.FLOATING]
     units = [node for node in ordered if _unit(node, placed) is node]
@@ -33,14 +35,14 @@ def stages(region: Region, placed: dict[Node, Placement]) -> dict[Node, int]:
         others = [write]
     stage, reached = _as_early_as_possible(units, before, placed)
     _sink(units, before, placed, stage, reached)
-    cuts, stride, earlier = _cuts(region), 2 * max(stage.values(), default=0) + 2, 0
+    stride, earlier = 2 * max(stage.values(), default=0) + 2, 0
     for node in units:
         earlier += stride * (node in cuts)
         stage[node] += earlier
     return {node: stage[_unit(node, placed)] for node in ordered}
 
 
-def _cuts(region: Region) -> set[Node]:
+def find_cuts(region: Region) -> set[Node]:
     """The nodes before which enough results have been made, and enough of the saved inputs can be freed."""
     if not region.saved:
         return set()
@@ -50,8 +52,9 @@ def _cuts(region: Region) -> set[Node]:
     for saved in region.saved & last_reader.keys():
         freed_by[last_reader[saved]] += nodes.byte_count(saved)
     gain = min(sum(freed_by.values()), sum(map(nodes.byte_count, results)))
-    enough, made, freed, cuts = max(gain // _MOST_PIECES, _FEWEST_PIECE_BYTES), 0, 0, set()
-    for node in region.nodes if gain >= 2 * enough else ():
+    pays = gain >= max(_FEWEST_GAINED_BYTES, _LEAST_GAINED_SHARE * sum(freed_by.values()))
+    enough, made, freed, cuts = gain // _MOST_PIECES, 0, 0, set()
+    for node in region.nodes if pays else ():
         if min(made, freed) >= enough and node.target in _PRODUCTS:
             cuts.add(node)
             made = freed = 0
