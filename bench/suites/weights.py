@@ -1,4 +1,5 @@
-"""SmolLM2 on the device with each kind of weights: its memory, and its perplexity beside llama.cpp's."""
+"""SmolLM2 on the device with each kind of weights: its memory in inference and under LoRA, and its perplexity
+beside llama.cpp's."""
 
 import importlib
 from typing import Any
@@ -69,6 +70,25 @@ class SmolLM:
         model = warmed_up(language.pretrained(language.SMOLLM, generates=True), weights)
         return resident_bytes() - before, format_bytes(model, weights)
 
+    def lora_peak(self, on_device: bool, weights: str | None) -> int:
+        """What the model and its second step add to the process."""
+        import wick
+
+        importlib.import_module("peft")
+        before = resident_bytes()
+        model, (ids,) = language.lora_training(language.SMOLLM)
+        if on_device:
+            wick.set_precision(model.to(wick.device()), weights=weights, keep_originals=weights is None)
+            ids = ids.to(wick.device())
+        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
+        for _ in range(2):
+            memory.reset_peak()
+            model(ids).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            wick.sync()
+        return memory.peak_data_bytes() - before
+
     @torch.no_grad()
     def perplexities(self) -> dict[str, tuple[float, float]]:
         """With the bits of a weight."""
@@ -105,6 +125,16 @@ def memory_table(options: Options, judge: Judge) -> str:
     return table(["Weights", "In their format, MiB", "Resident, with activations", "Ratio"], rows)
 
 
+def lora_table(options: Options, judge: Judge) -> str:
+    peaks = {}
+    for weights in ("eager", None, "int8", "int4"):
+        with worker(SmolLM, "weights", options) as process:
+            peaks[weights or "float32"] = process.ask("lora_peak", weights != "eager", weights)
+    judge.at_most(1, "int4: LoRA's peak memory over eager's", peaks["int4"] / peaks["eager"])
+    rows = [[name, f"{peak / MIB:.0f}", f"{peak / peaks['eager']:.2f}×"] for name, peak in peaks.items()]
+    return table(["Frozen weights", "Peak, MiB", "Over eager in float32"], rows)
+
+
 def perplexity_table(options: Options, judge: Judge) -> str:
     with worker(SmolLM, "weights", options) as process:
         found = process.ask("perplexities")
@@ -125,6 +155,8 @@ def run(options: Options) -> Section:
         section.blocks += [
             "On the device, without the originals of quantized weights.",
             memory_table(options, judge),
+            "A step of LoRA on 256 tokens, with the model.",
+            lora_table(options, judge),
             "llama.cpp's formats are rounded by its own quantizer, and then multiplied in float32.",
             perplexity_table(options, judge),
         ]
