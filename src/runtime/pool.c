@@ -61,6 +61,16 @@ static void count_taken(size_t bytes) {
     if (now > most_in_use) most_in_use = now;
 }
 
+/* While a model moves to the device, the heap would keep the pages of its old tensors beside the new ones.
+ * The record only rises, so a steady loop never pays for this. */
+static void trim_heap_after_growth(void) {
+    static _Atomic size_t due = (size_t)16 << 20;
+    const size_t most = most_in_use;
+    if (most < due) return;
+    due = most + most / 16 + ((size_t)8 << 20);
+    wk_os_trim_heap();
+}
+
 void *wk_pool_take(size_t bytes) {
     if (bytes < SMALLEST_POOLED) {
         void *block = wk_alloc_aligned(bytes);
@@ -74,6 +84,7 @@ void *wk_pool_take(size_t bytes) {
     if (in_use > peak) peak = in_use;
     if (in_use > recent_peak) recent_peak = in_use;
     wk_os_unlock(WK_LOCK_POOL);
+    trim_heap_after_growth();
     return block;
 }
 
