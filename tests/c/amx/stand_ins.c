@@ -23,13 +23,14 @@ static __attribute__((destructor)) void require_use(void) {
     require(machine.products > 0, "it was never used");
 }
 
-/* The linker puts these in place of the library's. */
+/* The linker puts these in place of the library's. NOLINTBEGIN(bugprone-reserved-identifier) */
 bool __wrap_wk_has_amx(void) { return !machine.lacks_amx; }
 
 bool __wrap_wk_os_permits_amx(void) {
     machine.requests++;
     return machine.is_permitted = !machine.refuses_permission;
 }
+/* NOLINTEND(bugprone-reserved-identifier) */
 
 static int row_bytes(const uint8_t *from, int tile) {
     return from[ROW_BYTES + 2 * tile] | from[ROW_BYTES + 2 * tile + 1] << 8;

@@ -8,7 +8,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-void ldtilecfg(const void *from);
+void ldtilecfg(const void *operand);
 void sttilecfg(void *to);
 void tilerelease(void);
 void tilezero(int tile);
