@@ -110,12 +110,13 @@ class _Quantized(nn.Module):
         return f"{_native.FORMATS[self.format]}[{self.columns}, {self.channels}]"
 
 
-class QuantizedLinear(_Quantized, nn.Linear):
+class QuantizedLinear(_Quantized, nn.Linear):  # type: ignore[misc]
     """It is an nn.Linear so that peft gives it adapters."""
 
     def __init__(self, weight: Weight, bias: Tensor | None) -> None:
         super().__init__(weight)
-        self.in_features, self.out_features, self.bias = self.channels, self.columns, bias
+        self.in_features, self.out_features = self.channels, self.columns
+        self.bias = bias  # type: ignore[assignment]
 
     def forward(self, x: Tensor) -> Any:
         return _quantized.differentiable_linear(x, self.weight, self.bias, self.format, self.columns)
