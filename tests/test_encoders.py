@@ -154,6 +154,8 @@ MEMORY = {
     ("STORE", 2): (f"{PACK[0]}; vmovups M, tx", "vpmovdw M, a", "xtn t.4h, a; str t.d, M"),
     ("STORE", 4): same("vmovups M, a", "str a.q, M"),
     ("STORE", 8): same("vmovupd M, a", "str a.q, M"),
+    ("LOAD_HALVES", 2): ("vcvtph2ps r, M", None, None),
+    ("STORE_HALVES", 2): ("vcvtps2ph M, a, 0", None, None),
     ("BROADCAST", 1): same("vpbroadcastb r, M", "ldr r.b, M; dup r.16b, r.b[0]"),
     ("BROADCAST", 2): same("vpbroadcastw r, M", "ldr r.h, M; dup r.8h, r.h[0]"),
     ("BROADCAST", 4): same("vpbroadcastd r, M", "ldr r.s, M; dup r, r.s[0]"),
