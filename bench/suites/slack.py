@@ -11,6 +11,7 @@ import json
 import math
 import subprocess
 import sys
+import time
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,8 @@ LEAST_SPEED_UPS = {"resnet18": 0, "resnet50": 35, "mobilenet_v2": 22, "bert": 35
 LEAST_BANDWIDTH_SHARE = 0.85
 PROMPT_TOKENS = 128
 ROUNDS, CALLS = 3, 5
+# A thread that has slept may wake on the leader's core, and takes a while to move.
+WARM_UP_SECONDS = 0.3
 MOST_TIMES = 1 << 20
 # Of the time on many cores. Kernels with less are not listed.
 LEAST_SHARE = 0.03
@@ -115,7 +118,10 @@ def time_steps(calls: Calls, rehearsed_threads: int = 0) -> list[list[Step]]:
     from wick import _native
 
     def measure() -> list[int]:
+        end = time.perf_counter() + WARM_UP_SECONDS
         calls(2)
+        while not rehearsed_threads and time.perf_counter() < end:
+            calls(2)
         return calls(CALLS)
 
     times = np.ones(MOST_TIMES, np.int64)
@@ -171,15 +177,17 @@ class Rehearsal:
             model, inputs = WORKLOADS[name].build()
             path = exported.wick_file(model, inputs)
             alone, some, many = (_forward_calls(path, inputs, count) for count in counts)
-        measured = median(_native.measure_hand_over(threads) for _ in range(ROUNDS)) / 1e9
-        hand_over = measured * math.log2(CORES) / math.log2(threads)
         bandwidth = _native.measure_limits(threads)[1]
         found: list[list[list[Step]]] = [[], [], [], []]
+        hand_overs = []
         for _ in range(ROUNDS):
             found[0] += time_steps(alone)
             found[1] += time_steps(some)
+            hand_overs.append(_native.measure_hand_over(threads) / 1e9)
             found[2] += time_steps(some, threads)
             found[3] += time_steps(many, CORES)
+        measured = median(hand_overs)
+        hand_over = measured * math.log2(CORES) / math.log2(threads)
         on_one, real, rehearsed, on_many = map(typical, found)
         kinds: dict[str, float] = defaultdict(float)
         for step in on_many:
