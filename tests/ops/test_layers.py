@@ -133,3 +133,17 @@ def test_whole_transformer_layers(run, norm_first):
         *weights,
         **LOOSE,
     )
+
+
+def test_batch_norm_of_one_image_whose_gradient_comes_through_a_transposition(run):
+    """Eager misreads that gradient, so this is checked against a plain sum."""
+
+    def bias_gradient(x, factors):
+        def loss(bias):
+            y = F.batch_norm(x, None, None, torch.ones_like(bias), bias, training=True)
+            return (y.flatten(2).transpose(1, 2) * factors).sum()
+
+        return torch.func.grad(loss)(x.new_zeros(8))
+
+    factors = torch.randn(1, 25, 8)
+    torch.testing.assert_close(run(bias_gradient, torch.randn(1, 8, 5, 5), factors), factors.sum((0, 1)))

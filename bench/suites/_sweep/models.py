@@ -106,6 +106,12 @@ def _learn_if_many(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     norm.training = inputs[0].numel() >= 16 * inputs[0].shape[1]
 
 
+def _steady_gradient(norm: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    """Eager misreads a single image's gradient that comes back through a transposition."""
+    if output.requires_grad and output.is_cpu and len(output) == 1:
+        output.register_hook(Tensor.contiguous)
+
+
 @contextmanager
 def norms_learning(model: nn.Module) -> Iterator[None]:
     """Training mode, but without dropout, for which the device draws other masks than eager."""
@@ -114,5 +120,6 @@ def norms_learning(model: nn.Module) -> Iterator[None]:
         for norm in norms:
             norm.momentum = 1.0
             hooks.enter_context(norm.register_forward_pre_hook(_learn_if_many))
+            hooks.enter_context(norm.register_forward_hook(_steady_gradient))
         yield
     model.eval()
