@@ -42,7 +42,7 @@ size_t wk_os_page_size(void) { return (size_t)getpagesize(); }
 void *wk_os_map(size_t bytes) {
     void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return NULL;
-    madvise(pages, bytes, MADV_HUGEPAGE);
+    madvise(pages, bytes - wk_os_page_size(), MADV_HUGEPAGE);
     return pages;
 }
 

@@ -11,7 +11,8 @@ int64_t wk_os_nanoseconds(void);
 int wk_os_core_count(void);
 
 size_t wk_os_page_size(void);
-/* Fresh pages, huge ones where the system grants them, or NULL. */
+/* Fresh pages, or NULL. They are huge where the system grants that, but for the last, which may hold a note
+ * about the others. */
 void *wk_os_map(size_t bytes);
 /* Asks for huge pages under memory that is about to be filled: one fault then does the work of hundreds. */
 void wk_os_prefer_huge_pages(void *block, size_t bytes);

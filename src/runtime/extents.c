@@ -48,23 +48,29 @@ static wk_extent *without(wk_extent *tree, const wk_extent *removed) {
     return updated(tree);
 }
 
+static char *start_of(wk_extent *extent) { return (char *)(extent + 1) - extent->bytes; }
+
+static void insert(wk_extent **set, wk_extent *added, size_t bytes) {
+    *added = (wk_extent){.bytes = bytes, .largest = bytes};
+    *set = inserted(*set, added);
+}
+
 void wk_extents_add(wk_extent **set, void *start, size_t bytes) {
-    wk_extent *before = NULL, *after = NULL, *added = start;
+    wk_extent *before = NULL, *after = NULL, *added = (wk_extent *)((char *)start + bytes) - 1;
     for (wk_extent *tree = *set; tree;) {
         bool is_before = (uintptr_t)tree < (uintptr_t)start;
         *(is_before ? &before : &after) = tree;
         tree = is_before ? tree->above : tree->below;
     }
-    if (after && (char *)start + bytes == (char *)after) {
-        *set = without(*set, after);
+    if (after && (char *)start + bytes == start_of(after)) {
+        *set = without(*set, added = after);
         bytes += after->bytes;
     }
-    if (before && (char *)before + before->bytes == (char *)start) {
-        *set = without(*set, added = before);
+    if (before && before + 1 == start) {
+        *set = without(*set, before);
         bytes += before->bytes;
     }
-    *added = (wk_extent){.bytes = bytes, .largest = bytes};
-    *set = inserted(*set, added);
+    insert(set, added, bytes);
 }
 
 void *wk_extents_cut(wk_extent **set, size_t bytes) {
@@ -73,8 +79,9 @@ void *wk_extents_cut(wk_extent **set, size_t bytes) {
     while (largest(found->below) >= bytes || found->bytes < bytes)
         found = largest(found->below) >= bytes ? found->below : found->above;
     *set = without(*set, found);
-    if (found->bytes > bytes) wk_extents_add(set, (char *)found + bytes, found->bytes - bytes);
-    return found;
+    char *block = start_of(found);
+    if (found->bytes > bytes) insert(set, found, found->bytes - bytes);
+    return block;
 }
 
 void wk_extents_release(wk_extent **set, void (*release)(void *start, size_t bytes)) {
@@ -83,5 +90,5 @@ void wk_extents_release(wk_extent **set, void (*release)(void *start, size_t byt
     *set = NULL;
     wk_extents_release(&tree->below, release);
     wk_extents_release(&tree->above, release);
-    release(tree, tree->bytes);
+    release(start_of(tree), tree->bytes);
 }

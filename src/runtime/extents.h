@@ -5,7 +5,8 @@
 
 #include <stddef.h>
 
-/* Stands at the start of the free memory that it describes. An empty set is NULL. */
+/* Stands at the end of the free memory that it describes, so that cutting a block touches no new page. An
+ * empty set is NULL. */
 typedef struct wk_extent wk_extent;
 
 /* Sizes are multiples of the page size. */

@@ -20,7 +20,17 @@ static void count_released(void *start, size_t bytes) {
     released_bytes += bytes;
 }
 
+static void test_cutting_touches_only_the_end(void) {
+    static const char untouched[PAGES - 1][PAGE];
+    wk_extent *set = NULL;
+    wk_extents_add(&set, memory, sizeof memory);
+    for (size_t pages = 1; pages < PAGES; pages *= 2)
+        wk_extents_add(&set, wk_extents_cut(&set, pages * PAGE), pages * PAGE);
+    CHECK(!memcmp(memory, untouched, sizeof untouched), "a free page was written");
+}
+
 int main(void) {
+    test_cutting_touches_only_the_end();
     wk_extent *set = NULL;
     int starts[BLOCKS] = {0}, counts[BLOCKS] = {0};
     wk_extents_add(&set, memory, sizeof memory);
