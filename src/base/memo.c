@@ -9,8 +9,34 @@ typedef struct wk_memo_entry {
     uint64_t hash;
     size_t bytes;
     int count;
-    int64_t words[];
+    int16_t shorts[]; /* Most words fit one. Each of the others follows a WIDE. */
 } entry;
+
+enum { WIDE = INT16_MIN, SHORTS_A_WORD = sizeof(int64_t) / sizeof(int16_t) };
+
+static bool is_wide(int64_t word) { return word <= WIDE || word > INT16_MAX; }
+
+static size_t shortened_bytes(const wk_key *key) {
+    size_t count = (size_t)key->count;
+    for (int i = 0; i < key->count; i++) count += is_wide(key->words[i]) ? SHORTS_A_WORD : 0;
+    return count * sizeof(int16_t);
+}
+
+static void shorten(int16_t *to, const wk_key *key) {
+    for (const int64_t *word = key->words; word < key->words + key->count; word++) {
+        *to++ = (int16_t)(is_wide(*word) ? WIDE : *word);
+        if (is_wide(*word)) memcpy(to, word, sizeof *word), to += SHORTS_A_WORD;
+    }
+}
+
+static bool spells(const int16_t *shorts, const wk_key *key) {
+    for (int i = 0; i < key->count; i++) {
+        int64_t word = *shorts++;
+        if (word == WIDE) memcpy(&word, shorts, sizeof word), shorts += SHORTS_A_WORD;
+        if (word != key->words[i]) return false;
+    }
+    return true;
+}
 
 void wk_key_start(wk_key *key) {
     key->words = key->first_words;
@@ -49,9 +75,7 @@ uint64_t wk_key_hash(const wk_key *key) {
 
 static entry *find_entry(wk_memo *memo, const wk_key *key, uint64_t hash) {
     for (entry *found = memo->buckets[hash % WK_MEMO_BUCKETS]; found; found = found->next_in_bucket)
-        if (found->hash == hash && found->count == key->count &&
-            memcmp(found->words, key->words, sizeof(int64_t) * (size_t)key->count) == 0)
-            return found;
+        if (found->hash == hash && found->count == key->count && spells(found->shorts, key)) return found;
     return NULL;
 }
 
@@ -86,7 +110,7 @@ void *wk_memo_find(wk_memo *memo, const wk_key *key) {
 }
 
 bool wk_memo_store(wk_memo *memo, const wk_key *key, void *item, size_t item_bytes) {
-    size_t bytes = sizeof(int64_t) * (size_t)key->count;
+    size_t bytes = shortened_bytes(key);
     entry *added = key->incomplete ? NULL : wk_alloc(sizeof(entry) + bytes);
     if (!added) {
         memo->drop(item);
@@ -96,7 +120,7 @@ bool wk_memo_store(wk_memo *memo, const wk_key *key, void *item, size_t item_byt
                      .hash = wk_key_hash(key),
                      .bytes = sizeof(entry) + bytes + item_bytes,
                      .count = key->count};
-    memcpy(added->words, key->words, bytes);
+    shorten(added->shorts, key);
 
     entry *replaced = find_entry(memo, key, added->hash);
     if (replaced) forget(memo, replaced);

@@ -192,6 +192,21 @@ static void test_a_memo_forgets_its_oldest_items_when_they_are_large(void) {
     CHECK(memo.bytes == 0, "%zu bytes are left", memo.bytes);
 }
 
+static void test_a_memo_tells_narrow_words_from_wide_ones(void) {
+    const int64_t words[] = {0, -1, INT16_MIN + 1, INT16_MIN, INT16_MAX, INT16_MAX + 1, 1 << 16, INT64_MIN};
+    int items[WK_COUNT_OF(words)] = {0};
+    for (int finds = 0; finds < 2; finds++) {
+        for (int i = 0; i < WK_COUNT_OF(words); i++) {
+            wk_key key;
+            wk_key_start(&key);
+            wk_key_append(&key, (int64_t[]){words[i], 7, words[i]}, 3);
+            CHECK(finds ? wk_memo_find(&memo, &key) == &items[i] : wk_memo_store(&memo, &key, &items[i], 0),
+                  "word %d is lost", i);
+        }
+    }
+    wk_memo_clear(&memo);
+}
+
 static void test_threads_without_barriers(void) {
     wk_fragment *fragment = adding(&whole_shape, false);
     pthread_t threads[3];
@@ -208,6 +223,7 @@ int main(void) {
     test_overlap_is_never_missed();
     test_a_failed_check_undoes_later_writes_and_spreads();
     test_a_memo_forgets_its_oldest_items_when_they_are_large();
+    test_a_memo_tells_narrow_words_from_wide_ones();
     test_threads_without_barriers();
     CHECK(wk_trace_pending_count() == 0 && wk_pool_bytes_in_use() == 0, "something outlived its storage");
     return 0;
