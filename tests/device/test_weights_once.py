@@ -93,6 +93,23 @@ def test_a_convolutions_pack_replaces_its_weight_too(make):
     assert torch.equal(layer.weight.cpu(), -plain.weight)
 
 
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("steps", [1, 9])
+def test_a_recurrent_layers_packs_replace_its_weights(kind, steps):
+    plain = kind(40, 126)
+    layer, x = copy.deepcopy(plain).to(wick.device()), torch.randn(steps, 20, 40).to(wick.device())
+    for weight in layer.parameters():
+        weight.data = weight.neg()  # so that the pool counts its memory
+    first = layer(x)[0].cpu()
+    gc.collect()
+    wick.sync()
+    before, made = _native.pool_bytes_in_use(), packs()
+    assert all(torch.equal(layer(x)[0].cpu(), first) for _ in range(3))
+    assert packs() - made == 2
+    assert _native.pool_bytes_in_use() - before < 0.1 * plain.weight_hh_l0.nbytes
+    assert torch.equal(layer.weight_hh_l0.cpu(), -plain.weight_hh_l0)
+
+
 def through_a_file(model, _):
     torch.save(model.state_dict(), file := io.BytesIO())
     file.seek(0)

@@ -197,4 +197,5 @@ const wk_family wk_recurrent_family = {.accepts = accepts,
                                        .cost = cost,
                                        .prepare = prepare,
                                        .packing = packing,
-                                       .prepare_pack = prepare_pack};
+                                       .prepare_pack = prepare_pack,
+                                       .packs_losslessly = wk_packs_exact_floats};

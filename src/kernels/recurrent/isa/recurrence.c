@@ -96,7 +96,7 @@ static recurrence_plan plan_of(const wk_recurrence *layer, int threads) {
     return plan;
 }
 
-/* A weight that is packed ahead ends with a line whose first float says whether all of it is finite. */
+/* A weight that is packed ahead ends with a line whose first float is zero if all of it is finite. */
 static wk_kernel_needs recurrence_needs(const wk_recurrence *layer, int threads) {
     const recurrence_plan plan = plan_of(layer, threads);
     const wk_product *recall = &plan.products[RECALL];
@@ -108,7 +108,7 @@ static void pack_recurrence(const wk_recurrence *layer, const float *weight, flo
     const wk_product recall = plan_of(layer, 1).products[RECALL];
     const int64_t floats = packed_floats(&recall);
     wk_pack_weight(&recall, BY_TAP, weight, packed, team);
-    packed[floats] = wk_weights_are_finite(
+    packed[floats] = !wk_weights_are_finite(
         &(tile_job){.panels = packed, .columns = LANES, .taps = 1, .depth = floats / LANES});
 }
 
@@ -290,7 +290,7 @@ static sweep sweep_in(float *shared, const recurrence_plan *plan, const wk_recur
 static void skip_first_recall_of_zeros(runner *self) {
     const wk_recurrence *layer = self->sweep.layer;
     const wk_recurrence_arrays *arrays = self->sweep.arrays;
-    if (layer->is_gradient || !arrays->packed || !arrays->packed[packed_floats(&self->plan.products[RECALL])])
+    if (layer->is_gradient || !arrays->packed || arrays->packed[packed_floats(&self->plan.products[RECALL])])
         return;
     for (int64_t i = 0; i < layer->batch * layer->width; i++)
         if (arrays->hidden[i] != 0) return;
