@@ -115,6 +115,34 @@ static void check_every_float16(void) {
     }
 }
 
+/* The weight in a Linear's layout must give the bits of a row-major one. */
+static void check_linear(int64_t m, int64_t n, int64_t k) {
+    float *a = random_floats(m * k), *b = random_floats(k * n);
+    a[random_between(0, m * k - 1)] = INFINITY;
+    typed_array weight = lay_out_as(WK_F32, b, (int64_t[]){1, 1, k, n}, (int[]){2, 3, 1, 0}, false);
+    wk_gemm gemm = {1, m, n, k, {0, k, 1}, {0, n, 1}, .precision = WK_FULL_PRECISION}, linear = gemm;
+    memcpy(linear.b_strides, weight.strides + 1, sizeof linear.b_strides);
+    product_case test = {&gemm,
+                         needs,
+                         pack,
+                         run,
+                         {a, b, .epilogue = random_epilogue(m * n, n)},
+                         m * n,
+                         n,
+                         reference(&gemm, a, b),
+                         sum_tolerance(k),
+                         "a Linear"},
+                 relaid = test;
+    relaid.problem = &linear;
+    relaid.operands.second = weight.first;
+    check_case(&test, &relaid);
+    free_epilogue(&test.operands.epilogue);
+    free(test.sums);
+    free(weight.memory);
+    free(a);
+    free(b);
+}
+
 typedef struct {
     wk_gemm gemms[WK_MOST_PRODUCTS];
     wk_kernel_operands operands[WK_MOST_PRODUCTS];
@@ -125,13 +153,13 @@ static void run_siblings(const wk_workspace *workspace, void *context) {
     wk_gemm_run(WK_MOST_PRODUCTS, all->gemms, all->operands, workspace);
 }
 
-static void check_together(int64_t m, int64_t k, wk_target target) {
+static void check_together(int64_t m, int64_t fewest_columns, int64_t k, wk_target target) {
     siblings all;
     product_case alone[WK_MOST_PRODUCTS];
     wk_scratch scratch = {0};
     float *a = random_floats(m * k);
     for (int i = 0; i < WK_MOST_PRODUCTS; i++) {
-        int64_t n = random_between(1, 90), transposes = random_between(0, 1);
+        int64_t n = fewest_columns + random_between(0, 89), transposes = i == 2 || random_between(0, 1);
         all.gemms[i] = (wk_gemm){1, m,         n,
                                  k, {0, k, 1}, {0, transposes ? 1 : n, transposes ? k : 1},
                                  0, false,     .precision = WK_FULL_PRECISION};
@@ -139,8 +167,7 @@ static void check_together(int64_t m, int64_t k, wk_target target) {
                                                random_epilogue(m * n, n)};
         alone[i] =
             (product_case){&all.gemms[i], needs, pack, run, all.operands[i], m * n, n, .name = "siblings"};
-        size_t bytes = wk_gemm_needs(&all.gemms[i], target).scratch.per_worker;
-        if (bytes > scratch.per_worker) scratch.per_worker = bytes;
+        scratch = wk_scratch_max(scratch, wk_gemm_needs(&all.gemms[i], target).scratch);
     }
     with_workspace(target, scratch, run_siblings, &all);
     for (int i = 0; i < WK_MOST_PRODUCTS; i++) {
@@ -156,8 +183,9 @@ int main(void) {
     check_every_float16();
     FOR_EACH_ISA(isa) {
         for (int i = 0; i < 6; i++)
-            check_together((const int64_t[]){1, 9, 420}[i % 3], i % 3 < 2 ? 600 : 20,
+            check_together((const int64_t[]){1, 9, 420}[i % 3], 1, i % 3 < 2 ? 600 : 20,
                            (wk_target){isa, 2 + i / 3});
+        check_together(14, 440, 600, (wk_target){isa, 3});
     }
     for (int i = 0; i < 120; i++)
         check_gemm(random_between(1, 3), random_between(1, 20), random_between(1, 70), random_between(1, 40),
@@ -169,6 +197,11 @@ int main(void) {
     /* Few rows, and a weight so large that threads share its slices. */
     for (int i = 0; i < 8; i++)
         check_gemm(1, 1 + i % 2 * i, random_between(520, 700), random_between(1025, 1100), false);
+    /* The operands swap roles; the deepest product's source does not stay cached. */
+    check_linear(7, 1031, 257);
+    check_linear(16, 245, 1100);
+    check_linear(29, 517, 512);
+    check_linear(62, 103, 2600);
     /* Many rows, with a small weight and with a large one. */
     for (int i = 0; i < 6; i++)
         check_gemm(1 + i % 2, random_between(250, 1200), random_between(1, 40), random_between(1, 30), false);

@@ -33,10 +33,11 @@ typedef struct {
 #define wk_groups_method WK_PER_ISA(wk_groups_method)
 #define wk_direct_method WK_PER_ISA(wk_direct_method)
 #define wk_skinny_method WK_PER_ISA(wk_skinny_method)
+#define wk_swapped_method WK_PER_ISA(wk_swapped_method)
 #define wk_tiny_method WK_PER_ISA(wk_tiny_method)
 #define wk_transposing_method WK_PER_ISA(wk_transposing_method)
 #define wk_winograd_method WK_PER_ISA(wk_winograd_method)
 extern const product_method wk_byte_method, wk_direct_method, wk_groups_method, wk_skinny_method,
-    wk_tiny_method, wk_transposing_method, wk_winograd_method;
+    wk_swapped_method, wk_tiny_method, wk_transposing_method, wk_winograd_method;
 
 #endif

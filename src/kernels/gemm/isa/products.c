@@ -30,6 +30,7 @@ static const product_method *choose_method(wk_product *product, bool is_packed) 
     if (!product->pairs && !is_packed && wk_tiny_method.suits(product)) return &wk_tiny_method;
     if (!product->pairs && (!is_packed || row_count(product) <= TILE_ROWS) && wk_skinny_method.suits(product))
         return &wk_skinny_method;
+    if (!product->pairs && !is_packed && wk_swapped_method.suits(product)) return &wk_swapped_method;
     if (wk_transposing_method.suits(product)) return &wk_transposing_method;
     if ((product->pairs && wk_amx()) || !wk_winograd_method.suits(product)) return &wk_direct_method;
     product->pairs = false;
