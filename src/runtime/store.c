@@ -181,6 +181,7 @@ void wk_store_release(wk_kept *const *kept, int count) {
 
 static bool is_due(wk_kept *kept, wk_handle *weight, uint64_t run, wk_pack_timing timing, bool replaces) {
     if (timing == WK_PACK_AT_ONCE) return true;
+    if (replaces && weight->stays_in_memory) return false;
     const bool is_new_run = kept->last_asked != run;
     kept->last_asked = run;
     if (timing == WK_PACK_SOON && !weight->mapped_bytes)

@@ -26,6 +26,7 @@ typedef struct wk_handle {
     atomic_int asks;
     int patience;
     int deferred_runs; /* that ask in vain for a pack which would be made soon, so that none waits for many */
+    bool stays_in_memory; /* so a pack with all of its floats would be a second copy, and is not made */
     /* For quantizing: NULL, or the mean square of the inputs of each of that many channels. */
     float *importance;
     int64_t channels;

@@ -28,13 +28,15 @@ def test_the_next_turn_reads_only_its_new_tokens():
     assert wick.metrics.counters()["executions"] == model.config.num_hidden_layers + 1
 
 
-def test_no_prompt_waits_for_all_weights_to_be_packed():
-    model, counts = new("llama"), []
+@pytest.mark.parametrize(("options", "most"), [({}, 0), ({"precision": "bf16"}, 1)])
+def test_prompts_copy_no_floats_and_wait_for_few_other_packs(options, most):
+    model, counts = new("llama", hidden_size=64), []
     for _ in range(34):
         before, ids = wick.metrics.counters()["weight_packs"], torch.randint(VOCABULARY, (1, 20))
-        generate(model, input_ids=ids, max_new_tokens=2)
+        generate(model, input_ids=ids, max_new_tokens=2, options=options)
         counts.append(wick.metrics.counters()["weight_packs"] - before)
-    assert (counts[0], max(counts), sum(counts), counts[-1]) == (0, 1, 7 * model.config.num_hidden_layers, 0)
+    assert counts[0] == counts[-1] == 0
+    assert max(counts) <= most
 
 
 def test_a_window_frees_its_past_and_can_start_again():

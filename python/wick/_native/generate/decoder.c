@@ -25,8 +25,8 @@ typedef struct {
     int weight_count;
 } builder;
 
-/* Packing all weights takes as long as about this many runs lose without packs. So the first run packs none,
- * and each of so many later ones its share. */
+/* Packing all weights as pairs of bfloat16 takes as long as about this many runs lose without packs. So the
+ * first run packs none, and each of so many later ones its share. */
 enum { PACKING_RUNS = 32 };
 
 static void release_object(void *object) { Py_DECREF((PyObject *)object); }
@@ -43,8 +43,10 @@ static wk_object read_value(builder *self, PyObject *given, bool is_array) {
     wk_host_value value;
     require(arena, wk_py_host()->read(tensor, false, is_array ? self->weights : NULL, &value));
     *keeper = value.keeper;
-    if (is_array && value.argument.handle)
+    if (is_array && value.argument.handle) {
+        value.argument.handle->stays_in_memory = true;
         value.argument.handle->deferred_runs = 1 + self->weight_count++ % PACKING_RUNS;
+    }
     wk_object object = {value.is_number ? WK_A_NUMBER : WK_AN_ARRAY,
                         .dtype = value.dtype,
                         .number = value.number,
