@@ -138,7 +138,7 @@ def test_int4_operands_that_eager_refuses_give_its_error():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_torchaos_opaque_int4_compiled_and_from_a_file(dtype, tmp_path):
+def test_torchaos_opaque_int4_on_each_front_end(dtype, tmp_path):
     int4 = pytest.importorskip("torchao.prototype.quantization.int4")
     model, x = nn.Linear(256, 80, dtype=dtype).eval(), torch.randn(2, 3, 256, dtype=dtype)
     model.weight = nn.Parameter(int4.Int4OpaqueTensor.from_hp(model.weight, [1, 64]), requires_grad=False)
@@ -146,6 +146,7 @@ def test_torchaos_opaque_int4_compiled_and_from_a_file(dtype, tmp_path):
     for call in (
         lambda: torch.compile(model, backend="wick", fullgraph=True)(x),
         lambda: wick.load(tmp_path / "model.wick")(x),
+        lambda: copy.deepcopy(model).to(wick.device())(x.to(wick.device())).cpu(),
     ):
         result, names = products_of(call)
         assert names == {"nibble_matmul"}
