@@ -60,12 +60,14 @@ def resident_bytes() -> int:
 class SmolLM:
     @torch.no_grad()
     def memory(self, weights: str | None) -> tuple[int, int]:
-        """What the model adds to a process that has run a narrow one, and its weights' bytes."""
+        """What the model adds to a process that has run a narrow one, and its weights' bytes. Transformers
+        keeps some megabytes from the first checkpoint that it loads, so that is over by then too."""
         import transformers
 
         narrow = {"hidden_size": 96, "intermediate_size": 128, "vocab_size": 20000, "num_hidden_layers": 2}
         config = transformers.AutoConfig.from_pretrained(language.SMOLLM, num_attention_heads=3, **narrow)
         warmed_up(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval(), weights)
+        language.pretrained(language.SMOLLM, generates=True)
         before = resident_bytes()
         model = warmed_up(language.pretrained(language.SMOLLM, generates=True), weights)
         return resident_bytes() - before, format_bytes(model, weights)
