@@ -209,6 +209,9 @@ def describe_fault(tag: int, word: int, /) -> tuple[str, str]:
 def overlap(arguments: tuple[Any, ...], written: tuple[bool, ...], /) -> bool:
     """Whether the range of memory that a written tensor spans meets another tensor's."""
 
+CHANNELS_LAST: int
+CHANNELS_NOT_LAST: int
+
 def choose_format(precision: int, columns: int, channels: int, is_table: bool, /) -> int | None:
     """As `wk_choose_format`; a place in FORMATS."""
 

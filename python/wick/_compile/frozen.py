@@ -17,7 +17,6 @@ from wick._compile import nodes, watch
 
 aten = torch.ops.aten
 
-_CHANNELS_LAST, _CHANNELS_NOT_LAST = 16, 32  # as in src/base/dtype.h
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
@@ -68,5 +67,5 @@ def orientations(forward: Graph, constant: Iterable[Node]) -> dict[str, int]:
         weight = nodes.owner(view)
         if weight in candidates and nodes.example(weight).dim() > 1 and not found.get(weight.name):
             seen, whole = (nodes.meta_of(nodes.example(each)).strides for each in (view, weight))
-            found[weight.name] = _CHANNELS_LAST if seen[-2] == whole[-1] else _CHANNELS_NOT_LAST
+            found[weight.name] = _native.CHANNELS_LAST if seen[-2] == whole[-1] else _native.CHANNELS_NOT_LAST
     return found

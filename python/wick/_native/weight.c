@@ -226,5 +226,8 @@ int wk_py_add_weight(PyObject *module) {
     version_name = PyUnicode_InternFromString("_version");
     frozen_weight_type = version_name ? (PyTypeObject *)PyType_FromSpec(&spec) : NULL;
     if (!frozen_weight_type || PyModule_AddType(module, frozen_weight_type) < 0) return -1;
+    if (PyModule_AddIntConstant(module, "CHANNELS_LAST", WK_CHANNELS_LAST) < 0 ||
+        PyModule_AddIntConstant(module, "CHANNELS_NOT_LAST", WK_CHANNELS_NOT_LAST) < 0)
+        return -1;
     return PyModule_AddFunctions(module, functions);
 }
