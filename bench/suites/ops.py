@@ -1,8 +1,11 @@
 """Single operators at a million elements, under `torch.compile`, against eager.
 
-Wick is timed twice: the whole call, and the backend's function without Dynamo's frame and guards, which a
-larger graph pays only once. Both allocate their results, with eager's strides. All run in one process, under
-tcmalloc where that is installed, which spares eager its results' page faults.
+Wick is timed three times: the whole call; the backend's function without Dynamo's frame and guards, which a
+larger graph pays only once; and the kernel, which is the program's run with the gathering of its threads.
+The first two allocate their results, with eager's strides, as eager does in its own time. PyTorch draws a
+random op's numbers outside the program, so there the backend's time counts as the kernel's.
+
+All run in one process, under tcmalloc where that is installed, which spares eager its results' page faults.
 """
 
 import statistics
@@ -25,12 +28,13 @@ from bench.suites._workers import worker
 from bench.targets import Verdict
 
 SECONDS_PER_TURN = 0.004
-SECONDS_PER_CASE = 0.15
+SECONDS_PER_CASE = 0.2
 LEAST_SPEED_UP = 0.8
 
+Clock = Callable[[], float]
 
 # What is timed, by the field that holds its seconds.
-SPANS = {"call": "with Dynamo", "backend": "without Dynamo"}
+SPANS = {"call": "with Dynamo", "backend": "without Dynamo", "kernel": "kernel alone"}
 
 
 class Timing(NamedTuple):
@@ -40,18 +44,20 @@ class Timing(NamedTuple):
     eager: float
     call: float
     backend: float
+    kernel: float
 
     def speed_up(self, span: str) -> float:
         seconds: float = getattr(self, span)
         return self.eager / seconds
 
 
-def _turn(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> list[float]:
+def _turn(function: Callable[..., Any], inputs: Sequence[torch.Tensor], clock: Clock) -> list[float]:
     samples: list[float] = []
-    while sum(samples) < SECONDS_PER_TURN:
-        start = time.perf_counter()
+    end = time.perf_counter() + SECONDS_PER_TURN
+    while not samples or time.perf_counter() < end:
+        start = clock()
         function(*inputs)
-        samples.append(time.perf_counter() - start)
+        samples.append(clock() - start)
     return samples
 
 
@@ -63,8 +69,10 @@ class Session:
         from wick._compile import backend
 
         def noting_backend(module: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Callable[..., Any]:
-            ways.append((backend(module, examples), list(examples)))
-            return ways[-1][0]
+            function = backend(module, examples)
+            in_programs = wall if case.is_random else lambda: wick.metrics.timers().get("execute", 0)
+            ways.extend((function, list(examples), clock) for clock in (wall, in_programs))
+            return function
 
         warnings.simplefilter("ignore")
         torch.compiler.reset()
@@ -74,7 +82,8 @@ class Session:
         compiled = torch.compile(
             lambda *operands: case.function(*operands), backend=noting_backend, fullgraph=True
         )
-        ways = [(case.function, inputs), (compiled, inputs)]
+        wall: Clock = time.perf_counter
+        ways = [(case.function, inputs, wall), (compiled, inputs, wall)]
         actual, expected = compiled(*inputs), case.function(*inputs)
         if not case.is_random:
             tolerance = 1e-2 if inputs[0].dtype in (torch.float16, torch.bfloat16) else 1e-3
@@ -119,8 +128,8 @@ def _describe(section: Section, timings: Sequence[Timing]) -> None:
             [*(_family_row(family, list(each)) for family, each in families), _family_row("All", native)],
         ),
     ]
-    if slow := [each for each in native if each.speed_up("backend") < LEAST_SPEED_UP]:
-        rows = ([t.name, t.layout, *map(duration, (t.eager, t.call, t.backend))] for t in slow)
+    if slow := [each for each in native if min(map(each.speed_up, ("backend", "kernel"))) < LEAST_SPEED_UP]:
+        rows = ([t.name, t.layout, *map(duration, (t.eager, t.call, t.backend, t.kernel))] for t in slow)
         header = [
             f"Under {LEAST_SPEED_UP}× without Dynamo",
             "Layout",
