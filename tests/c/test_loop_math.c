@@ -113,6 +113,33 @@ static double check_batch(const bound *limit, wk_isa isa, wk_dtype dtype, const 
     return worst;
 }
 
+/* The C library's result or a neighbour, over the whole range; powers of small integers are exact. */
+static void check_float64_powers(wk_isa isa) {
+    static double bases[BATCH], exponents[BATCH], powers[BATCH];
+    for (int i = 0; i < BATCH; i++) {
+        const double fraction = (double)(random_word() >> 11) * 0x1p-53;
+        bases[i] = i % 3 ? ldexp(1 + fraction,
+                                 (int)(i % 3 == 1 ? random_between(-1074, 1023) : random_between(-1, 0)))
+                         : 1 + ldexp(fraction - 0.5, (int)random_between(-52, 0));
+        exponents[i] = (double)random_between(-7600000, 7200000) / 1e4 / log(bases[i]);
+        if (i % 5 == 0) bases[i] = -bases[i], exponents[i] = i % 2 ? round(exponents[i]) : exponents[i];
+        if (i % 7 == 0)
+            bases[i] = (double)random_between(-40, 40), exponents[i] = (double)random_between(0, 9);
+    }
+    const int64_t dense[] = {1};
+    start_loop(&builder, (wk_shape){1, {BATCH}}, 0);
+    int x = add_load(&builder, WK_F64, bases, dense), y = add_load(&builder, WK_F64, exponents, dense);
+    add_store(&builder, add_op(&builder, WK_OP_pow, WK_F64, x, y, 0), powers, dense);
+    run_loop(&builder, (wk_target){isa, 1});
+    for (int i = 0; i < BATCH; i++) {
+        const double wanted = pow(bases[i], exponents[i]);
+        const bool is_exact = i % 7 == 0 || !isnormal(wanted);
+        CHECK(isnan(wanted) ? isnan(powers[i])
+                            : (is_exact ? powers[i] : nextafter(powers[i], wanted)) == wanted,
+              "pow(%a, %a) on %s is %a, not %a", bases[i], exponents[i], wk_isa_name(isa), powers[i], wanted);
+    }
+}
+
 /* An underflow costs some processors a hundred cycles. The portable multiply-add cannot avoid it. */
 static void check_tiny_arguments_underflow_nowhere(wk_op op, wk_isa isa, wk_dtype dtype) {
     enum { COUNT = 256 };
@@ -150,6 +177,7 @@ int main(int argument_count, char **arguments) {
             }
         }
     }
+    FOR_EACH_ISA(isa) check_float64_powers(isa);
     for (int k = 0; argument_count > 1 && k < WK_COUNT_OF(bounds); k++)
         printf("%-10s %.3f\n", wk_ops[bounds[k].op].name, worst[k]);
     return 0;

@@ -41,9 +41,8 @@ WK_INLINE dvec wide_polynomial(dvec x, const double *terms, int count) {
     return dvec_fma(sums[1], x, sums[0]);
 }
 
-/* exp(high + low) - 1, for a sum of at most ln 2 / 2. The parts keep the sum's rounding out of the first
- * term. */
-WK_INLINE dvec wide_expm1_near_zero(dvec high, dvec low) {
+/* (exp(r) - 1 - r) / r^2, for an r of at most ln 2 / 2. */
+WK_INLINE dvec wide_exp_tail(dvec r) {
     static const double terms[] = {0.5,
                                    0.1666666666666667,
                                    0.04166666666666667,
@@ -55,8 +54,13 @@ WK_INLINE dvec wide_expm1_near_zero(dvec high, dvec low) {
                                    2.7557273647451087e-07,
                                    2.5105214474751413e-08,
                                    2.0914685161418067e-09};
+    return wide_polynomial(r, terms, WK_COUNT_OF(terms));
+}
+
+/* exp(high + low) - 1, for such a sum. The parts keep the sum's rounding out of the first term. */
+WK_INLINE dvec wide_expm1_near_zero(dvec high, dvec low) {
     dvec r = high + low;
-    return high + dvec_fma(wide_polynomial(r, terms, WK_COUNT_OF(terms)), wide_normal_square(r), low);
+    return high + dvec_fma(wide_exp_tail(r), wide_normal_square(r), low);
 }
 
 /* exp(x) = 2^n (1 + excess). Returns the excess; `shifted` is n + WIDE_ROUNDER. */
@@ -143,18 +147,24 @@ WK_INLINE dvec dvec_erf(dvec x) {
 
 WK_INLINE dvec dvec_gelu(dvec x) { return 0.5 * x * dvec_erfc(x * -0.7071067811865476); }
 
+/* The f for which a normal x is 2^exponent (1 + f), with 1 + f between the roots of 1/2 and 2. */
+WK_INLINE dvec wide_split_exponent(dvec x, dvec *exponent) {
+    const uint64_t root_of_half = 0x3fe6a09e667f3bcd, one = 0x3ff0000000000000,
+                   fraction = (UINT64_C(1) << 52) - 1;
+    qvec bits = (qvec)x + (one - root_of_half);
+    *exponent = (dvec)(bits >> 52 | (qvec)dvec_splat(0x1p52)) - (0x1p52 + 1023);
+    return (dvec)((bits & fraction) + root_of_half) - 1;
+}
+
 /* (log(x) + correction) * per_nat, where high + low is that of 2. */
 WK_INLINE dvec wide_log(dvec x, dvec correction, double high, double low, double per_nat) {
     static const double terms[] = {0.666666666666667,   0.3999999999989945,  0.28571428626001427,
                                    0.22222211130560726, 0.18182889433757515, 0.15331711346672997,
                                    0.14616576421644387};
-    const uint64_t root_of_half = 0x3fe6a09e667f3bcd, one = 0x3ff0000000000000,
-                   fraction = (UINT64_C(1) << 52) - 1;
     wide_mask subnormal = x < 0x1p-1022;
-    qvec bits = (qvec)dvec_select(subnormal, x * 0x1p52, x) + (one - root_of_half);
-    dvec exponent = (dvec)(bits >> 52 | (qvec)dvec_splat(0x1p52)) - (0x1p52 + 1023);
+    dvec exponent, f = wide_split_exponent(dvec_select(subnormal, x * 0x1p52, x), &exponent);
     exponent -= dvec_keep(subnormal, dvec_splat(52));
-    dvec f = (dvec)((bits & fraction) + root_of_half) - 1, s = f / (f + 2), square = s * s;
+    dvec s = f / (f + 2), square = s * s;
     dvec rest =
         dvec_fma(s, dvec_fma(wide_polynomial(square, terms, WK_COUNT_OF(terms)), square, -f), correction);
     dvec small = dvec_fma(f + rest, dvec_splat(per_nat), exponent * low);
@@ -171,6 +181,75 @@ WK_INLINE dvec dvec_log10(dvec x) {
 WK_INLINE dvec dvec_log1p(dvec x) {
     dvec sum = 1 + x, result = wide_log(sum, (x - (sum - 1)) / sum, WIDE_LN2_HIGH, WIDE_LN2_LOW, 1);
     return dvec_select(dvec_abs(x) < 0x1p-54, x, result);
+}
+
+/* A number as an unrounded sum, for more bits than a double has. */
+typedef struct {
+    dvec high, low;
+} dvec_sum;
+
+/* `larger` is so in magnitude, or 0. */
+WK_INLINE dvec_sum exact_sum(dvec larger, dvec smaller) {
+    dvec high = larger + smaller;
+    return (dvec_sum){high, larger - high + smaller};
+}
+
+/* Needs an FMA that rounds once. */
+WK_INLINE dvec_sum precise_product(dvec_sum x, dvec y) {
+    dvec high = x.high * y;
+    return (dvec_sum){high, dvec_fma(x.low, y, dvec_fma(x.high, y, -high))};
+}
+
+/* The logarithm of a normal x to 64 bits, by the series of 2 atanh(s) with s = f / (2 + f). */
+WK_INLINE dvec_sum wide_precise_log(dvec x) {
+    static const double terms[] = {2.0 / 5,  2.0 / 7,  2.0 / 9,  2.0 / 11, 2.0 / 13, 2.0 / 15,
+                                   2.0 / 17, 2.0 / 19, 2.0 / 21, 2.0 / 23, 2.0 / 25};
+    const double lost_of_two_thirds = 0x1p-53 / 3;
+    dvec exponent, f = wide_split_exponent(x, &exponent);
+    dvec_sum divisor = exact_sum(dvec_splat(2), f);
+    dvec inverse = 1 / divisor.high, s = f * inverse;
+    dvec lost_of_s = dvec_fma(-s, divisor.low, dvec_fma(-s, divisor.high, f)) * inverse;
+    dvec square = s * s;
+    dvec_sum cube = precise_product((dvec_sum){square, dvec_fma(s, s, -square)}, s),
+             second = precise_product(cube, dvec_splat(2.0 / 3)), series = exact_sum(s + s, second.high),
+             whole = exact_sum(exponent * WIDE_LN2_HIGH, series.high);
+    dvec slope = 1 + dvec_fma(square, square, square),
+         small =
+             dvec_fma(lost_of_s + lost_of_s, slope, dvec_fma(exponent, dvec_splat(WIDE_LN2_LOW), second.low)),
+         rest = dvec_fma(wide_polynomial(square, terms, WK_COUNT_OF(terms)), square,
+                         dvec_splat(lost_of_two_thirds));
+    return exact_sum(whole.high, dvec_fma(rest, cube.high, small + (series.low + whole.low)));
+}
+
+/* To 55 bits before its one rounding, for an x below 708 in magnitude. */
+WK_INLINE dvec wide_precise_exp(dvec_sum x) {
+    dvec shifted = dvec_fma(x.high, dvec_splat(WIDE_LOG2_E), dvec_splat(WIDE_ROUNDER)),
+         n = shifted - WIDE_ROUNDER;
+    dvec_sum r = exact_sum(dvec_fma(n, dvec_splat(-WIDE_LN2_HIGH), x.high),
+                           dvec_fma(n, dvec_splat(-WIDE_LN2_LOW), x.low)),
+             line = exact_sum(dvec_splat(1), r.high);
+    dvec small =
+        dvec_fma(wide_exp_tail(r.high), wide_normal_square(r.high), dvec_fma(r.low, line.high, line.low));
+    return (line.high + small) * wide_power_of_two((qvec)shifted, 0);
+}
+
+/* A power that is a float64 comes out exactly. The C library has the special values and the ends of the
+ * range. */
+WK_INLINE dvec dvec_pow(dvec x, dvec y) {
+#if defined(WK_BUILD_PORTABLE)
+    dvec result = x;
+    wide_mask is_hard = ~(wide_mask){0};
+#else
+    dvec magnitude = dvec_abs(x), shifted = y + WIDE_ROUNDER;
+    dvec_sum logarithm = precise_product(wide_precise_log(magnitude), y);
+    dvec result = dvec_with_sign(wide_precise_exp(logarithm), (dvec)((qvec)shifted << 63 & (qvec)x));
+    wide_mask is_hard =
+        ~((magnitude >= 0x1p-1022) & (magnitude < INFINITY) & (dvec_abs(logarithm.high) < 708) &
+          (dvec_abs(y) < 0x1p51) & ((x > 0) | (shifted - WIDE_ROUNDER == y)));
+#endif
+    if (__builtin_expect(!vec_any((ivec)is_hard), 1)) return result;
+    for (int i = 0; i < WIDE_LANES; i++) result[i] = is_hard[i] ? pow(x[i], y[i]) : result[i];
+    return result;
 }
 
 /* sin(x + quarter_turns * pi / 2) for 0 <= x < 2^20. The first two parts of pi / 2 have 33 bits each. */

@@ -121,7 +121,7 @@ static double hardswish(double x) {
     X(sub, F64, BINARY, x - y)                                                                               \
     X(mul, F64, BINARY, (x * y))                                                                             \
     X(div, F64, BINARY, x / y)                                                                               \
-    X(pow, F64, SLOW_2, pow(x, y))                                                                           \
+    X(pow, F64, VECTOR_2, dvec_pow(x, y))                                                                    \
     X(maximum, F64, BINARY, (x > y) | (isnan(x) != 0) ? x : y)                                               \
     X(minimum, F64, BINARY, (x < y) | (isnan(x) != 0) ? x : y)                                               \
     X(exp, F64, VECTOR_1, dvec_exp(x))                                                                       \
