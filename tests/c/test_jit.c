@@ -2,7 +2,7 @@
 #include "base/counters.h"
 #include "loops/tiled.h"
 #include "random_loop.h"
-#include "runtime/program.h"
+#include "settings_check.h"
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -209,15 +209,6 @@ static void test_the_store_is_bounded(wk_isa isa) {
     wk_arena_free(&kept);
 }
 
-static void test_a_mistyped_setting(void) {
-    wk_settings settings;
-    wk_error error;
-    setenv("WICK_JIT", "off", 1);
-    CHECK(wk_settings_current(1, &settings, &error) == WK_BAD_ARGUMENT, "WICK_JIT=off was taken");
-    CHECK(strcmp(error.message, "WICK_JIT: 'off' is neither 0 nor 1") == 0, "%s", error.message);
-    unsetenv("WICK_JIT");
-}
-
 /* As a hardened service is refused it. This lasts for the process; an emulator may have no such filters. */
 static void test_without_executable_memory(wk_isa isa) {
     struct sock_filter filter[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
@@ -240,7 +231,7 @@ static void test_without_executable_memory(wk_isa isa) {
  * comparisons. */
 int main(int argument_count, char **arguments) {
     wk_isa best = WK_PORTABLE;
-    test_a_mistyped_setting();
+    check_mistyped_switch("WICK_JIT");
     FOR_EACH_ISA(isa) {
         if (!wk_jit(isa) || (argument_count > 2 && strcmp(arguments[2], wk_isa_name(isa)) != 0)) continue;
         test_each_op(isa);

@@ -5,7 +5,7 @@
 #include "kernels/amx/isa/instructions.h"
 #include "kernels/amx/verdict.h"
 #include "kernels/attention/attention.h"
-#include "runtime/program.h"
+#include "settings_check.h"
 #include "stand_ins.h"
 #include <sys/wait.h>
 
@@ -66,15 +66,6 @@ static void check_verdicts(wk_isa isa) {
     check_conv(square_conv(1, 6, 20, 20, 3, 1), false);
     CHECK(machine.requests == 0, "float32 asks for permission");
     expect(isa, true, 1, "with AMX");
-}
-
-static void check_setting(void) {
-    wk_settings settings;
-    wk_error error;
-    setenv("WICK_AMX", "off", 1);
-    CHECK(wk_settings_current(1, &settings, &error) == WK_BAD_ARGUMENT, "WICK_AMX=off was taken");
-    CHECK(strcmp(error.message, "WICK_AMX: 'off' is neither 0 nor 1") == 0, "%s", error.message);
-    unsetenv("WICK_AMX");
 }
 
 static void check_configuration_stays(wk_isa isa) {
@@ -173,7 +164,7 @@ static void check_attention(wk_isa isa, int64_t queries, int64_t keys, int64_t d
 }
 
 int main(void) {
-    check_setting();
+    check_mistyped_switch("WICK_AMX");
     FOR_EACH_ISA_WITH_AMX(isa) {
         check_verdicts(isa);
         check_stand_ins();
