@@ -60,6 +60,8 @@ if(CMAKE_C_COMPILER_ID STREQUAL GNU)
   set(portable_flags -fno-align-functions -fno-align-jumps -fno-align-loops -freorder-blocks-algorithm=simple
       -fno-asynchronous-unwind-tables)
 endif()
+# It would read two fields at once that were just written one by one, which stalls the processor for each tile.
+set_source_files_properties(src/loops/cursor.c src/loops/run.c PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 set(avx2_flags -mavx2 -mfma -mf16c -mprfchw -mtune=haswell)
 set(avx512_flags -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mprfchw -mtune=skylake-avx512
     -mprefer-vector-width=512)

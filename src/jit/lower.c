@@ -73,7 +73,7 @@ static void spread_scalar(wk_draft *d, const wk_statement *s) {
 }
 
 static int identity(wk_draft *d, int op) {
-    return wk_vector_real(d, op == WK_OP_amax ? -INFINITY : op == WK_OP_amin ? INFINITY : 0);
+    return wk_vector_real(d, op == WK_OP_amax ? -INFINITY : INFINITY);
 }
 
 static int in_register(wk_draft *d, int fixed) { return wk_vector_add(d, (wk_vector){.fixed = fixed}); }
@@ -97,13 +97,12 @@ static int widened(wk_draft *d, int x, int part) {
     return wk_vector_op(d, op, x, 0, 0);
 }
 
-static wk_elements fold(wk_draft *d, const wk_statement *s, wk_elements totals, int x, int y, int fixed) {
-    if (is_extreme(s->op)) return (wk_elements){{extreme(d, s->op, x, totals.parts[0], fixed)}};
+static wk_elements fold_columns(wk_draft *d, const wk_statement *s, wk_elements totals, int x, int y) {
+    if (is_extreme(s->op)) return (wk_elements){{extreme(d, s->op, x, totals.parts[0], WK_UNUSED)}};
     for (int part = 0; part < 2; part++) {
         int term = widened(d, x, part), *total = &totals.parts[part];
         *total = s->op == WK_OP_sum ? OP(D_ADD, *total, term)
                                     : wk_vector_op(d, WK_V_D_FMA, term, widened(d, y, part), *total);
-        if (fixed != WK_UNUSED) into(d, fixed + part, *total);
     }
     return totals;
 }
@@ -115,27 +114,17 @@ static int within_row(wk_draft *d, int op, int value) {
     return wk_vector_op(d, WK_V_SELECT, mask, value, identity(d, op));
 }
 
-static void fold_row(wk_draft *d, const wk_statement *s, int x, int y, int fixed) {
-    wk_elements totals = {{in_register(d, fixed), in_register(d, fixed + parts_of(s) - 1)}};
-    int first = within_row(d, s->op, x);
-    fold(d, s, totals, first, s->op != WK_OP_dot || x == y ? first : within_row(d, s->op, y), fixed);
-}
-
-static int join(wk_draft *d, int op, int x, int total) {
-    return is_extreme(op) ? extreme(d, op, x, total, WK_UNUSED) : OP(D_ADD, x, total);
-}
-
-/* Starts a row's totals in registers, and ends them as loops/isa/reduce.c does. */
+/* Starts a row's extreme in a register, and ends it as loops/isa/reduce.c does. */
 static void frame_row(wk_draft *d, const wk_statement *s, int fixed) {
     d->current = &d->sections[WK_AT_ROW];
-    for (int part = 0; part < parts_of(s); part++) into(d, fixed + part, OP(MOVE, identity(d, s->op), 0));
+    into(d, fixed, OP(MOVE, identity(d, s->op), 0));
     d->current = &d->sections[WK_AT_ROW_END];
     int total = in_register(d, fixed);
-    if (parts_of(s) == 2) total = join(d, s->op, in_register(d, fixed + 1), total);
-    for (int bytes = d->encoder->vector_bytes / 2; bytes >= size_of(s); bytes /= 2)
-        total = join(d, s->op, wk_vector_op(d, WK_V_SWAP_4 + __builtin_ctz((unsigned)bytes / 4), total, 0, 0),
-                     total);
-    total = join(d, s->op, total, move_memory(d, WK_V_BROADCAST, 0, first_element(s)));
+    for (int bytes = d->encoder->vector_bytes / 2; bytes >= size_of(s); bytes /= 2) {
+        int other = wk_vector_op(d, WK_V_SWAP_4 + __builtin_ctz((unsigned)bytes / 4), total, 0, 0);
+        total = extreme(d, s->op, other, total, WK_UNUSED);
+    }
+    total = extreme(d, s->op, total, move_memory(d, WK_V_BROADCAST, 0, first_element(s)), WK_UNUSED);
     move_memory(d, WK_V_STORE_FIRST, total, first_element(s));
 }
 
@@ -185,10 +174,10 @@ static void lower_body(wk_draft *d, wk_section_kind kind, wk_elements *values) {
         } else if (!is_reduction(s->op)) {
             values[i] = wk_lower_pointwise(d, s, operands);
         } else if (s->motion == WK_BY_COLUMN) {
-            store(d, s, fold(d, s, load(d, s), x, y, WK_UNUSED));
+            store(d, s, fold_columns(d, s, load(d, s), x, y));
         } else {
-            fold_row(d, s, x, y, fixed);
-            fixed += parts_of(s);
+            int total = in_register(d, fixed);
+            extreme(d, s->op, within_row(d, s->op, x), total, fixed++);
         }
     }
 }
@@ -205,8 +194,7 @@ void wk_lower(wk_draft *d) {
         } else if (s->op == WK_OP_input) {
             spread_scalar(d, s);
         } else {
-            frame_row(d, s, d->fixed_registers);
-            d->fixed_registers += parts_of(s);
+            frame_row(d, s, d->fixed_registers++);
         }
     }
     wk_elements *values = WK_NEW(d->arena, wk_elements, d->source->statement_count);

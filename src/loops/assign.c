@@ -76,7 +76,7 @@ static void bind_dense_accesses(assigner *a) {
         bool writes = step->kind == WK_STEP_STORE;
         if (!a->states[id].live || !(writes || step->kind == WK_STEP_LOAD)) continue;
         int value = writes ? step->operands[0] : id;
-        if (a->body->nodes[value].is_native && (writes || !a->states[id].interpreted)) {
+        if (a->body->nodes[value].is_native && !a->states[value].interpreted) {
             a->states[id].silent = !writes;
             continue;
         }

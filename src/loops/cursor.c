@@ -135,34 +135,39 @@ static void run_routine(const wk_cursor *c, const wk_tile_routine *routine) {
     }
 }
 
-static void run_step(wk_cursor *c, const wk_tile_step *step, wk_tile tile, bool scalar) {
-    const wk_tiled_loop *loop = c->loop;
+static void move_step(const wk_cursor *c, const wk_tile_step *step, const wk_tile *tile, bool scalar) {
+    const wk_tile_pitch dense = dense_pitch(*tile), *to_pitch = &dense,
+                        *from_pitch = step->scalars ? &no_pitch : &dense;
+    char *to, *from;
+    if (step->kind == WK_STEP_LOAD)
+        from = address_of(c, step->access), from_pitch = scalar ? &no_pitch : &c->loop->pitches[step->access];
+    else
+        from = c->places[step->operands[0]];
+    if (step->kind == WK_STEP_STORE)
+        to = address_of(c, step->access), to_pitch = &c->loop->pitches[step->access];
+    else
+        to = c->places[step->result];
+    move_tile(step->move, step->size, to, *to_pitch, from, *from_pitch, *tile);
+}
+
+/* The tile comes by address. A load that is wider than the store before it waits until all of the last step's
+ * stores have reached the cache. */
+static void run_step(wk_cursor *c, const wk_tile_step *step, const wk_tile *tile, bool scalar) {
     char *const *places = c->places;
-    wk_tile_pitch dense = dense_pitch(tile), source = step->scalars ? no_pitch : dense;
     switch (step->kind) {
     case WK_STEP_ROUTINE: run_routine(c, step->routine); break;
-    case WK_STEP_GATHER: gather(c, step, wk_tile_count(tile)); break;
+    case WK_STEP_GATHER: gather(c, step, wk_tile_count(*tile)); break;
     case WK_STEP_POINTWISE: {
         const void *operands[3] = {places[step->operands[0]], places[step->operands[1]],
                                    places[step->operands[2]]};
-        step->pointwise(places[step->result], operands, step->scalars, wk_tile_count(tile));
+        step->pointwise(places[step->result], operands, step->scalars, wk_tile_count(*tile));
         break;
     }
     case WK_STEP_LOAD:
-        source = scalar ? no_pitch : loop->pitches[step->access];
-        move_tile(step->move, step->size, places[step->result], dense, address_of(c, step->access), source,
-                  tile);
-        break;
     case WK_STEP_STORE:
-        move_tile(step->move, step->size, address_of(c, step->access), loop->pitches[step->access],
-                  places[step->operands[0]], source, tile);
-        break;
-    case WK_STEP_COPY:
-        move_tile(step->move, step->size, places[step->result], dense, places[step->operands[0]], source,
-                  tile);
-        break;
-    case WK_STEP_IOTA: iota(c, step, tile); break;
-    case WK_STEP_REQUIRE: require(c, step, wk_tile_count(tile)); break;
+    case WK_STEP_COPY: move_step(c, step, tile, scalar); break;
+    case WK_STEP_IOTA: iota(c, step, *tile); break;
+    case WK_STEP_REQUIRE: require(c, step, wk_tile_count(*tile)); break;
     case WK_STEP_REDUCE:
     case WK_STEP_SUM_AND_DOT: fold(c, step); break;
     case WK_STEP_CONSTANT: break;
@@ -173,7 +178,7 @@ static inline void run_phase(wk_cursor *c, wk_phase phase) {
     const wk_tile_code *code = &c->loop->code;
     bool scalar = wk_phase_is_scalar(phase);
     for (int i = code->phase_starts[phase]; i < code->phase_starts[phase + 1]; i++)
-        run_step(c, &code->steps[i], scalar ? one_granule : c->tile, scalar);
+        run_step(c, &code->steps[i], scalar ? &one_granule : &c->tile, scalar);
 }
 
 void wk_cursor_prepare(wk_cursor *c) {

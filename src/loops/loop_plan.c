@@ -31,10 +31,21 @@
 #define CHUNK_ELEMENTS 16384
 #define CHUNK_DEPTH 48
 
+static int64_t streamed_bytes(const wk_tile_routine *routine) {
+    int64_t bytes = 0;
+    for (const wk_statement *s = routine->source.statements;
+         s < routine->source.statements + routine->source.statement_count; s++)
+        if (s->motion == WK_BY_COLUMN && routine->ports[s->port].kind == WK_PORT_ACCESS)
+            bytes += routine->ports[s->port].size;
+    return bytes;
+}
+
 /* Cache that each element of a tile needs. A single step reads nothing twice, so its arrays need none. */
 static int64_t bytes_per_element(const wk_tile_code *code) {
     int64_t streams = 0;
     for (int i = 0; i < code->binding_count; i++) streams += code->bindings[i].size;
+    for (int i = 0; code->footprint && i < code->phase_starts[WK_PHASE_COUNT]; i++)
+        if (code->steps[i].kind == WK_STEP_ROUTINE) streams += streamed_bytes(code->steps[i].routine);
     int steps = code->phase_starts[WK_PHASE_COUNT] - code->phase_starts[WK_PHASE_TILE];
     if (steps <= 1 && !code->footprint) return 1;
     return wk_max(1, code->footprint + wk_min(streams, STREAM_BYTES));

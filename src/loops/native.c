@@ -1,13 +1,15 @@
 /* Decides which nodes become machine code, and writes each run of them as a routine. Routines read and write
  * arrays where they lie, and exchange all other values with the interpreter's steps through places.
  *
- * A routine has up to four float32 reductions along rows, and any number down columns. Transposed and strided
- * arrays, and gathers of other than 32-bit elements, stay with the interpreter. */
+ * A routine has up to four float32 extremes along rows, and any number of reductions down columns. Sums of
+ * rows, transposed and strided arrays, and gathers of other than 32-bit elements stay with the interpreter.
+ */
 #include "loops/tiled.h"
 
 /* Shorter rows are joined into one, with the interpreter's help. */
 #define SHORTEST_ROW 16
 #define LONG_ROW 256
+#define MOST_RECOMPUTED_COST 4
 
 static bool is_transfer(const wk_tile_node *node) {
     return node->step.kind == WK_STEP_LOAD || node->step.kind == WK_STEP_STORE;
@@ -33,7 +35,9 @@ static bool reaches(const wk_tiling *tiling, const wk_tile_node *node, bool by_r
 }
 
 /* The interpreter folds arrays that need no copy as fast, and keeps a column's totals in registers. */
-static bool folds_dense_arrays(const wk_tiling *tiling, const wk_tile_body *body, const wk_tile_node *node) {
+static bool is_interpreters_fold(const wk_tiling *tiling, const wk_tile_body *body,
+                                 const wk_tile_node *node) {
+    if (is_fold(node) && wk_accumulates_rows(tiling, node->op)) return true;
     for (int i = 0; i < node->operand_count; i++) {
         const wk_tile_step *operand = &body->nodes[node->step.operands[i]].step;
         if (operand->kind != WK_STEP_LOAD || !wk_space_is_dense(tiling->space, operand->access, tiling->tile))
@@ -45,7 +49,7 @@ static bool folds_dense_arrays(const wk_tiling *tiling, const wk_tile_body *body
 static bool goes_by_rows(const wk_tiling *tiling, const wk_tile_body *body) {
     if (tiling->tile.columns < SHORTEST_ROW) return false;
     for (const wk_tile_node *node = body->nodes; node < body->nodes + body->node_count; node++) {
-        if ((is_transfer(node) || (is_fold(node) && !folds_dense_arrays(tiling, body, node))) &&
+        if ((is_transfer(node) || (is_fold(node) && !is_interpreters_fold(tiling, body, node))) &&
             reaches(tiling, node, true) && !reaches(tiling, node, false))
             return true;
     }
@@ -84,18 +88,31 @@ static const bool *find_needed(const wk_tile_body *body, wk_arena *arena) {
     return needed;
 }
 
+/* One cheap op on a row that repeats costs a routine less than reading a tile of its results. */
+static void recompute_cheap_planes(const wk_tiling *tiling, wk_tile_body *body, const bool *needed) {
+    wk_tile_node *only = NULL;
+    for (wk_tile_node *node = body->nodes; node < body->nodes + body->node_count; node++) {
+        if (!needed[node - body->nodes] || node->phase != WK_PHASE_PLANE) continue;
+        if (node->step.kind == WK_STEP_LOAD && reaches(tiling, node, true)) continue;
+        if (only || node->step.kind != WK_STEP_POINTWISE || node->cost > MOST_RECOMPUTED_COST) return;
+        only = node;
+    }
+    if (!only) return;
+    only->phase = WK_PHASE_TILE;
+    if (!has_code(tiling, only)) only->phase = WK_PHASE_PLANE;
+}
+
 void wk_tile_choose_native(const wk_tiling *tiling, wk_tile_body *body) {
     bool by_rows = goes_by_rows(tiling, body), gains = by_rows;
     const bool *needed = find_needed(body, tiling->arena);
     int row_totals = 0;
+    if (by_rows) recompute_cheap_planes(tiling, body, needed);
     for (wk_tile_node *node = body->nodes; node < body->nodes + body->node_count; node++) {
         if (is_transfer(node)) continue;
-        node->is_native = has_code(tiling, node) && !folds_dense_arrays(tiling, body, node) &&
+        node->is_native = has_code(tiling, node) && !is_interpreters_fold(tiling, body, node) &&
                           (!is_fold(node) || reaches(tiling, node, by_rows));
-        if (node->is_native && is_fold(node) && tiling->folded & WK_COLUMNS) {
-            row_totals += 1 + (node->step.kind == WK_STEP_SUM_AND_DOT);
-            node->is_native = row_totals <= WK_MOST_ROW_TOTALS;
-        }
+        if (node->is_native && is_fold(node) && tiling->folded & WK_COLUMNS)
+            node->is_native = ++row_totals <= WK_MOST_ROW_TOTALS;
         gains |= node->is_native && needed[node - body->nodes];
     }
     for (wk_tile_node *node = body->nodes; gains && node < body->nodes + body->node_count; node++)

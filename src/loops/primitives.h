@@ -78,10 +78,14 @@ typedef struct {
 typedef void wk_paired_fold(double *sums, double *dots, const float *first, const float *second,
                             wk_extent extent);
 
-/* Indexed by the operand's dtype. Totals are f64 or i64, but have the operand's dtype for amax and amin. */
+#define WK_FOLD_OF(op) ((op) - WK_OP_sum)
+
+/* Indexed by WK_FOLD_OF and the operand's dtype. Totals are f64 or i64, but have the operand's dtype for amax
+ * and amin. */
 typedef struct {
-    wk_folds of[WK_OP_COUNT][WK_DTYPE_COUNT];
+    wk_folds of[WK_FOLD_OF(WK_OP_amin) + 1][WK_DTYPE_COUNT];
     wk_paired_fold *pair_each_row, *pair_each_column;
+    wk_fold *sum_each_bfloat16_row;
 } wk_fold_table;
 WK_DECLARE_PER_ISA(wk_fold_table, wk_reductions)
 

@@ -7,7 +7,7 @@
 #include "loops/loop.h"
 
 #define WK_MOST_PORTS 128
-/* Each keeps up to two vector registers to itself. */
+/* Each keeps a vector register to itself. */
 #define WK_MOST_ROW_TOTALS 4
 #define WK_FRAME_BYTES (16 << 10)
 
@@ -25,7 +25,7 @@ typedef enum {
  *   input         loads it;
  *   gather        reads 32-bit elements of it, at operand 0 or operand 1, whichever is lower as unsigned;
  *   update        stores operand 0 to it;
- *   a reduction   folds into its totals.
+ *   a reduction   folds into its totals; only amax and amin have one for each row.
  * Each element passes the statements in order, so a store may lie over a load that has no later use. */
 typedef struct {
     int16_t op;

@@ -179,6 +179,12 @@ static inline bool wk_phase_is_scalar(wk_phase phase) { return phase <= WK_PHASE
 /* Stores, checks and reductions have none. */
 static inline bool wk_node_has_value(const wk_tile_node *node) { return node->step.kind < WK_STEP_STORE; }
 
+/* Whether the op sums or multiplies along the rows. The interpreter does that, since it widens from memory
+ * and has the registers for many totals. */
+static inline bool wk_accumulates_rows(const wk_tiling *tiling, wk_op op) {
+    return tiling->folded & WK_COLUMNS && (op == WK_OP_sum || op == WK_OP_dot || op == WK_OP_prod);
+}
+
 /* What is left of a tile when the dimensions in `mask` are reduced. */
 static inline wk_tile wk_tile_reduce(wk_tile tile, unsigned mask) {
     return (wk_tile){mask & WK_LAYERS ? 1 : tile.layers, mask & WK_ROWS ? 1 : tile.rows,

@@ -127,15 +127,21 @@ static bool is_overwritten(const wk_loop *loop, int access) {
     return false;
 }
 
-/* The node with the bytes that a store writes. It stays valid while other stores run. */
+/* The value, or a copy of it that stays valid while stores run. */
+static int add_lasting(translator *t, int value) {
+    const wk_tile_step *step = &t->body.nodes[value].step;
+    return step->kind == WK_STEP_LOAD && is_overwritten(t->tiling->loop, step->access) ? add_copy(t, value)
+                                                                                       : value;
+}
+
+/* The node with the bytes that a store writes. */
 static int add_stored_value(translator *t, const wk_instruction *store) {
     const wk_loop *loop = t->tiling->loop;
     const wk_instruction *source = &loop->instructions[store->operands[0]];
     int value = source->op == WK_OP_input ? t->body.loads[source->access]
                                           : add_direct_cast(t, t->values[store->operands[0]],
                                                             held_as(source->dtype), source->dtype);
-    const wk_tile_step *step = &t->body.nodes[value].step;
-    return step->kind == WK_STEP_LOAD && is_overwritten(loop, step->access) ? add_copy(t, value) : value;
+    return add_lasting(t, value);
 }
 
 static void add_store(translator *t, int access, int value) {
@@ -219,8 +225,8 @@ static wk_tile_reduction describe_reduction(const translator *t, const wk_instru
         .total_size = wk_dtype_size(total),
         .result_size = wk_dtype_size(result),
         .identity = identity_of(op, total),
-        .folds = folds->of[op][operand],
-        .merges = folds->of[op == WK_OP_dot ? WK_OP_sum : op][total],
+        .folds = folds->of[WK_FOLD_OF(op)][operand],
+        .merges = folds->of[WK_FOLD_OF(op == WK_OP_dot ? WK_OP_sum : op)][total],
         .finish = wk_casts(t->tiling->isa)->of[result == WK_BOOL ? WK_MASK : total][result],
         .fill = move_of(t, wk_dtype_size(total)),
         .store = move_of(t, wk_dtype_size(result)),
@@ -249,13 +255,28 @@ static bool pair_folds(translator *t, wk_tile_node *earlier, wk_tile_node *later
     return true;
 }
 
+/* Has a sum of long rows read their bfloat16 itself, which spares it a tile of floats. */
+static void skip_widening(const translator *t, wk_tile_node *sum, wk_tile_reduction *reduction) {
+    enum { SHORTEST_ROW = 256 };
+    const wk_tile_node *cast = &t->body.nodes[sum->step.operands[0]];
+    if (sum->op != WK_OP_sum || !wk_accumulates_rows(t->tiling, sum->op) ||
+        t->tiling->tile.columns < SHORTEST_ROW || cast->step.kind != WK_STEP_POINTWISE ||
+        cast->op != WK_OP_cast || cast->type != WK_BF16)
+        return;
+    const wk_tile_step *load = &t->body.nodes[cast->step.operands[0]].step;
+    if (load->kind != WK_STEP_LOAD || is_overwritten(t->tiling->loop, load->access)) return;
+    sum->step.operands[0] = cast->step.operands[0];
+    reduction->folds.each_row = wk_reductions(t->tiling->isa)->sum_each_bfloat16_row;
+}
+
 static void add_reduction(translator *t, const wk_instruction *instruction) {
     wk_tile_step step = {WK_STEP_REDUCE, .reductions = {t->body.reduction_count}};
     wk_tile_node node = {step, instruction->op, wk_ops[instruction->op].operand_count, .cost = PLAIN_COST};
     for (int i = 0; i < node.operand_count; i++)
         node.step.operands[i] = as_tile(t, t->values[instruction->operands[i]]);
     node.type = node.result_type = t->tiling->loop->instructions[instruction->operands[0]].dtype;
-    t->body.reductions[t->body.reduction_count++] = describe_reduction(t, instruction);
+    t->body.reductions[t->body.reduction_count] = describe_reduction(t, instruction);
+    skip_widening(t, &node, &t->body.reductions[t->body.reduction_count++]);
     int added = add(t, node);
     for (int earlier = added; earlier-- > 0;) {
         if (pair_folds(t, &t->body.nodes[earlier], &t->body.nodes[added])) break;
@@ -292,7 +313,7 @@ static int translate(translator *t, int index) {
     case WK_OP_require: return add_require(t, index);
     default:
         if (wk_ops[instruction->op].class == WK_POINTWISE) return add_pointwise(t, instruction);
-        add_reduction(t, instruction);
+        if (!wk_accumulates_rows(t->tiling, instruction->op)) add_reduction(t, instruction);
         return WK_NONE;
     }
 }
@@ -300,6 +321,7 @@ static int translate(translator *t, int index) {
 /* A cast may go through two other types, and an effect may need copies of its operands. */
 static int most_nodes(wk_op op) {
     if (wk_ops[op].class == WK_SOURCE) return 2;
+    if (op == WK_OP_dot) return 5;
     return wk_ops[op].class == WK_POINTWISE && op != WK_OP_cast && op != WK_OP_require ? 1 : 3;
 }
 
@@ -317,10 +339,17 @@ wk_tile_body wk_tile_translate(const wk_tiling *tiling) {
     for (int i = 0; i < loop->access_count; i++) t.body.loads[i] = WK_NONE;
 
     for (int i = 0; i < count; i++) t.values[i] = translate(&t, i);
-    /* Stores over an input come last, when nothing needs its old values. */
+    /* Stores over an input wait until nothing needs its old values. Sums of rows come last, where they cut no
+     * routine in two. */
+    for (const wk_instruction *sum = loop->instructions; sum < loop->instructions + count; sum++) {
+        for (int i = 0; wk_accumulates_rows(tiling, sum->op) && i < wk_ops[sum->op].operand_count; i++)
+            t.values[sum->operands[i]] = add_lasting(&t, t.values[sum->operands[i]]);
+    }
     for (int i = 0; i < count; i++) {
         if (overwrites(loop, &loop->instructions[i]))
             add_store(&t, loop->instructions[i].access, t.values[i]);
     }
+    for (int i = 0; i < count; i++)
+        if (wk_accumulates_rows(tiling, loop->instructions[i].op)) add_reduction(&t, &loop->instructions[i]);
     return t.body;
 }

@@ -17,6 +17,30 @@ def test_reductions_and_their_gradients(run):
     agree(run, cases, randn(3, 5, 17).requires_grad_(), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("width", [7, 33, 100, 257, 1100])  # around the vectors of totals
+def test_rows_accumulate_in_float64(on_device, width):
+    x, y = randn(5, width), 1 + randn(5, width).flip(0) / 8
+    cases = [
+        lambda x, y: (x.sum(1), y.prod(1), y.prod(0), (x * x).sum(1), x[:, 1:].sum(1)),
+        lambda x, y: (x.sum(), x[1:, :-1].sum(1)),
+    ]
+    for case, operand in zip(cases, (x, x.bfloat16()), strict=True):
+        for actual, exact in zip(
+            on_device(case, operand, y), case(operand.double(), y.double()), strict=True
+        ):
+            torch.testing.assert_close(actual, exact.to(actual.dtype), rtol=2**-23, atol=0)
+
+
+def test_a_sum_sees_rows_as_they_were_before_its_loop_overwrites_them(run):
+    def replaced(x):
+        totals = x.sum(1), x.float().square().sum(1)
+        x.mul_(3)
+        return totals, x.sum(1)
+
+    for dtype in (torch.float32, torch.bfloat16):
+        agree_exactly(run, [replaced], torch.randint(-1, 2, (4, 300)).to(dtype))
+
+
 def test_membership(run):
     cases = [lambda x, y: (torch.isin(x.T, y), torch.isin(x, y[0, 0], invert=True), torch.isin(x[0, 0], y))]
     agree_exactly(run, cases, torch.randint(9, (5, 7)), torch.randint(9, (2, 2)))

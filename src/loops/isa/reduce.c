@@ -1,78 +1,120 @@
-/* Folds tiles into totals, in an order that depends on the tile's shape alone. The JIT keeps the same order
- * for float32: a row goes lane by lane, and then the upper half of the lanes folds into the lower until one
- * is left.
+/* Folds tiles into totals, in an order that depends on the tile's shape alone.
  *
- * Along a row, float32 term i goes to lane i mod the vector's width, and the upper half of the lanes is then
- * added to the lower until one is left. Down a column, terms are added in order. */
+ * A row goes lane by lane through a few vectors of totals, and then the upper half of the lanes folds into
+ * the lower until one is left. Down a column, terms are taken in order. The JIT keeps both orders in what it
+ * folds.
+ */
 #include "kernels/math/vec_math.h"
 #include "loops/primitives.h"
 
-/* Vectors of column totals in a strip, to hide the latency of adding to one. */
+/* Vectors of totals, to hide the latency of adding to one: along a row, and in a strip of columns. */
+#define CHAINS 8
 #define WAYS 4
 /* Floats in a cache line. */
 #define LINE 16
 
-/* The float32 sum of `first` into `sums`, and its dot with `second` into `dots`. The flags are constants. */
+/* The float32 sum of `first` into `sums`, and its dot with `second` into `dots`. If it `multiplies`, the sum
+ * is a product. The flags are constants. */
 typedef struct {
     double *sums, *dots;
     const float *first, *second;
-    bool has_sum, has_dot, squares;
+    bool has_sum, has_dot, squares, multiplies;
 } summation;
 
 typedef struct {
     dvec sum, dot;
 } lane_totals;
 
-/* The product of two floats is exact in a double, so a fused multiply-add changes no bit. */
-WK_INLINE lane_totals add_terms(lane_totals totals, summation s, int64_t at) {
-    dvec term = dvec_load_floats(s.first + at);
-    if (s.has_sum) totals.sum += term;
-    if (s.has_dot)
-        totals.dot = dvec_fma(term, s.squares ? term : dvec_load_floats(s.second + at), totals.dot);
+#define COMBINED(s, a, b) ((s).multiplies ? (a) * (b) : (a) + (b))
+
+/* The product of two floats is exact in a double, so a fused multiply-add changes no bit. A sum is one too,
+ * since some processors widen on the units that add. */
+WK_INLINE lane_totals add_wide_terms(lane_totals totals, summation s, dvec first, dvec second) {
+    if (s.has_sum)
+        totals.sum = s.multiplies ? totals.sum * first : dvec_fma(first, (dvec){0} + 1, totals.sum);
+    if (s.has_dot) totals.dot = dvec_fma(first, second, totals.dot);
     return totals;
+}
+
+/* Widening from memory takes half the work of widening a register. */
+WK_INLINE lane_totals add_terms(lane_totals totals, summation s, int64_t at) {
+    dvec first = dvec_load_floats(s.first + at);
+    return add_wide_terms(totals, s, first,
+                          s.has_dot && !s.squares ? dvec_load_floats(s.second + at) : first);
+}
+
+WK_INLINE lane_totals joined(lane_totals a, summation s, lane_totals b) {
+    return (lane_totals){COMBINED(s, a.sum, b.sum), a.dot + b.dot};
 }
 
 /* The lane that this one folds into. */
 WK_INLINE int partner_of(int lane) { return lane - (1 << (31 - __builtin_clz((unsigned)lane))); }
 
-WK_INLINE double total_of(dvec lanes) {
+WK_INLINE double total_of(summation s, dvec lanes) {
     double parts[WIDE_LANES];
     memcpy(parts, &lanes, sizeof parts);
-    WK_UNROLL for (int i = WIDE_LANES - 1; i > 0; i--) parts[partner_of(i)] += parts[i];
+    WK_UNROLL for (int i = WIDE_LANES - 1; i > 0; i--) parts[partner_of(i)] =
+        COMBINED(s, parts[partner_of(i)], parts[i]);
     return parts[0];
 }
 
-/* Two rows at a time where there is one total, as its additions would otherwise wait for each other. */
+WK_INLINE lane_totals sum_run(summation s, int64_t at, int64_t end) {
+    const int chains = s.has_sum && s.has_dot ? CHAINS / 2 : CHAINS;
+    lane_totals totals[CHAINS];
+    WK_UNROLL for (int i = 0; i < chains; i++) totals[i] =
+        (lane_totals){(dvec){0} + (double)s.multiplies, {0}};
+    if (at + chains * WIDE_LANES <= end) {
+        for (; at + chains * WIDE_LANES <= end; at += chains * WIDE_LANES)
+            WK_UNROLL for (int i = 0; i < chains; i++) totals[i] =
+                add_terms(totals[i], s, at + i * WIDE_LANES);
+        WK_UNROLL for (int i = chains - 1; i > 1; i--) totals[partner_of(i)] =
+            joined(totals[partner_of(i)], s, totals[i]);
+    }
+    for (; at + LANES <= end; at += LANES)
+        WK_UNROLL for (int i = 0; i < 2; i++) totals[i] = add_terms(totals[i], s, at + i * WIDE_LANES);
+    if (at < end) {
+        const int count = (int)(end - at);
+        vec first = vec_load_first(s.first + at, count),
+            second = s.has_dot && !s.squares ? vec_load_first(s.second + at, count) : first;
+        if (s.multiplies) first = vec_select(vec_lane_numbers() < count, first, vec_splat(1));
+        totals[0] = add_wide_terms(totals[0], s, dvec_low(first), dvec_low(second));
+        totals[1] = add_wide_terms(totals[1], s, dvec_high(first), dvec_high(second));
+    }
+    return joined(totals[0], s, totals[1]);
+}
+
 WK_INLINE void sum_rows(summation s, wk_extent extent) {
-    const int64_t whole = extent.columns / LANES * LANES;
-    lane_totals next_low = {{0}, {0}}, next_high = next_low;
-    bool has_next = false;
     for (int64_t row = 0; row < extent.rows; row++) {
-        int64_t at = row * extent.columns, end = at + extent.columns;
-        lane_totals low = {{0}, {0}}, high = low;
-        if (has_next) low = next_low, high = next_high, at += whole;
-        has_next = !has_next && s.has_sum != s.has_dot && row + 1 < extent.rows;
-        next_low = next_high = (lane_totals){{0}, {0}};
-        for (; has_next && at + LANES <= end; at += LANES) {
-            low = add_terms(low, s, at);
-            high = add_terms(high, s, at + WIDE_LANES);
-            next_low = add_terms(next_low, s, at + extent.columns);
-            next_high = add_terms(next_high, s, at + extent.columns + WIDE_LANES);
+        lane_totals lanes = sum_run(s, row * extent.columns, (row + 1) * extent.columns);
+        if (s.has_sum) s.sums[row] = COMBINED(s, s.sums[row], total_of(s, lanes.sum));
+        if (s.has_dot) s.dots[row] += total_of(s, lanes.dot);
+    }
+}
+
+/* A word holds two bfloat16, and each becomes a float in one step. */
+static void sum_bf16_rows(void *sums, const void *first, const void *second, wk_extent extent) {
+    enum { WORD_VECTORS = CHAINS / 4, BLOCK = CHAINS * WIDE_LANES };
+    const uint16_t *halves = first;
+    (void)second;
+    for (int64_t row = 0; row < extent.rows; row++, halves += extent.columns) {
+        _Alignas(vec) float widened[BLOCK];
+        const summation s = {.first = widened, .has_sum = true};
+        lane_totals totals[CHAINS] = {0};
+        int64_t at = 0;
+        for (; at + BLOCK <= extent.columns; at += BLOCK) {
+            WK_UNROLL for (int i = 0; i < WORD_VECTORS; i++) {
+                uvec words;
+                memcpy(&words, halves + at + 2 * i * LANES, sizeof words);
+                vec_store(widened + 2 * i * LANES, (vec)(words << 16));
+                vec_store(widened + (2 * i + 1) * LANES, (vec)(words & 0xffff0000));
+            }
+            __asm__("" : "+m"(widened)); /* or the compiler would widen the registers */
+            WK_UNROLL for (int i = 0; i < CHAINS; i++) totals[i] = add_terms(totals[i], s, i * WIDE_LANES);
         }
-        for (; at + LANES <= end; at += LANES) {
-            low = add_terms(low, s, at);
-            high = add_terms(high, s, at + WIDE_LANES);
-        }
-        if (at < end) {
-            vec first = vec_load_first(s.first + at, (int)(end - at)),
-                second = s.has_dot && !s.squares ? vec_load_first(s.second + at, (int)(end - at)) : first;
-            low = (lane_totals){low.sum + dvec_low(first),
-                                dvec_fma(dvec_low(first), dvec_low(second), low.dot)};
-            high = (lane_totals){high.sum + dvec_high(first),
-                                 dvec_fma(dvec_high(first), dvec_high(second), high.dot)};
-        }
-        if (s.has_sum) s.sums[row] += total_of(low.sum + high.sum);
-        if (s.has_dot) s.dots[row] += total_of(low.dot + high.dot);
+        WK_UNROLL for (int i = CHAINS - 1; i > 0; i--) totals[partner_of(i)].sum += totals[i].sum;
+        double total = total_of(s, totals[0].sum);
+        for (; at < extent.columns; at++) total += ((vec)((uvec){halves[at]} << 16))[0];
+        ((double *)sums)[row] += total;
     }
 }
 
@@ -112,7 +154,7 @@ WK_INLINE void sum_columns(summation s, wk_extent extent) {
     for (column = sum_strips(s, extent, column, 1); column < extent.columns; column++) {
         double sum = s.has_sum ? s.sums[column] : 0, dot = s.has_dot ? s.dots[column] : 0;
         for (int64_t at = column; at < extent.rows * extent.columns; at += extent.columns) {
-            sum += s.first[at];
+            sum = COMBINED(s, sum, s.first[at]);
             if (s.has_dot) dot += (double)s.first[at] * s.second[at];
         }
         if (s.has_sum) s.sums[column] = sum;
@@ -123,20 +165,26 @@ WK_INLINE void sum_columns(summation s, wk_extent extent) {
 /* A square widens each element once. */
 #define SUMMATIONS(direction)                                                                                \
     static void sum_f32_##direction(void *sums, const void *first, const void *second, wk_extent extent) {   \
-        sum_##direction((summation){sums, NULL, first, second, true, false, false}, extent);                 \
+        sum_##direction((summation){sums, NULL, first, second, .has_sum = true}, extent);                    \
+    }                                                                                                        \
+    static void prod_f32_##direction(void *products, const void *first, const void *second,                  \
+                                     wk_extent extent) {                                                     \
+        sum_##direction((summation){products, NULL, first, second, .has_sum = true, .multiplies = true},     \
+                        extent);                                                                             \
     }                                                                                                        \
     static void dot_f32_##direction(void *dots, const void *first, const void *second, wk_extent extent) {   \
         if (first == second)                                                                                 \
-            sum_##direction((summation){NULL, dots, first, first, false, true, true}, extent);               \
+            sum_##direction((summation){NULL, dots, first, first, .has_dot = true, .squares = true},         \
+                            extent);                                                                         \
         else                                                                                                 \
-            sum_##direction((summation){NULL, dots, first, second, false, true, false}, extent);             \
+            sum_##direction((summation){NULL, dots, first, second, .has_dot = true}, extent);                \
     }                                                                                                        \
     static void pair_##direction(double *sums, double *dots, const float *first, const float *second,        \
                                  wk_extent extent) {                                                         \
         if (first == second)                                                                                 \
-            sum_##direction((summation){sums, dots, first, first, true, true, true}, extent);                \
+            sum_##direction((summation){sums, dots, first, first, true, true, .squares = true}, extent);     \
         else                                                                                                 \
-            sum_##direction((summation){sums, dots, first, second, true, true, false}, extent);              \
+            sum_##direction((summation){sums, dots, first, second, true, .has_dot = true}, extent);          \
     }
 
 SUMMATIONS(rows)
@@ -146,18 +194,29 @@ WK_INLINE float scalar_extreme(float total, float value, bool highest) {
     return (highest ? value > total : value < total) || isnan(value) ? value : total;
 }
 
+/* Of equals, the earlier. */
+WK_INLINE vec extreme_of(vec earlier, vec later, bool highest) {
+    return highest ? vec_greater(later, earlier) : vec_lesser(later, earlier);
+}
+
 /* NaNs are tracked apart, which keeps the comparisons free of branches. */
 WK_INLINE float extreme_of_run(const float *values, int64_t count, bool highest) {
     const vec identity = vec_splat(highest ? -INFINITY : INFINITY);
-    vec lanes = identity, numbers;
-    WK_UNROLL for (int i = 0; i < LANES; i++) numbers[i] = (float)i;
+    vec lanes = identity;
     ivec nans = {0};
+    for (; count >= 4 * LANES; count -= 4 * LANES, values += 4 * LANES) {
+        vec a = vec_load(values), b = vec_load(values + LANES), c = vec_load(values + 2 * LANES),
+            d = vec_load(values + 3 * LANES);
+        nans |= (vec_is_nan(a) | vec_is_nan(b)) | (vec_is_nan(c) | vec_is_nan(d));
+        lanes = extreme_of(lanes, extreme_of(extreme_of(a, b, highest), extreme_of(c, d, highest), highest),
+                           highest);
+    }
     for (; count > 0; count -= LANES, values += LANES) {
-        vec next = count >= LANES
-                       ? vec_load(values)
-                       : vec_select(numbers < (float)count, vec_load_first(values, (int)count), identity);
+        vec next = count >= LANES ? vec_load(values)
+                                  : vec_select(vec_lane_numbers() < (int)count,
+                                               vec_load_first(values, (int)count), identity);
         nans |= vec_is_nan(next);
-        lanes = highest ? vec_greater(next, lanes) : vec_lesser(next, lanes);
+        lanes = extreme_of(lanes, next, highest);
     }
     float parts[LANES];
     memcpy(parts, &lanes, sizeof parts);
@@ -237,7 +296,6 @@ PLAIN_FOLDS(sum_f64, double, double, a + b, x[i])
 PLAIN_FOLDS(dot_f64, double, double, a + b, x[i] * y[i])
 PLAIN_FOLDS(prod_i32, uint64_t, int32_t, (a * b), x[i])
 PLAIN_FOLDS(prod_i64, uint64_t, int64_t, (a * b), x[i])
-PLAIN_FOLDS(prod_f32, double, float, (a * b), x[i])
 PLAIN_FOLDS(prod_f64, double, double, (a * b), x[i])
 PLAIN_FOLDS(amax_i32, int32_t, int32_t, b > a ? b : a, x[i])
 PLAIN_FOLDS(amax_i64, int64_t, int64_t, b > a ? b : a, x[i])
@@ -248,10 +306,10 @@ PLAIN_FOLDS(amin_f64, double, double, b < a || isnan(b) ? b : a, x[i])
 
 #define FOLDS(name) {name##_rows, name##_columns}
 #define NUMBERS(op)                                                                                          \
-    [WK_OP_##op] = {[WK_I32] = FOLDS(op##_i32),                                                              \
-                    [WK_I64] = FOLDS(op##_i64),                                                              \
-                    [WK_F32] = FOLDS(op##_f32),                                                              \
-                    [WK_F64] = FOLDS(op##_f64)}
+    [WK_FOLD_OF(WK_OP_##op)] = {[WK_I32] = FOLDS(op##_i32),                                                  \
+                                [WK_I64] = FOLDS(op##_i64),                                                  \
+                                [WK_F32] = FOLDS(op##_f32),                                                  \
+                                [WK_F64] = FOLDS(op##_f64)}
 
 const wk_fold_table WK_PER_ISA(wk_reductions) = {
     {
@@ -259,8 +317,9 @@ const wk_fold_table WK_PER_ISA(wk_reductions) = {
         NUMBERS(prod),
         NUMBERS(amax),
         NUMBERS(amin),
-        [WK_OP_dot] = {[WK_F32] = FOLDS(dot_f32), [WK_F64] = FOLDS(dot_f64)},
+        [WK_FOLD_OF(WK_OP_dot)] = {[WK_F32] = FOLDS(dot_f32), [WK_F64] = FOLDS(dot_f64)},
     },
     pair_rows,
     pair_columns,
+    sum_bf16_rows,
 };
