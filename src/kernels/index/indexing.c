@@ -226,15 +226,21 @@ bool wk_gather(const wk_indexing *indexing, const void *table, const int64_t *in
     return !job.has_strayed;
 }
 
-/* Whether all lie from 0 up to `limit`, in a form that compilers vectorize. */
+/* Whether all lie from 0 up to `limit`. */
 static bool are_below(const int64_t *index, int64_t count, int64_t limit) {
-    enum { BLOCK = 16 };
-    uint64_t signs = 0;
+    typedef uint64_t pair __attribute__((vector_size(16), aligned(8), may_alias));
+    enum { CHAINS = 4 };
+    const uint64_t last = (uint64_t)limit - 1;
+    pair chains[CHAINS] = {0};
     int64_t i = 0;
-    for (; i + BLOCK <= count; i += BLOCK)
-        for (int j = 0; j < BLOCK; j++)
-            signs |= (uint64_t)index[i + j] | ((uint64_t)limit - 1 - (uint64_t)index[i + j]);
-    for (; i < count; i++) signs |= (uint64_t)index[i] | ((uint64_t)limit - 1 - (uint64_t)index[i]);
+    for (; i + 2 * CHAINS <= count; i += 2 * CHAINS) {
+        const pair *next = (const pair *)(index + i);
+        __builtin_prefetch((const void *)((uintptr_t)next + 2048));
+        _Pragma("GCC unroll 4") for (int j = 0; j < CHAINS; j++) chains[j] |= next[j] | (last - next[j]);
+    }
+    const pair all = chains[0] | chains[1] | chains[2] | chains[3];
+    uint64_t signs = all[0] | all[1];
+    for (; i < count; i++) signs |= (uint64_t)index[i] | (last - (uint64_t)index[i]);
     return signs >> 63 == 0;
 }
 
@@ -299,16 +305,21 @@ static void survey_share(void *context, int64_t task, int worker) {
     default: COMBINE(Type, (is_nan) ? value + entry : value < entry ? value : entry);                        \
     }
 
-/* Into one row of the table. Four places are read first, as a core may wait to tell loads from earlier
- * stores.
- */
-INLINE void scatter_floats(float *row, const int64_t *index, const float *values, int64_t count, bool adds) {
+/* Into one row of the table. Several places are read first, as a core may wait to tell loads from earlier
+ * stores. No prefetcher follows such writes, so they fetch the next row themselves. */
+INLINE void scatter_floats(const transfer *job, offsets at, int64_t count, bool adds) {
+    enum { BLOCK = 8 };
+    float *row = (float *)job->table + at.table;
+    const float *values = (const float *)job->values + at.value;
+    const int64_t *index = job->index + at.index, ahead = job->loops.dimensions[1].strides.table;
     int64_t i = 0;
-    for (; i + 4 <= count; i += 4) {
-        int64_t places[4];
-        float terms[4];
-        memcpy(places, index + i, sizeof places), memcpy(terms, values + i, sizeof terms);
-        _Pragma("GCC unroll 4") for (int j = 0; j < 4; j++) row[places[j]] =
+    for (; i + BLOCK <= count; i += BLOCK) {
+        int64_t places[BLOCK];
+        float terms[BLOCK];
+        __builtin_prefetch((const void *)((uintptr_t)row + sizeof *row * (size_t)(ahead + i)));
+        _Pragma("GCC unroll 8") for (int j = 0; j < BLOCK; j++) places[j] = index[i + j],
+                                                                terms[j] = values[i + j];
+        _Pragma("GCC unroll 8") for (int j = 0; j < BLOCK; j++) row[places[j]] =
             adds ? row[places[j]] + terms[j] : terms[j];
     }
     for (; i < count; i++) row[index[i]] = adds ? row[index[i]] + values[i] : values[i];
@@ -317,28 +328,27 @@ INLINE void scatter_floats(float *row, const int64_t *index, const float *values
 static void scatter_elements(const transfer *job, offsets at, int64_t count) {
     const offsets strides = job->loops.dimensions[0].strides;
     const int64_t *index = job->index + at.index;
-    if (job->indexing->dtype == WK_F32 && strides.table == 0 && strides.value == 1 && strides.index == 1) {
-        float *row = (float *)job->table + at.table;
-        const float *values = (const float *)job->values + at.value;
-        if (job->indexing->combination == WK_ADD_TO) scatter_floats(row, index, values, count, true);
-        if (job->indexing->combination == WK_REPLACE) scatter_floats(row, index, values, count, false);
-        if (job->indexing->combination == WK_ADD_TO || job->indexing->combination == WK_REPLACE) return;
-    }
-    if (job->indexing->combination == WK_REPLACE) {
+    const bool is_row_of_floats =
+        job->indexing->dtype == WK_F32 && strides.table == 0 && strides.value == 1 && strides.index == 1;
+    if (is_row_of_floats && job->indexing->combination == WK_ADD_TO) {
+        scatter_floats(job, at, count, true);
+    } else if (is_row_of_floats && job->indexing->combination == WK_REPLACE) {
+        scatter_floats(job, at, count, false);
+    } else if (job->indexing->combination == WK_REPLACE) {
         switch (wk_dtype_size(job->indexing->dtype)) {
         case 1: COMBINE(uint8_t, value); break;
         case 2: COMBINE(uint16_t, value); break;
         case 4: COMBINE(uint32_t, value); break;
         default: COMBINE(uint64_t, value);
         }
-        return;
-    }
-    switch (job->indexing->dtype) {
-    case WK_F32: COMBINE_NUMBERS(float, float, isnan(value)) break;
-    case WK_F64: COMBINE_NUMBERS(double, double, isnan(value)) break;
-    case WK_I32: COMBINE_NUMBERS(int32_t, uint32_t, false) break;
-    case WK_I64: COMBINE_NUMBERS(int64_t, uint64_t, false) break;
-    default: COMBINE(uint8_t, entry | value);
+    } else {
+        switch (job->indexing->dtype) {
+        case WK_F32: COMBINE_NUMBERS(float, float, isnan(value)) break;
+        case WK_F64: COMBINE_NUMBERS(double, double, isnan(value)) break;
+        case WK_I32: COMBINE_NUMBERS(int32_t, uint32_t, false) break;
+        case WK_I64: COMBINE_NUMBERS(int64_t, uint64_t, false) break;
+        default: COMBINE(uint8_t, entry | value);
+        }
     }
 }
 
