@@ -84,7 +84,7 @@ def test_images_of_one_channel_are_pooled_together(run):
 
 def test_a_norm_over_each_channel_reads_a_channels_last_image_in_order(steps):
     lines = steps(lambda x: F.group_norm(x, 32), channels_last(randn(1, 32, 70, 71)))
-    assert not any(" sum" in line and " dot" in line for line in lines)
+    assert lines and not any("; loop" in line for line in lines)
 
 
 def test_a_resize_writes_the_layout_that_its_reader_needs(steps):

@@ -147,6 +147,15 @@ def moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
     return mean, ir.maximum(squares, 0)
 
 
+def moments_in_one_pass(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """As `moments`. Products of float32 are exact in float64, so the subtraction has 29 bits to spare."""
+    if x.dtype == torch.float64:
+        return moments(x, dims)
+    total, squares = ir.total(x, dims, wide=True), ir.dot(x, x, dims, wide=True)
+    mean = total / ir.extent(x, dims)
+    return mean, ir.maximum(squares - total * mean, 0)
+
+
 def _spread(name: str, finish: Callable[[Value], Value]) -> None:
     # With the true correction, a miniature could warn of too few degrees of freedom.
     probe = miniature(correction=0)

@@ -6,7 +6,7 @@ import torch
 
 from wick._ops import ir
 from wick._ops.registry import lowers
-from wick._ops.rules.reducing.reductions import moments
+from wick._ops.rules.reducing.reductions import moments_in_one_pass
 from wick._ops.values import Number, Value, constant, need
 
 Results = tuple[Value, ...]
@@ -40,14 +40,7 @@ class Channels(NamedTuple):
 
     def statistics(self) -> tuple[Value, Value]:
         """The mean, and the sum of squared deviations from it, as float64 vectors."""
-        if self.x.dtype == _DOUBLE:
-            mean, squares = moments(self.x, self.others)
-        else:
-            # One pass. Products of float32 are exact in float64, so the subtraction has 29 bits to spare.
-            total = ir.total(self.x, self.others, wide=True)
-            squares = ir.dot(self.x, self.x, self.others, wide=True)
-            mean = total / self.population
-            squares = ir.maximum(squares - total * mean, 0)
+        mean, squares = moments_in_one_pass(self.x, self.others)
         return self.vector(mean), self.vector(squares)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from wick._ops import ir
 from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
-from wick._ops.rules.reducing.reductions import precise_mean
+from wick._ops.rules.reducing.reductions import moments_in_one_pass, precise_mean
 from wick._ops.values import Number, Value, need, row_major
 
 Results = tuple[Value, Value, Value]
@@ -79,7 +79,13 @@ def group_norm(
 ) -> Results:
     need(x.shape[:2] == (batch, channels), "the sizes it is told")
     grouped = _grouped(x, groups)
-    _, mean, inverse_std = _standardised(grouped, range(2, grouped.rank), eps)
+    row = range(2, grouped.rank)
+    need(ir.extent(grouped, row), "rows with elements")
+    mean, squares = moments_in_one_pass(grouped, row)
+    mean, inverse_std = (
+        mean.to(grouped.dtype),
+        1 / ir.sqrt((squares / ir.extent(grouped, row)).to(grouped.dtype) + eps),
+    )
     # By channel again, since joining the groups of a channels-last result would copy it.
     ones = (1,) * (x.rank - 2)
     centre, scale = (
