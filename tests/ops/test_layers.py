@@ -147,3 +147,20 @@ def test_batch_norm_of_one_image_whose_gradient_comes_through_a_transposition(ru
 
     factors = torch.randn(1, 25, 8)
     torch.testing.assert_close(run(bias_gradient, torch.randn(1, 8, 5, 5), factors), factors.sum((0, 1)))
+
+
+def test_group_norm_is_accurate_far_from_zero(on_device):
+    x = channels_last(randn(2, 6, 9, 8) + 1000)
+    x[1, :3] = 123.4
+    actual, exact = on_device(lambda x: F.group_norm(x, 2), x), F.group_norm(x.double().contiguous(), 2)
+    torch.testing.assert_close(actual.double(), exact, rtol=0, atol=5e-5)  # the mean's own rounding
+    assert not actual[1, :3].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64], ids=str)
+def test_convolutions_of_channels_last_images_without_a_kernel(run, dtype):
+    cases = [
+        lambda x, w: (F.conv2d(x, w), F.conv2d(x, w, None, (2, 1), (1, 2)), F.conv2d(x[:1, :, :3, :2], w))
+    ]
+    x, weight = ((randn(*shape) * 4).round().to(dtype) for shape in ((2, 3, 7, 6), (5, 3, 3, 2)))
+    agree_exactly(run, cases, channels_last(x), weight)

@@ -35,6 +35,16 @@ def test_gradients_of_reductions(run):
     agree(run, cases, randn(4, 5).requires_grad_(), torch.randint(3, (7, 5)), randn(7, 5).requires_grad_())
 
 
+def test_slices_of_an_expanded_table(run):
+    def looked_up(x, index):
+        tables = x[:1].expand(6, 9), x[:, :1].expand(6, 9), x[0, 0].expand(6, 9)
+        return [(F.embedding(index, table), table.index_select(1, index)) for table in tables]
+
+    agree_exactly(run, [looked_up], randn(6, 9), torch.tensor([5, 0, 2, 5]))
+    with pytest.raises(IndexError, match="index 6 is out of bounds"):
+        run(lambda x, index: F.embedding(index, x.expand(6, 9)), randn(1, 9), torch.tensor([1, 6]))
+
+
 def test_expanded_indices_and_lines(run):
     def with_expanded(x, index):
         rows, lines = index[:, None].expand(5, 37), x[:1].expand(4, 40)

@@ -226,19 +226,23 @@ def scatter(
     return combined.to(base.dtype)
 
 
-def _slices(x: Value, dim: int, index: Value) -> tuple[Value, Shape, Shape]:
+def _slices(x: Value, dim: int, index: Value, strides: Sequence[int]) -> tuple[Value, Shape, Shape]:
     """The shift, shape and strides of x's slices at `index`, whose dimensions take the place of `dim`."""
-    strides = row_major(x.shape)
     shift = reshape(index * strides[dim], (*index.shape, *[1] * (x.rank - dim - 1)))
     return shift, replaced(x.shape, dim, *index.shape), replaced(strides, dim, *[0] * index.rank)
 
 
 def take_slices(x: Value, dim: int, index: Value) -> Value:
-    return gather(x, *_slices(x, axis(x, dim), index))
+    dim, table = axis(x, dim), distinct(x)
+    strides = [
+        0 if own < size else stride
+        for own, size, stride in zip(table.shape, x.shape, row_major(table.shape), strict=True)
+    ]
+    return gather(table, *_slices(x, dim, index, strides))
 
 
 def put_slices(base: Value, dim: int, index: Value, source: Value, accumulate: Combination) -> Value:
-    shift, shape, strides = _slices(base, axis(base, dim), index)
+    shift, shape, strides = _slices(base, axis(base, dim), index, row_major(base.shape))
     return scatter(base, expand(source, shape), shift, strides, accumulate)
 
 

@@ -71,10 +71,22 @@ def _by_group(x: Value, groups: int, columns: int) -> Value:
     return ir.reshape(x, (groups, x.count // (groups * columns), columns))
 
 
-def _window_matrix(x: Value, kernel: Shape, geometry: Geometry) -> Value:
+def _windows(x: Value, kernel: Shape, geometry: Geometry) -> Value:
     padded, result = _padded(x, (0, 0, *geometry.padding)), geometry.result_size(x.shape[2:], kernel)
-    windows = ir.view(padded, *_window_map(padded.shape, kernel, result, geometry))
-    return _by_group(windows, geometry.groups, x.shape[0] * math.prod(result))
+    return ir.view(padded, *_window_map(padded.shape, kernel, result, geometry))
+
+
+def _window_matrix(x: Value, kernel: Shape, geometry: Geometry) -> Value:
+    windows = _windows(x, kernel, geometry)
+    return _by_group(windows, geometry.groups, math.prod(windows.shape[3:]))
+
+
+def _convolve_by_pixel(x: Value, weight: Value, geometry: Geometry) -> Value:
+    """With a row for each window, so that channels-last images are never transposed."""
+    windows = ir.permute(_windows(x, weight.shape[2:], geometry), (3, 4, 5, 1, 2, 0))
+    filters = _weight_matrix(ir.permute(weight, (0, 2, 3, 1)), 1)
+    product = matmul(_by_group(windows, 1, filters.shape[2]), ir.transpose(filters))
+    return ir.permute(ir.reshape(product, (*windows.shape[:3], weight.shape[0])), (0, 3, 1, 2))
 
 
 def _pixel_matrix(y: Value, groups: int) -> Value:
@@ -173,6 +185,8 @@ def convolve(x: Value, weight: Value, geometry: Geometry) -> Value:
         return convolve(_repeated(x, times), weight, geometry._replace(groups=geometry.groups * times))
     if x.dtype == torch.float32:
         return geometry.primitive("conv", x, weight)
+    if geometry.groups == 1 and x.shape[1] > 1 and x.meta.strides[1] == 1:
+        return _convolve_by_pixel(x, weight, geometry)
     product = matmul(_weight_matrix(weight, geometry.groups), _window_matrix(x, kernel, geometry))
     shape = (weight.shape[0], x.shape[0], *geometry.result_size(x.shape[2:], kernel))
     return ir.permute(ir.reshape(product, shape), (1, 0, 2, 3))
