@@ -119,6 +119,8 @@ def device_capture(
 
 # The graph IR (graph.c, module.c)
 
+LOSS_TILE_ROWS: int
+FEWEST_TILED_CLASSES: int
 OPS: tuple[str, ...]
 FORMATS: tuple[str, ...]
 DTYPES: tuple[str, ...]
@@ -169,11 +171,12 @@ FAULT_TEXTS: int
 
 def start_host(
     get_num_threads: Callable[[], int],
-    allocators: tuple[Callable[..., torch.Tensor], ...],
+    allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor],
+    dtypes: tuple[torch.dtype, ...],
     with_memory: Callable[[torch.Tensor], torch.Tensor],
     /,
 ) -> None:
-    """An allocator for each dtype takes sizes and strides. `with_memory` replaces a tensor without any."""
+    """`allocate` takes sizes, strides and one of `dtypes`. `with_memory` replaces a tensor without any."""
 
 def symbolic_graph(example: Graph, tape: bytes, /, *extras: object) -> object: ...
 def any_serves(graphs: list[object], operands: tuple[Any, ...], result_count: int, /) -> bool: ...

@@ -47,7 +47,9 @@ const wk_graph *wk_add_slices_in_place(const wk_graph *graph, wk_arena *arena);
 const wk_graph *wk_fold_frozen(const wk_graph *graph, const wk_graph **prelude, wk_arena *arena);
 /* Makes one op of matmul, softmax and matmul, and lets grouped queries share their keys. */
 const wk_graph *wk_find_attention(const wk_graph *graph, const wk_backend *backend, wk_arena *arena);
-/* Computes a wide product, the loss over its rows and their gradients one tile of rows at a time. */
+/* Computes a wide product, the loss over its rows and their gradients one tile of rows at a time. A tile
+ * has up to WK_LONGEST_SLICE rows. */
+enum { WK_FEWEST_TILED_CLASSES = 4096 };
 const wk_graph *wk_tile_losses(const wk_graph *graph, wk_arena *arena);
 /* Computes a cheap value again where keeping it for a distant use would cost memory. */
 wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena);

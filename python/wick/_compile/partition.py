@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from wick import _stats
+from wick import _native, _stats
 from wick import _torch_private as private
 from wick._compile import nodes, shardings
 
@@ -53,8 +53,8 @@ _MOST_OPS = 16
 _MOST_READ = 3.5
 # and may save a tensor that was not yet saved if that is this many times smaller.
 _SMALLER = 16
-# Smaller logits are not worth a third more products, and the compiler has tiles of up to this many rows.
-_FEWEST_LOGIT_BYTES, _FEWEST_CLASSES, _TILE_ROWS = 64 << 20, 4096, 512
+# Smaller logits are not worth a third more products.
+_FEWEST_LOGIT_BYTES = 64 << 20
 
 
 def partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
@@ -208,7 +208,8 @@ class _Choice:
             return []
         steps.append(source)
         rows, classes = map(nodes.size_or_guess, nodes.example(source).shape)
-        if rows <= _TILE_ROWS or classes < _FEWEST_CLASSES or not all(map(self._is_repeatable, steps)):
+        is_tiled = rows > _native.LOSS_TILE_ROWS and classes >= _native.FEWEST_TILED_CLASSES
+        if not is_tiled or not all(map(self._is_repeatable, steps)):
             return []
         unread = [
             operand

@@ -5,6 +5,7 @@
 #include "compiler/cache.h"
 #include "function/symbolic.h"
 #include "ir/formats.h"
+#include "ir/slices.h"
 #include "native.h"
 #include "passes/passes.h"
 #include "runtime/pool.h"
@@ -141,6 +142,8 @@ static int add_tables(PyObject *module) {
     for (int i = 0; i < WK_OP_COUNT; i++) ops[i] = wk_ops[i].name;
     for (int i = 0; i < WK_DTYPE_COUNT; i++) dtypes[i] = wk_dtype_name((wk_dtype)i);
     if (add_names(module, "OPS", ops, WK_OP_COUNT) < 0 ||
+        PyModule_AddIntConstant(module, "LOSS_TILE_ROWS", WK_LONGEST_SLICE) < 0 ||
+        PyModule_AddIntConstant(module, "FEWEST_TILED_CLASSES", WK_FEWEST_TILED_CLASSES) < 0 ||
         add_names(module, "DTYPES", dtypes, WK_DTYPE_COUNT) < 0 ||
         add_names(module, "FORMATS", formats, WK_FORMAT_COUNT) < 0 ||
         add_names(module, "INSTRUCTIONS", wk_tape_names, WK_TAPE_COUNT) < 0 ||

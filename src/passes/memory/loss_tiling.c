@@ -9,7 +9,7 @@
 #include "passes/rewrite.h"
 #include <string.h>
 
-enum { FEWEST_COLUMNS = 4096, FEWEST_LOGITS = 1 << 22, MOST_SKIPPED = 16 };
+enum { FEWEST_LOGITS = 1 << 22, MOST_SKIPPED = 16 };
 
 typedef enum {
     EARLIER,    /* does not depend on the logits */
@@ -408,7 +408,8 @@ static const wk_graph *add_tiles(tiler *self, wk_arena *arena) {
 static bool may_be_logits(const wk_graph *graph, const wk_node *node) {
     return (is_plain_product(graph, node) || is_quantized_product(node)) &&
            node->shape.sizes[node->shape.rank - 2] > WK_LONGEST_SLICE &&
-           last_size(&node->shape) >= FEWEST_COLUMNS && wk_shape_count(&node->shape) >= FEWEST_LOGITS;
+           last_size(&node->shape) >= WK_FEWEST_TILED_CLASSES &&
+           wk_shape_count(&node->shape) >= FEWEST_LOGITS;
 }
 
 /* NULL unless the product is followed by a reduction of its rows, and every tile has rows left after a shift.
