@@ -678,3 +678,21 @@ def test_global_forward_hooks_are_seen():
     for register in modules.register_module_forward_hook, modules.register_module_forward_pre_hook:
         with register(lambda *_: None):
             assert private.has_global_forward_hooks()
+
+
+def test_empty_strided_on_cpu_makes_an_ordinary_tensor():
+    x = private.empty_strided_on_cpu((2, 3), (1, 2), torch.int16)
+    assert (x.shape, x.stride(), x.dtype, x.is_cpu) == ((2, 3), (1, 2), torch.int16, True)
+    assert x.untyped_storage().resizable()
+    with torch.inference_mode():
+        assert private.empty_strided_on_cpu((), (), torch.bool).is_inference()
+
+
+@pytest.mark.parametrize("backend", ["wick", "eager"])
+def test_only_other_backends_have_the_pregraph_event(backend, fresh_dynamo):
+    torch.compile(torch.neg, backend="wick")(torch.ones(2))
+    compiled = torch.compile(lambda x: x + 1, backend=backend)
+    compiled(torch.ones(2))
+    with torch.profiler.profile() as profile:
+        compiled(torch.ones(2))
+    assert any(event.name == "Pregraph bytecode" for event in profile.events()) == (backend == "eager")

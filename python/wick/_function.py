@@ -248,8 +248,6 @@ def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def start_host() -> None:
-    cpu = torch.device("cpu")
-    allocators = (
-        functools.partial(torch.empty_strided, dtype=dtype, device=cpu) for dtype in _ops.TORCH_DTYPES
+    _native.start_host(
+        torch.get_num_threads, private.empty_strided_on_cpu, tuple(_ops.TORCH_DTYPES), _with_memory
     )
-    _native.start_host(torch.get_num_threads, tuple(allocators), _with_memory)

@@ -48,6 +48,8 @@ class Patch(enum.Enum):
     # `solve` and `lu_factor` of small matrices check inside the program. Other traces stay as they are. An
     # export for Wick makes the same change until it ends.
     COMPOSITES = "Composite ops"
+    # Code that Dynamo generates for Wick leaves this event out of a profile. Other backends keep it.
+    PREGRAPH = "The `Pregraph bytecode` event"
     # While a graph is traced
     FLOATS = "Python floats"
     OVERLAP = "Inputs that overlap"

@@ -65,6 +65,10 @@ def call_with_derivative(op: OpOverload, *args: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.Autograd, *args)
 
 
+# Takes a tuple of sizes, one of strides, and a dtype. It skips the argument parser and the dispatcher.
+empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+
+
 def is_in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
@@ -1058,6 +1062,20 @@ def allow_rnn_if(is_allowed: Callable[[], bool]) -> None:
         return wrapped
 
     Patch.RECURRENT.wrap(VariableBuilder, "wrap_module", wrap)
+
+
+def skip_pregraph_event_if(is_skipped: Callable[[], bool]) -> None:
+    """Dynamo's code then fetches a graph's inputs without two Python calls for a profiler's event."""
+    from torch._dynamo.codegen import PyCodegen
+
+    def wrap(make_call: Callable[..., None]) -> Callable[..., None]:
+        def wrapped(*arguments: Any) -> None:
+            with torch._dynamo.config.patch({"record_runtime_overhead": False} if is_skipped() else {}):
+                make_call(*arguments)
+
+        return wrapped
+
+    Patch.PREGRAPH.wrap(PyCodegen, "make_call_generated_code", wrap)
 
 
 def break_graph_unless_rnn_allowed(reason: str) -> None:

@@ -66,3 +66,4 @@ def _compile(module: GraphModule, examples: Sequence[Any], options: Options) -> 
 
 fakes.correct_for(backend)
 composites.replace_for(backend)
+private.skip_pregraph_event_if(partial(fakes.is_tracing_for, backend))

@@ -36,7 +36,7 @@ static PyObject *symbolic_graph(PyObject *Py_UNUSED(module), PyObject *args) {
 /* The host */
 
 /* What host_start was given. */
-static PyObject *get_num_threads, *allocators, *with_memory;
+static PyObject *get_num_threads, *allocate, *dtypes, *with_memory;
 
 static bool read_number(PyObject *object, wk_host_value *value) {
     *value = (wk_host_value){true,
@@ -120,15 +120,14 @@ static PyObject *pooled_tensor(const wk_port *port, void **data) {
 /* PyTorch allocates what the user may see, and so resize. */
 static void *new_tensor(const wk_port *port, const int64_t *strides, void **data) {
     if (!strides) return pooled_tensor(port, data);
-    PyObject *object = PyObject_CallFunction(PyTuple_GetItem(allocators, port->dtype), "NN",
-                                             wk_py_int_tuple(port->shape.sizes, port->shape.rank),
-                                             wk_py_int_tuple(strides, port->shape.rank));
+    PyObject *object = PyObject_CallFunction(
+        allocate, "NNO", wk_py_int_tuple(port->shape.sizes, port->shape.rank),
+        wk_py_int_tuple(strides, port->shape.rank), PyTuple_GetItem(dtypes, port->dtype));
     wk_tensor tensor;
     if (object && wk_tensor_read(object, &tensor)) {
         *data = tensor.data;
         if (tensor.data) wk_os_prefer_huge_pages(tensor.data, port->bytes);
-        if (tensor.data || port->bytes == 0) return object;
-        PyErr_SetString(PyExc_RuntimeError, "wick: cannot run under a mode whose tensors have no memory");
+        return object;
     }
     Py_XDECREF(object);
     return NULL;
@@ -261,7 +260,7 @@ static const wk_function_host python = {retain, release,  read_object, new_numbe
                                         lower,  delegate, threads,     pause_python, resume_python};
 
 static PyObject *start_host(PyObject *Py_UNUSED(module), PyObject *args) {
-    if (!PyArg_ParseTuple(args, "OO!O", &get_num_threads, &PyTuple_Type, &allocators, &with_memory) ||
+    if (!PyArg_ParseTuple(args, "OOO!O", &get_num_threads, &allocate, &PyTuple_Type, &dtypes, &with_memory) ||
         !wk_dlpack_load())
         return NULL;
     Py_INCREF(args);
@@ -269,8 +268,8 @@ static PyObject *start_host(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 const wk_function_host *wk_py_host(void) {
-    if (!allocators) PyErr_SetString(PyExc_RuntimeError, "start_host has not been called");
-    return allocators ? &python : NULL;
+    if (!allocate) PyErr_SetString(PyExc_RuntimeError, "start_host has not been called");
+    return allocate ? &python : NULL;
 }
 
 int wk_py_add_host(PyObject *module) {
