@@ -121,7 +121,9 @@ static int describe_pointer(pointer_attributes *out, void *pointer) {
     return SUCCESS;
 }
 
-static int describe_capture(stream *handle, int *status, unsigned long long *id, graph **out) {
+/* The mock's graphs have no edges, so the next node depends on none. */
+static int describe_capture(stream *handle, int *status, unsigned long long *id, graph **out, size_t *count) {
+    if (count) *count = 0;
     TRY(cuStreamIsCapturing(handle, status));
     if (*status && id) *id = capture_id(handle->capture);
     if (*status && out) *out = handle->capture;
@@ -214,8 +216,8 @@ WITH_CONTEXT(cudaStreamBeginCapture, (stream *handle, int mode), cuStreamBeginCa
 WITH_CONTEXT(cudaStreamEndCapture, (stream *handle, graph **out), cuStreamEndCapture(handle, out))
 WITH_CONTEXT(cudaStreamIsCapturing, (stream *handle, int *status), cuStreamIsCapturing(handle, status))
 WITH_CONTEXT(cudaStreamGetCaptureInfo,
-             (stream *handle, int *status, unsigned long long *id, graph **out, void *nodes, void *edges, void *count),
-             nodes || count ? unsupported() : describe_capture(handle, status, id, out))
+             (stream *handle, int *status, unsigned long long *id, graph **out, void *nodes, void *edges, size_t *count),
+             describe_capture(handle, status, id, out, count))
 WITH_CONTEXT(cudaGraphGetNodes, (graph *source, void **nodes, size_t *count), cuGraphGetNodes(source, nodes, count))
 WITH_CONTEXT(cudaGraphInstantiateWithFlags, (graph **out, graph *source, unsigned long long flags),
              cuGraphInstantiateWithFlags(out, source, flags))
