@@ -17,7 +17,7 @@ _Thread_local bool in_runtime;
 static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
 static bool initialized;
-static int64_t calls_until_failure;
+static int64_t failing_call;
 static void *handles[EXECUTABLE + 1];
 static _Thread_local context *stack[64];
 static _Thread_local int depth;
@@ -68,8 +68,7 @@ context *current_context(void) { return depth ? stack[depth - 1] : NULL; }
 static int count_call(const char *call, int traits) {
     if (in_runtime || traits & RELEASES) return SUCCESS;
     counts.calls++;
-    if (!calls_until_failure || --calls_until_failure) return SUCCESS;
-    return fail(OUT_OF_MEMORY, "%s was made to fail", call);
+    return counts.calls == failing_call ? fail(OUT_OF_MEMORY, "%s was made to fail", call) : SUCCESS;
 }
 
 int enter(const char *call, int traits) {
@@ -209,7 +208,7 @@ EXPORT const statistics *mock_counts(void) { return &counts; }
 EXPORT const char *mock_last_failure(void) { return last_failure; }
 
 /* Makes the nth call from now run out of memory, or none if 0. */
-EXPORT void mock_fail_call(int64_t nth) { calls_until_failure = nth; }
+EXPORT void mock_fail_call(int64_t nth) { failing_call = counts.calls + nth; }
 
 /* As a failed assertion in one of PyTorch's kernels. */
 EXPORT void mock_assert(int device, const char *message) {

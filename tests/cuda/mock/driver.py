@@ -34,7 +34,7 @@ class _Statistics(ctypes.Structure):
 
 @functools.cache
 def library():
-    """Loads the mock, so that `dlopen("libcuda.so.1")` finds it. MOCK_CUDA_BUILD names another build folder."""
+    """Loads the mock, where `dlopen("libcuda.so.1")` finds it. MOCK_CUDA_BUILD can name the build folder."""
     path = Path(os.environ.get("MOCK_CUDA_BUILD", ROOT / "build/release"), "mock_cuda/libcuda.so.1")
     loaded = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
     for function, result, arguments in [

@@ -26,6 +26,7 @@ Key, KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
 HOST_OPS = {
     *("empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream", "_efficientzerotensor"),
     *("_local_scalar_dense", "_fused_sdp_choice", "_resize_output_", "_nested_view_from_buffer"),
+    *("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"),
 }
 # Their indices may be on the CPU.
 INDEXING = {"index", "_index_put_impl_"}
@@ -90,7 +91,7 @@ def _as_fake(tensor):
 
 
 def _call(op, args, kwargs):
-    """A number that was wrapped as a tensor reaches Python bare, and then only another overload may take it."""
+    """A number that was wrapped as a tensor reaches Python bare, and may then need another overload."""
     pairs = zip(op._schema.arguments, args, strict=False)
     bare = any(
         isinstance(a.type, torch.TensorType) and isinstance(v, int | float | complex) for a, v in pairs
@@ -171,10 +172,11 @@ def _allocate(op, args, kwargs, like, device):
 
 
 def _store(values, places):
+    """Some ops have a result for their backward that is empty on one of the two devices."""
     for value, place in zip(tree_leaves(values), tree_leaves(places), strict=False):
         if isinstance(place, _Place) and value is not None and value.numel():
             target = place.alias({})
-            if target.data_ptr() != value.data_ptr():
+            if target.numel() and target.data_ptr() != value.data_ptr():
                 target.copy_(value.reshape(target.shape))
 
 

@@ -60,6 +60,17 @@ def _rms_norm_backward(grad, x, shape, factor, weight, wanted):
     return of_x, (grad * normal).sum_to_size(shape)
 
 
+def _embedding_bag(weight, indices, offsets, *options):
+    """A GPU always gives each index's bag, and a size for each offset."""
+    output, _, sizes, largest = aten._embedding_bag(weight, indices, offsets, *options)
+    bags = torch.bucketize(torch.arange(len(indices)), offsets, right=True) - 1
+    return output, bags, torch.nn.functional.pad(sizes, (0, len(offsets) - len(sizes))), largest
+
+
+def _log_sigmoid_backward(grad, x, _):
+    return grad * torch.sigmoid(-x)
+
+
 def _softmax(op, x, dim, half_to_float):
     return op(_widened(x), dim, False)
 
@@ -118,6 +129,9 @@ def _flash_backward(grad, query, key, value, *saved, scale=None):
 
 
 STAND_INS = {
+    aten.log_sigmoid_backward.default: partial(_in_float32, _log_sigmoid_backward),
+    aten._embedding_bag.default: _embedding_bag,
+    aten._embedding_bag_forward_only.default: _embedding_bag,
     aten.native_batch_norm.default: _batch_norm,
     aten._native_batch_norm_legit.default: _batch_norm,
     aten.cudnn_batch_norm.default: _cudnn_batch_norm,

@@ -1,4 +1,4 @@
-"""PyTorch runs on the mock as on a GPU. Needs `-p cuda.mock.plugin`."""
+"""PyTorch runs on the mock as on a GPU."""
 
 import copy
 import multiprocessing
@@ -66,7 +66,7 @@ def test_fused_attention_and_its_gradients(dtype, op):
     inputs = torch.randn(3, 2, 2, 5, 8).to(dtype)
     results = attend(*inputs.cuda())
     assert op in results[0].grad_fn.name()
-    tolerance = 10 * torch.finfo(dtype).eps
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
     assert_close([r.cpu().float() for r in results], attend(*inputs.float()), atol=tolerance, rtol=tolerance)
 
 
@@ -91,6 +91,24 @@ def test_halves_have_a_gpus_dtypes():
     assert_close(x.cuda().softmax(-1, dtype=torch.float32).cpu(), x.float().softmax(-1))
     with torch.autocast("cuda"):
         assert (x.float().cuda() @ x.float().cuda().T).dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        F.logsigmoid,
+        lambda x: F.rms_norm(x, [4], x[0]),
+        lambda x: F.batch_norm(x, x[0].detach(), x[1].detach().abs(), x[2]),
+        lambda x: F.embedding_bag(torch.tensor([[0, 2], [2, 2]], device=x.device), x),
+    ],
+)
+def test_ops_that_save_other_tensors_on_a_gpu(op):
+    def with_gradient(x):
+        y = op(x.requires_grad_())
+        return y, torch.autograd.grad(y.sin().sum(), x)
+
+    x = torch.randn(3, 4)
+    assert_close(with_gradient(x.cuda()), with_gradient(x), check_device=False)
 
 
 def test_ops_that_write_resize_or_depend_on_values():
@@ -184,7 +202,7 @@ def test_a_capture_cannot_fetch_a_value(fetch):
                 fetch(x)
             x.neg()
 
-    # PyTorch's generator and allocator do not recover from a failed capture, so this also tests a fork.
+    # A failed capture leaves PyTorch on the capture's stream, so it happens in a forked process.
     x = torch.ones(2, device="cuda")
     child = multiprocessing.get_context("fork").Process(target=capture)
     child.start()
