@@ -44,10 +44,11 @@ static int64_t streamed_bytes(const wk_tile_routine *routine) {
 static int64_t bytes_per_element(const wk_tile_code *code) {
     int64_t streams = 0;
     for (int i = 0; i < code->binding_count; i++) streams += code->bindings[i].size;
-    for (int i = 0; code->footprint && i < code->phase_starts[WK_PHASE_COUNT]; i++)
-        if (code->steps[i].kind == WK_STEP_ROUTINE) streams += streamed_bytes(code->steps[i].routine);
     int steps = code->phase_starts[WK_PHASE_COUNT] - code->phase_starts[WK_PHASE_TILE];
     if (steps <= 1 && !code->footprint) return 1;
+    /* A lone routine has slots only for planes, which must outlast what it streams. */
+    const wk_tile_step *first = &code->steps[code->phase_starts[WK_PHASE_TILE]];
+    if (steps == 1 && first->kind == WK_STEP_ROUTINE) streams += streamed_bytes(first->routine);
     return wk_max(1, code->footprint + wk_min(streams, STREAM_BYTES));
 }
 
