@@ -103,6 +103,25 @@ WK_UNARY(f32_to_f16, U16, F32, round_to_f16(x))
 #define DEFINE(from, to, expression) WK_UNARY(from##_to_##to, to, from, expression)
 CASTS(DEFINE) /* NOLINT(bugprone-signed-char-misuse) */
 
+#if defined(WK_BUILD_AVX2)
+/* Vectors convert only to 32 bits, which hold most values. */
+static void truncate_to_i64(void *result, const void *const operands[3], unsigned scalars, int64_t count) {
+    for (int64_t start = 0; start < count; start += WK_GRANULE) {
+        const float *from = (const float *)operands[0] + start;
+        __m256i *to = (__m256i *)((int64_t *)result + start), lowest = _mm256_set1_epi32(INT32_MAX);
+        WK_UNROLL for (int i = 0; i < WK_GRANULE / LANES; i++) {
+            const __m256i narrow = _mm256_cvttps_epi32(vec_load(from + i * LANES));
+            lowest = _mm256_min_epi32(lowest, narrow);
+            _mm256_storeu_si256(to + 2 * i, _mm256_cvtepi32_epi64(_mm256_castsi256_si128(narrow)));
+            _mm256_storeu_si256(to + 2 * i + 1, _mm256_cvtepi32_epi64(_mm256_extracti128_si256(narrow, 1)));
+        }
+        if (_mm256_movemask_ps((vec)((ivec)lowest == INT32_MIN)))
+            F32_to_I64(to, (const void *[3]){from}, scalars, WK_GRANULE);
+    }
+}
+#define F32_to_I64 truncate_to_i64 /* in the table */
+#endif
+
 #define ENTRY(from, to, expression) [WK_##from][WK_##to] = from##_to_##to,
 const wk_cast_table WK_PER_ISA(wk_casts) = {{[WK_F16][WK_F32] = f16_to_f32,
                                              [WK_F32][WK_F16] = f32_to_f16,

@@ -4,6 +4,7 @@
  * the lower until one is left. Down a column, terms are taken in order. The JIT keeps both orders in what it
  * folds.
  */
+#include "base/numbers.h"
 #include "kernels/math/vec_math.h"
 #include "loops/primitives.h"
 
@@ -91,25 +92,26 @@ WK_INLINE void sum_rows(summation s, wk_extent extent) {
     }
 }
 
-/* A word holds two bfloat16, and each becomes a float in one step. */
+/* Through a short array of floats, in any order: a word holds two bfloat16, and each widens in one step. */
 static void sum_bf16_rows(void *sums, const void *first, const void *second, wk_extent extent) {
-    enum { WORD_VECTORS = CHAINS / 4, BLOCK = CHAINS * WIDE_LANES };
+    enum { RUN = 256, BLOCK = CHAINS * WIDE_LANES };
+    _Alignas(vec) float widened[RUN];
+    const summation s = {.first = widened, .has_sum = true};
     const uint16_t *halves = first;
     (void)second;
     for (int64_t row = 0; row < extent.rows; row++, halves += extent.columns) {
-        _Alignas(vec) float widened[BLOCK];
-        const summation s = {.first = widened, .has_sum = true};
         lane_totals totals[CHAINS] = {0};
         int64_t at = 0;
-        for (; at + BLOCK <= extent.columns; at += BLOCK) {
-            WK_UNROLL for (int i = 0; i < WORD_VECTORS; i++) {
+        for (int64_t run; (run = wk_min(RUN, (extent.columns - at) / BLOCK * BLOCK)) > 0; at += run) {
+            _Pragma("GCC unroll 2") for (int i = 0; i < run; i += 2 * LANES) {
                 uvec words;
-                memcpy(&words, halves + at + 2 * i * LANES, sizeof words);
-                vec_store(widened + 2 * i * LANES, (vec)(words << 16));
-                vec_store(widened + (2 * i + 1) * LANES, (vec)(words & 0xffff0000));
+                memcpy(&words, halves + at + i, sizeof words);
+                vec_store(widened + i, (vec)(words << 16));
+                vec_store(widened + i + LANES, (vec)(words & 0xffff0000));
             }
-            __asm__("" : "+m"(widened)); /* or the compiler would widen the registers */
-            WK_UNROLL for (int i = 0; i < CHAINS; i++) totals[i] = add_terms(totals[i], s, i * WIDE_LANES);
+            for (int i = 0; i < run; i += BLOCK)
+                WK_UNROLL for (int j = 0; j < CHAINS; j++) totals[j] =
+                    add_terms(totals[j], s, i + j * WIDE_LANES);
         }
         WK_UNROLL for (int i = CHAINS - 1; i > 0; i--) totals[partner_of(i)].sum += totals[i].sum;
         double total = total_of(s, totals[0].sum);
