@@ -57,11 +57,11 @@ static void read_rows(const void *context, int64_t first, int64_t end, int worke
     const job *self = context;
     const wk_along *along = &self->resampling->along;
     int64_t outer = first / along->result_length, position = first % along->result_length;
-    for (int64_t row = first; row < end; row++) {
-        wk_windows window = windows_of(self, outer, position);
-        self->routines->columns(&window, operand_at(self, outer, 0), result_at(self, outer, position),
-                                (wk_columns){along->inner, along->inner});
-        if (++position == along->result_length) outer++, position = 0;
+    for (int64_t count; first < end; first += count, outer++, position = 0) {
+        wk_windows windows = windows_of(self, outer, position);
+        count = wk_min(end - first, along->result_length - position);
+        self->routines->columns(&windows, operand_at(self, outer, 0), result_at(self, outer, position),
+                                (wk_columns){along->inner, along->inner, count});
     }
 }
 
@@ -96,14 +96,12 @@ static void spread_columns(const void *context, int64_t first, int64_t end, int 
     const int64_t parts = wk_ceil_div(along->inner, COLUMNS_PER_UNIT);
     for (int64_t unit = first; unit < end; unit++) {
         int64_t outer = unit / parts, column = unit % parts * COLUMNS_PER_UNIT, skipped = column * self->size;
-        wk_columns columns = {wk_min(COLUMNS_PER_UNIT, along->inner - column), along->inner};
+        wk_columns columns = {wk_min(COLUMNS_PER_UNIT, along->inner - column), along->inner, along->length};
         for (int64_t position = 0; position < along->result_length; position++)
             memset(result_at(self, outer, position) + skipped, 0, (size_t)(columns.width * self->size));
-        for (int64_t position = 0; position < along->length; position++) {
-            wk_windows window = windows_of(self, outer, position);
-            self->routines->columns(&window, operand_at(self, outer, position) + skipped,
-                                    result_at(self, outer, 0) + skipped, columns);
-        }
+        wk_windows windows = windows_of(self, outer, 0);
+        self->routines->columns(&windows, operand_at(self, outer, 0) + skipped,
+                                result_at(self, outer, 0) + skipped, columns);
     }
 }
 
@@ -133,7 +131,7 @@ static void read_bags(const void *context, int64_t first, int64_t end, int worke
         int64_t count = wk_min(self->arrays->offsets[bag + 1], taps) - start;
         wk_windows window = windows_at(self, start, count, 1, along->length);
         self->routines->columns(&window, self->arrays->operand, result_at(self, 0, bag),
-                                (wk_columns){along->inner, along->inner});
+                                (wk_columns){along->inner, along->inner, 1});
     }
 }
 

@@ -44,13 +44,13 @@ typedef struct {
     int64_t limit;       /* of the positions */
 } wk_windows;
 
-/* Rows of `width` columns, `pitch` elements apart. */
+/* Rows of `width` columns, `pitch` elements apart, for so many `windows` in a row. */
 typedef struct {
-    int64_t width, pitch;
+    int64_t width, pitch, windows;
 } wk_columns;
 
-/* Each `columns` routine does one window for many columns, and each `line` routine `count` windows of one
- * line. To spread, they add to `to`. */
+/* Each `columns` routine does windows for many columns, and each `line` routine `count` windows of one line.
+ * To spread, they add to `to`. */
 typedef struct {
     void (*columns)(const wk_windows *window, const void *from, void *to, wk_columns columns);
     void (*line)(const wk_windows *windows, const void *from, void *to, int64_t count);

@@ -68,6 +68,11 @@ WK_INLINE void NAMED(read_block)(wk_resample_kind kind, const wk_windows *window
         if (tap < 0 || tap >= window->limit) continue;
         ARITHMETIC weight =
             kind == WK_RESAMPLE_SUM ? ((const ARITHMETIC *)window->weights)[t * window->step] : 0;
+        if (kind == WK_RESAMPLE_MAX && t == 0) { /* all that resizing to the nearest needs */
+            WK_UNROLL for (int v = 0; v < vectors; v++) states[v].value =
+                NAMED(load)(from + tap * pitch + column + v * WIDTH, count);
+            continue;
+        }
         WK_UNROLL for (int v = 0; v < vectors; v++)
             NAMED(meet)(kind, &states[v], NAMED(load)(from + tap * pitch + column + v * WIDTH, count),
                         weight - (sums){0}, (flags){0} + tap, (flags){0} - 1);
@@ -76,8 +81,8 @@ WK_INLINE void NAMED(read_block)(wk_resample_kind kind, const wk_windows *window
         NAMED(finish)(kind, &states[v], to, column + v * WIDTH, count);
 }
 
-WK_INLINE void NAMED(read_columns)(wk_resample_kind kind, const wk_windows *window, const ELEMENT *from,
-                                   void *to, wk_columns columns) {
+WK_INLINE void NAMED(read_row)(wk_resample_kind kind, const wk_windows *window, const ELEMENT *from, void *to,
+                               wk_columns columns) {
     int64_t column = 0;
     for (; kind == WK_RESAMPLE_SUM && column + MOST_VECTORS * WIDTH <= columns.width;
          column += MOST_VECTORS * WIDTH)
@@ -90,6 +95,15 @@ WK_INLINE void NAMED(read_columns)(wk_resample_kind kind, const wk_windows *wind
         NAMED(read_block)(kind, window, from, to, columns.pitch, column, 1, WIDTH);
     if (column < columns.width)
         NAMED(read_block)(kind, window, from, to, columns.pitch, column, 1, (int)(columns.width - column));
+}
+
+WK_INLINE void NAMED(read_columns)(wk_resample_kind kind, wk_windows window, const ELEMENT *from, char *to,
+                                   wk_columns columns) {
+    const int64_t size = kind == WK_RESAMPLE_ARGMAX ? sizeof(int32_t) : sizeof(ELEMENT);
+    for (int64_t i = 0; i < columns.windows; i++, window.taps++, to += columns.pitch * size) {
+        NAMED(read_row)(kind, &window, from, to, columns);
+        if (kind == WK_RESAMPLE_SUM) window.weights = (const ELEMENT *)window.weights + 1;
+    }
 }
 
 /* A vector of `count` neighbouring windows. */
@@ -132,16 +146,17 @@ READERS(argmax, WK_RESAMPLE_ARGMAX)
 
 static void NAMED(spread_columns)(const wk_windows *window, const void *from, void *to, wk_columns columns) {
     const ELEMENT *row = from;
-    for (int64_t t = 0; t < window->count; t++) {
-        int32_t tap = window->taps[t * window->step];
-        if (tap < 0 || tap >= window->limit) continue;
-        ARITHMETIC weight = ((const ARITHMETIC *)window->weights)[t * window->step];
-        ARITHMETIC *totals = (ARITHMETIC *)to + tap * columns.pitch;
-        int64_t column = 0;
-        for (; column + WIDTH <= columns.width; column += WIDTH)
-            *(sums *)(totals + column) += *(const sums *)(row + column) * weight;
-        for (; column < columns.width; column++) totals[column] += (ARITHMETIC)row[column] * weight;
-    }
+    for (int64_t i = 0; i < columns.windows; i++, row += columns.pitch)
+        for (int64_t t = 0; t < window->count; t++) {
+            int32_t tap = window->taps[i + t * window->step];
+            if (tap < 0 || tap >= window->limit) continue;
+            ARITHMETIC weight = ((const ARITHMETIC *)window->weights)[i + t * window->step];
+            ARITHMETIC *totals = (ARITHMETIC *)to + tap * columns.pitch;
+            int64_t column = 0;
+            for (; column + WIDTH <= columns.width; column += WIDTH)
+                *(sums *)(totals + column) += *(const sums *)(row + column) * weight;
+            for (; column < columns.width; column++) totals[column] += (ARITHMETIC)row[column] * weight;
+        }
 }
 
 /* In the order of spread_columns, so that the layout changes no bits. */

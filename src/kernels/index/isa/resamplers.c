@@ -18,8 +18,7 @@ WK_INLINE vec gather_floats(const float *from, ivec positions) {
 #define READERS(name, kind)                                                                                  \
     static void NAMED(name##_columns)(const wk_windows *window, const void *from, void *to,                  \
                                       wk_columns columns) {                                                  \
-        const wk_windows own = *window;                                                                      \
-        NAMED(read_columns)(kind, &own, from, to, columns);                                                  \
+        NAMED(read_columns)(kind, *window, from, to, columns);                                               \
     }                                                                                                        \
     static void NAMED(name##_line)(const wk_windows *windows, const void *from, void *to, int64_t count) {   \
         const wk_windows own = *windows;                                                                     \
