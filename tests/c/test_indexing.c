@@ -156,7 +156,42 @@ static void check_indexing(wk_shape shape, bool rows, int threads) {
     free(test.values);
 }
 
+/* An index for each element of a matrix, along one axis. One that `strays` is a little off: it leaves its
+ * row, or its column. */
+static void check_along(int axis, bool strays, wk_dtype dtype, wk_combination combination) {
+    const int64_t rows = random_between(200, 300), columns = random_between(90, 140), count = rows * columns;
+    problem test = {{dtype,
+                     {2, {rows, columns}},
+                     {0, {axis ? columns : 0, !axis}},
+                     {columns, 1},
+                     {columns, 1},
+                     count,
+                     combination,
+                     axis && !strays ? columns : 0},
+                    count,
+                    count,
+                    malloc(sizeof(int64_t) * (size_t)count),
+                    random_elements(dtype, count),
+                    random_elements(dtype, count)};
+    CHECK(test.index, "out of memory");
+    for (int64_t i = 0; i < count; i++)
+        test.index[i] = axis ? random_between(0, columns - 1) : columns * random_between(1, 3);
+    for (int64_t i = 0; strays && i < count - 2 * columns; i += 7)
+        test.index[i] += axis ? columns : random_between(-40, 40);
+    with_workspace((wk_target){WK_PORTABLE, 3}, (wk_scratch){0}, check_transfers, &test);
+    test.index[count - 1] = count;
+    CHECK(!wk_scatter(&test.indexing, test.table, test.index, test.values,
+                      &(wk_workspace){.target = {WK_PORTABLE, 1}}),
+          "a position past the end is accepted");
+    free(test.index);
+    free(test.table);
+    free(test.values);
+}
+
 int main(void) {
+    for (int i = 0; i < 24; i++)
+        check_along(i % 2, i / 2 % 2, i / 4 % 2 ? WK_F32 : WK_I64,
+                    (wk_combination[]){WK_REPLACE, WK_ADD_TO, WK_KEEP_LARGER}[i / 8]);
     for (int i = 0; i < 600; i++) {
         wk_shape shape = {.rank = (int)random_between(0, 4)};
         for (int d = 0; d < shape.rank; d++) shape.sizes[d] = random_between(1, 6);

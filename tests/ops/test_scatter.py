@@ -35,6 +35,20 @@ def test_gradients_of_reductions(run):
     agree(run, cases, randn(4, 5).requires_grad_(), torch.randint(3, (7, 5)), randn(7, 5).requires_grad_())
 
 
+def test_scatters_that_threads_share_by_rows_or_by_columns(run):
+    def along_both(x, index, source):
+        return [
+            (x.scatter_add(dim, index, source), x.scatter_reduce(dim, index, source, "amin"))
+            for dim in (0, 1)
+        ]
+
+    x, index = randn(210, 130), torch.randint(130, (200, 130))
+    agree_exactly(run, [along_both], x, index, randn(200, 130))
+    index[150, 7] = 130
+    with pytest.raises(RuntimeError, match="index 130 is out of bounds"):
+        run(lambda x, index: x.scatter_add(1, index, x), x, index)
+
+
 def test_slices_of_an_expanded_table(run):
     def looked_up(x, index):
         tables = x[:1].expand(6, 9), x[:, :1].expand(6, 9), x[0, 0].expand(6, 9)

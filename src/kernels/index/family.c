@@ -1,5 +1,6 @@
 /* Gather and scatter, searches, bags, and the kernels along an axis. */
 #include "kernels/family.h"
+#include "base/numbers.h"
 #include "kernels/index/along.h"
 #include "kernels/index/indexing.h"
 #include "kernels/index/resample.h"
@@ -170,6 +171,25 @@ static bool run_scatter(const void *plan, wk_step_call *call) {
     return wk_scatter(plan, call->addresses[3], call->addresses[2], call->addresses[1], &call->workspace);
 }
 
+/* The n of a `require` of 0 <= index < n just before the scatter, or else 0. */
+static int64_t checked_limit(const wk_kernel *scatter) {
+    enum { FURTHEST = 16 };
+    const wk_id index = scatter->node->operands[2];
+    const wk_node *nodes = scatter->arrays[2] - index;
+    for (int64_t id = scatter->node - nodes, first = wk_max(index, id - FURTHEST); id-- > first;) {
+        const wk_node *check = &nodes[id];
+        if (check->op != WK_OP_require || nodes[check->operands[1]].op != WK_OP_and) continue;
+        const wk_id *tests = nodes[check->operands[1]].operands, checked = check->operands[0];
+        const wk_node *from = &nodes[tests[0]], *below = &nodes[tests[1]];
+        if ((id != index && checked != index) || from->op != WK_OP_le || below->op != WK_OP_lt) continue;
+        const wk_node *zero = &nodes[from->operands[0]], *limit = &nodes[below->operands[1]];
+        if (from->operands[1] == checked && below->operands[0] == checked && zero->op == WK_OP_constant &&
+            zero->attributes[1] == 0 && limit->op == WK_OP_constant)
+            return limit->attributes[1];
+    }
+    return 0;
+}
+
 static wk_work prepare_indexing(const wk_kernel *kernel, wk_arena *arena) {
     const wk_node *node = kernel->node;
     int values = node->op == WK_OP_gather ? node->operand_count : 1, index = node->operand_count - 1;
@@ -180,6 +200,7 @@ static wk_work prepare_indexing(const wk_kernel *kernel, wk_arena *arena) {
                               .table_map = wk_node_map(node),
                               .table_count = wk_shape_count(&kernel->arrays[0]->shape),
                               .combination = node->op == WK_OP_scatter ? node->attributes[0] : WK_REPLACE};
+    if (node->op == WK_OP_scatter) indexing->index_limit = checked_limit(kernel);
     for (int d = 0; d < indexing->shape.rank; d++) {
         int own = d - (indexing->shape.rank - positions->rank);
         indexing->value_strides[d] = kernel->layouts[values].strides[d];

@@ -2,9 +2,9 @@
  * constant along it and both sides are dense, a run is one copy or one vector sum.
  *
  * A scatter has the result of going in row-major order. It first finds the range that each share of its
- * elements reaches, so a bad position fails it before any write. Shares whose ranges are apart run in
- * parallel. Otherwise each thread owns a stretch of the table if rows have at least 32 elements, or else one
- * thread does all. */
+ * elements reaches, so a bad position fails it before any write; a limit that keeps each run to its own row
+ * spares it that pass. Shares whose ranges are apart run in parallel. Otherwise, if runs have at least 32
+ * elements, each thread owns a stretch of the table or some of its columns. Else one thread does all. */
 #include "kernels/index/indexing.h"
 #include "base/dtype.h"
 #include "base/numbers.h"
@@ -46,7 +46,7 @@ typedef struct {
     char *table, *values;
     const int64_t *index;
     int64_t tasks, share; /* elements for each */
-    atomic_bool has_strayed;
+    atomic_bool has_strayed, mixes_columns;
     struct {
         int64_t lowest, highest;
     } reached[MOST_PARTS]; /* the positions that each share of a scatter writes to */
@@ -226,16 +226,21 @@ bool wk_gather(const wk_indexing *indexing, const void *table, const int64_t *in
     return !job.has_strayed;
 }
 
+/* Past the array this fetches in vain, and harms nothing. */
+INLINE void prefetch(const void *array, size_t size, int64_t index) {
+    __builtin_prefetch((const void *)((uintptr_t)array + size * (size_t)index));
+}
+
 /* Whether all lie from 0 up to `limit`. */
 static bool are_below(const int64_t *index, int64_t count, int64_t limit) {
     typedef uint64_t pair __attribute__((vector_size(16), aligned(8), may_alias));
-    enum { CHAINS = 4 };
+    enum { CHAINS = 4, AHEAD = 256 };
     const uint64_t last = (uint64_t)limit - 1;
     pair chains[CHAINS] = {0};
     int64_t i = 0;
     for (; i + 2 * CHAINS <= count; i += 2 * CHAINS) {
         const pair *next = (const pair *)(index + i);
-        __builtin_prefetch((const void *)((uintptr_t)next + 2048));
+        prefetch(index, sizeof *index, i + AHEAD);
         _Pragma("GCC unroll 4") for (int j = 0; j < CHAINS; j++) chains[j] |= next[j] | (last - next[j]);
     }
     const pair all = chains[0] | chains[1] | chains[2] | chains[3];
@@ -306,17 +311,18 @@ static void survey_share(void *context, int64_t task, int worker) {
     }
 
 /* Into one row of the table. Several places are read first, as a core may wait to tell loads from earlier
- * stores. No prefetcher follows such writes, so they fetch the next row themselves. */
+ * stores. No prefetcher follows such writes, so they fetch the next row themselves, with its indices. */
 INLINE void scatter_floats(const transfer *job, offsets at, int64_t count, bool adds) {
     enum { BLOCK = 8 };
     float *row = (float *)job->table + at.table;
     const float *values = (const float *)job->values + at.value;
-    const int64_t *index = job->index + at.index, ahead = job->loops.dimensions[1].strides.table;
+    const int64_t *index = job->index + at.index;
+    const offsets ahead = job->loops.dimensions[1].strides;
     int64_t i = 0;
     for (; i + BLOCK <= count; i += BLOCK) {
         int64_t places[BLOCK];
         float terms[BLOCK];
-        __builtin_prefetch((const void *)((uintptr_t)row + sizeof *row * (size_t)(ahead + i)));
+        prefetch(row, sizeof *row, ahead.table + i), prefetch(index, sizeof *index, ahead.index + i);
         _Pragma("GCC unroll 8") for (int j = 0; j < BLOCK; j++) places[j] = index[i + j],
                                                                 terms[j] = values[i + j];
         _Pragma("GCC unroll 8") for (int j = 0; j < BLOCK; j++) row[places[j]] =
@@ -440,6 +446,70 @@ static void scatter_stretch(void *context, int64_t task, int worker) {
     }
 }
 
+/* Whether the limit keeps each run to a row of its own, inside the table. */
+static bool is_confined(const transfer *job) {
+    const nest *loops = &job->loops;
+    const dimension *run = &loops->dimensions[0], *rows = run + 1;
+    const int64_t limit = job->indexing->index_limit;
+    return limit > 0 && loops->rank == 2 && run->strides.table == 0 && run->strides.index == 1 &&
+           rows->strides.table >= limit && loops->table_offset >= 0 &&
+           loops->table_offset + (rows->size - 1) * rows->strides.table <= job->indexing->table_count - limit;
+}
+
+INLINE void scatter_confined_run(transfer *job, int64_t task, offsets at, int64_t count) {
+    (void)task;
+    if (are_below(job->index + at.index, count, job->indexing->index_limit))
+        scatter_elements(job, at, count);
+    else
+        job->has_strayed = true;
+}
+
+static void scatter_confined_share(void *context, int64_t task, int worker) {
+    (void)worker;
+    for_each_run(context, task, scatter_confined_run);
+}
+
+/* Elements in different columns never meet if each is shifted by whole rows. With this reciprocal, a number
+ * below 2^32 in magnitude is a multiple of the row's length if the high half of their product is 0. */
+static void survey_columns(void *context, int64_t task, int worker) {
+    (void)worker;
+    transfer *job = context;
+    const dimension *run = &job->loops.dimensions[0];
+    const uint64_t reciprocal = UINT64_MAX / (uint64_t)run->size + 1;
+    uint64_t products = 0;
+    cursor place = cursor_at(&job->loops, task * job->share);
+    for (int64_t left = wk_min(job->share, job->loops.count - task * job->share); left > 0;
+         left -= run->size, next_run(&place, &job->loops))
+        _Pragma("GCC unroll 4") for (int64_t i = 0; i < run->size; i++) products |=
+            reciprocal * position_of(place.at.table, job->index[place.at.index + i * run->strides.index]);
+    if (products >> 32) job->mixes_columns = true;
+}
+
+/* Each task goes through all the rows, for its own columns. */
+static void scatter_columns(void *context, int64_t task, int worker) {
+    (void)worker;
+    const transfer *job = context;
+    const dimension *run = &job->loops.dimensions[0];
+    const int64_t width = wk_round_up(wk_ceil_div(run->size, job->tasks), SHORTEST_SHARED_ROW / 2),
+                  first = task * width;
+    cursor place = cursor_at(&job->loops, 0);
+    for (int64_t done = 0; first < run->size && done < job->loops.count;
+         done += run->size, next_run(&place, &job->loops))
+        scatter_elements(job,
+                         (offsets){place.at.table + first, place.at.value + first * run->strides.value,
+                                   place.at.index + first * run->strides.index},
+                         wk_min(width, run->size - first));
+}
+
+static bool keeps_columns_apart(transfer *job, int64_t shares, wk_team *team) {
+    const dimension *run = &job->loops.dimensions[0];
+    if (job->tasks == 1 || job->loops.rank == 1 || run->strides.table != 1 ||
+        job->indexing->table_count > INT32_MAX || run->size > INT32_MAX)
+        return false;
+    wk_parallel(team, shares, survey_columns, job);
+    return !job->mixes_columns;
+}
+
 /* Whole slices of the outermost dimension, as those often write to places of their own. */
 static int64_t scatter_share_size(const wk_indexing *indexing, const nest *loops) {
     int64_t slice = loops->count / loops->dimensions[loops->rank - 1].size;
@@ -452,6 +522,10 @@ bool wk_scatter(const wk_indexing *indexing, void *table, const int64_t *index, 
     transfer job = {indexing, plan_loops(indexing, false), table, (char *)values, .index = index};
     job.share = scatter_share_size(indexing, &job.loops);
     int64_t shares = wk_ceil_div(job.loops.count, job.share);
+    if (is_confined(&job)) {
+        wk_parallel(workspace->team, shares, scatter_confined_share, &job);
+        return !job.has_strayed;
+    }
     wk_parallel(workspace->team, shares, survey_share, &job);
     bool are_apart = true;
     for (int64_t i = 0; i < shares; i++) {
@@ -459,8 +533,11 @@ bool wk_scatter(const wk_indexing *indexing, void *table, const int64_t *index, 
         are_apart = are_apart && (i == 0 || job.reached[i - 1].highest < job.reached[i].lowest);
     }
     job.tasks = wk_min(workspace->target.threads, shares);
-    if (!are_apart && runs_are_rows(&job.loops) && job.loops.dimensions[0].size >= SHORTEST_SHARED_ROW)
+    const bool shares_runs = !are_apart && job.loops.dimensions[0].size >= SHORTEST_SHARED_ROW;
+    if (shares_runs && runs_are_rows(&job.loops))
         wk_parallel(workspace->team, job.tasks, scatter_stretch, &job);
+    else if (shares_runs && keeps_columns_apart(&job, shares, workspace->team))
+        wk_parallel(workspace->team, job.tasks, scatter_columns, &job);
     else
         wk_parallel(are_apart ? workspace->team : NULL, shares, scatter_share, &job);
     return true;

@@ -17,10 +17,11 @@ typedef struct {
     int64_t value_strides[WK_MAX_RANK], index_strides[WK_MAX_RANK];
     int64_t table_count;
     wk_combination combination;
+    int64_t index_limit; /* if not 0, an index that is negative or reaches it has failed the run already */
 } wk_indexing;
 
-/* Both are false if a position lies outside the table; a scatter has then written nothing. Its result is that
- * of going in row-major order. */
+/* Both are false if a position lies outside the table; a scatter has then written nothing, unless
+ * an index breaks the limit. Its result is that of going in row-major order. */
 bool wk_gather(const wk_indexing *indexing, const void *table, const int64_t *index, void *values,
                const wk_workspace *workspace);
 bool wk_scatter(const wk_indexing *indexing, void *table, const int64_t *index, const void *values,
