@@ -2,6 +2,8 @@
  * neighbouring loops share data only within rows, they can all run on a few rows at a time, which stay in the
  * cache.
  *
+ * So do the updates that put margins around an image, which would each take a cache line for a few elements.
+ *
  * Rows that interleave finely, as channels-last groups do, are left to whole loops. */
 #include "base/numbers.h"
 #include "base/team/shares.h"
@@ -60,9 +62,13 @@ static bool all_agree_on(const wk_schedule *schedule, const wk_task_group *group
     return row_bytes > 0;
 }
 
+static bool is_update(const wk_schedule *schedule, int t) {
+    return wk_task_node(schedule, t)->op == WK_OP_update;
+}
+
 static bool has_rows(const wk_schedule *schedule, const wk_task *task, int64_t rows) {
     wk_op op = schedule->graph->nodes[task->node].op;
-    if (!task->is_loop || task->gathers || op == WK_OP_require || op == WK_OP_update) return false;
+    if (!task->is_loop || task->gathers || task->copies_base || op == WK_OP_require) return false;
     for (int i = 0; i < task->reference_count; i++) {
         int64_t stride;
         /* An iota has no address to move. */
@@ -76,7 +82,9 @@ static bool is_valid(const wk_schedule *schedule, wk_task_group group) {
     if (group.first < 0 || group.last >= schedule->task_count || group.last - group.first >= MOST_LOOPS)
         return false;
     for (int t = group.first; t <= group.last; t++)
-        if (schedule->tasks[t].group || !has_rows(schedule, &schedule->tasks[t], group.rows)) return false;
+        if (schedule->tasks[t].group || is_update(schedule, t) != is_update(schedule, group.first) ||
+            !has_rows(schedule, &schedule->tasks[t], group.rows))
+            return false;
     for (const wk_task *task = &schedule->tasks[group.first]; task <= &schedule->tasks[group.last]; task++)
         for (int i = 0; i < task->reference_count; i++)
             if (task->references[i].writes &&
@@ -122,8 +130,38 @@ static int64_t choose_tile(const wk_schedule *schedule, const wk_task_group *gro
     return wk_ceil_div(group->rows, wk_round_up(wk_ceil_div(group->rows, tile), threads));
 }
 
+/* The updates of one array from task `first` on, if some are narrow. Their rows are what all have in common.
+ * Returns the last. */
+static int tile_updates(wk_schedule *schedule, int first, wk_arena *arena) {
+    enum { NARROW = 16 };
+    const wk_task *tasks = schedule->tasks;
+    const wk_shape *shape = &tasks[first].loop.shape;
+    wk_task_group group = {.first = first, .last = first, .is_tiled = true, .rows = 1};
+    int rank = shape->rank;
+    bool is_narrow = false;
+    for (int t = first;
+         t < schedule->task_count && is_update(schedule, t) && tasks[t].loop.shape.rank == shape->rank &&
+         schedule->buffers[tasks[t].node] == schedule->buffers[tasks[first].node];
+         group.last = t++) {
+        const int64_t *sizes = tasks[t].loop.shape.sizes;
+        for (int d = rank; d-- > 0;) rank = sizes[d] == shape->sizes[d] ? rank : d;
+        is_narrow |= shape->rank && sizes[shape->rank - 1] < NARROW;
+    }
+    for (int d = 0; d < rank; d++) group.rows *= shape->sizes[d];
+    const int64_t length = wk_shape_count(&wk_task_node(schedule, first)->shape) / group.rows;
+    if (is_narrow && length <= schedule->backend->largest_row_tile && group.rows > 1 &&
+        is_valid(schedule, group))
+        group.tile_rows = choose_tile(schedule, &group);
+    if (group.tile_rows) wk_add_group(schedule, group, arena);
+    return group.last;
+}
+
 void wk_tile_rows(wk_schedule *schedule, wk_arena *arena) {
     for (int t = 0; t < schedule->task_count; t++) {
+        if (is_update(schedule, t)) {
+            t = tile_updates(schedule, t, arena);
+            continue;
+        }
         const wk_loop *loop = &schedule->tasks[t].loop;
         wk_task_group group = {.first = t, .last = t, .is_tiled = true, .rows = 1};
         for (int d = 0; loop->reduced && (loop->shape.sizes[d] == 1 || !(loop->reduced >> d & 1)); d++)

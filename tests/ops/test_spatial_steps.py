@@ -93,3 +93,9 @@ def test_a_resize_writes_the_layout_that_its_reader_needs(steps):
 
     lines = steps(head, randn(1, 7, 10, 11), randn(1, 7, 1, 1))
     assert not any(line.startswith("loop [1,7,40,44]") for line in lines)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_the_margins_of_images_are_written_with_their_middles(steps, mode):
+    lines = steps(lambda x: F.pad(x, (2, 1, 1, 3), mode) * 2, randn(7, 23, 29, 31))
+    assert [line.count("loop") for line in lines] == [9, 1]
