@@ -36,12 +36,17 @@ WK_INLINE void pace(prefetcher *ahead, int64_t steps) {
     ahead->step = wk_min(2 * WK_LINE_BYTES, ahead->runs * ahead->length * 5 / (4 * steps + 1) + 1);
 }
 
+/* A walk that has ended stays on the stack, which costs the FMAs around it less than a branch taken. */
 WK_INLINE void prefetch_step(prefetcher *ahead) {
-    if (ahead->next >= ahead->end) {
-        if (ahead->runs <= 1) return;
-        ahead->runs--;
-        ahead->end += ahead->stride;
-        ahead->next = ahead->end - ahead->length;
+    if (__builtin_expect(ahead->next >= ahead->end, 0)) {
+        if (ahead->runs > 1) {
+            ahead->runs--;
+            ahead->end += ahead->stride;
+            ahead->next = ahead->end - ahead->length;
+        } else {
+            ahead->next = (intptr_t)__builtin_frame_address(0);
+            ahead->end = ahead->next + 1, ahead->step = 0;
+        }
     }
     prefetch_address(ahead->next);
     ahead->next += ahead->step;

@@ -102,12 +102,33 @@ static direct_plan choose_grid(const wk_product *product, direct_plan coarsest, 
     return best;
 }
 
+/* A large weight is packed again for each range of rows, while the source is read again for each block
+ * however the tasks lie. So a tall GEMM has as few such ranges as it can, and its columns make the small
+ * tasks. */
+enum { TALL_ROWS = 192, NARROWEST_TASK = 64, MOST_TASKS_A_THREAD = 8 };
+
+static bool is_tall_gemm(const wk_product *product, const direct_plan *plan, int threads) {
+    return product->is_gemm && product->groups == 1 && !has_small_weight(product) &&
+           !copies_source(product) && plan->cells.total > TALL_ROWS &&
+           product->columns >= 2 * NARROWEST_TASK * (int64_t)threads;
+}
+
+static direct_plan divide_columns(direct_plan plan, int64_t threads) {
+    const int64_t most = plan.columns.total / NARROWEST_TASK;
+    if (plan.cells.total >= TALL_ROWS * threads || most < 4 * threads)
+        plan.cells.parts = wk_round_up(plan.cells.parts, threads);
+    plan.columns.parts = wk_min(most, wk_ceil_div(MOST_TASKS_A_THREAD * threads, plan.cells.parts));
+    if (plan.cells.parts % threads) plan.columns.parts -= plan.columns.parts % threads;
+    return plan;
+}
+
 static direct_plan choose_tasks(const wk_product *product, direct_plan coarsest, int threads) {
     direct_plan best = coarsest;
     double least = elapsed_cost(product, &best, threads);
     if (threads == 1 || least < 2 * HANDOVER_COST || task_count(&best) >= 8 * (int64_t)threads) return best;
     if (threads > WK_FEW_THREADS && coarsest.sheets * product->groups == 1)
         return choose_grid(product, coarsest, threads);
+    if (is_tall_gemm(product, &coarsest, threads)) return divide_columns(coarsest, threads);
     direct_plan by_pixels = coarsest;
     by_pixels.cells.parts =
         wk_min(wk_round_up(coarsest.cells.parts, threads), division_units(coarsest.cells));

@@ -69,7 +69,6 @@ WK_INLINE void multiply_windows(bool pairs, int rows, int vectors, tile_job *job
 WK_INLINE void multiply_rows(bool pairs, int rows, int vectors, tile_job *job, const row_matrix *matrix,
                              int64_t row, int64_t row_end, int64_t first, int64_t end) {
     const int64_t width = (int64_t)vectors * LANES, depth = job->depth;
-    prefetcher ahead = job->ahead;
     for (; row < row_end; row += rows) {
         const float *sources[TILE_ROWS], *panel = job->panels + first * depth;
         WK_UNROLL for (int r = 0; r < rows; r++) sources[r] =
@@ -85,12 +84,11 @@ WK_INLINE void multiply_rows(bool pairs, int rows, int vectors, tile_job *job, c
                              .pitch = matrix->result_stride};
             vec sums[TILE_ROWS * TILE_VECTORS];
             start_tile(job, sums, at, lead);
-            tile_accumulate(pairs, rows, vectors, sums, sources, panel, depth, &ahead);
+            tile_accumulate(pairs, rows, vectors, sums, sources, panel, depth, &job->ahead);
             __asm__("" : "+r"(at.first), "+r"(at.pitch));
             end_tile(job, sums, at, column);
         }
     }
-    job->ahead = ahead;
 }
 
 #define DEFINE(name, pairs, rows, vectors)                                                                   \
