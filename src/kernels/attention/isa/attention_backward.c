@@ -8,6 +8,9 @@
 
 /* Both decide the bits. */
 enum { SPAN_KEYS = 128, BLOCK_ROWS = 12 * TILE_ROWS };
+/* A block leaves out the keys that a strip of its rows does not see, and the rows that see none of a few
+ * keys. */
+enum { STRIP_ROWS = 4 * TILE_ROWS, STRIP_KEYS = 2 * TILE_ROWS };
 
 typedef struct {
     const wk_attention *problem;
@@ -38,7 +41,7 @@ static backward_task lay_out(const wk_attention *problem, scratch_carver *carver
     task.together = carve(carver, wk_ceil_div(sheet_rows(problem), BLOCK_ROWS), sizeof(bool));
     task.queries = carve(carver, rows * task.query_stride, sizeof(float));
     task.grads = carve(carver, rows * task.grad_stride, sizeof(float));
-    task.query_sums = carve(carver, rows * task.query_stride, sizeof(float));
+    task.query_sums = carve(carver, wk_min(STRIP_ROWS, rows) * task.query_stride, sizeof(float));
     task.weights = carve(carver, rows * task.score_stride, sizeof(float));
     task.slopes = carve(carver, rows * task.score_stride, sizeof(float));
     task.keys_across = carve(carver, panel_floats(problem->depth, span), sizeof(float));
@@ -86,42 +89,96 @@ static float *query_grad_row(const backward_task *task, const attention_row *row
     return result->first + row_offset(&task->sheet, row, result->strides);
 }
 
-static void add_block(const backward_task *task, const packed_span *span, const attention_row *rows,
-                      int64_t count) {
+/* Makes the weights and slopes of the block's rows from `first` on, for the block's `keys`, and adds to those
+ * rows' query gradient. */
+static void add_strip(const backward_task *task, const packed_span *span, const attention_row *rows,
+                      int64_t first, int64_t count, key_range keys) {
     const attention_sheet *sheet = &task->sheet;
     const wk_attention *problem = sheet->problem;
-    key_range keys = keys_seen(rows, count, span->range);
-    int64_t skipped = keys.first - span->range.first, width = keys.end - keys.first,
-            stride = task->score_stride;
-    if (width <= 0) return;
-    wk_copy_rows(task->queries, task->query_stride, sheet, rows, count, WK_QUERY, sheet->scale);
-    wk_copy_rows(task->grads, task->grad_stride, sheet, rows, count, WK_GRAD, 1);
-    const product_block scores = {task->weights, count, width, stride, false};
-    wk_multiply_block(scores, (left_factor){task->queries, task->query_stride, 1},
+    key_range seen = keys_seen(rows += first, count, keys);
+    if (seen.first >= seen.end) seen = (key_range){keys.first, keys.first};
+    const int64_t skipped = seen.first - span->range.first, width = seen.end - seen.first,
+                  stride = task->score_stride, before = seen.first - keys.first;
+    float *weights = task->weights + first * stride + before,
+          *slopes = task->slopes + first * stride + before;
+    for (int64_t r = 0; r < count; r++) {
+        for (int64_t i = -before; i < keys.end - seen.first; i += LANES) {
+            if (i == 0 && (i = wk_round_up(width, LANES)) >= keys.end - seen.first) break;
+            vec_store(weights + r * stride + i, vec_zero());
+            vec_store(slopes + r * stride + i, vec_zero());
+        }
+    }
+    if (width == 0) return;
+    const product_block scores = {weights, count, width, stride, false};
+    wk_multiply_block(scores,
+                      (left_factor){task->queries + first * task->query_stride, task->query_stride, 1},
                       right_part(span->keys_across, 0, skipped), problem->depth);
-    wk_multiply_block((product_block){task->slopes, count, width, stride, false},
-                      (left_factor){task->grads, task->grad_stride, 1},
+    wk_multiply_block((product_block){slopes, count, width, stride, false},
+                      (left_factor){task->grads + first * task->grad_stride, task->grad_stride, 1},
                       right_part(span->values_across, 0, skipped), problem->value_depth);
-    float peaks[BLOCK_ROWS];
-    wk_finish_scores(sheet, rows, scores, keys.first, peaks);
+    float peaks[STRIP_ROWS];
+    wk_finish_scores(sheet, rows, scores, seen.first, peaks);
     for (int64_t r = 0; r < count; r++)
-        differentiate(task, &rows[r], task->weights + r * stride, task->slopes + r * stride, keys);
-    if (task->wants_values)
-        wk_multiply_block((product_block){task->value_sums + skipped * task->grad_stride, width,
-                                          problem->value_depth, task->grad_stride, true},
-                          (left_factor){task->weights, 1, stride},
-                          (right_factor){task->grads, TILE_COLUMNS, task->grad_stride}, count);
-    if (task->wants_keys)
-        wk_multiply_block((product_block){task->key_sums + skipped * task->query_stride, width,
-                                          problem->depth, task->query_stride, true},
-                          (left_factor){task->slopes, 1, stride},
-                          (right_factor){task->queries, TILE_COLUMNS, task->query_stride}, count);
+        differentiate(task, &rows[r], weights + r * stride, slopes + r * stride, seen);
     if (!task->wants_queries) return;
     wk_multiply_block((product_block){task->query_sums, count, problem->depth, task->query_stride, false},
-                      (left_factor){task->slopes, stride, 1}, right_part(span->keys, skipped, 0), width);
+                      (left_factor){slopes, stride, 1}, right_part(span->keys, skipped, 0), width);
     for (int64_t r = 0; r < count; r++)
         wk_store_row(query_grad_row(task, &rows[r]), task->query_sums + r * task->query_stride,
                      problem->depth, sheet->scale, true);
+}
+
+typedef struct {
+    int64_t first, end;
+} row_range;
+
+/* From the first to the last row that sees any of STRIP_KEYS keys. */
+static row_range rows_seeing(const attention_row *rows, int64_t count, int64_t key) {
+    row_range found = {0, count};
+    while (found.first < found.end && rows[found.first].seen.end <= key) found.first++;
+    while (found.first < found.end && rows[found.end - 1].seen.first >= key + STRIP_KEYS) found.end--;
+    return found;
+}
+
+/* Adds the rows' part to the gradients of `count` keys and values: from `column` on in the block's weights,
+ * and from `key` on in the span. */
+static void add_to_keys(const backward_task *task, row_range rows, int64_t column, int64_t key,
+                        int64_t count) {
+    const wk_attention *problem = task->sheet.problem;
+    const int64_t stride = task->score_stride, corner = rows.first * stride + column;
+    if (task->wants_values)
+        wk_multiply_block(
+            (product_block){task->value_sums + key * task->grad_stride, count, problem->value_depth,
+                            task->grad_stride, true},
+            (left_factor){task->weights + corner, 1, stride},
+            (right_factor){task->grads + rows.first * task->grad_stride, TILE_COLUMNS, task->grad_stride},
+            rows.end - rows.first);
+    if (task->wants_keys)
+        wk_multiply_block(
+            (product_block){task->key_sums + key * task->query_stride, count, problem->depth,
+                            task->query_stride, true},
+            (left_factor){task->slopes + corner, 1, stride},
+            (right_factor){task->queries + rows.first * task->query_stride, TILE_COLUMNS, task->query_stride},
+            rows.end - rows.first);
+}
+
+static void add_block(const backward_task *task, const packed_span *span, const attention_row *rows,
+                      int64_t count) {
+    const key_range keys = keys_seen(rows, count, span->range);
+    if (keys.first >= keys.end) return;
+    wk_copy_rows(task->queries, task->query_stride, &task->sheet, rows, count, WK_QUERY, task->sheet.scale);
+    wk_copy_rows(task->grads, task->grad_stride, &task->sheet, rows, count, WK_GRAD, 1);
+    for (int64_t r = 0; r < count; r += STRIP_ROWS)
+        add_strip(task, span, rows, r, wk_min(STRIP_ROWS, count - r), keys);
+    for (int64_t key = keys.first, end; key < keys.end; key = end) {
+        const row_range seeing = rows_seeing(rows, count, key);
+        for (end = key + STRIP_KEYS; end < keys.end; end += STRIP_KEYS) {
+            const row_range next = rows_seeing(rows, count, end);
+            if (next.first != seeing.first || next.end != seeing.end) break;
+        }
+        end = wk_min(end, keys.end);
+        add_to_keys(task, seeing, key - keys.first, key - span->range.first, end - key);
+    }
 }
 
 static void store_span(const backward_task *task, int which, const float *sums, int64_t stride,

@@ -271,9 +271,12 @@ void wk_draw_words(const attention_sheet *sheet, const attention_row *row, key_r
 
 void wk_store_row(float *to, const float *from, int64_t count, float factor, bool adds) {
     int64_t i = 0;
-    for (; !adds && i + LANES <= count; i += LANES) vec_store(to + i, vec_load(from + i) * factor);
-    for (; i < count; i += LANES) {
-        int lanes = (int)wk_min(LANES, count - i);
+    for (; i + LANES <= count; i += LANES) {
+        vec value = vec_load(from + i) * factor;
+        vec_store(to + i, adds ? value + vec_load(to + i) : value);
+    }
+    if (i < count) {
+        int lanes = (int)(count - i);
         vec value = vec_load(from + i) * factor;
         store_lanes(to + i, adds ? value + load_lanes(to + i, lanes) : value, lanes);
     }
