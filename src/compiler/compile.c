@@ -58,6 +58,7 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
         graph = after(&self, "attention", wk_find_attention(graph, schedule->backend, arena));
     if (on[WK_PASS_LOSS_TILING]) graph = after(&self, "loss_tiling", wk_tile_losses(graph, arena));
     if (on[WK_PASS_SIMPLIFY]) graph = after(&self, "slice_sums", wk_add_slices_in_place(graph, arena));
+    if (on[WK_PASS_RECOMPUTE]) graph = after(&self, "hoisting", wk_hoist_chains(graph, arena));
     if (on[WK_PASS_RECOMPUTE]) graph = after(&self, "recompute", wk_recompute(graph, arena));
     if (on[WK_PASS_CONCATENATIONS])
         graph = after(&self, "concatenations", wk_sink_concatenations(graph, arena));

@@ -53,6 +53,9 @@ enum { WK_FEWEST_TILED_CLASSES = 4096 };
 const wk_graph *wk_tile_losses(const wk_graph *graph, wk_arena *arena);
 /* Computes a cheap value again where keeping it for a distant use would cost memory. */
 wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena);
+
+/* Moves element-wise nodes ahead of kernels, where that frees large values. */
+wk_graph *wk_hoist_chains(const wk_graph *graph, wk_arena *arena);
 /* Moves element-wise ops into the parts of the concatenation before them. */
 const wk_graph *wk_sink_concatenations(const wk_graph *graph, wk_arena *arena);
 /* Moves element-wise ops into the GEMM or convolution before them. */

@@ -9,9 +9,9 @@ enum { SMALLEST_WORTHWHILE = 4096 };
 /* The operand that is as large as the result, if the node is cheap and has exactly one. */
 static wk_id only_large_operand(const wk_graph *graph, const wk_node *node) {
     int64_t count = wk_shape_count(&node->shape);
-    if (wk_node_class(node) != WK_POINTWISE || wk_ops[node->op].flags & (WK_COSTLY | WK_CHECKS) ||
-        count < SMALLEST_WORTHWHILE)
-        return WK_NO_VALUE;
+    /* A gate's SiLU is dear, but no more so than the memory for its result. */
+    const bool is_dear = wk_ops[node->op].flags & (WK_COSTLY | WK_CHECKS) && node->op != WK_OP_silu;
+    if (wk_node_class(node) != WK_POINTWISE || is_dear || count < SMALLEST_WORTHWHILE) return WK_NO_VALUE;
     wk_id large = WK_NO_VALUE;
     for (int i = 0; i < node->operand_count; i++) {
         const wk_node *operand = &graph->nodes[node->operands[i]];

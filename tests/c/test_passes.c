@@ -260,6 +260,30 @@ static void print_prelude(wk_arena *arena, void *text) {
     wk_print_graph(text, prelude);
 }
 
+static void test_both_halves_of_a_gates_gradient_share_a_loop(void) {
+    given("%x: f32[128,8] = input\n"
+          "%v: f32[8,128] = input\n"
+          "%w: f32[128,8] = input\n"
+          "%gate: f32[128,128] = input\n"
+          "%up = matmul %x %v\n"
+          "%grad = matmul %w %v\n"
+          "%active = silu %gate\n"
+          "%first = mul %grad %active\n"
+          "%second = mul %grad %up\n"
+          "%a = matmul %first %w\n"
+          "%slope = sigmoid %gate\n"
+          "%last = mul %second %slope\n"
+          "%b = matmul %last %w\n"
+          "output %a\n"
+          "output %b\n");
+    expect(print_tasks, "%4: f32[128,128] = matmul %0 %1\n"
+                        "%5: f32[128,128] = matmul %2 %1\n"
+                        "loop [128,128]: load(%3) silu load(%5) mul store(%7 in place) load(%4) mul sigmoid "
+                        "mul store(%10 in place)\n"
+                        "%11: f32[128,8] = matmul %7 %2\n"
+                        "%12: f32[128,8] = matmul %10 %2\n");
+}
+
 static void test_frozen_work_is_split_off(void) {
     given("%x: f32[2,3] = input\n"
           "%variance: f32[3] = input.frozen\n"
@@ -343,6 +367,7 @@ int main(void) {
     test_slices_among_zeros_are_added_where_they_lie();
     test_a_write_over_its_own_source_is_not_in_place();
     test_a_cheap_value_is_computed_again_after_a_kernel();
+    test_both_halves_of_a_gates_gradient_share_a_loop();
     test_frozen_work_is_split_off();
     test_a_weight_that_one_run_uses_again_and_again_is_packed();
     test_a_kernel_writes_only_the_results_that_are_used();
