@@ -660,16 +660,21 @@ def test_programs_in_reads_what_torch_export_saved(tmp_path):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_after_checkpointing_follows_the_function(reentrant, monkeypatch):
+def test_follow_checkpoints_sees_both_runs_of_the_function(reentrant, monkeypatch):
     order, module = [], torch.utils.checkpoint
-    monkeypatch.setattr(module._checkpoint_hook, "__exit__", module._checkpoint_hook.__exit__)
-    monkeypatch.setattr(module.CheckpointFunction, "forward", module.CheckpointFunction.forward)
-    private.after_checkpointing(lambda: order.append("after"))
+    for owner, name in (
+        (module._checkpoint_hook, "__exit__"),
+        (module._recomputation_hook, "__enter__"),
+        (module.CheckpointFunction, "forward"),
+        (module.CheckpointFunction, "backward"),
+    ):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    private.follow_checkpoints(lambda: order.append("ran"), lambda: order.append("repeats"))
     x = torch.ones(2, requires_grad=True)
     checkpoint(
-        lambda x: order.append("inside") or x * 2, x, use_reentrant=reentrant, preserve_rng_state=False
-    )
-    assert order == ["inside", "after"]
+        lambda x: order.append("inside") or x * x, x, use_reentrant=reentrant, preserve_rng_state=False
+    ).sum().backward()
+    assert order == ["inside", "ran", "repeats", "inside"]
 
 
 def test_global_forward_hooks_are_seen():

@@ -99,7 +99,8 @@ class Patch(enum.Enum):
     # batches of a size. The results are the same.
     SPARSE_ADAM = "`SparseAdam`"
     # Restores the device's generator and autocast even if no argument is on the device, and makes the next
-    # `backward()` start by running all that precedes the checkpoint's end.
+    # `backward()` start by running all that precedes the checkpoint's end. Each recomputation starts with a
+    # barrier too.
     CHECKPOINT = "`torch.utils.checkpoint`"
     # Called outside `torch.compile`, they trace their bodies with Dynamo and run them uncompiled. For tensors
     # on the device that need no gradient, Wick's backend compiles them.

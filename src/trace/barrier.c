@@ -183,14 +183,19 @@ static wk_status run_piece(const goal *wanted, const wk_batch *whole, int start,
 
 static wk_status run_batch(const goal *wanted, wk_batch *batch, wk_blame *blame) {
     const wk_cached_program *cached = wk_cached_program_find(batch, wk_trace_pause_host());
-    wk_repeat layers;
+    wk_repeat layers = {0};
     /* Pieces of an optimizer's update could not all be undone. */
-    if (cached || wanted->update || !wk_find_layers(batch, &layers)) return run_whole(batch, cached, blame);
+    const bool has_layers = !cached && !wanted->update && wk_find_layers(batch, &layers);
+    if (!has_layers && (cached || !wk_is_too_long(batch, wanted->update)))
+        return run_whole(batch, cached, blame);
     wk_status status = WK_OK;
     for (int done = 0, end = layers.start;
          status == WK_OK && done < batch->record_count && !is_revoked(batch->claim);
          done = end, end += layers.period) {
-        if (end > layers.end) end = batch->record_count;
+        if (!has_layers)
+            end = wk_piece_end(batch, done);
+        else if (end > layers.end)
+            end = batch->record_count;
         if (end > done) status = run_piece(wanted, batch, done, end, blame);
     }
     return status;

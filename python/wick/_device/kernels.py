@@ -187,6 +187,8 @@ def _run(name: str, args: Args, kwargs: Kwargs) -> Any:
         return result
     if name.startswith("_foreach_"):
         with failures.all_or_nothing():
+            if lowered_calls.has_long_lists(name, args):
+                return lowered_calls.call_in_parts(op, args, kwargs)
             return private.cpu_kernel(op)(*args, **kwargs)  # a loop over the tensors
     # Dynamo gives zeros_like a fake tensor, which has no memory to lend, to try an op without a meta kernel.
     if not stays or "empty" in name or name.startswith("zeros_like"):

@@ -18,6 +18,8 @@ _joins_backward_passes = False
 
 # Like the element-wise ops, these may have a tensor that they read as their target.
 _MAY_WRITE_AN_OPERAND = frozenset({"copy_", "addmm.out", "addmv.out", "addbmm.out", "baddbmm.out"})
+# Most layers' numbers of parameters divide the length of a part.
+_LONGEST_LIST, _PART = 512, 144
 
 
 def _native_call(lowered: Lowered, allow_equal: bool, index: int, name: str) -> _native.LoweredCall:
@@ -47,7 +49,7 @@ def lower_call(
     flat = numbered_leaves(args, kwargs)
     with _stats.compiling():
         index = _index_of_result(flat, kwargs.get("device"))
-        lowered = None if index is None else _lower(op, args, kwargs)
+        lowered = None if index is None or has_long_lists(name, args) else _lower(op, args, kwargs)
         if (
             index is None
             or lowered is None
@@ -56,6 +58,23 @@ def lower_call(
             return None, bytes(len(flat))
         allow_equal = torch.Tag.pointwise in op.tags or name in _MAY_WRITE_AN_OPERAND
         return _native_call(lowered, allow_equal, index, op.name()), _pattern(lowered, flat)
+
+
+def has_long_lists(name: str, args: Sequence[Any]) -> bool:
+    """Whether the call is a `_foreach_` op that is better lowered in parts, most of which are then alike."""
+    if not name.startswith("_foreach_") or not _ops.has_rule(aten(name)):
+        return False
+    lengths = {len(each) for each in args if isinstance(each, list)}
+    return len(lengths) == 1 and lengths.pop() > _LONGEST_LIST
+
+
+def call_in_parts(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
+    length = next(len(each) for each in args if isinstance(each, list))
+    results = [
+        op(*(each[start : start + _PART] if isinstance(each, list) else each for each in args), **kwargs)
+        for start in range(0, length, _PART)
+    ]
+    return None if results[0] is None else [*itertools.chain.from_iterable(results)]
 
 
 def _index_of_result(flat: Sequence[Any], target: torch.device | None) -> int | None:

@@ -1,7 +1,8 @@
-/* Running a model layer by layer, where its sizes keep changing.
+/* Running a batch in pieces that share programs. The price is that nothing fuses across them.
  *
- * Its layers then all have one key, so a new size compiles one layer, and the work before and after them.
- * The price is that nothing fuses across layers, so a model whose sizes stay as they are runs whole. */
+ * A model whose sizes keep changing runs layer by layer, so a new size compiles one layer, and the work
+ * before and after them. A very long batch of small values is cut too, since the compiler takes memory for
+ * each node. */
 #include "base/numbers.h"
 #include "trace/batch.h"
 #include "trace/repeats.h"
@@ -100,4 +101,42 @@ bool wk_find_layers(wk_batch *batch, wk_repeat *layers) {
     int cut = layers->end - layers->start >= FEWEST_LAYERS * length ? cheapest_cut(batch, *layers) : 0;
     *layers = (wk_repeat){cut - layers->period, layers->end, length};
     return cut > 0;
+}
+
+enum {
+    MOST_NODES = 32 << 10,
+    PIECE_NODES = 2 << 10,
+    /* With more data than this, what a cut puts in memory could cost more than the compiler does. */
+    MOST_BYTES_A_NODE = 4 << 10,
+};
+
+static int node_count(const wk_record *record) {
+    return record->fragment ? record->fragment->graph->node_count - record->operand_count : 1;
+}
+
+/* An update that a check could stop stays whole, so that it can be dropped whole. */
+bool wk_is_too_long(const wk_batch *batch, int64_t update) {
+    double nodes = 0, bytes = 0;
+    for (int r = 0; r < batch->record_count; r++) {
+        const wk_record *record = batch->records[r];
+        if (update && record->serial > update && record->may_fail) return false;
+        nodes += node_count(record);
+        for (int i = 0; i < record->output_count; i++) {
+            const wk_value *value = record->outputs[i];
+            if (value) bytes += (double)wk_shape_count(&value->shape) * wk_dtype_size(value->dtype);
+        }
+    }
+    return nodes > MOST_NODES && bytes < nodes * MOST_BYTES_A_NODE;
+}
+
+/* A piece ends before a record like its own first, so the layers of a deep model fall into equal pieces. */
+int wk_piece_end(const wk_batch *batch, int start) {
+    const uint64_t first = wk_item_of(batch->records[start]).hash;
+    int end = start;
+    for (int64_t nodes = 0; end < batch->record_count && nodes < 2 * (int64_t)PIECE_NODES; end++) {
+        const wk_record *record = batch->records[end];
+        if (nodes >= PIECE_NODES && wk_item_of(record).hash == first) break;
+        nodes += node_count(record);
+    }
+    return end;
 }
