@@ -46,19 +46,24 @@ static int as_tile(translator *t, int value) {
     return wk_phase_is_scalar(t->body.nodes[value].phase) ? add_copy(t, value) : value;
 }
 
-/* One op between widenings from `type` and a cast back to it needs none of the three. WK_NONE otherwise. */
-static int add_narrow_op(translator *t, const wk_tile_node *wide, int type) {
-    if (wide->step.kind != WK_STEP_POINTWISE || type == WK_MASK) return WK_NONE;
+/* One op between widenings and a cast back to their type, or a comparison's to bool, needs none of the three.
+ * WK_NONE otherwise. */
+static int add_narrow_op(translator *t, const wk_tile_node *wide, int result_type) {
+    if (wide->step.kind != WK_STEP_POINTWISE) return WK_NONE;
+    const bool compares = wk_ops[wide->op].flags & WK_COMPARES;
+    const int type =
+        compares && result_type == WK_BOOL ? t->body.nodes[wide->step.operands[0]].type : result_type;
+    if (type == WK_MASK || (compares && result_type != WK_BOOL)) return WK_NONE;
     wk_tile_step step = {WK_STEP_POINTWISE, .size = wk_type_size(type)};
     step.pointwise = wk_narrow_arithmetic(t->tiling->isa)->of[wide->op][type];
     for (int i = 0; step.pointwise && i < 2; i++) {
-        const wk_tile_node *cast = &t->body.nodes[wide->step.operands[i]];
+        const wk_tile_node *cast = &t->body.nodes[wide->step.operands[i % wide->operand_count]];
         if (cast->step.kind != WK_STEP_POINTWISE || cast->op != WK_OP_cast || cast->type != type)
             return WK_NONE;
         step.operands[i] = cast->step.operands[0];
     }
     if (!step.pointwise) return WK_NONE;
-    return add(t, (wk_tile_node){step, wide->op, 2, SIMPLE_COST, .type = type, .result_type = type});
+    return add(t, (wk_tile_node){step, wide->op, 2, SIMPLE_COST, .type = type, .result_type = result_type});
 }
 
 static int add_direct_cast(translator *t, int value, int from, int to) {

@@ -119,3 +119,13 @@ def test_empty_tensors(run):
         lambda x: x.T @ x,
     ]
     agree(run, [*cases, lambda x: (x.mean(), x.prod(), x.any(), x.all(0), x.amax(1))], torch.ones(0, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16], ids=str)
+def test_ops_on_small_integers_as_they_lie(on_device, dtype):
+    x, y = (
+        each.to(dtype) for each in torch.meshgrid(torch.arange(256) * 257, torch.arange(256), indexing="ij")
+    )
+    cases = [torch.mul, torch.maximum, torch.minimum, torch.eq, torch.ne, torch.lt, torch.ge]
+    agree_exactly(on_device, cases, x.contiguous(), y.contiguous())
+    agree_exactly(on_device, [torch.logical_not], x < y)

@@ -301,10 +301,10 @@ PLAIN_FOLDS(prod_i64, uint64_t, int64_t, (a * b), x[i])
 PLAIN_FOLDS(prod_f64, double, double, (a * b), x[i])
 PLAIN_FOLDS(amax_i32, int32_t, int32_t, b > a ? b : a, x[i])
 PLAIN_FOLDS(amax_i64, int64_t, int64_t, b > a ? b : a, x[i])
-PLAIN_FOLDS(amax_f64, double, double, b > a || isnan(b) ? b : a, x[i])
+PLAIN_FOLDS(amax_f64, double, double, (b > a) | (isnan(b) != 0) ? b : a, x[i])
 PLAIN_FOLDS(amin_i32, int32_t, int32_t, b < a ? b : a, x[i])
 PLAIN_FOLDS(amin_i64, int64_t, int64_t, b < a ? b : a, x[i])
-PLAIN_FOLDS(amin_f64, double, double, b < a || isnan(b) ? b : a, x[i])
+PLAIN_FOLDS(amin_f64, double, double, (b < a) | (isnan(b) != 0) ? b : a, x[i])
 
 #define FOLDS(name) {name##_rows, name##_columns}
 #define NUMBERS(op)                                                                                          \

@@ -148,7 +148,8 @@ def logspace(
 
 @lowers("eye.m", probe=full_size)
 def eye(rows: int, columns: int) -> Value:
-    return ir.iota(rows, 1).eq(ir.iota(columns))
+    dtype = torch.int32 if max(rows, columns) < 2**31 else torch.int64
+    return ir.iota(rows, 1).to(dtype).eq(ir.iota(columns).to(dtype))
 
 
 @lowers("eye", probe=full_size)
