@@ -128,3 +128,16 @@ def test_a_fused_gather_into_its_own_table_reads_the_old_values(run):
 
     x, index = torch.randn(300), torch.randperm(299)
     assert_close(run(shuffle, x.clone(), index), shuffle(x, index))
+
+
+@pytest.mark.parametrize("source", [0, 5, 6, 8, 9, 13])
+def test_columns_move_in_place_unless_they_overlap(run, source, monkeypatch, capfd):
+    def moved(x):
+        y = x.exp()
+        y[:, 7:9] = y[:, source : source + 2].clone()
+        return y
+
+    monkeypatch.setenv("WICK_DEBUG", "times")
+    x = torch.randn(40 + source, 15)
+    assert_close(run(moved, x), moved(x))
+    assert ("cannot be in place" in capfd.readouterr().err) == (source in (6, 8))

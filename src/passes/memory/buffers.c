@@ -1,5 +1,6 @@
 /* Values that follow each other in place share a buffer. A buffer that ends as an output is that output's
  * memory from the start, and an input's memory once the input is dead and no check can fail. */
+#include "base/numbers.h"
 #include "ir/slices.h"
 #include "passes/rewrite.h"
 #include "passes/schedule.h"
@@ -40,11 +41,28 @@ static void find_last_uses(assigner *self) {
     }
 }
 
-static bool are_apart(const wk_shape *space, const wk_map *a, const wk_map *b) {
+/* The range of the positions, without the dimensions that step by whole periods. */
+static void range_in_period(wk_shape space, const wk_map *map, int64_t period, int64_t *lowest,
+                            int64_t *highest) {
+    for (int d = 0; period && d < space.rank; d++)
+        if (map->strides[d] % period == 0) space.sizes[d] = 1;
+    wk_map_range(&space, map, lowest, highest);
+}
+
+/* As wholes if the period is 0; else within each period, as different columns of a matrix are. */
+static bool are_apart_in(int64_t period, const wk_shape *space, const wk_map *a, const wk_map *b) {
     int64_t a_lowest, a_highest, b_lowest, b_highest;
-    wk_map_range(space, a, &a_lowest, &a_highest);
-    wk_map_range(space, b, &b_lowest, &b_highest);
-    return a_highest < b_lowest || b_highest < a_lowest;
+    range_in_period(*space, a, period, &a_lowest, &a_highest);
+    range_in_period(*space, b, period, &b_lowest, &b_highest);
+    if (!period) return a_highest < b_lowest || b_highest < a_lowest;
+    const int64_t distance = ((b_lowest - a_lowest) % period + period) % period;
+    return a_highest - a_lowest < distance && distance + (b_highest - b_lowest) < period;
+}
+
+static bool are_apart(const wk_shape *space, const wk_map *a, const wk_map *b) {
+    for (int d = 0; d < space->rank; d++)
+        if (space->sizes[d] > 1 && are_apart_in(wk_abs(b->strides[d]), space, a, b)) return true;
+    return are_apart_in(0, space, a, b);
 }
 
 static bool is_table(const wk_task *task, int access) {
