@@ -164,3 +164,12 @@ def test_convolutions_of_channels_last_images_without_a_kernel(run, dtype):
     ]
     x, weight = ((randn(*shape) * 4).round().to(dtype) for shape in ((2, 3, 7, 6), (5, 3, 3, 2)))
     agree_exactly(run, cases, channels_last(x), weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(3, 6), (3, 6, 5, 7)], ids=str)
+def test_gradients_of_group_norm(on_device, shape, dtype):
+    leaves = (randn(*shape) + 2, randn(6), randn(6).flip(0))
+    cases = [lambda x, w, b: F.group_norm(x, 2, w, b), lambda x, w, b: F.group_norm(x, 1) * w[0] + b[0]]
+    close = 2e-5 if dtype == torch.float32 else 1e-12
+    agree(on_device, cases, *(each.to(dtype).requires_grad_() for each in leaves), rtol=close, atol=close)

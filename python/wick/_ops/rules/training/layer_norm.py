@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from wick._ops import ir
 from wick._ops.probes import full_size, miniature
 from wick._ops.registry import lowers
@@ -28,19 +30,6 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     return x * weight.to(x.dtype) if bias is None else ir.fma(x, weight.to(x.dtype), bias.to(x.dtype))
 
 
-def _gradients(
-    grad: Value, x: Value, mean: Value, inverse_std: Value, weight: Value | None, row: Sequence[int]
-) -> tuple[Value, Value]:
-    """The input's gradient, and the standardised input, from which the weight's follows."""
-    need(ir.extent(x, row), "rows with elements")
-    row_shape = [1 if dim in row else size for dim, size in enumerate(x.shape)]
-    mean, inverse_std = (ir.reshape(each.to(x.dtype), row_shape) for each in (mean, inverse_std))
-    standard = (x - mean) * inverse_std
-    grad = _affine(grad, weight, None)
-    along_standard = ir.dot(grad, standard, row) / ir.extent(x, row)
-    return (grad - ir.mean(grad, row) - standard * along_standard) * inverse_std, standard
-
-
 @lowers("native_layer_norm", probe=_ROWS)
 def layer_norm(x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: Number) -> Results:
     y, mean, inverse_std = _standardised(x.widened(), range(x.rank - len(shape), x.rank), eps)
@@ -51,9 +40,21 @@ def layer_norm(x: Value, shape: list[int], weight: Value | None, bias: Value | N
 def layer_norm_backward(
     grad: Value, x: Value, shape: list[int], mean: Value, inverse_std: Value, weight: Value | None
 ) -> Results:
-    outer, grad = range(x.rank - len(shape)), grad.widened()
-    for_input, standard = _gradients(grad, x.widened(), mean, inverse_std, weight, range(len(outer), x.rank))
-    return for_input, ir.drop(ir.dot(grad, standard, outer), outer), ir.drop(ir.total(grad, outer), outer)
+    outer, row = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
+    grad, x, count = grad.widened(), x.widened(), ir.extent(x, row)
+    need(count, "rows with elements")
+    by_row = [1 if dim in row else size for dim, size in enumerate(x.shape)]
+    mean, inverse_std = (ir.reshape(each.to(x.dtype), by_row) for each in (mean, inverse_std))
+    # The sums take their factors negated. They then share no value with the rest, so none is stored.
+    negated = _affine(-grad, weight, None)
+    total, along = ir.total(negated, row, wide=True), ir.dot(negated, mean - x, row, wide=True)
+    offset, slope = (total / count).to(x.dtype), (along / count * inverse_std.to(along.dtype)).to(x.dtype)
+    standard = (x - mean) * inverse_std
+    return (
+        (_affine(grad, weight, None) + offset - standard * slope) * inverse_std,
+        ir.drop(ir.dot(grad, standard, outer), outer),
+        ir.drop(ir.total(grad, outer), outer),
+    )
 
 
 def _grouped(x: Value, groups: int) -> Value:
@@ -114,13 +115,23 @@ def group_norm_backward(
 ) -> Results:
     need(x.shape[:2] == (batch, channels) and grad.shape == x.shape, "the sizes it is told")
     grad, grouped = _grouped(grad, groups), _grouped(x, groups)
-    row, others = range(2, grad.rank), [0, *range(3, grad.rank)]
-    for_input, standard = _gradients(grad, grouped, mean, inverse_std, _by_group(weight, grouped), row)
-    for_weight, for_bias = ir.dot(grad, standard, others), ir.total(grad, others)
+    count, pixels = ir.extent(grouped, range(2, grad.rank)), range(3, grad.rank)
+    need(count, "rows with elements")
+    by_group = (batch, groups, *[1] * (grad.rank - 2))
+    mean, inverse_std = (ir.reshape(each.to(grad.dtype), by_group) for each in (mean, inverse_std))
+    # One pass gives two sums for each channel of each image, from which the rest follows in float64.
+    total, scale = ir.total(grad, pixels, wide=True), inverse_std.to(torch.float64)
+    if grad.dtype == torch.float64:
+        along = ir.dot(grad, grouped - mean, pixels) * scale
+    else:
+        along = (ir.dot(grad, grouped, pixels, wide=True) - total * mean.to(torch.float64)) * scale
+    factor = _affine(scale, _by_group(weight, grouped), None)
+    offset, slope = (ir.total(each * factor, [2]) / -count for each in (total, along))
+    factor, offset, slope = (each.to(grad.dtype) for each in (factor, offset, slope))
     return (
-        ir.reshape(for_input, x.shape),
-        ir.reshape(for_weight, (channels,)),
-        ir.reshape(for_bias, (channels,)),
+        ir.reshape(ir.fma((grouped - mean) * inverse_std, slope, grad * factor + offset), x.shape),
+        ir.reshape(ir.total(along, [0]), (channels,)),
+        ir.reshape(ir.total(total, [0]), (channels,)),
     )
 
 
