@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from bench import exported, language
 from bench.suites import accuracy
 
-# The peers are calibrated on every fourth of the inputs that they are then judged on.
+# What a model is judged on. Some dozens of crops could not rank two runners by their top classes.
+CROPS_OF_A_PHOTO, PASSAGES = 80, 128
+# It is calibrated on every fourth of the `accuracy` suite's inputs, which show the same photos and text.
 CALIBRATION_STEP = 4
 # Without a dot product of bytes, ONNX Runtime's sums saturate unless its weights have 7 bits.
 SATURATES = os.environ.get("WICK_ISA") == "avx2" or {"avx512_vnni", "avx_vnni", "asimd"}.isdisjoint(
@@ -40,10 +42,22 @@ class Model:
         classifier: nn.Module = timm.create_model(self.name, pretrained=True)
         return classifier.eval()
 
-    def inputs(self) -> list[Tensor]:
+    def samples(self) -> list[Tensor]:
         if self.kind == "classifier":
-            return [crop[None].clone() for crop in torch.cat(accuracy.crops())]
-        passages = accuracy.passages(self.name, self.batch * self.length)
+            return [crop[None].clone() for crop in torch.cat(accuracy.crops())[::CALIBRATION_STEP]]
+        return self._passages(accuracy.PASSAGES)[::CALIBRATION_STEP]
+
+    def inputs(self) -> list[Tensor]:
+        if self.kind != "classifier":
+            return self._passages(PASSAGES)
+        path = exported.kept(
+            f"int8-crops-{CROPS_OF_A_PHOTO}.pt",
+            lambda path: torch.save(torch.cat(accuracy.crops(CROPS_OF_A_PHOTO, seed=1)), path),
+        )
+        return [*torch.load(path, mmap=True).split(1)]
+
+    def _passages(self, count: int) -> list[Tensor]:
+        passages = accuracy.passages(self.name, self.batch * self.length, count)
         return [ids.view(self.batch, self.length) for ids in passages]
 
 

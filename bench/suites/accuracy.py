@@ -32,16 +32,17 @@ CROPS = 8
 MOST_INT8_PERPLEXITY = 1.02
 
 
-def passages(name: str, length: int) -> list[Tensor]:
+def passages(name: str, length: int, count: int = PASSAGES) -> list[Tensor]:
     """Spread evenly over the text."""
     from transformers import AutoTokenizer
 
     text = " ".join(" ".join(topics[topic] for topic in sorted(topics)).split())
     ids = torch.tensor(AutoTokenizer.from_pretrained(name)(text).input_ids)
-    return [part[None, :length].clone() for part in ids.chunk(PASSAGES)]
+    return [part[None, :length].clone() for part in ids.chunk(count)]
 
 
-def crops() -> list[Tensor]:
+def crops(count: int = CROPS, seed: int = 0) -> list[Tensor]:
+    """So many of each photo."""
     import skimage.data
     from torchvision import transforms
 
@@ -52,8 +53,9 @@ def crops() -> list[Tensor]:
             transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
         ]
     )
-    torch.manual_seed(0)
-    return [torch.stack([crop(getattr(skimage.data, name)()) for _ in range(CROPS)]) for name in PHOTOS]
+    torch.manual_seed(seed)
+    photos = [getattr(skimage.data, name)() for name in PHOTOS]
+    return [torch.stack([crop(photo) for _ in range(count)]) for photo in photos]
 
 
 def on_device(model: nn.Module, options: dict[str, Any]) -> Callable[[Tensor], Tensor]:

@@ -1,12 +1,13 @@
 """`precision="int8"` beside the int8 of ONNX Runtime, and of OpenVINO with NNCF: speed, and the distance from
-float32 on real inputs. The peers' quantized files are always kept, and Wick's with --warm."""
+float32 on real inputs. The peers' quantized files are always kept. With --warm so are Wick's, and the peers'
+distances."""
 
+import json
 import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import pairwise
-from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
@@ -18,8 +19,8 @@ from bench.entry import SECONDS_PER_TURN, Options
 from bench.exported import kept
 from bench.process import Worker, WorkerError
 from bench.report import duration, table
-from bench.suites import Section
-from bench.suites._int8_models import CALIBRATION_STEP, MODELS, PEERS, QUANTIZERS, Model
+from bench.suites import Section, accuracy
+from bench.suites._int8_models import CROPS_OF_A_PHOTO, MODELS, PASSAGES, PEERS, QUANTIZERS, SATURATES, Model
 from bench.suites._workers import worker
 from bench.targets import Judge
 
@@ -37,39 +38,41 @@ def _outcome(model: Model, call: Callable[[Tensor], Tensor], inputs: list[Tensor
     return torch.cat([call(x).clone() for x in inputs])
 
 
-def reference(title: str) -> list[Any]:
-    """The model's inputs, and their outcome in float32."""
-
-    def write(path: Path) -> None:
-        inputs = MODELS[title].inputs()
-        torch.save([inputs, _outcome(MODELS[title], MODELS[title].build(), inputs)], path)
-
-    return [*torch.load(kept(f"int8-{title}.pt", write))]
+def _distances(title: str, call: Callable[[Tensor], Tensor]) -> dict[str, float]:
+    """From eager in float32."""
+    model = MODELS[title]
+    inputs = model.inputs()
+    name = f"int8-{title}-{len(inputs)}.pt"
+    reference = kept(name, lambda path: torch.save(_outcome(model, model.build(), inputs), path))
+    found, exact = _outcome(model, call, inputs), torch.load(reference)
+    if model.kind == "decoder":
+        return {PERPLEXITY: math.exp(found.mean() - exact.mean()) - 1}
+    cosine = {COSINE: float(torch.cosine_similarity(found, exact, -1).mean())}
+    if model.kind == "encoder":
+        return cosine
+    # What all of a photo's logits share says nothing, and would hide the errors.
+    errors, sizes = (each.std(1) for each in (found - exact, exact))
+    return cosine | {
+        LOGITS: float(errors.norm() / sizes.norm()),
+        SAME_CLASS: float((found.argmax(1) == exact.argmax(1)).float().mean()),
+    }
 
 
 class Session:
     @torch.no_grad()
-    def start(self, title: str, runner: str, is_stale: bool) -> dict[str, float]:
-        """Loads the quantized model, and returns its distances from eager in float32."""
-        model, quantizer = MODELS[title], QUANTIZERS[runner]
-        inputs, exact = reference(title)
-        samples = inputs[::CALIBRATION_STEP]
-        path = kept(
-            f"int8-{title}{quantizer.suffix}", lambda path: quantizer.write(model, samples, path), is_stale
+    def start(self, title: str, runner: str, is_warm: bool) -> Any:
+        """Loads the quantized model, and returns its distances."""
+        model, quantizer, is_ours = MODELS[title], QUANTIZERS[runner], runner not in PEERS
+        name = f"int8-{title}{quantizer.suffix}"
+        samples = torch.load(kept(f"int8-{title}-samples.pt", lambda path: torch.save(model.samples(), path)))
+        path = kept(name, lambda path: quantizer.write(model, samples, path), is_ours and not is_warm)
+        self.call, self.input = quantizer.load(path), samples[0]
+        distances = kept(
+            f"{name}-{CROPS_OF_A_PHOTO}-{PASSAGES}-{SATURATES}.json",
+            lambda path: path.write_text(json.dumps(_distances(title, self.call))),
+            is_ours or not is_warm,
         )
-        self.call, self.input = quantizer.load(path), inputs[0]
-        found = _outcome(model, self.call, inputs)
-        if model.kind == "decoder":
-            return {PERPLEXITY: math.exp(found.mean() - exact.mean()) - 1}
-        cosine = {COSINE: float(torch.cosine_similarity(found, exact, -1).mean())}
-        if model.kind == "encoder":
-            return cosine
-        # What all of a photo's logits share says nothing, and would hide the errors.
-        errors, sizes = (each.std(1) for each in (found - exact, exact))
-        return cosine | {
-            LOGITS: float(errors.norm() / sizes.norm()),
-            SAME_CLASS: float((found.argmax(1) == exact.argmax(1)).float().mean()),
-        }
+        return json.loads(distances.read_text())
 
     def sample(self) -> list[float]:
         """The first call refills the caches and wakes the threads."""
@@ -90,7 +93,7 @@ def _seconds(workers: dict[str, Worker], rounds: int) -> dict[str, float]:
 
 
 def _words(distances: dict[str, float]) -> str:
-    styles = {COSINE: ".4f", LOGITS: ".1%", SAME_CLASS: ".0%", PERPLEXITY: "+.1%"}
+    styles = {COSINE: ".4f", LOGITS: ".1%", SAME_CLASS: ".1%", PERPLEXITY: "+.1%"}
     return ", ".join(format(value, styles[measure]) for measure, value in distances.items())
 
 
@@ -117,7 +120,7 @@ def run(options: Options) -> Section:
             for title in MODELS:
                 progress.say(f"  {title}")
                 distances = {
-                    runner: process.ask("start", title, runner, runner not in PEERS and not options.warm)
+                    runner: process.ask("start", title, runner, options.warm)
                     for runner, process in workers.items()
                 }
                 seconds = _seconds(workers, options.rounds)
@@ -133,9 +136,10 @@ def run(options: Options) -> Section:
     section.blocks += [
         "Saved models, on one photo, on 128 tokens, or for MiniLM on 8×32 tokens.",
         table(["Model", *QUANTIZERS, "Over the faster peer"], time_rows),
-        "Against eager in float32, on the `accuracy` suite's text and photos. The cosine is the mean over "
+        f"Against eager in float32, on {PASSAGES} passages of the `accuracy` suite's text or "
+        f"{CROPS_OF_A_PHOTO * len(accuracy.PHOTOS)} crops of its photos. The cosine is the mean over "
         "hidden states or over logits, and the logits' error is relative to their standard deviation. "
-        f"The peers and wick-samples are calibrated on one in {CALIBRATION_STEP} of these inputs. The "
+        "The peers and wick-samples are calibrated on a few passages or crops of the same. The "
         "targets are for wick, which has seen none.",
         table(["Model", "Measure", *QUANTIZERS], distance_rows),
     ]
