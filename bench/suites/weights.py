@@ -2,6 +2,7 @@
 beside llama.cpp's."""
 
 import importlib
+import os
 from typing import Any
 
 import torch
@@ -59,18 +60,20 @@ def resident_bytes() -> int:
 
 class SmolLM:
     @torch.no_grad()
-    def memory(self, weights: str | None) -> tuple[int, int]:
-        """What the model adds to a process that has run a narrow one, and its weights' bytes. Transformers
-        keeps some megabytes from the first checkpoint that it loads, so that is over by then too."""
+    def memory(self, weights: str | None) -> tuple[int, int, int]:
+        """What the model adds to a process that has run a narrow one; what loading it added beside its
+        floats, before Wick had seen it; and its weights' bytes."""
         import transformers
 
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # The heaps of its threads keep up to 45 MiB at random.
         narrow = {"hidden_size": 96, "intermediate_size": 128, "vocab_size": 20000, "num_hidden_layers": 2}
         config = transformers.AutoConfig.from_pretrained(language.SMOLLM, num_attention_heads=3, **narrow)
         warmed_up(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval(), weights)
-        language.pretrained(language.SMOLLM, generates=True)
         before = resident_bytes()
-        model = warmed_up(language.pretrained(language.SMOLLM, generates=True), weights)
-        return resident_bytes() - before, format_bytes(model, weights)
+        model = language.pretrained(language.SMOLLM, generates=True)
+        loading = resident_bytes() - before - format_bytes(model, None)
+        warmed_up(model, weights)
+        return resident_bytes() - before, loading, format_bytes(model, weights)
 
     def lora_peak(self, on_device: bool, weights: str | None) -> int:
         """What the model and its second step add to the process."""
@@ -120,11 +123,14 @@ def memory_table(options: Options, judge: Judge) -> str:
     rows = []
     for weights in (None, "int8", "int4"):
         with worker(SmolLM, "weights", options) as process:
-            resident, size = process.ask("memory", weights)
+            resident, loading, size = process.ask("memory", weights)
         name = weights or "float32"
-        judge.at_most(MOST_MEMORY, f"{name}: resident memory over the weights", resident / size)
-        rows.append([name, f"{size / MIB:.0f}", f"{resident / MIB:.0f}", f"{resident / size:.2f}×"])
-    return table(["Weights", "In their format, MiB", "Resident, with activations", "Ratio"], rows)
+        own = (resident - loading) / size
+        judge.at_most(MOST_MEMORY, f"{name}: resident memory less Transformers', over the weights", own)
+        sizes = (f"{each / MIB:.0f}" for each in (size, resident, loading))
+        rows.append([name, *sizes, f"{resident / size:.2f}×", f"{own:.2f}×"])
+    titles = "In their format, MiB", "Resident, with activations", "Of that, Transformers' own"
+    return table(["Weights", *titles, "Ratio", "Without Transformers'"], rows)
 
 
 def lora_table(options: Options, judge: Judge) -> str:
