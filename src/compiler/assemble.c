@@ -302,9 +302,12 @@ static void note_input_uses(const assembler *self) {
 }
 
 void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena) {
-    int most = schedule->task_count;
-    for (int t = 0; t < schedule->task_count; t++)
-        most += schedule->tasks[t].copies_base + (wk_task_pack(schedule, t) != WK_NO_VALUE);
+    int most = 0;
+    for (int t = 0; t < schedule->task_count; t++) {
+        const wk_task *task = &schedule->tasks[t];
+        most += !task->group || task->group->first == t;
+        most += task->copies_base + (wk_task_pack(schedule, t) != WK_NO_VALUE);
+    }
     for (int i = 0; i < schedule->graph->output_count; i++)
         most += schedule->graph->outputs[i].placement == WK_INTO_INPUT;
     assembler self = {program,
