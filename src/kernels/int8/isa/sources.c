@@ -9,7 +9,11 @@ enum { OUTLYING_CLASSES = 4, SHORTEST_WITH_OUTLIERS = 64 };
 /* Keeps an excess below 2^20, so that a row's outliers cannot overflow a sum. */
 #define LARGEST_OUTLIER 2048.0f
 
-/* Both come as magnitudes. */
+WK_INLINE extremes as_magnitudes(extremes found) {
+    WK_UNROLL for (int v = 0; v < CHUNK_VECTORS; v++) found.low[v] &= INT32_MAX;
+    return found;
+}
+
 WK_INLINE extremes find_extremes(const float *from, int64_t count) {
     extremes found = no_extremes();
     int64_t at = 0;
@@ -29,8 +33,7 @@ WK_INLINE extremes find_extremes(const float *from, int64_t count) {
         WK_UNROLL for (int64_t v = 0; v < CHUNK_VECTORS; v++)
             include(&found, v, load_some(from, at + v * LANES, count));
     }
-    WK_UNROLL for (int v = 0; v < CHUNK_VECTORS; v++) found.low[v] &= INT32_MAX;
-    return found;
+    return as_magnitudes(found);
 }
 
 WK_INLINE void start_grid(source_grid *grid, const grid_lanes *grids, int lane) {
@@ -99,12 +102,13 @@ static vec find_limits(vec magnitudes[CHUNK_VECTORS][LANES]) {
 }
 
 /* Up to LANES rows, whose grids are found side by side. */
-WK_INLINE void quantize_rows(uint8_t *to, source_grid *grids, const float *const *rows, int count,
-                             const wk_product *product, bool seeks_outliers) {
+WK_INLINE void quantize_rows(uint8_t *to, source_grid *grids, const float *const *rows,
+                             const extremes *ranges, int count, const wk_product *product,
+                             bool seeks_outliers) {
     const int64_t channels = product->channels, pitch = row_pitch(product);
     vec highs[LANES], lows[LANES], magnitudes[CHUNK_VECTORS][LANES];
     for (int r = 0; r < LANES; r++) {
-        extremes found = find_extremes(rows[wk_min(r, count - 1)], r < count ? channels : 0);
+        extremes found = ranges[r];
         WK_UNROLL for (int v = CHUNK_VECTORS; v-- > 0;) {
             if (seeks_outliers) magnitudes[v][r] = (vec)greater_signed(found.high[v], (ivec)found.low[v]);
         }
@@ -134,18 +138,21 @@ WK_INLINE void quantize_rows(uint8_t *to, source_grid *grids, const float *const
     }
 }
 
-/* Writes the row times the spreads, and returns its product with the centres. */
-static float apply_survey(float *to, const float *row, int64_t channels, const channel_survey *survey) {
+/* Writes the row times the spreads and finds its extremes. Returns the row's product with the centres. */
+static float apply_survey(float *to, extremes *range, const float *row, int64_t channels,
+                          const channel_survey *survey) {
     enum { SUMS = 2 * CHUNK_VECTORS };
     vec sums[SUMS] = {0};
+    extremes found = no_extremes();
     const channel_chunk *chunk = survey->chunks;
     int64_t k = 0;
     for (; k + 2 * CHUNK <= channels; k += 2 * CHUNK, chunk += 2) {
         WK_UNROLL for (int64_t v = 0; v < SUMS; v++) {
             const vec values = vec_load(row + k + v * LANES);
             sums[v] += values * vec_load(chunk[v / CHUNK_VECTORS].centres + v * LANES % CHUNK);
-            vec_store(to + k + v * LANES,
-                      values * vec_load(chunk[v / CHUNK_VECTORS].spreads + v * LANES % CHUNK));
+            const vec spread = values * vec_load(chunk[v / CHUNK_VECTORS].spreads + v * LANES % CHUNK);
+            vec_store(to + k + v * LANES, spread);
+            include(&found, v % CHUNK_VECTORS, spread);
         }
     }
     WK_UNROLL for (int v = 0; v < CHUNK_VECTORS; v++) sums[v] += sums[v + CHUNK_VECTORS];
@@ -154,9 +161,12 @@ static float apply_survey(float *to, const float *row, int64_t channels, const c
             const vec values = k + CHUNK <= channels ? vec_load(row + k + v * LANES)
                                                      : load_some(row, k + v * LANES, channels);
             sums[v] += values * vec_load(chunk->centres + v * LANES);
-            vec_store(to + k + v * LANES, values * vec_load(chunk->spreads + v * LANES));
+            const vec spread = values * vec_load(chunk->spreads + v * LANES);
+            vec_store(to + k + v * LANES, spread);
+            include(&found, v, spread);
         }
     }
+    *range = as_magnitudes(found);
     /* In the same order on every instruction set. */
     typedef float four __attribute__((vector_size(16)));
     four parts[CHUNK / 4];
@@ -204,16 +214,21 @@ void wk_rows_to_bytes(uint8_t *to, source_grid *grids, const group_source *sourc
     for (int64_t done = 0; !product->bytes.source && done < count; done += LANES) {
         const int some = (int)wk_min(LANES, count - done);
         const float *rows[LANES];
+        extremes ranges[LANES];
+        for (int r = some; r < LANES; r++) ranges[r] = as_magnitudes(no_extremes());
         for (int r = 0; r < some; r++) {
-            rows[r] = (const float *)source->first + row_offset(product, first + done + r);
-            if (!source->survey) continue;
-            grids[done + r].common = apply_survey(buffer + r * pitch, rows[r], channels, source->survey);
-            rows[r] = buffer + r * pitch;
+            const float *row = (const float *)source->first + row_offset(product, first + done + r);
+            rows[r] = source->survey ? buffer + r * pitch : row;
+            if (source->survey)
+                grids[done + r].common =
+                    apply_survey(buffer + r * pitch, &ranges[r], row, channels, source->survey);
+            else
+                ranges[r] = find_extremes(row, channels);
         }
         if (expects_outliers(product) && channels >= SHORTEST_WITH_OUTLIERS)
-            quantize_rows(to + done * pitch, grids + done, rows, some, product, true);
+            quantize_rows(to + done * pitch, grids + done, rows, ranges, some, product, true);
         else
-            quantize_rows(to + done * pitch, grids + done, rows, some, product, false);
+            quantize_rows(to + done * pitch, grids + done, rows, ranges, some, product, false);
     }
 }
 
