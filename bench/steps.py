@@ -61,7 +61,9 @@ class Training:
         self.model = model
         self.loss = engine.compile(model)
         self.inputs = inputs
-        self.optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=update == "fused")
+        # An explicit False would also turn off the `foreach` form that a device gets by default.
+        fused = update == "fused" or None
+        self.optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=fused)
         self.update = engine.compile(self.optimizer.step) if update == "compiled" else self.optimizer.step
 
     def run(self) -> Tensor:
