@@ -660,21 +660,16 @@ def test_programs_in_reads_what_torch_export_saved(tmp_path):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_follow_checkpoints_sees_both_runs_of_the_function(reentrant, monkeypatch):
+def test_before_recomputing_precedes_the_second_run(reentrant, monkeypatch):
     order, module = [], torch.utils.checkpoint
-    for owner, name in (
-        (module._checkpoint_hook, "__exit__"),
-        (module._recomputation_hook, "__enter__"),
-        (module.CheckpointFunction, "forward"),
-        (module.CheckpointFunction, "backward"),
-    ):
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    private.follow_checkpoints(lambda: order.append("ran"), lambda: order.append("repeats"))
+    monkeypatch.setattr(module._recomputation_hook, "__enter__", module._recomputation_hook.__enter__)
+    monkeypatch.setattr(module.CheckpointFunction, "backward", module.CheckpointFunction.backward)
+    private.before_recomputing(lambda: order.append("before"))
     x = torch.ones(2, requires_grad=True)
     checkpoint(
         lambda x: order.append("inside") or x * x, x, use_reentrant=reentrant, preserve_rng_state=False
     ).sum().backward()
-    assert order == ["inside", "ran", "repeats", "inside"]
+    assert order == ["inside", "before", "inside"]
 
 
 def test_global_forward_hooks_are_seen():

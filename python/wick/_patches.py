@@ -98,9 +98,8 @@ class Patch(enum.Enum):
     # On the device it updates rows without counting the distinct ones, so that a step is one program for all
     # batches of a size. The results are the same.
     SPARSE_ADAM = "`SparseAdam`"
-    # Restores the device's generator and autocast even if no argument is on the device, and makes the next
-    # `backward()` start by running all that precedes the checkpoint's end. Each recomputation starts with a
-    # barrier too.
+    # Restores the device's generator and autocast even if no argument is on the device, and makes each
+    # recomputation start a program.
     CHECKPOINT = "`torch.utils.checkpoint`"
     # Called outside `torch.compile`, they trace their bodies with Dynamo and run them uncompiled. For tensors
     # on the device that need no gradient, Wick's backend compiles them.

@@ -234,32 +234,20 @@ def keep_kernels_working_at_exit(libraries: Sequence[torch.library.Library]) -> 
     Patch.EXIT.set(torch.UntypedStorage, "__del__", keeping_if(lambda storage: count_storage(storage._cdata)))
 
 
-def follow_checkpoints(ran: Callable[[], None], repeats: Callable[[], None]) -> None:
-    """Both forms of `torch.utils.checkpoint` will call `ran` once they have first run their function, and
-    `repeats` before they run it again."""
+def before_recomputing(call: Callable[[], None]) -> None:
+    """Both forms of `torch.utils.checkpoint` will call this before they run their function again."""
 
-    def after(run: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(run)
-        def call_after(*args: Any) -> Any:
-            result = run(*args)
-            ran()
-            return result
-
-        return call_after
-
-    def before(run: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run)
         def call_before(*args: Any) -> Any:
-            repeats()
+            call()
             return run(*args)
 
         return call_before
 
     def apply(module: Any) -> None:
-        Patch.CHECKPOINT.wrap(module._checkpoint_hook, "__exit__", after)
-        Patch.CHECKPOINT.wrap(module._recomputation_hook, "__enter__", before)
-        Patch.CHECKPOINT.wrap(module.CheckpointFunction, "forward", lambda run: staticmethod(after(run)))
-        Patch.CHECKPOINT.wrap(module.CheckpointFunction, "backward", lambda run: staticmethod(before(run)))
+        Patch.CHECKPOINT.wrap(module._recomputation_hook, "__enter__", wrap)
+        Patch.CHECKPOINT.wrap(module.CheckpointFunction, "backward", lambda run: staticmethod(wrap(run)))
 
     Patch.CHECKPOINT.on_import("torch.utils.checkpoint", apply)
 

@@ -89,8 +89,9 @@ bool wk_find_layers(wk_batch *batch, wk_repeat *layers);
 /* Whether compiling the batch whole would take about as much memory as its data. `update` is as in
  * wk_trace_sync. */
 bool wk_is_too_long(const wk_batch *batch, int64_t update);
-/* Where the piece of such a batch that starts at record `start` ends. */
-int wk_piece_end(const wk_batch *batch, int start);
+/* Where the piece that starts at record `start` ends: where the host has started one, or sooner if the batch
+ * `is_long`. */
+int wk_piece_end(const wk_batch *batch, int start, bool is_long);
 
 /* Each chooses the record to blame for a batch's failure: the one whose check failed; for lack of memory, the
  * first of the large ones, if any is; for trouble with other processes, the first that needs them. */

@@ -129,14 +129,16 @@ bool wk_is_too_long(const wk_batch *batch, int64_t update) {
     return nodes > MOST_NODES && bytes < nodes * MOST_BYTES_A_NODE;
 }
 
-/* A piece ends before a record like its own first, so the layers of a deep model fall into equal pieces. */
-int wk_piece_end(const wk_batch *batch, int start) {
-    const uint64_t first = wk_item_of(batch->records[start]).hash;
+/* A long piece ends before a record like its own first, so the layers of a deep model fall into equal pieces.
+ */
+int wk_piece_end(const wk_batch *batch, int start, bool is_long) {
+    const uint64_t hash = is_long ? wk_item_of(batch->records[start]).hash : 0;
     int end = start;
     for (int64_t nodes = 0; end < batch->record_count && nodes < 2 * (int64_t)PIECE_NODES; end++) {
-        const wk_record *record = batch->records[end];
-        if (nodes >= PIECE_NODES && wk_item_of(record).hash == first) break;
-        nodes += node_count(record);
+        const wk_record *record = batch->records[end], *before = batch->records[wk_max(start, end - 1)];
+        if (record->thread == before->thread && record->piece != before->piece) break;
+        if (nodes >= PIECE_NODES && wk_item_of(record).hash == hash) break;
+        if (is_long) nodes += node_count(record);
     }
     return end;
 }

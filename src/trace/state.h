@@ -106,6 +106,7 @@ struct wk_record {
     wk_fragment *fragment;
     wk_map map;
     wk_sharding sharding;
+    unsigned piece;  /* how often its thread had called wk_trace_start_piece */
     int source;      /* as wk_node's; 0 outside a profile */
     bool needed;     /* by the barrier in progress */
     bool may_fail;   /* it has checks still to make */

@@ -111,8 +111,8 @@ wk_generator wk_trace_exchange_generator(const wk_generator *next, int64_t advan
 /* `update`, unless 0, is the time at which an optimizer's update began. That is the first to be dropped if
  * memory runs out. */
 wk_status wk_trace_sync(int64_t update, wk_trace_error *error);
-/* Runs what this thread recorded before that time. */
-wk_status wk_trace_sync_until(int64_t time, wk_trace_error *error);
+/* What this thread records from now on shares no program with what it has recorded. */
+void wk_trace_start_piece(void);
 /* Makes the checks that this thread's calls have left pending: all, by running those calls, or only those of
  * labels and indices, by computing just these. */
 wk_status wk_trace_make_checks(bool all, wk_trace_error *error);

@@ -107,6 +107,9 @@ void wk_records_retire(wk_record *const *records, int count) {
 }
 
 static _Thread_local int next_source;
+static _Thread_local unsigned next_piece;
+
+void wk_trace_start_piece(void) { next_piece++; }
 
 void wk_trace_set_source(int source) { next_source = source; }
 
@@ -121,6 +124,7 @@ static wk_record *append(wk_record_kind kind, wk_value *const *operands, int ope
     record->serial = ++trace->serial;
     record->thread = wk_trace_thread();
     record->kind = kind;
+    record->piece = next_piece;
     record->source = wk_profile_is_open() ? next_source : 0;
     record->operand_count = operand_count;
     record->output_count = record->live_outputs = output_count;

@@ -15,10 +15,9 @@ from wick import _native
 from wick._device import failures
 from wick._device.identity import is_device
 from wick._patches import Patch
-from wick._torch_private import follow_checkpoints, hide_from_dynamo, wrap_backward
+from wick._torch_private import before_recomputing, hide_from_dynamo, wrap_backward
 
 _ends_steps = ContextVar("ends_steps", default=True)
-_checkpoint_end = ContextVar("checkpoint_end", default=0)  # of the latest since the last backward pass
 
 
 def keep_backward_on_the_calling_thread() -> None:
@@ -52,9 +51,6 @@ def _begin_backward() -> None:
         return
     if _ends_steps.get():
         _native.device_make_checks(False)
-        if end := _checkpoint_end.get():
-            _checkpoint_end.set(0)
-            _native.device_sync_until(end)
     failures.this_thread.backward_end = math.inf
 
 
@@ -67,24 +63,16 @@ def _end_backward() -> None:
 
 
 def keep_checkpoints_apart() -> None:
-    """A forward pass becomes a program of its own, up to the end of its last checkpoint. In one with the
-    backward pass, what is computed again would be merged with its first copy, which would then be kept after
-    all. The loss stays with its gradient, so that the two can be tiled together.
-
-    Each checkpoint's backward pass is a program too. Its saved inputs are then freed as the gradients grow, and
-    equal layers share one program."""
-
-    def note() -> None:
-        if not torch.compiler.is_compiling():
-            _checkpoint_end.set(_native.device_now())
+    """Each recomputation starts a program. In one with the forward pass, it would be merged with its first
+    copy, which would then be kept after all. Saved inputs are also freed as the gradients grow, and equal
+    layers share one program."""
 
     def cut() -> None:
         if not torch.compiler.is_compiling() and _ends_steps.get():
-            _native.device_sync_until(_native.device_now())
+            _native.device_start_piece()
 
-    for hook in (note, cut):
-        hide_from_dynamo(hook, callees_too=True)
-    follow_checkpoints(note, cut)
+    hide_from_dynamo(cut, callees_too=True)
+    before_recomputing(cut)
 
 
 def end_steps_with_a_barrier() -> None:

@@ -36,11 +36,9 @@ static PyObject *sync_all(PyObject *Py_UNUSED(module), PyObject *args) {
     return wk_device_none_or_raise(wk_trace_sync(update, &error), &error);
 }
 
-static PyObject *sync_until(PyObject *Py_UNUSED(module), PyObject *args) {
-    long long time;
-    if (!PyArg_ParseTuple(args, "L", &time)) return NULL;
-    wk_trace_error error;
-    return wk_device_none_or_raise(wk_trace_sync_until(time, &error), &error);
+static PyObject *start_piece(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    wk_trace_start_piece();
+    Py_RETURN_NONE;
 }
 
 static PyObject *make_checks(PyObject *Py_UNUSED(module), PyObject *all) {
@@ -88,7 +86,7 @@ static PyObject *set_generator(PyObject *Py_UNUSED(module), PyObject *args) {
 PyMethodDef wk_py_barrier_functions[] = {
     {"device_compute", compute, METH_VARARGS, NULL},
     {"device_sync", sync_all, METH_VARARGS, NULL},
-    {"device_sync_until", sync_until, METH_VARARGS, NULL},
+    {"device_start_piece", start_piece, METH_NOARGS, NULL},
     {"device_make_checks", make_checks, METH_O, NULL},
     {"device_now", now, METH_NOARGS, NULL},
     {"device_drop_since", drop_since, METH_VARARGS, NULL},
