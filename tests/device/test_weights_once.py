@@ -110,6 +110,20 @@ def test_a_recurrent_layers_packs_replace_its_weights(kind, steps):
     assert torch.equal(layer.weight_hh_l0.cpu(), -plain.weight_hh_l0)
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("make", [lambda: nn.GRU(40, 126), lambda: nn.LSTM(40, 126, proj_size=50)])
+def test_a_recurrent_gradients_pack_gives_its_weight_back(make):
+    plain = make().requires_grad_(False)
+    layer, x = copy.deepcopy(plain).to(wick.device()), torch.randn(9, 20, 40).to(wick.device())
+    layer.weight_hh_l0.data = layer.weight_hh_l0.neg()
+    with torch.enable_grad():
+        loss = layer(x.requires_grad_())[0].square().sum()
+        wick.sync()
+        first, *later = (torch.autograd.grad(loss, x, retain_graph=True)[0].cpu() for _ in range(4))
+    assert all(torch.equal(each, first) for each in later)
+    assert torch.equal(layer.weight_hh_l0.cpu(), -plain.weight_hh_l0)
+
+
 def through_a_file(model, _):
     torch.save(model.state_dict(), file := io.BytesIO())
     file.seek(0)

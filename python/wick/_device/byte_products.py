@@ -29,7 +29,7 @@ def _of_bytes(product: _Product) -> _Product:
 
 def _of_nibbles(own: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
-        x, weight, bias = (*args, (kwargs or {}).get("bias"))[:3]
+        x, weight, bias = args[0], args[1], args[2] if args[2:] else (kwargs or {}).get("bias")
         if not is_device(x.device) or getattr(weight, "act_mapping_type", None):
             return own(function, types, args, kwargs)
         if weight.act_pre_scale is not None:
