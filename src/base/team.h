@@ -25,8 +25,39 @@ void wk_hold_team(int threads, void (*body)(void *context), void *context);
  * the result. A NULL team runs all tasks here as worker 0. Calls don't nest. */
 void wk_parallel(wk_team *team, int64_t count, wk_task_function *task, void *context);
 
+/* Stages are jobs that follow each other with no barrier. Each share of the workers takes them in order, and
+ * waits only for the shares that it names. */
+typedef struct {
+    _Alignas(4) uint16_t back; /* how many stages earlier; 0 ends a list */
+    uint8_t first, last;       /* the shares that must have finished that stage */
+} wk_wait;
+
+enum { WK_MOST_WAITS = 4 };
+
+typedef struct {
+    int64_t tasks;
+    int rotation;                    /* the share that has the first task */
+    int index;                       /* for the function that runs it */
+    wk_wait (*waits)[WK_MOST_WAITS]; /* by share */
+} wk_stage;
+
+typedef struct {
+    int64_t first, end;
+} wk_interval;
+
+wk_interval wk_tasks_of_share(const wk_stage *stage, int threads, int share);
+/* Returns when all are done. Every worker that takes part in a stage calls run(context, its index, worker),
+ * perhaps more than once. That must do nothing but call wk_parallel once, with the stage's number of tasks,
+ * of which the worker then runs its part. It may instead run a stage's only task itself, or leave a stage
+ * out. Stages before the first count as done. The team must have as many threads as the waits were made for.
+ */
+void wk_parallel_stages(wk_team *team, const wk_stage *stages, int count, wk_task_function *run,
+                        void *context);
+int wk_team_threads(const wk_team *team);
+
 /* On several NUMA nodes, a weight should lie where its readers run. Asking the system takes microseconds, so
- * the runtime allows it in a program's first runs only. */
+ * the runtime allows it in a weight's first runs only. */
+bool wk_spans_nodes(const wk_team *team);
 void wk_allow_placing(wk_team *team, bool allowed);
 bool wk_places_weights(const wk_team *team);
 /* If that is allowed: moves a stretch of a weight, which tasks `first` to `end` of a job of `count` read in

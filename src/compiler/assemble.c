@@ -214,8 +214,9 @@ static void place_everything(assembler *self, bool reuses_memory) {
     program->room_bytes = wk_plan_memory(rooms, room_count, reuses_memory, self->arena);
     for (int i = 0; i < program->step_count; i++) {
         wk_step *step = &program->steps[i];
-        scratch[i] = (wk_buffer){
-            .first = step->first_task, .last = step->first_task, .bytes = planned_scratch(program, step)};
+        step->own_scratch = planned_scratch(program, step);
+        scratch[i] =
+            (wk_buffer){.first = step->first_task, .last = step->first_task, .bytes = step->own_scratch};
         if (scratch[i].bytes) buffers[count++] = &scratch[i];
     }
     program->temporary_bytes = wk_plan_memory(buffers, count, reuses_memory, self->arena);
@@ -326,5 +327,6 @@ void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_m
     add_late_copies(&self);
     place_everything(&self, reuses_memory);
     note_input_uses(&self);
+    wk_plan_stages(program, schedule, arena);
     program->harmless_steps = count_harmless_steps(program, schedule);
 }

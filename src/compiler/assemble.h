@@ -41,5 +41,10 @@ wk_work wk_prepare_joined_loops(wk_loop_planner *planner, const wk_schedule *sch
                                 const wk_task_group *group);
 wk_work wk_prepare_row_tiles(wk_loop_planner *planner, const wk_schedule *schedule,
                              const wk_task_group *group);
+/* As a family's stage_tasks, for the work of all three. */
+int64_t wk_loop_stage_tasks(const wk_work *work);
+
+/* Once all is placed: lets the steps that can be stages run without barriers between them. */
+void wk_plan_stages(wk_program *program, const wk_schedule *schedule, wk_arena *arena);
 
 #endif

@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 #include "compiler/assemble.h"
 #include "jit/jit.h"
+#include "loops/tiled.h"
 #include <string.h>
 
 struct wk_planned_loop {
@@ -58,14 +59,14 @@ typedef struct {
 } joined_loops;
 
 typedef struct {
-    const joined_loops *plan;
+    const void *plan;
     const wk_step_call *call;
-} joined_job;
+} job;
 
 /* Each loop starts at another part, so that those with few tasks go to different threads. */
 static void run_part(void *context, int64_t part, int worker) {
-    const joined_loops *plan = ((const joined_job *)context)->plan;
-    const wk_step_call *call = ((const joined_job *)context)->call;
+    const joined_loops *plan = ((const job *)context)->plan;
+    const wk_step_call *call = ((const job *)context)->call;
     void *const *addresses = call->addresses;
     for (int i = 0; i < plan->count; addresses += plan->loops[i++].place_count)
         wk_loop_run_part(plan->loops[i].plan, addresses, &call->workspace, (part + i) % plan->parts,
@@ -73,8 +74,7 @@ static void run_part(void *context, int64_t part, int worker) {
 }
 
 static bool run_joined(const void *plan, wk_step_call *call) {
-    wk_parallel(call->workspace.team, ((const joined_loops *)plan)->parts, run_part,
-                &(joined_job){plan, call});
+    wk_parallel(call->workspace.team, ((const joined_loops *)plan)->parts, run_part, &(job){plan, call});
     return true;
 }
 
@@ -112,11 +112,6 @@ typedef struct {
      */
     size_t shared_at, own_at;
 } row_tiles;
-
-typedef struct {
-    const row_tiles *plan;
-    const wk_step_call *call;
-} job;
 
 static void run_tile(void *context, int64_t tile, int worker) {
     const row_tiles *plan = ((const job *)context)->plan;
@@ -187,4 +182,11 @@ wk_work wk_prepare_row_tiles(wk_loop_planner *planner, const wk_schedule *schedu
     plan->own_at = plan->shared_at + (size_t)wk_round_up((int64_t)needs.shared, WK_ALIGNMENT);
     planner->program->is_parallel = true;
     return (wk_work){run_tiles, plan, {.per_worker = plan->own_at + needs.per_worker}};
+}
+
+int64_t wk_loop_stage_tasks(const wk_work *work) {
+    if (work->run == run_joined) return ((const joined_loops *)work->plan)->parts;
+    if (work->run == run_tiles) return ((const row_tiles *)work->plan)->tile_count;
+    const wk_tiled_loop *loop = work->plan;
+    return loop->code.checks || (loop->tasks > 1 && loop->chunks > 1) ? 0 : loop->tasks;
 }

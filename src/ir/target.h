@@ -84,6 +84,11 @@ typedef struct {
     /* Whether kernels of which each is the only user of the one before, as its first operand, can run a tile
      * at a time, and the last gains from that. All but the last have passed. */
     bool (*tiles_depth_first)(const wk_kernel *kernels, int count, wk_target target);
+    /* The tasks of prepared work that can be a stage, as wk_parallel_stages has them; else 0. */
+    int64_t (*stage_tasks)(const wk_work *work);
+    /* By address of such work: the bytes from there on within which one task reads and writes. They come with
+     * an end of 0, which stands for the whole array. */
+    void (*bound_task)(const wk_work *work, int64_t task, wk_interval *bytes);
 } wk_family;
 
 /* A kind of target. */

@@ -38,6 +38,10 @@ typedef struct {
     wk_activation formula;
 } wk_operand_plan;
 
+static inline int wk_residual_operand(const wk_operand_plan *plan) {
+    return 2 + (plan->parts & WK_WITH_BIAS ? 1 : 0) + (plan->parts & WK_WITH_SCALE_SHIFT ? 2 : 0);
+}
+
 wk_operand_plan wk_plan_operands(const wk_kernel *kernel);
 /* Moves `*addresses` on to the next kernel's. The result points to `formula`. */
 wk_kernel_operands wk_bind_operands(const wk_operand_plan *plan, void *const **addresses,

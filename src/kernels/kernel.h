@@ -21,6 +21,15 @@ typedef struct {
     uint64_t packed_format;
 } wk_kernel_needs;
 
+/* How a kernel cuts its work, found once for one number of threads. With all zero, each run finds it. */
+typedef struct {
+    int64_t tasks; /* 0 unless a run is that one job, as a stage must be */
+    /* The result's cells are shared out in units, and its groups and columns likewise. */
+    int64_t cells, cell_unit, cell_parts, group_parts, column_parts;
+    int64_t row_cells; /* if the cells are all rows of all images in order: how many a row has; else 0 */
+    bool by_columns;   /* the part of the cells varies fastest from task to task, not that of the columns */
+} wk_task_grid;
+
 /* Operands that are bytes, as ops.def has them, in place of floats. */
 typedef struct {
     wk_dtype source; /* WK_U8 or WK_I8; 0 for floats */

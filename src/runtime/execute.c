@@ -40,6 +40,10 @@ typedef struct {
     wk_run_state *run;
     wk_team *team;
     void **packs;
+    bool runs_stages;
+    /* The steps that wait to be handed to the team together. */
+    const wk_stage *pending;
+    int pending_count;
 } stepper;
 
 static void *address_of(const stepper *self, wk_place place) {
@@ -63,15 +67,59 @@ static float *importance_for(const stepper *self, const wk_step *step) {
     return weight && weight->channels == step->stored->shape.sizes[axis] ? weight->importance : NULL;
 }
 
-static inline bool do_work(const stepper *self, const wk_step *step) {
-    void **addresses = self->packs + self->program->stored_count;
+static inline wk_step_call bind_step(const stepper *self, const wk_step *step, void **addresses) {
     for (int i = 0; i < step->place_count; i++) addresses[i] = address_of(self, step->places[i]);
-    if (step->kind == WK_PACKS) addresses[2] = importance_for(self, step);
     wk_step_call call = {addresses, {.target = self->program->target, .team = self->team}, 0};
     find_scratch(self->program, self->run, step, &call.workspace);
+    return call;
+}
+
+static inline bool do_work(const stepper *self, const wk_step *step) {
+    void **addresses = self->packs + self->program->stored_count;
+    wk_step_call call = bind_step(self, step, addresses);
+    if (step->kind == WK_PACKS) addresses[2] = importance_for(self, step);
     if (step->work.run(step->work.plan, &call)) return true;
     self->run->fault = (wk_fault){step->origin, step->tag, call.refused};
     return false;
+}
+
+static bool is_interrupted(const wk_run_state *run) {
+    return run->interrupts && *run->interrupts != run->interrupts_seen;
+}
+
+/* On any worker. One that waits for a stage which was left out sees the interrupt too. */
+static void run_stage(void *context, int64_t index, int worker) {
+    const stepper *self = context;
+    const wk_step *step = &self->program->steps[index];
+    if (index < self->program->harmless_steps && is_interrupted(self->run)) return;
+    void *addresses[WK_MOST_STAGE_PLACES];
+    wk_step_call call = bind_step(self, step, addresses);
+    if (step->stage->tasks == 1)
+        call.workspace.team = NULL, call.workspace.workers = wk_worker_scratch(&call.workspace, worker);
+    step->work.run(step->work.plan, &call);
+}
+
+/* False if they were interrupted. */
+static bool run_pending(stepper *self) {
+    const int count = self->pending_count;
+    if (!count) return true;
+    self->pending_count = 0;
+    if (count == 1) return do_work(self, &self->program->steps[self->pending->index]);
+    wk_parallel_stages(self->team, self->pending, count, run_stage, self);
+    return !(self->run->was_interrupted =
+                 self->pending->index < self->program->harmless_steps && is_interrupted(self->run));
+}
+
+/* A mapped weight can move only once it has been read, and a decoder's first runs read the prompt. */
+enum { PLACING_RUNS = 4 };
+
+/* Counts the run, if it is among the first of a program, a weight or a pack. Only the leader places. */
+static void place_if_new(stepper *self, atomic_int *runs) {
+    if (!wk_spans_nodes(self->team) || *runs >= PLACING_RUNS) return;
+    ++*runs;
+    run_pending(self);
+    self->runs_stages = false;
+    wk_allow_placing(self->team, true);
 }
 
 static wk_kept *find_pack(const stepper *self, const wk_step *step) {
@@ -112,8 +160,11 @@ static void pack_mapped_weights(const stepper *self, const wk_step *first, wk_ke
         }
 }
 
-static void find_or_pack(const stepper *self, const wk_step *step) {
+/* Only a pack that needs work comes between stages. */
+static void find_or_pack(stepper *self, const wk_step *step) {
     wk_kept *kept = find_pack(self, step);
+    if (kept ? !kept->is_filled : step->stored->has_room) run_pending(self);
+    if (kept) place_if_new(self, &kept->handle.placing_runs);
     wk_place result = step->places[1];
     const bool has_room = step->stored->has_room;
     self->packs[result.port] = kept       ? kept->data
@@ -131,48 +182,61 @@ static void find_or_pack(const stepper *self, const wk_step *step) {
 
 /* A pack would not take such a weight's place, but come on top. Of a mapped table, only what is read takes
  * memory. */
-static void note_plain_reads(const wk_program *program, const wk_run_state *run) {
-    for (int i = 0; i < program->input_use_count; i++) {
-        const wk_input_use *use = &program->input_uses[i];
-        wk_handle *handle = use->is_read ? run->inputs[i].handle : NULL;
+static void note_plain_reads(stepper *self) {
+    for (int i = 0; i < self->program->input_use_count; i++) {
+        const wk_input_use *use = &self->program->input_uses[i];
+        wk_handle *handle = use->is_read ? self->run->inputs[i].handle : NULL;
         if (handle && handle->asks && (use->is_multiplied || !handle->mapped_bytes)) handle->asks = 0;
+        if (handle && use->is_multiplied) place_if_new(self, &handle->placing_runs);
     }
 }
 
 static inline bool run_step(void *context, int index) {
-    const stepper *self = context;
+    stepper *self = context;
     const wk_step *step = &self->program->steps[index];
-    wk_run_state *run = self->run;
-    if (run->interrupts && *run->interrupts != run->interrupts_seen &&
-        index <= self->program->harmless_steps) {
-        run->was_interrupted = true;
+    const int harmless = self->program->harmless_steps;
+    const bool joins = step->stage && self->runs_stages;
+    if ((index == harmless || !(joins || step->stored)) && !run_pending(self)) return false;
+    if (index <= harmless && is_interrupted(self->run)) {
+        self->run->was_interrupted = true;
         return false;
     }
-    if (!step->stored) return do_work(self, step);
-    find_or_pack(self, step);
-    return true;
+    if (step->stored)
+        find_or_pack(self, step);
+    else if (!joins)
+        return do_work(self, step);
+    else if (!self->pending_count++)
+        self->pending = step->stage;
+    return !self->run->was_interrupted;
+}
+
+/* An observer sees each step end before the next begins. */
+static bool run_steps(const wk_program *program, wk_run_state *run, wk_team *team, atomic_int *first_runs) {
+    const bool is_observed = wk_is_observed(program);
+    stepper self = {program, run, team, (void **)(run->arena + scratch_end(program)),
+                    .runs_stages = !is_observed && wk_team_threads(team) == program->target.threads};
+    if (first_runs) place_if_new(&self, first_runs);
+    note_plain_reads(&self);
+    bool succeeded = !is_observed || wk_run_observed(program, run_step, &self);
+    for (int i = 0; succeeded && !is_observed && i < program->step_count; i++) succeeded = run_step(&self, i);
+    succeeded = succeeded && run_pending(&self);
+    wk_allow_placing(team, false);
+    return succeeded;
 }
 
 bool wk_run_steps(const wk_program *program, wk_run_state *run, wk_team *team) {
-    stepper self = {program, run, team, (void **)(run->arena + scratch_end(program))};
-    note_plain_reads(program, run);
-    if (wk_is_observed(program)) return wk_run_observed(program, run_step, &self);
-    for (int i = 0; i < program->step_count; i++)
-        if (!run_step(&self, i)) return false;
-    return true;
+    return run_steps(program, run, team, NULL);
 }
 
 typedef struct {
-    const wk_program *program;
+    wk_program *program;
     wk_run_state run;
-    bool places_weights, succeeded;
+    bool succeeded;
 } job;
 
 static void run_job(wk_team *team, void *context) {
     job *self = context;
-    wk_allow_placing(team, self->places_weights);
-    self->succeeded = wk_run_steps(self->program, &self->run, team);
-    wk_allow_placing(team, false);
+    self->succeeded = run_steps(self->program, &self->run, team, &self->program->first_runs);
 }
 
 /* A small program allocates nothing. The sanitizer, though, should know the bounds of every arena. */
@@ -181,9 +245,6 @@ enum { MOST_ON_STACK = 0 };
 #else
 enum { MOST_ON_STACK = 32 << 10 };
 #endif
-
-/* Packs are made within so many runs. */
-enum { PLACING_RUNS = 4 };
 
 static _Thread_local const atomic_uint *heeded_interrupts;
 static _Thread_local unsigned interrupts_seen;
@@ -200,10 +261,8 @@ static wk_status run_alone(wk_program *program, const wk_argument *inputs, void 
     char *arena = bytes < sizeof small ? small : wk_pool_take(bytes);
     if (!arena)
         return wk_fail(error, WK_NO_MEMORY, "out of memory: a program needs %zu bytes of temporaries", bytes);
-    job self = {program,
-                {.inputs = inputs, .outputs = outputs, .arena = arena, .number = wk_next_run()},
-                .places_weights = program->first_runs < PLACING_RUNS};
-    if (self.places_weights) program->first_runs++;
+    job self = {
+        program, {.inputs = inputs, .outputs = outputs, .arena = arena, .number = wk_next_run()}, false};
     self.run.interrupts = heeded_interrupts;
     if (self.run.interrupts) self.run.interrupts_seen = interrupts_seen;
     wk_with_team(program->is_parallel ? program->target.threads : 1, run_job, &self);

@@ -25,18 +25,23 @@ typedef struct {
     bool has_room; /* among the rooms, at the offset of its place, for runs in which the store declines it */
 } wk_stored_pack;
 
+enum { WK_MOST_STAGE_PLACES = 40 };
+
 typedef struct wk_step {
     wk_work work;
     int place_count;
     wk_place *places;
     size_t shared_offset; /* of its shared scratch, in the arena */
+    size_t own_scratch;   /* the bytes from there on */
     bool has_own_workers; /* the workers' scratch follows that, not the temporaries */
     /* A copy or a pack prepares for the tasks, and runs none of them. A pack is timed with the step after. */
     enum { WK_RUNS_TASKS, WK_COPIES, WK_PACKS } kind;
     int first_task, last_task;
     const wk_stored_pack *stored; /* or NULL */
-    wk_id origin;                 /* for a fault... */
-    int64_t tag;                  /* ...as is this */
+    /* If it needs no barrier. Those with only stored packs between them are neighbours in one array. */
+    const wk_stage *stage;
+    wk_id origin; /* for a fault... */
+    int64_t tag;  /* ...as is this */
     const char *name;
     const char *label; /* if WICK_DEBUG asks for times */
 } wk_step;

@@ -26,7 +26,8 @@ typedef struct wk_handle {
     atomic_int asks;
     int patience;
     int deferred_runs; /* that ask in vain for a pack which would be made soon, so that none waits for many */
-    bool stays_in_memory; /* so a pack with all of its floats would be a second copy, and is not made */
+    bool stays_in_memory;    /* so a pack with all of its floats would be a second copy, and is not made */
+    atomic_int placing_runs; /* in which it may have moved between NUMA nodes */
     /* For quantizing: NULL, or the mean square of the inputs of each of that many channels. */
     float *importance;
     int64_t channels;

@@ -123,9 +123,9 @@ static PyObject *team_nanoseconds(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
 }
 
 static PyObject *measure_hand_over(PyObject *Py_UNUSED(module), PyObject *args) {
-    int threads;
-    if (!PyArg_ParseTuple(args, "i", &threads)) return NULL;
-    return PyLong_FromLongLong(wk_measure_hand_over(threads > 1 ? threads : 1));
+    int threads, stages;
+    if (!PyArg_ParseTuple(args, "ip", &threads, &stages)) return NULL;
+    return PyLong_FromLongLong(wk_measure_hand_over(threads > 1 ? threads : 1, stages));
 }
 
 static PyObject *debugs(PyObject *Py_UNUSED(module), PyObject *args) {

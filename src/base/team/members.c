@@ -15,17 +15,22 @@
 void wk_team_set_up(wk_team *team, int threads, int nodes) {
     team->threads = threads;
     team->nodes = nodes;
-    team->rehearses = team->places_weights = false;
-    atomic_init(&team->job, 0);
-    atomic_init(&team->finished, 0);
+    team->rehearses = team->places_weights = team->is_in_stages = false;
+    team->stage_count = 0;
+    atomic_init(&team->job, (uint64_t)UINT16_MAX << 16); /* so that no wait reaches back past zero */
     atomic_init(&team->sleepers, 0);
     atomic_init(&team->alarms, 0);
     for (int i = 0; i < threads; i++) {
-        if (i % WK_CLUSTER == 0) atomic_init(&team->clusters[i / WK_CLUSTER].finished, 0);
-        atomic_init(&team->shares[i].taken, 0);
-        atomic_init(&team->shares[i].has_owner, i == 0);
+        wk_share *share = &team->shares[i];
+        atomic_init(&share->left, 0);
+        for (int j = 0; j < WK_MOST_WAITS; j++) atomic_init(&share->waits[j], (wk_wait){0});
+        atomic_init(&share->finished, 0);
+        atomic_init(&share->has_owner, i == 0);
+        atomic_init(&share->reached, 0);
     }
 }
+
+int wk_team_threads(const wk_team *team) { return team ? team->threads : 1; }
 
 int wk_team_join(wk_team *team) {
     static _Thread_local int latest;
@@ -139,7 +144,10 @@ void wk_with_team(int threads, void (*body)(wk_team *team, void *context), void 
         return;
     }
     if (wk_teams_rehearse()) {
-        body(&(wk_team){.rehearses = true, .threads = threads}, context);
+        wk_team alone;
+        wk_team_set_up(&alone, threads, 1);
+        alone.rehearses = true;
+        body(&alone, context);
         return;
     }
     wk_openmp_parallel *openmp = threads > 1 ? wk_os_openmp() : NULL;

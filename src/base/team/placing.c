@@ -3,8 +3,10 @@
 #include "base/numbers.h"
 #include "base/team/state.h"
 
+bool wk_spans_nodes(const wk_team *team) { return team && team->nodes > 1; }
+
 void wk_allow_placing(wk_team *team, bool allowed) {
-    if (team && team->nodes > 1) team->places_weights = allowed;
+    if (wk_spans_nodes(team)) team->places_weights = allowed;
 }
 
 bool wk_places_weights(const wk_team *team) { return team && team->places_weights; }

@@ -2,6 +2,7 @@
 #include "base/numbers.h"
 #include "base/os.h"
 #include "base/team/state.h"
+#include "base/team/streams.h"
 #include <stdlib.h>
 
 static _Thread_local wk_rehearsal *current;
@@ -16,26 +17,35 @@ static void note(int64_t time) {
     current->count++;
 }
 
-void wk_rehearse_job(int threads, int64_t count, wk_task_function *task, void *context) {
+void wk_rehearse_shares(int threads, const wk_stage *stage, int place, wk_task_function *run, void *context) {
     const int64_t start = wk_os_nanoseconds();
-    int64_t index = 0;
-    note(start - spared_nanoseconds);
-    for (int worker = 0; worker < threads; worker++) {
-        const int64_t began = wk_os_nanoseconds();
-        for (; index < wk_ceil_div(count * (worker + 1), threads); index++) task(context, index, worker);
+    const wk_streams *streams = wk_own_streams();
+    note(start - spared_nanoseconds), note(stage->tasks), note(place);
+    for (int share = 0; share < threads; share++) {
+        const wk_interval tasks = wk_tasks_of_share(stage, threads, share);
+        note(tasks.end - tasks.first);
+        const int64_t streamed = streams->noted_bytes, began = wk_os_nanoseconds();
+        run(context, 0, share);
         note(wk_os_nanoseconds() - began);
+        note(streams->noted_bytes - streamed);
+        for (int i = 0; i < WK_MOST_WAITS; i++) {
+            const wk_wait wait = stage->waits ? stage->waits[share][i] : (wk_wait){0};
+            note(wait.back), note(wait.first), note(wait.last);
+        }
     }
     spared_nanoseconds += wk_os_nanoseconds() - start;
 }
 
 /* A task is long enough that its owner starts it before the leader could steal it. */
-enum { ROUNDS = 1001, TASK_NANOSECONDS = 3000 };
+enum { ROUNDS = 1001, STAGES = 16, TASK_NANOSECONDS = 3000 };
 
 typedef struct {
     struct {
         _Alignas(WK_ALIGNMENT) atomic_int round;
     } leader, workers[WK_MAX_THREADS];
     int threads;
+    bool has_stages;
+    wk_team *team;
     int64_t times[ROUNDS];
 } trial;
 
@@ -47,13 +57,29 @@ static void pass_on(void *context, int64_t index, int worker) {
     self->workers[index].round = round;
 }
 
+static void run_stage(void *context, int64_t index, int worker) {
+    trial *self = context;
+    (void)index, (void)worker;
+    wk_parallel(self->team, self->threads, pass_on, self);
+}
+
+/* Stages are timed some at a time, so each bears a part of their one hand-over. */
 static void time_rounds(wk_team *team, void *context) {
     trial *self = context;
+    const int count = self->has_stages && team ? STAGES : 1;
+    wk_wait waits[WK_MAX_THREADS][WK_MOST_WAITS] = {0};
+    wk_stage stages[STAGES];
+    for (int i = 0; i < self->threads; i++) waits[i][0] = (wk_wait){1, 0, (uint8_t)(self->threads - 1)};
+    for (int i = 0; i < STAGES; i++) stages[i] = (wk_stage){.tasks = self->threads, .waits = waits};
+    self->team = team;
     for (int round = 0; round < ROUNDS; round++) {
         const int64_t start = wk_os_nanoseconds();
         self->leader.round = round;
-        wk_parallel(team, self->threads, pass_on, self);
-        self->times[round] = wk_os_nanoseconds() - start - TASK_NANOSECONDS;
+        if (count > 1)
+            wk_parallel_stages(team, stages, count, run_stage, self);
+        else
+            wk_parallel(team, self->threads, pass_on, self);
+        self->times[round] = (wk_os_nanoseconds() - start) / count - TASK_NANOSECONDS;
     }
 }
 
@@ -61,8 +87,8 @@ static int by_time(const void *a, const void *b) {
     return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
 }
 
-int64_t wk_measure_hand_over(int threads) {
-    trial self = {.threads = (int)wk_min(threads, WK_MAX_THREADS)};
+int64_t wk_measure_hand_over(int threads, bool stages) {
+    trial self = {.threads = (int)wk_min(threads, WK_MAX_THREADS), .has_stages = stages};
     wk_with_team(self.threads, time_rounds, &self);
     qsort(self.times, ROUNDS, sizeof *self.times, by_time);
     return self.times[ROUNDS / 2];

@@ -2,10 +2,12 @@
 #ifndef WK_BASE_TEAM_REHEARSAL_H
 #define WK_BASE_TEAM_REHEARSAL_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
-/* Each job adds the team's clock, and then how long each worker's share took. Times without room are only
- * counted. */
+/* Each job or stage adds the team's clock, its tasks, and its place from 1 among stages, or 0. Then each
+ * share adds its tasks, how long it took, the bytes that it streamed, and the three fields of each of its
+ * waits. Numbers without room are only counted. */
 typedef struct {
     int64_t *times;
     int64_t count, capacity;
@@ -17,7 +19,8 @@ void wk_rehearse(wk_rehearsal *rehearsal);
 int64_t wk_team_nanoseconds(void);
 
 /* By how much a real job with one task for each thread outlasts a task. Each task reads a cache line that the
- * leader has just written, and one that another worker has. */
-int64_t wk_measure_hand_over(int threads);
+ * leader has just written, and one that another worker has. If the jobs are `stages`, each waits for
+ * all of the one before, and the leader writes nothing. */
+int64_t wk_measure_hand_over(int threads, bool stages);
 
 #endif

@@ -38,6 +38,7 @@ static wk_product conv_product(const wk_conv *conv) {
         .planar = forward && conv->planar_input,
         .bytes = conv->bytes,
         .precision = conv->precision,
+        .grid = conv->grid,
         .avoids_winograd = conv->avoids_winograd,
     };
 }
@@ -59,6 +60,14 @@ static void run(const wk_conv *conv, const wk_kernel_operands *operands, const w
 
 static bool is_depthwise_in_float(const wk_conv *conv) {
     return wk_conv_is_depthwise(conv) && !conv->bytes.source && conv->precision != WK_INT8_OPERANDS;
+}
+
+wk_task_grid wk_conv_grid(const wk_conv *conv, wk_target target) {
+    if (conv->computes == WK_CONV_WEIGHT_GRAD) return (wk_task_grid){0};
+    if (is_depthwise_in_float(conv)) return wk_depthwise_grid(conv, target);
+    wk_product product = conv_product(conv);
+    product.grid.tasks = wk_products(target.isa)->plan(1, &product, target.threads);
+    return product.grid;
 }
 
 bool wk_conv_can_be_cut(const wk_conv *conv, wk_isa isa) {

@@ -21,6 +21,7 @@ typedef struct {
     wk_precision precision;
     bool avoids_winograd;
     wk_conv_result computes;
+    wk_task_grid grid;
 } wk_conv;
 
 typedef struct {
@@ -32,6 +33,9 @@ typedef struct {
 const wk_conv_kernel *wk_conv_kernel_for(const wk_conv *conv);
 /* What that chooses among, beside products. */
 extern const wk_conv_kernel wk_conv_weight_grad, wk_depthwise_conv, wk_depthwise_weight_grad;
+
+wk_task_grid wk_conv_grid(const wk_conv *conv, wk_target target);
+wk_task_grid wk_depthwise_grid(const wk_conv *conv, wk_target target);
 
 /* Whether any range of an image's rows gets the bits that it has in the whole. */
 bool wk_conv_can_be_cut(const wk_conv *conv, wk_isa isa);

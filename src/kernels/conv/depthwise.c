@@ -129,23 +129,41 @@ static void convolve_share(void *context, int64_t task, int worker) {
                            part.tiles * (task + 1) / run->tasks);
 }
 
-static void convolve_images(const wk_conv *conv, const wk_kernel_operands *operands,
-                            const wk_workspace *workspace, bool pads) {
-    job run = new_job(conv, operands, workspace);
-    int64_t multiplies = run.plan.tiles * WK_DEPTHWISE_TILE * run.plan.channels * run.plan.taps;
-    int64_t tasks = wk_ceil_div(multiplies, TASK_MULTIPLIES), threads = run.workspace->target.threads;
+static void cut_job(job *run, int64_t threads) {
+    const int64_t multiplies = run->plan.tiles * WK_DEPTHWISE_TILE * run->plan.channels * run->plan.taps;
+    int64_t tasks = wk_ceil_div(multiplies, TASK_MULTIPLIES);
     if (tasks > threads)
         tasks = wk_min(tasks / threads, MOST_TASKS_A_THREAD) * threads;
     else /* a smaller task is still better than an idle thread */
         tasks = wk_max(tasks, wk_min(threads, wk_tasks_worth(multiplies, TASK_MULTIPLIES / 4, threads)));
-    run.tasks = wk_min(run.plan.tiles, tasks);
+    run->tasks = wk_min(run->plan.tiles, tasks);
+    /* An image with few tiles is cut by whole cache lines of channels too. */
+    if (run->plan.channels % WK_LINE_FLOATS == 0)
+        run->channel_parts = wk_min(tasks / run->tasks, run->plan.channels / WK_LINE_FLOATS);
+}
+
+wk_task_grid wk_depthwise_grid(const wk_conv *conv, wk_target target) {
+    if (padded_floats(conv, target)) return (wk_task_grid){0};
+    job run = new_job(conv, NULL, &(wk_workspace){.target = target});
+    cut_job(&run, target.threads);
+    return (wk_task_grid){run.tasks * run.channel_parts,
+                          run.plan.tiles,
+                          1,
+                          run.tasks,
+                          1,
+                          run.channel_parts,
+                          run.plan.row_tiles,
+                          false};
+}
+
+static void convolve_images(const wk_conv *conv, const wk_kernel_operands *operands,
+                            const wk_workspace *workspace, bool pads) {
+    job run = new_job(conv, operands, workspace);
+    cut_job(&run, workspace->target.threads);
     if (pads) {
         run.plan.source_pixel += WK_LINE_FLOATS;
         wk_parallel(run.workspace->team, run.tasks, pad_share, &run);
     }
-    /* An image with few tiles is cut by whole cache lines of channels too. */
-    if (conv->groups % WK_LINE_FLOATS == 0)
-        run.channel_parts = wk_min(tasks / run.tasks, conv->groups / WK_LINE_FLOATS);
     wk_parallel(run.workspace->team, run.tasks * run.channel_parts, convolve_share, &run);
 }
 

@@ -194,10 +194,41 @@ static bool run(const void *plan, wk_step_call *call) {
 
 static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk_arena *arena) {
     chain_plan *plan = WK_KEEP(arena, chain_plan, {.chain = chain_of(kernels, count)});
-    const wk_conv *first = plan->chain.stages;
+    wk_conv *first = plan->chain.stages;
     for (int i = 0; i < count; i++) plan->operands[i] = wk_plan_operands(&kernels[i]);
-    if (count == 1) return (wk_work){run, plan, wk_conv_kernel_for(first)->needs(first, target).scratch};
-    return (wk_work){run, plan, wk_chain_plan(&plan->chain, target)};
+    if (count > 1) return (wk_work){run, plan, wk_chain_plan(&plan->chain, target)};
+    first->grid = wk_conv_grid(first, target);
+    return (wk_work){run, plan, wk_conv_kernel_for(first)->needs(first, target).scratch};
+}
+
+static int64_t stage_tasks(const wk_work *work) {
+    return ((const chain_plan *)work->plan)->chain.stages->grid.tasks;
+}
+
+/* Among the rows of all images: where the window of a result's row starts, and so many rows further. */
+static int64_t source_row(const wk_conv *conv, int64_t row, int64_t further) {
+    const int64_t within = row % conv->out_size[0] * conv->stride[0] - conv->padding[0] + further;
+    return row / conv->out_size[0] * conv->in_size[0] + wk_max(0, wk_min(within, conv->in_size[0]));
+}
+
+static void bound_task(const wk_work *work, int64_t task, wk_interval *bytes) {
+    const chain_plan *self = work->plan;
+    const wk_conv *conv = self->chain.stages;
+    const wk_task_grid *grid = &conv->grid;
+    if (!grid->row_cells || conv->computes != WK_CONV_OUTPUT) return;
+    const int64_t part = (grid->by_columns ? task : task / grid->column_parts) % grid->cell_parts,
+                  units = wk_ceil_div(grid->cells, grid->cell_unit),
+                  first = units * part / grid->cell_parts * grid->cell_unit / grid->row_cells,
+                  end = wk_min(grid->cells, units * (part + 1) / grid->cell_parts * grid->cell_unit),
+                  last = (end - 1) / grid->row_cells;
+    const int64_t result_row = 4 * conv->out_size[1] * conv->out_channels,
+                  row = 4 * conv->in_size[1] * conv->in_channels,
+                  window = (conv->kernel[0] - 1) * conv->dilation[0] + 1;
+    const wk_interval result = {first * result_row, (last + 1) * result_row};
+    bytes[self->operands->operand_count] = result;
+    if (self->operands->parts & WK_WITH_RESIDUAL) bytes[wk_residual_operand(self->operands)] = result;
+    if (!conv->planar_input)
+        bytes[0] = (wk_interval){source_row(conv, first, 0) * row, source_row(conv, last, window) * row};
 }
 
 static wk_packing packing(const wk_kernel *kernel, wk_target target) {
@@ -229,4 +260,6 @@ const wk_family wk_conv_family = {.accepts = accepts,
                                   .packing = packing,
                                   .prepare_pack = prepare_pack,
                                   .packs_losslessly = wk_packs_exact_floats,
-                                  .tiles_depth_first = tiles_depth_first};
+                                  .tiles_depth_first = tiles_depth_first,
+                                  .stage_tasks = stage_tasks,
+                                  .bound_task = bound_task};

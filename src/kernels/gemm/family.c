@@ -76,6 +76,7 @@ typedef struct {
     int count;
     wk_gemm *gemms;
     wk_operand_plan *operands;
+    int64_t tasks;
 } gemm_plan;
 
 static bool run(const void *plan, wk_step_call *call) {
@@ -97,7 +98,7 @@ static bool run_flushing(const void *plan, wk_step_call *call) {
 
 static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk_arena *arena) {
     gemm_plan *plan = WK_NEW(arena, gemm_plan, 1);
-    *plan = (gemm_plan){count, WK_NEW(arena, wk_gemm, count), WK_NEW(arena, wk_operand_plan, count)};
+    *plan = (gemm_plan){count, WK_NEW(arena, wk_gemm, count), WK_NEW(arena, wk_operand_plan, count), 0};
     wk_scratch scratch = {0};
     for (int i = 0; i < count; i++) {
         plan->gemms[i] = gemm_of(&kernels[i]);
@@ -105,7 +106,12 @@ static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk
         plan->operands[i] = wk_plan_operands(&kernels[i]);
         scratch = wk_scratch_max(scratch, wk_gemm_needs(&plan->gemms[i], target).scratch);
     }
+    plan->tasks = wk_gemm_plan(count, plan->gemms, target);
     return (wk_work){wk_flushes_subnormals(kernels->node) ? run_flushing : run, plan, scratch};
+}
+
+static int64_t stage_tasks(const wk_work *work) {
+    return work->run == run_wide ? 0 : ((const gemm_plan *)work->plan)->tasks;
 }
 
 static wk_packing packing(const wk_kernel *kernel, wk_target target) {
@@ -139,7 +145,8 @@ const wk_family wk_gemm_family = {.accepts = accepts,
                                   .packing = packing,
                                   .prepare_pack = prepare_pack,
                                   .packs_losslessly = wk_packs_exact_floats,
-                                  .fuses_horizontally = fuses_horizontally};
+                                  .fuses_horizontally = fuses_horizontally,
+                                  .stage_tasks = stage_tasks};
 
 static bool accepts_grouped(wk_op op) { return op == WK_OP_grouped_matmul; }
 

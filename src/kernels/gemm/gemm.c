@@ -19,6 +19,7 @@ static wk_product gemm_product(const wk_gemm *gemm) {
         .half_source = gemm->half_a,
         .bytes = gemm->bytes,
         .precision = gemm->precision,
+        .grid = gemm->grid,
         .is_gemm = true,
     };
 }
@@ -31,6 +32,14 @@ wk_kernel_needs wk_gemm_needs(const wk_gemm *gemm, wk_target target) {
 void wk_gemm_pack(const wk_gemm *gemm, const float *b, float *packed, const wk_workspace *workspace) {
     wk_product product = gemm_product(gemm);
     wk_products(workspace->target.isa)->pack(&product, b, packed, workspace->team);
+}
+
+int64_t wk_gemm_plan(int count, wk_gemm *gemms, wk_target target) {
+    wk_product products[WK_MOST_PRODUCTS];
+    for (int i = 0; i < count; i++) products[i] = gemm_product(&gemms[i]);
+    const int64_t tasks = wk_products(target.isa)->plan(count, products, target.threads);
+    for (int i = 0; i < count; i++) gemms[i].grid = products[i].grid;
+    return tasks;
 }
 
 void wk_gemm_run(int count, const wk_gemm *gemms, const wk_kernel_operands *operands,

@@ -38,6 +38,7 @@ typedef struct {
     bool half_source;
     wk_bytes bytes;
     wk_precision precision; /* what is allowed */
+    wk_task_grid grid;
     bool is_gemm, avoids_winograd;
     bool pairs; /* set with the method: operands are multiplied as pairs of bfloat16 */
 } wk_product;
@@ -45,6 +46,8 @@ typedef struct {
 typedef struct {
     wk_kernel_needs (*needs)(const wk_product *product, int threads);
     void (*pack)(const wk_product *product, const float *weight, float *packed, wk_team *team);
+    /* Sets the grids of products that run together. Returns their tasks if a run is one job; else 0. */
+    int64_t (*plan)(int count, wk_product *products, int threads);
     /* More than one only if they are GEMMs. */
     void (*run)(int count, const wk_product *products, const wk_kernel_operands *operands,
                 const wk_workspace *workspace);

@@ -134,6 +134,13 @@ static void check_moves(const char *text, wk_isa isa, int slices) {
     for (int run = 0; run < 4; run++) move_count = 0, free(result_of(program, &given));
     CHECK(move_count == 0, "weights go on moving");
     release(&given);
+
+    /* As the layers of a decoder do, another weight takes the same program. Its pack comes late. */
+    draw(&given, program);
+    given.handles[1].deferred_runs = 10;
+    for (int run = 0; run < 20; run++) free(result_of(program, &given));
+    CHECK(move_count == 4 * 2 * slices, "%d moves of a later weight", move_count);
+    release(&given);
     wk_program_free(program);
 }
 
@@ -146,7 +153,7 @@ int main(void) {
         check_bits(normalized, isa);
     }
     make_up_nodes();
-    check_moves(LINEAR(1, ""), best, 1);
+    check_moves(LINEAR(1, ".frozen"), best, 1);
     check_moves(LINEAR(29, ".frozen"), best, 2);
     return 0;
 }

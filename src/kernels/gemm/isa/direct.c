@@ -10,9 +10,22 @@
 
 static wk_scratch direct_scratch(const wk_product *product, int threads) {
     direct_plan plan = wk_plan_direct(product, threads);
-    int64_t own = plan.block_floats + plan.copy_stride * largest_part(plan.cells);
-    return (wk_scratch){sizeof(float) * (size_t)(plan.zero_floats + plan.paired_floats),
+    int64_t own = plan.zero_floats + plan.block_floats + plan.copy_stride * largest_part(plan.cells);
+    return (wk_scratch){sizeof(float) * (size_t)plan.paired_floats,
                         (size_t)plan.list_bytes + sizeof(float) * (size_t)own};
+}
+
+wk_task_grid wk_direct_grid(const wk_product *product, int threads) {
+    const direct_plan plan = wk_plan_direct(product, threads);
+    const bool has_rows = plan.sheets == 1 && product_phases(product) == 1;
+    return (wk_task_grid){plan.paired_floats ? 0 : task_count(&plan),
+                          plan.cells.total,
+                          plan.cells.unit,
+                          plan.cells.parts,
+                          plan.groups.parts,
+                          plan.columns.parts,
+                          has_rows ? product->x.result_size : 0,
+                          plan.by_columns};
 }
 
 typedef struct {
@@ -96,15 +109,17 @@ static void run_task(void *context, int64_t index, int worker) {
     direct_task task = task_at(call, index);
     int64_t cells = task.cells.end - task.cells.first;
     char *scratch = wk_worker_scratch(call->workspace, worker);
-    float *buffer = (float *)(scratch + call->plan.list_bytes);
+    float *zeros = (float *)(scratch + call->plan.list_bytes), *buffer = zeros + call->plan.zero_floats;
+    const bool first_task = all->latest[worker] != which + 1;
+    if (first_task) {
+        all->latest[worker] = (uint8_t)(which + 1);
+        memset(zeros, 0, sizeof(float) * (size_t)call->plan.zero_floats);
+    }
     tile_list list = {0};
     if (!wk_product_is_pointwise(product))
-        list = wk_list_windows(product, call->operands->first, (const float *)call->workspace->shared,
-                               task.cells.first, cells, scratch);
+        list = wk_list_windows(product, call->operands->first, zeros, task.cells.first, cells, scratch);
 
     wk_kernel_operands operands = *call->operands;
-    bool first_task = all->latest[worker] != which + 1;
-    if (first_task) all->latest[worker] = (uint8_t)(which + 1);
     if (call->plan.packs_first && !operands.packed) {
         if (first_task) wk_pack_weight(product, BY_TAP, operands.second, buffer, NULL);
         operands.packed = buffer;
@@ -122,8 +137,7 @@ static void run_task(void *context, int64_t index, int worker) {
         const bool must_skip = list.is_padded && skips_padding(product);
         job.skips_idle_taps = (must_skip || list.idle_taps > 2 * job.taps) && wk_weights_are_finite(&job);
         if (must_skip && !job.skips_idle_taps)
-            wk_multiply_unpadded(&job, list.tiles, list.count, (const float *)call->workspace->shared,
-                                 list.spare);
+            wk_multiply_unpadded(&job, list.tiles, list.count, zeros, list.spare);
         else if (list.tiles)
             wk_multiply_tiles(&job, list.tiles, list.count);
         else
@@ -153,7 +167,7 @@ static void pair_source(direct_call *call, wk_product *product, wk_kernel_operan
     *product = *call->product, *operands = *call->operands;
     int64_t words = channel_rows(product, product->channels), rows = call->plan.paired_floats / words;
     pairing job = {{operands->first, WK_F32, rows, product->channels, product->channels, 1},
-                   (float *)call->workspace->shared + call->plan.zero_floats,
+                   (float *)call->workspace->shared,
                    words,
                    wk_ceil_div(4096, words)};
     wk_parallel(call->workspace->team, wk_ceil_div(rows, job.task_rows), pairing_task, &job);
@@ -183,7 +197,6 @@ static void run_direct(int count, const wk_product *products, const wk_kernel_op
         direct_plan plan = wk_plan_direct(&products[i], workspace->target.threads);
         all.calls[i] = (direct_call){&products[i], &operands[i], workspace, plan};
         all.ends[i] = tasks += task_count(&plan);
-        if (plan.zero_floats) memset(workspace->shared, 0, sizeof(float) * (size_t)plan.zero_floats);
     }
     for (int i = 0; i < count && wk_places_weights(workspace->team); i++)
         if (all.calls[i].plan.by_columns && operands[i].packed)

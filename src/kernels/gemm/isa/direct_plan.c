@@ -160,10 +160,16 @@ direct_plan wk_plan_direct(const wk_product *product, int threads) {
         .groups = {product->groups, 1, 1},
         .columns = {product->columns, TILE_COLUMNS, 1},
         .slice = slice_channels(product),
-
     };
-    plan.cells = (division){cells / sheets, TILE_ROWS, wk_ceil_div(cells / sheets, most_cells(product))};
-    plan = choose_tasks(product, plan, threads);
+    const wk_task_grid *grid = &product->grid;
+    if (grid->cells) {
+        plan.cells = (division){grid->cells, grid->cell_unit, grid->cell_parts};
+        plan.groups.parts = grid->group_parts, plan.columns.parts = grid->column_parts;
+        plan.by_columns = grid->by_columns;
+    } else {
+        plan.cells = (division){cells / sheets, TILE_ROWS, wk_ceil_div(cells / sheets, most_cells(product))};
+        plan = choose_tasks(product, plan, threads);
+    }
     plan.block_columns = block_columns(product, &plan);
     plan.packs_first = packs_first(product, &plan, threads);
     plan.block_floats = plan.packs_first ? wk_round_up(packed_floats(product), WK_LINE_FLOATS)

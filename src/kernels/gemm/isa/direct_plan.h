@@ -30,11 +30,12 @@ typedef struct {
     int64_t sheets; /* ranges of cells that no task crosses */
     division groups, cells, columns;
     int64_t slice, block_columns;
-    bool by_columns;                    /* neighbouring tasks share weights, and not sources */
-    bool packs_first;                   /* each worker packs the whole weight before its first task */
-    int64_t zero_floats, paired_floats; /* shared: for padding, and the source in pairs if it has windows */
-    /* A worker's scratch holds a list of tiles, a block or the whole weight, and a copy of the source. */
-    int64_t list_bytes, block_floats, copy_stride;
+    bool by_columns;       /* neighbouring tasks share weights, and not sources */
+    bool packs_first;      /* each worker packs the whole weight before its first task */
+    int64_t paired_floats; /* shared: the source in pairs, if it has windows */
+    /* A worker's scratch holds a list of tiles, zeros for padding, a block or the whole weight, and a copy of
+     * the source. */
+    int64_t list_bytes, zero_floats, block_floats, copy_stride;
 } direct_plan;
 
 static inline int64_t task_count(const direct_plan *plan) {

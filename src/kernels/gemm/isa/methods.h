@@ -40,4 +40,10 @@ typedef struct {
 extern const product_method wk_byte_method, wk_direct_method, wk_groups_method, wk_skinny_method,
     wk_swapped_method, wk_tiny_method, wk_transposing_method, wk_winograd_method;
 
+#define wk_direct_grid WK_PER_ISA(wk_direct_grid)
+#define wk_skinny_tasks WK_PER_ISA(wk_skinny_tasks)
+wk_task_grid wk_direct_grid(const wk_product *product, int threads);
+/* Of products that run together; 0 unless a run is one job. */
+int64_t wk_skinny_tasks(int count, const wk_product *products, int threads);
+
 #endif

@@ -66,6 +66,21 @@ static void pack_product(const wk_product *given, const float *weight, float *pa
     choose_method(&product, true)->pack(&product, weight, packed, team);
 }
 
+/* Only a run knows whether a weight is packed, so the method must not depend on that. */
+static int64_t plan_products(int count, wk_product *products, int threads) {
+    bool are_direct = true, are_skinny = true;
+    int64_t tasks = 0;
+    for (wk_product *product = products; product < products + count; product++) {
+        const product_method *in_place = choose_method(product, false),
+                             *method = choose_method(product, true);
+        if (method == &wk_direct_method) product->grid = wk_direct_grid(product, threads);
+        are_direct &= in_place == method && product->grid.tasks;
+        are_skinny &= in_place == method && method == &wk_skinny_method;
+        tasks += product->grid.tasks;
+    }
+    return are_skinny ? wk_skinny_tasks(count, products, threads) : are_direct ? tasks : 0;
+}
+
 static void run_products(int count, const wk_product *given, const wk_kernel_operands *operands,
                          const wk_workspace *workspace) {
     wk_product products[WK_MOST_PRODUCTS];
@@ -99,4 +114,5 @@ static bool can_be_cut(const wk_product *given) {
     return method != &wk_winograd_method;
 }
 
-const wk_product_kernel WK_PER_ISA(wk_products) = {product_needs, pack_product, run_products, can_be_cut};
+const wk_product_kernel WK_PER_ISA(wk_products) = {product_needs, pack_product, plan_products, run_products,
+                                                   can_be_cut};

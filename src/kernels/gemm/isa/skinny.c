@@ -5,6 +5,7 @@
  * transposed in registers, each lane reading a stream of its own. Threads share a large row-major one by
  * slices of rows. */
 #include "base/team/shares.h"
+#include "base/team/streams.h"
 #include "kernels/gemm/isa/blocks.h"
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/gemm/isa/tiles.h"
@@ -354,6 +355,9 @@ static void run_task(void *context, int64_t index, int worker) {
         return;
     }
     if (is_transposed(product)) {
+        if (product->weight.column == product->channels)
+            wk_note_stream(block_matrix(product, call->operands->second, &whole).first,
+                           (size_t)(whole.columns * product->channels) * (product->half ? 2 : 4));
         for (weight_block block = whole; block.column < whole.column + whole.columns;
              block.column += block.columns) {
             int64_t left = whole.column + whole.columns - block.column;
@@ -421,17 +425,29 @@ static wk_scratch skinny_scratch(const wk_product *product, int threads) {
                         sizeof(float) * (size_t)(SUM_FLOATS + STRIP * call.slice + copies)};
 }
 
+/* Returns whether they are worth a team. */
+static bool plan_calls(skinny_calls *all, int count, const wk_product *products, int threads) {
+    int64_t tasks = 0, floats = 0;
+    for (int i = 0; i < count; i++) {
+        const skinny_call call = all->calls[i] = plan_call(&products[i], threads, count == 1);
+        all->ends[i] = tasks += products[i].groups * call.parts * call.apart;
+        floats += products[i].groups * products[i].columns * products[i].channels;
+    }
+    return floats >= TASK_FLOATS;
+}
+
+int64_t wk_skinny_tasks(int count, const wk_product *products, int threads) {
+    skinny_calls all;
+    const bool is_shared = plan_calls(&all, count, products, threads);
+    return all.calls[0].apart > 1 ? 0 : is_shared ? all.ends[count - 1] : 1;
+}
+
 static void run_skinny(int count, const wk_product *products, const wk_kernel_operands *operands,
                        const wk_workspace *workspace) {
     skinny_calls all;
-    int64_t tasks = 0, floats = 0;
-    for (int i = 0; i < count; i++) {
-        skinny_call *call = &all.calls[i];
-        *call = plan_call(&products[i], workspace->target.threads, count == 1);
-        call->operands = &operands[i], call->workspace = workspace;
-        all.ends[i] = tasks += products[i].groups * call->parts * call->apart;
-        floats += products[i].groups * products[i].columns * products[i].channels;
-    }
+    const bool is_shared = plan_calls(&all, count, products, workspace->target.threads);
+    const int64_t tasks = all.ends[count - 1];
+    for (int i = 0; i < count; i++) all.calls[i].operands = &operands[i], all.calls[i].workspace = workspace;
     for (int i = 0; i < count && wk_places_weights(workspace->team); i++) {
         const wk_product *product = &products[i];
         /* Tasks take a transposed weight by columns, and slices that are apart by rows. */
@@ -442,7 +458,7 @@ static void run_skinny(int count, const wk_product *products, const wk_kernel_op
             wk_place_weight(workspace->team, operands[i].second, (size_t)elements * (product->half ? 2 : 4),
                             i ? all.ends[i - 1] : 0, all.ends[i], tasks);
     }
-    wk_parallel(floats < TASK_FLOATS ? NULL : workspace->team, tasks, run_task, &all);
+    wk_parallel(is_shared ? workspace->team : NULL, tasks, run_task, &all);
     if (count == 1 && all.calls[0].apart > 1)
         wk_parallel(workspace->team, all.calls[0].parts, add_slices_task, all.calls);
 }
