@@ -46,6 +46,7 @@ typedef struct {
     char *table, *values;
     const int64_t *index;
     int64_t tasks, share; /* elements for each */
+    uint64_t last_index;  /* that a scatter takes; any, once they are surveyed */
     atomic_bool has_strayed, mixes_columns;
     struct {
         int64_t lowest, highest;
@@ -294,7 +295,9 @@ static void survey_share(void *context, int64_t task, int worker) {
         element *table = (element *)job->table;                                                              \
         const element *values = (const element *)job->values + at.value;                                     \
         for (int64_t i = 0; i < count; i++) {                                                                \
-            element *place = table + (at.table + i * strides.table + index[i * strides.index]);              \
+            const int64_t shift = index[i * strides.index];                                                  \
+            if ((uint64_t)shift > last) return false;                                                        \
+            element *place = table + (at.table + i * strides.table + shift);                                 \
             Type entry = *place, value = values[i * strides.value];                                          \
             (void)entry;                                                                                     \
             *place = (Type)(expression);                                                                     \
@@ -311,51 +314,57 @@ static void survey_share(void *context, int64_t task, int worker) {
     }
 
 /* Into one row of the table. Several places are read first, as a core may wait to tell loads from earlier
- * stores. No prefetcher follows such writes, so they fetch the next row themselves, with its indices. */
-INLINE void scatter_floats(const transfer *job, offsets at, int64_t count, bool adds) {
+ * stores. No prefetcher follows such writes, so they fetch the next row themselves. */
+INLINE bool scatter_floats(const transfer *job, offsets at, int64_t count, bool adds) {
     enum { BLOCK = 8 };
     float *row = (float *)job->table + at.table;
     const float *values = (const float *)job->values + at.value;
-    const int64_t *index = job->index + at.index;
-    const offsets ahead = job->loops.dimensions[1].strides;
+    const int64_t *index = job->index + at.index, next_row = job->loops.dimensions[1].strides.table;
+    const uint64_t last = job->last_index;
     int64_t i = 0;
     for (; i + BLOCK <= count; i += BLOCK) {
         int64_t places[BLOCK];
         float terms[BLOCK];
-        prefetch(row, sizeof *row, ahead.table + i), prefetch(index, sizeof *index, ahead.index + i);
-        _Pragma("GCC unroll 8") for (int j = 0; j < BLOCK; j++) places[j] = index[i + j],
-                                                                terms[j] = values[i + j];
+        prefetch(row, sizeof *row, next_row + i);
+        _Pragma("GCC unroll 8") for (int j = 0; j < BLOCK; j++) {
+            places[j] = index[i + j], terms[j] = values[i + j];
+            if ((uint64_t)places[j] > last) return false;
+        }
         _Pragma("GCC unroll 8") for (int j = 0; j < BLOCK; j++) row[places[j]] =
             adds ? row[places[j]] + terms[j] : terms[j];
     }
-    for (; i < count; i++) row[index[i]] = adds ? row[index[i]] + values[i] : values[i];
+    for (; i < count && (uint64_t)index[i] <= last; i++)
+        row[index[i]] = adds ? row[index[i]] + values[i] : values[i];
+    return i == count;
 }
 
-static void scatter_elements(const transfer *job, offsets at, int64_t count) {
+/* False at an index past the last. */
+static bool scatter_elements(const transfer *job, offsets at, int64_t count) {
     const offsets strides = job->loops.dimensions[0].strides;
     const int64_t *index = job->index + at.index;
+    const uint64_t last = job->last_index;
     const bool is_row_of_floats =
         job->indexing->dtype == WK_F32 && strides.table == 0 && strides.value == 1 && strides.index == 1;
-    if (is_row_of_floats && job->indexing->combination == WK_ADD_TO) {
-        scatter_floats(job, at, count, true);
-    } else if (is_row_of_floats && job->indexing->combination == WK_REPLACE) {
-        scatter_floats(job, at, count, false);
-    } else if (job->indexing->combination == WK_REPLACE) {
+    if (job->indexing->combination == WK_REPLACE) {
+        if (is_row_of_floats) return scatter_floats(job, at, count, false);
         switch (wk_dtype_size(job->indexing->dtype)) {
         case 1: COMBINE(uint8_t, value); break;
         case 2: COMBINE(uint16_t, value); break;
         case 4: COMBINE(uint32_t, value); break;
         default: COMBINE(uint64_t, value);
         }
-    } else {
-        switch (job->indexing->dtype) {
-        case WK_F32: COMBINE_NUMBERS(float, float, isnan(value)) break;
-        case WK_F64: COMBINE_NUMBERS(double, double, isnan(value)) break;
-        case WK_I32: COMBINE_NUMBERS(int32_t, uint32_t, false) break;
-        case WK_I64: COMBINE_NUMBERS(int64_t, uint64_t, false) break;
-        default: COMBINE(uint8_t, entry | value);
-        }
+        return true;
     }
+    if (is_row_of_floats && job->indexing->combination == WK_ADD_TO)
+        return scatter_floats(job, at, count, true);
+    switch (job->indexing->dtype) {
+    case WK_F32: COMBINE_NUMBERS(float, float, isnan(value)) break;
+    case WK_F64: COMBINE_NUMBERS(double, double, isnan(value)) break;
+    case WK_I32: COMBINE_NUMBERS(int32_t, uint32_t, false) break;
+    case WK_I64: COMBINE_NUMBERS(int64_t, uint64_t, false) break;
+    default: COMBINE(uint8_t, entry | value);
+    }
+    return true;
 }
 
 /* Memory sets the pace, so the vectors that every machine has are wide enough. */
@@ -388,8 +397,9 @@ INLINE void scatter_run(transfer *job, int64_t task, offsets at, int64_t count) 
         else if (job->indexing->dtype == WK_F32)
             done = combine_floats(job->indexing->combination, entries, values, count);
     }
-    if (done < count)
-        scatter_elements(job, (offsets){at.table + done, at.value + done, at.index}, count - done);
+    if (done < count &&
+        !scatter_elements(job, (offsets){at.table + done, at.value + done, at.index}, count - done))
+        job->has_strayed = true;
 }
 
 static bool adds_rows_of_floats(const transfer *job) {
@@ -451,22 +461,9 @@ static bool is_confined(const transfer *job) {
     const nest *loops = &job->loops;
     const dimension *run = &loops->dimensions[0], *rows = run + 1;
     const int64_t limit = job->indexing->index_limit;
-    return limit > 0 && loops->rank == 2 && run->strides.table == 0 && run->strides.index == 1 &&
-           rows->strides.table >= limit && loops->table_offset >= 0 &&
+    return limit > 0 && loops->rank == 2 && run->strides.table == 0 && rows->strides.table >= limit &&
+           loops->table_offset >= 0 &&
            loops->table_offset + (rows->size - 1) * rows->strides.table <= job->indexing->table_count - limit;
-}
-
-INLINE void scatter_confined_run(transfer *job, int64_t task, offsets at, int64_t count) {
-    (void)task;
-    if (are_below(job->index + at.index, count, job->indexing->index_limit))
-        scatter_elements(job, at, count);
-    else
-        job->has_strayed = true;
-}
-
-static void scatter_confined_share(void *context, int64_t task, int worker) {
-    (void)worker;
-    for_each_run(context, task, scatter_confined_run);
 }
 
 /* Elements in different columns never meet if each is shifted by whole rows. With this reciprocal, a number
@@ -519,11 +516,13 @@ static int64_t scatter_share_size(const wk_indexing *indexing, const nest *loops
 
 bool wk_scatter(const wk_indexing *indexing, void *table, const int64_t *index, const void *values,
                 const wk_workspace *workspace) {
-    transfer job = {indexing, plan_loops(indexing, false), table, (char *)values, .index = index};
+    transfer job = {indexing,       plan_loops(indexing, false), table, (char *)values,
+                    .index = index, .last_index = UINT64_MAX};
     job.share = scatter_share_size(indexing, &job.loops);
     int64_t shares = wk_ceil_div(job.loops.count, job.share);
     if (is_confined(&job)) {
-        wk_parallel(workspace->team, shares, scatter_confined_share, &job);
+        job.last_index = (uint64_t)indexing->index_limit - 1;
+        wk_parallel(workspace->team, shares, scatter_share, &job);
         return !job.has_strayed;
     }
     wk_parallel(workspace->team, shares, survey_share, &job);
