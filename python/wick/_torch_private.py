@@ -66,7 +66,7 @@ def call_with_derivative(op: OpOverload, *args: Any) -> Any:
 
 
 # Takes a tuple of sizes, one of strides, and a dtype. It skips the argument parser and the dispatcher.
-empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def is_in_forward_mode() -> bool:

@@ -461,9 +461,11 @@ static bool is_confined(const transfer *job) {
     const nest *loops = &job->loops;
     const dimension *run = &loops->dimensions[0], *rows = run + 1;
     const int64_t limit = job->indexing->index_limit;
-    return limit > 0 && loops->rank == 2 && run->strides.table == 0 && rows->strides.table >= limit &&
-           loops->table_offset >= 0 &&
-           loops->table_offset + (rows->size - 1) * rows->strides.table <= job->indexing->table_count - limit;
+    if (limit <= 0 || loops->rank != 2 || run->strides.table != 0 || rows->strides.table < limit)
+        return false;
+    const int64_t last_start = job->indexing->table_count - limit;
+    return loops->table_offset >= 0 && loops->table_offset <= last_start &&
+           rows->size - 1 <= (last_start - loops->table_offset) / rows->strides.table;
 }
 
 /* Elements in different columns never meet if each is shifted by whole rows. With this reciprocal, a number
