@@ -28,17 +28,25 @@ class Engine:
     compile: Callable[[Any], Callable[..., Any]] = unchanged
     sync: Callable[[], None] = lambda: None
     no_grad: Callable[[], Any] = torch.no_grad
+    wrap_step: Callable[[Any], Callable[..., Any]] = unchanged  # a whole step of training
 
 
 def eager(_: Variant) -> Engine:
     return Engine(no_grad=torch.inference_mode)
 
 
+def configure_dynamo(variant: Variant) -> None:
+    torch._dynamo.config.allow_rnn = variant.get("recurrence") == "traced"
+    # Where the `kernels` package is installed, Transformers' layers set a context variable. Dynamo would
+    # leave every checkpointed layer to eager for that.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
 def inductor(variant: Variant, frozen: bool) -> Engine:
     from torch._inductor import config
 
     config.freezing = frozen  # Dynamo reads this one too, so it cannot be an option of the call.
-    torch._dynamo.config.allow_rnn = variant.get("recurrence") == "traced"
+    configure_dynamo(variant)
     return Engine(compile=partial(torch.compile, options={"cpp_wrapper": variant["wrapper"] == "c++"}))
 
 
@@ -54,14 +62,14 @@ def lazy(_: Variant) -> Engine:
 
 
 def wick_backend(variant: Variant, **options: bool | str) -> Engine:
-    torch._dynamo.config.allow_rnn = variant.get("recurrence") == "traced"
+    configure_dynamo(variant)
     return Engine(compile=partial(torch.compile, backend="wick", options=options or None))
 
 
-def wick_device(_: Variant) -> Engine:
+def wick_device(_: Variant, replays: bool = False) -> Engine:
     import wick
 
-    return Engine(device=wick.device(), sync=wick.sync)
+    return Engine(device=wick.device(), sync=wick.sync, wrap_step=wick.replay if replays else unchanged)
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,7 @@ class Runner:
     settings: Settings = field(default_factory=dict)
     # How far an output may be from eager's, in the relative L2 norm.
     tolerance: float = 1e-4
+    warm_up_steps: int = 3
 
     def settings_for(self, kind: Kind) -> Settings:
         return {name: choices for name, choices in self.settings.items() if kind in APPLIES_TO[name]}
@@ -135,6 +144,7 @@ RUNNERS = {
     "wick-loaded": Runner(partial(outside_pytorch, load=exported.wick_loaded), BACKEND_MODULES),
     "wick-fused-random": Runner(partial(wick_backend, fused_random=True), BACKEND_MODULES, OPTIMIZER_SETTING),
     "wick-device": Runner(wick_device, ("wick",)),
+    "wick-replay": Runner(partial(wick_device, replays=True), ("wick",), warm_up_steps=6),
     "openvino-bf16": openvino("bf16", BF16_TOLERANCE),
     "wick-bf16": reduced(BF16_TOLERANCE, precision="bf16"),
     "llama.cpp-int8": llama_cpp("Q8_0", INT8_TOLERANCE),

@@ -21,7 +21,7 @@ MODES = {
     "default": (("wick",), DEFAULT_PEERS),
     "frozen": (("wick-frozen",), FROZEN_PEERS),
     "loaded": (("wick-loaded",), LOADED_PEERS),
-    "training": (("wick", "wick-fused-random", "wick-device"), DEFAULT_PEERS),
+    "training": (("wick", "wick-fused-random", "wick-device", "wick-replay"), DEFAULT_PEERS),
 }
 MEMORY_PEERS = {"wick": "inductor", "wick-frozen": "inductor-frozen", "wick-device": "inductor-frozen"}
 # How much faster than Wick's own float32 each of these is to be.

@@ -65,14 +65,19 @@ class Training:
         fused = update == "fused" or None
         self.optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=fused)
         self.update = engine.compile(self.optimizer.step) if update == "compiled" else self.optimizer.step
+        self.train = engine.wrap_step(self._train)
 
-    def run(self) -> Tensor:
-        loss: Tensor = self.loss(*self.inputs)
+    def _train(self, *inputs: Tensor) -> Tensor:
+        loss: Tensor = self.loss(*inputs)
         loss.backward()
         self.update()
         self.optimizer.zero_grad()
+        return loss.detach()
+
+    def run(self) -> Tensor:
+        loss: Tensor = self.train(*self.inputs)
         self.engine.sync()
-        return loss.detach().cpu()
+        return loss.cpu()
 
     def seconds(self) -> float:
         start = time.perf_counter()

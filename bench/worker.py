@@ -16,8 +16,6 @@ from bench.runners import RUNNERS, Variant
 from bench.steps import Training, make_step
 from bench.workloads import WORKLOADS, Built, Kind
 
-WARM_UP_STEPS = 3
-
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO would report its import.
 
 
@@ -39,7 +37,7 @@ class Session:
         self.step.seconds()
         first_call = time.perf_counter() - start
 
-        for _ in range(WARM_UP_STEPS - 1):
+        for _ in range(RUNNERS[runner].warm_up_steps - 1):
             self.step.seconds()
         self.warm_counters = self._counters()
         return first_call

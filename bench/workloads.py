@@ -163,7 +163,7 @@ READERS = (
     "wick-device",
 )
 BF16_READERS = (*READERS, "openvino-bf16", "wick-bf16")
-TRAINERS = ("eager", "inductor", "wick", "wick-device")
+TRAINERS = ("eager", "inductor", "wick", "wick-device", "wick-replay")
 DECODERS = (
     *("eager", "inductor", "inductor-frozen", "llama.cpp", "wick", "wick-frozen", "wick-device"),
     *("wick-loaded", "llama.cpp-int8", "wick-int8", "llama.cpp-int4", "wick-int4"),
