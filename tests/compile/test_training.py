@@ -155,6 +155,16 @@ def test_a_checkpoint_saves_nothing_of_its_inside():
     assert saved_bytes(compiled(lambda x: checkpoint(inside, x, use_reentrant=False)), images()) == 0
 
 
+def test_a_checkpoint_computes_attention_again():
+    def inside(x):
+        y = x.sin().contiguous()
+        return F.scaled_dot_product_attention(y, y, y, is_causal=True).cos()
+
+    function, x = compiled(lambda x: checkpoint(inside, x, use_reentrant=False)), images()
+    assert saved_bytes(function, x) == 0
+    assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (function, inside)))
+
+
 def test_saved_tensors_are_released_by_the_backward_pass():
     function, x = compiled(block()), images()
     before = wick._native.pool_bytes_in_use()

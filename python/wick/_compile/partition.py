@@ -240,7 +240,7 @@ class _Choice:
         return (
             nodes.is_builtin(node)
             and not private.is_kept_by_checkpoint(node)
-            and not (nodes.is_random(node) or nodes.mutates(node) or nodes.shape_depends_on_data(node))
+            and not (_draws_numbers(node) or nodes.mutates(node) or nodes.shape_depends_on_data(node))
             and not any(nodes.owner(source) in self._mutated for source in node.all_input_nodes)
         )
 
@@ -276,6 +276,12 @@ class _Choice:
 
     def _is_reachable(self, node: Node) -> bool:
         return nodes.owner(node) in self._reachable
+
+
+def _draws_numbers(node: Node) -> bool:
+    """The CPU's fused attention is tagged as random, although it takes no dropout."""
+    attends = node.target is aten._scaled_dot_product_flash_attention_for_cpu.default
+    return nodes.is_random(node) and not attends
 
 
 def _is_cheap(node: Node) -> bool:
