@@ -129,3 +129,13 @@ def test_ops_on_small_integers_as_they_lie(on_device, dtype):
     cases = [torch.mul, torch.maximum, torch.minimum, torch.eq, torch.ne, torch.lt, torch.ge]
     agree_exactly(on_device, cases, x.contiguous(), y.contiguous())
     agree_exactly(on_device, [torch.logical_not], x < y)
+
+
+def test_the_gradient_of_gelu_is_accurate_with_one_exponential(run):
+    def slope(x):
+        return torch.ops.aten.gelu_backward(torch.ones_like(x), x)
+
+    x = torch.cat([torch.linspace(-15, 15, 60001), torch.tensor([0.0, 1e-30, -1e-30, 1e30, -1e30])])
+    torch.testing.assert_close(run(slope, x).double(), slope(x.double()), rtol=0, atol=2.5e-7)
+    assert run(slope, torch.tensor([0.0, -0.0])).tolist() == [0.5, 0.5]
+    assert run(slope, torch.tensor([torch.inf, -torch.inf, torch.nan])).isnan().all()

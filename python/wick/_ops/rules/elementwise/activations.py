@@ -100,6 +100,11 @@ def gelu(x: Value, approximate: str) -> Value:
     return node("gelu_tanh" if approximate == "tanh" else "gelu", x)
 
 
+# A minimax fit in t = 1 / (1 + rate * |x|), from t to its sixth power. The tail's error is below 2e-8.
+_TAIL_RATE = 0.28
+_TAIL_TERMS = (0.115875427, 0.0715391448, 0.258853713, -0.224570109, 0.382250842, -0.103948999)
+
+
 @promoted("gelu_backward")
 def gelu_backward(grad: Value, x: Value, approximate: str) -> Value:
     if approximate == "tanh":
@@ -107,8 +112,17 @@ def gelu_backward(grad: Value, x: Value, approximate: str) -> Value:
         curve = ir.tanh(beta * (x + kappa * (x * x * x)))
         slope = (1 - curve * curve) * (beta * (1 + 3 * kappa * (x * x)))
         return grad * (0.5 * (1 + curve) + 0.5 * x * slope)
-    density = ir.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-    return grad * (0.5 * (1 + ir.erf(x * math.sqrt(0.5))) + x * density)
+    bell, peak = ir.exp(x * x * -0.5), 1 / math.sqrt(2 * math.pi)
+    if x.dtype == torch.float64:
+        return grad * (0.5 * (1 + ir.erf(x * math.sqrt(0.5))) + x * (bell * peak))
+    # The distribution's tail is the bell curve times a polynomial, so one exponential serves both terms.
+    distance = abs(x)
+    t = 1 / ir.fma(distance, _TAIL_RATE, 1)
+    tail = ir.fma(t, _TAIL_TERMS[-1], _TAIL_TERMS[-2])
+    for term in reversed(_TAIL_TERMS[:-2]):
+        tail = ir.fma(tail, t, term)
+    below_zero = bell * ir.fma(tail, t, distance * -peak)
+    return grad * ir.select(x < 0, below_zero, ir.select(x.eq(0), 0.5, 1 - below_zero))
 
 
 @promoted("silu_backward")
