@@ -99,3 +99,14 @@ def test_a_resize_writes_the_layout_that_its_reader_needs(steps):
 def test_the_margins_of_images_are_written_with_their_middles(steps, mode):
     lines = steps(lambda x: F.pad(x, (2, 1, 1, 3), mode) * 2, randn(7, 23, 29, 31))
     assert [line.count("loop") for line in lines] == [9, 1]
+
+
+@pytest.mark.parametrize(("size", "patch", "dilation"), [(19, 8, 1), (31, 8, 2), (1, 1, 1)])
+def test_the_weight_gradient_of_patches_or_of_one_pixel_is_a_matrix_product(steps, size, patch, dilation):
+    def gradient(x, grad):
+        return torch.nn.grad.conv2d_weight(x, (5, 3, patch, patch), grad, patch, dilation=dilation)
+
+    side = (size - dilation * (patch - 1) - 1) // patch + 1
+    lines = steps(gradient, randn(2, 3, size, size), randn(2, 5, side, side))
+    assert any("matmul" in line for line in lines)
+    assert not any("conv_weight_grad" in line for line in lines)

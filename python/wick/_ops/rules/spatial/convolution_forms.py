@@ -228,6 +228,13 @@ def input_gradient(grad: Value, weight: Value, size: Shape, geometry: Geometry) 
     )
 
 
+def _is_a_linear_layer(x: Value, kernel: Shape, geometry: Geometry) -> bool:
+    """On one pixel, or on large patches that don't overlap. A matrix product gives its gradient sooner."""
+    if kernel[0] * kernel[1] >= 64:
+        return tuple(kernel) == tuple(geometry.stride)
+    return x.shape[2] == 1 and x.shape[3] == 1
+
+
 def weight_gradient(grad: Value, x: Value, kernel: Shape, geometry: Geometry) -> Value:
     if geometry.is_along_depth(kernel):
         return _from_rows(
@@ -244,6 +251,12 @@ def weight_gradient(grad: Value, x: Value, kernel: Shape, geometry: Geometry) ->
         return weight_gradient(
             grad, _repeated(x, times), kernel, geometry._replace(groups=geometry.groups * times)
         )
+    if geometry.groups == 1 and not any(geometry.padding) and _is_a_linear_layer(x, kernel, geometry):
+        shape, strides = _window_map(x.shape, kernel, grad.shape[2:], geometry)
+        patches = ir.permute(ir.view(x, shape, strides), (3, 4, 5, 0, 1, 2))
+        pixels = ir.reshape(ir.permute(grad, (0, 2, 3, 1)), (math.prod(shape[3:]), grad.shape[1]))
+        product = matmul(ir.transpose(pixels), ir.reshape(patches, (pixels.shape[0], math.prod(shape[:3]))))
+        return ir.reshape(product, (grad.shape[1], *shape[:3]))
     if x.dtype == torch.float32:
         return geometry.primitive("conv_weight_grad", grad, x, kernel)
     product = matmul(_pixel_matrix(grad, geometry.groups), ir.transpose(_window_matrix(x, kernel, geometry)))
