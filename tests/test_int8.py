@@ -58,8 +58,8 @@ def network():
         nn.ReLU(),
         nn.Conv2d(24, 64, 3, padding=2, dilation=2),
         nn.SiLU(),
-        nn.Conv2d(64, 64, 3, padding=1, groups=2),
-        nn.Conv2d(64, 40, 1, stride=2),
+        nn.Conv2d(64, 96, 3, padding=1, groups=2),
+        nn.Conv2d(96, 40, 1, stride=2),
         nn.Flatten(),
         nn.Linear(360, 50),
     ).eval()
@@ -208,8 +208,14 @@ def test_large_depthwise_windows_take_int8_with_a_scale_for_each_channel(quantiz
 
 @pytest.mark.parametrize(
     "arguments",
-    [(32, 32, 7, 1, 3, 1, 32), (32, 32, 9, 2, 4, 1, 32), (24, 24, 9, 1, 4, 1, 24), (3, 64, 4, 4)],
-    ids=["small depthwise", "strided depthwise", "uneven depthwise", "patch embedding"],
+    [
+        (32, 32, 7, 1, 3, 1, 32),
+        (32, 32, 9, 2, 4, 1, 32),
+        (24, 24, 9, 1, 4, 1, 24),
+        (3, 64, 4, 4),
+        (64, 256, 1),
+    ],
+    ids=["small depthwise", "strided depthwise", "uneven depthwise", "patch embedding", "shallow"],
 )
 def test_layers_that_would_not_gain_stay_in_float(arguments):
     model, x = nn.Conv2d(*arguments), torch.randn(1, arguments[0], 12, 12)

@@ -54,7 +54,9 @@ bool wk_filter_gains(const int64_t sizes[4], const int64_t *geometry) {
     /* Up to 7x7 a depthwise layer gains little or nothing, and loses more digits than most. */
     if (is_depthwise(sizes, geometry))
         return taps >= 64 && sizes[3] >= 7 && wk_filter_has_type(sizes, geometry);
-    if (embeds_patches(sizes, geometry)) return false;
+    /* A shallow pointwise layer is busy storing its results, and gains least. It can also lose most: early in
+     * a network, a few channels with large means outweigh the others. */
+    if (embeds_patches(sizes, geometry) || (taps == 1 && sizes[1] <= 64)) return false;
     return sizes[1] * taps >= 32 && sizes[0] / groups >= (groups == 1 && taps > 1 ? 16 : 32) &&
            wk_filter_has_type(sizes, geometry);
 }
