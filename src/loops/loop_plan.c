@@ -12,6 +12,8 @@
 #define SMALLEST_TILE 128
 /* The part of the L1 cache that a tile's values may take. */
 #define CACHE_BYTES (20 << 10)
+/* A transposing tile gains more from long runs in both directions, and lives in L2. */
+#define TRANSPOSING_BYTES (160 << 10)
 /* A column's totals are loaded and stored for each tile; with fewer rows, that costs more than using L2. */
 #define FEWEST_SUMMED_ROWS 4
 /* Arrays pass through the cache, and push slots out; only the latest few need to stay. */
@@ -78,7 +80,8 @@ static void plan_tile(wk_tiled_loop *plan, wk_tiling *tiling, bool natively) {
     int block = blocks[tiling->isa];
     tiling->tile = wk_space_tile(tiling->space, LARGEST_TILE, block, natively);
     plan_body(plan, tiling, natively);
-    int64_t fitting = wk_max(SMALLEST_TILE, CACHE_BYTES / bytes_per_element(&plan->code));
+    const int64_t room = tiling->space->transposes ? TRANSPOSING_BYTES : CACHE_BYTES;
+    int64_t fitting = wk_max(SMALLEST_TILE, room / bytes_per_element(&plan->code));
     if ((tiling->space->reduced & (WK_ROWS | WK_COLUMNS)) == WK_ROWS)
         fitting = wk_max(fitting, FEWEST_SUMMED_ROWS * tiling->space->sizes[0]);
     /* A short but costly loop needs enough tiles to be shared. A sum's tile decides its bits, and stays. */

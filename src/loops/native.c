@@ -108,6 +108,8 @@ void wk_tile_choose_native(const wk_tiling *tiling, wk_tile_body *body) {
     int row_totals = 0;
     if (by_rows) recompute_cheap_planes(tiling, body, needed);
     for (wk_tile_node *node = body->nodes; node < body->nodes + body->node_count; node++) {
+        /* A routine repeats a plane faster than the C library's copy does. */
+        gains |= node->step.kind == WK_STEP_LOAD && node->phase == WK_PHASE_PLANE;
         if (is_transfer(node)) continue;
         node->is_native = has_code(tiling, node) && !is_interpreters_fold(tiling, body, node) &&
                           (!is_fold(node) || reaches(tiling, node, by_rows));
