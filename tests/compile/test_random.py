@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import wick
 from compile_checks import check, compiled, counter
 
 
@@ -57,3 +58,17 @@ def test_fused_values_are_fresh_and_reproducible():
 
 def test_a_draw_like_an_expanded_tensor():
     check(lambda x: torch.bernoulli(x.expand(4, 6), 0.5) + torch.rand_like(x.expand(4, 6)), torch.randn(6))
+
+
+def test_a_draw_that_is_only_returned_needs_no_program_and_keeps_its_turn():
+    def between(x):
+        return x + torch.rand_like(x), torch.randn_like(x), x * torch.rand(3)
+
+    x = torch.ones(3, 4).T
+    for function, programs in ((lambda x: (torch.rand_like(x),), 0), (between, 2)):
+        wick.metrics.reset()
+        torch.manual_seed(5)
+        actual = torch.compile(function, backend="wick")(x)
+        torch.manual_seed(5)
+        torch.testing.assert_close(actual, function(x), rtol=0, atol=0, check_stride=True)
+        assert wick.metrics.counters()["executions"] == programs and not wick.metrics.fallbacks()

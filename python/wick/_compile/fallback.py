@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from wick import _native, _stats
 from wick import _torch_private as private
 from wick._compile import nodes
+from wick._compile.random_inputs import draw, is_only_returned
 from wick._device import is_device
 from wick._reports import events, sources
 
@@ -81,6 +82,8 @@ def function(node: Node) -> Callable[..., Any]:
         target = _loop(node) if op.name() in _LOOPS else private.plain_kernel(op)
     elif private.resizes_storage(node):
         target = _resize_storage
+    elif is_only_returned(node):
+        return partial(draw, target)
     name = _counted_name(node)
     return partial(_counted, name, target, sources.traced(node)) if name else target
 

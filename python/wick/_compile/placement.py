@@ -36,8 +36,9 @@ def assign(region: Region, refused: Collection[Node]) -> dict[Node, Placement]:
     placed = dict.fromkeys(region.inputs, Placement.INPUT)
     foreign = _addressed_foreign_storages(region)
     lowers, sizes = _Trials(region), region.size_inputs()
+    draws_eagerly = not (region.is_standalone or region.options.fused_random)
     for node in region.nodes:
-        if node in refused or node in foreign:
+        if node in refused or node in foreign or (draws_eagerly and random_inputs.is_only_returned(node)):
             placed[node] = Placement.PYTHON
         elif region.is_standalone and (builder.is_arithmetic(node) or builder.is_assertion(node)):
             placed[node] = Placement.COMPILED

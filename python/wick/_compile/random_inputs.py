@@ -1,5 +1,6 @@
 """Random ops on CPU tensors. PyTorch draws their values just before the program that takes them as inputs
-runs, so they are eager's for the same seed and cut no program."""
+runs, so they are eager's for the same seed and cut no program. A draw that is only returned is no program's
+input, and runs by itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,8 +37,7 @@ class RandomInput:
     sample: Callable[[], torch.Tensor]
 
     def __call__(self) -> torch.Tensor:
-        _stats.count("random_draws")
-        drawn = self.sample()
+        drawn = draw(self.sample)
         # For a tensor with gaps, the meta kernel and the real one disagree on the strides.
         drawn = drawn if drawn.stride() == self.meta.strides else empty(self.meta).copy_(drawn)
         return _function.stacked(drawn)  # type: ignore[no-any-return]
@@ -50,6 +50,27 @@ def can_draw_ahead(node: Node) -> bool:
     tensor_count = sum(map(nodes.is_tensor, node.all_input_nodes))
     ignores_values = op is aten.bernoulli.p or op.overloadpacket in _LIKE_A_TENSOR
     return tensor_count == 0 or (tensor_count == 1 and ignores_values)
+
+
+def _leads_only_to_outputs(node: Node) -> bool:
+    return bool(node.users) and all(
+        user.op == "output" or (nodes.is_view(user) and _leads_only_to_outputs(user)) for user in node.users
+    )
+
+
+def is_only_returned(node: Node) -> bool:
+    """Whether it is a draw on the CPU that no op reads or feeds. A program would only copy it."""
+    return (
+        can_draw_ahead(node)
+        and nodes.device_of(node).type == "cpu"
+        and _leads_only_to_outputs(node)
+        and all(source.op == "placeholder" for source in node.all_input_nodes)
+    )
+
+
+def draw(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _stats.count("random_draws")
+    return op(*args, **kwargs)
 
 
 def of_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RandomInput:
