@@ -5,6 +5,9 @@
 #include "passes/rewrite.h"
 
 enum { SMALLEST_WORTHWHILE = 4096 };
+/* For a product's factor: its elements, how far apart its products lie, and how often one uses each element.
+ */
+enum { SMALLEST_FACTOR = 128 << 10, FEWEST_KERNELS_BETWEEN = 2, FEWEST_REUSES = 128 };
 
 /* The operand that is as large as the result, if the node is cheap and has exactly one. */
 static wk_id only_large_operand(const wk_graph *graph, const wk_node *node) {
@@ -31,9 +34,56 @@ static bool widens_an_integer_input(const wk_graph *graph, const wk_node *node) 
            wk_dtype_size(source->dtype) < wk_dtype_size(node->dtype);
 }
 
+typedef struct {
+    wk_rewrite rewrite;
+    const wk_id *last_user;
+    const bool *pinned; /* kept in memory anyway: kernels and outputs need it there */
+    /* Distance is counted in kernels, since no loop spans one. */
+    int kernels, *computed_at, *multiplied_at;
+} recomputer;
+
+static void compute_again(recomputer *self, wk_id value) {
+    wk_rewrite_keep(&self->rewrite, value);
+    self->computed_at[value] = self->kernels;
+}
+
+/* The one large operand from which `user` could have the value computed again, or WK_NO_VALUE. */
+static wk_id live_source(const recomputer *self, wk_id value, wk_id user) {
+    const wk_id large = only_large_operand(self->rewrite.from, &self->rewrite.from->nodes[value]);
+    return large != WK_NO_VALUE && self->last_user[large] >= user ? large : WK_NO_VALUE;
+}
+
+static void refresh(recomputer *self, wk_id value, wk_id user) {
+    const wk_graph *graph = self->rewrite.from;
+    if (self->pinned[value]) return;
+    if (widens_an_integer_input(graph, &graph->nodes[value]) ||
+        (self->computed_at[value] != self->kernels && live_source(self, value, user) != WK_NO_VALUE))
+        compute_again(self, value);
+}
+
+/* A layer norm's result waits for the gradient of the weight that it was multiplied by. That takes a loop
+ * more, which is little beside the product. */
+static void refresh_factor(recomputer *self, wk_id factor, wk_id product) {
+    const wk_graph *graph = self->rewrite.from;
+    const wk_id value = graph->nodes[factor].op == WK_OP_view ? graph->nodes[factor].operands[0] : factor,
+                large = live_source(self, value, product);
+    if (large == WK_NO_VALUE || wk_shape_count(&graph->nodes[value].shape) < SMALLEST_FACTOR) return;
+    const wk_node *node = &graph->nodes[product];
+    const int64_t reuse = node->shape.sizes[node->shape.rank - (factor == node->operands[0] ? 1 : 2)];
+    int *latest = &self->multiplied_at[value];
+    if (*latest > 0 && self->kernels - *latest >= FEWEST_KERNELS_BETWEEN && reuse >= FEWEST_REUSES) {
+        refresh(self, large, product);
+        compute_again(self, value);
+        *latest = -1; /* Once is enough: the steps of a recurrence would each do it. */
+    }
+    if (*latest >= 0) *latest = self->kernels + 1;
+    const wk_id *renamed = self->rewrite.renamed;
+    if (factor != value && self->rewrite.to->nodes[renamed[factor]].operands[0] != renamed[value])
+        wk_rewrite_keep(&self->rewrite, factor);
+}
+
 wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena) {
     wk_id *last_user = WK_NEW(arena, wk_id, graph->node_count);
-    /* Kept in memory anyway: kernels and outputs need it there. */
     bool *pinned = WK_NEW(arena, bool, graph->node_count);
     for (wk_id id = 0; id < graph->node_count; id++) {
         const wk_node *node = &graph->nodes[id];
@@ -45,26 +95,16 @@ wk_graph *wk_recompute(const wk_graph *graph, wk_arena *arena) {
     }
     for (int i = 0; i < graph->output_count; i++) pinned[graph->outputs[i].value] = true;
 
-    /* Distance is counted in kernels, since no loop spans one. */
-    int kernels = 0, *computed_at = WK_NEW(arena, int, graph->node_count);
-    wk_rewrite rewrite = wk_rewrite_start(graph, arena);
+    recomputer self = {
+        wk_rewrite_start(graph, arena),       last_user, pinned, 0, WK_NEW(arena, int, graph->node_count),
+        WK_NEW(arena, int, graph->node_count)};
     for (wk_id id = 0; id < graph->node_count; id++) {
         const wk_node *node = &graph->nodes[id];
-        for (int i = 0; i < node->operand_count; i++) {
-            wk_id value = node->operands[i];
-            if (!pinned[value] && widens_an_integer_input(graph, &graph->nodes[value])) {
-                wk_rewrite_keep(&rewrite, value);
-                continue;
-            }
-            if (pinned[value] || computed_at[value] == kernels) continue;
-            wk_id large = only_large_operand(graph, &graph->nodes[value]);
-            if (large == WK_NO_VALUE || last_user[large] < id) continue;
-            wk_rewrite_keep(&rewrite, value);
-            computed_at[value] = kernels;
-        }
-        wk_rewrite_keep(&rewrite, id);
-        kernels += wk_node_class(node) == WK_KERNEL;
-        computed_at[id] = kernels;
+        for (int i = 0; i < node->operand_count; i++)
+            (node->op == WK_OP_matmul ? refresh_factor : refresh)(&self, node->operands[i], id);
+        wk_rewrite_keep(&self.rewrite, id);
+        self.kernels += wk_node_class(node) == WK_KERNEL;
+        self.computed_at[id] = self.kernels;
     }
-    return wk_drop_dead(wk_rewrite_finish(&rewrite), arena);
+    return wk_drop_dead(wk_rewrite_finish(&self.rewrite), arena);
 }

@@ -284,6 +284,28 @@ static void test_both_halves_of_a_gates_gradient_share_a_loop(void) {
                         "%12: f32[128,8] = matmul %10 %2\n");
 }
 
+static void test_a_cheap_factor_is_computed_again_for_a_distant_product(void) {
+    given("%x: f32[512,256] = input\n"
+          "%scale: f32[256] = input\n"
+          "%w: f32[256,256] = input\n"
+          "%normed = mul %x %scale\n"
+          "%turned: f32[256,512] = view %normed @[1,256]\n"
+          "%a = matmul %normed %w\n"
+          "%b = matmul %a %w\n"
+          "%c = matmul %b %w\n"
+          "%for_w = matmul %turned %c\n"
+          "%for_x = mul %c %x\n"
+          "output %for_w\n"
+          "output %for_x\n");
+    expect(print_tasks, "loop [512,256]: load(%0) load(%1) mul store(%3)\n"
+                        "%4: f32[512,256] = matmul %3 %2\n"
+                        "%5: f32[512,256] = matmul %4 %2\n"
+                        "%6: f32[512,256] = matmul %5 %2\n"
+                        "loop [512,256]: load(%0) load(%1) mul store(%7)\n"
+                        "%9: f32[256,256] = matmul %8 %6\n"
+                        "loop [512,256]: load(%0) load(%6) mul store(%10)\n");
+}
+
 static void test_frozen_work_is_split_off(void) {
     given("%x: f32[2,3] = input\n"
           "%variance: f32[3] = input.frozen\n"
@@ -368,6 +390,7 @@ int main(void) {
     test_a_write_over_its_own_source_is_not_in_place();
     test_a_cheap_value_is_computed_again_after_a_kernel();
     test_both_halves_of_a_gates_gradient_share_a_loop();
+    test_a_cheap_factor_is_computed_again_for_a_distant_product();
     test_frozen_work_is_split_off();
     test_a_weight_that_one_run_uses_again_and_again_is_packed();
     test_a_kernel_writes_only_the_results_that_are_used();

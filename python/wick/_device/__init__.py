@@ -4,7 +4,7 @@
 hands C those that have a rule, and `fallback` runs the others. The rest each serve one part of PyTorch.
 
 From a model's third size on, a barrier cuts at repeated layers, so a new size compiles three small programs
-and `executions` counts each layer. A training step is never cut so, since its saved activations would cross
+and `executions` counts each layer. A training step is not cut so, since its saved activations would cross
 every cut.
 """
 
