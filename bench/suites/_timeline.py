@@ -9,7 +9,7 @@ import numpy as np
 # What one waiting core prefetches, and how much its cache holds for that: half of 512 KiB.
 PREFETCHED_BYTES_PER_SECOND = 5e9
 PREFETCHED_BYTES = 256 << 10
-TICKS = 30_000  # of a call on an ideal machine
+TICKS = 10_000  # of a call whose shares never wait
 
 
 class Job(NamedTuple):
@@ -31,55 +31,28 @@ class Costs(NamedTuple):
     bytes_per_second: float
 
 
-class _Memory:
-    """How many bytes it can still deliver in each tick."""
-
-    def __init__(self, bytes_per_second: float, tick: float) -> None:
-        self.tick, self.full = tick, bytes_per_second * tick
-        self.left = np.empty(0)
-
-    def read(self, start: float, end: float, rate: float, most: float) -> tuple[float, float]:
-        """The bytes that a reader gets in that time, and when it gets the last."""
-        first, last = round(start / self.tick), round(end / self.tick)
-        if last <= first or most <= 0:
-            return 0, start
-        if last > len(self.left):
-            self.left = np.append(self.left, np.full(2 * last - len(self.left), self.full))
-        total = np.minimum(np.minimum(self.left[first:last], rate * self.tick).cumsum(), most)
-        self.left[first:last] -= np.diff(total, prepend=0)
-        return total[-1], (first + int(total.argmax()) + 1) * self.tick
-
-    def read_all(self, start: float, rate: float, size: float) -> float:
-        span, finish = size / rate + 2 * self.tick, start
-        while size > 1:
-            got, finish = self.read(start, start + span, rate, size)
-            start, size, span = start + span, size - got, 2 * span
-        return finish
-
-
 class _Machine:
+    """Memory serves the jobs in order. If cores ask for more than it delivers, all slow down alike."""
+
     def __init__(self, jobs: Sequence[Job], costs: Costs) -> None:
         self.costs, threads = costs, len(jobs[0].seconds)
         self.hand_over = costs.hand_over * math.log2(threads)
-        self.memory = _Memory(costs.bytes_per_second, sum(job.seconds.max() for job in jobs) / TICKS)
+        self.tick = sum(job.seconds.max() for job in jobs) / TICKS
         # Other weights would push what was prefetched out of the caches.
-        self.prefetches = all(job.streamed.sum() >= job.weight_bytes / 2 for job in jobs if job.tasks > 1)
-        self.free, self.prefetched = np.zeros(threads), np.zeros(threads)
-        self.ends: list[np.ndarray] = []  # of each share, after each stage since the last hand-over
-        self.handed_over = 0.0
-
-    def lead(self, seconds: float) -> float:
-        """The leader waits for all, and then works alone."""
-        self._idle(0, self.free.max() + self.hand_over / 2)
-        self.free[0] += seconds
-        return float(self.free[0])
+        self.prefetches = all(
+            math.isclose(job.streamed.sum(), job.weight_bytes, rel_tol=0.01) for job in jobs if job.tasks > 1
+        )
+        self.free = np.zeros(threads)  # when each core has ended its work so far
+        self.fetched = np.zeros(threads)  # the bytes of weights that it has and has not used
+        self.ends: list[np.ndarray] = []  # `free` after each stage since the last hand-over
+        self.handed_over = self.clock = 0.0  # the second is memory's
 
     def run(self, job: Job) -> None:
         if job.place <= 1:
-            self.ends, self.handed_over = [], self.lead(job.serial) + self.hand_over / 2
-        for share in map(int, np.flatnonzero(job.has_tasks)):
-            self._idle(share, self._start(job, share))
-            self._work(job, share)
+            self.free[0] = self.free.max() + self.hand_over / 2 + job.serial
+            self.ends, self.handed_over = [], self.free[0] + self.hand_over / 2
+        starts = np.array([self._start(job, i) if has else math.inf for i, has in enumerate(job.has_tasks)])
+        self.free = np.where(job.has_tasks, self._work(job, starts), self.free)
         self.ends.append(self.free.copy())
 
     def _start(self, job: Job, share: int) -> float:
@@ -88,23 +61,27 @@ class _Machine:
             if 0 < back <= len(self.ends):
                 start = max(start, self.ends[-back][first : last + 1].max())
                 others += last + 1 - first - (first <= share <= last)
-        return start + (self.costs.wait * math.log2(1 + max(others, 1)) if job.place else 0)
+        return float(start + (self.costs.wait * math.log2(1 + max(others, 1)) if job.place else 0))
 
-    def _idle(self, share: int, until: float) -> None:
-        if self.prefetches:
-            room = PREFETCHED_BYTES - self.prefetched[share]
-            got, _ = self.memory.read(self.free[share], until, PREFETCHED_BYTES_PER_SECOND, room)
-            self.prefetched[share] += got
-        self.free[share] = until
-
-    def _work(self, job: Job, share: int) -> None:
-        """It takes no less time for what it has prefetched."""
-        start, seconds, streamed = self.free[share], job.seconds[share], job.streamed[share]
-        size = streamed + max(job.weight_bytes - job.streamed.sum(), 0) / job.has_tasks.sum()
-        found = min(streamed, self.prefetched[share])
-        self.prefetched[share] -= found
-        arrival = self.memory.read_all(start, size / seconds, size - found) if size > found else start
-        self.free[share] = max(start + seconds, arrival)
+    def _work(self, job: Job, starts: np.ndarray) -> np.ndarray:
+        """When the shares end. They take no less time for what they have prefetched."""
+        sizes = job.streamed if self.prefetches else job.has_tasks * job.weight_bytes / job.has_tasks.sum()
+        rates, ends = sizes / np.maximum(job.seconds, 1e-9), starts + job.seconds
+        last_start = starts[job.has_tasks].max() if self.prefetches else 0
+        self.clock = self.clock if self.prefetches else max(self.clock, starts.min())
+        while (lacks := self.fetched < sizes).any() or self.clock < last_start:
+            has_started = starts <= self.clock
+            is_reading = lacks & has_started
+            asked = is_reading * rates
+            if self.prefetches:
+                is_idle = np.where(has_started, ~lacks & (ends <= self.clock), self.free <= self.clock)
+                has_room = self.fetched - has_started * sizes < PREFETCHED_BYTES
+                asked += (is_idle & has_room) * PREFETCHED_BYTES_PER_SECOND
+            self.fetched += asked * self.tick / max(asked.sum() / self.costs.bytes_per_second, 1)
+            self.clock += self.tick
+            ends = np.maximum(ends, is_reading * self.clock)
+        self.fetched = (self.fetched - sizes) * self.prefetches
+        return ends
 
 
 def play(jobs: Sequence[Job], rest: float, costs: Costs) -> float:

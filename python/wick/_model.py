@@ -76,7 +76,9 @@ class Function:
             tuple(Port(port, _DTYPES[dtype], tuple(map(Size._make, sizes))) for port, dtype, sizes in part)
             for part in ports
         )
-        self._run = partial(model._native.run, number, model._state)
+        takes, gives = (tuple(_CARRIERS[port.dtype] for port in part) for part in (self.inputs, self.outputs))
+        self._run = partial(model._native.run, number, model._state, np.ndarray, gives, None)
+        self._try_run = partial(model._native.run, number, model._state, np.ndarray, gives, takes)
         try:
             trees = json.loads(structure)
             self._arguments: dict[str, Tree] = dict(trees["arguments"])
@@ -90,8 +92,9 @@ class Function:
         # Most calls pass one array for each input, by position, and need no walk through the trees.
         first = [*self._arguments.values()][: len(leaves)]
         self._flat_count = len(leaves) if first == [["array", index] for index in leaves] else -1
-        self._carriers = [_CARRIERS[port.dtype] for port in self.outputs]
         self._gives_bfloat16 = any(port.dtype == "bfloat16" for port in self.outputs)
+        has_bfloat16 = self._gives_bfloat16 or any(port.dtype == "bfloat16" for port in self.inputs)
+        self._plain_count = -1 if has_bfloat16 else self._flat_count
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})"
@@ -99,7 +102,10 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(args, kwargs)
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        # The last run has left the interpreter's code cold, so each line here costs microseconds.
+        if len(args) == self._plain_count and not kwargs and (results := self._try_run(args)) is not None:
+            return self._build(results)
         leaves = args if len(args) == self._flat_count and not kwargs else self._leaves(args, kwargs)
         results = self.run(leaves)
         for leaf in leaves:
@@ -130,8 +136,9 @@ class Function:
         int16."""
         if len(inputs) != len(self.inputs):
             raise TypeError(f"wick: {self.name}() takes {len(self.inputs)} arrays, not {len(inputs)}")
-        results = self._run([*map(_as_buffer, inputs, self.inputs)])
-        return [*map(_as_array, results, self._carriers)]
+        results = self._run((*map(_as_buffer, inputs, self.inputs),))
+        assert results is not None
+        return results
 
 
 def _refuse_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -235,11 +242,6 @@ def _as_buffer(value: Any, port: Port) -> Any:
     if dtype != port.dtype:
         raise TypeError(f"wick: the input {port.name!r} must be {port.dtype}, not {dtype}")
     return np.require(value, carrier, ["C", "A"])
-
-
-def _as_array(result: tuple[Any, Any], carrier: Any) -> Any:
-    shape, memory = result
-    return np.ndarray(shape, carrier, memory)
 
 
 def _as_numpy(array: Any, port: Port) -> Any:

@@ -250,8 +250,18 @@ class Model:
     def new_state(self) -> object: ...
     def read_state(self, state: object, /) -> list[tuple[str, int, tuple[int, ...], memoryview]]:
         """The memory is the state's own, and lasts as long as that."""
-    def run(self, function: int, state: object, inputs: list[Any], /) -> list[tuple[tuple[int, ...], Any]]:
-        """The inputs are buffers of the ports' dtypes. Gives each result's shape and memory."""
+    def run(
+        self,
+        function: int,
+        state: object,
+        array_type: type,
+        output_dtypes: tuple[Any, ...],
+        input_dtypes: tuple[Any, ...] | None,
+        inputs: tuple[Any, ...],
+        /,
+    ) -> list[Any] | None:
+        """Makes each result as `array_type(shape, dtype, memory)`. Gives None unless the inputs are dense
+        arrays of that type with `input_dtypes`. Without those, they are buffers of the ports' dtypes."""
 
 # Replay (replay/*.c)
 

@@ -61,15 +61,17 @@ static void add_copy(assembler *self, int t, wk_id value, const wk_buffer *from,
     if (self->labels) step->label = "copy, as the write cannot be in place";
 }
 
+enum { FEWEST_REPLACED = 1024 }; /* elements of an input that is worth saving */
+
 /* Whether the view has each of the input's elements, and the input is worth saving. */
 static bool covers(const wk_node *input, wk_shape shape, const wk_map *layout) {
-    enum { FEWEST = 1024, MOST = 1 << 30 };
+    enum { MOST = 1 << 30 };
     for (int d = 0; d < shape.rank; d++)
         if (!layout->strides[d]) shape.sizes[d] = 1;
     const wk_map own = wk_node_map(input);
     const int64_t count = wk_shape_count(&shape);
-    return count == wk_shape_count(&input->shape) && count >= FEWEST && count <= MOST && !layout->offset &&
-           wk_map_is_dense(&shape, layout) && wk_map_is_dense(&input->shape, &own);
+    return count == wk_shape_count(&input->shape) && count >= FEWEST_REPLACED && count <= MOST &&
+           !layout->offset && wk_map_is_dense(&shape, layout) && wk_map_is_dense(&input->shape, &own);
 }
 
 static const wk_stored_pack *offer_to_store(const assembler *self, wk_id pack, wk_id input,
@@ -297,9 +299,13 @@ static void note_input_uses(const assembler *self) {
         if (graph->outputs[i].placement == WK_INTO_INPUT) uses[graph->outputs[i].input].is_read = true;
     for (int i = 0; i < graph->input_count; i++) {
         if (uses[i].is_read) uses[i].only_pack = NULL;
+        uses[i].is_small = wk_shape_count(&graph->nodes[graph->inputs[i]].shape) < FEWEST_REPLACED;
         if (!graph->nodes[graph->inputs[i]].promise) uses[i] = (wk_input_use){0};
     }
     program->input_uses = uses;
+    enum { MOST_QUICK_LOOKUPS = 8 };
+    if (program->stored_count > MOST_QUICK_LOOKUPS)
+        program->pack_lookups = wk_arena_own(&program->arena, wk_free);
 }
 
 void wk_assemble(wk_program *program, const wk_schedule *schedule, bool reuses_memory, wk_arena *arena) {

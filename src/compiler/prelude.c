@@ -6,12 +6,14 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "compiler/assemble.h"
+#include "runtime/lookups.h"
 #include <string.h>
 
 struct wk_prelude {
     wk_graph *graph;
     wk_settings settings;
     wk_derivation *outputs;
+    void **lookups;
 };
 
 /* The tables of one run. */
@@ -59,7 +61,6 @@ static wk_status compute(const struct wk_prelude *prelude, const folding *run, w
 static wk_status find_folded(const struct wk_prelude *prelude, const folding *run, wk_fault *fault,
                              wk_error *error) {
     bool has_all = true;
-    wk_store_expect(run->inputs, prelude->graph->input_count);
     for (int i = 0; i < prelude->graph->output_count; i++) {
         wk_kept *kept = run->kept[i] = wk_store_take(&prelude->outputs[i], run->inputs, run->number);
         if (!kept)
@@ -75,14 +76,18 @@ static wk_status execute(wk_program *program, const wk_argument *inputs, void *c
                          wk_fault *fault, wk_error *error) {
     const wk_graph *graph = program->prelude->graph;
     size_t given = (size_t)graph->input_count, folded = (size_t)graph->output_count;
-    wk_argument *all = wk_alloc(sizeof *all * (given + folded) + sizeof(wk_kept *) * folded);
-    if (!all) return wk_fail(error, WK_NO_MEMORY, "out of memory while folding frozen values");
-    folding run = {memcpy(all, inputs, sizeof *all * given), (wk_kept **)(all + given + folded),
-                   wk_next_run()};
-    wk_status status = find_folded(program->prelude, &run, fault, error);
-    if (status == WK_OK) status = wk_execute_body(program, all, outputs, fault, error);
-    wk_store_release(run.kept, graph->output_count);
-    wk_free(all);
+    wk_lookups *found = wk_lookups_take(program->prelude->lookups, inputs, graph->input_count,
+                                        (sizeof *inputs + sizeof(wk_kept *)) * folded);
+    if (!found) return wk_fail(error, WK_NO_MEMORY, "out of memory while folding frozen values");
+    folding run = {found->inputs, (wk_kept **)(found->inputs + given + folded), wk_next_run()};
+    wk_status status = WK_OK;
+    if (!found->are_valid) {
+        memset((void *)run.kept, 0, sizeof(wk_kept *) * folded);
+        status = find_folded(program->prelude, &run, fault, error);
+    }
+    if (status == WK_OK) status = wk_execute_body(program, run.inputs, outputs, fault, error);
+    if (!found->are_valid) found->are_valid = wk_store_release(run.kept, graph->output_count);
+    wk_lookups_keep(program->prelude->lookups, found);
     return status;
 }
 
@@ -127,7 +132,8 @@ void wk_attach_prelude(wk_program *program, const wk_graph *graph, const wk_sett
     int count = graph->node_count;
     struct wk_prelude *prelude = WK_NEW(lasting, struct wk_prelude, 1);
     *prelude = (struct wk_prelude){wk_graph_in(lasting), *settings,
-                                   WK_NEW(lasting, wk_derivation, graph->output_count)};
+                                   WK_NEW(lasting, wk_derivation, graph->output_count),
+                                   wk_arena_own(lasting, wk_free)};
     prelude->graph->nodes = WK_NEW(lasting, wk_node, count);
     prelude->graph->node_capacity = count;
     for (wk_id id = 0; id < count; id++) wk_graph_import(prelude->graph, &graph->nodes[id], NULL);

@@ -196,7 +196,7 @@ void wk_plan_stages(wk_program *program, const wk_schedule *schedule, wk_arena *
             self->schedule = schedule, self->arena = arena, self->threads = threads;
             self->known = WK_NEW(arena, int, threads *threads);
         }
-        wk_stage *stage = WK_NEW(&program->arena, wk_stage, last - start + 1);
+        wk_stage *stage = WK_NEW(&program->arena, wk_stage, last - start + 2);
         for (int i = start, first = number; i <= last; i++) {
             wk_step *step = &program->steps[i];
             if (step->stored) continue;

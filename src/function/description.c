@@ -87,7 +87,10 @@ static void read_segment(reader *self, wk_function_step *step) {
     segment->precision = (wk_precision)read_int(self, 0, WK_INT8_OPERANDS + 1);
     int kind_count = read_count(self);
     segment->parameters = WK_NEW(arena, wk_parameter, segment->parameter_count);
-    for (int i = 0; i < segment->parameter_count; i++) read_parameter(self, &segment->parameters[i]);
+    for (int i = 0; i < segment->parameter_count; i++) {
+        read_parameter(self, &segment->parameters[i]);
+        segment->parameters[i].is_lasting = self->function->has_lasting_objects && step->reads.items[i] < 0;
+    }
     read_calls(self, segment, kind_count);
     segment->lowerings = WK_NEW(arena, wk_lowerings, checked(self, kind_count, 0, segment->call_count + 1));
     segment->kind_count = kind_count;
@@ -156,6 +159,7 @@ wk_status wk_function_new(const wk_function_host *host, const wk_description *de
     reader self = {.function = *function = wk_alloc(sizeof **function), .description = description};
     if (!*function) return wk_fail(error, WK_NO_MEMORY, "out of memory while making a function");
     self.function->host = host;
+    self.function->has_lasting_objects = description->has_lasting_objects;
     wk_status status = wk_arena_try(&self.function->arena, read_function, &self, error);
     if (status == WK_OK) return WK_OK;
     wk_function_free(self.function);

@@ -17,7 +17,8 @@ static void clear(const wk_function *self, void **slot) {
 static void gather(const wk_function *self, wk_list reads, void *const *slots, void **objects) {
     for (int i = 0; i < reads.count; i++) {
         int64_t read = reads.items[i];
-        self->host->retain(objects[i] = read < 0 ? self->objects[~read] : slots[read]);
+        objects[i] = read < 0 ? self->objects[~read] : slots[read];
+        if (read >= 0 || !self->has_lasting_objects) self->host->retain(objects[i]);
     }
 }
 
@@ -36,7 +37,7 @@ static wk_status run_steps(const wk_function *self, void **slots, wk_fault *faul
             status = WK_HOST_FAILED;
         for (int i = 0; i < step->reads.count; i++) {
             int64_t read = step->reads.items[i];
-            clear(self, &arguments[i]);
+            if (read >= 0 || !self->has_lasting_objects) clear(self, &arguments[i]);
             if (read >= 0 && self->last_steps[read] == s) clear(self, &slots[read]);
         }
         WK_TRY(status);

@@ -83,6 +83,8 @@ typedef struct {
     int object_count;
     /* NULL, or how many more slots may be made, which this counts down. One word can ask for millions. */
     int64_t *slots_left;
+    /* The objects never change and need no references, so a call spares itself their cold memory. */
+    bool has_lasting_objects;
 } wk_description;
 
 typedef struct wk_function wk_function;

@@ -13,7 +13,7 @@ typedef struct {
 typedef struct {
     unsigned flags;
     uint8_t precision;
-    bool is_written;
+    bool is_written, is_lasting;
     wk_list layout;
 } wk_parameter;
 
@@ -60,6 +60,7 @@ struct wk_function {
     const wk_function_host *host;
     void **objects;
     int object_count, input_count, slot_count, step_count, most_reads;
+    bool has_lasting_objects;
     wk_function_step *steps;
     wk_list outputs;
     int *last_steps; /* for each slot, the last step that needs it */

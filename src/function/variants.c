@@ -64,6 +64,7 @@ static int spell(const wk_segment_arguments *given, int64_t *words) {
     *next++ = wk_settings_epoch();
     *next++ = 2 * (int64_t)given->threads + given->writes_in_place;
     for (int i = 0; i < given->segment->parameter_count; i++) {
+        if (given->segment->parameters[i].is_lasting) continue;
         const wk_host_value *value = &given->values[i];
         *next++ = value->is_number << 16 | value->dtype << 8 | (unsigned)value->rank;
         if (given->segment->parameters[i].flags & WK_IS_SIZE) *next++ = value->number.integer;

@@ -227,12 +227,12 @@ static void read_function(loader *self) {
     for (int i = 0; i < word_count; i++) words[i] = read_word(self);
     void **owned = wk_arena_own(self->arena, free_function);
     wk_error error;
-    check(
-        self,
-        wk_function_new(&wk_model_host,
-                        &(wk_description){words, (size_t)word_count, objects, object_count, &self->allowance},
-                        &result->function, &error),
-        &error);
+    check(self,
+          wk_function_new(
+              &wk_model_host,
+              &(wk_description){words, (size_t)word_count, objects, object_count, &self->allowance, true},
+              &result->function, &error),
+          &error);
     *owned = result->function;
     self->function_count++;
 }

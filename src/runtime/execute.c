@@ -4,10 +4,12 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/os.h"
+#include "runtime/lookups.h"
 #include "runtime/observe.h"
 #include "runtime/pool.h"
 #include "runtime/step.h"
 #include <inttypes.h>
+#include <string.h>
 
 static void find_scratch(const wk_program *program, const wk_run_state *self, const wk_step *step,
                          wk_workspace *workspace) {
@@ -41,6 +43,8 @@ typedef struct {
     wk_team *team;
     void **packs;
     bool runs_stages;
+    bool has_packs;  /* from the last run */
+    bool packs_last; /* those so far need nothing more of later runs */
     /* The steps that wait to be handed to the team together. */
     const wk_stage *pending;
     int pending_count;
@@ -87,11 +91,25 @@ static bool is_interrupted(const wk_run_state *run) {
     return run->interrupts && *run->interrupts != run->interrupts_seen;
 }
 
+/* A stage's start is a chain of loads that the last run has left cold. */
+static void prefetch_plans(const wk_program *program, const wk_stage *stage) {
+    enum { PLAN_LINES = 8, PLACE_LINES = 3, STEP_LINES = 3 };
+    if (!stage[1].tasks) return;
+    const wk_step *next = &program->steps[stage[1].index], *later = &program->steps[stage[2].index];
+    for (size_t line = 0; line < PLAN_LINES; line++) {
+        const size_t offset = line * WK_ALIGNMENT;
+        __builtin_prefetch((const char *)next->work.plan + offset);
+        if (line < PLACE_LINES) __builtin_prefetch((const char *)next->places + offset);
+        if (line < STEP_LINES) __builtin_prefetch((const char *)later + offset);
+    }
+}
+
 /* On any worker. One that waits for a stage which was left out sees the interrupt too. */
 static void run_stage(void *context, int64_t index, int worker) {
     const stepper *self = context;
     const wk_step *step = &self->program->steps[index];
     if (index < self->program->harmless_steps && is_interrupted(self->run)) return;
+    prefetch_plans(self->program, step->stage);
     void *addresses[WK_MOST_STAGE_PLACES];
     wk_step_call call = bind_step(self, step, addresses);
     if (step->stage->tasks == 1)
@@ -118,7 +136,7 @@ static void place_if_new(stepper *self, atomic_int *runs) {
     if (!wk_spans_nodes(self->team) || *runs >= PLACING_RUNS) return;
     ++*runs;
     run_pending(self);
-    self->runs_stages = false;
+    self->runs_stages = self->packs_last = false;
     wk_allow_placing(self->team, true);
 }
 
@@ -171,13 +189,16 @@ static void find_or_pack(stepper *self, const wk_step *step) {
                                : has_room ? self->run->arena + rooms_start(self->program) + result.offset
                                           : NULL;
     if (!kept) {
+        self->packs_last = false;
         if (has_room) do_work(self, step);
         return;
     }
     if (!kept->is_filled) (mapped_weight(self, step) ? pack_mapped_weights : fill_pack)(self, step, kept);
     /* At once, so that the next pack can take the weight's pages. */
     wk_handle *weight = handle_of(self, step);
-    if (weight->give_way) weight->give_way(weight, self->program, step, kept->data);
+    if (!weight->give_way) return;
+    weight->give_way(weight, self->program, step, kept->data);
+    self->packs_last = false;
 }
 
 /* A pack would not take such a weight's place, but come on top. Of a mapped table, only what is read takes
@@ -185,7 +206,7 @@ static void find_or_pack(stepper *self, const wk_step *step) {
 static void note_plain_reads(stepper *self) {
     for (int i = 0; i < self->program->input_use_count; i++) {
         const wk_input_use *use = &self->program->input_uses[i];
-        wk_handle *handle = use->is_read ? self->run->inputs[i].handle : NULL;
+        wk_handle *handle = use->is_read && !use->is_small ? self->run->inputs[i].handle : NULL;
         if (handle && handle->asks && (use->is_multiplied || !handle->mapped_bytes)) handle->asks = 0;
         if (handle && use->is_multiplied) place_if_new(self, &handle->placing_runs);
     }
@@ -201,12 +222,9 @@ static inline bool run_step(void *context, int index) {
         self->run->was_interrupted = true;
         return false;
     }
-    if (step->stored)
-        find_or_pack(self, step);
-    else if (!joins)
-        return do_work(self, step);
-    else if (!self->pending_count++)
-        self->pending = step->stage;
+    if (!step->stored && !joins) return do_work(self, step);
+    if (step->stored && !self->has_packs) find_or_pack(self, step);
+    if (joins && !self->pending_count++) self->pending = step->stage;
     return !self->run->was_interrupted;
 }
 
@@ -215,12 +233,22 @@ static bool run_steps(const wk_program *program, wk_run_state *run, wk_team *tea
     const bool is_observed = wk_is_observed(program);
     stepper self = {program, run, team, (void **)(run->arena + scratch_end(program)),
                     .runs_stages = !is_observed && wk_team_threads(team) == program->target.threads};
+    const size_t pack_bytes = sizeof *self.packs * (size_t)program->stored_count;
+    wk_lookups *found = program->pack_lookups ? wk_lookups_take(program->pack_lookups, run->inputs,
+                                                                program->input_use_count, pack_bytes)
+                                              : NULL;
+    void *last_packs = found ? found->inputs + program->input_use_count : NULL;
+    self.packs_last = true;
+    if ((self.has_packs = found && found->are_valid)) memcpy((void *)self.packs, last_packs, pack_bytes);
     if (first_runs) place_if_new(&self, first_runs);
     note_plain_reads(&self);
     bool succeeded = !is_observed || wk_run_observed(program, run_step, &self);
     for (int i = 0; succeeded && !is_observed && i < program->step_count; i++) succeeded = run_step(&self, i);
     succeeded = succeeded && run_pending(&self);
     wk_allow_placing(team, false);
+    if (found && !self.has_packs && (found->are_valid = succeeded && self.packs_last))
+        memcpy(last_packs, (void *)self.packs, pack_bytes);
+    if (found) wk_lookups_keep(program->pack_lookups, found);
     return succeeded;
 }
 

@@ -38,7 +38,8 @@ typedef struct wk_step {
     enum { WK_RUNS_TASKS, WK_COPIES, WK_PACKS } kind;
     int first_task, last_task;
     const wk_stored_pack *stored; /* or NULL */
-    /* If it needs no barrier. Those with only stored packs between them are neighbours in one array. */
+    /* If it needs no barrier. Those with only stored packs between them are neighbours in one array, which
+     * ends with zeros. */
     const wk_stage *stage;
     wk_id origin; /* for a fault... */
     int64_t tag;  /* ...as is this */
@@ -50,6 +51,7 @@ typedef struct wk_step {
 typedef struct {
     bool is_read;             /* as it lies, and not just for want of a pack */
     bool is_multiplied;       /* so, and whole, as a kernel's weight */
+    bool is_small;            /* so that no pack would take its place */
     const wk_step *only_pack; /* the step that packs it, if all reads are of that one pack; else NULL */
 } wk_input_use;
 
@@ -68,6 +70,7 @@ struct wk_program {
     wk_step *steps;
     const wk_input_use *input_uses; /* by input, folded ones included; NULL if none has a promise */
     int input_use_count;
+    void **pack_lookups;     /* a wk_lookups, if it has a promise and many stored packs; else NULL */
     const char *description; /* if its settings ask for one */
     /* The arena of a run: the temporaries, and then each worker's scratch. The rooms for packs that the store
      * declines come last, so that their pages stay untouched otherwise. */

@@ -54,7 +54,12 @@ static void release(wk_kept *kept) {
     wk_free(kept);
 }
 
+static _Atomic uint64_t drops;
+
+uint64_t wk_store_drops(void) { return drops; }
+
 static void forget(wk_kept *kept) {
+    drops++;
     if (eviction_link(kept)->back) evictable_bytes -= footprint(kept);
     for (int i = 0; i < kept->link_count; i++) detach(&kept->links[i]);
     release(kept);
@@ -109,17 +114,6 @@ static void add(wk_kept *kept, uint64_t key, const wk_derivation *value, const w
     }
 }
 
-void wk_store_expect(const wk_argument *inputs, int count) {
-    for (int i = 0; i < count; i++) __builtin_prefetch(inputs[i].handle);
-    wk_os_lock(WK_LOCK_STORE);
-    for (int i = 0; i < count; i++) {
-        const uintptr_t link = inputs[i].handle ? (uintptr_t)inputs[i].handle->links : 0;
-        for (size_t before = 0; link && before < sizeof(wk_kept) + WK_ALIGNMENT; before += WK_ALIGNMENT)
-            __builtin_prefetch((const void *)(link - before)); /* NOLINT(performance-no-int-to-ptr) */
-    }
-    wk_os_unlock(WK_LOCK_STORE);
-}
-
 wk_kept *wk_store_take(const wk_derivation *value, const wk_argument *inputs, uint64_t run) {
     uint64_t key;
     wk_os_lock(WK_LOCK_STORE);
@@ -172,11 +166,15 @@ void wk_store_publish(wk_kept *kept, const wk_derivation *value, const wk_argume
     wk_os_unlock(WK_LOCK_STORE);
 }
 
-void wk_store_release(wk_kept *const *kept, int count) {
+bool wk_store_release(wk_kept *const *kept, int count) {
+    bool all_last = true;
     wk_os_lock(WK_LOCK_STORE);
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
+        all_last &= kept[i] && kept[i]->links->back && !eviction_link(kept[i])->back;
         if (kept[i]) release(kept[i]);
+    }
     wk_os_unlock(WK_LOCK_STORE);
+    return all_last;
 }
 
 static bool is_due(wk_kept *kept, wk_handle *weight, uint64_t run, wk_pack_timing timing, bool replaces) {

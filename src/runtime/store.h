@@ -69,17 +69,16 @@ typedef struct wk_kept {
     wk_link links[];
 } wk_kept;
 
-/* Starts to fetch what lookups will read. The last run has pushed it out of the caches, and one by one the
- * lookups would each wait for memory several times. */
-void wk_store_expect(const wk_argument *inputs, int count);
+/* Changes whenever the store drops a value. */
+uint64_t wk_store_drops(void);
 /* A folded value with a reference for the caller, or NULL if there is no memory. If it is not filled, it is
  * the caller's alone, who may fill and then publish it. */
 wk_kept *wk_store_take(const wk_derivation *value, const wk_argument *inputs, uint64_t run);
 void wk_store_publish(wk_kept *kept, const wk_derivation *value, const wk_argument *inputs, uint64_t run);
 /* Says that the value is filled, so that its inputs need not stay in memory if they are mapped. */
 void wk_store_filled(wk_kept *kept, const wk_derivation *value, const wk_argument *inputs);
-/* Entries may be NULL. */
-void wk_store_release(wk_kept *const *kept, int count);
+/* Entries may be NULL. Returns whether the store has all of them for as long as their inputs' handles. */
+bool wk_store_release(wk_kept *const *kept, int count);
 
 /* When a pack is made. */
 typedef enum {

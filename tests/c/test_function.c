@@ -117,8 +117,8 @@ static const int64_t words[] = {
 static wk_status make(const int64_t *description, size_t count, wk_function **function) {
     void *objects[] = {new_object(true, 0)};
     wk_error error;
-    wk_status status =
-        wk_function_new(&host, &(wk_description){description, count, objects, 1, NULL}, function, &error);
+    wk_status status = wk_function_new(&host, &(wk_description){description, count, objects, 1, NULL, false},
+                                       function, &error);
     release(objects[0]);
     return status;
 }

@@ -62,7 +62,7 @@ static PyObject *function_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     void **objects = (void **)wk_alloc_array((size_t)count, sizeof *objects);
     for (int i = 0; objects && i < count; i++) objects[i] = PyList_GetItem(given, i);
     function_object *self = (function_object *)(objects ? PyType_GenericAlloc(type, 0) : PyErr_NoMemory());
-    wk_description description = {words, (size_t)bytes / sizeof *words, objects, count, NULL};
+    wk_description description = {words, (size_t)bytes / sizeof *words, objects, count, NULL, false};
     wk_error error;
     if (self && wk_function_new(wk_py_host(), &description, &self->function, &error) != WK_OK) {
         Py_CLEAR(self);

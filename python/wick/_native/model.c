@@ -34,12 +34,16 @@ static void block_dealloc(PyObject *self) {
     wk_py_free_instance(self);
 }
 
-/* (shape, block); frees the array on failure. */
-static PyObject *wrap(wk_array *array) {
+/* array_type(shape, dtype, block); frees the array on failure. */
+static PyObject *wrap(wk_array *array, PyObject *array_type, PyObject *dtype) {
     block_object *block = (block_object *)PyType_GenericAlloc(block_type, 0);
     if (block) block->array = *array;
     if (!block) wk_array_free(array);
-    return Py_BuildValue("NN", wk_py_int_tuple(array->sizes, array->rank), block);
+    PyObject *shape = block && dtype ? wk_py_int_tuple(array->sizes, array->rank) : NULL;
+    PyObject *result = shape ? PyObject_CallFunctionObjArgs(array_type, shape, dtype, block, NULL) : NULL;
+    Py_XDECREF(shape);
+    Py_XDECREF((PyObject *)block);
+    return result;
 }
 
 static PyObject *model_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -123,25 +127,41 @@ static PyObject *model_read_state(PyObject *Py_UNUSED(self), PyObject *capsule) 
     return list;
 }
 
-/* The caller has checked the dtypes. On failure `count` says how many views are held. */
-static bool read_inputs(const wk_function_info *info, PyObject *given, Py_buffer *views, wk_array *inputs,
-                        int *count) {
-    if (PyList_Size(given) != info->input_count)
-        return PyErr_Format(PyExc_TypeError, "expected %d arrays", info->input_count);
+/* The arguments of `run`. */
+enum { NUMBER, STATE, ARRAY_TYPE, OUTPUT_DTYPES, INPUT_DTYPES, INPUTS, RUN_ARGUMENTS };
+
+static bool has_dtype(PyObject *array, PyObject *dtype) {
+    static PyObject *name;
+    if (!name) name = PyUnicode_InternFromString("dtype");
+    PyObject *own = name ? PyObject_GetAttr(array, name) : NULL;
+    Py_XDECREF(own);
+    return own && own == dtype;
+}
+
+/* False, perhaps with an error, if one cannot be read as it lies. `count` says how many views are held.
+ * Without INPUT_DTYPES, the caller has checked the types. */
+static bool read_inputs(const wk_function_info *info, PyObject *const *args, Py_buffer *views,
+                        wk_array *inputs, int *count) {
     while (*count < info->input_count) {
         Py_buffer *view = &views[*count];
         wk_array *input = &inputs[*count];
-        if (PyObject_GetBuffer(PyList_GetItem(given, *count), view, PyBUF_ND) < 0) return false;
+        PyObject *array = PyTuple_GetItem(args[INPUTS], *count);
+        if (args[INPUT_DTYPES] != Py_None && ((PyObject *)Py_TYPE(array) != args[ARRAY_TYPE] ||
+                                              !has_dtype(array, PyTuple_GetItem(args[INPUT_DTYPES], *count))))
+            return false;
+        if (PyObject_GetBuffer(array, view, PyBUF_ND) < 0) return false;
         *input = (wk_array){info->inputs[(*count)++].dtype, view->ndim, {0}, view->buf};
         for (int axis = 0; axis < view->ndim && axis < WK_MAX_RANK; axis++)
             input->sizes[axis] = view->shape[axis];
-        if (view->itemsize != wk_dtype_size(input->dtype))
-            return PyErr_Format(PyExc_TypeError, "an array has another type");
+        if (view->itemsize != wk_dtype_size(input->dtype) ||
+            (view->len && (intptr_t)view->buf % view->itemsize))
+            return PyErr_Format(PyExc_TypeError, "an array has another type, or is misaligned");
     }
     return true;
 }
 
-static PyObject *run_and_wrap(const wk_model *model, wk_state *state, int function, wk_array *arrays) {
+static PyObject *run_and_wrap(const wk_model *model, wk_state *state, int function, wk_array *arrays,
+                              PyObject *const *args) {
     const wk_function_info *info = wk_model_function(model, function);
     wk_array *outputs = arrays + info->input_count;
     const char *kind = NULL;
@@ -151,25 +171,32 @@ static PyObject *run_and_wrap(const wk_model *model, wk_state *state, int functi
     wk_py_resume(thread);
     if (status != WK_OK) return kind ? wk_py_raise_fault(kind, &error) : wk_py_raise(&error);
     PyObject *results = PyList_New(0);
-    for (int i = 0; i < info->output_count; i++) append(&results, wrap(&outputs[i]));
+    for (int i = 0; i < info->output_count; i++)
+        append(&results,
+               wrap(&outputs[i], args[ARRAY_TYPE], results ? PyTuple_GetItem(args[OUTPUT_DTYPES], i) : NULL));
     return results;
 }
 
-static PyObject *model_run(PyObject *self, PyObject *args) {
+/* With INPUT_DTYPES, it gives None for inputs that the caller has to convert first. */
+static PyObject *model_run(PyObject *self, PyObject *const *args, Py_ssize_t given) {
     const wk_model *model = ((model_object *)self)->model;
-    int function, count = 0;
-    PyObject *capsule, *given;
-    if (!PyArg_ParseTuple(args, "iOO!", &function, &capsule, &PyList_Type, &given)) return NULL;
-    wk_state *state = PyCapsule_GetPointer(capsule, state_name);
+    int function = given == RUN_ARGUMENTS ? (int)PyLong_AsLong(args[NUMBER]) : -1, count = 0;
     const wk_function_info *info = wk_model_function(model, function);
-    if (!state || !info) return PyErr_Format(PyExc_ValueError, "expected a function's number and a state");
+    wk_state *state = info ? PyCapsule_GetPointer(args[STATE], state_name) : NULL;
+    if (!state || PyTuple_Size(args[INPUTS]) != info->input_count)
+        return PyErr_Format(PyExc_ValueError, "expected a function's number, a state and its arrays");
     size_t inputs = (size_t)info->input_count;
     Py_buffer *views =
         wk_alloc(sizeof *views * inputs + sizeof(wk_array) * (inputs + (size_t)info->output_count));
     if (!views) return PyErr_NoMemory();
     wk_array *arrays = (wk_array *)(views + inputs);
-    PyObject *results =
-        read_inputs(info, given, views, arrays, &count) ? run_and_wrap(model, state, function, arrays) : NULL;
+    PyObject *results = NULL;
+    if (read_inputs(info, args, views, arrays, &count)) {
+        results = run_and_wrap(model, state, function, arrays, args);
+    } else if (args[INPUT_DTYPES] != Py_None) {
+        PyErr_Clear();
+        results = Py_NewRef(Py_None);
+    }
     while (count > 0) PyBuffer_Release(&views[--count]);
     wk_free(views);
     return results;
@@ -192,7 +219,7 @@ int wk_py_add_model(PyObject *module) {
     static PyMethodDef methods[] = {{"describe", model_describe, METH_NOARGS, NULL},
                                     {"new_state", model_new_state, METH_NOARGS, NULL},
                                     {"read_state", model_read_state, METH_O, NULL},
-                                    {"run", model_run, METH_VARARGS, NULL},
+                                    {"run", (PyCFunction)(void (*)(void))model_run, METH_FASTCALL, NULL},
                                     {0}};
     static PyType_Slot slots[] = {
         {Py_tp_new, model_new}, {Py_tp_dealloc, model_dealloc}, {Py_tp_methods, methods}, {0}};

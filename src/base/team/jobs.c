@@ -229,7 +229,8 @@ static bool work_or_wait(wk_team *team, uint64_t job, int worker, patience *self
     const bool looks = spins < SPINS_BEFORE_HELP ? !spins && self->steals_soon
                                                  : spins >= SPINS_BEFORE_YIELD || !(spins & (spins - 1));
     if (looks && steal(team, job, worker, spins, self->streams)) return true;
-    if (!wk_read_ahead(self->streams) || spins >= SPINS_BEFORE_YIELD) relax(spins);
+    wk_read_ahead(self->streams);
+    relax(spins); /* Without a pause, the processor would drop many of the prefetches. */
     self->spins++;
     return false;
 }

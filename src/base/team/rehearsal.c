@@ -8,7 +8,14 @@
 static _Thread_local wk_rehearsal *current;
 static _Thread_local int64_t spared_nanoseconds;
 
-void wk_rehearse(wk_rehearsal *rehearsal) { current = rehearsal; }
+static _Thread_local wk_streams *streams_by_share; /* without memory for them, all share the thread's */
+
+void wk_rehearse(wk_rehearsal *rehearsal) {
+    current = rehearsal;
+    wk_free(streams_by_share);
+    streams_by_share = rehearsal ? wk_alloc_array(WK_MAX_THREADS, sizeof *streams_by_share) : NULL;
+}
+
 bool wk_teams_rehearse(void) { return current; }
 int64_t wk_team_nanoseconds(void) { return wk_os_nanoseconds() - spared_nanoseconds; }
 
@@ -19,11 +26,12 @@ static void note(int64_t time) {
 
 void wk_rehearse_shares(int threads, const wk_stage *stage, int place, wk_task_function *run, void *context) {
     const int64_t start = wk_os_nanoseconds();
-    const wk_streams *streams = wk_own_streams();
     note(start - spared_nanoseconds), note(stage->tasks), note(place);
     for (int share = 0; share < threads; share++) {
         const wk_interval tasks = wk_tasks_of_share(stage, threads, share);
         note(tasks.end - tasks.first);
+        wk_use_streams(streams_by_share ? &streams_by_share[share] : NULL);
+        const wk_streams *streams = wk_own_streams();
         const int64_t streamed = streams->noted_bytes, began = wk_os_nanoseconds();
         run(context, 0, share);
         note(wk_os_nanoseconds() - began);
@@ -33,6 +41,7 @@ void wk_rehearse_shares(int threads, const wk_stage *stage, int place, wk_task_f
             note(wait.back), note(wait.first), note(wait.last);
         }
     }
+    wk_use_streams(NULL);
     spared_nanoseconds += wk_os_nanoseconds() - start;
 }
 

@@ -6,10 +6,12 @@
 
 enum { LINE_BYTES = 64, LENGTH_BITS = 22, MOST_LINES = (1 << LENGTH_BITS) - 1, LINES_AT_ONCE = 8 };
 
-wk_streams *wk_own_streams(void) {
-    static _Thread_local wk_streams own;
-    return &own;
-}
+static _Thread_local struct {
+    wk_streams *borrowed, own;
+} thread;
+
+wk_streams *wk_own_streams(void) { return thread.borrowed ? thread.borrowed : &thread.own; }
+void wk_use_streams(wk_streams *streams) { thread.borrowed = streams; }
 
 static uint64_t *stream_at(wk_streams *self, int64_t number) {
     return &self->streams[(uint64_t)number % WK_REMEMBERED_STREAMS];
@@ -51,6 +53,13 @@ static void catch_up(wk_streams *self) {
     self->room = wk_level2_bytes() / 2 / LINE_BYTES - self->lines;
     for (int64_t number = self->count; number < self->next; number++)
         self->room -= length_of(*stream_at(self, number - self->period));
+}
+
+wk_interval wk_next_stream(void) {
+    wk_streams *self = wk_own_streams();
+    if (self->known_count != self->count) catch_up(self);
+    const uint64_t stream = self->period ? *stream_at(self, self->count - self->period) : 0;
+    return (wk_interval){start_of(stream) * LINE_BYTES, (start_of(stream) + length_of(stream)) * LINE_BYTES};
 }
 
 uintptr_t wk_read_ahead(wk_streams *self) {

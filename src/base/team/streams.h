@@ -21,7 +21,12 @@ typedef struct {
  * stretches repeat, as they do from token to token, it prefetches the coming ones while it waits. */
 void wk_note_stream(const void *start, size_t bytes);
 
+/* The addresses of the stretch that this thread will most likely note next, or none. */
+wk_interval wk_next_stream(void);
+
 wk_streams *wk_own_streams(void);
+/* For a rehearsal: until it is called with NULL, these are this thread's. */
+void wk_use_streams(wk_streams *streams);
 /* Prefetches a few more lines, unless half of the level-2 cache is waiting to be read. Returns the address of
  * the first, or 0. */
 uintptr_t wk_read_ahead(wk_streams *self);

@@ -159,8 +159,8 @@ static wk_cost cost(const wk_kernel *kernel) {
 }
 
 typedef struct {
-    wk_conv_chain chain;
     wk_operand_plan operands[WK_LONGEST_CHAIN];
+    wk_conv_chain chain;
 } chain_plan;
 
 static wk_conv_chain chain_of(const wk_kernel *kernels, int count) {

@@ -84,5 +84,14 @@ static wk_work prepare(const wk_kernel *kernel, int count, wk_target target, wk_
     return (wk_work){run, plan, {0}};
 }
 
-const wk_family wk_pool_family = {
-    .accepts = accepts, .infer = infer, .choose_layouts = choose_layouts, .cost = cost, .prepare = prepare};
+static int64_t stage_tasks(const wk_work *work) {
+    const pool_plan *self = work->plan;
+    return wk_pool_tasks(&self->pool, self->kind);
+}
+
+const wk_family wk_pool_family = {.accepts = accepts,
+                                  .infer = infer,
+                                  .choose_layouts = choose_layouts,
+                                  .cost = cost,
+                                  .prepare = prepare,
+                                  .stage_tasks = stage_tasks};

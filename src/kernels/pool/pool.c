@@ -24,10 +24,17 @@ static void fill_rows(void *context, int64_t task, int worker) {
         run->kernels->fill_row(&run->job, row);
 }
 
+static int64_t row_count(const wk_pool *pool, wk_pool_kind kind) {
+    return pool->batch * (wk_pool_is_grad(kind) ? pool->in_size[0] : pool->out_size[0]);
+}
+
+int64_t wk_pool_tasks(const wk_pool *pool, wk_pool_kind kind) {
+    const int64_t elements = pool->batch * pool->in_size[0] * pool->in_size[1] * pool->channels;
+    return wk_min(row_count(pool, kind), elements / TASK_SIZE + 1);
+}
+
 void wk_pool_run(wk_pool_job job, const wk_workspace *workspace) {
-    const wk_pool *pool = job.pool;
-    int64_t rows = pool->batch * (wk_pool_is_grad(job.kind) ? pool->in_size[0] : pool->out_size[0]);
-    int64_t elements = pool->batch * pool->in_size[0] * pool->in_size[1] * pool->channels;
-    pooling run = {job, wk_pool_rows(workspace->target.isa), rows, wk_min(rows, elements / TASK_SIZE + 1)};
+    pooling run = {job, wk_pool_rows(workspace->target.isa), row_count(job.pool, job.kind),
+                   wk_pool_tasks(job.pool, job.kind)};
     wk_parallel(workspace->team, run.tasks, fill_rows, &run);
 }

@@ -24,6 +24,7 @@ typedef struct {
     void *result;
 } wk_pool_job;
 
+int64_t wk_pool_tasks(const wk_pool *pool, wk_pool_kind kind);
 void wk_pool_run(wk_pool_job job, const wk_workspace *workspace);
 
 /* The part that is built per instruction set: whole rows of a result. */

@@ -92,9 +92,10 @@ static void read_functions(wk_arena *arena, void *context) {
         void **owned = wk_arena_own(arena, free_function);
         wk_error error;
         self->made[i].kind = WK_A_FUNCTION;
-        if (wk_function_new(&live_host,
-                            &(wk_description){words, (size_t)bytes / sizeof *words, objects, count, NULL},
-                            &self->made[i].function, &error) != WK_OK)
+        if (wk_function_new(
+                &live_host,
+                &(wk_description){words, (size_t)bytes / sizeof *words, objects, count, NULL, false},
+                &self->made[i].function, &error) != WK_OK)
             wk_arena_escape(arena, &error);
         *owned = self->made[i].function;
     }

@@ -4,6 +4,7 @@
  * Channels are summed in slices of at most 512 terms, or 576 for a 3x3 window: each in order from zero, and
  * then the slices in order. Taps that read only padding are skipped if the weights are finite. With up to
  * four input channels, a band of rows is copied with its padding, so that a window's row is one run. */
+#include "base/team/streams.h"
 #include "kernels/gemm/isa/direct_plan.h"
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/gemm/isa/pairs.h"
@@ -37,7 +38,7 @@ typedef struct {
 
 typedef struct {
     direct_call calls[WK_MOST_PRODUCTS];
-    int64_t ends[WK_MOST_PRODUCTS];
+    int64_t tasks, ends[WK_MOST_PRODUCTS];
     uint8_t latest[WK_MAX_THREADS]; /* by worker: the call of its last task, plus one */
 } direct_calls;
 
@@ -82,6 +83,11 @@ static prefetcher prefetcher_for(const direct_call *call, const direct_task *tas
     return wk_block_prefetcher(call->product, call->operands, &block);
 }
 
+static prefetcher prefetcher_for_next_step(void) {
+    const wk_interval next = wk_next_stream();
+    return prefetch_runs(next.first, 1, wk_min((next.end - next.first) / 4, L2_FLOATS / 4), 0);
+}
+
 /* A pointwise product needs no list of tiles. */
 static void multiply_rows(const direct_call *call, const direct_task *task, const weight_block *block,
                           tile_job *job, float *copy) {
@@ -103,6 +109,9 @@ static void multiply_rows(const direct_call *call, const direct_task *task, cons
 
 static void run_task(void *context, int64_t index, int worker) {
     direct_calls *all = context;
+    const int64_t threads = all->calls->workspace->target.threads;
+    const bool ends_share =
+        all->tasks <= threads || index + 1 == wk_ceil_div(all->tasks * (worker + 1), threads);
     int which = find_product(all->ends, &index);
     const direct_call *call = &all->calls[which];
     const wk_product *product = call->product;
@@ -127,11 +136,22 @@ static void run_task(void *context, int64_t index, int worker) {
     bool prefetches = !call->plan.packs_first || (first_task && call->operands->packed);
 
     weight_block block = block_at(call, &task, task.groups.first, 0, task.columns.first);
+    /* Nothing in this job prefetches a share's first block, so the share before it does, in an earlier step.
+     */
+    const bool streams = call->operands->packed && threads > 1;
+    if (streams && first_task) {
+        const prefetcher first = wk_block_prefetcher(product, call->operands, &block);
+        wk_note_stream((const void *)first.next,
+                       (size_t)first.length); /* NOLINT(performance-no-int-to-ptr) */
+    }
     while (block.group < task.groups.end) {
         weight_block next = next_block(call, &task, &block);
         block_panels panels = wk_fetch_block(product, BY_TAP, &operands, &block, buffer);
         tile_job job = block_job(product, &block, panels, call->operands->result, &call->operands->epilogue);
-        if (prefetches) job.ahead = prefetcher_for(call, &task, index, next);
+        if (streams && ends_share && next.group == task.groups.end)
+            job.ahead = prefetcher_for_next_step();
+        else if (prefetches)
+            job.ahead = prefetcher_for(call, &task, index, next);
         pace(&job.ahead, tile_steps(cells, job.taps * job.depth * block.columns));
         /* Looking at the weights costs about as much as one tile. */
         const bool must_skip = list.is_padded && skips_padding(product);
@@ -201,6 +221,7 @@ static void run_direct(int count, const wk_product *products, const wk_kernel_op
     for (int i = 0; i < count && wk_places_weights(workspace->team); i++)
         if (all.calls[i].plan.by_columns && operands[i].packed)
             place_weight(&all.calls[i], all.ends[i], tasks);
+    all.tasks = tasks;
     wk_product paired;
     wk_kernel_operands paired_operands;
     if (count == 1 && all.calls[0].plan.paired_floats) pair_source(&all.calls[0], &paired, &paired_operands);
