@@ -62,6 +62,9 @@ if(CMAKE_C_COMPILER_ID STREQUAL GNU)
 endif()
 # It would read two fields at once that were just written one by one, which stalls the processor for each tile.
 set_source_files_properties(src/loops/cursor.c src/loops/run.c PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
+# These spend their time in what they call, or run only in a compile.
+set_source_files_properties(src/compiler/stages.c src/generate/api.c src/generate/sequences.c src/generate/session.c
+                            src/kernels/conv/family.c PROPERTIES COMPILE_OPTIONS -Os)
 set(avx2_flags -mavx2 -mfma -mf16c -mprfchw -mtune=haswell)
 set(avx512_flags -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mprfchw -mtune=skylake-avx512
     -mprefer-vector-width=512)

@@ -198,6 +198,15 @@ static bool check_network(char *text, wk_isa isa, int threads) {
     wk_heed_interrupts(NULL);
     plan.interrupts_after = 0;
 
+    /* The program must not go on with the packs that it has found so far. */
+    wk_argument unpacked[MOST_INPUTS] = {inputs[0][0]};
+    for (int i = 1; i < ports->input_count; i++) {
+        float *weight = unpacked[i].data = inputs[0][i].data;
+        for (size_t j = 0; j < ports->inputs[i].bytes / 4; j++) weight[j] /= 2;
+        wk_handle_clear(&handles[i]);
+    }
+    CHECK(hash_of_run(program, inputs[0]) == hash_of_run(alone, unpacked), "it keeps old weights");
+
     for (int i = 0; i < ports->input_count; i++) wk_handle_clear(&handles[i]), free(inputs[0][i].data);
     free(inputs[1][0].data);
     wk_program_free(alone), wk_program_free(program);

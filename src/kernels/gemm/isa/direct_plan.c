@@ -122,10 +122,12 @@ static direct_plan divide_columns(direct_plan plan, int64_t threads) {
     return plan;
 }
 
-static direct_plan choose_tasks(const wk_product *product, direct_plan coarsest, int threads) {
+/* Programs keep the result, so the search is compiled for size. */
+static __attribute__((cold, noinline)) direct_plan choose_tasks(const wk_product *product,
+                                                                direct_plan coarsest, int threads) {
     direct_plan best = coarsest;
     double least = elapsed_cost(product, &best, threads);
-    if (threads == 1 || least < 2 * HANDOVER_COST || task_count(&best) >= 8 * (int64_t)threads) return best;
+    if (least < 2 * HANDOVER_COST || task_count(&best) >= 8 * (int64_t)threads) return best;
     if (threads > WK_FEW_THREADS && coarsest.sheets * product->groups == 1)
         return choose_grid(product, coarsest, threads);
     if (is_tall_gemm(product, &coarsest, threads)) return divide_columns(coarsest, threads);
@@ -168,7 +170,7 @@ direct_plan wk_plan_direct(const wk_product *product, int threads) {
         plan.by_columns = grid->by_columns;
     } else {
         plan.cells = (division){cells / sheets, TILE_ROWS, wk_ceil_div(cells / sheets, most_cells(product))};
-        plan = choose_tasks(product, plan, threads);
+        if (threads > 1) plan = choose_tasks(product, plan, threads);
     }
     plan.block_columns = block_columns(product, &plan);
     plan.packs_first = packs_first(product, &plan, threads);

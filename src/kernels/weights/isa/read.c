@@ -1,6 +1,7 @@
 /* Products with a quantized weight, and its columns as floats. A task rounds some rows of the other operand,
  * and passes them over some strips. */
 #include "base/team/shares.h"
+#include "base/team/streams.h"
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/vec/finish.h"
 #include "kernels/weights/isa/byte_products.h"
@@ -168,6 +169,9 @@ static void run_task(void *context, int64_t number, int worker) {
                                (source_run *)(scratch + unpacked_bytes(product))};
     if (all->workers[worker].rows != number - part + 1) round_rows(&task, weight);
     all->workers[worker].rows = number - part + 1;
+    if (down == 1)
+        wk_note_stream(weight + wk_strip_offset(type, task.start),
+                       (size_t)(wk_strip_offset(type, task.end) - wk_strip_offset(type, task.start)));
     multiply_strips(&task);
     const int64_t column = task.start * WK_STRIP_COLUMNS;
     wk_activate(&operands->epilogue, operands->result + task.first * type.columns + column, task.rows,
