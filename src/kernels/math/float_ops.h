@@ -1,6 +1,7 @@
-/* The one description of the float32 ops that the interpreter and the JIT share. It has no operator: each
- * step is a call, which vec_math.h defines to compute and jit/float_ops.c to emit an instruction. Include one
- * of those. docs/numerics.md states the errors, which hold with and without a fused multiply-add.
+/* The one description of the float32 ops that the interpreter, the JIT and the CUDA target share. It has no
+ * operator: each step is a call, which vec_math.h defines to compute, and jit/float_ops.c and
+ * cuda/functions.c to emit an instruction. Include one of those. docs/numerics.md states the errors, which
+ * hold with and without a fused multiply-add.
  *
  * The polynomials are weighted minimax fits, lowest power first; each coefficient was rounded to float32
  * before the higher ones were fitted again. */
@@ -12,10 +13,12 @@
 
 /* The ops of ops.def that are a vec_ function here or among the steps, by their number of operands. */
 /* clang-format off */
+#define WK_FLOAT_FUNCTIONS(UNARY) \
+    UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(erf) UNARY(tanh) \
+    UNARY(sigmoid) UNARY(silu) UNARY(gelu) UNARY(gelu_tanh) UNARY(hardswish)
 #define WK_FLOAT_OPS(UNARY, BINARY, TERNARY) \
     UNARY(neg) UNARY(abs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(round) UNARY(sqrt) \
-    UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(erf) UNARY(tanh) \
-    UNARY(sigmoid) UNARY(silu) UNARY(gelu) UNARY(gelu_tanh) UNARY(hardswish) \
+    WK_FLOAT_FUNCTIONS(UNARY) \
     BINARY(add) BINARY(sub) BINARY(mul) BINARY(div) BINARY(maximum) BINARY(minimum) \
     BINARY(eq) BINARY(ne) BINARY(lt) BINARY(le) \
     TERNARY(fma) TERNARY(clamp)

@@ -58,8 +58,7 @@ WK_INLINE dvec precise_exp(dvec x) {
     dvec bounded = dvec_at_most(x, 90),
          shifted = dvec_fma(bounded, dvec_splat(WIDE_LOG2_E), dvec_splat(WIDE_ROUNDER));
     dvec r = dvec_fma(shifted - WIDE_ROUNDER, dvec_splat(-LN2), bounded);
-    return dvec_keep(x > -104,
-                     wide_polynomial(r, terms, WK_COUNT_OF(terms)) * wide_power_of_two((qvec)shifted, 0));
+    return dvec_keep(x > -104, wide_polynomial(r, terms, WK_COUNT_OF(terms)) * wide_power_of_two(shifted, 0));
 }
 
 /* x^y for a positive, finite x. It is rounded once, so a power that is a float32 comes out exactly. */
