@@ -13,6 +13,7 @@
     X(recorded_ops)       /* ops recorded on the device */                                                   \
     X(automatic_barriers) /* traces that the device cut by itself */                                         \
     X(replays)            /* calls under wick.replay that ran no body */                                     \
+    X(cuda_launches)      /* kernels launched on a GPU, or captured for a CUDA graph */                      \
     X(collectives)        /* collectives run; a bucket is one */                                             \
     X(collective_bytes)   /* what those sent from the first local device */                                  \
     X(unpartitioned_ops)  /* ops compiled that have no sharding rule, so their operands are gathered */      \

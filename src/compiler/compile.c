@@ -44,7 +44,7 @@ void wk_build_schedule(wk_schedule *schedule, const wk_graph *graph, const wk_se
     bool on[WK_PASS_COUNT];
     for (int pass = 0; pass < WK_PASS_COUNT; pass++) on[pass] = !(settings->disabled_passes >> pass & 1);
     *schedule = (wk_schedule){
-        .backend = &wk_cpu_backend, .target = settings->target, .avoids_winograd = !on[WK_PASS_WINOGRAD]};
+        .backend = graph->backend, .target = settings->target, .avoids_winograd = !on[WK_PASS_WINOGRAD]};
     const pipeline self = {schedule, arena, arena->chunks};
 
     graph = after(&self, "lowering",

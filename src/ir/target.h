@@ -98,6 +98,8 @@ typedef struct wk_backend {
     int64_t deepest_attention;
     /* In elements: a tile of rows stays in the cache, and outweighs starting its loops. */
     int64_t largest_row_tile, smallest_row_tile;
+    /* Whether a cheap op on a broadcast operand costs less for each element than a loop of its own does. */
+    bool repeats_broadcast_ops;
 } wk_backend;
 
 /* It has every kernel op, so its families' shape rules are the IR's. */

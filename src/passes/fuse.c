@@ -29,6 +29,7 @@ typedef struct {
 } cluster;
 
 typedef struct {
+    const wk_backend *backend;
     const wk_graph *graph;
     const wk_map *layouts;
     wk_membership *members;
@@ -135,6 +136,11 @@ static bool can_load_operands(const fuser *self, const wk_node *node, const wk_s
     return true;
 }
 
+static bool is_cheap(const wk_node *node) {
+    return wk_node_class(node) == WK_POINTWISE &&
+           (node->op == WK_OP_sqrt || !(wk_ops[node->op].flags & WK_COSTLY));
+}
+
 static bool sink_into_user(fuser *self, wk_id id) {
     const wk_node *node = &self->graph->nodes[id];
     const demand *wanted = &self->demands[id];
@@ -144,10 +150,11 @@ static bool sink_into_user(fuser *self, wk_id id) {
     const wk_shape *space = &self->clusters[wanted->task].space;
     int64_t count = wk_shape_count(&node->shape), visits = wk_shape_count(space);
     wk_map store;
-    bool fits = wanted->escapes
-                    ? visits == count && wk_map_is_dense(space, &wanted->map) &&
-                          wk_map_compose(space, &wanted->map, &node->shape, &self->layouts[id], &store)
-                    : visits <= count || count == 1;
+    bool fits =
+        wanted->escapes
+            ? visits == count && wk_map_is_dense(space, &wanted->map) &&
+                  wk_map_compose(space, &wanted->map, &node->shape, &self->layouts[id], &store)
+            : visits <= count || count == 1 || (self->backend->repeats_broadcast_ops && is_cheap(node));
     if (!fits || !can_load_operands(self, node, space, &wanted->map)) return false;
     place(self, id, wanted->task, &wanted->map, wanted->escapes);
     return true;
@@ -239,7 +246,8 @@ static bool joins_a_loop(fuser *self, wk_id id, const wk_shape *space) {
 const wk_membership *wk_fuse(const wk_schedule *schedule, bool fuses, wk_arena *arena) {
     const wk_graph *graph = schedule->graph;
     int count = graph->node_count;
-    fuser self = {graph,
+    fuser self = {schedule->backend,
+                  graph,
                   schedule->layouts,
                   WK_NEW(arena, wk_membership, count),
                   WK_NEW(arena, demand, count),

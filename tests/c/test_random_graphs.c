@@ -2,22 +2,10 @@
 #include "compiler/cache.h"
 #include "compiler/compile.h"
 #include "graph_reference.h"
-#include "ir/print.h"
 #include "ir/typing.h"
 #include "passes/passes.h"
 #include "random_graphs.h"
 #include "runtime/program.h"
-
-static void check_port(const wk_port *port, const float *array, const double *expected,
-                       unsigned disabled_passes) {
-    for (int64_t i = 0; i < wk_shape_count(&port->shape); i++) {
-        float got = array[locate(&port->shape, &port->layout, i)];
-        wk_text text = {0};
-        if (got != expected[i]) wk_print_graph(&text, graph);
-        CHECK(got == expected[i], "element %d is %g, not %g, without passes %#x:\n%s", (int)i, got,
-              expected[i], disabled_passes, text.data);
-    }
-}
 
 static void verify_passes(wk_arena *arena, void *settings) {
     wk_schedule schedule;
@@ -53,13 +41,13 @@ static void check_graph(wk_settings settings) {
     for (int i = 0; i < signature->output_count; i++) {
         const wk_port *port = &signature->outputs[i];
         if (port->input >= 0) written[port->input] = true;
-        check_port(port, port->input >= 0 ? inputs[port->input] : outputs[i],
+        check_port(graph, port, port->input >= 0 ? inputs[port->input] : outputs[i],
                    expected[graph->outputs[i].value], settings.disabled_passes);
         free(outputs[i]);
     }
     for (int i = 0; i < signature->input_count; i++) {
         if (!written[i])
-            check_port(&signature->inputs[i], inputs[i], expected[graph->inputs[i]],
+            check_port(graph, &signature->inputs[i], inputs[i], expected[graph->inputs[i]],
                        settings.disabled_passes);
         free(inputs[i]);
     }

@@ -3,8 +3,9 @@
 #define WK_TESTS_GRAPH_REFERENCE_H
 
 #include "check.h"
-#include "ir/graph.h"
+#include "ir/print.h"
 #include "passes/rewrite.h"
+#include "runtime/program.h"
 #include <math.h>
 
 /* Where `map` puts the element at row-major `position` of `shape`. */
@@ -122,6 +123,17 @@ static inline double **evaluate(const wk_graph *graph, float *const *inputs, wk_
         }
     }
     return values;
+}
+
+static inline void check_port(const wk_graph *graph, const wk_port *port, const float *array,
+                              const double *expected, unsigned disabled_passes) {
+    for (int64_t i = 0; i < wk_shape_count(&port->shape); i++) {
+        float got = array[locate(&port->shape, &port->layout, i)];
+        wk_text text = {0};
+        if (got != expected[i]) wk_print_graph(&text, graph);
+        CHECK(got == expected[i], "element %d is %g, not %g, without passes %#x:\n%s", (int)i, got,
+              expected[i], disabled_passes, text.data);
+    }
 }
 
 #endif
