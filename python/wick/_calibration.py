@@ -14,9 +14,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 from torch.fx.node import map_aggregate
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from wick import _native, _quantized
+from wick import _torch_private as private
 from wick._precision import Precision
 
 # A layer stays in float if it alone changes an output by more than this share of its size.
@@ -129,7 +130,7 @@ class _Visit(TorchFunctionMode):
     ) -> Any:
         if function is torch.nn.functional.multi_head_attention_forward:  # Its projections are inside.
             with self:
-                return redispatch_function(function, types, args, kwargs)
+                return private.call_past_mode(function, types, args, kwargs)
         result = function(*args, **(kwargs or {}))
         read, needed = _READERS.get(getattr(function, "__name__", "").partition(".")[0], (None, 0))
         if not read or len(args) < needed or not all(map(_is_plain, args[:needed])):

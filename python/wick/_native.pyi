@@ -370,3 +370,29 @@ def show_steps(range_type: object, /) -> None:
 
 def debugs(topic: str, /) -> bool: ...
 def current_isa() -> str: ...
+
+# The CUDA target (cuda/)
+
+CUDA_ALIGNMENT: int
+
+class CudaProgram:
+    def __new__(cls, graph: Graph, device: int, allocator: Callable[..., Any], /) -> CudaProgram: ...
+    def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        """Gives the outputs that go into no input. The first call compiles."""
+
+class CudaReport:
+    """Where the checks of a CUDA graph's kernels report."""
+
+    def __new__(cls, device: int, /) -> CudaReport: ...
+    def call(self, function: Callable[[], Any], /) -> Any:
+        """The programs that it runs on this thread report here, and do not wait."""
+    def is_used(self) -> bool: ...
+    def clear(self) -> bool:
+        """Whether a check has failed since the last call."""
+
+def cuda_obstacle(device: int, /) -> str | None: ...
+def cuda_lacked_op(graph: Graph, /) -> str | None: ...
+def cuda_new_stream(device: int, /) -> int: ...
+def cuda_signature(arguments: list[Any], device: int, moves: bytes, /) -> bytes | None:
+    """The current stream, numbers, CPU scalars, layouts, and the addresses of the tensors that do not move.
+    None if an argument is of another kind."""

@@ -11,15 +11,26 @@ from wick import _native
 _lock = threading.Lock()
 _fallbacks: Counter[str] = Counter()
 _fallback_ns: Counter[str] = Counter()
-_counters = {"random_draws": 0}  # random tensors that PyTorch drew as inputs of a program
+_counters = {"random_draws": 0, "cuda_graph_replays": 0}
 _compile_ns = 0
 _this_thread = threading.local()
 
 
 def count_fallback(name: str) -> None:
     """Notes one run through PyTorch of the op called `name`, such as "aten::sort.stable"."""
-    with _lock:
-        _fallbacks[name] += 1
+    if not getattr(_this_thread, "is_capturing", False):
+        with _lock:
+            _fallbacks[name] += 1
+
+
+@contextmanager
+def not_counting_fallbacks() -> Iterator[None]:
+    """For the capture of a CUDA graph, in which no op runs."""
+    _this_thread.is_capturing = True
+    try:
+        yield
+    finally:
+        _this_thread.is_capturing = False
 
 
 def time_fallback(name: str, start: int) -> None:

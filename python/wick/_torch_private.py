@@ -26,6 +26,9 @@ from torch.fx import Graph, GraphModule, Node
 
 from wick._patches import Patch
 
+# The backend runs on PyTorch 2.11 too, but the device does not.
+IS_BEFORE_2_13 = torch.torch_version.TorchVersion(torch.__version__) < "2.13.0a0"
+
 OpOverload = torch._ops.OpOverload
 _Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -400,6 +403,14 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 increment_versions = torch._C._increment_version
 
 
+def call_past_mode(function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+    """Function modes see the calls inside it, but not this one. In PyTorch 2.11 they see none."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, types, args, kwargs)
+    with torch._C.DisableTorchFunction():
+        return function(*args, **kwargs)
+
+
 def function_modes() -> list[Any]:
     modes: list[Any] = torch.overrides._get_current_function_mode_stack()
     return modes
@@ -414,6 +425,25 @@ def is_intercepted() -> bool:
         or is_in_backward()
         or any(ask(*args) for ask, *args in _INTERCEPTORS)
     )
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def cuda_kernel_settings() -> tuple[Any, ...]:
+    """The switches that change the results of cuBLAS's and cuDNN's calls."""
+    precision = torch._C._get_fp32_precision_getter
+    return (
+        precision("cuda", "matmul"),
+        precision("cuda", "conv"),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_cudnn_deterministic(),
+        torch._C._get_deterministic_algorithms(),
+    )
+
+
+copy_each = torch._foreach_copy_
 
 
 def version_if_any(tensor: torch.Tensor) -> int | None:
@@ -690,6 +720,12 @@ def is_state(placeholder: Node) -> bool:
 is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
+def address_of(tensor: torch.Tensor) -> int:
+    """Of its first element. Unlike `data_ptr`, asking ends no copy-on-write state."""
+    start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return start + int(tensor.storage_offset()) * tensor.itemsize
+
+
 def make_copy_on_write(tensor: torch.Tensor) -> bool:
     """Until something asks its storage for a mutable pointer. False for memory that is not PyTorch's own."""
     with plain_dispatch(), suppress(RuntimeError):
@@ -698,7 +734,7 @@ def make_copy_on_write(tensor: torch.Tensor) -> bool:
 
 
 def read_only_export() -> object:
-    """What `_native.peek_through` takes. PyTorch 2.13 has no such API, so there an alias is exported."""
+    """What `_native.peek_through` takes. Before PyTorch 2.14, it exports an alias."""
     if hasattr(torch._C, "_const_dlpack_exchange_api"):
         return torch._C._const_dlpack_exchange_api()
 
@@ -708,7 +744,7 @@ def read_only_export() -> object:
             unowned = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), 1 << 62)
             return torch.empty(0, dtype=dtype).set_(unowned, 0, shape, strides)
 
-    return lambda x: alias(x.const_data_ptr(), x.dtype, x.shape, x.stride()) if is_copy_on_write(x) else x
+    return lambda x: alias(address_of(x), x.dtype, x.shape, x.stride()) if is_copy_on_write(x) else x
 
 
 def dynamo_example(node: Node) -> object:
@@ -1060,7 +1096,8 @@ def allow_rnn_if(is_allowed: Callable[[], bool]) -> None:
 
         return wrapped
 
-    Patch.RECURRENT.wrap(VariableBuilder, "wrap_module", wrap)
+    if not IS_BEFORE_2_13:  # That Dynamo would then fail on `pad_packed_sequence`.
+        Patch.RECURRENT.wrap(VariableBuilder, "wrap_module", wrap)
 
 
 def skip_pregraph_event_if(is_skipped: Callable[[], bool]) -> None:

@@ -22,7 +22,9 @@ def counters() -> dict[str, int]:
     - `random_draws`: random tensors that PyTorch drew as a program's inputs, under `torch.compile`.
     - `recorded_ops`, `automatic_barriers`: ops that the device recorded, and traces that it cut by itself.
     - `replays`: calls that `wick.replay` ran without their Python.
-    - `jit_routines`: pieces of machine code generated.
+    - `jit_routines`: pieces of machine code generated, CUDA kernels included.
+    - `cuda_launches`, `cuda_graph_replays`: Wick's kernels launched or captured on a GPU, and compiled calls
+      that ran as one CUDA graph.
     - `collectives`, `collective_bytes`: those that sharded programs ran, and the bytes that they sent from
       this process's first device.
     - `unpartitioned_ops`: ops compiled without a sharding rule, whose operands are gathered.

@@ -12,7 +12,7 @@ from wick._command.terminal import show
 # docs/settings.md says what each does.
 VARIABLES = tuple(
     f"WICK_{name}"
-    for name in ("AMX", "CHECK", "DEBUG", "DISABLE_PASSES", "ISA", "JIT", "NUM_DEVICES", "TIMEOUT")
+    for name in ("AMX", "CHECK", "CUDA", "DEBUG", "DISABLE_PASSES", "ISA", "JIT", "NUM_DEVICES", "TIMEOUT")
 )
 
 

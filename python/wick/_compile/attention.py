@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from wick import _torch_private as private
 from wick._compile import nodes
+from wick._device import is_device
 from wick._ops import dropped_attention
 
 # The positions of the arguments that must be true for each function to drop anything.
@@ -25,7 +26,7 @@ def keep_whole(module: GraphModule, fused_random: bool) -> None:
     for part in module.modules():
         if not isinstance(part, GraphModule):
             continue
-        calls = [node for node in part.graph.nodes if _drops(node) and (fused_random or not _is_on_cpu(node))]
+        calls = [node for node in part.graph.nodes if _drops(node) and _fuses(node, fused_random)]
         for call in calls:
             call.target = _intercepted(nodes.op_of(call))
         if calls:
@@ -39,8 +40,9 @@ def _drops(node: Node) -> bool:
     )
 
 
-def _is_on_cpu(node: Node) -> bool:
-    return all(tensor.is_cpu for tensor in nodes.tensors_in(private.dynamo_example(node)))
+def _fuses(node: Node, fused_random: bool) -> bool:
+    devices = [tensor.device for tensor in nodes.tensors_in(private.dynamo_example(node))]
+    return any(map(is_device, devices)) or (fused_random and all(device.type == "cpu" for device in devices))
 
 
 def _intercepted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +60,7 @@ class _Interception(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.multi_head_attention_forward:
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return private.call_past_mode(func, types, args, kwargs)
         output = _attend(*args, **kwargs) if func is functional.scaled_dot_product_attention else None
         return func(*args, **kwargs) if output is None else output
 

@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from wick import _torch_private as private
 from wick._compile import fallback, graphs, nodes, partition, random_inputs, resizing, writes
+from wick._compile.cuda import lowering
 from wick._compile.options import Options
 
 Run = Callable[..., Any]
@@ -28,7 +29,7 @@ def compile(module: GraphModule, examples: Sequence[Any], options: Options) -> R
             fw_compiler=compiler.forward,
             bw_compiler=torch.compiler.disable(compiler.backward),
             partition_fn=partition.partition,
-            decompositions=random_inputs.DECOMPOSITIONS,
+            decompositions=random_inputs.DECOMPOSITIONS | lowering.DECOMPOSITIONS,
         )
     # AOTAutograd may have merged tied state.
     checks_overlap &= len(compiler.mutated_inputs) == len(state) + len(examples)

@@ -14,6 +14,8 @@ from torch.fx import Node, map_arg
 from wick import _function, _native, _ops
 from wick import _torch_private as private
 from wick._compile import moving, nodes, random_inputs, strided
+from wick._compile.cuda import lowering as cuda_lowering
+from wick._device import is_device
 from wick._ops import symbols
 from wick._ops.lowered import OFFSET, SEED, Argument, Fresh, Input, Result, TensorMeta
 from wick._ops.probes import map_tree, numbered_leaves
@@ -75,7 +77,7 @@ class Number:
 
 
 class Settings(NamedTuple):
-    on_cpu: bool
+    device: torch.device
     fused_random: bool
     is_standalone: bool
 
@@ -138,12 +140,21 @@ def size_of(expression: Any, values: Mapping[Any, Any]) -> Any:
     return reduce(ON_SYMBOLS[function], (size_of(part, values) for part in parts))
 
 
-def _flatten(result: Any, example: Any) -> Iterator[Any]:
+def _flatten(result: Any, example: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(example, list | tuple):
         for pair in zip(result, example, strict=True):
             yield from _flatten(*pair)
     else:
-        yield result
+        yield result, example
+
+
+def _as_on_gpu(result: Any, example: Any, node: Node) -> Any:
+    if not (isinstance(result, Value) and isinstance(example, torch.Tensor)) or nodes.is_write(node):
+        return result
+    meta = cuda_lowering.as_traced(result.meta, example, nodes.is_view(node))
+    if meta is None:
+        raise RefusedError
+    return Value(result.id, meta)
 
 
 class _Builder:
@@ -153,8 +164,10 @@ class _Builder:
         self.random_count = 0
         self._with_symbols = with_symbols
         self._symbols: dict[Hashable, Any] = {}  # by the trace's formulas
-        self._on_cpu, self._is_standalone = settings.on_cpu, settings.is_standalone
-        self._draws_ahead = settings.on_cpu and not settings.fused_random
+        self._device, self._is_standalone = settings.device, settings.is_standalone
+        self._on_gpu = settings.device.type == "cuda"
+        self._has_own_generator = is_device(settings.device)
+        self._fuses_random = settings.fused_random or self._has_own_generator
 
     def build(self, node: Node, operands: Sequence[_function.Operand]) -> _function.CallGraph:
         for index, (source, operand) in enumerate(zip(operands_of(node), operands, strict=True)):
@@ -163,8 +176,10 @@ class _Builder:
             answer = self.evaluate(node)
             if any(answer[index] is None for index in _read_results(node)):
                 raise RefusedError  # The rule leaves out a result that is wanted after all.
-            for result in _flatten(answer, nodes.example(node)):
-                self._add_result(result)
+            if self._on_gpu and not cuda_lowering.runs(self.graph.example):
+                raise RefusedError
+            for result, example in _flatten(answer, nodes.example(node)):
+                self._add_result(_as_on_gpu(result, example, node) if self._on_gpu else result)
             numbers = [(index, x) for index, x in enumerate(self.values.values()) if isinstance(x, Number)]
             limits = [(index, None if x.fixed else x.bounds) for index, x in numbers if x.fixed or x.bounds]
             self.graph.finish(limits, self.random_count)
@@ -221,7 +236,7 @@ class _Builder:
             return function(*_shaping(args)) if function else nodes.op_of(node)(*_fix(args), **_fix(kwargs))
         if node.target in strided.OPS:
             return self._strided(node, args, kwargs)
-        if self._draws_ahead and random_inputs.can_draw_ahead(node):
+        if not (self._fuses_random or self._on_gpu) and random_inputs.can_draw_ahead(node):
             drawn = random_inputs.of_call(node.target, _fix(args), _fix(kwargs))
             return Value(self.graph.extra(drawn, drawn.meta.stacked()), drawn.meta)
         if node.target is aten.narrow.default:
@@ -282,12 +297,13 @@ class _Builder:
 
     def _operand(self, source: Input, operands: list[Any]) -> int:
         if source.leaf == SEED:
-            if self._draws_ahead:
+            if not self._fuses_random:
                 raise RefusedError
-            return self.graph.extra(random_inputs.PHILOX_SEED if self._on_cpu else SEED, _COUNTER, shared=1)
+            key = SEED if self._has_own_generator else random_inputs.philox_key(self._device)
+            return self.graph.extra(key, _COUNTER, shared=1)
         if source.leaf == OFFSET:
             made = self._constant(self.graph.symbol(0, "random_count"))
-            if self._on_cpu:
+            if not self._has_own_generator:
                 return made
             return self.graph.add(_ADD, [self.graph.extra(OFFSET, _COUNTER, shared=2), made], [])
         leaf = operands[source.leaf]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from wick import _torch_private as private
-from wick._compile import fakes
+from wick._compile import fakes, nodes
 from wick._ops import recurrent_layers
 from wick._ops.composites import COMPOSITES
 from wick._ops.registry import aten
@@ -36,9 +36,14 @@ def replace_for(backend: Callable[..., Any]) -> None:
     def replace(name: str, decomposition: Callable[..., Any]) -> Callable[..., Any]:
         otherwise = partial(unroll, decomposition) if name in recurrent_layers.COMPOSITES else decomposition
         own = partial(COMPOSITES[name], otherwise)
-        return lambda *args, **kwargs: (own if fakes.is_tracing_for(backend) else decomposition)(
-            *args, **kwargs
-        )
+
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            if not fakes.is_tracing_for(backend):
+                return decomposition(*args, **kwargs)
+            # A GPU's programs have no kernels for Wick's own ops.
+            return (otherwise if any(x.is_cuda for x in nodes.tensors_in(args)) else own)(*args, **kwargs)
+
+        return choose
 
     for name in COMPOSITES:
         _lasting.enter_context(private.decompositions_replaced(aten(name), partial(replace, name)))

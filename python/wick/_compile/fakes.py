@@ -131,6 +131,8 @@ def _corrected(result: Any, op: Any, args: Sequence[Any], kwargs: Mapping[str, A
     try:
         if not (results and all(map(private.is_fake, operands + results)) and _any_is_unusual(operands)):
             return result
+        if any(tensor.is_cuda for tensor in results):  # The CPU's kernels cannot speak for those.
+            return result
         named = {name: map_tree(_as_traced, value) for name, value in kwargs.items() if name != "device"}
         eager = iter(_eager_results(op, map_tree(_as_traced, args), named))
         return map_tree(lambda fake: _restrided(fake, next(eager, None)), result)

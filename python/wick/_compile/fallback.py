@@ -11,7 +11,8 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from wick import _native, _stats
 from wick import _torch_private as private
-from wick._compile import nodes
+from wick._compile import cuda, nodes
+from wick._compile.cuda.lowering import is_library_call
 from wick._compile.random_inputs import draw, is_only_returned
 from wick._device import is_device
 from wick._reports import events, sources
@@ -116,8 +117,10 @@ def _counted_name(node: Node) -> str | None:
         return str(wrapped[0].name()) if wrapped else f"higher_order::{node.target.name()}"
     if not isinstance(node.target, private.OpOverload) or node.target.namespace == "profiler":
         return None
-    on_device = any(nodes.device_of(other).type != "cpu" for other in (node, *node.all_input_nodes))
-    if on_device or nodes.is_view(node) or node.target.overloadpacket in _BOOKKEEPING:
+    devices = [nodes.device_of(other) for other in (node, *node.all_input_nodes)]
+    if any(map(is_device, devices)) or nodes.is_view(node) or node.target.overloadpacket in _BOOKKEEPING:
+        return None
+    if devices[0].type == "cuda" and is_library_call(node.target):
         return None
     return str(node.target.name())
 
@@ -138,10 +141,10 @@ def for_whole_graph(module: GraphModule) -> Callable[..., Any] | None:
     if any(private.resizes_storage(node) and node.args[1] != 0 for node in module.graph.nodes):
         return partial(run_graph, module, "graph that allocates a storage")
     examples = [private.dynamo_example(node) for node in module.graph.nodes]
-    for tensor in nodes.tensors_in(examples):
-        if not (tensor.is_cpu or is_device(tensor.device)):
-            _warn_once(tensor.device.type)
-            return partial(run_graph, module, f"graph on {tensor.device.type}")
+    for device in dict.fromkeys(tensor.device for tensor in nodes.tensors_in(examples)):
+        if device.type != "cpu" and not is_device(device) and (reason := cuda.obstacle(device)):
+            _warn_once(f"graphs with {device.type} tensors run in PyTorch, uncompiled: {reason}")
+            return partial(run_graph, module, f"graph on {device.type}")
     return None
 
 
@@ -170,6 +173,5 @@ def run_with_tangents(module: GraphModule, arguments: list[Any], any_layout: Col
 
 
 @cache
-def _warn_once(device_type: str) -> None:
-    message = f"wick compiles for CPUs: graphs with {device_type} tensors run in PyTorch, uncompiled"
+def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=1)

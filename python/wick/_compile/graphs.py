@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from wick import _device, _native, _stats
 from wick import _torch_private as private
-from wick._compile import counts, fallback, nodes, plan, positions, shardings, writes
+from wick._compile import counts, cuda, fallback, nodes, plan, positions, shardings, writes
+from wick._compile.cuda import lowering, replay
 from wick._compile.frozen import orientations
 from wick._compile.options import Options
 from wick._compile.region import Region
@@ -34,7 +36,7 @@ class Compiler:
         takes_tokens = len(_placeholders(module.graph)) > len(trace.mutated_inputs)
         if not (trace.has_epilogue or takes_tokens) and _is_on_cpu(module.graph):
             self.whole = planned
-        return _boxed(module.graph, planned)
+        return self._boxed(module.graph, planned)
 
     def forward(self, module: GraphModule, _: object) -> Boxed:
         trace, inputs, outputs = self._finish_trace(), _placeholders(module.graph), _outputs(module.graph)
@@ -44,7 +46,7 @@ class Compiler:
             constant = [inputs[index] for index in trace.state_inputs if not trace.trained_inputs[index]]
             self._base_weights = orientations(module.graph, constant)
         saved = {node for node in outputs[visible:] if isinstance(node, Node) and node.op != "placeholder"}
-        return self._compile(module, any_layout=saved - set(outputs[:visible]))
+        return self._compile(module, any_layout=saved - set(outputs[:visible]), visible_count=visible)
 
     def backward(self, module: GraphModule, _: object) -> Boxed:
         inputs = _placeholders(module.graph)
@@ -54,7 +56,7 @@ class Compiler:
         saved = [node for node in inputs if not private.is_tangent(node)]
         # On the device a cut would be a barrier, which the marks of sharded gradients must not meet.
         computed = [node for node in saved if not private.is_primal(node)] if _is_on_cpu(module.graph) else []
-        run = self._compile(module, any_layout=saved, saved=computed)
+        run = self._compile(module, any_layout=saved, saved=computed, patience=2 * replay.STEADY_CALLS)
 
         def run_on_plain_gradients(arguments: list[Any]) -> list[Any]:
             # No guard covers a gradient's negative bit, and a program cannot see it.
@@ -74,11 +76,34 @@ class Compiler:
         return trace
 
     def _compile(
-        self, module: GraphModule, any_layout: Collection[Node], saved: Collection[Node] = ()
+        self,
+        module: GraphModule,
+        any_layout: Collection[Node],
+        saved: Collection[Node] = (),
+        **replaying: int,
     ) -> Boxed:
         marks, graph = self._base_weights, module.graph
         frozen = {node: marks[node.name] for node in _placeholders(graph) if node.name in marks}
-        return _boxed(graph, _plan(graph, _constants(module), self._options, any_layout, frozen, saved))
+        planned = _plan(graph, _constants(module), self._options, any_layout, frozen, saved)
+        return self._boxed(graph, planned, **replaying)
+
+    def _boxed(
+        self,
+        graph: Graph,
+        planned: Planned,
+        visible_count: int | None = None,
+        patience: int = replay.STEADY_CALLS,
+    ) -> Boxed:
+        mutated = [index for index, node in enumerate(_placeholders(graph)) if nodes.is_mutated(node)]
+        if any(_device.is_device(nodes.device_of(node)) for node in graph.nodes):
+            return private.boxed(partial(_between_barriers, planned, mutated))
+        gpus = cuda.devices_in(graph)
+        # What a higher-order op does may depend on values, or be unseen by a dispatch mode.
+        has_bodies = any(isinstance(node.target, private.HigherOrderOperator) for node in graph.nodes)
+        if len(gpus) != 1 or has_bodies or not self._options.cuda_graphs:
+            return private.boxed(planned.consume)
+        visible_count = len(_outputs(graph)) if visible_count is None else visible_count
+        return private.boxed(replay.Replayer(planned.consume, gpus.pop(), mutated, visible_count, patience))
 
 
 def inference_plan(
@@ -100,9 +125,12 @@ def _plan(
 ) -> Planned:
     with _stats.compiling():
         shardings.apply(graph)
-        counts.make_explicit(graph)
+        if cuda.devices_in(graph):
+            lowering.widen_mixed_ops(graph)
+        else:  # These two lead to kernels that only the CPU has.
+            counts.make_explicit(graph)
+            dequantized.fuse(graph)
         positions.make_data(graph)
-        dequantized.fuse(graph)
         constants = {node: _compile_if_body(node, constant, options) for node, constant in constants.items()}
     with _stats.compiling(), private.plain_dispatch():
         writes.hoist(graph)
@@ -156,16 +184,9 @@ def _is_on_cpu(graph: Graph) -> bool:
     return all(nodes.device_of(node).type == "cpu" for node in graph.nodes)
 
 
-def _boxed(graph: Graph, planned: Planned) -> Boxed:
-    if _is_on_cpu(graph):
-        return private.boxed(planned.consume)
-    mutated = [index for index, node in enumerate(_placeholders(graph)) if nodes.is_mutated(node)]
-
-    def run(arguments: list[Any]) -> list[Any]:
-        written = [arguments[index] for index in mutated]
-        results = planned.consume(arguments)
-        tensors = nodes.tensors_in(results + written)
-        _device.bound_compiled_call([tensor for tensor in tensors if _device.is_device(tensor.device)])
-        return results
-
-    return private.boxed(run)
+def _between_barriers(planned: Planned, mutated: Sequence[int], arguments: list[Any]) -> list[Any]:
+    written = [arguments[index] for index in mutated]
+    results: list[Any] = planned.consume(arguments)
+    tensors = nodes.tensors_in(results + written)
+    _device.bound_compiled_call([tensor for tensor in tensors if _device.is_device(tensor.device)])
+    return results

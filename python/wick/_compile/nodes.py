@@ -257,7 +257,7 @@ def eager_strides(node: Node, shape: Sequence[int]) -> tuple[int, ...]:
 def emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     """Adds a call to the graph of `like`, whose metadata it takes, with an example of its own."""
     node = like.graph.call_function(op, args, kwargs)
-    with example(like).fake_mode:
+    with tensors_in(example(like))[0].fake_mode:  # type: ignore[attr-defined]
         value = op(*map_arg(args, example), **kwargs)
     node.meta = {**like.meta, "val": value}
     return node

@@ -8,7 +8,7 @@ from wick import _precision
 from wick._calibration import Calibration
 from wick._precision import Precision
 
-# Inductor's names. They choose among CUDA graphs and autotuning, which Wick has no use for.
+# Inductor's names. Wick does no autotuning, and the last one switches CUDA graphs off.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -19,6 +19,7 @@ class Options:
     precision: Precision = Precision.FULL
     weights: Precision = Precision.FULL
     samples: Calibration | None = None
+    cuda_graphs: bool = True
 
     @property
     def quantizes(self) -> bool:
@@ -29,7 +30,7 @@ def parse(mode: str | None, options: Mapping[str, object] | None) -> Options:
     if mode is not None and mode not in _MODES:
         raise ValueError(f"wick: unknown mode {mode!r}; the modes are {', '.join(_MODES)}")
     types = {field.name: field.type for field in fields(Options)}
-    chosen: dict[str, Any] = {}
+    chosen: dict[str, Any] = {"cuda_graphs": mode != _MODES[-1]}
     for name, value in (options or {}).items():
         if name not in types:
             raise ValueError(f"wick: unknown option {name!r}; the options are {', '.join(types)}")

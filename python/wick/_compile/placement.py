@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from wick import _function, _ops
 from wick._compile import builder, nodes, random_inputs, strided
+from wick._compile.cuda.lowering import is_library_call
 from wick._compile.region import Region
 
 aten = torch.ops.aten
@@ -114,6 +115,8 @@ def _is_candidate(node: Node, placed: dict[Node, Placement]) -> bool:
     if not all(nodes.is_tensor(source) or nodes.is_number(source) for source in node.all_input_nodes):
         return False
     device = results[0].device
+    if device.type == "cuda" and is_library_call(node.target):
+        return False
     operands = [source for source in node.all_input_nodes if nodes.is_tensor(source)]
     is_plain = all(nodes.is_plain(result, nodes.is_view(node)) for result in results) and all(
         nodes.is_plain(nodes.example(source), placed[source] is Placement.FLOATING) for source in operands
@@ -137,7 +140,7 @@ class _Trials:
 
     def __call__(self, node: Node) -> bool:
         settings = builder.Settings(
-            nodes.device_of(node).type == "cpu", self._region.options.fused_random, self._region.is_standalone
+            nodes.device_of(node), self._region.options.fused_random, self._region.is_standalone
         )
         try:
             operands = [_as_traced(nodes.example(source)) for source in builder.operands_of(node)]

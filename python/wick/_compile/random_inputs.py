@@ -4,7 +4,7 @@ input, and runs by itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -94,8 +94,10 @@ def empty(meta: TensorMeta, device: str = "cpu") -> torch.Tensor:
     return torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=device)
 
 
-# The key of one run's fused generator.
-PHILOX_SEED = RandomInput(TensorMeta(torch.int64, (), ()), lambda: torch.randint(2**63 - 1, (), device="cpu"))
+@cache
+def philox_key(device: torch.device) -> RandomInput:
+    """That of one run's fused generator."""
+    return RandomInput(TensorMeta(torch.int64, (), ()), partial(torch.randint, 2**63 - 1, (), device=device))
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:

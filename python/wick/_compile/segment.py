@@ -15,6 +15,7 @@ from torch.fx import Node
 from wick import _device, _function, _native, _stats
 from wick import _torch_private as private
 from wick._compile import builder, frozen, nodes
+from wick._compile.cuda import programs
 from wick._compile.region import Region
 from wick._reports import sources
 from wick._reports.graphs import note_compile
@@ -44,7 +45,7 @@ def describe(
     region: Region, device: torch.device, cut_around: Callable[[Node], _native.Function]
 ) -> _function.Segment:
     on_cpu, options = device.type == "cpu", region.options
-    lowerer = Lowerer(builder.Settings(on_cpu, options.fused_random, region.is_standalone), cut_around)
+    lowerer = Lowerer(builder.Settings(device, options.fused_random, region.is_standalone), cut_around)
     calls = _Calls(region, lowerer.nodes)
     for node in region.nodes:
         # A view is not read until it is used, since a write may come between.
@@ -57,6 +58,8 @@ def describe(
     sizes = region.size_inputs()
     parameters = [_parameter(node, region, node in sizes, on_cpu) for node in region.inputs]
     segment = _function.Segment(lowerer, parameters, calls.calls, results, writes, options.precision)
+    if device.type == "cuda":
+        return segment._replace(delegate=partial(programs.delegate, device))
     if not on_cpu:  # The device tells of its own compiles.
         return segment._replace(delegate=partial(_on_device, region, device.index or 0))
     return segment._replace(

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from wick import _torch_private as private
 from wick._compile import nodes
+from wick._device import is_device
 
 
 def apply(graph: Graph) -> None:
@@ -43,7 +44,7 @@ def _route(tensor: Node, mark: Node) -> None:
 
 
 def _is_on_device(node: Node) -> bool:
-    return nodes.device_of(node).type != "cpu"
+    return is_device(nodes.device_of(node))
 
 
 def _writes_to(user: Node, tensor: Node) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from wick import _native
+from wick import _torch_private as private
 from wick._compile import nodes
 
 # The first byte's address, and the size and the stride in bytes of each axis, one element's bytes included.
@@ -21,7 +22,7 @@ def overlap(arguments: tuple[Any, ...], written: tuple[bool, ...]) -> bool:
     if not _native.overlap(arguments, written):
         return False
     tensors = [(x, flag) for x, flag in zip(arguments, written, strict=True) if _has_memory(x)]
-    start = min((x.const_data_ptr() for x, _ in tensors), default=0)
+    start = min((private.address_of(x) for x, _ in tensors), default=0)
     return _any_meet(tuple((_extent(x, start), flag) for x, flag in tensors))
 
 
@@ -31,7 +32,7 @@ def _has_memory(value: Any) -> bool:
 
 def _extent(x: Any, start: int) -> _Extent:
     axes = ((size, stride * x.itemsize) for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.const_data_ptr() - start, (*axes, (x.itemsize, 1))
+    return private.address_of(x) - start, (*axes, (x.itemsize, 1))
 
 
 @functools.lru_cache(maxsize=64)

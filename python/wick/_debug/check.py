@@ -70,7 +70,7 @@ def _copy(tensor: Tensor) -> Tensor:
     """On the CPU, with the same strides, so that the same views of it can be taken."""
     if tensor.is_conj():
         return _copy(tensor.conj()).conj()
-    values = transfers.readable(tensor).detach()
+    values = transfers.readable(tensor).detach().cpu()
     copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     positions = torch.arange(copy.untyped_storage().nbytes() // copy.itemsize, device="cpu")
     # Elements may share memory, which copy_ refuses.

@@ -63,6 +63,10 @@ def _register(name: str) -> None:
 
 
 def _install(name: str) -> torch.device:
+    if private.IS_BEFORE_2_13:
+        raise RuntimeError(
+            f"wick: the device needs PyTorch 2.13 or later; with {torch.__version__}, use torch.compile"
+        )
     if taken := private.private_device_name():
         raise RuntimeError(f"PyTorch has room for one custom device in a process, and {taken!r} has taken it")
     training.keep_backward_on_the_calling_thread()

@@ -211,8 +211,5 @@ int wk_py_add_kernel(PyObject *module) {
     if (PyModule_AddFunctions(module, functions) < 0) return -1;
     PyType_Slot slots[] = {{Py_tp_new, new_kernel}, {Py_tp_call, call_kernel}, {Py_tp_methods, methods}, {0}};
     PyType_Spec spec = {"wick._native.Kernel", sizeof(kernel), 0, Py_TPFLAGS_DEFAULT, slots};
-    PyObject *type = PyType_FromSpec(&spec);
-    int outcome = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
-    Py_XDECREF(type);
-    return outcome;
+    return wk_py_add_type(module, &spec);
 }

@@ -30,7 +30,7 @@ typedef struct exchange_api {
     void *export_managed;
     int (*import_managed)(managed_tensor *tensor, void **object);
     int (*export_plain)(void *object, plain_tensor *tensor);
-    void *current_stream;
+    int (*current_stream)(int32_t device_type, int32_t device_index, void **stream);
 } exchange_api;
 
 _Static_assert(offsetof(wk_tensor, rank) == 16 && offsetof(wk_tensor, element) == 20 &&
@@ -105,6 +105,10 @@ bool wk_tensor_peek(PyObject *object, wk_tensor *tensor) {
     bool is_read = stand_in && wk_tensor_read(stand_in, tensor);
     Py_XDECREF(stand_in);
     return is_read;
+}
+
+bool wk_current_stream(int device, void **stream) {
+    return wk_dlpack_load() && api->current_stream(WK_DEVICE_CUDA, device, stream) == 0;
 }
 
 size_t wk_tensor_bytes(const wk_tensor *tensor) {

@@ -6,7 +6,7 @@
 #include "native.h"
 
 /* DLPack's numbers for the devices that Wick knows. PrivateUse1 is the extension device. */
-enum { WK_DEVICE_CPU = 1, WK_DEVICE_EXTENSION = 12 };
+enum { WK_DEVICE_CPU = 1, WK_DEVICE_CUDA = 2, WK_DEVICE_EXTENSION = 12 };
 
 /* A dtype as DLPack describes it, which covers those that wk_dtype lacks. */
 typedef struct {
@@ -42,6 +42,9 @@ bool wk_tensor_peek(PyObject *object, wk_tensor *tensor);
 /* `means` is the capsule of a read-only exchange API, or a function that gives for a tensor one that
  * wk_tensor_read may take in its place, and keeps it alive. False with an exception. */
 bool wk_dlpack_peek_through(PyObject *means);
+
+/* PyTorch's current stream on that GPU; false with an exception. */
+bool wk_current_stream(int device, void **stream);
 
 /* From the first element to the end of the last. */
 size_t wk_tensor_bytes(const wk_tensor *tensor);

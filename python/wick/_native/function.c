@@ -9,7 +9,7 @@ typedef struct {
     wk_function *function;
 } function_object;
 
-static PyObject *raise_failure(wk_status status, const wk_fault *fault, wk_error *error) {
+PyObject *wk_py_raise_failure(wk_status status, const wk_fault *fault, wk_error *error) {
     if (status == WK_HOST_FAILED) return NULL;
     if (status != WK_BAD_VALUE || fault->tag < 0) return wk_py_raise(error);
     return wk_py_raise_fault(wk_fault_describe(wk_fault_text_of(fault->tag), fault->tag, fault->value, error),
@@ -34,8 +34,8 @@ static PyObject *run(PyObject *self, PyObject *inputs, bool is_list) {
     wk_fault fault;
     wk_error error;
     wk_status status = wk_function_call(function, objects, objects + count, &fault, &error);
-    PyObject *outputs =
-        status == WK_OK ? wk_py_tuple(objects + count, output_count) : raise_failure(status, &fault, &error);
+    PyObject *outputs = status == WK_OK ? wk_py_tuple(objects + count, output_count)
+                                        : wk_py_raise_failure(status, &fault, &error);
     for (int i = 0; status == WK_OK && i < output_count; i++) Py_DECREF((PyObject *)objects[count + i]);
     if (objects != few) wk_free((void *)objects);
     return outputs;
@@ -142,9 +142,8 @@ int wk_py_add_function(PyObject *module) {
                                   {0}};
     static PyType_Spec spec = {"wick._native.Function", sizeof(function_object), 0, Py_TPFLAGS_DEFAULT,
                                slots};
-    PyObject *type = PyType_FromSpec(&spec);
-    int status = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
-    Py_XDECREF(type);
-    if (status < 0 || PyModule_AddIntConstant(module, "FAULT_TEXTS", WK_FAULT_TEXTS) < 0) return -1;
+    if (wk_py_add_type(module, &spec) < 0 ||
+        PyModule_AddIntConstant(module, "FAULT_TEXTS", WK_FAULT_TEXTS) < 0)
+        return -1;
     return PyModule_AddFunctions(module, functions);
 }

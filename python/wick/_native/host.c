@@ -117,20 +117,26 @@ static PyObject *pooled_tensor(const wk_port *port, void **data) {
     return wk_tensor_wrap(&tensor, give_back, block);
 }
 
-/* PyTorch allocates what the user may see, and so resize. */
-static void *new_tensor(const wk_port *port, const int64_t *strides, void **data) {
-    if (!strides) return pooled_tensor(port, data);
+PyObject *wk_py_allocate(PyObject *allocator, const wk_port *port, const int64_t *strides, void **data) {
     PyObject *object = PyObject_CallFunction(
-        allocate, "NNO", wk_py_int_tuple(port->shape.sizes, port->shape.rank),
+        allocator, "NNO", wk_py_int_tuple(port->shape.sizes, port->shape.rank),
         wk_py_int_tuple(strides, port->shape.rank), PyTuple_GetItem(dtypes, port->dtype));
     wk_tensor tensor;
     if (object && wk_tensor_read(object, &tensor)) {
         *data = tensor.data;
-        if (tensor.data) wk_os_prefer_huge_pages(tensor.data, port->bytes);
-        return object;
+        if (tensor.data || port->bytes == 0) return object;
+        PyErr_SetString(PyExc_RuntimeError, "wick: cannot run under a mode whose tensors have no memory");
     }
     Py_XDECREF(object);
     return NULL;
+}
+
+/* PyTorch allocates what the user may see, and so resize. */
+static void *new_tensor(const wk_port *port, const int64_t *strides, void **data) {
+    if (!strides) return pooled_tensor(port, data);
+    PyObject *object = wk_py_allocate(allocate, port, strides, data);
+    if (object && *data) wk_os_prefer_huge_pages(*data, port->bytes);
+    return object;
 }
 
 PyObject *wk_py_tuple(void *const *objects, int count) {

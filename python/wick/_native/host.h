@@ -11,6 +11,11 @@ const wk_function_host *wk_py_host(void);
 /* iteration.c */
 extern PyMethodDef wk_py_iteration_functions[];
 
+/* A tensor from `allocator(shape, strides, dtype)`, and its memory; NULL with an exception. */
+PyObject *wk_py_allocate(PyObject *allocator, const wk_port *port, const int64_t *strides, void **data);
+/* function.c: raises the exception for a run that has failed, and returns NULL. */
+PyObject *wk_py_raise_failure(wk_status status, const wk_fault *fault, wk_error *error);
+
 /* A tuple of the objects; NULL with an exception. */
 PyObject *wk_py_tuple(void *const *objects, int count);
 

@@ -173,10 +173,19 @@ PyMODINIT_FUNC PyInit__native(void) {
         wk_py_guard_functions,  wk_py_interrupts_functions, wk_py_profile_functions,
         wk_py_spmd_functions,   wk_py_memo_functions,       wk_py_inspection_functions,
         wk_py_device_functions, wk_py_barrier_functions,    wk_py_shortcut_functions};
-    static int (*const parts[])(PyObject *) = {
-        add_tables,      wk_py_add_kernel,  wk_py_add_replay, wk_py_add_lowered_call,
-        wk_py_add_graph, wk_py_add_weight,  wk_py_add_host,   wk_py_add_function,
-        wk_py_add_model, wk_py_add_decoder, wk_py_add_session};
+    static int (*const parts[])(PyObject *) = {add_tables,
+                                               wk_py_add_kernel,
+                                               wk_py_add_replay,
+                                               wk_py_add_lowered_call,
+                                               wk_py_add_graph,
+                                               wk_py_add_weight,
+                                               wk_py_add_host,
+                                               wk_py_add_function,
+                                               wk_py_add_model,
+                                               wk_py_add_decoder,
+                                               wk_py_add_session,
+                                               wk_py_add_cuda_program,
+                                               wk_py_add_cuda_capture};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof more_functions / sizeof *more_functions; i++)
         if (PyModule_AddFunctions(module, more_functions[i]) < 0) Py_CLEAR(module);

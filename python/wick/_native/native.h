@@ -42,6 +42,14 @@ static inline void wk_py_free_instance(PyObject *self) {
     Py_DECREF(type);
 }
 
+/* For a type that C has no need to name; -1 with an exception. */
+static inline int wk_py_add_type(PyObject *module, PyType_Spec *spec) {
+    PyObject *type = PyType_FromSpec(spec);
+    int outcome = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
+    Py_XDECREF(type);
+    return outcome;
+}
+
 /* Its items are references to objects. */
 extern wk_memo wk_py_lowered_calls;
 
@@ -61,5 +69,7 @@ int wk_py_add_model(PyObject *module);
 int wk_py_add_function(PyObject *module);
 int wk_py_add_decoder(PyObject *module);
 int wk_py_add_session(PyObject *module);
+int wk_py_add_cuda_program(PyObject *module);
+int wk_py_add_cuda_capture(PyObject *module);
 
 #endif

@@ -16,11 +16,15 @@ def tool(name: str) -> Any:
     return importlib.import_module(f"wick._debug.{name}")
 
 
-def checks() -> bool:
-    value = os.environ.get("WICK_CHECK", "").strip()
+def is_on(setting: str) -> bool:
+    value = os.environ.get(setting, "").strip()
     if value not in ("", "0", "1"):
-        raise ValueError(f"wick: WICK_CHECK is {value!r}; the values are 0 and 1")
+        raise ValueError(f"wick: {setting} is {value!r}; the values are 0 and 1")
     return value == "1"
+
+
+def checks() -> bool:
+    return is_on("WICK_CHECK")
 
 
 @functools.cache

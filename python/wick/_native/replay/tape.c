@@ -186,8 +186,5 @@ int wk_py_add_tape(PyObject *module) {
                            {Py_tp_methods, methods},
                            {0}};
     PyType_Spec spec = {"wick._native.Tape", sizeof(tape_object), 0, Py_TPFLAGS_DEFAULT, slots};
-    PyObject *type = PyType_FromSpec(&spec);
-    int outcome = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
-    Py_XDECREF(type);
-    return outcome;
+    return wk_py_add_type(module, &spec);
 }
