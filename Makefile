@@ -41,7 +41,7 @@ with = $(1:%=$(VENV)/.with-%)
 stage = rm -rf $(1)/python && mkdir $(1)/python && cp -r python/wick $(1)/python && rm -f $(1)/python/wick/*.so && \
 	$(BIN)/cmake --install $(1) --component python --prefix $(1)/python
 
-.PHONY: help demo test lint docs format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api fuzz-model fuzzers sweeps tsan coverage conformance models libraries opinfo compare bench wheel build clean configure cross-compiler
+.PHONY: help demo test lint docs format sanitize cross avx512 bochs fuzz fuzz-programs fuzz-api fuzz-model fuzzers sweeps tsan coverage conformance models libraries cuda gpu opinfo compare bench wheel build clean configure cross-compiler
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
@@ -143,6 +143,15 @@ models: build ## Run pretrained Hugging Face models and the examples on them; do
 
 libraries: build $(call with,libraries) ## Run a job in each of Lightning, diffusers and other libraries
 	$(BIN)/pytest -m slow tests/integrations $(ARGS)
+
+cuda: build ## Test the CUDA target on a mock driver, and give its kernels to ptxas; ARGS="-m slow" runs the sweeps
+	rm -rf build/ptx && mkdir build/ptx
+	MOCK_CUDA_PTX=build/ptx $(PYTEST) -p cuda.mock.plugin tests/cuda $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m cuda.assemble build/ptx
+
+# It installs nothing, so .venv stays off the path.
+gpu: ## On a machine with a GPU and no network: build with its PYTHON, test, and time models
+	PATH="$${PATH#$(BIN):}" scripts/gpu $(PYTHON) $(CONFORMANCE)
 
 opinfo: build ## Check PyTorch's operator samples on both front ends; ARGS=--help lists the options
 	@PYTHONPATH=tests OMP_WAIT_POLICY=passive $(BIN)/python -m opinfo $(ARGS)

@@ -9,3 +9,8 @@ set_source_files_properties(tests/cuda/mock/arithmetic.c PROPERTIES COMPILE_OPTI
 if(avx2 IN_LIST isas)
   target_compile_options(mock_cuda PRIVATE ${avx2_flags})
 endif()
+
+# It runs on that or on a real driver, whichever the loader finds.
+add_executable(cuda_random_graphs tests/cuda/random_graphs.c)
+target_link_libraries(cuda_random_graphs PRIVATE wick)
+target_include_directories(cuda_random_graphs PRIVATE tests/c/support)

@@ -96,9 +96,9 @@ class Shaking(TorchDispatchMode):
             x.data.add_((rounding * noise).to(x.dtype))
 
 
-def _moved(tensor):
+def _moved(tensor, device):
     """With the same strides, gaps included."""
-    moved = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=wick.device())
+    moved = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
     return moved.copy_(tensor)
 
 
@@ -106,9 +106,10 @@ def outcome(program, runner):
     """By name: the results, the inputs afterwards, and the gradients."""
     function, tensors = program.function(), program.arguments()
     if runner in ("device", "sharded"):
-        tensors = list(map(_moved, tensors))
+        tensors = [_moved(tensor, wick.device()) for tensor in tensors]
     elif runner != "eager":
         torch.compiler.reset()
+        tensors = [_moved(tensor, "cuda") for tensor in tensors] if program.front_end == "cuda" else tensors
         backend = "aot_eager" if runner == "aot_eager" else "wick"
         function = torch.compile(function, backend=backend, dynamic=program.front_end == "dynamic")
     pairs = [programs.as_argument(tensor, program.differentiates) for tensor in tensors]
@@ -201,7 +202,11 @@ def fault(program):
     except (*programs.ERRORS, NameError) as error:
         raise InvalidProgram from error
     found = _fault_of(program, program.front_end, expected)
-    is_traced = found and program.front_end in ("compile", "dynamic") and not found.startswith("geometry")
+    # On a GPU, PyTorch's own kernels lay some results out otherwise.
+    is_traced = found and (
+        program.front_end == "cuda"
+        or (program.front_end in ("compile", "dynamic") and not found.startswith("geometry"))
+    )
     if is_traced and _fault_of(program, "aot_eager", expected):
         raise InvalidProgram
     return found

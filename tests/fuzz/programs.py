@@ -52,7 +52,7 @@ NAMES = {"torch": torch, "F": functional, "wick": wick, "make": make, "shard": s
 
 @dataclass(frozen=True)
 class Program:
-    # "device", "sharded", "compile" or "dynamic".
+    # "device", "sharded", "compile", "dynamic" or "cuda".
     front_end: str
     differentiates: bool
     inputs: dict = field(default_factory=dict)  # by name, the arguments of `make`

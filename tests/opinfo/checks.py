@@ -150,16 +150,20 @@ def _judge(entry, dtype, front_end, call, expected, actual):
     except Mismatch as mismatch:
         if known := exceptions.find(entry.name, dtype, front_end, call.kind, mismatch):
             return {known}
-        if front_end == "compile" and _is_lost_in_tracing(comparison, call, mismatch, not no_values):
+        if front_end != "device" and _is_lost_in_tracing(
+            comparison, call, front_end, mismatch, not no_values
+        ):
             return {exceptions.TRACING}
         raise
     return comparison.excuses | ({no_values} - {None})
 
 
-def _is_lost_in_tracing(comparison, call, mismatch, compares_values):
+def _is_lost_in_tracing(comparison, call, front_end, mismatch, compares_values):
     """Whether PyTorch's own kernels differ in the same way after Dynamo and AOTAutograd."""
     try:
-        comparison.check(front_ends.compiled([call], backend="aot_eager")[0], compares_values)
+        comparison.check(
+            front_ends.ALL_FRONT_ENDS[front_end]([call], backend="aot_eager")[0], compares_values
+        )
     except Mismatch as theirs:
         return theirs.aspect == mismatch.aspect
     return False
@@ -172,7 +176,7 @@ def check(entry, dtype, front_end, limits, seed):
     fallbacks = {"samples": set(), "gradients": set(), "variants": set()}
     with warnings.catch_warnings(action="ignore"):
         for batch in _batches(entry.calls(dtype, limits, seed), dtype):
-            outcomes = front_ends.FRONT_ENDS[front_end]([call for call, _ in batch])
+            outcomes = front_ends.ALL_FRONT_ENDS[front_end]([call for call, _ in batch])
             for (call, expected), actual in zip(batch, outcomes, strict=True):
                 counts.update([call.kind, *["gradient"] * bool(expected.gradients)])
                 if call.kind != "error":

@@ -20,7 +20,7 @@ REASONS = {
 def why_no_values(entry, front_end, is_random):
     if re.fullmatch(r"(new_)?empty(_like|_strided|_permuted)?|resize_(as_)?", entry):
         return "uninitialised"
-    return "Philox" if is_random and front_end == "device" else None
+    return "Philox" if is_random and front_end != "compile" else None
 
 
 class Known(NamedTuple):

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -160,25 +161,27 @@ def on_device(calls):
     return outcomes
 
 
-def _traced(calls, backend, fullgraph):
+def _traced(calls, backend, device, fullgraph):
     torch.compiler.reset()
     function = torch.compile(_each, backend=backend, fullgraph=fullgraph, dynamic=False)
-    return _execute([_Run(call) for call in calls], function)
+    return _execute([_Run(call, device) for call in calls], function)
 
 
-def compiled(calls, backend="wick"):
+def compiled(calls, backend="wick", device="cpu"):
     """Tracing costs far more than running, so the calls share a graph unless one of them fails."""
     if calls[0].kind == "error":
-        return [_traced([call], backend, fullgraph=False)[0] for call in calls]
-    outcomes = _traced(calls, backend, fullgraph=True)
+        return [_traced([call], backend, device, fullgraph=False)[0] for call in calls]
+    outcomes = _traced(calls, backend, device, fullgraph=True)
     if not (outcomes[0].error or outcomes[0].gradient_error):
         return outcomes
     if len(calls) > 1:
-        return [compiled([call], backend)[0] for call in calls]
+        return [compiled([call], backend, device)[0] for call in calls]
     if outcomes[0].error:
-        outcomes = _traced(calls, backend, fullgraph=False)
+        outcomes = _traced(calls, backend, device, fullgraph=False)
         outcomes[0].fallbacks.add(GRAPH_BREAK)
     return outcomes
 
 
 FRONT_ENDS = {"device": on_device, "compile": compiled}
+# The same with a GPU or the mock of one, which runs only when it is named.
+ALL_FRONT_ENDS = {**FRONT_ENDS, "cuda": partial(compiled, device="cuda")}

@@ -56,7 +56,7 @@ def test_a_wrong_outcome_is_noticed(monkeypatch, part, change, aspect):
             setattr(outcome, part, [change(each) for each in getattr(outcome, part)])
         return outcomes
 
-    monkeypatch.setitem(front_ends.FRONT_ENDS, "device", spoiled)
+    monkeypatch.setitem(front_ends.ALL_FRONT_ENDS, "device", spoiled)
     record = checks.check(ENTRIES["tanh"], torch.float32, "device", Limits(), SEED)
     assert f": {aspect}: " in record["failures"][0]
 

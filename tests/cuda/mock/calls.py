@@ -85,12 +85,17 @@ def run(body, array, **geometry):
     return result
 
 
+def ptxas():
+    """NVIDIA's assembler: the toolkit's, or the one that comes with PyTorch's CUDA wheels."""
+    return (
+        shutil.which("ptxas")
+        or Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas"
+    )
+
+
 def assemble(text, folder):
-    """Gives a module to NVIDIA's ptxas. Returns its complaints, which are empty if it is valid."""
-    program = shutil.which("ptxas")
-    if not program:
-        program = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas"
+    """Gives a module to ptxas. Returns its complaints, which are empty if it is valid."""
     (folder / "module.ptx").write_text(text)
-    command = [program, "-O0", "-arch=sm_75", "module.ptx", "-o", "module.cubin"]
+    command = [ptxas(), "-O0", "-arch=sm_75", "module.ptx", "-o", "module.cubin"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     return done.stderr if done.returncode else ""
