@@ -9,6 +9,7 @@ nav:
   - Speed up inference:
       - torch.compile: compile.md
       - Reduced precision: precision.md
+      - GPUs: cuda.md
   - Train:
       - The device: device.md
       - Replaying steps: replay.md
@@ -34,6 +35,7 @@ nav:
       - Kernels: internals/kernels.md
       - Fused loops: internals/loops.md
       - Threads: internals/threads.md
+      - The CUDA target: internals/cuda.md
       - Partitioning: internals/partitioning.md
       - File format: internals/format.md
       - Contributing: contributing.md
