@@ -40,7 +40,7 @@ class _Machine:
         self.tick = sum(job.seconds.max() for job in jobs) / TICKS
         # Other weights would push what was prefetched out of the caches.
         self.prefetches = all(
-            math.isclose(job.streamed.sum(), job.weight_bytes, rel_tol=0.01) for job in jobs if job.tasks > 1
+            math.isclose(job.streamed.sum(), job.weight_bytes, rel_tol=0.05) for job in jobs if job.tasks > 1
         )
         self.free = np.zeros(threads)  # when each core has ended its work so far
         self.fetched = np.zeros(threads)  # the bytes of weights that it has and has not used
@@ -65,7 +65,8 @@ class _Machine:
 
     def _work(self, job: Job, starts: np.ndarray) -> np.ndarray:
         """When the shares end. They take no less time for what they have prefetched."""
-        sizes = job.streamed if self.prefetches else job.has_tasks * job.weight_bytes / job.has_tasks.sum()
+        parts = job.streamed if self.prefetches else job.has_tasks
+        sizes = parts * job.weight_bytes / max(parts.sum(), 1)
         rates, ends = sizes / np.maximum(job.seconds, 1e-9), starts + job.seconds
         last_start = starts[job.has_tasks].max() if self.prefetches else 0
         self.clock = self.clock if self.prefetches else max(self.clock, starts.min())

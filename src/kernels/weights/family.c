@@ -167,6 +167,7 @@ typedef struct {
     int count;
     wk_quantized_product *products;
     wk_operand_plan *operands;
+    int64_t tasks;
 } product_plan;
 
 static bool run_products(const void *plan, wk_step_call *call) {
@@ -220,7 +221,7 @@ static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk
     }
     product_plan *plan = WK_NEW(arena, product_plan, 1);
     *plan = (product_plan){count, WK_NEW(arena, wk_quantized_product, count),
-                           WK_NEW(arena, wk_operand_plan, count)};
+                           WK_NEW(arena, wk_operand_plan, count), 0};
     wk_scratch scratch = {0};
     for (int i = 0; i < count; i++) {
         const wk_node *node = kernels[i].node;
@@ -229,7 +230,12 @@ static wk_work prepare(const wk_kernel *kernels, int count, wk_target target, wk
         plan->operands[i] = wk_plan_operands(&kernels[i]);
         scratch = wk_scratch_max(scratch, wk_weight_reader(target.isa)->scratch(&plan->products[i]));
     }
+    plan->tasks = wk_weight_reader(target.isa)->count_tasks(count, plan->products, target.threads);
     return (wk_work){run_products, plan, scratch};
+}
+
+static int64_t stage_tasks(const wk_work *work) {
+    return work->run == run_products ? ((const product_plan *)work->plan)->tasks : 0;
 }
 
 /* Projections of one input share a hand-over to the threads. */
@@ -245,4 +251,5 @@ const wk_family wk_weights_family = {.accepts = wk_has_weight_type,
                                      .prepare = prepare,
                                      .packing = packing,
                                      .prepare_pack = prepare_pack,
-                                     .fuses_horizontally = fuses_horizontally};
+                                     .fuses_horizontally = fuses_horizontally,
+                                     .stage_tasks = stage_tasks};

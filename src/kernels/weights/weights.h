@@ -29,6 +29,8 @@ typedef struct {
 
 typedef struct {
     wk_scratch (*scratch)(const wk_quantized_product *product);
+    /* Of the one job that `multiply` is. */
+    int64_t (*count_tasks)(int count, const wk_quantized_product *products, int threads);
     /* As wk_gemm_run. The weights are the `second` operands. */
     void (*multiply)(int count, const wk_quantized_product *products, const wk_kernel_operands *operands,
                      const wk_workspace *workspace);

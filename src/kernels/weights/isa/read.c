@@ -178,24 +178,36 @@ static void run_task(void *context, int64_t number, int worker) {
                 wk_min(type.columns, task.end * WK_STRIP_COLUMNS) - column, type.columns);
 }
 
-static void multiply(int count, const wk_quantized_product *products, const wk_kernel_operands *operands,
-                     const wk_workspace *workspace) {
-    product_calls all;
-    all.products = products, all.operands = operands, all.workspace = workspace;
-    int64_t tasks = 0, threads = workspace->target.threads;
-    for (int worker = 0; worker < threads; worker++) all.workers[worker].rows = 0;
+/* Returns the number of tasks. */
+static __attribute__((noinline)) int64_t cut(product_calls *all, int count,
+                                             const wk_quantized_product *products, int64_t threads) {
+    int64_t tasks = 0;
     for (int i = 0; i < count; i++) {
         const wk_quantized_product *product = &products[i];
         int64_t rows = product->rows, most = most_task_rows(product);
-        int64_t down = all.row_parts[i] = wk_ceil_div(rows, most);
+        int64_t down = all->row_parts[i] = wk_ceil_div(rows, most);
         int64_t worthwhile = wk_tasks_worth(
             wk_min(rows, most) * product->type.channels * product->type.columns, TASK_PRODUCTS, threads);
         if (rows == 1) worthwhile = wk_min(worthwhile, wk_max(threads, worthwhile / LONG_TASK));
         int64_t across = wk_min(wk_ceil_div(8 * threads, product->batch * down), worthwhile);
-        all.column_parts[i] = wk_max(1, wk_min(across > threads ? across / threads * threads : across,
-                                               wk_strip_count(product->type) / stream_count(product)));
-        all.ends[i] = tasks += product->batch * down * all.column_parts[i];
+        all->column_parts[i] = wk_max(1, wk_min(across > threads ? across / threads * threads : across,
+                                                wk_strip_count(product->type) / stream_count(product)));
+        all->ends[i] = tasks += product->batch * down * all->column_parts[i];
     }
+    return tasks;
+}
+
+static int64_t count_tasks(int count, const wk_quantized_product *products, int threads) {
+    product_calls all;
+    return cut(&all, count, products, threads);
+}
+
+static void multiply(int count, const wk_quantized_product *products, const wk_kernel_operands *operands,
+                     const wk_workspace *workspace) {
+    product_calls all;
+    all.products = products, all.operands = operands, all.workspace = workspace;
+    const int64_t threads = workspace->target.threads, tasks = cut(&all, count, products, threads);
+    for (int worker = 0; worker < threads; worker++) all.workers[worker].rows = 0;
     for (int i = 0; i < count && wk_places_weights(workspace->team); i++)
         if (products[i].batch * all.row_parts[i] == 1)
             wk_place_weight(workspace->team, operands[i].second, (size_t)wk_weight_bytes(products[i].type),
@@ -232,4 +244,5 @@ static void dequantize(wk_weight_type type, const char *weight, int64_t column, 
     }
 }
 
-const wk_weight_reader_kernel WK_PER_ISA(wk_weight_reader) = {product_scratch, multiply, dequantize};
+const wk_weight_reader_kernel WK_PER_ISA(wk_weight_reader) = {product_scratch, count_tasks, multiply,
+                                                              dequantize};
