@@ -2,7 +2,7 @@
  *
  * A model whose sizes keep changing runs layer by layer, so a new size compiles one layer, and the work
  * before and after them. A very long batch of small values is cut too, since the compiler takes memory for
- * each node. */
+ * each node. And the host starts a piece where a checkpoint is computed again. */
 #include "base/numbers.h"
 #include "trace/batch.h"
 #include "trace/repeats.h"

@@ -62,7 +62,7 @@ def lower_call(
 
 def has_long_lists(name: str, args: Sequence[Any]) -> bool:
     """Whether the call is a `_foreach_` op that is better lowered in parts, most of which are then alike."""
-    if not name.startswith("_foreach_") or not _ops.has_rule(aten(name)):
+    if not name.startswith("_foreach_") or name.endswith("out") or not _ops.has_rule(aten(name)):
         return False
     lengths = {len(each) for each in args if isinstance(each, list)}
     return len(lengths) == 1 and lengths.pop() > _LONGEST_LIST

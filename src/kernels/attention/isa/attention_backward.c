@@ -145,21 +145,17 @@ static row_range rows_seeing(const attention_row *rows, int64_t count, int64_t k
 static void add_to_keys(const backward_task *task, row_range rows, int64_t column, int64_t key,
                         int64_t count) {
     const wk_attention *problem = task->sheet.problem;
-    const int64_t stride = task->score_stride, corner = rows.first * stride + column;
-    if (task->wants_values)
+    const int64_t corner = rows.first * task->score_stride + column;
+    for (int of_keys = 0; of_keys < 2; of_keys++) {
+        if (!(of_keys ? task->wants_keys : task->wants_values)) continue;
+        const int64_t stride = of_keys ? task->query_stride : task->grad_stride;
+        float *sums = (of_keys ? task->key_sums : task->value_sums) + key * stride;
+        const float *right = (of_keys ? task->queries : task->grads) + rows.first * stride;
         wk_multiply_block(
-            (product_block){task->value_sums + key * task->grad_stride, count, problem->value_depth,
-                            task->grad_stride, true},
-            (left_factor){task->weights + corner, 1, stride},
-            (right_factor){task->grads + rows.first * task->grad_stride, TILE_COLUMNS, task->grad_stride},
-            rows.end - rows.first);
-    if (task->wants_keys)
-        wk_multiply_block(
-            (product_block){task->key_sums + key * task->query_stride, count, problem->depth,
-                            task->query_stride, true},
-            (left_factor){task->slopes + corner, 1, stride},
-            (right_factor){task->queries + rows.first * task->query_stride, TILE_COLUMNS, task->query_stride},
-            rows.end - rows.first);
+            (product_block){sums, count, of_keys ? problem->depth : problem->value_depth, stride, true},
+            (left_factor){(of_keys ? task->slopes : task->weights) + corner, 1, task->score_stride},
+            (right_factor){right, TILE_COLUMNS, stride}, rows.end - rows.first);
+    }
 }
 
 static void add_block(const backward_task *task, const packed_span *span, const attention_row *rows,
