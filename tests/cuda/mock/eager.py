@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from cuda.mock import driver
 from cuda.mock.stand_ins import STAND_INS
+from wick._torch_private import hide_from_dynamo
 
 aten = torch.ops.aten
 Key, KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
@@ -235,6 +236,9 @@ def _copy(target, source, non_blocking=False):
 
 
 def register():
+    # After a graph break, Dynamo would compile the inside of a kernel.
+    for entry in (_kernel, _copy):
+        hide_from_dynamo(entry, callees_too=True)
     names = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
     pairs = (name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::"))
     ops = {
