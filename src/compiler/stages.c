@@ -138,6 +138,14 @@ static void add_wait(planner *self, wk_wait *waits, int share, int number, int e
     wait->last = (uint8_t)wk_max(wait->last, range.end - 1);
 }
 
+/* Whoever waits for a stage of one task need not look at what that has waited for. */
+static void inherit_waits(planner *self, int share, int lone) {
+    int *known = &self->known[(ptrdiff_t)share * self->threads];
+    const int *inherited = &self->known[(ptrdiff_t)lone * self->threads];
+    for (int other = 0; other < self->threads; other++)
+        if (other != lone) known[other] = (int)wk_max(known[other], inherited[other]);
+}
+
 /* `first` is the number of the first stage since the last barrier. */
 static void find_waits(planner *self, int first, int number) {
     const footprint *later = footprint_of(self, number);
@@ -156,6 +164,8 @@ static void find_waits(planner *self, int first, int number) {
                 ranges[share] = (wk_interval){0, threads};
             if (ranges[share].end - ranges[share].first == threads) *all = (int)wk_max(*all, earlier);
             add_wait(self, later->stage->waits[share], share, number, earlier, ranges[share]);
+            if (earlier == number - 1 && before->stage->tasks == 1 && ranges[share].end)
+                inherit_waits(self, share, before->stage->rotation);
         }
     }
 }

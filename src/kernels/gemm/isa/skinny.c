@@ -408,9 +408,9 @@ static skinny_call plan_call(const wk_product *product, int64_t threads, bool is
     call.task_columns = call.width = wk_ceil_div(strips, parts) * STRIP;
     if (is_transposed(product)) {
         call.width = call.rows == 1 && (floats <= CACHED_FLOATS || product->half) ? STRIP : NARROW_STRIP;
-        /* An odd number of strips is one block. */
+        /* An odd number of strips is one block, but three for two would leave a third of the threads idle. */
         int64_t count = wk_ceil_div(product->columns, parts * call.width);
-        call.task_columns = (count | 1) * call.width;
+        call.task_columns = (count == 2 ? count : count | 1) * call.width;
     }
     call.parts = wk_ceil_div(product->columns, call.task_columns);
     return call;
