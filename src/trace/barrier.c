@@ -182,20 +182,20 @@ static wk_status run_piece(const goal *wanted, const wk_batch *whole, int start,
 }
 
 static wk_status run_batch(const goal *wanted, wk_batch *batch, wk_blame *blame) {
-    const bool is_marked = wk_piece_end(batch, 0, false) < batch->record_count;
+    const bool is_marked = wk_piece_end(batch, 0, false, wanted->update) < batch->record_count;
     const wk_cached_program *cached = is_marked ? NULL : wk_cached_program_find(batch, wk_trace_pause_host());
     if (cached) return run_whole(batch, cached, blame);
     wk_repeat layers = {0};
     /* Pieces of an optimizer's update could not all be undone. */
     const bool has_layers = !is_marked && !wanted->update && wk_find_layers(batch, &layers),
-               is_long = !has_layers && wk_is_too_long(batch, wanted->update);
+               is_long = !has_layers && wk_is_too_long(batch);
     if (!is_marked && !has_layers && !is_long) return run_whole(batch, NULL, blame);
     wk_status status = WK_OK;
     for (int done = 0, end = layers.start;
          status == WK_OK && done < batch->record_count && !is_revoked(batch->claim);
          done = end, end += layers.period) {
         if (!has_layers)
-            end = wk_piece_end(batch, done, is_long);
+            end = wk_piece_end(batch, done, is_long, wanted->update);
         else if (end > layers.end)
             end = batch->record_count;
         if (end > done) status = run_piece(wanted, batch, done, end, blame);

@@ -86,12 +86,12 @@ wk_change wk_note_compile(const wk_batch *batch);
  * time up to `end`; the last one takes the rest. */
 bool wk_find_layers(wk_batch *batch, wk_repeat *layers);
 
-/* Whether compiling the batch whole would take about as much memory as its data. `update` is as in
- * wk_trace_sync. */
-bool wk_is_too_long(const wk_batch *batch, int64_t update);
+/* Whether compiling the batch whole would take about as much memory as its data. */
+bool wk_is_too_long(const wk_batch *batch);
 /* Where the piece that starts at record `start` ends: where the host has started one, or sooner if the batch
- * `is_long`. */
-int wk_piece_end(const wk_batch *batch, int start, bool is_long);
+ * `is_long`. An optimizer's update, which is as in wk_trace_sync, is never cut: it could not all be undone.
+ */
+int wk_piece_end(const wk_batch *batch, int start, bool is_long, int64_t update);
 
 /* Each chooses the record to blame for a batch's failure: the one whose check failed; for lack of memory, the
  * first of the large ones, if any is; for trouble with other processes, the first that needs them. */

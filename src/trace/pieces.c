@@ -114,12 +114,10 @@ static int node_count(const wk_record *record) {
     return record->fragment ? record->fragment->graph->node_count - record->operand_count : 1;
 }
 
-/* An update that a check could stop stays whole, so that it can be dropped whole. */
-bool wk_is_too_long(const wk_batch *batch, int64_t update) {
+bool wk_is_too_long(const wk_batch *batch) {
     double nodes = 0, bytes = 0;
     for (int r = 0; r < batch->record_count; r++) {
         const wk_record *record = batch->records[r];
-        if (update && record->serial > update && record->may_fail) return false;
         nodes += node_count(record);
         for (int i = 0; i < record->output_count; i++) {
             const wk_value *value = record->outputs[i];
@@ -131,11 +129,13 @@ bool wk_is_too_long(const wk_batch *batch, int64_t update) {
 
 /* A long piece ends before a record like its own first, so the layers of a deep model fall into equal pieces.
  */
-int wk_piece_end(const wk_batch *batch, int start, bool is_long) {
+int wk_piece_end(const wk_batch *batch, int start, bool is_long, int64_t update) {
     const uint64_t hash = is_long ? wk_item_of(batch->records[start]).hash : 0;
     int end = start;
-    for (int64_t nodes = 0; end < batch->record_count && nodes < 2 * (int64_t)PIECE_NODES; end++) {
+    for (int64_t nodes = 0; end < batch->record_count; end++) {
         const wk_record *record = batch->records[end], *before = batch->records[wk_max(start, end - 1)];
+        if (update && before->serial > update) return batch->record_count;
+        if (nodes >= 2 * (int64_t)PIECE_NODES) break;
         if (record->thread == before->thread && record->piece != before->piece) break;
         if (nodes >= PIECE_NODES && wk_item_of(record).hash == hash) break;
         if (is_long) nodes += node_count(record);

@@ -117,3 +117,15 @@ def test_long_lists_are_lowered_in_parts():
     assert torch.equal(*results)
     with pytest.raises(RuntimeError, match="same number of tensors"):
         torch._foreach_add_(lists[0], lists[0][1:])
+
+
+def test_a_very_long_update_is_one_program_so_that_it_can_be_dropped_whole():
+    weights = [torch.ones(2, device=wick.device(), requires_grad=True) for _ in range(2000)]
+    optimizer = torch.optim.Adam(weights, 0.5)
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    wick.sync()
+    wick.metrics.reset()
+    optimizer.step()
+    assert wick.metrics.counters()["executions"] == 1
+    assert weights[-1].tolist() == pytest.approx([0.5, 0.5])
