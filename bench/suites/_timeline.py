@@ -82,7 +82,7 @@ class _Machine:
             self.clock += self.tick
             ends = np.maximum(ends, is_reading * self.clock)
         self.fetched = (self.fetched - sizes) * self.prefetches
-        return ends
+        return np.asarray(ends)
 
 
 def play(jobs: Sequence[Job], rest: float, costs: Costs) -> float:

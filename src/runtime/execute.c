@@ -196,9 +196,9 @@ static void find_or_pack(stepper *self, const wk_step *step) {
     if (!kept->is_filled) (mapped_weight(self, step) ? pack_mapped_weights : fill_pack)(self, step, kept);
     /* At once, so that the next pack can take the weight's pages. */
     wk_handle *weight = handle_of(self, step);
-    if (!weight->give_way) return;
-    weight->give_way(weight, self->program, step, kept->data);
-    self->packs_last = false;
+    if (weight->give_way) weight->give_way(weight, self->program, step, kept->data);
+    /* The device counts such lookups, to decide when a weight gives way. */
+    if (step->stored->timing == WK_PACK_WHEN_ASKED_AGAIN) self->packs_last = false;
 }
 
 /* A pack would not take such a weight's place, but come on top. Of a mapped table, only what is read takes
@@ -210,6 +210,13 @@ static void note_plain_reads(stepper *self) {
         if (handle && handle->asks && (use->is_multiplied || !handle->mapped_bytes)) handle->asks = 0;
         if (handle && use->is_multiplied) place_if_new(self, &handle->placing_runs);
     }
+}
+
+static bool may_give_way(const wk_program *program, const wk_run_state *run) {
+    for (int i = 0; i < program->input_use_count; i++)
+        if (program->input_uses[i].only_pack && run->inputs[i].handle && run->inputs[i].handle->give_way)
+            return true;
+    return false;
 }
 
 static inline bool run_step(void *context, int index) {
@@ -239,7 +246,8 @@ static bool run_steps(const wk_program *program, wk_run_state *run, wk_team *tea
                                               : NULL;
     void *last_packs = found ? found->inputs + program->input_use_count : NULL;
     self.packs_last = true;
-    if ((self.has_packs = found && found->are_valid)) memcpy((void *)self.packs, last_packs, pack_bytes);
+    self.has_packs = found && found->are_valid && !may_give_way(program, run);
+    if (self.has_packs) memcpy((void *)self.packs, last_packs, pack_bytes);
     if (first_runs) place_if_new(&self, first_runs);
     note_plain_reads(&self);
     bool succeeded = !is_observed || wk_run_observed(program, run_step, &self);

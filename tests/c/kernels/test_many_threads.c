@@ -4,9 +4,8 @@
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
 #include "base/team/rehearsal.h"
 #include "base/text.h"
-#include "ir/parse.h"
+#include "compiled.h"
 #include "made_up_nodes.h"
-#include "runtime/program.h"
 
 enum { MOST_INPUTS = 3, MOST_MOVES = 16 };
 
@@ -23,17 +22,6 @@ static int move_count;
 void __wrap_wk_numa_move(void *block, size_t bytes, int node) {
     if (move_count < MOST_MOVES) moves[move_count] = (move){block, bytes, node};
     move_count++;
-}
-
-static wk_program *compiled(const char *text, wk_isa isa, int threads) {
-    wk_graph *graph = wk_graph_new();
-    wk_program *program = NULL;
-    wk_error error;
-    CHECK(wk_parse_graph(text, graph, &error) == WK_OK, "%s", error.message);
-    CHECK(wk_program_get(graph, &(wk_settings){.target = {isa, threads}}, &program, &error) == WK_OK, "%s",
-          error.message);
-    wk_graph_free(graph);
-    return program;
 }
 
 typedef struct {

@@ -3,8 +3,7 @@
 #include "base/team/rehearsal.h"
 #include "base/text.h"
 #include "check.h"
-#include "ir/parse.h"
-#include "runtime/program.h"
+#include "compiled.h"
 
 enum { NETWORKS = 12, LAYERS = 26, MOST_INPUTS = 2 * LAYERS + 1, MOST_THREADS = 64 };
 
@@ -131,17 +130,6 @@ static char *narrow_network(int rows) {
                     "%x = add %x %down\n");
     wk_text_add(&text, "output %%x\n");
     return text.data;
-}
-
-static wk_program *compiled(const char *text, wk_isa isa, int threads) {
-    wk_graph *graph = wk_graph_new();
-    wk_program *program = NULL;
-    wk_error error;
-    CHECK(wk_parse_graph(text, graph, &error) == WK_OK, "%s", error.message);
-    CHECK(wk_program_get(graph, &(wk_settings){.target = {isa, threads}}, &program, &error) == WK_OK, "%s",
-          error.message);
-    wk_graph_free(graph);
-    return program;
 }
 
 /* Of all outputs' bits; 0 if the run was interrupted. */
