@@ -340,3 +340,15 @@ def test_frozen_weights_get_no_gradient_work(monkeypatch):
     with wick.profile(None) as profile:
         compiled(model)(torch.randn(8, 16)).sin().sum().backward()
     assert sum(kernel.name.count("matmul") for kernel in profile.kernels) == 4 + 2 + 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "mode"), [((0, 7, 4), "nearest"), ((0, 7, 4), "linear"), ((0, 2, 4, 4), "bilinear")]
+)
+def test_an_empty_batch_is_resized(shape, mode):
+    def resize(x):
+        return torch.nn.functional.interpolate(x, scale_factor=2, mode=mode)
+
+    x = torch.empty(shape, requires_grad=True)
+    result = torch.compile(resize, backend="wick", dynamic=False)(x)
+    assert (result.shape, torch.autograd.grad(result.sum(), x)[0].shape) == (resize(x).shape, shape)

@@ -24,6 +24,10 @@ def _calling(op: private.OpOverload) -> Callable[[Callable[..., Any]], Callable[
             *flags, scales = options
             if (size is None) == (scales is None):
                 return decomposition(x, size, *options)  # for its error
+            if any(
+                isinstance(each, int) and each == 0 for each in x.shape
+            ):  # Some shape functions fail on it.
+                return decomposition(x, size, *options)
             sizes = size or private.resized_sizes(x, scales)
             # The gradients' shape functions would fix a variable size to its present value.
             if x.requires_grad and not all(isinstance(each, int) for each in (*x.shape, *sizes)):
