@@ -63,8 +63,10 @@ endif()
 # It would read two fields at once that were just written one by one, which stalls the processor for each tile.
 set_source_files_properties(src/loops/cursor.c src/loops/run.c PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 # These spend their time in what they call, or run only in a compile.
-set_source_files_properties(src/compiler/stages.c src/generate/api.c src/generate/sequences.c src/generate/session.c
-                            src/kernels/conv/family.c PROPERTIES COMPILE_OPTIONS -Os)
+set_source_files_properties(
+  src/compiler/stages.c src/generate/api.c src/generate/search.c src/generate/sequences.c src/generate/session.c
+  src/kernels/conv/depth_first.c src/kernels/conv/family.c src/passes/depth_first_tiling.c
+  src/passes/horizontal_fusion.c src/runtime/observe.c PROPERTIES COMPILE_OPTIONS -Os)
 set(avx2_flags -mavx2 -mfma -mf16c -mprfchw -mtune=haswell)
 set(avx512_flags -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mprfchw -mtune=skylake-avx512
     -mprefer-vector-width=512)
