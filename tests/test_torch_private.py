@@ -1,5 +1,6 @@
 """Each private PyTorch name in wick._torch_private still does what Wick needs of it."""
 
+import contextlib
 import functools
 import subprocess
 import sys
@@ -696,3 +697,51 @@ def test_only_other_backends_have_the_pregraph_event(backend, fresh_dynamo):
     with torch.profiler.profile() as profile:
         compiled(torch.ones(2))
     assert any(event.name == "Pregraph bytecode" for event in profile.events()) == (backend == "eager")
+
+
+def test_address_of_leaves_copy_on_write_alone():
+    x = torch.zeros(8)
+    expected = x[3:].data_ptr()
+    assert private.make_copy_on_write(x)
+    assert (private.address_of(x[3:]), private.is_copy_on_write(x)) == (expected, True)
+
+
+def test_has_dispatch_mode():
+    with private.watched(lambda op, args, kwargs: op(*args, **kwargs)):
+        assert private.has_dispatch_mode()
+    assert not private.has_dispatch_mode()
+
+
+def test_cuda_kernel_settings_show_tf32():
+    before = private.cuda_kernel_settings()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert private.cuda_kernel_settings() != before
+
+
+def test_has_cuda_kernel():
+    assert not private.has_cuda_kernel(torch.ops.aten.slice_scatter.default)
+    assert private.has_cuda_kernel(torch.ops.aten.mm.default) == bool(torch.version.cuda)
+
+
+def test_copy_each():
+    targets = [torch.zeros(2), torch.zeros(1, dtype=torch.int64)]
+    private.copy_each(targets, [torch.ones(2), torch.tensor([7])])
+    assert [target.tolist() for target in targets] == [[1, 1], [7]]
+
+
+def test_call_past_mode_shows_the_mode_only_the_calls_inside():
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            with self if function is torch.nn.functional.relu else contextlib.nullcontext():
+                call = (
+                    private.call_past_mode
+                    if function is torch.nn.functional.relu
+                    else lambda f, _, a, k: f(*a, **k)
+                )
+                return call(function, types, args, kwargs or {})
+
+    seen, x = [], torch.ones(1)
+    with Noting():
+        torch.nn.functional.relu(x)
+    assert seen == [torch.nn.functional.relu, torch.relu]

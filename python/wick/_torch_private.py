@@ -696,6 +696,10 @@ def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
+def has_cuda_kernel(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA)
+
+
 def is_transforming() -> bool:
     """Whether forward-mode differentiation or one of torch.func's transforms is under way."""
     return is_in_forward_mode() or torch._C._are_functorch_transforms_active()

@@ -41,7 +41,7 @@ bool wk_has_bfloat16_dot(void) {
 #endif
 }
 
-bool wk_has_byte_dot(void) {
+static bool has_byte_dot(void) {
 #if defined(WK_EMULATE_AVX512)
     return true;
 #elif defined(__x86_64__)
@@ -72,7 +72,7 @@ static wk_byte_dot find_byte_dot(wk_isa isa) {
     if (isa == WK_AVX2)
         return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4 ? WK_BYTE_DOT : WK_NO_BYTE_DOT;
 #endif
-    if (isa == WK_PORTABLE || !wk_has_byte_dot()) return WK_NO_BYTE_DOT;
+    if (isa == WK_PORTABLE || !has_byte_dot()) return WK_NO_BYTE_DOT;
     return wk_os_reports_byte_matrix() ? WK_BYTE_MATRIX : WK_BYTE_DOT;
 }
 

@@ -17,8 +17,6 @@ const char *wk_isa_name(wk_isa isa);
 bool wk_isa_supported(wk_isa isa);
 /* Whether AVX-512 or NEON comes with its dot product of bfloat16 pairs. */
 bool wk_has_bfloat16_dot(void);
-/* The same for its dot product of bytes. */
-bool wk_has_byte_dot(void);
 /* Whether it has AMX for bfloat16 and bytes, with eight tiles of 16 rows by 64 bytes. */
 bool wk_has_amx(void);
 /* What an instruction set may have beyond its base, to multiply bytes. Each includes the one before. */

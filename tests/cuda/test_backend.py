@@ -130,6 +130,16 @@ def test_an_optimizers_step():
     assert counter("cuda_launches") > 0
 
 
+def test_results_have_eagers_strides():
+    def function(x, index):
+        return x.index_fill(1, index, 0) > x.logical_not()
+
+    x, index = torch.randn(4, 3, 5, 2).permute(2, 0, 1, 3)[..., 0], torch.tensor([1])
+    with_gaps = torch.empty_strided(x.shape, x.stride(), device="cuda").copy_(x)
+    assert_close(compiled(function)(with_gaps, index.cuda()), function(x, index))
+    assert compiled(function)(with_gaps, index.cuda()).stride() == function(x, index).stride()
+
+
 def test_inputs_at_any_address():
     function, whole = compiled(lambda x: (x * 2).sum(1), dynamic=False), torch.randn(200)
     for start in (0, 1, 4, 3):

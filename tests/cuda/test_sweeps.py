@@ -15,7 +15,7 @@ from wick._compile import fallback
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 START = time.monotonic()
-PROGRAMS = 1100  # Eager refuses some.
+PROGRAMS = 1200  # Eager refuses some.
 OTHER_DTYPES = [
     torch.float16,
     torch.bfloat16,
@@ -54,7 +54,7 @@ def check_program(seed):
     try:
         assert judging.fault(program) is None, str(program)
     except judging.InvalidProgram:
-        pytest.skip("eager refuses it, or differs from the CPU")
+        pytest.skip("eager refuses it")
     assert "graph on cuda" not in wick.metrics.fallbacks()
 
 

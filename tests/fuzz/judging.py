@@ -202,11 +202,18 @@ def fault(program):
     except (*programs.ERRORS, NameError) as error:
         raise InvalidProgram from error
     found = _fault_of(program, program.front_end, expected)
-    # On a GPU, PyTorch's own kernels lay some results out otherwise.
-    is_traced = found and (
-        program.front_end == "cuda"
-        or (program.front_end in ("compile", "dynamic") and not found.startswith("geometry"))
-    )
+    if found and program.front_end == "cuda":
+        return _fault_on_gpu(program)
+    is_traced = found and program.front_end in ("compile", "dynamic") and not found.startswith("geometry")
     if is_traced and _fault_of(program, "aot_eager", expected):
         raise InvalidProgram
     return found
+
+
+def _fault_on_gpu(program):
+    """Where PyTorch's own kernels depart from the CPU's, as in their strides, Wick may follow them."""
+    try:
+        theirs = outcome(program, "aot_eager")
+    except Exception as error:
+        raise InvalidProgram from error
+    return _fault_of(program, "cuda", theirs)

@@ -135,7 +135,7 @@ class _Author:
         line = source if writes else f"{name} = {source}"
         if self.is_too_large(template, operands) or not _is_defined(template, operands, self.tensors):
             return
-        scope = self.tensors | self.made(inputs, inputs.keys() - self.program.inputs.keys())
+        scope = self.tensors | self.made(inputs, sorted(inputs.keys() - self.program.inputs.keys()))
         try:
             if writes:  # A write that fails halfway must not spoil the tensor.
                 exec(line, NAMES, scope | {operands["x"]: operands.tensor.detach().clone()})

@@ -126,12 +126,17 @@ def _may_need_correcting(op: Any) -> bool:
     )
 
 
+def _is_laid_out_as_on_cpu(op: private.OpOverload) -> bool:
+    """Whether CUDA shares the code that chooses the op's strides."""
+    return _ops.has_rule(op) and (torch.Tag.pointwise in op.tags or not private.has_cuda_kernel(op))
+
+
 def _corrected(result: Any, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     operands, results = nodes.tensors_in([*args, *kwargs.values()]), nodes.tensors_in(result)
     try:
         if not (results and all(map(private.is_fake, operands + results)) and _any_is_unusual(operands)):
             return result
-        if any(tensor.is_cuda for tensor in results):  # The CPU's kernels cannot speak for those.
+        if any(tensor.is_cuda for tensor in results) and not _is_laid_out_as_on_cpu(op):
             return result
         named = {name: map_tree(_as_traced, value) for name, value in kwargs.items() if name != "device"}
         eager = iter(_eager_results(op, map_tree(_as_traced, args), named))
