@@ -107,6 +107,8 @@ def outcome(program, runner):
     function, tensors = program.function(), program.arguments()
     if runner in ("device", "sharded"):
         tensors = [_moved(tensor, wick.device()) for tensor in tensors]
+    elif runner == "cuda_eager":
+        tensors = [_moved(tensor, "cuda") for tensor in tensors]
     elif runner != "eager":
         torch.compiler.reset()
         tensors = [_moved(tensor, "cuda") for tensor in tensors] if program.front_end == "cuda" else tensors
@@ -203,17 +205,23 @@ def fault(program):
         raise InvalidProgram from error
     found = _fault_of(program, program.front_end, expected)
     if found and program.front_end == "cuda":
-        return _fault_on_gpu(program)
+        return _fault_on_gpu(program, expected)
     is_traced = found and program.front_end in ("compile", "dynamic") and not found.startswith("geometry")
     if is_traced and _fault_of(program, "aot_eager", expected):
         raise InvalidProgram
     return found
 
 
-def _fault_on_gpu(program):
+def _fault_on_gpu(program, on_cpu):
     """Where PyTorch's own kernels depart from the CPU's, as in their strides, Wick may follow them."""
     try:
-        theirs = outcome(program, "aot_eager")
+        traced, eager = outcome(program, "aot_eager"), outcome(program, "cuda_eager")
     except Exception as error:
         raise InvalidProgram from error
-    return _fault_of(program, "cuda", theirs)
+    found = _fault_of(program, "cuda", traced) and _fault_of(program, "cuda", eager)
+    if not found or not found.startswith("geometry"):
+        return found
+    # The mock takes its strides from fake tensors, which are sometimes wrong where the CPU's are a GPU's.
+    ours = outcome(program, "cuda")
+    either = {name: (eager if ours[name][0] == eager[name][0] else on_cpu)[name] for name in ours}
+    return _difference(program, ours, either)

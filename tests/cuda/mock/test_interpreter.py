@@ -113,8 +113,8 @@ SUM = """mov.u32 %r2, 0; mov.u32 %r3, 0;
 CAS_LOOP = """ld.volatile.global.b32 %r2, [%rd0];
     again: add.u32 %r3, %r2, 1; atom.global.cas.b32 %r4, [%rd0], %r2, %r3; setp.ne.b32 %p0, %r4, %r2;
     mov.b32 %r2, %r4; @%p0 bra again;"""
-TICKETS = """atom.global.add.u32 %r2, [%rd0], 1; mad.lo.u32 %r3, %r1, 64, %r0; mad.wide.u32 %rd2, %r3, 4, %rd0;
-    st.global.b32 [%rd2+4], %r2;"""
+TICKETS = """atom.global.add.u32 %r2, [%rd0], 1; mad.lo.u32 %r3, %r1, 64, %r0;
+    mad.wide.u32 %rd2, %r3, 4, %rd0; st.global.b32 [%rd2+4], %r2;"""
 FIRST = "setp.eq.u32 %p0, %r0, 0;"
 NEIGHBOUR = "st.global.b32 [%rd1], %r0; {} ld.global.b32 %r2, [%rd1+4];"
 
