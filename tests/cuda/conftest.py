@@ -26,3 +26,11 @@ def is_mock(pytestconfig):
 def driver(is_mock):
     """For a test that looks inside the mock."""
     return pytest.importorskip("cuda.mock.driver") if is_mock else pytest.skip("needs the mock")
+
+
+@pytest.fixture
+def enable_cudnn():
+    """Importing PyTorch's operator samples forbids assigning the flag, and `flags` resets the precision."""
+    before = torch.backends.cudnn.enabled
+    yield torch._C._set_cudnn_enabled
+    torch._C._set_cudnn_enabled(before)

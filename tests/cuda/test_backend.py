@@ -76,8 +76,8 @@ def test_a_softmax_loads_vectors_once_and_shuffles(monkeypatch, tmp_path, driver
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_training(model, batches, fallbacks, dynamic, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", not dynamic)
+def test_training(model, batches, fallbacks, dynamic, enable_cudnn):
+    enable_cudnn(not dynamic)
     assert_close(*train_both(model(), batches(2), dynamic=dynamic), rtol=1e-4, atol=1e-4)
     assert set(wick.metrics.fallbacks()) == fallbacks
     assert counter("cuda_launches") > 10

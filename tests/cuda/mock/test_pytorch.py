@@ -70,12 +70,12 @@ def test_fused_attention_and_its_gradients(dtype, op):
     assert_close([r.cpu().float() for r in results], attend(*inputs.float()), atol=tolerance, rtol=tolerance)
 
 
-def test_cudnn_can_be_enabled_for_its_layouts(monkeypatch):
+def test_cudnn_can_be_enabled_for_its_layouts(enable_cudnn):
     def step(model, x):
         features = model[:2](x.contiguous(memory_format=torch.channels_last))
         return features, torch.autograd.grad(model[2:](features).square().sum(), [*model.parameters()])
 
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
+    enable_cudnn(True)
     model, x = conv_net()
     results = step(copy.deepcopy(model).cuda(), x.cuda())
     assert "Cudnn" in results[0].grad_fn.name()
