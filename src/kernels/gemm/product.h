@@ -59,6 +59,10 @@ WK_DECLARE_PER_ISA(wk_product_kernel, wk_products)
 
 static inline int64_t wk_product_taps(const wk_product *product) { return product->y.taps * product->x.taps; }
 
+static inline int64_t wk_product_rows(const wk_product *product) {
+    return product->images * product->y.result_size * product->x.result_size;
+}
+
 /* An axis along which each result reads the source at its own position. */
 static inline wk_product_axis wk_pointwise_axis(int64_t size) {
     return (wk_product_axis){size, size, .taps = 1, .source_step = 1, .result_step = 1, .dilation = 1};

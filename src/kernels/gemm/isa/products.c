@@ -2,10 +2,6 @@
 #include "kernels/gemm/isa/methods.h"
 #include "kernels/gemm/isa/pairs.h"
 
-static int64_t row_count(const wk_product *product) {
-    return product->images * product->y.result_size * product->x.result_size;
-}
-
 static bool multiplies_pairs(void) {
 #ifdef HAS_PAIR_PRODUCTS
     if (wk_has_bfloat16_dot()) return true;
@@ -18,7 +14,7 @@ static bool gains_from_pairs(const wk_product *product) {
     bool is_allowed = product->precision == WK_BF16_OPERANDS && product->channels >= 16 &&
                       wk_product_taps(product) <= MOST_PAIRED_TAPS;
     return (is_allowed || (product->half == WK_BF16 && product->half_source)) &&
-           product->groups * row_count(product) > 2 * (int64_t)TILE_ROWS && multiplies_pairs();
+           product->groups * wk_product_rows(product) > 2 * (int64_t)TILE_ROWS && multiplies_pairs();
 }
 
 /* Beyond one tile of rows, a packed weight is faster than one read in place. The bits are the same. */
@@ -28,7 +24,8 @@ static const product_method *choose_method(wk_product *product, bool is_packed) 
     if (wk_groups_method.suits(product)) return &wk_groups_method;
     product->pairs = gains_from_pairs(product);
     if (!product->pairs && !is_packed && wk_tiny_method.suits(product)) return &wk_tiny_method;
-    if (!product->pairs && (!is_packed || row_count(product) <= TILE_ROWS) && wk_skinny_method.suits(product))
+    if (!product->pairs && (!is_packed || wk_product_rows(product) <= TILE_ROWS) &&
+        wk_skinny_method.suits(product))
         return &wk_skinny_method;
     if (!product->pairs && !is_packed && wk_swapped_method.suits(product)) return &wk_swapped_method;
     if (wk_transposing_method.suits(product)) return &wk_transposing_method;

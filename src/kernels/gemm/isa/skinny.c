@@ -23,17 +23,13 @@ enum {
     TASK_FLOATS = 32 << 10,    /* of weights; fewer are not worth another thread */
 };
 
-static int64_t row_count(const wk_product *product) {
-    return product->images * product->y.result_size * product->x.result_size;
-}
-
 /* A Linear's weight: each column's channels are contiguous. */
 static bool is_transposed(const wk_product *product) { return product->weight.column != 1; }
 
 static bool skinny_suits(const wk_product *product) {
     if (!wk_product_is_pointwise(product) || product->source.channel != 1) return false;
-    if (is_transposed(product)) return product->weight.channel == 1 && row_count(product) <= TILE_ROWS;
-    return row_count(product) <= 2 * TILE_ROWS;
+    if (is_transposed(product)) return product->weight.channel == 1 && wk_product_rows(product) <= TILE_ROWS;
+    return wk_product_rows(product) <= 2 * TILE_ROWS;
 }
 
 /* One slice of the channels, for some strips. Sums are [row][column], and are added to. */
@@ -391,7 +387,8 @@ static void add_slices_task(void *context, int64_t part, int worker) {
 /* Threads share a large row-major weight by slices before they cut its rows, since whole rows stream faster.
  * That takes the shared scratch, which only a product that runs alone has. */
 static skinny_call plan_call(const wk_product *product, int64_t threads, bool is_alone) {
-    skinny_call call = {product, .rows = row_count(product), .slice = slice_channels(product), .apart = 1};
+    skinny_call call = {product, .rows = wk_product_rows(product), .slice = slice_channels(product),
+                        .apart = 1};
     const int64_t strips = wk_ceil_div(product->columns, STRIP),
                   floats = product->groups * product->columns * product->channels;
     int64_t parts = wk_ceil_div(is_transposed(product) ? 4 * threads : threads, product->groups);

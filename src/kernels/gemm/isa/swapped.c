@@ -9,11 +9,10 @@ enum { FEWEST_CHANNELS = 256, FEWEST_FLOATS = 256 << 10, TASK_COLUMNS = 8 * TILE
 /* Beyond one band of rows, the last must be nearly full. */
 enum { BAND_ROWS = 16, MOST_ROWS = 4 * BAND_ROWS, MOST_IDLE_ROWS = 3 };
 
-static int64_t row_count(const wk_product *product) { return product->x.result_size; }
-static int64_t padded_rows(const wk_product *product) { return wk_round_up(row_count(product), LANES); }
+static int64_t padded_rows(const wk_product *product) { return wk_round_up(wk_product_rows(product), LANES); }
 
 static bool swapped_suits(const wk_product *product) {
-    const int64_t rows = row_count(product), idle = wk_round_up(rows, BAND_ROWS) - rows;
+    const int64_t rows = wk_product_rows(product), idle = wk_round_up(rows, BAND_ROWS) - rows;
     return product->is_gemm && product->groups == 1 && !product->half && product->weight.channel == 1 &&
            (rows <= BAND_ROWS || (rows <= MOST_ROWS && idle <= MOST_IDLE_ROWS)) &&
            product->channels >= FEWEST_CHANNELS && product->channels * product->columns >= FEWEST_FLOATS;
@@ -39,7 +38,8 @@ static void pack_task(void *context, int64_t index, int worker) {
     const wk_product *product = call->products;
     const int64_t slices = wk_ceil_div(product->channels, call->slice),
                   channel = index % slices * call->slice;
-    const int64_t row = index / slices * TILE_COLUMNS, rows = wk_min(TILE_COLUMNS, row_count(product) - row);
+    const int64_t row = index / slices * TILE_COLUMNS,
+                  rows = wk_min(TILE_COLUMNS, wk_product_rows(product) - row);
     const int64_t depth = wk_min(call->slice, product->channels - channel);
     wk_copy_matrix((float *)call->workspace->shared + channel * padded_rows(product) + row * depth,
                    wk_round_up(rows, LANES),
@@ -76,7 +76,7 @@ static void multiply_task(void *context, int64_t index, int worker) {
     const int which = find_product(call->ends, &index);
     const wk_product *product = &call->products[which];
     const wk_kernel_operands *operands = &call->operands[which];
-    const int64_t rows = row_count(product), pitch = padded_rows(product), column = index * call->width;
+    const int64_t rows = wk_product_rows(product), pitch = padded_rows(product), column = index * call->width;
     const weight_block block = {0, 0, product->channels, column,
                                 wk_min(call->width, product->columns - column)};
     float *sums = wk_worker_scratch(call->workspace, worker), *by_row = sums + TASK_COLUMNS * pitch;
@@ -91,7 +91,7 @@ static void multiply_task(void *context, int64_t index, int worker) {
 static bool has_source_of(const swapped_call *call, int which) {
     const wk_product *first = call->products, *other = first + which;
     return call->operands[which].first == call->operands->first && other->channels == first->channels &&
-           row_count(other) == row_count(first) &&
+           wk_product_rows(other) == wk_product_rows(first) &&
            !memcmp(&other->source, &first->source, sizeof first->source);
 }
 
@@ -106,7 +106,7 @@ static void run_swapped(int count, const wk_product *products, const wk_kernel_o
         for (taken = 0; first + taken < count && has_source_of(&call, taken); taken++)
             call.ends[taken] = tasks += wk_ceil_div(product[taken].columns, call.width);
         wk_parallel(workspace->team,
-                    wk_ceil_div(row_count(product), TILE_COLUMNS) *
+                    wk_ceil_div(wk_product_rows(product), TILE_COLUMNS) *
                         wk_ceil_div(product->channels, call.slice),
                     pack_task, &call);
         wk_parallel(workspace->team, tasks, multiply_task, &call);

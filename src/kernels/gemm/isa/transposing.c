@@ -11,10 +11,8 @@ enum {
     TASK_CHANNELS = 64
 };
 
-static int64_t row_count(const wk_product *product) { return product->x.result_size; }
-
 static bool transposing_suits(const wk_product *product) {
-    const int64_t floats = row_count(product) * product->channels;
+    const int64_t floats = wk_product_rows(product) * product->channels;
     return product->is_gemm && product->groups == 1 && product->source.pixel == 1 &&
            product->source.channel != 1 && !product->half_source && !product->pairs &&
            product->columns >= FEWEST_COLUMNS && floats >= FEWEST_FLOATS && floats <= MOST_FLOATS;
@@ -30,7 +28,7 @@ static wk_product on_copy(const wk_product *product) {
 /* The direct method has no shared scratch of its own for such a product. */
 static wk_scratch transposing_scratch(const wk_product *product, int threads) {
     const wk_product plain = on_copy(product);
-    return (wk_scratch){sizeof(float) * (size_t)(row_count(product) * plain.source.pixel),
+    return (wk_scratch){sizeof(float) * (size_t)(wk_product_rows(product) * plain.source.pixel),
                         wk_direct_method.scratch(&plain, threads).per_worker};
 }
 
@@ -47,7 +45,7 @@ static void transpose_task(void *context, int64_t index, int worker) {
     const int64_t row = index / job->parts * TASK_ROWS, channel = index % job->parts * TASK_CHANNELS,
                   stride = job->product->source.channel;
     wk_copy_matrix(job->to + row * job->pitch + channel, job->pitch, job->from + channel * stride + row,
-                   wk_min(TASK_ROWS, row_count(job->product) - row),
+                   wk_min(TASK_ROWS, wk_product_rows(job->product) - row),
                    wk_min(TASK_CHANNELS, job->product->channels - channel), 1, stride);
 }
 
@@ -57,8 +55,8 @@ static void run_transposing(int count, const wk_product *products, const wk_kern
         const wk_product plain = on_copy(&products[i]);
         transposition job = {&products[i], operands[i].first, (float *)workspace->shared, plain.source.pixel,
                              wk_ceil_div(plain.channels, TASK_CHANNELS)};
-        wk_parallel(workspace->team, wk_ceil_div(row_count(&plain), TASK_ROWS) * job.parts, transpose_task,
-                    &job);
+        wk_parallel(workspace->team, wk_ceil_div(wk_product_rows(&plain), TASK_ROWS) * job.parts,
+                    transpose_task, &job);
         wk_kernel_operands copied = operands[i];
         copied.first = job.to;
         wk_direct_method.run(1, &plain, &copied, workspace);

@@ -20,10 +20,6 @@ static bool suits(const wk_product *product) {
     return product->bytes.source || (product->precision == WK_INT8_OPERANDS && is_forward);
 }
 
-static int64_t row_count(const wk_product *product) {
-    return product->images * product->y.result_size * product->x.result_size;
-}
-
 static int64_t panels_bytes(const wk_product *product, int64_t columns) {
     return wk_ceil_div(columns, PANEL_COLUMNS) * panel_bytes(product);
 }
@@ -54,7 +50,7 @@ typedef struct {
 } byte_plan;
 
 static byte_plan make_plan(const wk_product *product, int threads) {
-    const int64_t rows = row_count(product), depth = depth_of(product);
+    const int64_t rows = wk_product_rows(product), depth = depth_of(product);
     const bool is_small = panels_bytes(product, product->columns) <= SMALL_WEIGHT_BYTES;
     int64_t most = is_small ? SMALL_WEIGHT_ROWS : wk_min(MOST_TASK_ROWS, SOURCE_BYTES / product->channels);
     most = wk_max(most / ROW_MULTIPLE, 1) * ROW_MULTIPLE;
@@ -112,7 +108,7 @@ static void rows_task(void *context, int64_t index, int worker) {
     const int64_t first = index * LANES;
     wk_rows_to_bytes((uint8_t *)shared + call->plan.bytes + first * row_pitch(product),
                      (source_grid *)(shared + call->plan.grids) + first, &call->source, first,
-                     wk_min(LANES, row_count(product) - first), buffer_of(call, worker));
+                     wk_min(LANES, wk_product_rows(product) - first), buffer_of(call, worker));
 }
 
 static void range_task(void *context, int64_t index, int worker) {
@@ -146,7 +142,8 @@ static void quantize_together(byte_call *call) {
     const wk_product *product = call->source.product;
     wk_team *team = call->workspace->team;
     if (reads_rows(product)) {
-        if (!call->plan.owns_rows) wk_parallel(team, wk_ceil_div(row_count(product), LANES), rows_task, call);
+        if (!call->plan.owns_rows)
+            wk_parallel(team, wk_ceil_div(wk_product_rows(product), LANES), rows_task, call);
         return;
     }
     if (call->plan.image_parts > 1)
@@ -198,7 +195,7 @@ static void list_sources(row_list *list, const byte_call *call, int64_t first, i
 static void multiply_task(void *context, int64_t index, int worker) {
     const byte_call *call = context;
     /* Few large parts must be even, while many small ones should hold whole tiles. */
-    const int64_t rows = row_count(call->source.product);
+    const int64_t rows = wk_product_rows(call->source.product);
     const int64_t unit = call->plan.row_parts > 2 * call->workspace->target.threads ? ROW_MULTIPLE : 2;
     const int64_t units = wk_ceil_div(rows, unit);
     const int64_t down = index / call->column_parts, across = index % call->column_parts;
@@ -236,8 +233,8 @@ static void multiply(byte_call *call) {
     const int64_t stripes = call->ends[call->count - 1], down = call->plan.row_parts;
     const int64_t threads = call->workspace->target.threads;
     /* With few rows, the weight's bytes take the time. */
-    const int64_t worthwhile =
-        wk_max(row_count(product) / down, 16) * depth_of(product) * stripes * STRIPE_COLUMNS / TASK_PRODUCTS;
+    const int64_t worthwhile = wk_max(wk_product_rows(product) / down, 16) * depth_of(product) * stripes *
+                               STRIPE_COLUMNS / TASK_PRODUCTS;
     const int64_t wanted = call->plan.owns_rows || threads == 1 ? 1 : wk_ceil_div(8 * threads, down);
     call->column_parts = wk_max(1, wk_min(stripes, wk_min(wanted, worthwhile)));
     wk_parallel(call->workspace->team, down * call->column_parts, multiply_task, call);
@@ -283,7 +280,7 @@ static bool can_share(const wk_product *product, const wk_kernel_operands *opera
                       const wk_kernel_operands *others) {
     return has_panels(product, operands) && !packed_range(product, operands, 0).survey &&
            product->groups == 1 && operands->first == others->first && product->channels == other->channels &&
-           row_count(product) == row_count(other) &&
+           wk_product_rows(product) == wk_product_rows(other) &&
            !memcmp(&product->source, &other->source, sizeof product->source) &&
            product->bytes.source == other->bytes.source &&
            product->bytes.zero_point == other->bytes.zero_point;
