@@ -120,7 +120,7 @@ def _counted_name(node: Node) -> str | None:
     devices = [nodes.device_of(other) for other in (node, *node.all_input_nodes)]
     if any(map(is_device, devices)) or nodes.is_view(node) or node.target.overloadpacket in _BOOKKEEPING:
         return None
-    if devices[0].type == "cuda" and is_library_call(node.target):
+    if nodes.is_on_gpu(node) and is_library_call(node.target):
         return None
     return str(node.target.name())
 

@@ -134,6 +134,10 @@ def device_of(node: Node) -> torch.device:
     return tensors[0].device if tensors else torch.device("cpu")
 
 
+def is_on_gpu(node: Node) -> bool:
+    return device_of(node).type == "cuda"
+
+
 def is_plain(tensor: torch.Tensor, signed: bool = False) -> bool:
     """Whether a program can take or make such a tensor; with `signed`, have it as a view of another."""
     return (

@@ -99,7 +99,8 @@ def _rewrite(graph: Graph) -> None:
             _separate_normalization(node)
         elif node.target is aten._native_batch_norm_legit_no_training.default:
             _correct_statistics(node)
-        elif node.target is aten.max_pool2d_with_indices.default and not _is_on_gpu(node):
+        # A GPU's poolings and products are PyTorch's, so there neither indices nor logits are rewritten.
+        elif node.target is aten.max_pool2d_with_indices.default and not nodes.is_on_gpu(node):
             _narrow_indices(node)
     choice = _Choice(graph)
     for source, users in sorted(choice.copied.items()):
@@ -111,11 +112,6 @@ def _rewrite(graph: Graph) -> None:
     _copy_into_backward(graph, private.forward_nodes(graph), choice.recomputed)
     for node in graph.nodes:
         private.forget_checkpoint(node)
-
-
-def _is_on_gpu(node: Node) -> bool:
-    """Its products and poolings are PyTorch's."""
-    return nodes.device_of(node).type == "cuda"
 
 
 def _item(node: Node, index: int) -> Node | None:
@@ -203,7 +199,7 @@ class _Choice:
     def _steps_from_logits(self, node: Node) -> list[Node]:
         """For a large `log_softmax`: the nodes from it back to the product, if they can be repeated."""
         size = nodes.byte_count(node) if node.target is aten._log_softmax.default else 0
-        if size < _FEWEST_LOGIT_BYTES or _is_on_gpu(node):
+        if size < _FEWEST_LOGIT_BYTES or nodes.is_on_gpu(node):
             return []
         steps, source = [node], nodes.first_input(node)
         while nodes.is_view(source) or _changes_logits(source):

@@ -89,7 +89,7 @@ def widen_mixed_ops(graph: Graph) -> None:
         if (
             nodes.is_builtin(node)
             and nodes.op_of(node).overloadpacket in _MIXED
-            and nodes.device_of(node).type == "cuda"
+            and nodes.is_on_gpu(node)
             and not (nodes.mutates(node) or node.kwargs or _updates_statistics(node))
             and any(map(_is_half, [*node.args]))
         ):
