@@ -24,9 +24,8 @@ def _calling(op: private.OpOverload) -> Callable[[Callable[..., Any]], Callable[
             *flags, scales = options
             if (size is None) == (scales is None):
                 return decomposition(x, size, *options)  # for its error
-            if any(
-                isinstance(each, int) and each == 0 for each in x.shape
-            ):  # Some shape functions fail on it.
+            # Some shape functions fail on an empty tensor.
+            if any(isinstance(each, int) and each == 0 for each in x.shape):
                 return decomposition(x, size, *options)
             sizes = size or private.resized_sizes(x, scales)
             # The gradients' shape functions would fix a variable size to its present value.
