@@ -56,7 +56,8 @@ static void time_pool(const wk_workspace *workspace, const arrays *data, int64_t
 }
 
 static void time_rows(const wk_workspace *workspace, const arrays *data, int64_t count, int64_t width) {
-    wk_indexing rows = {WK_F32, {2, {count, width}}, {0, {0, 1}}, {width, 1}, {1, 0}, ROWS * width, false};
+    wk_indexing rows = {WK_F32, {2, {count, width}}, {0, {0, 1}}, {width, 1},
+                        {1, 0}, ROWS * width,        WK_REPLACE,  0};
     for (int64_t i = 0; i < count; i++) data->index[i] = random_between(0, ROWS - 1) * width;
     char title[80];
     snprintf(title, sizeof title, "%ld rows of %ld", (long)count, (long)width);
